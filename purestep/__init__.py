@@ -1,0 +1,28 @@
+"""Vision-language training in PyTorch, written the JAX way.
+
+Names load on first use, so that the command line answers `--help` without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from purestep.api import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+_DRIVER = {"past_step": "purestep.driver.replay"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _DRIVER:
+        return getattr(importlib.import_module(_DRIVER[name]), name)
+    if name == "__all__" or not name.startswith("_"):
+        api = importlib.import_module("purestep.api")
+        if name == "__all__" or name in api.__all__:
+            return getattr(api, name)
+    raise AttributeError(f"module 'purestep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), *_DRIVER]

@@ -1,0 +1,28 @@
+"""What `from purestep import ...` offers. None of it imports gin, jax or the driver."""
+
+from purestep.core.errors import UserError
+from purestep.core.keys import fold_in, key, seeded, split
+from purestep.core.losses import Loss, Mean
+from purestep.core.scaler import loss_scaler
+from purestep.core.schedules import constant, cosine, linear, multistep
+from purestep.core.shards import Reduce, Sharded
+from purestep.core.state import TrainState, init_state
+from purestep.core.step import make_eval_step, make_train_step
+from purestep.core.transforms import (
+    Transform,
+    adam,
+    adamw,
+    chain,
+    clip_by_norm,
+    clip_by_value,
+    lookahead,
+    sgd,
+)
+from purestep.core.trees import tree_digest
+
+__all__ = [
+    "Loss", "Mean", "Reduce", "Sharded", "TrainState", "Transform", "UserError",
+    "adam", "adamw", "chain", "clip_by_norm", "clip_by_value", "constant", "cosine", "fold_in",
+    "init_state", "key", "linear", "lookahead", "loss_scaler", "make_eval_step", "make_train_step",
+    "multistep", "seeded", "sgd", "split", "tree_digest",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""The training library: state, step, optimizers. It needs only torch and optree."""

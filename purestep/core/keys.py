@@ -1,0 +1,48 @@
+"""Splittable random keys. A key is an int64 scalar that stays on the CPU."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def derive_seed(*labels: int | str) -> int:
+    """Hashes the labels to 63 bits, so that neighbouring seeds and steps share nothing."""
+    text = repr([label if isinstance(label, str) else int(label) for label in labels])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def key(seed: int) -> Tensor:
+    return torch.tensor(derive_seed(seed), device="cpu")
+
+
+def fold_in(rng: Tensor, *labels: int | str) -> Tensor:
+    """A new key that depends on `rng` and on the labels."""
+    return torch.tensor(derive_seed(int(rng), *labels), device="cpu")
+
+
+def split(rng: Tensor, count: int = 2) -> tuple[Tensor, ...]:
+    return tuple(fold_in(rng, "split", index) for index in range(count))
+
+
+@contextmanager
+def seeded(rng: Tensor, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds torch's global generators from `rng`, and puts them back afterwards.
+
+    Dropout takes no generator, so this is the only way to make it a function of a key.
+    """
+    generators = [torch.default_generator]
+    if device is not None and device.type == "cuda":
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generators.append(torch.cuda.default_generators[index])
+    before = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(int(rng))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,35 @@
+"""What a loss function returns: sums and counts, so that no mean of means is ever taken."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Mean(NamedTuple):
+    """A sum over examples or tokens, and how many there were. Both are scalars."""
+
+    total: Tensor
+    count: Tensor | int  # type: ignore[assignment]  # hides tuple.count
+
+    def value(self) -> Tensor:
+        """total / count, or 0 if nothing was counted."""
+        return self.total * reciprocal(torch.as_tensor(self.count, dtype=self.total.dtype))
+
+
+class Loss(NamedTuple):
+    """Named terms whose weighted means add up to the loss, and further means to log.
+
+    A term without an entry in `weights` has weight 1.
+    """
+
+    terms: Mapping[str, Mean]
+    metrics: Mapping[str, Mean] = MappingProxyType({})
+    weights: Mapping[str, float] = MappingProxyType({})
+
+
+def reciprocal(count: Tensor) -> Tensor:
+    """1 / count, or 0, so that an empty term adds nothing."""
+    return torch.where(count > 0, 1 / count, 0)

@@ -1,0 +1,52 @@
+"""Shell-style patterns over parameter names, such as `backbone.*` or `*.bias`."""
+
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from purestep.core.errors import UserError, require, some
+
+# One number for all parameters, or (pattern, number) pairs of which the first match counts.
+PerPattern = float | Sequence[tuple[str, float]]
+
+
+def matching(pattern: str, names: Collection[str], purpose: str) -> list[str]:
+    """The names that match. None is an error, because it is nearly always a typing mistake."""
+    found = [name for name in names if fnmatchcase(name, pattern)]
+    if not found:
+        outline = list(dict.fromkeys(map(_outline, names)))
+        raise UserError(
+            f"The {purpose} pattern {pattern!r} matches no parameter that it could apply to. "
+            f"Those are: {some(outline, 12)}."
+        )
+    return found
+
+
+def _outline(name: str) -> str:
+    parts = name.split(".", 2)
+    return name if len(parts) < 3 else f"{parts[0]}.{parts[1]}.*"
+
+
+def as_rules(setting: PerPattern, purpose: str) -> list[tuple[str, float]]:
+    rules = setting if isinstance(setting, list | tuple) else [("*", setting)]
+    for rule in rules:
+        is_pair = isinstance(rule, list | tuple) and len(rule) == 2 and isinstance(rule[0], str)
+        require(
+            is_pair and isinstance(rule[1], int | float) and rule[1] >= 0,
+            f"{purpose} must be a number from 0 up, or a list of (pattern, number) pairs, not {setting!r}.",
+        )
+    return [(pattern, float(value)) for pattern, value in rules]  # type: ignore[arg-type]
+
+
+def assign(rules: Iterable[tuple[str, float]], names: Collection[str], purpose: str) -> dict[str, float]:
+    """Gives each name the value of the first rule that matches it."""
+    values: dict[str, float] = {}
+    for pattern, value in rules:
+        new = [name for name in matching(pattern, names, purpose) if name not in values]
+        require(
+            new or pattern == "*",
+            f"The {purpose} pattern {pattern!r} has no effect: earlier patterns take all that it matches.",
+        )
+        values.update(dict.fromkeys(new, value))
+    left = [name for name in names if name not in values]
+    require(not left, f"No {purpose} pattern matches {some(left)}. End the list with ('*', VALUE).")
+    return values

@@ -1,0 +1,116 @@
+"""The pure training and evaluation steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep.core.functional import functional, mode
+from purestep.core.gradients import CountFn, LossFn, make_gradient_fn
+from purestep.core.keys import fold_in, seeded
+from purestep.core.losses import Mean
+from purestep.core.schedules import Schedule
+from purestep.core.shards import Reduce
+from purestep.core.state import TrainState
+from purestep.core.transforms import Transform, global_norm
+from purestep.core.trees import Tree, clone, host_can_read, update_if_
+
+Metrics = dict[str, Mean | Tensor | float]
+EvalStep = Callable[[TrainState, Tree], Tree]
+
+
+@dataclass(frozen=True)
+class TrainStep:
+    """`train_step(state, batch) -> (state, metrics)`, which changes neither argument."""
+
+    _step: Callable[[TrainState, Tree, bool], tuple[TrainState, Metrics]]
+
+    def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
+        return self._step(state, batch, False)
+
+    def donating(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
+        """The same bits without a copy. It reuses the memory of `state`, which must not be read again."""
+        return self._step(state, batch, True)
+
+
+def make_train_step(
+    model: nn.Module,
+    loss_fn: LossFn,
+    optimizer: Transform,
+    *,
+    schedule: Schedule | None = None,
+    total_steps: int | None = None,
+    precision: str = "fp32",
+    shards: int = 1,
+    counts: CountFn | None = None,
+    reduce: Reduce | None = None,
+    halt_on_nonfinite: bool = False,
+    compile: bool = False,
+) -> TrainStep:
+    """Builds the usual step: differentiate, add up the shards, update.
+
+    Args:
+        model: gives the structure only. Its tensors come from the state.
+        loss_fn: `(model, shard) -> Mean or Loss`, written as for an ordinary module.
+        schedule: multiplies every learning rate. Most schedules need `total_steps`.
+        precision: "fp32", or "bf16" or "fp16" under autocast. fp16 uses the state's loss scaler.
+        shards: the parts that a batch is cut into. On one process, this is gradient accumulation.
+        counts: `shard -> {term: count}`. A loss of several terms needs it with more than one shard.
+        reduce: adds tensors across processes.
+        halt_on_nonfinite: a NaN or infinite step is always skipped. With this, so is every later one.
+        compile: runs the forward and backward pass under `torch.compile`, with static shapes.
+    """
+    gradient_fn = make_gradient_fn(
+        model, loss_fn,
+        counts=counts, shards=shards, reduce=reduce or Reduce(), precision=precision, compile=compile,
+    )  # fmt: skip
+
+    def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
+        loss, grads, buffers, means = gradient_fn(state, batch)
+        grad_norm = global_norm(grads)
+        lr_scale = schedule(int(state.step), total_steps) if schedule else 1.0
+        applied, verdict = _judge(state, loss, grad_norm, precision == "fp16", halt_on_nonfinite)
+
+        params, opt_state = (state.params, state.opt_state) if donate else clone((state.params, state.opt_state))
+        update_if_(applied, (params, opt_state), lambda: optimizer.update_(params, grads, opt_state, lr_scale))
+        if not (host_can_read(applied) and applied):
+            buffers = {name: torch.where(applied, buffers[name], old) for name, old in state.buffers.items()}
+
+        metrics: Metrics = {**means, "loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
+        for pattern, rate in optimizer.learning_rates.items():
+            metrics["lr" if pattern == "*" else f"lr/{pattern}"] = rate * lr_scale
+        if precision == "fp16":
+            metrics["loss_scale"] = state.scaler.scale
+        return verdict.replace(step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state), metrics
+
+    return TrainStep(step)
+
+
+def _judge(
+    state: TrainState, loss: Tensor, grad_norm: Tensor, scaled: bool, halt: bool
+) -> tuple[Tensor, TrainState]:
+    """Whether to apply the update, and the state with its scaler and flag set. No host wait."""
+    live = (state.first_nonfinite == 0) | (not halt)
+    applied = live & loss.isfinite() & grad_norm.isfinite()
+    failed = ~applied
+    if scaled:
+        overflowed = live & loss.isfinite() & ~grad_norm.isfinite() & state.scaler.handles_overflow()
+        failed = failed & ~overflowed
+        state = state.replace(scaler=state.scaler.adjusted(applied, overflowed))
+    first = torch.where(failed & (state.first_nonfinite == 0), int(state.step) + 1, state.first_nonfinite)
+    return applied, state.replace(first_nonfinite=first)
+
+
+def make_eval_step(
+    model: nn.Module, function: Callable[[Any, Tree], Tree], *, precision: str = "fp32"
+) -> EvalStep:
+    """A pure `eval_step(state, batch)` that returns `function(model, batch)` in eval mode."""
+    apply = functional(model, function, precision)
+
+    def eval_step(state: TrainState, batch: Tree) -> Tree:
+        with torch.no_grad(), mode(model, False), seeded(fold_in(state.rng, "eval"), state.device()):
+            return apply(state.weights() | clone(state.buffers), batch)
+
+    return eval_step

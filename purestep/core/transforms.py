@@ -1,0 +1,192 @@
+"""Optimizers as small transforms that chain, as in Optax, and that match `torch.optim`.
+
+    optimizer = chain([clip_by_norm(10.0), sgd(0.1), lookahead()])
+
+Each transform is written once, in place, on torch's fused kernels. The pure `update` copies its
+arguments and runs the same code, so donating a state never changes the bits.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from purestep.core.errors import require, require_whole
+from purestep.core.patterns import PerPattern, as_rules, assign
+from purestep.core.trees import Params, Tree, clone, host_can_read, update_if_
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`init(params)` gives a state. `update_(params, grads, state, lr_scale)` may overwrite all three.
+
+    `learning_rates` maps each name pattern to its rate before the schedule, for the logs.
+    """
+
+    init: Callable[[Params], Tree]
+    update_: Callable[[Params, Params, Tree, float], None]
+    learning_rates: Mapping[str, float] = field(default_factory=dict)
+
+    def update(
+        self, params: Params, grads: Params, state: Tree, lr_scale: float = 1.0
+    ) -> tuple[Params, Tree]:
+        """Returns the new params and state, and leaves its arguments alone."""
+        params, grads = (
+            {name: tree[name].detach().clone(memory_format=torch.contiguous_format) for name in params}
+            for tree in (params, grads)
+        )
+        state = clone(state)
+        self.update_(params, grads, state, lr_scale)
+        return params, state
+
+
+def chain(transforms: Sequence[Transform]) -> Transform:
+    """Applies the transforms in order. Clipping goes before the optimizer, and Lookahead after it."""
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        for transform, own_state in zip(transforms, state, strict=True):
+            transform.update_(params, grads, own_state, lr_scale)
+
+    rates = {pattern: rate for each in transforms for pattern, rate in each.learning_rates.items()}
+    return Transform(lambda params: tuple(each.init(params) for each in transforms), update_, rates)
+
+
+def global_norm(tensors: Params) -> Tensor:
+    """The L2 norm of all elements. Sorting keeps its bits independent of the dictionary's order."""
+    return torch.stack(torch._foreach_norm([tensors[name] for name in sorted(tensors)])).norm()
+
+
+def clip_by_norm(max_norm: float) -> Transform:
+    """Scales the gradients down to a global L2 norm of `max_norm`, like `clip_grad_norm_`."""
+    require(max_norm > 0, f"max_norm must be above 0, not {max_norm}.")
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        factor = (max_norm / (global_norm(grads) + 1e-6)).clamp(max=1.0)
+        if not (host_can_read(factor) and factor == 1):
+            torch._foreach_mul_(list(grads.values()), factor)
+
+    return Transform(lambda params: (), update_)
+
+
+def clip_by_value(limit: float) -> Transform:
+    """Clamps each gradient element to ±`limit`."""
+    require(limit > 0, f"limit must be above 0, not {limit}.")
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        torch._foreach_clamp_min_(list(grads.values()), -limit)
+        torch._foreach_clamp_max_(list(grads.values()), limit)
+
+    return Transform(lambda params: (), update_)
+
+
+def sgd(
+    learning_rate: PerPattern, momentum: float = 0.9, weight_decay: PerPattern = 0.0, nesterov: bool = False
+) -> Transform:
+    """v ← momentum · v + g + weight_decay · θ, then θ ← θ - learning_rate · v."""
+    require(0 <= momentum < 1, f"momentum must be from 0 to below 1, not {momentum}.")
+    groups = _Groups(learning_rate, weight_decay)
+
+    def init(params: Params) -> Tree:
+        groups.check(params)
+        return {"momentum": _zeros_like(params)} if momentum else {}
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        for rate, decay, (weights, gradients, *velocity) in groups.of(params, grads, *state.values()):
+            torch._fused_sgd_(
+                weights, gradients, velocity[0] if velocity else [],
+                lr=rate * lr_scale, weight_decay=decay, momentum=momentum, nesterov=nesterov,
+                dampening=0.0, maximize=False, is_first_step=False,
+            )  # fmt: skip
+
+    return Transform(init, update_, dict(groups.rates))
+
+
+def adam(
+    learning_rate: PerPattern,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: PerPattern = 0.0,
+) -> Transform:
+    """Adam. The decay is added to the gradient."""
+    return _adam(torch._fused_adam_, _Groups(learning_rate, weight_decay), betas, eps)
+
+
+def adamw(
+    learning_rate: PerPattern,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: PerPattern = 0.01,
+) -> Transform:
+    """Adam with decoupled decay: θ ← θ · (1 - learning_rate · weight_decay) before each update."""
+    return _adam(torch._fused_adamw_, _Groups(learning_rate, weight_decay), betas, eps)
+
+
+def lookahead(period: int = 5, alpha: float = 0.5) -> Transform:
+    """After every `period` updates: slow ← slow + alpha · (θ - slow), then θ ← slow."""
+    require_whole("period", period)
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        fast, slow = list(params.values()), [state["slow"][name] for name in params]
+
+        def synchronise_() -> None:
+            torch._foreach_lerp_(slow, fast, alpha)
+            torch._foreach_copy_(fast, slow)
+
+        update_if_(state["count"].add_(1) % period == 0, (fast, slow), synchronise_)
+
+    return Transform(lambda params: {"count": _counter(params), "slow": clone(params)}, update_)
+
+
+class _Groups:
+    """Sorts parameters into groups that share a learning rate and a decay."""
+
+    def __init__(self, learning_rate: PerPattern, weight_decay: PerPattern) -> None:
+        self.rates = as_rules(learning_rate, "learning_rate")
+        self._decays = as_rules(weight_decay, "weight_decay")
+        self._sorted = cache(self._sort)
+
+    def _sort(self, names: tuple[str, ...]) -> dict[tuple[float, float], list[str]]:
+        rates = assign(self.rates, names, "learning_rate")
+        decays = assign(self._decays, names, "weight_decay")
+        groups = defaultdict(list)
+        for name in names:
+            groups[rates[name], decays[name]].append(name)
+        return groups
+
+    def check(self, params: Params) -> None:
+        self._sorted(tuple(params))
+
+    def of(self, *trees: Params) -> Iterator[tuple[float, float, list[list[Tensor]]]]:
+        """For each group: its rate, its decay, and its tensors from each tree."""
+        for (rate, decay), names in self._sorted(tuple(trees[0])).items():
+            yield rate, decay, [[tree[name] for name in names] for tree in trees]
+
+
+def _adam(kernel: Callable[..., None], groups: _Groups, betas: tuple[float, float], eps: float) -> Transform:
+    require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), f"betas {betas} must lie in [0, 1).")
+
+    def init(params: Params) -> Tree:
+        groups.check(params)
+        return {"count": _counter(params), "mean": _zeros_like(params), "square": _zeros_like(params)}
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        count = state["count"].add_(1).float()
+        for rate, decay, tensors in groups.of(params, grads, state["mean"], state["square"]):
+            kernel(
+                *tensors, [], [count] * len(tensors[0]),
+                lr=rate * lr_scale, weight_decay=decay, beta1=betas[0], beta2=betas[1], eps=eps,
+                amsgrad=False, maximize=False,
+            )  # fmt: skip
+
+    return Transform(init, update_, dict(groups.rates))
+
+
+def _zeros_like(params: Params) -> Params:
+    return {name: param.new_zeros(param.shape) for name, param in params.items()}
+
+
+def _counter(params: Params) -> Tensor:
+    return next(iter(params.values())).new_zeros((), dtype=torch.int64)
