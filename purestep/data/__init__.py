@@ -1,0 +1,1 @@
+"""File formats, tokenizers, images and the order of examples."""

@@ -1,0 +1,82 @@
+"""Reads text as people save it, and writes files that are either whole or absent."""
+
+import codecs
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from purestep.core.errors import UserError, require
+
+
+def read_text(path: Path) -> str:
+    """Accepts gzip, a BOM, UTF-8, UTF-16 and Windows-1252. Every line ends with a line feed."""
+    try:
+        raw = path.read_bytes()
+        if raw.startswith(b"\x1f\x8b"):
+            raw = gzip.decompress(raw)
+    except FileNotFoundError:
+        raise UserError(f"{path} doesn't exist.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Can't read {path}: {error}.") from None
+    try:
+        text = raw.decode(_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: this isn't valid {error.encoding}. Save it as UTF-8.") from None
+    require("\0" not in text, f"{path} is not a text file.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if 0 in raw[:2]:
+        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        # UTF-8 with one bad byte must not pass for Windows-1252, which would garble all the rest.
+        if raw.decode(errors="ignore").isascii():
+            return "cp1252"
+    return "utf-8-sig"
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {first_line + error.lineno - 1}: invalid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise UserError(f"{path}: the JSON is nested too deeply.") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that aren't blank. Unlike `splitlines`, a form feed or U+2028 in a caption ends none."""
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {error.strerror}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object, indent: int | None = 1) -> None:
+    write_atomically(path, (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode())

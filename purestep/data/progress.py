@@ -1,0 +1,48 @@
+"""Progress on standard error: a bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+log = logging.getLogger("purestep")
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Progress:
+    """Silent for work that takes under a second, and where the log is turned down."""
+
+    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+        self._title, self._total, self._unit, self._first, self._done = title, total, unit, done, done
+        self._started = self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            self._bar = tqdm(desc=title, total=total, initial=done, unit=unit, delay=1, leave=False)
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        if self._bar is not None:
+            self._bar.update(amount)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.report("")
+
+    def report(self, detail: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(detail, refresh=False)
+            return
+        self._last_line = time.monotonic()
+        line = f"{self._title} {self._done}/{self._total}"
+        if self._done > self._first:
+            rate = (self._done - self._first) / (self._last_line - self._started)
+            left = tqdm.format_interval((self._total - self._done) / rate)
+            line += f"  {rate:.3g} {self._unit}/s  {left} left"
+        log.info(f"{line}  {detail}".rstrip())
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,233 @@
+"""Image encoders from torchvision, timm and Hugging Face, and a small CNN, behind one interface.
+
+Shapes: B images, S image size, R regions, D feature width.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from purestep.core.errors import UserError, did_you_mean, require
+
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+# The JSON that rebuilds a backbone without a network: "mean", "std", and what its library needs.
+Description = dict[str, Any]
+# Normalised pixels [B, 3, S, S] to a map [B, D, h, w], or to tokens [B, R, D] that end with a square grid.
+Extract = Callable[[Any, Tensor], Tensor]
+
+
+class ImageEncoder(nn.Module):
+    """Pixels, uint8 [B, S, S, 3], to features [B, R, D]: any class tokens, then the grid row by row."""
+
+    def __init__(self, net: nn.Module, extract: Extract, description: Description, grid: int | None) -> None:
+        super().__init__()
+        self.net, self._extract, self._grid = net, extract, grid
+        self._shift_and_scale = [
+            (-mean / std, 1 / (255 * std)) for mean, std in zip(description["mean"], description["std"], strict=True)
+        ]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        channels = [
+            channel * scale + shift
+            for channel, (shift, scale) in zip(pixels.unbind(3), self._shift_and_scale, strict=True)
+        ]
+        # The permutation leaves the pixels channels-last, the layout in which convolutions are fastest.
+        features = self._extract(self.net, torch.stack(channels, 3).permute(0, 3, 1, 2))
+        tokens = features.flatten(2).transpose(1, 2) if features.ndim == 4 else features
+        return tokens if self._grid is None else _pool(tokens, self._grid)
+
+    def feature_width(self, image_size: int) -> int:
+        was_training = self.training
+        with torch.no_grad():
+            width = self.eval()(torch.zeros(1, image_size, image_size, 3, dtype=torch.uint8)).shape[2]
+        self.train(was_training)
+        return width
+
+
+def _pool(tokens: Tensor, grid: int) -> Tensor:
+    """Adaptive average pooling, as a product: its own backward pass isn't deterministic on CUDA."""
+    side = math.isqrt(tokens.shape[1])
+    along_one_axis = F.adaptive_avg_pool1d(torch.eye(side, device=tokens.device), grid).T.contiguous()
+    leading = tokens.shape[1] - side * side
+    pooled = torch.kron(along_one_axis, along_one_axis).to(tokens.dtype) @ tokens[:, leading:]
+    return torch.cat([tokens[:, :leading], pooled], 1)
+
+
+class Backbone(ABC):
+    """A choice of image encoder. `grid` pools its output to that many cells a side."""
+
+    pretrained: bool
+    grid: int | None
+
+    def describe(self) -> Description:
+        return dict(_IMAGENET)
+
+    @abstractmethod
+    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+        """The network, with its published weights if `download`, and how to get features from it."""
+
+    def build(self, description: Description, image_size: int, download: bool = False) -> ImageEncoder:
+        return ImageEncoder(*self.network(description, image_size, download), description, self.grid).train()
+
+
+@dataclass(frozen=True)
+class SmallCnn(Backbone):
+    """Stride-2 convolutions with BatchNorm, then a learned position for each cell of the grid."""
+
+    widths: Sequence[int] = (24, 48, 96)
+    grid: int | None = None
+    pretrained = False
+
+    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+        layers: list[nn.Module] = []
+        shapes = [(before, after, 2) for before, after in zip([3, *self.widths], self.widths, strict=False)]
+        for before, after, stride in [*shapes, (self.widths[-1], self.widths[-1], 1)]:
+            layers += [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+        side = math.ceil(image_size / 2 ** len(self.widths))
+        return nn.Sequential(*layers, _Positions(self.widths[-1], side)), _call
+
+
+class _Positions(nn.Module):
+    def __init__(self, width: int, side: int) -> None:
+        super().__init__()
+        self.rows = nn.Parameter(torch.randn(width, side, 1) * 0.3)
+        self.columns = nn.Parameter(torch.randn(width, 1, side) * 0.3)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + (self.rows + self.columns)
+
+
+@dataclass(frozen=True)
+class Torchvision(Backbone):
+    """A torchvision classifier without its pooling and head, such as "resnet50" or "vit_b_16"."""
+
+    name: str = "resnet50"
+    pretrained: bool = False
+    grid: int | None = None
+
+    def describe(self) -> Description:
+        if self.name in ("googlenet", "inception_v3"):  # Their weights expect inputs in [-1, 1].
+            return {"mean": [0.5] * 3, "std": [0.5] * 3}
+        return super().describe()
+
+    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+        from torchvision import models
+
+        known = models.list_models(models)
+        require(self.name in known, f"torchvision has no model {self.name!r}.{did_you_mean(self.name, known)}")
+        options: dict[str, Any] = {}
+        if self.name.startswith(("resnet", "resnext", "wide_resnet")):
+            options["zero_init_residual"] = True
+        elif self.name.startswith("vit_"):
+            options["image_size"] = image_size
+        elif self.name in ("googlenet", "inception_v3"):
+            options["init_weights"] = False
+        with _fetching(self.name):
+            model = models.get_model(self.name, weights="DEFAULT" if download else None, **options)
+        if isinstance(model, models.VisionTransformer):
+            del model.heads
+            return model, _torchvision_vit
+        trunk = nn.Sequential(OrderedDict(_trunk(model)))
+        if isinstance(model, models.DenseNet):  # Its forward() applies this ReLU as a function.
+            trunk.add_module("relu", nn.ReLU())
+        return trunk, _call
+
+
+def _trunk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in model.named_children():
+        if name in ("avgpool", "classifier", "fc"):
+            return
+        if not name.lower().startswith("aux"):
+            yield name, nn.Sequential(*child) if isinstance(child, nn.ModuleList) else child
+
+
+def _torchvision_vit(net: Any, images: Tensor) -> Tensor:
+    patches = net.conv_proj(images).flatten(2).transpose(1, 2)
+    return net.encoder(torch.cat([net.class_token.expand(len(images), -1, -1), patches], 1))
+
+
+@dataclass(frozen=True)
+class Timm(Backbone):
+    """A timm model, such as "resnet18.a1_in1k"."""
+
+    name: str
+    pretrained: bool = False
+    grid: int | None = None
+
+    def describe(self) -> Description:
+        import timm
+
+        name = self.name.removeprefix("timm/")
+        require(timm.is_model(name), f"timm has no model {name!r}.{did_you_mean(name, timm.list_models())}")
+        with _fetching(name):
+            config = timm.get_pretrained_cfg(name)
+        if config is None:
+            return super().describe() | {"fixed_size": False}
+        return {"mean": list(config.mean), "std": list(config.std), "fixed_size": config.fixed_input_size}
+
+    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+        import timm
+
+        options = {"img_size": image_size} if description["fixed_size"] else {}
+        with _fetching(self.name):
+            name = self.name.removeprefix("timm/")
+            return timm.create_model(name, pretrained=download, num_classes=0, **options), _timm_features
+
+
+def _timm_features(net: Any, images: Tensor) -> Tensor:
+    features = net.forward_features(images)
+    return features.permute(0, 3, 1, 2) if getattr(net, "output_fmt", None) == "NHWC" else features
+
+
+@dataclass(frozen=True)
+class HuggingFace(Backbone):
+    """A Hugging Face vision encoder, by name or folder. Of a model like CLIP, the vision half is used."""
+
+    name: str = "facebook/dinov2-small"
+    pretrained: bool = True
+    grid: int | None = None
+
+    def describe(self) -> Description:
+        from transformers import AutoConfig, ImageProcessingMixin
+
+        with _fetching(self.name):
+            config = AutoConfig.from_pretrained(self.name)
+            processor, _ = ImageProcessingMixin.get_image_processor_dict(self.name)
+        return {
+            "mean": processor.get("image_mean", _IMAGENET["mean"]),
+            "std": processor.get("image_std", _IMAGENET["std"]),
+            "config": getattr(config, "vision_config", config).to_dict(),
+        }
+
+    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+        from transformers import AutoConfig, AutoModel
+
+        config = AutoConfig.for_model(**description["config"])
+        with _fetching(self.name):
+            if download:
+                model = AutoModel.from_pretrained(self.name, config=config, dtype=torch.float32)
+            else:
+                model = AutoModel.from_config(config, dtype=torch.float32)
+        require(model.main_input_name == "pixel_values", f"{self.name} is not a vision encoder.")
+        return model, lambda net, images: net(pixel_values=images).last_hidden_state
+
+
+def _call(net: nn.Module, images: Tensor) -> Tensor:
+    return net(images)
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"Can't load the backbone {name!r}. Check its name and the network. {error}") from error

@@ -1,0 +1,1 @@
+"""Caption scores, and the CIDEr-D reward."""

@@ -1,0 +1,81 @@
+"""CIDEr-D, BLEU and ROUGE-L, with the values and the scale of pycocoevalcap."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from purestep.scoring.ngrams import ORDERS, Corpus, Words, count_ngrams
+from purestep.scoring.ptb import tokenize
+
+SIGMA = 6.0
+_ROUGE_BETA = 1.2
+
+
+def score_captions(
+    candidates: Sequence[str], references: Sequence[Sequence[str]], tokenized: bool = False
+) -> dict[str, float]:
+    """Corpus scores of one caption per image. `tokenized` text is only split at spaces."""
+    split = str.split if tokenized else tokenize
+    own = [split(caption) for caption in candidates]
+    theirs = [[split(caption) for caption in group] for group in references]
+    corpus = count_ngrams(own, theirs)
+    return {
+        "cider": float(cider_d(corpus).mean()),
+        **{f"bleu{size}": value for size, value in enumerate(bleu(corpus), 1)},
+        "rouge_l": float(np.mean([rouge_l(*pair) for pair in zip(own, theirs, strict=True)])),
+    }
+
+
+def cider_d(corpus: Corpus) -> np.ndarray:
+    """Each image's score, [images]. Document frequencies come from these references."""
+    images, image_of = len(corpus.candidate_lengths), corpus.image_of
+    similarity = np.zeros(len(image_of))
+    for own, theirs, matched, grams in corpus.orders:
+        pairs = np.sort(image_of[theirs.sentence] * grams + theirs.gram)
+        frequency = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % grams, minlength=grams)
+        idf = np.log(images / np.maximum(frequency, 1))
+        own_weights, their_weights = own.times * idf[own.gram], theirs.times * idf[theirs.gram]
+        overlap = np.minimum(np.append(own_weights, 0)[matched], their_weights) * their_weights
+        norms = np.sqrt(
+            np.bincount(own.sentence, own_weights**2, images)[image_of]
+            * np.bincount(theirs.sentence, their_weights**2, len(image_of))
+        )
+        similarity += np.bincount(theirs.sentence, overlap, len(image_of)) / np.where(norms > 0, norms, 1)
+    gap = corpus.candidate_lengths[image_of] - corpus.reference_lengths
+    similarity *= np.exp(-(gap**2) / (2 * SIGMA**2))
+    return 10 / ORDERS * np.bincount(image_of, similarity, images) / np.bincount(image_of, minlength=images)
+
+
+def bleu(corpus: Corpus) -> list[float]:
+    """BLEU-1 to 4. The brevity penalty takes each image's closest reference, and on a tie the shorter."""
+    tiny, small = 1e-15, 1e-9  # pycocoevalcap's guards against empty counts
+    lengths, image_of = corpus.reference_lengths, corpus.image_of
+    ranked = np.lexsort((lengths, abs(lengths - corpus.candidate_lengths[image_of]), image_of))
+    closest = lengths[ranked][np.diff(image_of, prepend=-1) > 0]
+    ratio = (corpus.candidate_lengths.sum() + tiny) / (closest.sum() + small)
+    penalty = math.exp(1 - 1 / ratio) if ratio < 1 else 1.0
+    scores, product = [], 1.0
+    for size, (own, theirs, matched, _) in enumerate(corpus.orders, 1):
+        allowed = np.zeros_like(own.times)
+        np.maximum.at(allowed, matched[matched >= 0], theirs.times[matched >= 0])
+        product *= (np.minimum(own.times, allowed).sum() + tiny) / (own.times.sum() + small)
+        scores.append(float(product ** (1 / size) * penalty))
+    return scores
+
+
+def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
+    """The F-measure of the best precision and the best recall of a longest common subsequence."""
+    places: dict[str, int] = {}
+    for place, word in enumerate(candidate):
+        places[word] = places.get(word, 0) | 1 << place
+    all_set = (1 << len(candidate)) - 1
+    precision = recall = 0.0
+    for reference in references:
+        # The bit-parallel form of the usual table: each bit that ends up clear is one common word.
+        row = all_set
+        for mask in filter(None, map(places.get, reference)):
+            row = (row + (row & mask)) | (row & ~mask)
+        if common := len(candidate) - (row & all_set).bit_count():
+            precision, recall = max(precision, common / len(candidate)), max(recall, common / len(reference))
+    return (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision) if recall else 0.0

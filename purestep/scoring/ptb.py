@@ -1,0 +1,85 @@
+"""Penn Treebank tokenisation as the COCO evaluation applies it: lower case, and no punctuation."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+_LETTER = r"[^\W\d_]"
+_ALNUM = r"[^\W_]"
+_CLITIC = rf"'(?:s|m|d|re|ve|ll)(?!{_LETTER})"
+_PART = rf"(?:[dol]'(?={_ALNUM}{{2}}))?{_ALNUM}+"
+
+# Abbreviations keep their period.
+_ABBREVIATIONS = """
+    mr mrs ms dr drs prof profs sen sens rep reps lt col gen gov govs adm rev maj sgt cpl pvt capt st ste ave
+    pres lieut hon brig cmdr comdr pfc spc supt det mme mlle mt ft jr sr bros blvd rd esq vs etc al seq cf
+    jan feb mar apr jun jul aug sep sept oct nov dec mon tue tues wed thu thurs fri
+    ala ariz calif colo conn ct dak fla ga ind kan kans ky md mich minn mo mont neb nev okla penn tenn va vt
+    wis wisc wyo inc co cos corp pty ltd plc bancorp dept bhd assn univ intl sys mfg tel est ext sq ph.d
+"""
+
+# As in a lexer, the longest match wins, and of equally long ones the first. A rule with a group
+# "token" consumes only that much, and the rest is context that still counts towards its length.
+_RULES = [
+    re.compile(rule, re.IGNORECASE)
+    for rule in (
+        rf"(?P<token>{_LETTER}*[^\W\dn_])n't",
+        r"n't",
+        rf"(?P<token>{_LETTER}{_ALNUM}*(?:[.!?]{_LETTER}{_ALNUM}*)*){_CLITIC}",
+        _CLITIC,
+        r"'n'|'n$|'em|'till?|'cause|'[2-9]0s|'\d\d$",
+        rf"(?:{_LETTER}+[aeiouy]'[aeiou]{_LETTER}*|ol'|somethin'|dunkin'|c'mon|e'er|s'mores|li'l|nat'l)",
+        rf"(?-i:[A-HJ-XZn])'{_LETTER}{{2,}}",
+        rf"(?P<token>y'){_LETTER}|[ldj]'",
+        r"(?:https?://|www\.)[^\s\"<>|()]*[^\s\"<>|.!?(){},-]",
+        rf"{_ALNUM}[^\s\"<>|()]*@(?:[^\s\"<>|().]+\.)*[^\s\"<>|().,]+",
+        rf"[#@]{_LETTER}{_ALNUM}*",
+        r"</?[a-z][\w:.-]*/?>",
+        rf"{_LETTER}{_ALNUM}*(?:[.!?]{_LETTER}{_ALNUM}*)*",
+        r"[-+]?(?:\d*(?:[.:,]\d+)+|\d+)",
+        rf"{_PART}(?:[-_]{_PART})*",
+        rf"{_ALNUM}[a-z0-9.,]*(?:-(?:[a-z](?:\.[a-z])+\.|[a-z0-9]+))+",
+        r"[a-z0-9]+(?:-[a-z]+){0,2}(?:/[a-z0-9]+(?:-[a-z]+){0,2}){1,2}",
+        r"(?-i:[A-Z]+(?:[+&][A-Z]+)+|[A-Z]*\$)",
+        r"[a-z](?:\.[a-z])*\.",
+        rf"(?:{'|'.join(map(re.escape, _ABBREVIATIONS.split()))})\.",
+        rf"(?P<token>{_PART}(?:-{_PART})*\.)[,;:]",
+        r"[:;=][-o*']?(?-i:[()DPdpO\[\]])(?![a-z0-9])",
+        r"\.{3,}|-+|[?!]+|''|``|\*+|_+|#+|@+",
+        r".",
+    )
+]
+_TWO_WORDS = {"cannot": 3, "gonna": 3, "wanna": 3, "gotta": 3, "lemme": 3, "gimme": 3}
+_NAMES = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-", "\u00a3": "#"}
+_PUNCTUATION = re.compile(r"['`\".?!,:;]|''|``|\.{3,}|-{1,4}")
+_TYPOGRAPHY = str.maketrans(
+    {"\u2018": "`", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": " ", "\u2014": " ", "\u2026": " "}
+)
+
+
+def tokenize(caption: str) -> list[str]:
+    if not caption.isascii():
+        caption = unicodedata.normalize("NFC", caption).translate(_TYPOGRAPHY)
+    return [token for chunk in caption.replace("&amp;", "&").split() for token in _split(chunk)]
+
+
+@lru_cache(maxsize=1 << 16)
+def _split(chunk: str) -> tuple[str, ...]:
+    """The tokens of a run of characters without a space."""
+    if chunk.isalpha():
+        return _lowered(chunk)
+    tokens: list[str] = []
+    place = 0
+    while place < len(chunk):
+        longest = max(filter(None, (rule.match(chunk, place) for rule in _RULES)), key=lambda m: m.end())
+        token = longest.groupdict().get("token") or longest[0]
+        place += len(token)
+        if not _PUNCTUATION.fullmatch(token):
+            tokens += _lowered(token)
+    return tuple(tokens)
+
+
+def _lowered(token: str) -> tuple[str, ...]:
+    token = _NAMES.get(token) or token.lower().replace("(", "-lrb-").replace(")", "-rrb-")
+    cut = _TWO_WORDS.get(token)
+    return (token[:cut], token[cut:]) if cut else (token,)
