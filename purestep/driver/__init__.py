@@ -1,0 +1,1 @@
+"""The effects: config, loop, processes, evaluation, checkpoints, logs and replay."""

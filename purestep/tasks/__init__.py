@@ -1,0 +1,1 @@
+"""One file per objective: its inputs, loss, prediction and scores."""
