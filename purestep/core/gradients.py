@@ -127,7 +127,9 @@ def _as_loss(result: object) -> Loss:
     if isinstance(result, Mean):
         result = Loss({"loss": result}, {}, {})
     require(
-        isinstance(result, Loss) and result.terms and all(term.total.ndim == 0 for term in result.terms.values()),
+        isinstance(result, Loss)
+        and result.terms
+        and all(term.total.ndim == 0 for term in result.terms.values()),
         "A loss function must return Mean(total, count) of two scalars, or a Loss of such terms.",
     )
     assert isinstance(result, Loss)

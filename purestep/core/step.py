@@ -73,8 +73,12 @@ def make_train_step(
         lr_scale = schedule(int(state.step), total_steps) if schedule else 1.0
         applied, verdict = _judge(state, loss, grad_norm, precision == "fp16", halt_on_nonfinite)
 
-        params, opt_state = (state.params, state.opt_state) if donate else clone((state.params, state.opt_state))
-        update_if_(applied, (params, opt_state), lambda: optimizer.update_(params, grads, opt_state, lr_scale))
+        params, opt_state = (
+            (state.params, state.opt_state) if donate else clone((state.params, state.opt_state))
+        )
+        update_if_(
+            applied, (params, opt_state), lambda: optimizer.update_(params, grads, opt_state, lr_scale)
+        )
         if not (host_can_read(applied) and applied):
             buffers = {name: torch.where(applied, buffers[name], old) for name, old in state.buffers.items()}
 
@@ -83,7 +87,9 @@ def make_train_step(
             metrics["lr" if pattern == "*" else f"lr/{pattern}"] = rate * lr_scale
         if precision == "fp16":
             metrics["loss_scale"] = state.scaler.scale
-        return verdict.replace(step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state), metrics
+        return verdict.replace(
+            step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state
+        ), metrics
 
     return TrainStep(step)
 

@@ -58,7 +58,9 @@ class Augmentation:
             require(0 <= value <= 1, f"Augmentation.{name} must be from 0 to 1, not {value}.")
         require(self.min_area > 0, "Augmentation.min_area must be above 0.")
 
-    def __call__(self, images: Images, index: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+    def __call__(
+        self, images: Images, index: int, size: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, bool]:
         """uint8 [size, size, 3], and whether it is mirrored, so that its text must be too."""
         image = images.open(index, math.ceil(size * math.sqrt(_WIDEST / self.min_area)))
         image = image.resize((size, size), Image.Resampling.BICUBIC, self._crop(image, rng))

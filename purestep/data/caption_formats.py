@@ -65,7 +65,9 @@ def _annotation_files(folder: Path) -> list[Path]:
     files = [file for file in candidates if _is_named_like_captions(file)] or [
         file for file in candidates if not re.search(r"readme|licen[cs]e|images\.txt", file.name.lower())
     ]
-    require(files, f"{folder} holds no caption file (COCO or Karpathy JSON, Flickr8k tokens, CSV, TSV or JSONL).")
+    require(
+        files, f"{folder} holds no caption file (COCO or Karpathy JSON, Flickr8k tokens, CSV, TSV or JSONL)."
+    )
     splits = [_split_in_name(file) for file in files]
     require(
         len(files) == 1 or (None not in splits and len(set(splits)) == len(files)),
@@ -116,7 +118,9 @@ def _read_json(text: str, path: Path) -> list[Entry]:
         return _grouped(_karpathy_rows(document, path))
     if any(key.lower() in _CAPTION for key in document):  # JSONL of a single line.
         return _grouped(object_rows([(f"{path}, line 1", document)], _COLUMNS, _REQUIRED))
-    return _grouped((f"{path}, key {key!r}", {"file": key, "caption": value}) for key, value in document.items())
+    return _grouped(
+        (f"{path}, key {key!r}", {"file": key, "caption": value}) for key, value in document.items()
+    )
 
 
 def _coco_rows(document: dict[str, Any], path: Path) -> Iterator[Row]:
@@ -163,11 +167,15 @@ def _read_flickr_tokens(text: str, path: Path) -> list[Entry]:
         if split := _split_in_name(listing):
             for number, line in numbered_lines(read_text(listing)):
                 known = splits.setdefault(line.strip(), split)
-                require(known == split, f"{listing}, line {number}: {line.strip()} is also in the {known} list.")
+                require(
+                    known == split, f"{listing}, line {number}: {line.strip()} is also in the {known} list."
+                )
     if not splits:
         return entries
     uncaptioned = sorted(splits.keys() - {entry.file for entry in entries})
-    require(not uncaptioned, f"The split lists name images that {path} has no caption for: {some(uncaptioned)}.")
+    require(
+        not uncaptioned, f"The split lists name images that {path} has no caption for: {some(uncaptioned)}."
+    )
     return [Entry(e.id, e.file, e.captions, splits[e.file]) for e in entries if e.file in splits]
 
 

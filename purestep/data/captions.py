@@ -111,7 +111,9 @@ class CaptionData:
         if "val" in named:
             return
         pool = [entry for entry in entries if entry.split != "test"]
-        pool.sort(key=lambda entry: hashlib.sha256(f"{self.split_seed} {Path(entry.file).stem}".encode()).digest())
+        pool.sort(
+            key=lambda entry: hashlib.sha256(f"{self.split_seed} {Path(entry.file).stem}".encode()).digest()
+        )
         count = min(max(1, round(self.held_out * len(pool))), _MOST_HELD_OUT)
         labels = ["val"] * count + ["test"] * (count if unnamed else 0)
         for place, entry in enumerate(pool):

@@ -50,7 +50,9 @@ class FeatureCache:
         chunks = (" ".join(image_digests[start : start + _CHUNK]) for start in range(0, self._size, _CHUNK))
         self._files = [folder / f"{hashlib.sha256(chunk.encode()).hexdigest()[:32]}.npy" for chunk in chunks]
 
-    def fill(self, encode: Callable[[range], np.ndarray], title: str, rank: int = 0, processes: int = 1) -> None:
+    def fill(
+        self, encode: Callable[[range], np.ndarray], title: str, rank: int = 0, processes: int = 1
+    ) -> None:
         """Computes this process's share of the missing chunks. `encode` gives float32 [images, R, D]."""
         own = range(rank, len(self._files), processes)
         missing = [chunk for chunk in own if not self._files[chunk].exists()]
@@ -67,4 +69,6 @@ class FeatureCache:
         try:
             return np.array(np.load(file, mmap_mode="r")[index % _CHUNK])
         except (OSError, ValueError, EOFError) as error:
-            raise UserError(f"The cached features {file} are damaged ({error}). Delete it and run again.") from None
+            raise UserError(
+                f"The cached features {file} are damaged ({error}). Delete it and run again."
+            ) from None

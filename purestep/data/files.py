@@ -26,7 +26,9 @@ def read_text(path: Path) -> str:
         text = raw.decode(_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: this isn't valid {error.encoding}. Save it as UTF-8.") from None
+        raise UserError(
+            f"{path}, line {line}: this isn't valid {error.encoding}. Save it as UTF-8."
+        ) from None
     require("\0" not in text, f"{path} is not a text file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -49,7 +51,9 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {first_line + error.lineno - 1}: invalid JSON ({error.msg}).") from None
+        raise UserError(
+            f"{path}, line {first_line + error.lineno - 1}: invalid JSON ({error.msg})."
+        ) from None
     except RecursionError:
         raise UserError(f"{path}: the JSON is nested too deeply.") from None
 

@@ -93,7 +93,9 @@ def _decode(source: str | io.BytesIO, name: str, short_side: int) -> Image.Image
             ImageOps.exif_transpose(file, in_place=True)
             return _as_rgb(file)
     except Image.UnidentifiedImageError:
-        raise UserError(f"Can't read the image {name}: it is in no known format. Replace or remove it.") from None
+        raise UserError(
+            f"Can't read the image {name}: it is in no known format. Replace or remove it."
+        ) from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"Can't read the image {name}: {error}. Replace or remove it.") from None
 
@@ -149,7 +151,9 @@ class Finder:
         for ending in (name, base):
             candidates = _ending_with(candidates, ending) or candidates
         if len(candidates) > 1:
-            raise UserError(f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations.")
+            raise UserError(
+                f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations."
+            )
         return candidates[0] if candidates else None
 
 

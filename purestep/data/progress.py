@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from contextlib import nullcontext
 
 from tqdm import tqdm
 
@@ -39,6 +40,11 @@ class Progress:
             left = tqdm.format_interval((self._total - self._done) / rate)
             line += f"  {rate:.3g} {self._unit}/s  {left} left"
         log.info(f"{line}  {detail}".rstrip())
+
+    def say(self, line: str) -> None:
+        """Logs a line that stays, above the bar if there is one."""
+        with tqdm.external_write_mode(sys.stderr) if self._bar is not None else nullcontext():
+            log.info(line)
 
     def __enter__(self) -> "Progress":
         return self

@@ -38,7 +38,9 @@ def delimited_rows(text: str, path: Path, columns: Columns, required: Sequence[s
             if places.keys() >= set(required):
                 names = [name.strip().lower() for name in header]
                 for name in (names[place] for place in places.values()):
-                    require(names.count(name) == 1, f"{path}, line {above + 1}: two columns are named {name!r}.")
+                    require(
+                        names.count(name) == 1, f"{path}, line {above + 1}: two columns are named {name!r}."
+                    )
                 return _rows_below(lines[above + 1 :], above + 1, delimiter, header, places, path)
     raise UserError(f"{path} has no header that names {_expected(columns, required)}.")
 
@@ -81,7 +83,9 @@ def _is_validly_quoted(lines: list[str], delimiter: str) -> bool:
         return False
 
 
-def object_rows(objects: Sequence[tuple[str, Any]], columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+def object_rows(
+    objects: Sequence[tuple[str, Any]], columns: Columns, required: Sequence[str]
+) -> Iterator[Row]:
     """Picks the fields out of JSON objects, each given with where it stands."""
     keys_by_layout: dict[tuple[str, ...], dict[str, str]] = {}
     for where, item in objects:
@@ -99,7 +103,9 @@ def object_rows(objects: Sequence[tuple[str, Any]], columns: Columns, required: 
 
 
 def json_lines(text: str, path: Path) -> list[tuple[str, Any]]:
-    return [(f"{path}, line {number}", parse_json(line, path, number)) for number, line in numbered_lines(text)]
+    return [
+        (f"{path}, line {number}", parse_json(line, path, number)) for number, line in numbered_lines(text)
+    ]
 
 
 def json_items(items: Any, where: str) -> list[tuple[str, Any]]:

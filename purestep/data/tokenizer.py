@@ -11,7 +11,9 @@ from purestep.core.errors import UserError
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIALS = 5
 
-_PUNCTUATION = ".,;:!?\"'`()[]{}-\u2013\u2014\u2026\u2018\u2019\u201c\u201d\u00ab\u00bb\u00bf\u00a1\u3002\uff01\uff1f"
+_PUNCTUATION = (
+    ".,;:!?\"'`()[]{}-\u2013\u2014\u2026\u2018\u2019\u201c\u201d\u00ab\u00bb\u00bf\u00a1\u3002\uff01\uff1f"
+)
 
 
 def plain_words(caption: str) -> str:

@@ -1,1 +1,6 @@
-"""The effects: config, loop, processes, evaluation, checkpoints, logs and replay."""
+"""The effects: configuration, the loop, processes, checkpoints, logs and replay."""
+
+import os
+
+# Orbax and clu run on jax, which would otherwise claim most of a GPU's memory.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")

@@ -32,7 +32,8 @@ class ImageEncoder(nn.Module):
         super().__init__()
         self.net, self._extract, self._grid = net, extract, grid
         self._shift_and_scale = [
-            (-mean / std, 1 / (255 * std)) for mean, std in zip(description["mean"], description["std"], strict=True)
+            (-mean / std, 1 / (255 * std))
+            for mean, std in zip(description["mean"], description["std"], strict=True)
         ]
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -123,7 +124,9 @@ class Torchvision(Backbone):
         from torchvision import models
 
         known = models.list_models(models)
-        require(self.name in known, f"torchvision has no model {self.name!r}.{did_you_mean(self.name, known)}")
+        require(
+            self.name in known, f"torchvision has no model {self.name!r}.{did_you_mean(self.name, known)}"
+        )
         options: dict[str, Any] = {}
         if self.name.startswith(("resnet", "resnext", "wide_resnet")):
             options["zero_init_residual"] = True
@@ -230,4 +233,6 @@ def _fetching(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"Can't load the backbone {name!r}. Check its name and the network. {error}") from error
+        raise UserError(
+            f"Can't load the backbone {name!r}. Check its name and the network. {error}"
+        ) from error

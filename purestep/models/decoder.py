@@ -31,7 +31,10 @@ class Decoder:
     def __post_init__(self) -> None:
         for name in ("layers", "width", "heads"):
             require_whole(f"Decoder.{name}", getattr(self, name))
-        require(self.width % self.heads == 0, f"Decoder.heads ({self.heads}) must divide its width ({self.width}).")
+        require(
+            self.width % self.heads == 0,
+            f"Decoder.heads ({self.heads}) must divide its width ({self.width}).",
+        )
         for name in ("dropout", "feature_dropout"):
             require(0 <= getattr(self, name) < 1, f"Decoder.{name} must be from 0 to below 1.")
 
@@ -106,7 +109,9 @@ class _Layer(nn.Module):
             # An image's K captions form one long row of queries, so its keys are never repeated.
             projected = self.multihead_attn.project(x, slice(self.config.width))
             (queries,) = split_heads(packing.unpack(projected).flatten(1, 2), 1, heads)
-            mixed = attend(queries, memory.keys, memory.values, causal=False, visible=memory.visible, rate=rate)
+            mixed = attend(
+                queries, memory.keys, memory.values, causal=False, visible=memory.visible, rate=rate
+            )
             return self.multihead_attn.out_proj(packing.pack(mixed.unflatten(1, packing.shape[1:])))
 
         def feed_forward(x: Tensor) -> Tensor:

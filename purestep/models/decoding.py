@@ -56,7 +56,9 @@ class Decoding:
             "Sampling (Decoding.temperature above 0) needs Decoding.beams=1 and allow_repeats=True.",
         )
 
-    def __call__(self, decoder: TextDecoder, memories: list[Memory], alphabet: Alphabet, noise: Tensor) -> Tensor:
+    def __call__(
+        self, decoder: TextDecoder, memories: list[Memory], alphabet: Alphabet, noise: Tensor
+    ) -> Tensor:
         """One caption per image, [B, T]. `noise` [B, T] is uniform in [0, 1), and sets the length."""
         if self.temperature:
             return sample(decoder, memories, alphabet, noise[:, None], self.temperature, self.top_p)[:, 0]
@@ -130,7 +132,9 @@ def beam_search(
     first_rows = torch.arange(images, device=device)[:, None] * beams
     for place in range(length):
         latest, packing = tokens[:, :, -1:], Packing.of(~finished[..., None])
-        log_probs = decoder.logits(decoder(latest, packing, memories, caches), offsets).float().log_softmax(-1)
+        log_probs = (
+            decoder.logits(decoder(latest, packing, memories, caches), offsets).float().log_softmax(-1)
+        )
         if not decoding.allow_repeats:
             log_probs = log_probs.scatter(1, packing.pack(latest)[:, None], -math.inf)
         width = min(decoding.per_beam if place and decoding.per_beam else beams, len(offsets))

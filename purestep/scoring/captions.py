@@ -78,4 +78,6 @@ def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
             row = (row + (row & mask)) | (row & ~mask)
         if common := len(candidate) - (row & all_set).bit_count():
             precision, recall = max(precision, common / len(candidate)), max(recall, common / len(reference))
-    return (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision) if recall else 0.0
+    return (
+        (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision) if recall else 0.0
+    )

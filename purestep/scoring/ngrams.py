@@ -51,7 +51,9 @@ def count_ngrams(candidates: Sequence[Words], references: Sequence[Sequence[Word
         fits = room[starts] >= size
         starts = starts[fits]
         # Numbering the n-grams anew for each length keeps them exact, where hashes could collide.
-        distinct, grams = np.unique(grams[fits] * len(vocabulary) + words[starts + size - 1], return_inverse=True)
+        distinct, grams = np.unique(
+            grams[fits] * len(vocabulary) + words[starts + size - 1], return_inverse=True
+        )
         span = max(len(distinct), 1)
         keys, times = np.unique(sentence_of[starts] * span + grams, return_counts=True)
         cut = np.searchsorted(keys, images * span)

@@ -77,7 +77,9 @@ class Spelling(NamedTuple):
         starts = sizes.cumsum(-1) - sizes
         offsets = starts - (starts * self.breaks.take(tokens)).cummax(-1).values
         slots = (((offsets == 0) & (sizes > 0)).cumsum(-1) - 1).clamp(min=0)
-        return torch.zeros_like(tokens).scatter_add(-1, slots, self.hashes.take(tokens) * self.powers.take(offsets))
+        return torch.zeros_like(tokens).scatter_add(
+            -1, slots, self.hashes.take(tokens) * self.powers.take(offsets)
+        )
 
 
 class Frequencies(NamedTuple):

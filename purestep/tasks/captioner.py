@@ -87,6 +87,10 @@ class CaptionTask(Task):
         return setup.once("tokenizer", lambda: Tokenizer(setup.assets.get("tokenizer.model", train, True)))
 
     def sources(self, setup: Setup) -> Sources:
+        self.train_split(setup)
+        return setup.once((self.captioner.data, "sources"), lambda: self._digests(setup))
+
+    def _digests(self, setup: Setup) -> Sources:
         return {
             f"{name}/{split.names[index]}": {
                 "image": image,
@@ -108,7 +112,9 @@ class CaptionTask(Task):
     def make_loader(self, setup: Setup) -> Callable[[list[Visit]], tuple[Inputs, list[list[str]]]]:
         """A function that gives training images, and their captions as the model is to learn them."""
         split, vision = self.train_split(setup), self.captioner.vision
-        reader = setup.once((vision, self.captioner.data, "train"), lambda: vision.reader(setup, split.images, "train"))
+        reader = setup.once(
+            (vision, self.captioner.data, "train"), lambda: vision.reader(setup, split.images, "train")
+        )
 
         def load(visits: list[Visit]) -> tuple[Inputs, list[list[str]]]:
             inputs, mirrored = reader.for_training(visits)
@@ -124,11 +130,15 @@ class CaptionTask(Task):
         if split not in self.splits(setup):
             return None
         config, data, tokenizer = self.captioner, self.splits(setup)[split], self.tokenizer(setup)
-        reader = setup.once((config.vision, config.data, split), lambda: config.vision.reader(setup, data.images, split))
+        reader = setup.once(
+            (config.vision, config.data, split), lambda: config.vision.reader(setup, data.images, split)
+        )
 
         def batch(indices: range) -> Inputs:
             texts = [[plain_words(text) for text in data.captions(index)] for index in indices]
-            targets = padded_tokens([[tokenizer.encode(t, config.max_length) for t in group] for group in texts])
+            targets = padded_tokens(
+                [[tokenizer.encode(t, config.max_length) for t in group] for group in texts]
+            )
             noise = self._noise(setup, [data.names[index] for index in indices])
             return reader.plain(indices) | {"targets": targets, "noise": noise}
 
@@ -138,35 +148,43 @@ class CaptionTask(Task):
                 {
                     "image_id": data.id(index),
                     "caption": tokenizer.decode(tokens),
-                    "references": data.captions(index),
-                    "reference_loss": [surprisal, scored],
+                    "_references": data.captions(index),
+                    "_loss": [surprisal, scored],
                 }
                 for index, tokens, surprisal, scored in zip(indices, *columns, strict=True)
             ]
 
         def sample(index: int, record: Record) -> Sample:
-            text = f"{record['caption']}  (a reference: {record['references'][0]})"
+            text = f"{record['caption']}  (a reference: {record['_references'][0]})"
             return Sample(text, config.vision.picture(data.images, index))
 
-        return Evaluation(len(data), batch, setup.make_eval_step(model, self._describe), records, _score, sample)
+        return Evaluation(
+            len(data), batch, setup.make_eval_step(model, self._describe), records, _score, sample
+        )
 
     def prediction(self, setup: Setup, model: CaptionModel, inputs: Sequence[Path]) -> Evaluation:
         images, tokenizer = self.captioner.vision.new_inputs(inputs), self.tokenizer(setup)
         reader = self.captioner.vision.reader(setup, images, "image")
 
         def batch(indices: range) -> Inputs:
-            return reader.plain(indices) | {"noise": self._noise(setup, [Path(images.paths[i]).name for i in indices])}
+            return reader.plain(indices) | {
+                "noise": self._noise(setup, [Path(images.paths[i]).name for i in indices])
+            }
 
         def records(indices: range, outputs: dict[str, Tensor]) -> list[Record]:
             captions = map(tokenizer.decode, outputs["tokens"].tolist())
-            return [{"image": images.paths[i], "caption": text} for i, text in zip(indices, captions, strict=True)]
+            return [
+                {"image": images.paths[i], "caption": text} for i, text in zip(indices, captions, strict=True)
+            ]
 
         return Evaluation(len(images), batch, setup.make_eval_step(model, self._describe), records)
 
     def _noise(self, setup: Setup, names: Sequence[str]) -> Tensor:
         """[B, T]. It hangs on the image's name, so that a sampled caption doesn't depend on its batch."""
         generators = (np.random.default_rng(derive_seed(setup.seed, "decoding", name)) for name in names)
-        return torch.from_numpy(np.stack([rng.random(self.captioner.max_length, np.float32) for rng in generators]))
+        return torch.from_numpy(
+            np.stack([rng.random(self.captioner.max_length, np.float32) for rng in generators])
+        )
 
     def _describe(self, model: CaptionModel, batch: Inputs) -> dict[str, Tensor]:
         """`tokens` [B, T] and, given references, their summed `surprisal` over `scored` tokens, both [B]."""
@@ -180,6 +198,8 @@ class CaptionTask(Task):
 
 
 def _score(records: list[Record]) -> Scores:
-    scores = score_captions([record["caption"] for record in records], [record["references"] for record in records])
-    surprisals, counts = zip(*(record["reference_loss"] for record in records), strict=True)
+    scores = score_captions(
+        [record["caption"] for record in records], [record["_references"] for record in records]
+    )
+    surprisals, counts = zip(*(record["_loss"] for record in records), strict=True)
     return scores | {"loss": math.fsum(surprisals) / sum(counts)}

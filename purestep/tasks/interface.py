@@ -35,14 +35,14 @@ class Training:
     """`batch(step, shard)` is the input of the step that starts from `state.step == step`.
 
     If a batch is a dictionary with "example", int64 [B], the run records these indices, and
-    `example_name` turns one into its name in `Task.sources`.
+    `example_name` turns one into its name in `Task.sources`. `after_eval` feeds validation scores back.
     """
 
     init: Callable[[], TrainState]
     batch: Callable[[int, int], Tree]
     train_step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
     example_name: Callable[[int], str] = str
-    after_eval: Callable[[TrainState, Scores], TrainState] = lambda state, scores: state
+    after_eval: Callable[[TrainState, Scores], TrainState] | None = None
 
 
 class Sample(NamedTuple):
@@ -55,6 +55,7 @@ class Evaluation:
     """The driver cuts `range(size)` into fixed chunks, and for each calls `batch`, `eval_step` and `records`.
 
     `records(indices, outputs)` gives one JSON object per example. `score` gets all of them, in order.
+    They are written as the predictions, without the keys that start with "_".
     """
 
     size: int
@@ -123,7 +124,9 @@ class Stage:
             f"Stage.name must be letters, digits, '_' and '-', not {self.name!r}.",
         )
         require(isinstance(self.task, Task), "Stage.task must be a task, such as @Captioning().")
-        require(isinstance(self.optimizer, Transform), "Stage.optimizer must be a transform, such as @adamw().")
+        require(
+            isinstance(self.optimizer, Transform), "Stage.optimizer must be a transform, such as @adamw()."
+        )
         require_whole("STEPS (Stage.steps)", self.steps)
         require_whole("BATCH_SIZE (Stage.batch_size)", self.batch_size)
         require_whole("Stage.eval_batch_size", self.eval_batch_size)
@@ -163,7 +166,9 @@ class Setup:
     def visits(self, step: int, shard: int, size: int) -> list[Visit]:
         """One shard's examples out of `size`, each with a generator of its own."""
         rows, first = shard_rows(self.stage.batch_size, shard, self.shards), step * self.stage.batch_size
-        return visits(derive_seed(self.seed, self.stage.name), size, range(first + rows.start, first + rows.stop))
+        return visits(
+            derive_seed(self.seed, self.stage.name), size, range(first + rows.start, first + rows.stop)
+        )
 
     def init_state(self, model: nn.Module) -> TrainState:
         stage = self.stage

@@ -51,7 +51,9 @@ class Scst(CaptionTask):
                 drawn = drawn[..., : int((drawn != PAD).sum(-1).max())]
             tokens = drawn[:, :samples]
             scored, offsets = tokens != PAD, ALPHABET.offsets(decoder)
-            surprisal = decoder.surprisal(memories, previous_tokens(tokens), tokens, scored, offsets, self.temperature)
+            surprisal = decoder.surprisal(
+                memories, previous_tokens(tokens), tokens, scored, offsets, self.temperature
+            )
 
         words = spelling.words(drawn)
         rewards = cider_reward(words, references, frequencies).float()

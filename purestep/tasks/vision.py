@@ -50,7 +50,9 @@ class Vision:
     augmentation: Augmentation | None = None
 
     def __post_init__(self) -> None:
-        require(isinstance(self.backbone, Backbone | Precomputed), "Vision.backbone must be like @SmallCnn().")
+        require(
+            isinstance(self.backbone, Backbone | Precomputed), "Vision.backbone must be like @SmallCnn()."
+        )
         require_whole("Vision.image_size", self.image_size)
         require(
             self.augmentation is None or self._reads_pixels(),
@@ -95,7 +97,9 @@ class Vision:
         def first_weights() -> bytes:
             with seeded(key(setup.seed)):
                 encoder = backbone.build(description, self.image_size, download=backbone.pretrained)
-            return safetensors.torch.save({n: t.contiguous().clone() for n, t in encoder.state_dict().items()})
+            return safetensors.torch.save(
+                {n: t.contiguous().clone() for n, t in encoder.state_dict().items()}
+            )
 
         return setup.assets.get("backbone.safetensors", first_weights, with_weights=True)
 
@@ -119,7 +123,9 @@ class Vision:
             views = [self.augmentation(images, index, self.image_size, rng) for index, rng in visits]
             return {"pixels": _stacked([pixels for pixels, _ in views])}, [mirrored for _, mirrored in views]
 
-        return Reader(lambda indices: {"pixels": self._pixels(images, indices)}, self.augmentation and augmented)
+        return Reader(
+            lambda indices: {"pixels": self._pixels(images, indices)}, self.augmentation and augmented
+        )
 
     def _pixels(self, images: Images, indices: Sequence[int]) -> Tensor:
         return _stacked([centre_crop(images, index, self.image_size) for index in indices])
@@ -134,8 +140,12 @@ class Vision:
         # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
         conditions = (self.image_size, self.backbone.grid, torch.__version__, hardware)
         digest = hashlib.sha256(self._weights(setup))
-        digest.update(self._description(setup) + repr((conditions, torch.backends.cpu.get_cpu_capability())).encode())
-        cache = FeatureCache(setup.cache_dir / "features" / digest.hexdigest()[:32], images.digests(setup.cache_dir))
+        digest.update(
+            self._description(setup) + repr((conditions, torch.backends.cpu.get_cpu_capability())).encode()
+        )
+        cache = FeatureCache(
+            setup.cache_dir / "features" / digest.hexdigest()[:32], images.digests(setup.cache_dir)
+        )
         encoder = self._encoder(setup).to(device).eval()
 
         @torch.inference_mode()
@@ -144,6 +154,7 @@ class Vision:
 
         cache.fill(encode, f"{title} features", setup.reduce.rank, setup.reduce.processes)
         setup.barrier()
+        cache.fill(encode, f"{title} features")  # Machines may not share their cache folder.
         return cache
 
 

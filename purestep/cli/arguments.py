@@ -1,0 +1,103 @@
+"""The verbs and their flags. This imports nothing heavy, so that `--help` answers at once."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from purestep import __version__
+from purestep.core.errors import did_you_mean
+
+_VERBS = {
+    "replay": "recompute past steps and check them against the record (exit 1 if they differ)",
+    "diff": "show where two runs part (exit 1 if they do)",
+    "evaluate": "score a checkpoint and write its predictions",
+    "predict": "run a checkpoint on new files or folders",
+    "score": "score a file of captions against references",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    """The verb, which is "train" if none is given, and its arguments."""
+    verb, rest = (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else ("train", argv)
+    parser = _Parser(
+        prog="purestep" if verb not in _VERBS else f"purestep {verb}",
+        description=_VERBS.get(verb, "Trains an experiment, or resumes it if the work folder holds it."),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    if verb != "train" and verb not in _VERBS:
+        parser.error(f"there is no verb {verb!r}.{did_you_mean(verb, _VERBS)} To train, give --gin_file=FILE")
+    add = parser.add_argument
+    if verb == "train":
+        _add_training_flags(parser)
+    elif verb == "diff":
+        add("run_a", type=Path)
+        add("run_b", type=Path)
+    elif verb == "score":
+        add("predictions", type=Path, help="one caption per image, such as [{image_id, caption}] in JSON")
+        add("references", type=Path, help="captions in any format that --data takes")
+        add("--tokenized", action="store_true", help="both are tokenised already: only split at spaces")
+        add("--subset", action="store_true", help="allow references for images that have no prediction")
+    else:
+        _add_run_flags(parser, verb)
+    add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
+    return verb, parser.parse_args(rest)
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gin_file", action="append", default=[], metavar="FILE", help="such as experiments/scst.gin")
+    add(
+        "--gin_bindings",
+        action="append",
+        default=[],
+        metavar="BINDING",
+        help="such as 'STEPS=100'; repeatable",
+    )
+    add("--data", type=Path, metavar="PATH", help="a folder or an annotation file (default: built-in data)")
+    add("--workdir", type=Path, metavar="DIR", help="the run folder (default: runs/ and the gin file's name)")
+    add("--stop_after", type=_count, metavar="N", help="save and exit after N more steps")
+    add("--dry_run", action="store_true", help="try every stage briefly, and estimate time and memory")
+    add("--from", type=Path, dest="fork_from", metavar="RUN", help="fork a new run from a saved state of RUN")
+    add("--stage", help="with --from (default: the last that has trained)")
+    add("--step", type=_count, metavar="N", help="with --from (default: the latest checkpoint)")
+    add("--version", action="version", version=__version__)
+    parser.epilog = "other verbs:\n" + "\n".join(f"  {verb:10}{text}" for verb, text in _VERBS.items())
+
+
+def _add_run_flags(parser: argparse.ArgumentParser, verb: str) -> None:
+    add = parser.add_argument
+    add("run", type=Path, help="a run folder")
+    add("--stage", help="default: the last that has trained")
+    add("--step", type=_count, metavar="N", help=f"default: the {'last' if verb == 'replay' else 'best'}")
+    if verb == "replay":
+        add(
+            "--all",
+            action="store_true",
+            help="recompute every step, not only those since the last checkpoint",
+        )
+        add("--data", type=Path, metavar="PATH", help="where the run's data lies now")
+        return
+    if verb == "evaluate":
+        add(
+            "--split",
+            choices=("train", "val", "test"),
+            help="default: test, or val if there is no test split",
+        )
+        add("--data", type=Path, metavar="PATH", help="other data than the run's")
+        add("--out", type=Path, metavar="FILE", help="for the predictions (default: in the run folder)")
+    else:
+        add("inputs", type=Path, nargs="+", metavar="PATH")
+    add("--gin_bindings", action="append", default=[], metavar="BINDING", help="such as 'Decoding.beams=5'")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)

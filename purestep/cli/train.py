@@ -1,0 +1,63 @@
+"""Trains, resumes or forks a run."""
+
+import shlex
+import tempfile
+from argparse import Namespace
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+
+from purestep.cli.output import Output
+from purestep.driver.dry_run import Estimate, dry_run
+from purestep.driver.environment import explaining_torch_errors
+from purestep.driver.group import join
+from purestep.driver.launch import Request, launch
+from purestep.driver.loop import format_scores
+from purestep.driver.signals import Signals
+from purestep.driver.train import Outcome, train
+
+
+def run(arguments: Namespace) -> Output | None:
+    request = Request(
+        arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir,
+        arguments.fork_from, arguments.stage, arguments.step,
+    )  # fmt: skip
+    with Signals().installed() as signals, join() as group, explaining_torch_errors():
+        if arguments.dry_run:
+            with tempfile.TemporaryDirectory() as scratch, launch(request, group, Path(scratch)) as opened:
+                output = _estimated(dry_run(opened, signals))
+        else:
+            with launch(request, group) as opened:
+                output = _summary(train(opened, signals, arguments.stop_after))
+    return output if group.is_lead else None
+
+
+def _summary(outcome: Outcome) -> Output:
+    lines, samples = [], []
+    for name, result in outcome.stages.items():
+        lines.append(f"{name}: {result['step']} steps, state {result['state_digest'][:16]}")
+        for split, scored in (("val", result["best"]), ("test", result.get("test"))):
+            if scored:
+                lines.append(f"  {split:4} at step {scored['step']}: {format_scores(scored['scores'])}")
+        samples += [(place, f"  {name}: {text}") for place, text in enumerate(result.get("samples", []))]
+    if samples:
+        lines += ["Samples:", *(text for _, text in sorted(samples, key=lambda sample: sample[0]))]
+    resume = f"It is unfinished. To carry on: purestep --workdir={shlex.quote(outcome.workdir)}"
+    lines.append(f"The run lies in {outcome.workdir}" + ("" if outcome.finished else f"\n{resume}"))
+    return Output(asdict(outcome), "\n".join(lines))
+
+
+def _estimated(estimates: dict[str, Estimate]) -> Output:
+    lines = [
+        f"{name}: {each.steps} steps of {each.seconds_per_step:.3g} s, evaluations of "
+        f"{each.seconds_per_evaluation:.3g} s, checkpoints of {each.checkpoint_mb:.0f} MB"
+        for name, each in estimates.items()
+    ]
+    seconds = sum(each.seconds for each in estimates.values())
+    memory = max(each.peak_memory_mb for each in estimates.values())
+    lines.append(
+        f"Every stage stepped, saved and restored. The run should take about {timedelta(seconds=round(seconds))} "
+        f"and {memory:.0f} MB per process."
+    )
+    stages = {name: asdict(each) for name, each in estimates.items()}
+    return Output({"stages": stages, "seconds": seconds, "peak_memory_mb": memory}, "\n".join(lines))

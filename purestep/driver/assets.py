@@ -1,0 +1,71 @@
+"""A run's constants, such as its tokenizer: built once by the lead, stored, and checked by digest."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from purestep.core.errors import require
+from purestep.data.files import read_json, write_atomically, write_json
+from purestep.driver.group import Group
+
+
+class AssetStore:
+    def __init__(self, run: Path, group: Group, writable: bool) -> None:
+        self._folder, self._group, self._writable = run / "assets", group, writable
+        self._shared: dict[str, bytes] = {}
+        self._building = False
+
+    def get(self, name: str, build: Callable[[], bytes], with_weights: bool = False) -> bytes:
+        if name in self._shared:
+            return self._shared[name]
+        if self._building:  # One asset is made from another, and only the lead is here.
+            return self._read_or_build(name, build, with_weights)
+        self._building = True
+        try:
+            self._shared[name] = self._group.from_lead(lambda: self._read_or_build(name, build, with_weights))
+        finally:
+            self._building = False
+        return self._shared[name]
+
+    def adopt(self, other_run: Path) -> None:
+        """Copies the assets that belong with another run's weights."""
+        other = AssetStore(other_run, self._group, writable=False)
+        for name, entry in other._index().items():
+            if entry["with_weights"]:
+                own = self._index().get(name, entry)
+                require(
+                    own == entry,
+                    f"{other_run} has another {name} than the other run that this one starts from.",
+                )
+                self._store(name, other._read(name), entry["with_weights"])
+
+    def _index(self) -> dict[str, Any]:
+        file = self._folder / "index.json"
+        return read_json(file) if file.exists() else {}
+
+    def _read(self, name: str) -> bytes:
+        file = self._folder / name
+        require(
+            file.is_file(), f"{file} is missing. The run can't be used without it: restore it from a copy."
+        )
+        content = file.read_bytes()
+        require(
+            hashlib.sha256(content).hexdigest() == self._index()[name]["sha256"],
+            f"{file} has changed since the run stored it. Restore it from a copy.",
+        )
+        return content
+
+    def _read_or_build(self, name: str, build: Callable[[], bytes], with_weights: bool) -> bytes:
+        if name in self._index():
+            return self._read(name)
+        content = build()
+        if self._writable:
+            self._store(name, content, with_weights)
+        return content
+
+    def _store(self, name: str, content: bytes, with_weights: bool) -> None:
+        require(Path(name).name == name != "index.json", f"{name!r} can't be the name of an asset.")
+        write_atomically(self._folder / name, content)
+        entry = {"sha256": hashlib.sha256(content).hexdigest(), "with_weights": with_weights}
+        write_json(self._folder / "index.json", self._index() | {name: entry})

@@ -1,0 +1,79 @@
+"""Compares the records of two runs. It computes nothing, and needs no data."""
+
+from dataclasses import dataclass, field
+from itertools import dropwhile, zip_longest
+
+from purestep.driver import config, environment
+from purestep.driver.checkpoints import Checkpoints
+from purestep.driver.experiment import HARMLESS
+from purestep.driver.fingerprints import compare, read_lines
+from purestep.driver.run_folder import FINGERPRINTS, RunFolder
+from purestep.driver.sources import changed_sources
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """`leaves` are those that differ at `leaves_step`, the first checkpoint from there on that both have."""
+
+    stage: str
+    step: int
+    detail: str
+    leaves_step: int | None = None
+    leaves: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Difference:
+    identical: bool
+    config: dict[str, tuple[str, str]]
+    data: list[str]
+    environment: list[str]
+    first: Divergence | None
+
+
+def diff(a: RunFolder, b: RunFolder) -> Difference:
+    """Runs are identical if they differ at most in their environment and in harmless settings."""
+    info_a, info_b = a.info(), b.info()
+    settings = config.differences(a.config(), b.config())
+    for name in ("shards", "threads"):  # What counts is the value in force, whether it was bound or not.
+        settings.pop(f"Experiment.{name}", None)
+        if getattr(info_a, name) != getattr(info_b, name):
+            settings[name.upper()] = (str(getattr(info_a, name)), str(getattr(info_b, name)))
+    data = list(changed_sources(a.sources(), b.sources()).values())
+    common = [stage for stage in info_a.stages if stage in info_b.stages]
+    first = next(filter(None, (_divergence(a, b, stage) for stage in common)), None)
+    same_settings = settings.keys() <= {f"Experiment.{name}" for name in HARMLESS}
+    environments = environment.changes(info_a.environments[-1], info_b.environments[-1])
+    return Difference(same_settings and not data and first is None, settings, data, environments, first)
+
+
+def _divergence(a: RunFolder, b: RunFolder, stage: str) -> Divergence | None:
+    digests_a, digests_b = (
+        {each.step: each.digests() for each in Checkpoints(run, stage).manifests() if not each.evaluation_due}
+        for run in (a, b)
+    )
+    leaves_step, leaves = None, []
+    for step in sorted(digests_a.keys() & digests_b.keys()):
+        own, other = digests_a[step], digests_b[step]
+        if leaves := [name for name in {**own, **other} if own.get(name) != other.get(name)]:
+            leaves_step = step
+            break
+
+    start = max(min(digests, default=0) for digests in (digests_a, digests_b))  # A fork starts late.
+    logs = (
+        dropwhile(lambda line: line["step"] <= start, read_lines(run.path / FINGERPRINTS, stage))
+        for run in (a, b)
+    )
+    for line_a, line_b in zip_longest(*logs):
+        step = (line_a or line_b)["step"]
+        if leaves_step is not None and leaves_step < step:
+            break
+        if line_a is None or line_b is None:
+            return Divergence(stage, step, f"only {(b if line_a is None else a).path} has this step")
+        if difference := compare(line_a, line_b):
+            return Divergence(stage, step, difference[1], leaves_step, leaves)
+    return (
+        None
+        if leaves_step is None
+        else Divergence(stage, leaves_step, "the states differ", leaves_step, leaves)
+    )

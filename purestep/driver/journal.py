@@ -1,0 +1,163 @@
+"""What a stage writes as it goes: fingerprints, metrics.jsonl and TensorBoard events."""
+
+import html
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import clu.metrics
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from purestep.core.errors import UserError
+from purestep.core.losses import Mean
+from purestep.core.step import Metrics
+from purestep.driver import environment
+from purestep.driver.batches import Batch, Stamp
+from purestep.driver.checkpoint_format import Manifest
+from purestep.driver.evaluation import Evaluated
+from purestep.driver.fingerprints import Line, fingerprint
+from purestep.driver.run import Job
+from purestep.driver.run_folder import FINGERPRINTS, METRICS
+from purestep.tasks.interface import Sample
+
+log = logging.getLogger("purestep")
+
+
+@dataclass(frozen=True)
+class Average(clu.metrics.Metric):  # type: ignore[misc]
+    """clu's own Average sums in float32 and counts in int32, which a long run outgrows."""
+
+    total: float = 0.0
+    count: float = 0.0
+
+    @classmethod
+    def from_model_output(cls, value: Mean | Tensor) -> "Average":
+        total, count = map(float, value if isinstance(value, Mean) else (value, 1))
+        return cls(total, count) if math.isfinite(total) else cls()
+
+    def merge(self, other: "Average") -> "Average":
+        return Average(self.total + other.total, self.count + other.count)
+
+    def compute(self) -> float:
+        return self.total / self.count
+
+
+def rewind_logs(run: Path, sizes: Mapping[str, int]) -> None:
+    """Drops what was written after a checkpoint, which is about to be written again."""
+    for name in (METRICS, FINGERPRINTS):
+        (run / name).touch()
+        if (run / name).stat().st_size >= sizes.get(name, 0):
+            os.truncate(run / name, sizes.get(name, 0))
+        else:
+            log.warning(f"{run / name} has lost lines since the checkpoint. It carries on from what is left.")
+
+
+class Journal:
+    """Steps wait in a list until a `flush`, so that the host needn't wait for the device at each one.
+
+    Every process calls each method. Only the lead writes.
+    """
+
+    def __init__(self, job: Job, start: Manifest) -> None:
+        self._job, self._group, self._folder = job, job.run.group, job.run.folder.path
+        self._pending: list[tuple[int, list[Stamp], Metrics]] = []
+        self._averages = {name: Average(*sums) for name, sums in start.averages.items()}
+        self._settings = dict(start.settings)
+        self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
+        self._board = None
+        if self._group.is_lead:
+            rewind_logs(self._folder, start.log_sizes)
+            purge_step = start.step + (not start.evaluation_due)
+            self._board = SummaryWriter(self._folder / "tensorboard" / job.stage.name, purge_step=purge_step)
+
+    def add(self, batch: Batch, metrics: Metrics) -> None:
+        self._pending.append((batch.step, batch.stamps, metrics))
+        self._steps += 1
+        self._waited += batch.seconds_waited
+
+    def flush(self, up_to: float = math.inf) -> None:
+        """Writes the fingerprints of the waiting steps, and adds their metrics to the averages."""
+        ready = [entry for entry in self._pending if entry[0] <= up_to]
+        del self._pending[: len(ready)]
+        if not ready:
+            return
+        by_process = self._group.gather([stamps for _, stamps, _ in ready])
+        lines = []
+        for (step, _, metrics), *stamps in zip(ready, *by_process, strict=True):
+            lines.append(fingerprint(self._job.stage.name, step, list(chain(*stamps)), metrics))
+            for name, value in metrics.items():
+                if isinstance(value, Mean | Tensor):
+                    self._averages[name] = self._averages.get(name, Average()).merge(
+                        Average.from_model_output(value)
+                    )
+                else:  # A plain number, such as a learning rate, is a setting: its latest value counts.
+                    self._settings[name] = value
+        self._append(FINGERPRINTS, lines)
+
+    def pause(self) -> None:
+        """Ends the span whose speed the next line reports, so that an evaluation doesn't count."""
+        self.flush()
+        if self._steps:
+            self._settings |= {
+                "examples_per_second": self._steps
+                * self._job.stage.batch_size
+                / (time.perf_counter() - self._since),
+                "data_wait_seconds": self._waited / self._steps,
+                "peak_memory_mb": environment.peak_memory_mb(self._group.device),
+            }
+        self._steps, self._waited = 0, 0.0
+
+    def write_line(self, step: int, evaluated: Evaluated | None) -> dict[str, float]:
+        """Logs the averages since the last line, with this step's validation scores."""
+        self.pause()
+        values = {
+            name: average.compute() for name, average in sorted(self._averages.items()) if average.count
+        }
+        values |= self._settings
+        if evaluated:
+            values |= {f"val/{name}": score for name, score in evaluated.scores.items()}
+        as_json = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._append(METRICS, [{"stage": self._job.stage.name, "step": step, **as_json}])
+        self._draw(step, values, evaluated.samples if evaluated else [])
+        self._averages, self._settings, self._since = {}, {}, time.perf_counter()
+        return values
+
+    def manifest(self, step: int, best: Line | None, evaluation_due: bool = False) -> Manifest:
+        """Where the logs stand. Call `flush` first."""
+        sizes = {name: (self._folder / name).stat().st_size for name in (METRICS, FINGERPRINTS)}
+        averages = {name: [average.total, average.count] for name, average in self._averages.items()}
+        return Manifest(step, evaluation_due, best, sizes, averages, dict(self._settings))
+
+    def _append(self, name: str, lines: Iterable[Line]) -> None:
+        if not self._group.is_lead:
+            return
+        try:
+            with (self._folder / name).open("a") as file:
+                file.write("".join(f"{json.dumps(line, separators=(',', ':'))}\n" for line in lines))
+        except OSError as error:
+            raise UserError(f"Can't write {self._folder / name}: {error.strerror}.") from None
+
+    def _draw(self, step: int, values: Mapping[str, float], samples: Sequence[Sample]) -> None:
+        if self._board is None:
+            return
+        for name, value in values.items():
+            self._board.add_scalar(name if "/" in name else f"train/{name}", value, step)
+        for number, (text, pixels) in enumerate(samples):
+            # TensorBoard reads text as Markdown, except inside <pre>.
+            self._board.add_text(f"samples/{number}", f"<pre>{html.escape(text)}</pre>", step)
+            if pixels is not None:
+                self._board.add_image(f"samples/{number}", pixels, step, dataformats="HWC")
+
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._board is not None:
+            self._board.close()

@@ -1,0 +1,201 @@
+"""Turns a command line into a run: a new one, a resumed one, or a fork."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from purestep.core.errors import UserError, require, some
+from purestep.core.shards import own_shards
+from purestep.driver import config, environment, gin_syntax
+from purestep.driver.assets import AssetStore
+from purestep.driver.checkpoints import last_trained_stage
+from purestep.driver.experiment import HARMLESS, Experiment
+from purestep.driver.group import Group
+from purestep.driver.run import Run
+from purestep.driver.run_folder import RunFolder, RunInfo
+from purestep.driver.sources import changed_sources
+
+log = logging.getLogger("purestep")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of the training command."""
+
+    gin_files: Sequence[str] = ()
+    bindings: Sequence[str] = ()
+    data: Path | None = None
+    workdir: Path | None = None
+    fork_from: Path | None = None
+    stage: str | None = None
+    step: int | None = None
+
+    def folder(self) -> RunFolder:
+        if self.workdir is not None:
+            return RunFolder(self.workdir.expanduser())
+        require(self.fork_from is None, "A fork needs a folder of its own: give --workdir.")
+        require(self.gin_files, "Give --gin_file to start a run, or --workdir to resume one.")
+        return RunFolder(Path("runs") / Path(self.gin_files[0]).stem)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    config: gin_syntax.Config
+    info: RunInfo
+    is_new: bool
+
+
+@contextmanager
+def launch(request: Request, group: Group, into: Path | None = None) -> Iterator[Run]:
+    """Holds the run's folder. With `into`, the run starts anew there, and its own folder is left alone."""
+    folder = request.folder() if into is None else RunFolder(into)
+    with ExitStack() as stack:
+        plan = group.from_lead(lambda: _plan(request, folder, group, stack))
+        experiment, _ = config.build(plan.config, plan.info.import_paths)
+        environment.prepare(plan.info.threads, experiment.deterministic)
+        run = Run(folder, experiment, plan.info, group, AssetStore(folder.path, group, writable=True))
+        sources = run.sources()
+        if group.is_lead:
+            if plan.is_new:
+                folder.write_sources(sources)
+                _adopt_assets(run)
+            else:
+                if changes := changed_sources(folder.sources(), sources):
+                    _refuse(request, folder, f"was trained on other data: {some(list(changes.values()))}")
+                folder.write_config(plan.config)
+                folder.write_info(plan.info)
+        del sources
+        yield run
+
+
+def _plan(request: Request, folder: RunFolder, group: Group, stack: ExitStack) -> _Plan:
+    """Checks all that it can before it touches the folder."""
+    require(
+        request.fork_from or (request.stage, request.step) == (None, None),
+        "--stage and --step go with --from.",
+    )
+    parent = RunFolder.existing(request.fork_from) if request.fork_from else None
+    require(
+        not parent or parent.path.resolve() != folder.path.resolve(),
+        "A fork needs another --workdir than its origin.",
+    )
+    base = folder if folder.is_run() else parent
+    if request.gin_files:
+        requested = gin_syntax.read(request.gin_files)
+        import_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
+    else:
+        base = RunFolder.existing((base or request.folder()).path)
+        requested, import_paths = base.config(), base.info().import_paths
+    experiment, used = config.build(requested.overridden(request.bindings), import_paths)
+
+    inherited = (
+        base.info() if base and (base.has_trained() or not request.gin_files) else parent and parent.info()
+    )
+    info = RunInfo(
+        stages=[stage.name for stage in experiment.stages],
+        shards=experiment.shards or (inherited.shards if inherited else group.size),
+        threads=experiment.threads or (inherited.threads if inherited else torch.get_num_threads()),
+        data=inherited.data if inherited else None,
+        import_paths=import_paths,
+        environments=[environment.describe(group.device)],
+    ).with_data(request.data)
+    _check_fit(experiment, info, group)
+
+    stack.enter_context(folder.claimed())
+    if folder.is_run() and folder.has_trained():
+        return _Plan(used, _resumed(request, folder, used, info), is_new=False)
+    if parent:
+        info = _forked(request, parent, info)
+    elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
+        info = replace(info, stages=inherited.stages, origin=inherited.origin)
+    folder.write_info(info)
+    folder.clear()
+    folder.write_config(used)
+    return _Plan(used, info, is_new=True)
+
+
+def _check_fit(experiment: Experiment, info: RunInfo, group: Group) -> None:
+    own_shards(info.shards, group.rank, group.size)
+    require(info.data or not experiment.needs_data, "This experiment has no built-in data: give --data=PATH.")
+    require(
+        info.data is None or Path(info.data).exists(),
+        f"The run's data, {info.data}, is no longer there. Give its new place with --data.",
+    )
+    for stage in experiment.stages:
+        require(
+            stage.batch_size >= info.shards,
+            f"Stage {stage.name} has a batch of {stage.batch_size}, too few examples for SHARDS={info.shards}.",
+        )
+
+
+def _resumed(request: Request, folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo) -> RunInfo:
+    stored = folder.info()
+    changes = config.differences(folder.config(), used)
+    for name in (*HARMLESS, "shards", "threads"):
+        changes.pop(f"Experiment.{name}", None)
+    for name in ("shards", "threads"):
+        if getattr(stored, name) != getattr(wanted, name):
+            changes[name.upper()] = (getattr(stored, name), getattr(wanted, name))
+    if changes:
+        listed = [f"{name}: {old} -> {new}" for name, (old, new) in changes.items()]
+        _refuse(request, folder, f"holds a different experiment ({some(listed, 8)})")
+    if request.fork_from:
+        origin = stored.origin or {}
+        asked = {
+            "run": str(request.fork_from.expanduser().resolve()),
+            "stage": request.stage,
+            "step": request.step,
+        }
+        require(
+            all(value in (None, origin.get(name)) for name, value in asked.items()),
+            f"{folder.path} holds a run that is not this fork. Choose another --workdir, or drop --from to resume it.",
+        )
+    environments = stored.environments
+    if wanted.environments[-1] != environments[-1]:
+        if changed := environment.changes(environments[-1], wanted.environments[-1]):
+            log.warning(
+                f"The environment has changed, so bits may differ from an unbroken run's: {'; '.join(changed)}."
+            )
+        environments = environments + wanted.environments
+    return replace(stored, data=wanted.data, import_paths=wanted.import_paths, environments=environments)
+
+
+def _refuse(request: Request, folder: RunFolder, problem: str) -> NoReturn:
+    flags = [
+        *(f"--gin_file={file}" for file in request.gin_files),
+        *(f"--gin_bindings={binding}" for binding in request.bindings),
+        *([f"--data={request.data}"] if request.data else []),
+        f"--from={folder.path}",
+        f"--workdir={folder.path}_fork",
+    ]
+    raise UserError(
+        f"{folder.path} {problem}. Nothing was changed. Choose another --workdir to start afresh, or fork the "
+        f"run, which carries on with its weights and optimizer state:\n  purestep {shlex.join(flags)}"
+    )
+
+
+def _forked(request: Request, parent: RunFolder, info: RunInfo) -> RunInfo:
+    checkpoints = last_trained_stage(parent, request.stage)
+    step = checkpoints.steps()[-1] if request.step is None else request.step
+    checkpoints.require_step(step)
+    require(
+        checkpoints.stage in info.stages, f"This configuration has no stage {checkpoints.stage} to carry on."
+    )
+    origin = {"run": str(parent.path.resolve()), "stage": checkpoints.stage, "step": step}
+    return replace(info, stages=info.stages[info.stages.index(checkpoints.stage) :], origin=origin)
+
+
+def _adopt_assets(run: Run) -> None:
+    """Weights only make sense with the tokenizer, and the like, that they were trained with."""
+    others = [stage.start_from.run for stage in run.stages() if stage.start_from and stage.start_from.run]
+    if run.info.origin:
+        first = run.stages()[0].start_from  # The fork's state takes the place of these weights.
+        others = [run.info.origin["run"], *others[bool(first and first.run) :]]
+    for other in others:
+        run.assets.adopt(RunFolder.existing(other).path)

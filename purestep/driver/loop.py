@@ -1,0 +1,172 @@
+"""The loop that trains one stage: step, evaluate, feed back, log, save."""
+
+import logging
+import math
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from purestep.core.errors import require
+from purestep.core.state import TrainState
+from purestep.core.trees import host_can_read
+from purestep.data.progress import Progress
+from purestep.driver.batches import training_batches
+from purestep.driver.checkpoint_format import Manifest
+from purestep.driver.checkpoints import Saver
+from purestep.driver.evaluation import CutShort, evaluate
+from purestep.driver.experiment import is_due
+from purestep.driver.journal import Journal
+from purestep.driver.run import Job
+from purestep.driver.signals import Signals, stopped_by
+from purestep.exits import Stopped
+from purestep.tasks.interface import Scores
+
+log = logging.getLogger("purestep")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a stage takes up. A start that isn't `stored` is the first state of the stage, or of a fork."""
+
+    manifest: Manifest
+    stored: bool
+
+
+def train_stage(
+    job: Job, states: list[TrainState], start: Start, last_step: int, signals: Signals
+) -> TrainState:
+    """Trains up to `last_step` and saves. It takes the state out of `states`, so that it can be freed."""
+    run, stage, step = job.run, job.stage, start.manifest.step
+    with (
+        signals.deferred(),
+        Journal(job, start.manifest) as journal,
+        Saver(run.checkpoints(stage), run.experiment.keep_checkpoints) as saver,
+        Progress(stage.name, stage.steps, "steps", done=step) as progress,
+    ):
+        keeper = _Keeper(job, journal, saver, progress, signals, start.manifest.best)
+        state = keeper.begin(states.pop(), start)
+        pure_step = job.training.train_step
+        donating_step = getattr(pure_step, "donating", pure_step)
+
+        for batch in training_batches(job, range(step + 1, last_step + 1)):
+            state, metrics = (pure_step if saver.is_busy() else donating_step)(state, batch.shards)
+            journal.add(batch, metrics)
+            progress.advance()
+
+            step, signal = batch.step, run.group.maximum(signals.received)
+            evaluating = job.validation is not None and is_due(step, stage.eval_every, stage)
+            logging_ = evaluating or is_due(step, run.experiment.log_every, stage)
+            saving = bool(signal) or step == last_step or is_due(step, run.experiment.checkpoint_every, stage)
+            if logging_ or saving or host_can_read(state.first_nonfinite):
+                keeper.check_finite(state)
+            if evaluating:
+                state, is_best = keeper.validate(state, feed_back=True)
+                saving |= is_best
+            elif logging_:
+                keeper.log(step)
+            if saving:
+                keeper.save(state)
+            if signal:
+                raise stopped_by(signal, f", with stage {stage.name} saved at step {step}")
+    return state
+
+
+class _Keeper:
+    """Everything that happens between two steps."""
+
+    def __init__(
+        self, job: Job, journal: Journal, saver: Saver, progress: Progress, signals: Signals, best: Any
+    ) -> None:
+        self._job, self._journal, self._saver, self._progress = job, journal, saver, progress
+        self._signals, self._best = signals, best
+        self._saved: tuple[int, bool] | None = None
+        self._warned = False
+
+    def begin(self, state: TrainState, start: Start) -> TrainState:
+        due, step = start.manifest.evaluation_due, start.manifest.step
+        self._warned = bool(state.first_nonfinite)
+        if start.stored:
+            self._saved = (step, due)
+        if due:
+            # A stage's first state is scored as a candidate for the best. Nothing is fed back.
+            earlier = self._job.run.group.from_lead(self._job.run.checkpoints(self._job.stage).steps)
+            state, _ = self.validate(state, feed_back=bool(earlier))
+        self.save(state)
+        self._saver.wait()  # Or the first step would have to copy the state.
+        return state
+
+    def validate(self, state: TrainState, feed_back: bool) -> tuple[TrainState, bool]:
+        """Scores and logs the state. Returns it after feedback, and whether it is the best so far."""
+        job, step = self._job, int(state.step)
+        assert job.validation is not None
+        self._journal.pause()
+        try:
+            evaluated = evaluate(job.run, job.stage, job.validation, state, lambda: self._signals.received)
+        except CutShort:
+            self.save(state, evaluation_due=True)
+            signal = job.run.group.maximum(self._signals.received)
+            raise stopped_by(signal, f", with stage {job.stage.name} saved at step {step}") from None
+        is_best = self._improves(evaluated.scores)
+        if is_best:
+            self._best = {"step": step, "scores": evaluated.scores}
+        if feed_back and job.training.after_eval:
+            state = job.training.after_eval(state, evaluated.scores)
+        self._progress.report(_brief(self._journal.write_line(step, evaluated)))
+        self._progress.say(
+            f"{job.stage.name} {step}  val  {format_scores(evaluated.scores)}{'  (best)' * is_best}"
+        )
+        return state, is_best
+
+    def _improves(self, scores: Scores) -> bool:
+        task = self._job.stage.task
+        require(
+            task.metric in scores,
+            f"The task's metric {task.metric!r} is not among its scores: {list(scores)}.",
+        )
+        if not math.isfinite(scores[task.metric]):
+            return False
+        gain = scores[task.metric] - self._best["scores"][task.metric] if self._best else None
+        return gain is None or (gain > 0 if task.maximize else gain < 0)
+
+    def log(self, step: int) -> None:
+        self._progress.report(_brief(self._journal.write_line(step, None)))
+
+    def save(self, state: TrainState, evaluation_due: bool = False) -> None:
+        step = int(state.step)
+        self._journal.flush(up_to=step)
+        if self._job.run.group.is_lead and self._saved != (step, evaluation_due):
+            self._saver.save(state, self._journal.manifest(step, self._best, evaluation_due))
+        self._saved = (step, evaluation_due)
+
+    def check_finite(self, state: TrainState) -> None:
+        if self._warned or not (step := int(state.first_nonfinite)):
+            return
+        run, stage = self._job.run, self._job.stage
+        problem = f"The loss or the gradient of step {step} in stage {stage.name} is NaN or infinite."
+        command = f"purestep replay {shlex.quote(str(run.folder.path))} --stage={stage.name} --step={step}"
+        if stage.on_nonfinite == "skip":
+            self._warned = True
+            log.warning(f"{problem} Such steps are skipped. To see the cause: {command}")
+            return
+        # Since that step, only the counter and the flag have changed.
+        self.save(
+            state.replace(
+                step=torch.tensor(step - 1), first_nonfinite=torch.zeros_like(state.first_nonfinite)
+            )
+        )
+        self._journal.flush(up_to=step)
+        self._saver.wait()
+        run.group.barrier()
+        raise Stopped(f"{problem} The state from before it is saved. To see the cause:\n  {command}", 1)
+
+
+def format_scores(scores: Scores) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+
+
+def _brief(values: dict[str, float]) -> str:
+    routine = ("lr", "val/", "skipped", "data_wait", "peak_memory", "examples_per_second")
+    shown = {name: value for name, value in values.items() if not name.startswith(routine)}
+    return "  ".join(f"{name} {value:.4g}" for name, value in shown.items())

@@ -1,0 +1,46 @@
+"""The command line: `python -m purestep.main`, or `purestep`."""
+
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from purestep.cli.arguments import parse
+from purestep.cli.output import Output
+from purestep.core.errors import UserError
+from purestep.exits import Stopped, exit_status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    verb, arguments = parse(sys.argv[1:] if argv is None else argv)
+    _log_to_standard_error()
+    try:
+        # A verb imports only what it needs, and nothing that it prints can spoil the JSON.
+        with redirect_stdout(sys.stderr):
+            output: Output | None = importlib.import_module(f"purestep.cli.{verb}").run(arguments)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (UserError, Stopped, OSError) as error:
+        print(f"purestep: {error}", file=sys.stderr)
+        if arguments.json and os.environ.get("RANK", "0") == "0":
+            print(json.dumps({"error": str(error)}))
+        return exit_status(error)
+    if output is None:  # Only the lead process reports.
+        return 0
+    print(output.as_json() if arguments.json else output.text)
+    return output.status
+
+
+def _log_to_standard_error() -> None:
+    log = logging.getLogger("purestep")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
