@@ -1,0 +1,117 @@
+"""Kills a short run with SIGKILL at seeded random moments, and checks that it ends as if unbroken.
+
+    python scripts/kill_test.py --kills=50
+
+Each trial starts a new run of scst.gin on 1 or 2 processes, kills it once, and repeats the command.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+BINDINGS = (
+    "STEPS=24", "SHARDS=4", "THREADS=1", "BATCH_SIZE=8", "CaptionData.scenes=(100, 40, 40)",
+    "LOG_EVERY=2", "EVAL_EVERY=12", "CHECKPOINT_EVERY=8", "Stage.eval_batch_size=4",
+)  # fmt: skip
+MEASURED = ("examples_per_second", "data_wait_seconds", "peak_memory_mb")
+
+
+def start(run: Path, processes: int) -> subprocess.Popen[bytes]:
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local_addr=127.0.0.1",
+        f"--nproc_per_node={processes}",
+    ]
+    command = [sys.executable, *(launcher if processes > 1 else []), "-m", "purestep.main"]
+    flags = [
+        "--gin_file=experiments/scst.gin",
+        f"--workdir={run}",
+        *(f"--gin_bindings={each}" for each in BINDINGS),
+    ]
+    with run.with_suffix(".log").open("a") as log:
+        return subprocess.Popen([*command, *flags], stdout=log, stderr=log, start_new_session=True)
+
+
+def complete(run: Path, process: subprocess.Popen[bytes]) -> None:
+    if process.wait(timeout=600):
+        sys.exit(f"The run failed:\n{run.with_suffix('.log').read_text()}")
+
+
+def wait_for_folder(run: Path, process: subprocess.Popen[bytes]) -> None:
+    while not run.exists() and process.poll() is None:
+        time.sleep(0.01)
+
+
+def record(run: Path) -> list[object]:
+    """Digests, scores, and every logged value that doesn't depend on the clock."""
+    metrics = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [
+        json.loads((run / "result.json").read_text()),
+        [{name: value for name, value in line.items() if name not in MEASURED} for line in metrics],
+        (run / "fingerprints.jsonl").read_text(),
+    ]
+
+
+def phase(run: Path) -> str:
+    """What the killed run was doing, as far as its folder tells."""
+    if any(run.glob("checkpoints/*/.*.partial")):
+        return "save"
+    if not (run / "result.json").exists():
+        return "start-up"
+    stages = json.loads((run / "result.json").read_text())["stages"]
+    if [*stages.values()][-1].get("finished"):
+        return "exit" if "scst" in stages else "change of stage"
+    steps, lines = ((run / name).read_text().count("\n") for name in ("fingerprints.jsonl", "metrics.jsonl"))
+    awaits_scores = steps % 12 == 0 and lines < steps // 2 + (steps > 24)
+    return "evaluation" if awaits_scores or [*stages.values()][-1]["step"] == 24 else "step"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    rng, phases = random.Random(arguments.seed), Counter[str]()
+    with tempfile.TemporaryDirectory() as scratch:
+        unbroken, run = Path(scratch, "unbroken"), Path(scratch, "killed")
+        process = start(unbroken, 1)
+        wait_for_folder(unbroken, process)
+        began = time.time()
+        complete(unbroken, process)
+        seconds = (unbroken / "result.json").stat().st_mtime - began
+
+        for trial in range(arguments.kills):
+            processes = 1 + trial % 2
+            process = start(run, processes)
+            wait_for_folder(run, process)  # Until then, it has only imported.
+            # One moment from each of as many equal spans, so that no part of the run is missed.
+            time.sleep(seconds * (trial + rng.random()) / arguments.kills)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            time.sleep(0.2)  # torchrun's workers follow it.
+            phases[doing := phase(run)] += 1
+            complete(run, start(run, processes))
+            if record(run) != record(unbroken):
+                sys.exit(
+                    f"Kill {trial + 1} ({doing}) left another result:\n{run.with_suffix('.log').read_text()}"
+                )
+            print(f"kill {trial + 1}: {processes} process(es), {doing}: identical", flush=True)
+            shutil.rmtree(run)
+    print(f"All {arguments.kills} runs ended on the unbroken digest and logs. Killed during: {dict(phases)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,14 @@
+"""Runs several training commands in one torchrun launch: each argument is a JSON list of flags."""
+
+import json
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
+from purestep.driver.group import join
+from purestep.main import main
+
+if __name__ == "__main__":
+    with join() as group, mock.patch("purestep.cli.train.join", lambda: nullcontext(group)):
+        for flags in sys.argv[1:]:
+            assert main(json.loads(flags)) == 0

@@ -1,0 +1,123 @@
+"""Runs the command line, and writes small data sets in real formats."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+from purestep.data import scenes
+from purestep.main import main
+
+ROOT = Path(__file__).parent.parent
+TOY = f"--gin_file={ROOT}/tests/toy/toy.gin"
+MEASURED = ("examples_per_second", "data_wait_seconds", "peak_memory_mb")
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def cli(*arguments, status=0):
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        ran = Ran(main([str(argument) for argument in arguments]), out.getvalue(), err.getvalue())
+    assert ran.status == status, ran.out + ran.err
+    return ran
+
+
+def refused(*arguments):
+    """The message of a command that must fail as a user's mistake."""
+    return cli(*arguments, status=2).err
+
+
+def bind(*bindings):
+    return [f"--gin_bindings={binding}" for binding in bindings]
+
+
+def command(*arguments, processes=1, program=("-m", "purestep.main")):
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local_addr=127.0.0.1",
+        f"--nproc_per_node={processes}",
+    ]
+    return [sys.executable, *(launcher if processes > 1 else []), *program, *map(str, arguments)]
+
+
+def spawn(*arguments, processes=1, **options):
+    line = command(*arguments, processes=processes)
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    return Ran(process.returncode, out, err)
+
+
+def results(run):
+    return json.loads((run / "result.json").read_text())["stages"]
+
+
+def log_lines(run, name="metrics.jsonl"):
+    """Without what depends on the clock or the machine."""
+    lines = map(json.loads, (run / name).read_text().splitlines())
+    return [{key: value for key, value in line.items() if key not in MEASURED} for line in lines]
+
+
+def assert_same_run(first, second):
+    assert results(first) == results(second)
+    assert log_lines(first) == log_lines(second)
+    assert log_lines(first, "fingerprints.jsonl") == log_lines(second, "fingerprints.jsonl")
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def write_images(folder, count, split="files"):
+    """Returns each file's name with its captions."""
+    folder.mkdir(parents=True, exist_ok=True)
+    made = {f"{split}{index:02}.png": scenes.make_scene(split, index) for index in range(count)}
+    for name, scene in made.items():
+        scenes.draw(scene).save(folder / name)
+    return {name: scenes.describe(scene) for name, scene in made.items()}
+
+
+def write_csv_data(folder, train=10, val=3, test=3):
+    rows = [
+        (name, caption, split)
+        for split, count in {"train": train, "val": val, "test": test}.items()
+        for name, captions in write_images(folder / "images", count, split).items()
+        for caption in captions
+    ]
+    with (folder / "captions.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "caption", "split"), *rows])
+    return folder
+
+
+def write_coco_data(folder, train=10, val=3):
+    (folder / "annotations").mkdir(parents=True)
+    for first_id, split, count in ((0, "train2017", train), (1000, "val2017", val)):
+        images = list(enumerate(write_images(folder / split, count, split).items(), first_id))
+        document = {
+            "images": [{"id": number, "file_name": name} for number, (name, _) in images],
+            "annotations": [
+                {"image_id": number, "caption": text} for number, (_, texts) in images for text in texts
+            ],
+        }
+        (folder / "annotations" / f"captions_{split}.json").write_text(json.dumps(document))
+    return folder

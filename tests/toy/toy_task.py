@@ -1,0 +1,87 @@
+"""A task from outside the package. It has feedback from evaluation, and faults that a test can switch on."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from purestep import Mean, UserError
+from purestep.tasks.interface import Evaluation, Task, Training
+
+_INPUTS = torch.linspace(-2, 2, 30 * 3).view(30, 3).sin()
+_TARGETS = _INPUTS.square().sum(1)
+
+
+def _fault(place, setup):
+    """TOY_FAULT is like "batch 5:0:SIGTERM": where, on which process, and what."""
+    where, rank, action = os.environ.get("TOY_FAULT", "::").split(":")
+    if (where, rank) != (place, str(setup.reduce.rank)):
+        return
+    if action == "error":
+        raise UserError("The toy's file is on fire.")
+    if action == "hang":
+        print("hanging", flush=True)
+        time.sleep(200)
+    os.kill(os.getpid(), signal.Signals[action])
+
+
+def _squared_error(model, batch):
+    error = (model(batch["x"])[:, 0] - batch["y"]).square()
+    return Mean(error.sum(), len(error))
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    nan_input_at: int | None = None
+    overflow_at: int | None = None
+    nondeterministic: bool = False
+
+    def model(self, setup):
+        return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 1))
+
+    def training(self, setup, model):
+        inner = setup.make_train_step(model, _squared_error)
+
+        def batch(step, shard):
+            _fault(f"batch {step + 1}", setup)
+            examples = torch.tensor([visit.example for visit in setup.visits(step, shard, 20)])
+            x = _INPUTS[examples]
+            if step + 1 == self.nan_input_at and shard == 1:
+                x[0, 0] = torch.nan
+            if self.nondeterministic:
+                x.put_(torch.tensor([0]), torch.tensor([1.0]))
+            return {"x": x, "y": _TARGETS[examples], "example": examples}
+
+        def train_step(state, batch):
+            # The targets move with the last validation loss, so a lost evaluation changes the bits.
+            shift = state.extras["last_loss"] / 100 + float(os.environ.get("TOY_DRIFT", "0"))
+            shift = shift + (1e30 if int(state.step) + 1 == self.overflow_at else 0)
+            return inner(state, type(batch)([shard | {"y": shard["y"] + shift} for shard in batch.shards]))
+
+        return Training(
+            init=lambda: setup.init_state(model).replace(extras={"last_loss": torch.tensor(0.0)}),
+            batch=batch,
+            train_step=train_step,
+            example_name=lambda index: f"row {index}",
+            after_eval=lambda state, scores: state.replace(
+                extras={"last_loss": torch.tensor(scores["loss"])}
+            ),
+        )
+
+    def evaluation(self, setup, model, split):
+        def batch(indices):
+            _fault(f"{split} {indices.start}", setup)
+            return _INPUTS[20:][indices]
+
+        def score(records):
+            return {
+                "loss": (torch.tensor([record["y"] for record in records]) - _TARGETS[20:]).square().mean()
+            }
+
+        step = setup.make_eval_step(model, lambda model, x: model(x)[:, 0])
+        return Evaluation(
+            10, batch, step, lambda indices, outputs: [{"y": y} for y in outputs.tolist()], score
+        )
