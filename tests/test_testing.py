@@ -24,7 +24,7 @@ def test_a_mutated_argument_is_named_and_the_callers_copy_survives():
 
 def test_a_mutated_buffer_is_named():
     model = nn.Sequential(nn.BatchNorm1d(2))
-    with pytest.raises(AssertionError, match=r"changed a module: 0\.running_mean"):
+    with pytest.raises(AssertionError, match=r"changed a module: .*0\.running_mean"):
         assert_pure(lambda state, batch: model(batch).detach(), STATE, BATCH, model)
 
 

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -42,6 +43,7 @@ class Manifest:
     averages: dict[str, list[float]] = field(default_factory=dict)  # the metrics since the last log line
     settings: dict[str, float] = field(default_factory=dict)  # the latest learning rates, and the like
     leaves: dict[str, dict[str, Any]] = field(default_factory=dict)  # "dtype", "shape" and "sha256"
+    files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each file that Orbax wrote
 
     def digests(self) -> dict[str, str]:
         return {name: leaf["sha256"] for name, leaf in self.leaves.items()}
@@ -66,7 +68,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def write(folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest) -> Manifest:
-    """The folder appears whole or not at all. Returns the manifest with its `leaves` filled in."""
+    """The folder appears whole or not at all. Returns the manifest with `leaves` and `files` filled in."""
     leaves = {name: leaf.cpu() for name, leaf in leaves.items()}
     described = {
         name: {
@@ -76,8 +78,6 @@ def write(folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest) -> Man
         }
         for name, leaf in leaves.items()
     }
-    manifest = replace(manifest, leaves=described)
-    fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
     partial = folder.resolve().with_name(f".{folder.name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -87,6 +87,8 @@ def write(folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest) -> Man
             checkpointer.save(
                 partial / "state", {name: raw_bytes(x) for name, x in leaves.items() if x.numel()}
             )
+        manifest = replace(manifest, leaves=described, files=_file_checksums(partial))
+        fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
         write_json(partial / "manifest.json", fields | {"checksum": _checksum(fields)}, indent=None)
         partial.rename(folder)
         sync(folder.parent)
@@ -97,6 +99,17 @@ def write(folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest) -> Man
             "Once there is room, the same command resumes."
         ) from None
     return manifest
+
+
+def _file_checksums(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for path in sorted(path for path in (folder / "state").rglob("*") if path.is_file()):
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+        checksums[path.relative_to(folder).as_posix()] = checksum
+    return checksums
 
 
 def sync(path: Path) -> None:
@@ -124,15 +137,13 @@ def read_manifest(folder: Path) -> Manifest:
 
 def read(folder: Path) -> tuple[dict[str, Tensor], Manifest]:
     """Every leaf, on the CPU and checked against its digest."""
-    manifest = read_manifest(folder)
-    try:
-        with _checkpointer() as checkpointer:
-            arrays = checkpointer.restore(folder.resolve() / "state")
-        leaves = {name: _typed(arrays.pop(name, None), leaf) for name, leaf in manifest.leaves.items()}
-    except (MemoryError, PermissionError):
-        raise
-    except Exception as error:  # Orbax passes on whatever its JSON, zarr or storage layer raises.
-        raise Damaged(f"The checkpoint {folder} is damaged: {_cause(error)}.") from None
+    manifest, found = read_manifest(folder), _file_checksums(folder)
+    for name, checksum in manifest.files.items():
+        if found.get(name) != checksum:
+            raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing or changed.")
+    with _checkpointer() as checkpointer:
+        arrays = checkpointer.restore(folder.resolve() / "state")
+    leaves = {name: _typed(arrays.pop(name, None), leaf) for name, leaf in manifest.leaves.items()}
     for name, digest in manifest.digests().items():
         if leaf_digest(leaves[name]) != digest:
             raise Damaged(f"The checkpoint {folder} is damaged: {name} doesn't match its checksum.")

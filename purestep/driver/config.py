@@ -87,7 +87,7 @@ def _used_part(config: Config) -> Config:
     )
     walk = _Walk(latest)
     walk.call(_EXPERIMENT, (), ())
-    for key, binding in latest.items():
+    for key in latest:
         if key.parameter and key.selector not in gin_registry.registered:
             walk.follow(key, tuple(filter(None, key.scope.split("/"))), ())  # The user's code calls it.
     for key, binding in latest.items():

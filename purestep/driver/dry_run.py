@@ -70,12 +70,7 @@ def _time_steps(job: Job, state: TrainState) -> float:
 
 
 def _time_evaluation(job: Job, state: TrainState) -> float:
-    """Scores one chunk for each process, and scales the time to the whole split."""
-    if job.validation is None:
-        return 0.0
-    part = replace(
-        job.validation, size=min(job.validation.size, job.stage.eval_batch_size * job.run.group.size)
-    )
     started = time.perf_counter()
-    evaluate(job.run, job.stage, part, state)
-    return (time.perf_counter() - started) * job.validation.size / part.size
+    if job.validation:
+        evaluate(job.run, job.stage, job.validation, state)
+    return time.perf_counter() - started

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from purestep.core.errors import require, require_whole
 from purestep.models.layers import Packing, attend, dropout, split_heads
+from purestep.models.linear import Linear, linear
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """The decoder's sizes. `mlp_width` defaults to 4 · `width`."""
+    """The decoder's sizes. `mlp_width` defaults to 4 · `width`. A narrow one learns sooner with a larger `init_std`."""
 
     layers: int = 1
     width: int = 1024
@@ -27,6 +28,7 @@ class Decoder:
     dropout: float = 0.1
     feature_dropout: float = 0.0
     pre_norm: bool = False
+    init_std: float = 0.02
 
     def __post_init__(self) -> None:
         for name in ("layers", "width", "heads"):
@@ -73,10 +75,10 @@ class _Attention(nn.Module):
         super().__init__()
         self.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
-        self.out_proj = nn.Linear(width, width)
+        self.out_proj = Linear(width, width)
 
     def project(self, x: Tensor, rows: slice) -> Tensor:
-        return F.linear(x, self.in_proj_weight[rows], self.in_proj_bias[rows])
+        return linear(x, self.in_proj_weight[rows], self.in_proj_bias[rows])
 
 
 class _Layer(nn.Module):
@@ -84,8 +86,8 @@ class _Layer(nn.Module):
         super().__init__()
         self.config, width = config, config.width
         self.self_attn, self.multihead_attn = _Attention(width), _Attention(width)
-        self.linear1 = nn.Linear(width, config.mlp_width or 4 * width)
-        self.linear2 = nn.Linear(config.mlp_width or 4 * width, width)
+        self.linear1 = Linear(width, config.mlp_width or 4 * width)
+        self.linear2 = Linear(config.mlp_width or 4 * width, width)
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
 
     def remember(self, regions: Tensor, visible: Tensor | None) -> Memory:
@@ -98,7 +100,7 @@ class _Layer(nn.Module):
         heads, rate = self.config.heads, self.config.dropout if self.training else 0.0
 
         def attend_to_words(x: Tensor) -> Tensor:
-            projected = F.linear(x, self.self_attn.in_proj_weight, self.self_attn.in_proj_bias)
+            projected = linear(x, self.self_attn.in_proj_weight, self.self_attn.in_proj_bias)
             queries, keys, values = split_heads(packing.unpack(projected).flatten(0, 1), 3, heads)
             if cache is not None:
                 keys, values = cache.extend(keys, values)
@@ -133,7 +135,7 @@ class TextDecoder(nn.Module):
     def __init__(self, config: Decoder, feature_width: int, vocabulary: int, positions: int) -> None:
         super().__init__()
         self.config = config
-        self.visual_projection = nn.Linear(feature_width, config.width)
+        self.visual_projection = Linear(feature_width, config.width)
         self.words = nn.Embedding(vocabulary, config.width)
         self.positions = nn.Embedding(positions, config.width)
         self.embedding_norm = nn.LayerNorm(config.width, eps=1e-8)
@@ -142,7 +144,7 @@ class TextDecoder(nn.Module):
         self.output_bias = nn.Parameter(torch.zeros(vocabulary))
         for name, param in self.named_parameters():
             if param.ndim == 2:
-                nn.init.normal_(param, std=0.02)
+                nn.init.normal_(param, std=config.init_std)
             elif name.endswith("bias"):
                 nn.init.zeros_(param)
 
@@ -166,7 +168,7 @@ class TextDecoder(nn.Module):
     def logits(self, outputs: Tensor, offsets: Tensor | None = None) -> Tensor:
         """[N, H] to [N, V]. `offsets` [V] are added, so that -inf bars a token."""
         bias = self.output_bias if offsets is None else self.output_bias + offsets
-        return F.linear(outputs, self.words.weight, bias)
+        return linear(outputs, self.words.weight, bias)
 
     def surprisal(
         self,

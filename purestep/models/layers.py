@@ -15,7 +15,7 @@ from purestep.core.trees import host_can_read
 
 @dataclass(frozen=True)
 class Packing:
-    """Moves between [B, K, T, ...] and [N, ...], where N counts only the places that matter.
+    """Moves between [B, K, T, ...] and [N, ...], where N leaves out most of the padding.
 
     On an accelerator every place is kept, because counting them would make the host wait.
     """
@@ -25,9 +25,15 @@ class Packing:
 
     @staticmethod
     def of(keep: Tensor) -> "Packing":
-        """`keep` is bool [B, K, T]."""
-        sparse = host_can_read(keep) and not keep.all()
-        return Packing(keep.shape, keep.flatten().nonzero()[:, 0] if sparse else None)
+        """`keep` is bool [B, K, T]. What is computed for the other places must be ignored."""
+        if not host_can_read(keep):
+            return Packing(keep.shape, None)
+        # A few more places are kept than needed, since oneDNN compiles a kernel for each new N.
+        needed = int(keep.sum())
+        size = needed + -needed % max(4, 1 << needed.bit_length() >> 5)
+        if size >= keep.numel():
+            return Packing(keep.shape, None)
+        return Packing(keep.shape, keep.flatten().argsort(descending=True, stable=True)[:size])
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 2)
@@ -37,7 +43,7 @@ class Packing:
         """The places that were left out are filled with 0."""
         if self.index is not None:
             blank = packed.new_zeros(self.shape.numel(), *packed.shape[1:])
-            packed = blank.index_put_((self.index,), packed)
+            packed = blank.index_copy_(0, self.index, packed)
         return packed.unflatten(0, self.shape)
 
 

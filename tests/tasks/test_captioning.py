@@ -123,7 +123,7 @@ def test_lookahead_starts_from_the_inherited_weights(trained, tmp_path):
 def test_replay_and_resume_name_edited_data(trained, part, tmp_path):
     flags, run, _ = trained
     data, before = shutil.copytree(run.parent / "data", tmp_path / "data"), contents(run)
-    assert cli("replay", run, f"--data={data}", "--json").json["steps_recomputed"] == 3
+    assert cli("replay", run, f"--data={data}", "--json").json["identical"]
     example = log_lines(run, "fingerprints.jsonl")[1]["examples"][0]
     name = f"train{example:02}.png"
     if part == "image":

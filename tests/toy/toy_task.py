@@ -46,7 +46,8 @@ class Regression(Task):
         inner = setup.make_train_step(model, _squared_error)
 
         def batch(step, shard):
-            _fault(f"batch {step + 1}", setup)
+            if shard == setup.reduce.rank * setup.shards // setup.reduce.processes:
+                _fault(f"batch {step + 1}", setup)
             examples = torch.tensor([visit.example for visit in setup.visits(step, shard, 20)])
             x = _INPUTS[examples]
             if step + 1 == self.nan_input_at and shard == 1:

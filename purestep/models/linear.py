@@ -1,0 +1,63 @@
+"""`F.linear`, on the faster of torch's two CPU libraries.
+
+torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD processors. oneDNN,
+which torch uses for convolutions, doesn't, and is about twice as fast there.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from purestep.core.trees import host_can_read
+
+_HAS_WIDE_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+# Below this many multiplications, the cost of the call outweighs the gain.
+_WORTHWHILE = 1 << 23
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [..., I] times weight [O, I], plus bias [O]."""
+    if not (
+        _HAS_WIDE_ONEDNN
+        and host_can_read(x)
+        and x.numel() * len(weight) >= _WORTHWHILE
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return F.linear(x, weight, bias)
+    if not torch.is_grad_enabled():
+        return _OneDnnLinear.forward(x, weight, bias)
+    return _OneDnnLinear.apply(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows, inputs = grad.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1]).contiguous()
+        return (
+            linear(grad, weight.T) if needs_x else None,
+            linear(rows.T, inputs.T) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )

@@ -1,0 +1,25 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from purestep.models.linear import linear
+
+
+@pytest.mark.parametrize("rows", [(130,), (5, 26)])
+def test_values_and_gradients_equal_torchs(rows):
+    torch.manual_seed(0)
+    x, weights, bias = torch.randn(*rows, 256), torch.randn(600, 256) / 16, torch.randn(600)
+
+    def results(product):
+        def value(x, weights, bias):
+            return product(x, weights[300:], bias[300:]).sin().mean()
+
+        def gradient_norm(*arguments):
+            return torch.func.grad(value)(*arguments).norm()
+
+        first, second = (
+            torch.func.grad(each, (0, 1, 2))(x, weights, bias) for each in (value, gradient_norm)
+        )
+        return product(x, weights, bias), [grad / grad.std() for grad in (*first, *second)]
+
+    torch.testing.assert_close(results(linear), results(F.linear), atol=1e-4, rtol=1e-4)
