@@ -1,6 +1,6 @@
 """The gradient of one global loss, computed shard by shard."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -11,6 +11,7 @@ from purestep.core.errors import require
 from purestep.core.functional import functional, mode
 from purestep.core.keys import fold_in, seeded
 from purestep.core.losses import Loss, Mean, reciprocal
+from purestep.core.recomputation import outermost_modules, recomputing
 from purestep.core.shards import Reduce, cut, own_shards, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone
@@ -45,11 +46,14 @@ def make_gradient_fn(
     reduce: Reduce,
     precision: str,
     compile: bool,
+    recompute: Sequence[str],
 ) -> Callable[[TrainState, Tree], Gradients]:
     """See `make_train_step` for the arguments."""
     own = own_shards(shards, reduce.rank, reduce.processes)
     differentiate = _make_differentiate(functional(model, loss_fn, precision), alone=shards == 1)
+    recomputed = outermost_modules(model, recompute)
     if compile:
+        require(not recomputed, "Choose either compile or recompute: they don't work together.")
         differentiate = torch.compile(differentiate, fullgraph=True, dynamic=False)
     divides_afterwards = counts is None and shards > 1
 
@@ -72,7 +76,7 @@ def make_gradient_fn(
             buffers = sums.buffers if shards == 1 else {n: b.double() for n, b in sums.buffers.items()}
             return sums._replace(grads=_owned(sums.grads), buffers=buffers)
 
-        with mode(model, True, state.frozen):
+        with mode(model, True, state.frozen), recomputing(recomputed):
             sums = pairwise_sum(map(run_shard, own, parts))
         if reduce.processes > 1:
             reduce.sum_(optree.tree_leaves(sums))

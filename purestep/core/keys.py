@@ -27,17 +27,22 @@ def split(rng: Tensor, count: int = 2) -> tuple[Tensor, ...]:
     return tuple(fold_in(rng, "split", index) for index in range(count))
 
 
+def generators_of(device: torch.device | None) -> list[torch.Generator]:
+    """The global generators that code on `device` may draw from."""
+    if device is None or device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]
+
+
 @contextmanager
 def seeded(rng: Tensor, device: torch.device | None = None) -> Iterator[None]:
     """Seeds torch's global generators from `rng`, and puts them back afterwards.
 
     Dropout takes no generator, so this is the only way to make it a function of a key.
     """
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        torch.cuda.init()
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
+    generators = generators_of(device)
     before = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(int(rng))

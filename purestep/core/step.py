@@ -1,6 +1,6 @@
 """The pure training and evaluation steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ def make_train_step(
     reduce: Reduce | None = None,
     halt_on_nonfinite: bool = False,
     compile: bool = False,
+    recompute: Sequence[str] = (),
 ) -> TrainStep:
     """Builds the usual step: differentiate, add up the shards, update.
 
@@ -61,10 +62,12 @@ def make_train_step(
         reduce: adds tensors across processes.
         halt_on_nonfinite: a NaN or infinite step is always skipped. With this, so is every later one.
         compile: runs the forward and backward pass under `torch.compile`, with static shapes.
+        recompute: patterns of modules that run again in the backward pass instead of keeping activations.
     """
     gradient_fn = make_gradient_fn(
         model, loss_fn,
-        counts=counts, shards=shards, reduce=reduce or Reduce(), precision=precision, compile=compile,
+        counts=counts, shards=shards, reduce=reduce or Reduce(), precision=precision,
+        compile=compile, recompute=recompute,
     )  # fmt: skip
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:

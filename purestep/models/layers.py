@@ -4,7 +4,7 @@ Shapes: B images, K captions per image, T tokens, R regions, H width, A heads, N
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +13,14 @@ from torch import Tensor
 from purestep.core.trees import host_can_read
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(NamedTuple):
     """Moves between [B, K, T, ...] and [N, ...], where N leaves out most of the padding.
 
     On an accelerator every place is kept, because counting them would make the host wait.
     """
 
     shape: torch.Size
-    index: Tensor | None
+    places: Tensor | None
 
     @staticmethod
     def of(keep: Tensor) -> "Packing":
@@ -37,13 +36,13 @@ class Packing:
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 2)
-        return flat if self.index is None else flat.index_select(0, self.index)
+        return flat if self.places is None else flat.index_select(0, self.places)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """The places that were left out are filled with 0."""
-        if self.index is not None:
+        if self.places is not None:
             blank = packed.new_zeros(self.shape.numel(), *packed.shape[1:])
-            packed = blank.index_copy_(0, self.index, packed)
+            packed = blank.index_copy_(0, self.places, packed)
         return packed.unflatten(0, self.shape)
 
 

@@ -117,6 +117,7 @@ class Stage:
     eval_batch_size: int = 100
     on_nonfinite: str = "stop"
     compile: bool = False
+    recompute: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require(
@@ -179,8 +180,10 @@ class Setup:
         stage = self.stage
         return make_train_step(
             model, loss_fn, stage.optimizer,
-            schedule=stage.schedule, total_steps=stage.steps, precision=stage.precision, compile=stage.compile,
-            shards=self.shards, counts=counts, reduce=self.reduce, halt_on_nonfinite=stage.on_nonfinite == "stop",
+            schedule=stage.schedule, total_steps=stage.steps, precision=stage.precision,
+            compile=stage.compile, recompute=stage.recompute,
+            shards=self.shards, counts=counts, reduce=self.reduce,
+            halt_on_nonfinite=stage.on_nonfinite == "stop",
         )  # fmt: skip
 
     def make_eval_step(self, model: nn.Module, function: Callable[[Any, Tree], Tree]) -> EvalStep:

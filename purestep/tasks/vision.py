@@ -174,4 +174,6 @@ def _padded_features(paths: Sequence[str]) -> Inputs:
         require(each.shape[1] == width, f"{path} has features {each.shape[1]} wide, but {paths[0]} {width}.")
     regions = torch.tensor([len(each) for each in features])
     padded = torch.nn.utils.rnn.pad_sequence(features, batch_first=True)
+    if regions.min() == regions.max():
+        return {"features": padded}
     return {"features": padded, "visible": torch.arange(padded.shape[1]) < regions[:, None]}

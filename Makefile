@@ -1,0 +1,28 @@
+# `make run` and `make test` each set up .venv first, with the versions in constraints.txt.
+
+PYTHON ?= python3
+VENV ?= .venv
+READY := $(VENV)/.installed
+
+.PHONY: install run test lint benchmark
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: $(READY)
+	$(VENV)/bin/python -m purestep.main --gin_file=experiments/scst.gin $(FLAGS)
+
+test: $(READY)
+	$(VENV)/bin/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+benchmark: $(READY)
+	$(VENV)/bin/python -m benchmarks.run $(FLAGS)

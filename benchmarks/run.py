@@ -1,0 +1,238 @@
+"""Times purestep and its peers in turn, each in its own process, and prints a Markdown table.
+
+    python -m benchmarks.run [--only=SECTION]... [--quick]
+
+It needs Linux and two idle cores. `--quick` shrinks everything, and only shows that the code runs.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from benchmarks.measure import median_seconds
+from benchmarks.workloads import Workload, make_captions, workload, write_data
+
+MODELS = ("resnet", "features")
+Row = tuple[str, str, str, str, str]  # work, purestep, against, its figure, ratio
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    quick: bool
+    coco_captions: Path | None
+
+    def work(self, model: str) -> Workload:
+        return workload(model, self.quick)
+
+    def case(
+        self, function: str, work: Workload, *arguments: object, processes: int = 1, data: str = "data"
+    ) -> dict[str, float]:
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local_addr=127.0.0.1",
+            f"--nproc_per_node={processes}",
+        ]
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            case = json.dumps([function, asdict(work), str(self.folder / data), scratch, arguments])
+            python(*(launcher if processes > 1 else []), "-m", "benchmarks.case", case)
+            return json.loads(Path(scratch, "measured.json").read_text())
+
+
+def python(*arguments: object) -> str:
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{arguments} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def speed(work: str, ours: float, peer: str, theirs: float) -> Row:
+    return (
+        work,
+        f"{ours * 1000:.4g} ms",
+        peer,
+        f"{theirs * 1000:.4g} ms",
+        f"{theirs / ours:.2f} times as fast",
+    )
+
+
+def amount(work: str, ours: float, peer: str, theirs: float, unit: str = "MB") -> Row:
+    return work, f"{ours:.4g} {unit}", peer, f"{theirs:.4g} {unit}", f"{ours / theirs:.3g} times as much"
+
+
+def check(bench: Bench) -> Iterator[Row]:
+    for model in MODELS:
+        error = max(bench.case("ours.same_computation", bench.work(model)).values())
+        yield (
+            f"Loss and gradient norm, {model}",
+            "",
+            "eager loop",
+            "",
+            f"within {error:.0e}, same greedy captions",
+        )
+
+
+def scst(bench: Bench) -> Iterator[Row]:
+    for model in MODELS:
+        ours, classic = (
+            bench.case(side, bench.work(model))["seconds"] for side in ("ours.scst", "peers.classic_scst")
+        )
+        yield speed(f"SCST step, {model}", ours, "classic SCST", classic)
+
+
+def xe(bench: Bench) -> Iterator[Row]:
+    for model in MODELS:
+        work, title = bench.work(model), f"Cross-entropy step, {model}"
+        ours, eager = bench.case("ours.through_driver", work), bench.case("peers.eager", work)
+        yield speed(title, ours["seconds"], "eager loop", eager["seconds"])
+        yield speed(title, ours["seconds"], "Lightning", bench.case("peers.lightning", work)["seconds"])
+        yield speed(
+            title,
+            ours["seconds"],
+            "eager, fused and channels-last",
+            bench.case("peers.eager", work, True)["seconds"],
+        )
+        yield amount(f"Peak memory, {model}", ours["memory"], "eager loop", eager["memory"])
+        yield (
+            f"Driver, logs and fingerprints, {model}",
+            "",
+            "the step",
+            "",
+            f"{ours['driver_share']:.2%} of it",
+        )
+        if work.backbone:
+            lean = bench.case("ours.through_driver", work, "Stage.recompute=['backbone.net.layer?.*']")
+            yield amount("Peak memory with recomputation", lean["memory"], "without", ours["memory"])
+            yield speed("Step with recomputation", lean["seconds"], "without", ours["seconds"])
+
+
+def compiled(bench: Bench) -> Iterator[Row]:
+    for model in MODELS:
+        work, title = bench.work(model), f"Cross-entropy step, {model}"
+        ours, peer = bench.case("ours.through_driver", work), bench.case("peers.eager", work, True, True)
+        yield speed(title, ours["seconds"], "eager, fused, channels-last and compiled", peer["seconds"])
+        own = bench.case("ours.through_driver", work, "Stage.compile=True")
+        yield speed(f"{title}, `Stage.compile`", own["seconds"], "purestep without", ours["seconds"])
+
+
+def processes(bench: Bench) -> Iterator[Row]:
+    for model in MODELS:
+        work = bench.work(model)
+        work = replace(work, images=2 * work.images, steps=max(2, work.steps // 2))
+        two, one = (
+            bench.case("ours.through_driver", work, "SHARDS=2", "THREADS=1", processes=n) for n in (2, 1)
+        )
+        yield speed(
+            f"2 processes of 1 thread, {model}", two["seconds"], "1 process of 1 thread", one["seconds"]
+        )
+
+
+def parts(bench: Bench) -> Iterator[Row]:
+    work = bench.work("features")
+    reward, saving, resuming = (
+        bench.case(f"parts.{name}", work) for name in ("reward", "saving", "resuming")
+    )
+    yield speed(
+        "CIDEr-D reward, 50 images by 5 samples",
+        reward["ours"],
+        "Python dictionaries",
+        reward["dictionaries"],
+    )
+    for name, title in (
+        ("call", "Loop blocked by saving 400 MB"),
+        ("call_and_copy", "The same, with the next step's copy"),
+    ):
+        yield amount(title, saving[name] * 1000, "`torch.save`", saving["torch_save"] * 1000, "ms")
+    yield amount("Resuming at step 1,000,000", resuming["far"], "at step 10", resuming["near"], "s")
+    yield (
+        "`--help`",
+        f"{median_seconds(lambda: python('-m', 'purestep.main', '--help'), 5) * 1000:.0f} ms",
+        "",
+        "",
+        "",
+    )
+
+
+def score(bench: Bench) -> Iterator[Row]:
+    if not shutil.which("java"):
+        yield "`score`", "", "pycocoevalcap", "needs Java", ""
+        return
+    rows = [
+        {"image_id": i, "caption": text}
+        for i, group in enumerate(make_captions(50 if bench.quick else 5000))
+        for text in group
+    ]
+    if bench.coco_captions:
+        rows = json.loads(bench.coco_captions.read_text())["annotations"]
+    predictions = {row["image_id"]: row for row in rows}  # Each image's last caption, against its others.
+    files = bench.folder / "predictions.json", bench.folder / "references.json"
+    files[0].write_text(json.dumps(list(predictions.values())))
+    files[1].write_text(
+        json.dumps({"annotations": [row for row in rows if predictions[row["image_id"]] is not row]})
+    )
+    commands = (
+        ("-m", "purestep.main", "score", *files, "--json"),
+        ("-m", "benchmarks.pycocoevalcap_score", *files),
+    )
+    own, theirs = (json.loads(python(*command))["scores"] for command in commands)
+    gap = max(abs(own[name] - theirs[name]) for name in theirs)
+    ours, peer = (
+        median_seconds(lambda line=line: python(*line), 1 if bench.quick else 3, 0) for line in commands
+    )
+    yield speed(
+        f"`score`, {len(predictions):,} images (scores within {gap:.0e})", ours, "pycocoevalcap", peer
+    )
+
+
+def scale(bench: Bench) -> Iterator[Row]:
+    sizes, steps, measured = (
+        (100, 1000) if bench.quick else (11_800, 118_000),
+        40 if bench.quick else 2000,
+        [],
+    )
+    for size in sizes:
+        write_data(bench.folder / str(size), size, side=24)
+        measured.append(bench.case("parts.large_data", bench.work("features"), steps, data=str(size)))
+    (small, large), title, peer = measured, f"{sizes[1]:,} images", f"{sizes[0]:,} images"
+    yield amount(f"First start-up, {title}", large["start_up"], peer, small["start_up"], "s")
+    yield amount(f"Peak memory, {title}", large["peak"], peer, small["peak"])
+    yield amount(f"A worker's own memory, {title}", large["worker"], peer, small["worker"])
+    yield amount(f"Memory near step {steps}, {title}", large["late"], f"at step {steps // 5}", large["early"])
+
+
+SECTIONS = {
+    section.__name__: section for section in (check, scst, xe, compiled, processes, parts, score, scale)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", action="append", choices=SECTIONS)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument(
+        "--coco_captions", type=Path, help="real captions for `score`, instead of generated ones"
+    )
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"PURESTEP_CACHE": f"{folder}/cache", "CUDA_VISIBLE_DEVICES": ""}
+        bench = Bench(Path(folder), arguments.quick, arguments.coco_captions)
+        write_data(bench.folder / "data", 100 if bench.quick else 3000, bench.work("features").vocabulary)
+        print("| Work | purestep | Against | Its figure | Ratio |\n|---|---|---|---|---|")
+        for name in arguments.only or [name for name in SECTIONS if not (bench.quick and name == "compiled")]:
+            for row in SECTIONS[name](bench):
+                print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
