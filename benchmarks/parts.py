@@ -39,7 +39,7 @@ def reward(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
     tokens, references = padded_tokens(samples), hash_references(corpus[:50])
     spelling, frequencies = (
         Spelling.of(tokenizer.spellings, END, work.sampled_length),
-        Frequencies.count(corpus),
+        Frequencies.of(corpus),
     )
     as_words = [[[*text.split(), "<end>"] for text in group] for group in corpus]
     plain = PlainCider(as_words)

@@ -16,7 +16,8 @@ def run(arguments: Namespace) -> Output:
         lines = [_differs(result.mismatch), f"Recomputed {result.steps_recomputed} step(s)."]
     else:
         lines = [
-            f"Identical. Recomputed {result.steps_recomputed} step(s), up to step {result.step} of {result.stage}."
+            f"Identical. Recomputed {result.steps_recomputed} step(s), "
+            f"up to step {result.step} of {result.stage}."
         ]
     if result.nonfinite:
         lines += _went_bad(result.step, result.nonfinite)
@@ -29,7 +30,8 @@ def _differs(mismatch: Mismatch) -> str:
     if mismatch.step is None:
         return f"The data differs, though no recorded step read it: {mismatch.detail}."
     leaves = f"\nLeaves that differ: {some(mismatch.leaves, 8)}." if mismatch.leaves else ""
-    return f"The {mismatch.cause} first differs at step {mismatch.step} of {mismatch.stage}: {mismatch.detail}.{leaves}"
+    where = f"step {mismatch.step} of {mismatch.stage}"
+    return f"The {mismatch.cause} first differs at {where}: {mismatch.detail}.{leaves}"
 
 
 def _went_bad(step: int, diagnosis: Diagnosis) -> list[str]:
@@ -42,7 +44,8 @@ def _went_bad(step: int, diagnosis: Diagnosis) -> list[str]:
         )
     elif diagnosis.backward:
         lines.append(
-            f"Every module's output is finite. The first bad gradient is that of the output of {diagnosis.module}: look at what reads it."
+            f"Every module's output is finite. The first bad gradient is that of the output of "
+            f"{diagnosis.module}: look at what reads it."
         )
     else:
         lines.append(f"The first module whose output is bad: {diagnosis.module}.")

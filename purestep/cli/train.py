@@ -56,7 +56,8 @@ def _estimated(estimates: dict[str, Estimate]) -> Output:
     seconds = sum(each.seconds for each in estimates.values())
     memory = max(each.peak_memory_mb for each in estimates.values())
     lines.append(
-        f"Every stage stepped, saved and restored. The run should take about {timedelta(seconds=round(seconds))} "
+        f"Every stage stepped, saved and restored. "
+        f"The run should take about {timedelta(seconds=round(seconds))} "
         f"and {memory:.0f} MB per process."
     )
     stages = {name: asdict(each) for name, each in estimates.items()}

@@ -16,6 +16,8 @@ from purestep.core.shards import Reduce, cut, own_shards, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone
 
+_vjp: Callable[..., Any] = torch.func.vjp  # Its own annotation leaves out the auxiliary result.
+
 LossFn = Callable[[Any, Tree], Mean | Loss]
 CountFn = Callable[[Tree], Mapping[str, Tensor | int]]
 
@@ -100,7 +102,7 @@ def _make_differentiate(apply: Callable[[Params, Tree], Mean | Loss], alone: boo
     def differentiate(
         params: Params, buffers: Params, frozen: Params, batch: Tree, counts: Params | None, scale: Tensor
     ) -> _Sums:
-        def forward(params: Params) -> tuple[Params, Tree]:
+        def forward(params: Params) -> Any:
             # BatchNorm may only write to tensors that were made inside the transform.
             weights = {**params, **frozen, **clone(buffers)}
             loss = _as_loss(apply(weights, batch))
@@ -111,7 +113,7 @@ def _make_differentiate(apply: Callable[[Params, Tree], Mean | Loss], alone: boo
             weighted = {n: term.total.double() * loss.weights.get(n, 1.0) for n, term in loss.terms.items()}
             return weighted, ({name: weights[name].detach() for name in buffers}, terms, metrics)
 
-        weighted, pullback, (buffers, terms, metrics) = torch.func.vjp(forward, params, has_aux=True)
+        weighted, pullback, (buffers, terms, metrics) = _vjp(forward, params, has_aux=True)
         if counts is None and alone:
             counts = {name: term.count for name, term in terms.items()}
         if counts is None:
@@ -129,7 +131,7 @@ def _make_differentiate(apply: Callable[[Params, Tree], Mean | Loss], alone: boo
 
 def _as_loss(result: object) -> Loss:
     if isinstance(result, Mean):
-        result = Loss({"loss": result}, {}, {})
+        result = Loss({"loss": result})
     require(
         isinstance(result, Loss)
         and result.terms

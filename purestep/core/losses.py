@@ -1,7 +1,6 @@
 """What a loss function returns: sums and counts, so that no mean of means is ever taken."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -26,8 +25,8 @@ class Loss(NamedTuple):
     """
 
     terms: Mapping[str, Mean]
-    metrics: Mapping[str, Mean] = MappingProxyType({})
-    weights: Mapping[str, float] = MappingProxyType({})
+    metrics: Mapping[str, Mean] = {}
+    weights: Mapping[str, float] = {}
 
 
 def reciprocal(count: Tensor) -> Tensor:

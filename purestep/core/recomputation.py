@@ -67,7 +67,8 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         filled = [
             constants[place] if place in constants else next(given) for place in range(structure.num_leaves)
         ]
-        (params, buffers), args, kwargs = structure.unflatten(filled)  # type: ignore[misc]
+        rebuilt: Any = structure.unflatten(filled)
+        (params, buffers), args, kwargs = rebuilt
         if again:  # Statistics move only once.
             buffers = {name: buffer.clone() for name, buffer in buffers.items()}
         with conditions() if again else nullcontext(), _as_written(module):

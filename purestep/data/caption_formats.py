@@ -125,7 +125,7 @@ def _read_json(text: str, path: Path) -> list[Entry]:
 
 def _coco_rows(document: dict[str, Any], path: Path) -> Iterator[Row]:
     images = json_items(document.get("images", []), f"{path}: images")
-    files = {}
+    files: dict[str, Any] = {}
     for where, image in object_rows(images, {"id": ("id",), "file": _FILE}, ["id"]):
         name, file = str(image["id"]), image.get("file", image["id"])
         require(files.setdefault(name, file) == file, f"{where}: two images have the id {name}.")

@@ -94,7 +94,10 @@ class CaptionData:
         finder = Finder(root, FEATURE_SUFFIXES if feature_dir else IMAGE_SUFFIXES)
         found = {entry.file: finder.find(entry.file) or finder.find(str(entry.id)) for entry in entries}
         missing = [name for name, file in found.items() if file is None]
-        problem = f"{len(missing)} of the {len(entries)} images in {path} have no file below {root}: {some(missing)}."
+        problem = (
+            f"{len(missing)} of the {len(entries)} images in {path} have no file below {root}: "
+            f"{some(missing)}."
+        )
         require(
             len(missing) <= self.max_missing * len(entries),
             f"{problem} Bind CaptionData.image_dir to their folder, or raise CaptionData.max_missing.",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from purestep.core.errors import UserError, require, some
 from purestep.data.files import write_json
@@ -92,7 +92,7 @@ def _decode(source: str | io.BytesIO, name: str, short_side: int) -> Image.Image
             file.load()
             ImageOps.exif_transpose(file, in_place=True)
             return _as_rgb(file)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UserError(
             f"Can't read the image {name}: it is in no known format. Replace or remove it."
         ) from None

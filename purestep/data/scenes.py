@@ -89,7 +89,8 @@ def describe(scene: Scene) -> list[str]:
         f"the {c} is {rng.choice(_RELATION_WORDS[cd])} a {d}",
         f"a {e} with a {f} {_RELATION_TO_IT[_OPPOSITE[ef]]}",
         f"{rng.choice(('there is', 'a picture of'))} {', '.join(most)} and {last}",
-        f"{('two', 'three')[len(most) - 1]} shapes {rng.choice(('including', 'with'))} a {name(scene.things[0])}",
+        f"{('two', 'three')[len(most) - 1]} shapes {rng.choice(('including', 'with'))} a "
+        f"{name(scene.things[0])}",
     ]
 
 

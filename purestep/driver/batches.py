@@ -83,7 +83,8 @@ def prefetched(run: Run, build: Callable[[Any], T], items: Sequence[Any]) -> Ite
         warnings.filterwarnings("ignore", "os.fork|This DataLoader will create")
         loader = DataLoader(
             _Built(build), batch_size=None, sampler=items, collate_fn=lambda built: built,
-            num_workers=run.experiment.workers, multiprocessing_context="fork", worker_init_fn=_ignore_signals,
+            num_workers=run.experiment.workers, multiprocessing_context="fork",
+            worker_init_fn=_ignore_signals,
             pin_memory=run.group.device.type == "cuda", generator=torch.Generator(),
         )  # fmt: skip
         results = iter(loader)

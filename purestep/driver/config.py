@@ -176,7 +176,8 @@ class _Walk:
         if all(kind in _PLAIN_TYPES for kind in allowed) and not isinstance(binding.value, Reference | Macro):
             require(
                 type(binding.value) in allowed or (type(binding.value) is int and float in allowed),
-                f"{binding.where()}: {binding.key} must be {' or '.join(_PLAIN_TYPES[kind] for kind in allowed)}, "
+                f"{binding.where()}: {binding.key} must be "
+                f"{' or '.join(_PLAIN_TYPES[kind] for kind in allowed)}, "
                 f"not {binding.value!r}.",
             )
 
@@ -191,6 +192,7 @@ class _Walk:
             return f"This experiment doesn't use {name}."
         scopes = sorted(self._scopes[key.selector])
         if key.scope and key.scope not in scopes:
-            return f"{name} isn't used in the scope {key.scope}. Its scopes: {', '.join(s or 'none' for s in scopes)}."
+            listed = ", ".join(scope or "none" for scope in scopes)
+            return f"{name} isn't used in the scope {key.scope}. Its scopes: {listed}."
         winners = sorted(str(self.bindings[other].key) for other in self.used if other[1:] == key[1:])
         return f"Bind the ones that override it: {', '.join(winners)}."

@@ -34,11 +34,12 @@ def is_nonfinite(metrics: Metrics) -> bool:
 
 
 def diagnose(job: Job, state: TrainState, batch: Batch) -> Diagnosis:
-    bad_inputs, culprits = {}, []
+    bad_inputs: list[str] = []
+    culprits: list[int] = []
     for shard, stamp in zip(batch.shards.shards, batch.stamps, strict=True):
         for name, leaf in named_leaves(shard).items():
             if _is_bad(leaf):
-                bad_inputs[name] = None
+                bad_inputs.append(name)
                 if leaf.shape[:1] == (len(stamp.examples),):
                     culprits += [
                         example for example, row in zip(stamp.examples, leaf, strict=True) if _is_bad(row)
@@ -48,7 +49,10 @@ def diagnose(job: Job, state: TrainState, batch: Batch) -> Diagnosis:
         job.training.train_step(state, batch.shards)
     module, backward = findings[0] if findings else (None, False)
     return Diagnosis(
-        list(map(job.training.example_name, dict.fromkeys(examples))), list(bad_inputs), module, backward
+        list(map(job.training.example_name, dict.fromkeys(examples))),
+        sorted(set(bad_inputs)),
+        module,
+        backward,
     )
 
 

@@ -19,6 +19,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from purestep.core.errors import UserError, require
 from purestep.core.shards import Reduce, pairwise_sum
@@ -126,8 +128,8 @@ def join() -> Iterator[Group]:
         return
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     require(not missing, f"WORLD_SIZE is set, but not {', '.join(missing)}. Launch with torchrun or srun.")
-    store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-    store = dist.PrefixStore(f"purestep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, rank, size = next(rendezvous("env://", timeout=_TIMEOUT))
+    store = PrefixStore(f"purestep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     with _failing_together(store, rank, size):
         group = Group(torch.device("cpu"), rank, size)

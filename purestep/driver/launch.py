@@ -130,7 +130,8 @@ def _check_fit(experiment: Experiment, info: RunInfo, group: Group) -> None:
     for stage in experiment.stages:
         require(
             stage.batch_size >= info.shards,
-            f"Stage {stage.name} has a batch of {stage.batch_size}, too few examples for SHARDS={info.shards}.",
+            f"Stage {stage.name} has a batch of {stage.batch_size}, "
+            f"too few examples for SHARDS={info.shards}.",
         )
 
 
@@ -154,13 +155,15 @@ def _resumed(request: Request, folder: RunFolder, used: gin_syntax.Config, wante
         }
         require(
             all(value in (None, origin.get(name)) for name, value in asked.items()),
-            f"{folder.path} holds a run that is not this fork. Choose another --workdir, or drop --from to resume it.",
+            f"{folder.path} holds a run that is not this fork. Choose another --workdir, "
+            f"or drop --from to resume it.",
         )
     environments = stored.environments
     if wanted.environments[-1] != environments[-1]:
         if changed := environment.changes(environments[-1], wanted.environments[-1]):
             log.warning(
-                f"The environment has changed, so bits may differ from an unbroken run's: {'; '.join(changed)}."
+                f"The environment has changed, so bits may differ from an unbroken run's: "
+                f"{'; '.join(changed)}."
             )
         environments = environments + wanted.environments
     return replace(stored, data=wanted.data, import_paths=wanted.import_paths, environments=environments)
@@ -175,7 +178,8 @@ def _refuse(request: Request, folder: RunFolder, problem: str) -> NoReturn:
         f"--workdir={folder.path}_fork",
     ]
     raise UserError(
-        f"{folder.path} {problem}. Nothing was changed. Choose another --workdir to start afresh, or fork the "
+        f"{folder.path} {problem}. Nothing was changed. Choose another --workdir to start afresh, "
+        f"or fork the "
         f"run, which carries on with its weights and optimizer state:\n  purestep {shlex.join(flags)}"
     )
 

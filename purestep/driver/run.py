@@ -131,7 +131,7 @@ def restored(
         for name, leaf in zip(expected, own, strict=True):
             leaf.copy_(leaves[name])
     group.broadcast_(own)
-    return optree.tree_unflatten(optree.tree_structure(template), own)  # type: ignore[return-value]
+    return optree.tree_unflatten(optree.tree_structure(template), own)  # type: ignore[arg-type,return-value]
 
 
 def require_fit(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor], source: str) -> None:

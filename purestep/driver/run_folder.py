@@ -70,7 +70,8 @@ class RunFolder:
         require(type(version) is int, f"{file} was not written by purestep: it has no format_version.")
         require(
             version <= FORMAT_VERSION,
-            f"{self.path} has format version {version}, and this purestep reads up to {FORMAT_VERSION}. Upgrade it.",
+            f"{self.path} has format version {version}, and this purestep reads up to {FORMAT_VERSION}. "
+            f"Upgrade it.",
         )
         try:
             return RunInfo(**fields)
@@ -138,7 +139,8 @@ class RunFolder:
                 except OSError as error:
                     require(
                         time.monotonic() < deadline,
-                        f"Another run is using {self.path} ({error.strerror}). Stop it, or choose another --workdir.",
+                        f"Another run is using {self.path} ({error.strerror}). Stop it, "
+                        f"or choose another --workdir.",
                     )
                     time.sleep(0.1)
             yield

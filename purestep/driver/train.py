@@ -103,7 +103,8 @@ def overview(job: Job, state: TrainState) -> str:
     rows = [_Row(part, f"{size:,}", note) for (part, note), size in sizes.items()]
     info, trained = job.run.info, sum(size for (_, note), size in sizes.items() if not note)
     return (
-        f"Stage {job.stage.name}: {job.stage.steps} steps of {job.stage.batch_size} examples in {info.shards} "
+        f"Stage {job.stage.name}: {job.stage.steps} steps of {job.stage.batch_size} examples in "
+        f"{info.shards} "
         f"shard(s), on {job.run.group.size} x {job.run.group.device.type} with {info.threads} thread(s). "
         f"It trains {trained:,} of {sizes.total():,} parameters.\n{parameter_overview.make_table(rows)}"
     )

@@ -19,7 +19,10 @@ from purestep.models.linear import Linear, linear
 
 @dataclass(frozen=True)
 class Decoder:
-    """The decoder's sizes. `mlp_width` defaults to 4 · `width`. A narrow one learns sooner with a larger `init_std`."""
+    """The decoder's sizes.
+
+    `mlp_width` defaults to 4 · `width`. A narrow one learns sooner with a larger `init_std`.
+    """
 
     layers: int = 1
     width: int = 1024

@@ -53,7 +53,7 @@ class _OneDnnLinear(torch.autograd.Function):
         ctx.save_for_backward(*inputs[:2])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows, inputs = grad.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1]).contiguous()
         return (

@@ -3,7 +3,7 @@
 A word is a 64-bit polynomial hash of its bytes, which doesn't depend on how it was cut into pieces.
 An n-gram is a hash of its words. 0 stands for no word. The end of a caption counts as a word.
 
-Shapes: B images, K samples, T tokens, R references, L words, V vocabulary, G known n-grams.
+Shapes: B images, K samples, T tokens, R references, L words, V vocabulary.
 """
 
 import math
@@ -16,12 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from purestep.core.errors import require
 from purestep.scoring.captions import SIGMA
 from purestep.scoring.ngrams import ORDERS
 
 _END_WORD = b"\xff\xfe"  # No text has these bytes.
 _BYTE_BASE = 0x5851F42D4C957F2D
 _WORD_BASE = 0x2545F4914F6CDD1D
+_COUNT_MASK = (1 << 24) - 1
 
 
 def _wrapped(number: int) -> int:
@@ -83,58 +85,106 @@ class Spelling(NamedTuple):
 
 
 class Frequencies(NamedTuple):
-    """Inverse document frequencies. An n-gram of one image weighs as much as an unseen one: it isn't kept."""
+    """In how many training images each n-gram occurs, as a cuckoo hash table: two places to look.
 
-    grams: Tensor  # int64 [G], ascending
-    idf: Tensor  # float64 [G + 1]: ln(images / images with this n-gram), and last ln(images)
+    An entry is an n-gram's hash with the count in its low bits. An n-gram of one image weighs as
+    much as an unseen one, so it isn't kept.
+    """
+
+    table: Tensor  # int64 [a power of two]
+    log_images: Tensor  # float32 []
 
     @staticmethod
-    def count(references: Iterable[Sequence[str]]) -> "Frequencies":
+    def of(references: Iterable[Sequence[str]]) -> "Frequencies":
         """Counts over each training image's references."""
         groups, per_image = list(references), []
+        require(len(groups) <= _COUNT_MASK, f"The reward takes at most {_COUNT_MASK:,} training images.")
         for start in range(0, len(groups), 1000):
-            grams = _ngrams(hash_references(groups[start : start + 1000])).flatten(1).numpy()
-            grams.sort()
+            words = hash_references(groups[start : start + 1000]).permute(2, 1, 0)
+            grams = np.sort(_ngrams(words).flatten(0, 2).T.numpy())
             per_image.append(grams[(np.diff(grams, prepend=0) != 0) & (grams != 0)])
         grams, images = np.unique(np.concatenate(per_image), return_counts=True)
-        # The largest possible hash is a sentinel that keeps every search inside the table.
-        kept = np.append(grams[images > 1], np.iinfo(np.int64).max)
-        idf = [math.log(len(groups) / count) for count in [*images[images > 1].tolist(), 1, 1]]
-        return Frequencies(torch.from_numpy(kept), torch.tensor(idf, dtype=torch.float64))
+        grams, images = grams[images > 1], images[images > 1]
+        occupants = _settle(torch.from_numpy(grams))
+        entries = np.append(grams & ~_COUNT_MASK | images, 0)
+        return Frequencies(torch.from_numpy(entries[occupants]), torch.tensor(math.log(len(groups))))
 
     def weigh(self, grams: Tensor) -> Tensor:
-        """The squared idf of each n-gram, and 0 for none."""
-        places = torch.searchsorted(self.grams, grams)
-        idf = self.idf.take(torch.where(self.grams.take(places) == grams, places, len(self.grams)))
-        return idf.square() * (grams != 0)
+        """The squared inverse document frequency of each n-gram, and 0 for none."""
+        flat = grams.flatten()
+        # The high bits cancel only in the right entry, so any other leaves a number beyond the counts.
+        high = flat & ~_COUNT_MASK
+        first, second = (
+            (self.table.gather(0, place) ^ high) & (2**63 - 1) for place in _places(flat, len(self.table))
+        )
+        found = torch.minimum(first, second).clamp_(max=_COUNT_MASK + 1) & _COUNT_MASK
+        idf = self.log_images - found.float().clamp_(min=1).log_()
+        return (idf.square_() * flat.bool()).view(grams.shape)
+
+
+def _places(grams: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    mixed = grams * _BYTE_BASE
+    return (mixed >> 38) & (size - 1), (mixed >> 12) & (size - 1)
+
+
+def _settle(grams: Tensor) -> np.ndarray:
+    """For each place of a table, the index of its n-gram or -1. All homeless ones move in at once."""
+    for bits in range((3 * len(grams)).bit_length(), 30):
+        places = torch.stack(_places(grams, 1 << bits)).numpy()
+        occupants, choice = np.full(1 << bits, -1), np.zeros(len(grams), np.int64)
+        homeless = np.arange(len(grams))
+        for _ in range(500):
+            if not len(homeless):
+                return occupants
+            wanted, winners = np.unique(places[choice[homeless], homeless], return_index=True)
+            evicted, occupants[wanted] = occupants[wanted], homeless[winners]
+            homeless = np.append(np.delete(homeless, winners), evicted[evicted >= 0])
+            choice[homeless] ^= 1
+    raise RuntimeError("The n-grams don't fit a hash table.")
 
 
 def _ngrams(words: Tensor) -> Tensor:
-    """Words [..., L] to the n-grams that start at each place, [..., 4, L]."""
-    padded, length = F.pad(words, (0, ORDERS - 1)), words.shape[-1]
-    grams = [words]
+    """Words [L, ...] to the n-grams that start at each place, [4, L, ...]."""
+    grams, present = words.new_zeros(ORDERS, *words.shape), words.bool().long()
+    grams[0] = words
     for shift in range(1, ORDERS):
-        last = padded[..., shift : shift + length]
-        grams.append((grams[-1] * _WORD_BASE + last) * (last != 0))
-    return torch.stack(grams, -2)
+        longer = torch.add(words[shift:], grams[shift - 1, :-shift], alpha=_WORD_BASE)
+        grams[shift, :-shift] = longer.mul_(present[shift:])
+    return grams
+
+
+def _occurrences(words: Tensor, others: Tensor) -> Tensor:
+    """How often the n-gram at each place of `words` [T, ...] occurs in `others` [L, ...]: [4, T, ...].
+
+    Comparing words once serves all four orders: a longer match is a run along a diagonal.
+    """
+    # With the pairs as one long last dimension, every kernel vectorises.
+    pairs = torch.broadcast_shapes(words.shape[1:], others.shape[1:])
+    left, right = (each.expand(len(each), *pairs).flatten(1) for each in (words, others))
+    same = (left[:, None] == right).view(torch.uint8)
+    counts, run = same.new_zeros(ORDERS, *left.shape, dtype=torch.float32), same
+    for shift in range(ORDERS):
+        run = run[:-1, :-1] & same[shift:, shift:] if shift else same
+        counts[shift, : len(run)] = run.sum(1, dtype=torch.uint8 if len(right) < 256 else torch.int64)
+    return counts.unflatten(2, pairs)
 
 
 def cider_reward(samples: Tensor, references: Tensor, frequencies: Frequencies) -> Tensor:
-    """CIDEr-D, float64 [B, K], of words [B, K, T] against words [B, R, L]."""
-    own, theirs = _ngrams(samples), _ngrams(references)
-    # An n-gram's j-th occurrence (from 0) adds 2j + 1 to its squared count, and 1 to its clipped
-    # count if the reference has it more than j times. That needs no list of distinct n-grams.
-    own_earlier, their_earlier = ((g[..., None] == g[..., None, :]).tril(-1).sum(-1) for g in (own, theirs))
-    own_weights = frequencies.weigh(own)
-    own_norms = (own_weights * (2 * own_earlier + 1)).sum(-1).sqrt()
-    their_norms = (frequencies.weigh(theirs) * (2 * their_earlier + 1)).sum(-1).sqrt()
+    """CIDEr-D, float32 [B, K], of words [B, K, T] against words [B, R, L]."""
+    count, length = samples.shape[1], max(samples.shape[2], references.shape[2])
+    padded = [F.pad(words, (0, length - words.shape[2])) for words in (samples, references)]
+    words = torch.cat(padded, 1).permute(2, 1, 0).contiguous()  # [L, K + R, B]
+    own, theirs = words[: samples.shape[2], :count], words[: references.shape[2], count:]
 
-    times = (own[:, :, None, :, :, None] == theirs[:, None, :, :, None, :]).sum(-1)  # [B, K, R, 4, T]
-    overlap = (own_weights[:, :, None] * (times * (own_earlier[:, :, None] < times))).sum(-1)
-    norms = own_norms[:, :, None] * their_norms[:, None]
-    similarity = (overlap / torch.where(norms > 0, norms, 1)).mean(-1)
+    # A sum over distinct n-grams is a sum over places, with each term divided by its n-gram's count.
+    weights, repeats = frequencies.weigh(_ngrams(words)), _occurrences(words, words).clamp_(min=1)
+    norms = (weights * repeats).sum(1).sqrt_()  # [4, K + R, B]
+    own_weights, own_repeats = (each[:, : len(own), None, :count] for each in (weights, repeats))
+    times = _occurrences(own[:, None], theirs[:, :, None])  # [4, T, R, K, B]
+    overlap = torch.minimum(own_repeats, times).mul_(times).mul_(own_weights / own_repeats).sum(1)
+    similarity = (overlap / (norms[:, None, :count] * norms[:, count:, None]).clamp_(min=1e-30)).mean(0)
 
-    own_lengths, their_lengths = ((words != 0).sum(-1) for words in (samples, references))
-    gap = (own_lengths[:, :, None] - their_lengths[:, None]).double()
-    penalty = torch.exp(-gap.square() / (2 * SIGMA**2))
-    return 10 * (similarity * penalty).sum(-1) / (their_lengths > 0).sum(-1, keepdim=True)
+    lengths = words.bool().sum(0)
+    gap = (lengths[None, :count] - lengths[count:, None]).float()
+    penalty = torch.exp(gap.square_() / (-2 * SIGMA**2))
+    return (10 * (similarity * penalty).sum(0) / lengths[count:].bool().sum(0)).T

@@ -24,7 +24,7 @@ from purestep.tasks.vision import Inputs
 
 @dataclass(frozen=True)
 class Scst(CaptionTask):
-    """A sample's `baseline` is the mean reward of the image's other samples, or that of its greedy caption."""
+    """The `baseline` is the mean reward of the image's other samples, or that of its greedy caption."""
 
     samples: int = 5
     baseline: str = "leave_one_out"
@@ -56,7 +56,7 @@ class Scst(CaptionTask):
             )
 
         words = spelling.words(drawn)
-        rewards = cider_reward(words, references, frequencies).float()
+        rewards = cider_reward(words, references, frequencies)
         reward = rewards[:, :samples]
         if self._greedy():
             baseline = rewards[:, samples:].expand_as(reward)
@@ -80,7 +80,7 @@ class Scst(CaptionTask):
 
         def count_frequencies() -> bytes:
             references = ([plain_words(text) for text in split.captions(i)] for i in range(len(split)))
-            return safetensors.torch.save(Frequencies.count(references)._asdict())
+            return safetensors.torch.save(Frequencies.of(references)._asdict())
 
         stored = safetensors.torch.load(setup.assets.get("cider_frequencies.safetensors", count_frequencies))
         frequencies = Frequencies(**{name: table.to(setup.device) for name, table in stored.items()})

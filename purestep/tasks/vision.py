@@ -124,7 +124,8 @@ class Vision:
             return {"pixels": _stacked([pixels for pixels, _ in views])}, [mirrored for _, mirrored in views]
 
         return Reader(
-            lambda indices: {"pixels": self._pixels(images, indices)}, self.augmentation and augmented
+            lambda indices: {"pixels": self._pixels(images, indices)},
+            augmented if self.augmentation else None,
         )
 
     def _pixels(self, images: Images, indices: Sequence[int]) -> Tensor:

@@ -36,7 +36,7 @@ def check_against_plain_cider(corpus, pieces):
     images = corpus[:60]
     samples = [samples_for(image) for image in images]
     words = Spelling.of(tokenizer.spellings, END, LENGTH).words(padded_tokens(samples))
-    got = cider_reward(words, hash_references(images), Frequencies.count(corpus))
+    got = cider_reward(words, hash_references(images), Frequencies.of(corpus))
 
     def as_words(tokens):
         ended = END in tokens

@@ -36,8 +36,8 @@ def test_the_published_scores(real_data):
         real_data / f"scoring/fakecap_{name}.json" for name in ("predictions", "references_tokenized")
     )
     published = {
-        "cider": 0.59979052, "bleu1": 0.57939958, "bleu2": 0.40439130, "bleu3": 0.27853639, "bleu4": 0.19082904,
-        "rouge_l": 0.39625269,
+        "cider": 0.59979052, "bleu1": 0.57939958, "bleu2": 0.40439130, "bleu3": 0.27853639,
+        "bleu4": 0.19082904, "rouge_l": 0.39625269,
     }  # fmt: skip
     assert cli("score", predictions, references, "--tokenized", "--json").json["scores"] == pytest.approx(
         published, abs=1e-6

@@ -34,7 +34,7 @@ def test_the_scst_gradient_follows_the_formula(baseline):
     )
     batch = {"features": torch.randn(3, 2, 4), "references": hash_references(corpus)}
     torch.manual_seed(1)
-    loss = task.loss(Spelling.of(tokenizer.spellings, END, 5), Frequencies.count(corpus), model, batch)
+    loss = task.loss(Spelling.of(tokenizer.spellings, END, 5), Frequencies.of(corpus), model, batch)
 
     torch.manual_seed(1)
     greedy, memories = int(baseline == "greedy"), model.eval().encode(batch)
