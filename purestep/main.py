@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return exit_status(error)
     if output is None:  # Only the lead process reports.
         return 0
-    print(output.as_json() if arguments.json else output.text)
+    text, encoding = output.as_json() if arguments.json else output.text, sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))  # A caption may not fit the locale.
     return output.status
 
 

@@ -83,12 +83,11 @@ def _add_run_flags(parser: argparse.ArgumentParser, verb: str) -> None:
             help="recompute every step, not only those since the last checkpoint",
         )
         add("--data", type=Path, metavar="PATH", help="where the run's data lies now")
-        return
-    if verb == "evaluate":
+    elif verb == "evaluate":
         add(
             "--split",
-            choices=("train", "val", "test"),
-            help="default: test, or val if there is no test split",
+            choices=("train", "val", "test", "all"),
+            help="default: all of other --data; else test, or val",
         )
         add("--data", type=Path, metavar="PATH", help="other data than the run's")
         add("--out", type=Path, metavar="FILE", help="for the predictions (default: in the run folder)")

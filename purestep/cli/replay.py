@@ -11,7 +11,12 @@ from purestep.driver.run import open_run
 
 
 def run(arguments: Namespace) -> Output:
-    result = replay(open_run(arguments.run, arguments.data), arguments.stage, arguments.step, arguments.all)
+    result = replay(
+        open_run(arguments.run, arguments.data, bindings=arguments.gin_bindings),
+        arguments.stage,
+        arguments.step,
+        arguments.all,
+    )
     if result.mismatch:
         lines = [_differs(result.mismatch), f"Recomputed {result.steps_recomputed} step(s)."]
     else:

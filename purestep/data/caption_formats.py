@@ -24,7 +24,8 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_TOKEN_LINE = re.compile(r"\s*([^\t,;]+?)#\d+[\t ]+(.*)")
+_TOKEN_LINE = re.compile(r'\s*"?([^\t,;]+?)#\d+"?[\t ]+([^\t]*)\s*$')
+_SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
 
 
@@ -95,9 +96,9 @@ def _read_file(path: Path) -> list[Entry]:
     text = read_text(path)
     require(text.strip(), f"{path} is empty.")
     start = text.lstrip()[:1000]
-    if start[0] in "[{":
+    if start[0] in "[{" or ".json" in path.suffixes or ".jsonl" in path.suffixes:
         entries = _read_json(text, path)
-    elif _TOKEN_LINE.match(start):
+    elif _TOKEN_LINE.match(start.partition("\n")[0]):
         entries = _read_flickr_tokens(text, path)
     else:
         entries = _grouped(delimited_rows(text, path, _COLUMNS, _REQUIRED))
@@ -112,6 +113,7 @@ def _read_json(text: str, path: Path) -> list[Entry]:
     document = parse_json(text, path)
     if isinstance(document, list):
         return _grouped(object_rows(json_items(document, str(path)), _COLUMNS, _REQUIRED))
+    require(isinstance(document, dict), f"{path} should hold a JSON list or object.")
     if "annotations" in document:
         return _grouped(_coco_rows(document, path))
     if "images" in document:
@@ -159,7 +161,9 @@ def _read_flickr_tokens(text: str, path: Path) -> list[Entry]:
             match = _TOKEN_LINE.match(line)
             if match is None:
                 raise UserError(f"{path}, line {number}: expected IMAGE#NUMBER, a tab, and the caption.")
-            yield f"{path}, line {number}", {"file": match[1], "caption": match[2]}
+            quoted = _SPREADSHEET_QUOTED.fullmatch(match[2].strip())
+            caption = quoted[1].replace('""', '"') if quoted else match[2]
+            yield f"{path}, line {number}", {"file": match[1], "caption": caption}
 
     entries = _grouped(rows())
     splits: dict[str, str] = {}

@@ -61,14 +61,21 @@ class CaptionData:
     max_missing: float = 0.01
     scenes: tuple[int, int, int] = (8000, 500, 500)
 
+    HARMLESS = ("image_dir",)  # A run may change it when it resumes: digests guard the content.
+
     def __post_init__(self) -> None:
         require(0 < self.held_out < 0.5, "CaptionData.held_out must be above 0 and below 0.5.")
         require(len(self.scenes) == 3, "CaptionData.scenes must give three sizes: train, val and test.")
         for size in self.scenes:
             require_whole("Each of CaptionData.scenes", size, minimum=0)
 
-    def load(self, path: Path | None, feature_dir: Path | None = None) -> dict[str, CaptionSplit]:
-        """The splits that aren't empty. With `feature_dir`, its files stand in for the images."""
+    def load(
+        self, path: Path | None, feature_dir: Path | None = None, whole: bool = False
+    ) -> dict[str, CaptionSplit]:
+        """The splits that aren't empty, or the `whole` as one named "all".
+
+        With `feature_dir`, its files stand in for the images.
+        """
         if path is None:
             require(feature_dir is None, "Precomputed features need captions: give --data.")
             return {name: _scene_split(name, n) for name, n in zip(SPLITS, self.scenes, strict=True) if n}
@@ -79,6 +86,8 @@ class CaptionData:
         entries = [entry for entry in entries if entry.file in files]
         self._complete_splits(entries, path)
         by_split = {name: [entry for entry in entries if entry.split == name] for name in SPLITS}
+        if whole:
+            by_split = {"all": entries}
         return {
             name: CaptionSplit(members, ImageFiles(files[entry.file] for entry in members))
             for name, members in by_split.items()
@@ -92,7 +101,15 @@ class CaptionData:
         root = feature_dir or Path(self.image_dir or root).expanduser()
         require(root.is_dir(), f"The folder {root} doesn't exist.")
         finder = Finder(root, FEATURE_SUFFIXES if feature_dir else IMAGE_SUFFIXES)
-        found = {entry.file: finder.find(entry.file) or finder.find(str(entry.id)) for entry in entries}
+        found = {entry.file: finder.find(entry.file) for entry in entries}
+        if feature_dir:  # Features are often named by the image's id.
+            found |= {entry.file: finder.find(str(entry.id)) for entry in entries if not found[entry.file]}
+        owners: dict[str | None, str] = {}
+        for name, file in found.items():
+            owner = owners.setdefault(file, name)
+            require(
+                not file or owner == name, f"{path}: {owner} and {name} both lead to {file}. Is one missing?"
+            )
         missing = [name for name, file in found.items() if file is None]
         problem = (
             f"{len(missing)} of the {len(entries)} images in {path} have no file below {root}: "

@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,8 @@ class Precomputed:
     """Features instead of a backbone: per image a .npy or .npz of [R, D] or [D], named like the image."""
 
     folder: str
+
+    HARMLESS = ("folder",)  # A run may change it when it resumes: digests guard the content.
 
 
 def read_features(path: str) -> np.ndarray:
@@ -58,17 +62,20 @@ class FeatureCache:
         missing = [chunk for chunk in own if not self._files[chunk].exists()]
         with Progress(title, len(own), "chunks", done=len(own) - len(missing)) as progress:
             for chunk in missing:
+                features = encode(range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, self._size)))
+                rows = np.empty(len(features), [("features", "<f4", features.shape[1:]), ("crc32", "<u4")])
+                rows["features"], rows["crc32"] = features, [zlib.crc32(each.data) for each in features]
                 content = io.BytesIO()
-                np.save(content, encode(range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, self._size))))
+                np.save(content, rows)
                 write_atomically(self._files[chunk], content.getbuffer())
                 progress.advance()
 
     def __getitem__(self, index: int) -> np.ndarray:
         """float32 [R, D]."""
         file = self._files[index // _CHUNK]
-        try:
-            return np.array(np.load(file, mmap_mode="r")[index % _CHUNK])
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(
-                f"The cached features {file} are damaged ({error}). Delete it and run again."
-            ) from None
+        with suppress(Exception):  # numpy passes on whatever its parser raises for a damaged header.
+            row = np.load(file, mmap_mode="r")[index % _CHUNK]
+            features = np.array(row["features"])
+            if zlib.crc32(features.data) == row["crc32"]:
+                return features
+        raise UserError(f"The cached features {file} are damaged or gone. Delete the file and run again.")

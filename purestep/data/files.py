@@ -69,7 +69,7 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)

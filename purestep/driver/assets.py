@@ -13,32 +13,36 @@ from purestep.driver.group import Group
 class AssetStore:
     def __init__(self, run: Path, group: Group, writable: bool) -> None:
         self._folder, self._group, self._writable = run / "assets", group, writable
-        self._shared: dict[str, bytes] = {}
+        self._shared: dict[tuple[str, str], bytes] = {}
         self._building = False
 
-    def get(self, name: str, build: Callable[[], bytes], with_weights: bool = False) -> bytes:
-        if name in self._shared:
-            return self._shared[name]
+    def get(
+        self, name: str, build: Callable[[], bytes], with_weights: bool = False, settings: str = ""
+    ) -> bytes:
+        entry = {"with_weights": with_weights, "settings": settings}
+        if (name, settings) in self._shared:
+            return self._shared[name, settings]
         if self._building:  # One asset is made from another, and only the lead is here.
-            return self._read_or_build(name, build, with_weights)
+            return self._read_or_build(name, build, entry)
         self._building = True
         try:
-            self._shared[name] = self._group.from_lead(lambda: self._read_or_build(name, build, with_weights))
+            self._shared[name, settings] = self._group.from_lead(
+                lambda: self._read_or_build(name, build, entry)
+            )
         finally:
             self._building = False
-        return self._shared[name]
+        return self._shared[name, settings]
 
     def adopt(self, other_run: Path) -> None:
         """Copies the assets that belong with another run's weights."""
         other = AssetStore(other_run, self._group, writable=False)
         for name, entry in other._index().items():
             if entry["with_weights"]:
-                own = self._index().get(name, entry)
                 require(
-                    own == entry,
+                    self._index().get(name, entry) == entry,
                     f"{other_run} has another {name} than the other run that this one starts from.",
                 )
-                self._store(name, other._read(name), entry["with_weights"])
+                self._store(name, other._read(name), entry)
 
     def _index(self) -> dict[str, Any]:
         file = self._folder / "index.json"
@@ -46,26 +50,29 @@ class AssetStore:
 
     def _read(self, name: str) -> bytes:
         file = self._folder / name
-        require(
-            file.is_file(), f"{file} is missing. The run can't be used without it: restore it from a copy."
-        )
+        require(file.is_file(), f"{file} is missing. The run can't be used without it: restore a copy.")
         content = file.read_bytes()
         require(
             hashlib.sha256(content).hexdigest() == self._index()[name]["sha256"],
-            f"{file} has changed since the run stored it. Restore it from a copy.",
+            f"{file} has changed since the run stored it. Restore a copy.",
         )
         return content
 
-    def _read_or_build(self, name: str, build: Callable[[], bytes], with_weights: bool) -> bytes:
-        if name in self._index():
+    def _read_or_build(self, name: str, build: Callable[[], bytes], entry: dict[str, Any]) -> bytes:
+        if stored := self._index().get(name):
+            require(
+                stored["settings"] == entry["settings"],
+                f"The weights belong with a {name} for {stored['settings']}, not for {entry['settings']}. "
+                "Keep that setting, or start a new run without these weights.",
+            )
             return self._read(name)
         content = build()
         if self._writable:
-            self._store(name, content, with_weights)
+            self._store(name, content, entry)
         return content
 
-    def _store(self, name: str, content: bytes, with_weights: bool) -> None:
+    def _store(self, name: str, content: bytes, entry: dict[str, Any]) -> None:
         require(Path(name).name == name != "index.json", f"{name!r} can't be the name of an asset.")
         write_atomically(self._folder / name, content)
-        entry = {"sha256": hashlib.sha256(content).hexdigest(), "with_weights": with_weights}
+        entry = entry | {"sha256": hashlib.sha256(content).hexdigest()}
         write_json(self._folder / "index.json", self._index() | {name: entry})

@@ -87,11 +87,14 @@ def prefetched(run: Run, build: Callable[[Any], T], items: Sequence[Any]) -> Ite
             worker_init_fn=_ignore_signals,
             pin_memory=run.group.device.type == "cuda", generator=torch.Generator(),
         )  # fmt: skip
-        results = iter(loader)
-    for result in results:
-        if isinstance(result, UserError):
-            raise result
-        yield result
+        results: Any = iter(loader)
+    try:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+    finally:  # At exit Python would wait for ever for workers that ignore its SIGTERM.
+        results._shutdown_workers()
 
 
 class _Built(Dataset[Any]):

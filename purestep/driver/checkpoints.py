@@ -56,7 +56,11 @@ class Checkpoints:
 
     def read(self, step: int) -> Loaded:
         self.require_step(step)
-        return checkpoint_format.read(self.path(step))
+        try:
+            return checkpoint_format.read(self.path(step))
+        except Damaged as error:
+            others = some([other for other in self.steps() if other != step], 20)
+            raise Damaged(f"{error} Choose another with --step: {others or 'there is none'}.") from None
 
     def read_latest(self, up_to: int | None = None, repair: bool = False) -> Loaded | None:
         """The newest checkpoint that is whole. To `repair` is to set the damaged ones aside."""

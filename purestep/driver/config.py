@@ -60,6 +60,13 @@ def differences(old: Config, new: Config) -> dict[str, tuple[str, str]]:
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
+def is_harmless(parameter: str) -> bool:
+    """Whether a parameter, as `differences` names it, is among the HARMLESS ones of its class."""
+    selector, _, name = parameter.rpartition("/")[2].rpartition(".")
+    owners = (part for full, part in gin_registry.registered.items() if f".{full}".endswith(f".{selector}"))
+    return any(name in getattr(owner, "HARMLESS", ()) for owner in owners)
+
+
 def _filled(value: Any, values: dict[Key, Any]) -> Any:
     if isinstance(value, Macro) and Key("", value.name) in values:
         return _filled(values[Key("", value.name)], values)

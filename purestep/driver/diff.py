@@ -1,11 +1,12 @@
 """Compares the records of two runs. It computes nothing, and needs no data."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile, zip_longest
 
-from purestep.driver import config, environment
+from purestep.core.errors import UserError
+from purestep.driver import config, environment, gin_registry
 from purestep.driver.checkpoints import Checkpoints
-from purestep.driver.experiment import HARMLESS
 from purestep.driver.fingerprints import compare, read_lines
 from purestep.driver.run_folder import FINGERPRINTS, RunFolder
 from purestep.driver.sources import changed_sources
@@ -42,7 +43,10 @@ def diff(a: RunFolder, b: RunFolder) -> Difference:
     data = list(changed_sources(a.sources(), b.sources()).values())
     common = [stage for stage in info_a.stages if stage in info_b.stages]
     first = next(filter(None, (_divergence(a, b, stage) for stage in common)), None)
-    same_settings = settings.keys() <= {f"Experiment.{name}" for name in HARMLESS}
+    gin_registry.register([])
+    with suppress(UserError):  # Without a user's module, none of its settings counts as harmless.
+        gin_registry.register(a.config().imports, info_a.import_paths)
+    same_settings = all(map(config.is_harmless, settings))
     environments = environment.changes(info_a.environments[-1], info_b.environments[-1])
     return Difference(same_settings and not data and first is None, settings, data, environments, first)
 

@@ -61,6 +61,15 @@ def describe(device: torch.device) -> dict[str, str]:
     return hardware | _software()
 
 
+def cache_key(device: torch.device) -> dict[str, str]:
+    """Without purestep's own code, every edit of which would otherwise empty the caches."""
+    described = {
+        name: value for name, value in describe(device).items() if name not in ("purestep", "commit")
+    }
+    settings = {"deterministic": str(torch.are_deterministic_algorithms_enabled()), "purestep": __version__}
+    return described | settings | {"threads": str(torch.get_num_threads()) if device.type == "cpu" else ""}
+
+
 def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     names = [name for name in {**old, **new} if old.get(name) != new.get(name) and name != "commit"]
     return [f"{name}: {old.get(name)} -> {new.get(name)}" for name in names]

@@ -7,9 +7,6 @@ from purestep.core.errors import UserError, require, require_whole
 from purestep.core.schedules import in_steps
 from purestep.tasks.interface import Stage
 
-# A run may change these when it resumes, because they leave the bits alone.
-HARMLESS = ("workers", "log_every", "checkpoint_every", "keep_checkpoints")
-
 
 @dataclass(frozen=True)
 class Experiment:
@@ -29,6 +26,9 @@ class Experiment:
     log_every: float = 50
     checkpoint_every: float = 0.25
     keep_checkpoints: int = 3
+
+    # A run may change these when it resumes, since they leave the bits alone.
+    HARMLESS = ("workers", "log_every", "checkpoint_every", "keep_checkpoints")
 
     def __post_init__(self) -> None:
         require(

@@ -134,6 +134,11 @@ def join() -> Iterator[Group]:
     with _failing_together(store, rank, size):
         group = Group(torch.device("cpu"), rank, size)
         if torch.cuda.is_available():
+            require(
+                int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count(),
+                "There are more processes on this machine than GPUs. Start fewer, or train on the CPU with "
+                "CUDA_VISIBLE_DEVICES set to nothing.",
+            )
             # With --gpus-per-task, SLURM shows each process only its own device.
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
             torch.cuda.set_device(device)

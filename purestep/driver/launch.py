@@ -1,5 +1,7 @@
 """Turns a command line into a run: a new one, a resumed one, or a fork."""
 
+import hashlib
+import json
 import logging
 import shlex
 from collections.abc import Iterator, Sequence
@@ -14,12 +16,13 @@ from purestep.core.errors import UserError, require, some
 from purestep.core.shards import own_shards
 from purestep.driver import config, environment, gin_syntax
 from purestep.driver.assets import AssetStore
-from purestep.driver.checkpoints import last_trained_stage
-from purestep.driver.experiment import HARMLESS, Experiment
+from purestep.driver.checkpoints import Checkpoints, last_trained_stage
+from purestep.driver.experiment import Experiment
 from purestep.driver.group import Group
 from purestep.driver.run import Run
 from purestep.driver.run_folder import RunFolder, RunInfo
 from purestep.driver.sources import changed_sources
+from purestep.tasks.interface import Sources
 
 log = logging.getLogger("purestep")
 
@@ -61,6 +64,7 @@ def launch(request: Request, group: Group, into: Path | None = None) -> Iterator
         environment.prepare(plan.info.threads, experiment.deterministic)
         run = Run(folder, experiment, plan.info, group, AssetStore(folder.path, group, writable=True))
         sources = run.sources()
+        _compare_machines(group, sources)
         if group.is_lead:
             if plan.is_new:
                 folder.write_sources(sources)
@@ -74,6 +78,19 @@ def launch(request: Request, group: Group, into: Path | None = None) -> Iterator
         yield run
 
 
+def _compare_machines(group: Group, sources: Sources) -> None:
+    if group.size == 1:
+        return
+    digest = hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).digest()
+    (own_digest, own), *others = group.gather((digest, environment.describe(group.device)))
+    for rank, (other_digest, other) in enumerate(others, 1):
+        require(
+            other_digest == own_digest, f"Process {rank} sees other data than process 0. Make them equal."
+        )
+        if changed := environment.changes(own, other):
+            log.warning(f"Process {rank} runs elsewhere, so a replay may differ: {'; '.join(changed)}.")
+
+
 def _plan(request: Request, folder: RunFolder, group: Group, stack: ExitStack) -> _Plan:
     """Checks all that it can before it touches the folder."""
     require(
@@ -85,7 +102,7 @@ def _plan(request: Request, folder: RunFolder, group: Group, stack: ExitStack) -
         not parent or parent.path.resolve() != folder.path.resolve(),
         "A fork needs another --workdir than its origin.",
     )
-    base = folder if folder.is_run() else parent
+    base = folder if folder.is_run() and (folder.has_trained() or not parent) else parent
     if request.gin_files:
         requested = gin_syntax.read(request.gin_files)
         import_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
@@ -111,7 +128,7 @@ def _plan(request: Request, folder: RunFolder, group: Group, stack: ExitStack) -
     if folder.is_run() and folder.has_trained():
         return _Plan(used, _resumed(request, folder, used, info), is_new=False)
     if parent:
-        info = _forked(request, parent, info)
+        info = _forked(request, parent, experiment, info)
     elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
         info = replace(info, stages=inherited.stages, origin=inherited.origin)
     folder.write_info(info)
@@ -137,10 +154,16 @@ def _check_fit(experiment: Experiment, info: RunInfo, group: Group) -> None:
 
 def _resumed(request: Request, folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo) -> RunInfo:
     stored = folder.info()
+    for stage, result in folder.results().items():
+        require(
+            any(Checkpoints(folder, stage).folder.glob("[0-9]*")) or not result["step"],
+            f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
+            "overwrite its logs. Restore them, or choose another --workdir.",
+        )
     changes = config.differences(folder.config(), used)
-    for name in (*HARMLESS, "shards", "threads"):
+    changes = {name: change for name, change in changes.items() if not config.is_harmless(name)}
+    for name in ("shards", "threads"):  # What counts is the value in force, whether it was bound or not.
         changes.pop(f"Experiment.{name}", None)
-    for name in ("shards", "threads"):
         if getattr(stored, name) != getattr(wanted, name):
             changes[name.upper()] = (getattr(stored, name), getattr(wanted, name))
     if changes:
@@ -178,19 +201,26 @@ def _refuse(request: Request, folder: RunFolder, problem: str) -> NoReturn:
         f"--workdir={folder.path}_fork",
     ]
     raise UserError(
-        f"{folder.path} {problem}. Nothing was changed. Choose another --workdir to start afresh, "
-        f"or fork the "
-        f"run, which carries on with its weights and optimizer state:\n  purestep {shlex.join(flags)}"
+        f"{folder.path} {problem}. Nothing was changed. Choose another --workdir to start afresh. Or fork "
+        "the run with its optimizer state, from its latest checkpoint or from a --stage and --step:\n"
+        f"  purestep {shlex.join(flags)}"
     )
 
 
-def _forked(request: Request, parent: RunFolder, info: RunInfo) -> RunInfo:
+def _forked(request: Request, parent: RunFolder, experiment: Experiment, info: RunInfo) -> RunInfo:
     checkpoints = last_trained_stage(parent, request.stage)
     step = checkpoints.steps()[-1] if request.step is None else request.step
     checkpoints.require_step(step)
     require(
         checkpoints.stage in info.stages, f"This configuration has no stage {checkpoints.stage} to carry on."
     )
+    last = experiment.stages[-1]
+    require(
+        checkpoints.stage != last.name or step < last.steps,
+        f"A fork from step {step} of {last.name} would have no steps left. Raise STEPS, or start earlier "
+        f"with --stage and --step. That stage has checkpoints at: {some(checkpoints.steps(), 20)}.",
+    )
+    log.info(f"Forking from step {step} of stage {checkpoints.stage}. No setting changes what came before.")
     origin = {"run": str(parent.path.resolve()), "stage": checkpoints.stage, "step": step}
     return replace(info, stages=info.stages[info.stages.index(checkpoints.stage) :], origin=origin)
 

@@ -4,7 +4,7 @@ import logging
 import math
 import shlex
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -69,7 +69,7 @@ def train_stage(
             if saving:
                 keeper.save(state)
             if signal:
-                raise stopped_by(signal, f", with stage {stage.name} saved at step {step}")
+                keeper.stop(stopped_by(signal, f", with stage {stage.name} saved at step {step}"))
     return state
 
 
@@ -107,7 +107,7 @@ class _Keeper:
         except CutShort:
             self.save(state, evaluation_due=True)
             signal = job.run.group.maximum(self._signals.received)
-            raise stopped_by(signal, f", with stage {job.stage.name} saved at step {step}") from None
+            self.stop(stopped_by(signal, f", with stage {job.stage.name} saved at step {step}"))
         is_best = self._improves(evaluated.scores)
         if is_best:
             self._best = {"step": step, "scores": evaluated.scores}
@@ -157,9 +157,13 @@ class _Keeper:
             )
         )
         self._journal.flush(up_to=step)
+        self.stop(Stopped(f"{problem} The state from before it is saved. To see the cause:\n  {command}", 1))
+
+    def stop(self, reason: Stopped) -> NoReturn:
+        """The first process to leave takes the others with it, so none may before the save is whole."""
         self._saver.wait()
-        run.group.barrier()
-        raise Stopped(f"{problem} The state from before it is saved. To see the cause:\n  {command}", 1)
+        self._job.run.group.barrier()
+        raise reason from None
 
 
 def format_scores(scores: Scores) -> str:

@@ -135,7 +135,12 @@ def _replay_stage(
             # After a difference in the numbers, the next checkpoint tells which leaves it reached.
             if mismatch and (mismatch.cause == "data" or mismatch.leaves):
                 break
-            if recomputed.batch.step == last and is_nonfinite(recomputed.metrics):
+            # An fp16 overflow that the scaler has handled leaves the flag at 0.
+            if (
+                recomputed.batch.step == last
+                and recomputed.after.first_nonfinite
+                and is_nonfinite(recomputed.metrics)
+            ):
                 diagnosis = diagnose(job, recomputed.before, recomputed.batch)
     return Replayed(stage.name, start.step, last, done, mismatch, diagnosis)
 

@@ -45,6 +45,7 @@ class Run:
             device=self.group.device,
             reduce=self.group.reduce(),
             barrier=self.group.barrier,
+            environment=environment.cache_key(self.group.device),
             memo=self.memo,
         )
 

@@ -113,7 +113,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Removes what a launch left behind that never reached a checkpoint."""
-        for path in (self.path / name for name in _CONTENTS):
+        for path in (self.path / name for name in _CONTENTS if name != "config.gin"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     @contextmanager

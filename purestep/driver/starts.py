@@ -69,7 +69,10 @@ def _forked(job: Job, fresh: TrainState, checkpoints: Checkpoints, step: int) ->
         state = restored(fresh, leaves, job.run.group, f"The state in {checkpoints.path(step)}")
     except UserError as error:
         raise UserError(f"{error} To take only the weights, bind Weights.run instead of --from.") from None
-    return state.replace(rng=fresh.rng, first_nonfinite=fresh.first_nonfinite)
+    # What the new configuration says about the seed and the loss scale's limits counts.
+    scale = state.scaler.scale.clamp(fresh.scaler.minimum, fresh.scaler.maximum)
+    scaler = fresh.scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
+    return state.replace(rng=fresh.rng, scaler=scaler, first_nonfinite=fresh.first_nonfinite)
 
 
 def _with_weights(

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.errors import UserError, did_you_mean, require
+from purestep.models.linear import Linear
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -31,6 +32,9 @@ class ImageEncoder(nn.Module):
     def __init__(self, net: nn.Module, extract: Extract, description: Description, grid: int | None) -> None:
         super().__init__()
         self.net, self._extract, self._grid = net, extract, grid
+        for module in net.modules():
+            if type(module) is nn.Linear:  # The same parameters and function, faster on a CPU.
+                module.__class__ = Linear
         self._shift_and_scale = [
             (-mean / std, 1 / (255 * std))
             for mean, std in zip(description["mean"], description["std"], strict=True)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.errors import UserError, require_whole
+from purestep.core.errors import UserError, require, require_whole
 from purestep.core.keys import derive_seed
 from purestep.data.augmentation import mirror_text
 from purestep.data.captions import CaptionData, CaptionSplit
@@ -84,7 +84,9 @@ class CaptionTask(Task):
             texts = map(plain_words, self.train_split(setup).all_captions)
             return train_tokenizer(texts, self.captioner.vocabulary_size)
 
-        return setup.once("tokenizer", lambda: Tokenizer(setup.assets.get("tokenizer.model", train, True)))
+        settings = f"vocabulary_size={self.captioner.vocabulary_size}"
+        model = setup.assets.get("tokenizer.model", train, with_weights=True, settings=settings)
+        return setup.once("tokenizer", lambda: Tokenizer(model))
 
     def sources(self, setup: Setup) -> Sources:
         self.train_split(setup)
@@ -127,9 +129,16 @@ class CaptionTask(Task):
         return load
 
     def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
-        if split not in self.splits(setup):
+        config, tokenizer = self.captioner, self.tokenizer(setup)
+        if split == "all":
+            require(setup.data, "The split 'all' needs --data.")
+            data: CaptionSplit | None = config.data.load(setup.data, config.vision.feature_dir(), whole=True)[
+                "all"
+            ]
+        else:
+            data = self.splits(setup).get(split)
+        if data is None:
             return None
-        config, data, tokenizer = self.captioner, self.splits(setup)[split], self.tokenizer(setup)
         reader = setup.once(
             (config.vision, config.data, split), lambda: config.vision.reader(setup, data.images, split)
         )

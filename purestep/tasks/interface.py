@@ -128,6 +128,12 @@ class Stage:
         require(
             isinstance(self.optimizer, Transform), "Stage.optimizer must be a transform, such as @adamw()."
         )
+        require(isinstance(self.start_from, Weights | None), "Stage.start_from must be @Weights() or None.")
+        require(isinstance(self.scaler, LossScaler | None), "Stage.scaler must be @loss_scaler() or None.")
+        require(
+            self.schedule is None or (callable(self.schedule) and not hasattr(self.schedule, "__wrapped__")),
+            "Stage.schedule must be a schedule such as @cosine(), with the brackets, or None.",
+        )
         require_whole("STEPS (Stage.steps)", self.steps)
         require_whole("BATCH_SIZE (Stage.batch_size)", self.batch_size)
         require_whole("Stage.eval_batch_size", self.eval_batch_size)
@@ -136,10 +142,13 @@ class Stage:
 
 
 class Assets(Protocol):
-    def get(self, name: str, build: Callable[[], bytes], with_weights: bool = False) -> bytes:
+    def get(
+        self, name: str, build: Callable[[], bytes], with_weights: bool = False, settings: str = ""
+    ) -> bytes:
         """A constant of the run: built once, kept in the run folder, and checked against its digest.
 
         One that belongs `with_weights`, like a tokenizer, goes along to a run that starts from them.
+        `settings` says what it was made for. Asking for it with others is an error.
         """
 
 
@@ -156,6 +165,7 @@ class Setup:
     device: torch.device
     reduce: Reduce
     barrier: Callable[[], None]
+    environment: Mapping[str, str]  # hardware, threads and library versions, for the keys of caches
     memo: dict[str, Any] = field(default_factory=dict)
 
     def once(self, what: object, compute: Callable[[], T]) -> T:

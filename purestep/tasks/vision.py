@@ -87,7 +87,10 @@ class Vision:
     def _description(self, setup: Setup) -> bytes:
         backbone = self.backbone
         assert isinstance(backbone, Backbone)
-        return setup.assets.get("backbone.json", lambda: json.dumps(backbone.describe()).encode(), True)
+        settings = f"{type(backbone).__name__} {getattr(backbone, 'name', '')}".strip()
+        return setup.assets.get(
+            "backbone.json", lambda: json.dumps(backbone.describe()).encode(), True, settings
+        )
 
     def _weights(self, setup: Setup) -> bytes:
         """The run keeps the backbone's first weights, so that it needs no download again."""
@@ -137,13 +140,10 @@ class Vision:
     def _filled_cache(self, setup: Setup, images: Images, title: str) -> FeatureCache:
         assert isinstance(self.backbone, Backbone)
         device = setup.device
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
         # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
-        conditions = (self.image_size, self.backbone.grid, torch.__version__, hardware)
+        conditions = (self.image_size, self.backbone.grid, sorted(setup.environment.items()))
         digest = hashlib.sha256(self._weights(setup))
-        digest.update(
-            self._description(setup) + repr((conditions, torch.backends.cpu.get_cpu_capability())).encode()
-        )
+        digest.update(self._description(setup) + repr(conditions).encode())
         cache = FeatureCache(
             setup.cache_dir / "features" / digest.hexdigest()[:32], images.digests(setup.cache_dir)
         )

@@ -27,6 +27,7 @@ FILES = {
         }
     ),
     "Flickr8k.token.txt": "".join(f"{name}#{n}\t{text}\n" for n, (name, text) in enumerate(ROWS)),
+    "resaved.token.txt": 'a.jpg#0\tA café, by night\na.jpg#1\t"The ""red"" door"\n"b.jpg#0"\t"A dog"\n',
     "rows.csv": CSV,
     "rows.tsv": "Image\tCaption\n" + "".join(f"{name}\t{text}\n" for name, text in ROWS),
     "pipes.csv": "My photos\n\nimage_name| comment\n" + "".join(f"{name}| {text}\n" for name, text in ROWS),
@@ -90,6 +91,13 @@ def test_made_splits_are_by_image_seeded_and_independent_of_row_order(tmp_path):
     assert sizes(splits) == {"train": 16, "val": 2, "test": 2}
     assert len({name for split in splits.values() for name in split}) == 20
     assert names(rows[::-1], 0) == splits != names(rows, 1)
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
+    (name,) = write_images(tmp_path / "dogs", 1)
+    (tmp_path / "captions.csv").write_text(f"image,caption\ncats/{name},a cat\ndogs/{name},a dog\n")
+    with pytest.raises(UserError, match="both lead to"):
+        CaptionData().load(tmp_path)
 
 
 def test_real_files(real_data):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from purestep import UserError
 from purestep.data import scenes
 from purestep.data.augmentation import Augmentation, centre_crop, mirror_text
 from purestep.data.features import FeatureCache
@@ -83,3 +84,12 @@ def test_the_feature_cache_survives_an_interruption_and_notices_an_edit(tmp_path
     edited.fill(encode, "features")
     assert computed == [0, 16, 16, 32, 32]
     assert [edited[index].item() for index in range(40)] == list(range(40))
+
+
+def test_a_flipped_byte_in_the_feature_cache_is_noticed(tmp_path):
+    cache = FeatureCache(tmp_path, ["only"])
+    cache.fill(lambda indices: np.ones((1, 2, 3), np.float32), "features")
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes().replace(b"\x80\x3f", b"\x81\x3f", 1))
+    with pytest.raises(UserError, match="damaged"):
+        cache[0]

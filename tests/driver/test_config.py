@@ -24,6 +24,8 @@ from tests.support import TOY, bind, refused
         ("adamw.learning_rate=0.1", "override it: scst/adamw.learning_rate, xe/adamw.learning_rate"),
         ("Vision.backbone=@Timm()", "name"),
         ("import no_such_module", "imports no_such_module"),
+        ("Stage.schedule=@cosine", "with the brackets"),
+        ("scst/Stage.start_from='xe'", "must be @Weights()"),
         ("SHARDS=64", "too few examples"),
         ("Experiment.stages=[@scst/Stage()]", "bind Weights.run"),
     ],

@@ -102,11 +102,11 @@ def test_a_signal_saves_and_exits(place, name, step, unbroken, run, monkeypatch)
     assert_same_run(run, unbroken)
 
 
-def test_an_error_in_a_worker_keeps_its_message(run, monkeypatch):
-    monkeypatch.setenv("TOY_FAULT", "batch 3:0:error")
-    assert refused(TOY, f"--workdir={run}", *bind("WORKERS=1")).endswith(
-        "purestep: The toy's file is on fire.\n"
+def test_an_error_in_a_worker_keeps_its_message_and_the_process_exits(run):
+    ran = finish(
+        spawn(TOY, f"--workdir={run}", *bind("WORKERS=1"), env=os.environ | {"TOY_FAULT": "batch 3:0:error"})
     )
+    assert (ran.status, ran.err.splitlines()[-1]) == (2, "purestep: The toy's file is on fire.")
 
 
 def test_a_live_folder_is_refused_and_a_killed_one_continues(unbroken, run):

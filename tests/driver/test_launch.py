@@ -67,15 +67,26 @@ def test_a_fork_keeps_the_optimizer_state_and_resumes_with_the_same_command(unbr
     assert results(run)["fit"]["state_digest"] == results(unbroken)["fit"]["state_digest"]
     cli("replay", run, "--all")
     assert "It has: 0, 4, 6, 8" in refused(f"--from={unbroken}", "--step=5", f"--workdir={run}2")
+    assert "no steps left" in refused(f"--from={unbroken}", f"--workdir={run}2")
     assert "Weights.run" in refused(
-        f"--from={unbroken}", f"--workdir={run}3", *bind("Stage.optimizer=@sgd()", "sgd.learning_rate=1")
+        f"--from={unbroken}",
+        "--step=6",
+        f"--workdir={run}3",
+        *bind("Stage.optimizer=@sgd()", "sgd.learning_rate=1"),
     )
+    cli(f"--from={unbroken}", "--step=6", f"--workdir={run}3")  # The failed attempt left nothing behind.
 
 
 def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
     assert "not a run folder" in refused(TOY, f"--workdir={tmp_path}")
     assert contents(tmp_path) == {"metrics.jsonl": b"mine"}
+
+
+def test_a_run_without_its_checkpoints_keeps_its_record(unbroken, run):
+    shutil.rmtree(shutil.copytree(unbroken, run) / "checkpoints")
+    assert "checkpoints of stage fit are gone" in refused(TOY, f"--workdir={run}")
+    assert_same_run(run, unbroken)
 
 
 def test_another_experiment_is_refused(unbroken):

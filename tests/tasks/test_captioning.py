@@ -112,6 +112,16 @@ def test_scst_runs_alone_from_an_earlier_run(trained, tmp_path):
     )
 
 
+def test_a_fork_cannot_change_what_its_weights_belong_with(trained, tmp_path):
+    changes = bind("STEPS=8", "Captioner.vocabulary_size=350")
+    assert "for vocabulary_size=400" in refused(f"--from={trained[1]}", f"--workdir={tmp_path}", *changes)
+
+
+def test_other_data_is_scored_whole(trained, tmp_path):
+    flags = f"--data={write_csv_data(tmp_path / 'data', 4, 1, 0)}", f"--out={tmp_path / 'out.json'}", "--json"
+    assert cli("evaluate", trained[1], *flags).json["examples"] == 5
+
+
 def test_lookahead_starts_from_the_inherited_weights(trained, tmp_path):
     flags = [*trained[0], *bind("chain.transforms=[@adamw(), @lookahead()]"), f"--workdir={tmp_path}"]
     cli(*flags, "--stop_after=7")
@@ -152,6 +162,8 @@ def test_precomputed_features_of_any_region_count_and_a_bad_one_is_named(tmp_pat
         f"--data={data}",
     ]
     cli(*flags, f"--workdir={tmp_path / 'a'}", "--stop_after=3")
+    moved = bind(f"Precomputed.folder='{shutil.copytree(data, tmp_path / 'moved')}'")
+    cli(*flags, *moved, f"--workdir={tmp_path / 'a'}", "--stop_after=1")
     assert len(cli("predict", tmp_path / "a", data / "val00.npy", "--json").json["predictions"]) == 1
 
     np.save(data / "train04.npy", np.full((2, 6), np.nan))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from purestep import Mean, UserError
+from purestep.driver import checkpoint_format
 from purestep.tasks.interface import Evaluation, Task, Training
 
 _INPUTS = torch.linspace(-2, 2, 30 * 3).view(30, 3).sin()
@@ -18,7 +19,12 @@ _TARGETS = _INPUTS.square().sum(1)
 def _fault(place, setup):
     """TOY_FAULT is like "batch 5:0:SIGTERM": where, on which process, and what."""
     where, rank, action = os.environ.get("TOY_FAULT", "::").split(":")
-    if (where, rank) != (place, str(setup.reduce.rank)):
+    if where != place:
+        return
+    if action.startswith("SIG") and setup.reduce.processes > 1:
+        write = checkpoint_format.write  # A large state takes a while to save.
+        checkpoint_format.write = lambda *arguments: (time.sleep(1), write(*arguments))[1]
+    if rank != str(setup.reduce.rank):
         return
     if action == "error":
         raise UserError("The toy's file is on fire.")
