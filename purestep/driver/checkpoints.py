@@ -15,7 +15,7 @@ from torch import Tensor
 from purestep.core.errors import require, some
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves
-from purestep.driver import checkpoint_format
+from purestep.driver import allocator, checkpoint_format
 from purestep.driver.checkpoint_format import Damaged, Manifest
 from purestep.driver.run_folder import RunFolder
 
@@ -138,6 +138,7 @@ class Saver:
 
     def _write(self, leaves: Mapping[str, Tensor], manifest: Manifest) -> None:
         checkpoints = self._checkpoints
+        allocator.release_freed_memory()
         for name in manifest.log_sizes:  # A checkpoint must never be ahead of the logs.
             checkpoint_format.sync(checkpoints.run.path / name)
         manifest = checkpoint_format.write(
@@ -145,6 +146,7 @@ class Saver:
         )
         checkpoints.run.write_result(checkpoints.stage, manifest.result())
         checkpoints.prune(self._keep)
+        allocator.release_freed_memory()
 
     def is_busy(self) -> bool:
         """Raises if the last save has failed."""

@@ -14,7 +14,7 @@ import torch
 
 from purestep.core.errors import UserError, require, some
 from purestep.core.shards import own_shards
-from purestep.driver import config, environment, gin_syntax
+from purestep.driver import allocator, config, environment, gin_syntax
 from purestep.driver.assets import AssetStore
 from purestep.driver.checkpoints import Checkpoints, last_trained_stage
 from purestep.driver.experiment import Experiment
@@ -62,6 +62,8 @@ def launch(request: Request, group: Group, into: Path | None = None) -> Iterator
         plan = group.from_lead(lambda: _plan(request, folder, group, stack))
         experiment, _ = config.build(plan.config, plan.info.import_paths)
         environment.prepare(plan.info.threads, experiment.deterministic)
+        if group.device.type == "cpu":
+            allocator.keep_freed_memory()
         run = Run(folder, experiment, plan.info, group, AssetStore(folder.path, group, writable=True))
         sources = run.sources()
         _compare_machines(group, sources)
