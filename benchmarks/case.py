@@ -1,4 +1,4 @@
-"""Runs one measurement in a process of its own. Its argument is JSON, and so is the file that it writes."""
+"""Runs one measurement. Its argument is JSON, and so is the file that it writes."""
 
 import importlib
 import json
@@ -6,16 +6,20 @@ import os
 import sys
 from pathlib import Path
 
-import torch
-
 from benchmarks.workloads import Workload
 
-if __name__ == "__main__":
-    function, work, data, scratch, arguments = json.loads(sys.argv[1])
+
+def measure(case: str) -> None:
+    import torch
+
+    function, work, data, scratch, arguments = json.loads(case)
     module, _, name = function.partition(".")
     torch.set_num_threads(2)
-    result = getattr(importlib.import_module(f"benchmarks.{module}"), name)(
-        Workload(**work), Path(data), Path(scratch), *arguments
-    )
+    benchmark = getattr(importlib.import_module(f"benchmarks.{module}"), name)
+    result = benchmark(Workload(**work), Path(data), Path(scratch), *arguments)
     if os.environ.get("RANK", "0") == "0":
         Path(scratch, "measured.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    measure(sys.argv[1])

@@ -113,7 +113,7 @@ def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[st
     log, done = scratch / "run/metrics.jsonl", threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.05):
+        while not done.wait(0.01):
             if log.exists() and (lines := log.read_text().count("\n")):
                 try:
                     own = [
@@ -130,7 +130,7 @@ def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[st
                         max(own, default=0),
                     )
                 )
-                done.wait(0.3)
+                done.wait(steps / 10_000)
 
     threading.Thread(target=watch, daemon=True).start()
     assert (

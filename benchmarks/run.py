@@ -13,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from benchmarks.case import measure
 from benchmarks.measure import median_seconds
 from benchmarks.workloads import Workload, make_captions, workload, write_data
 
@@ -44,7 +46,11 @@ class Bench:
         ]
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             case = json.dumps([function, asdict(work), str(self.folder / data), scratch, arguments])
-            python(*(launcher if processes > 1 else []), "-m", "benchmarks.case", case)
+            if self.quick and processes == 1:  # Importing torch anew would take most of the time.
+                with redirect_stdout(sys.stderr):
+                    measure(case)
+            else:
+                python(*(launcher if processes > 1 else []), "-m", "benchmarks.case", case)
             return json.loads(Path(scratch, "measured.json").read_text())
 
 
@@ -58,9 +64,9 @@ def python(*arguments: object) -> str:
 def speed(work: str, ours: float, peer: str, theirs: float) -> Row:
     return (
         work,
-        f"{ours * 1000:.4g} ms",
+        f"{ours * 1000:,.1f} ms",
         peer,
-        f"{theirs * 1000:.4g} ms",
+        f"{theirs * 1000:,.1f} ms",
         f"{theirs / ours:.2f} times as fast",
     )
 
@@ -196,7 +202,7 @@ def score(bench: Bench) -> Iterator[Row]:
 def scale(bench: Bench) -> Iterator[Row]:
     sizes, steps, measured = (
         (100, 1000) if bench.quick else (11_800, 118_000),
-        40 if bench.quick else 2000,
+        100 if bench.quick else 2000,
         [],
     )
     for size in sizes:

@@ -22,6 +22,9 @@ COLOURS = {
 SIZES = {"small": (10, 12), "large": (17, 20)}
 
 _OVERSAMPLING = 3
+# How often a thing is named by its shape, by colour and shape, and by size too. As in people's captions,
+# the likeliest wording is the least informative one, which is the gap between likelihood and CIDEr.
+_DETAIL_SHARES = (0.4, 0.33, 0.27)
 _OPPOSITE = {"left": "right", "right": "left", "above": "below", "below": "above"}
 _SIZE_WORDS = {"small": ("small", "small", "little"), "large": ("large", "large", "big")}
 _RELATION_WORDS = {
@@ -74,9 +77,8 @@ def describe(scene: Scene) -> list[str]:
     rng = random.Random(repr(scene))
 
     def name(thing: Thing) -> str:
-        size = [rng.choice(_SIZE_WORDS[thing.size])] if rng.random() < 0.5 else []
-        colour = [thing.colour] if rng.random() < 0.85 else []
-        return " ".join([*size, *colour, thing.shape])
+        size, detail = rng.choice(_SIZE_WORDS[thing.size]), rng.choices((1, 2, 3), _DETAIL_SHARES)[0]
+        return " ".join([size, thing.colour, thing.shape][-detail:])
 
     def pair() -> tuple[str, str, str]:
         thing, other = scene.things[:2] if rng.random() < 0.6 else rng.sample(scene.things, 2)

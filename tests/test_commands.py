@@ -1,0 +1,19 @@
+"""The longer checks and the benchmarks still run, in their short forms. Nothing is timed."""
+
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def output(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
+
+
+def test_killed_runs_end_like_an_unbroken_one():
+    assert "All 2 runs ended on the unbroken digest" in output("scripts/kill_test.py", "--kills=2")
+
+
+def test_the_benchmarks_run():
+    table = output("-m", "benchmarks.run", "--quick")
+    assert all(peer in table for peer in ("classic SCST", "Lightning", "torch.save", "1 process", "worker"))
