@@ -40,6 +40,8 @@ def _scst_photos(folder):
 
 def _scst_coco(folder):
     settings = bind(*_CAPTIONER, "Torchvision.name='squeezenet1_1'", "Vision.image_size=48")
+    # Within three steps it must learn enough words for some samples to earn a reward.
+    settings += bind("sgd.learning_rate=[('decoder.output_bias', 30.0), ('*', 0.01)]")
     return [*settings, f"--data={write_coco_data(folder / 'data')}"]
 
 
