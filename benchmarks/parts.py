@@ -2,10 +2,10 @@
 
 import multiprocessing
 import random
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -14,10 +14,13 @@ from benchmarks.measure import median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
 from purestep import adamw, init_state
+from purestep.core.step import Metrics
 from purestep.core.trees import clone
 from purestep.data.tokenizer import END, Tokenizer, plain_words, train_tokenizer
 from purestep.driver import checkpoint_format
+from purestep.driver.batches import Batch
 from purestep.driver.checkpoints import Checkpoints, Saver
+from purestep.driver.journal import Journal
 from purestep.driver.run_folder import FINGERPRINTS, RunFolder, RunInfo
 from purestep.main import main
 from purestep.scoring.reward import Frequencies, Spelling, cider_reward, hash_references
@@ -107,49 +110,22 @@ def resuming(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
 
 
 def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[str, float]:
-    """A first launch with a tiny model and two workers, watched from a thread."""
+    """A first launch with a tiny model and two workers. Memory is read at a fifth of it, and near its end."""
     tiny = replace(workload("features", quick=True), images=8, vocabulary=work.vocabulary, captions=1)
-    imports, started, readings = memory_mb("VmRSS"), time.perf_counter(), []
-    log, done = scratch / "run/metrics.jsonl", threading.Event()
+    imports, started, measured, add = memory_mb("VmRSS"), time.perf_counter(), {}, Journal.add
 
-    def watch() -> None:
-        while not done.wait(0.01):
-            if log.exists() and (lines := log.read_text().count("\n")):
-                try:
-                    own = [
-                        memory_mb("Private_Dirty", each.pid, "smaps_rollup")
-                        for each in multiprocessing.active_children()
-                    ]
-                except (OSError, StopIteration):  # A worker has just ended.
-                    continue
-                readings.append(
-                    (
-                        lines * 10,
-                        time.perf_counter() - started,
-                        memory_mb("VmRSS") - imports,
-                        max(own, default=0),
-                    )
-                )
-                done.wait(steps / 10_000)
+    def add_and_measure(journal: Journal, batch: Batch, metrics: Metrics) -> None:
+        add(journal, batch, metrics)
+        if batch.step == 1:
+            measured["start_up"] = time.perf_counter() - started
+        elif batch.step == steps // 5:
+            measured["early"] = memory_mb("VmRSS") - imports
+        elif batch.step == steps - 1:
+            measured["late"] = memory_mb("VmRSS") - imports
+            workers = multiprocessing.active_children()
+            measured["worker"] = max(memory_mb("Private_Dirty", each.pid, "smaps_rollup") for each in workers)
 
-    threading.Thread(target=watch, daemon=True).start()
-    assert (
-        main(
-            [
-                *tiny.flags(data, XE_ALONE, f"STEPS={steps}", "WORKERS=2", "THREADS=1"),
-                f"--workdir={scratch / 'run'}",
-            ]
-        )
-        == 0
-    )
-    done.set()
-    early, late = (
-        min(readings, key=lambda reading: abs(reading[0] - steps * share)) for share in (0.2, 0.97)
-    )
-    return {
-        "start_up": readings[0][1],
-        "peak": memory_mb("VmHWM") - imports,
-        "early": early[2],
-        "late": late[2],
-        "worker": late[3],
-    }
+    flags = tiny.flags(data, XE_ALONE, f"STEPS={steps}", "WORKERS=2", "THREADS=1")
+    with mock.patch.object(Journal, "add", add_and_measure):
+        assert main([*flags, f"--workdir={scratch / 'run'}"]) == 0
+    return measured | {"peak": memory_mb("VmHWM") - imports}

@@ -202,7 +202,7 @@ def score(bench: Bench) -> Iterator[Row]:
 def scale(bench: Bench) -> Iterator[Row]:
     sizes, steps, measured = (
         (100, 1000) if bench.quick else (11_800, 118_000),
-        100 if bench.quick else 2000,
+        20 if bench.quick else 2000,
         [],
     )
     for size in sizes:

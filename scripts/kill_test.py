@@ -1,6 +1,6 @@
 """Kills a short run with SIGKILL at seeded random moments, and checks that it ends as if unbroken.
 
-    python scripts/kill_test.py --kills=50
+    python scripts/kill_test.py
 
 Each trial starts a new run of scst.gin on 1 or 2 processes, kills it once, and repeats the command.
 """
@@ -49,9 +49,10 @@ def complete(run: Path, process: subprocess.Popen[bytes]) -> None:
         sys.exit(f"The run failed:\n{run.with_suffix('.log').read_text()}")
 
 
-def wait_for_folder(run: Path, process: subprocess.Popen[bytes]) -> None:
-    while not run.exists() and process.poll() is None:
-        time.sleep(0.01)
+def wait_for(path: Path, process: subprocess.Popen[bytes]) -> float:
+    while not path.exists() and process.poll() is None:
+        time.sleep(0.005)
+    return time.time()
 
 
 def record(run: Path) -> list[object]:
@@ -80,24 +81,34 @@ def phase(run: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument(
+        "--kills", type=int, default=50, help="spread from the run folder's creation to the end"
+    )
+    parser.add_argument("--early_kills", type=int, default=8, help="more, before the first checkpoint")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng, phases = random.Random(arguments.seed), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, run = Path(scratch, "unbroken"), Path(scratch, "killed")
-        process = start(unbroken, 1)
-        wait_for_folder(unbroken, process)
-        began = time.time()
+        launched, process = time.time(), start(unbroken, 1)
+        created = wait_for(unbroken, process)
+        set_up = wait_for(unbroken / "checkpoints", process)
         complete(unbroken, process)
-        seconds = (unbroken / "result.json").stat().st_mtime - began
+        ended = (unbroken / "result.json").stat().st_mtime
 
-        for trial in range(arguments.kills):
+        # Each moment is a path to wait for, and a delay. The imports take far longer than the set-up.
+        early = [(Path(scratch), created - launched), (run, set_up - created)]
+        spans = [early[trial // 2 % 2] for trial in range(arguments.early_kills)]
+        moments = [(path, seconds * rng.random()) for path, seconds in spans]
+        # One from each of as many equal spans, so that no part of the run is missed.
+        share = (ended - created) / max(1, arguments.kills)
+        moments += [(run, share * (trial + rng.random())) for trial in range(arguments.kills)]
+
+        for trial, (path, delay) in enumerate(moments):
             processes = 1 + trial % 2
             process = start(run, processes)
-            wait_for_folder(run, process)  # Until then, it has only imported.
-            # One moment from each of as many equal spans, so that no part of the run is missed.
-            time.sleep(seconds * (trial + rng.random()) / arguments.kills)
+            wait_for(path, process)
+            time.sleep(delay)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -110,7 +121,7 @@ def main() -> None:
                 )
             print(f"kill {trial + 1}: {processes} process(es), {doing}: identical", flush=True)
             shutil.rmtree(run)
-    print(f"All {arguments.kills} runs ended on the unbroken digest and logs. Killed during: {dict(phases)}")
+    print(f"All {len(moments)} runs ended on the unbroken digest and logs. Killed during: {dict(phases)}")
 
 
 if __name__ == "__main__":
