@@ -49,9 +49,11 @@ def train_stage(
         state = keeper.begin(states.pop(), start)
         pure_step = job.training.train_step
         donating_step = getattr(pure_step, "donating", pure_step)
+        saving = False
 
         for batch in training_batches(job, range(step + 1, last_step + 1)):
-            state, metrics = (pure_step if saver.is_busy() else donating_step)(state, batch.shards)
+            is_being_saved = saver.is_busy() and saving
+            state, metrics = (pure_step if is_being_saved else donating_step)(state, batch.shards)
             journal.add(batch, metrics)
             progress.advance()
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from purestep import past_step
 from purestep.data.tokenizer import END, PAD, SPECIALS, Tokenizer, train_tokenizer
+from purestep.driver import checkpoint_format
 from purestep.models.captioner import CaptionModel
 from purestep.models.decoder import Decoder, TextDecoder
 from purestep.models.decoding import sample
@@ -115,6 +117,13 @@ def test_scst_runs_alone_from_an_earlier_run(trained, tmp_path):
 def test_a_fork_cannot_change_what_its_weights_belong_with(trained, tmp_path):
     changes = bind("STEPS=8", "Captioner.vocabulary_size=350")
     assert "for vocabulary_size=400" in refused(f"--from={trained[1]}", f"--workdir={tmp_path}", *changes)
+
+
+def test_steps_never_overwrite_a_state_that_is_being_saved(trained, tmp_path, monkeypatch):
+    write = checkpoint_format.write
+    monkeypatch.setattr(checkpoint_format, "write", lambda *arguments: (time.sleep(1), write(*arguments))[1])
+    cli(*trained[0], f"--workdir={tmp_path}", "--stop_after=6")
+    cli("replay", tmp_path, "--all")
 
 
 def test_other_data_is_scored_whole(trained, tmp_path):
