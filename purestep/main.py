@@ -1,5 +1,6 @@
 """The command line: `python -m purestep.main`, or `purestep`."""
 
+import ctypes
 import importlib
 import json
 import logging
@@ -14,10 +15,13 @@ from purestep.cli.output import Output
 from purestep.core.errors import UserError
 from purestep.exits import Stopped, exit_status
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     verb, arguments = parse(sys.argv[1:] if argv is None else argv)
+    _end_with_torchrun()
     _log_to_standard_error()
     try:
         # A verb imports only what it needs, and nothing that it prints can spoil the JSON.
@@ -35,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     text, encoding = output.as_json() if arguments.json else output.text, sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))  # A caption may not fit the locale.
     return output.status
+
+
+def _end_with_torchrun() -> None:
+    """If torchrun is killed, its workers would live on. This must come before the slow imports."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _log_to_standard_error() -> None:

@@ -1,11 +1,9 @@
 """The processes of a run: how they find each other, add tensors, and fail together."""
 
-import ctypes
 import json
 import logging
 import os
 import re
-import signal
 import sys
 import threading
 import time
@@ -31,7 +29,6 @@ T = TypeVar("T")
 _BUCKET_BYTES = 1 << 23
 _TIMEOUT = timedelta(hours=1)
 _POLL_SECONDS = 0.2
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -120,9 +117,6 @@ def alone() -> Group:
 def join() -> Iterator[Group]:
     """The group that torchrun or srun has started, or this process on its own."""
     os.environ.update(slurm_variables(dict(os.environ)))
-    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
-        # If torchrun itself is killed, its workers would live on and keep the run folder locked.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield alone()
         return
