@@ -48,7 +48,7 @@ def through_driver(work: Workload, data: Path, scratch: Path, *bindings: str) ->
     flags = work.flags(data, XE_ALONE, f"STEPS={WARM_UP + work.steps + 1}", *bindings)
     with (
         mock.patch.object(TrainStep, "donating", clocked(TrainStep.donating, steps)),
-        mock.patch("purestep.tasks.captioning.Training", clocked_training),
+        mock.patch("purestep.tasks.dataset.Training", clocked_training),
     ):
         assert main([*flags, f"--workdir={scratch / 'run'}"]) == 0
     first, last = steps[WARM_UP][0], steps[-1][0]

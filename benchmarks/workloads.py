@@ -34,7 +34,7 @@ class Workload:
         if self.backbone is None:
             vision = [
                 "Vision.backbone=@Precomputed()",
-                f"Precomputed.folder='{data}/features'",
+                f"Precomputed.path='{data}/features'",
                 "Vision.augmentation=None",
             ]
         settings = [

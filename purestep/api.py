@@ -11,18 +11,21 @@ from purestep.core.step import make_eval_step, make_train_step
 from purestep.core.transforms import (
     Transform,
     adam,
+    adamax,
     adamw,
     chain,
     clip_by_norm,
     clip_by_value,
+    clip_weights,
     lookahead,
+    rmsprop,
     sgd,
 )
 from purestep.core.trees import tree_digest
 
 __all__ = [
     "Loss", "Mean", "Reduce", "Sharded", "TrainState", "Transform", "UserError",
-    "adam", "adamw", "chain", "clip_by_norm", "clip_by_value", "constant", "cosine", "fold_in",
-    "init_state", "key", "linear", "lookahead", "loss_scaler", "make_eval_step", "make_train_step",
-    "multistep", "seeded", "sgd", "split", "tree_digest",
+    "adam", "adamax", "adamw", "chain", "clip_by_norm", "clip_by_value", "clip_weights", "constant",
+    "cosine", "fold_in", "init_state", "key", "linear", "lookahead", "loss_scaler",
+    "make_eval_step", "make_train_step", "multistep", "rmsprop", "seeded", "sgd", "split", "tree_digest",
 ]  # fmt: skip

@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 BINDINGS = (
-    "STEPS=24", "SHARDS=4", "THREADS=1", "BATCH_SIZE=8", "CaptionData.scenes=(100, 40, 40)",
+    "STEPS=24", "SHARDS=4", "THREADS=1", "BATCH_SIZE=8", "Data.scenes=(100, 40, 40)",
     "LOG_EVERY=2", "EVAL_EVERY=12", "CHECKPOINT_EVERY=8", "Stage.eval_batch_size=4",
 )  # fmt: skip
 MEASURED = ("examples_per_second", "data_wait_seconds", "peak_memory_mb")

@@ -29,7 +29,7 @@ def _tiny_dinov2(folder):
 
 
 def _scst(folder):
-    return bind(*_CAPTIONER, "CaptionData.scenes=(10, 3, 3)", "SmallCnn.widths=(4, 8, 8)")
+    return bind(*_CAPTIONER, "Data.scenes=(10, 3, 3)", "SmallCnn.widths=(4, 8, 8)")
 
 
 def _scst_photos(folder):

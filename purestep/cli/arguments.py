@@ -92,7 +92,11 @@ def _add_run_flags(parser: argparse.ArgumentParser, verb: str) -> None:
         add("--data", type=Path, metavar="PATH", help="other data than the run's")
         add("--out", type=Path, metavar="FILE", help="for the predictions (default: in the run folder)")
     else:
-        add("inputs", type=Path, nargs="+", metavar="PATH")
+        add(
+            "inputs", type=Path, nargs="+", metavar="PATH", help="images or folders; for a GAN, where to draw"
+        )
+        add("--text", action="append", default=[], help="a question, a meme's words or a class; repeatable")
+        add("--count", type=_count, metavar="N", help="how many samples a GAN draws (default: 25)")
     add("--gin_bindings", action="append", default=[], metavar="BINDING", help="such as 'Decoding.beams=5'")
 
 

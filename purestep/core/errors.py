@@ -34,3 +34,9 @@ def some(items: Sequence[object], shown: int = 5) -> str:
     """The first few items, and how many more there are."""
     rest = f" and {len(items) - shown} more" if len(items) > shown else ""
     return ", ".join(map(str, items[:shown])) + rest
+
+
+def listed(messages: Sequence[str], shown: int = 10) -> str:
+    """The first few messages, each on an indented line of its own, and how many more there are."""
+    rest = [f"... and {len(messages) - shown} more"] if len(messages) > shown else []
+    return "".join(f"\n  {message}" for message in [*messages[:shown], *rest])

@@ -9,21 +9,25 @@ from purestep.core.errors import UserError, require, some
 PerPattern = float | Sequence[tuple[str, float]]
 
 
+# A pattern that starts like this may match nothing, so that one file serves several models.
+_OPTIONAL = "maybe:"
+
+
 def matching(pattern: str, names: Collection[str], purpose: str) -> list[str]:
     """The names that match. None is an error, because it is nearly always a typing mistake."""
-    found = [name for name in names if fnmatchcase(name, pattern)]
-    if not found:
-        outline = list(dict.fromkeys(map(_outline, names)))
+    found = [name for name in names if fnmatchcase(name, pattern.removeprefix(_OPTIONAL))]
+    if not found and not pattern.startswith(_OPTIONAL):
         raise UserError(
             f"The {purpose} pattern {pattern!r} matches no parameter that it could apply to. "
-            f"Those are: {some(outline, 12)}."
+            f"Those are: {outline(names)}."
         )
     return found
 
 
-def _outline(name: str) -> str:
-    parts = name.split(".", 2)
-    return name if len(parts) < 3 else f"{parts[0]}.{parts[1]}.*"
+def outline(names: Iterable[str]) -> str:
+    """The first few of the names, each cut to two parts."""
+    parts = (name.split(".", 2) for name in names)
+    return some(list(dict.fromkeys(".".join([*each[:2], "*"][: len(each)]) for each in parts)), 12)
 
 
 def as_rules(setting: PerPattern, purpose: str) -> list[tuple[str, float]]:
@@ -43,7 +47,7 @@ def assign(rules: Iterable[tuple[str, float]], names: Collection[str], purpose: 
     for pattern, value in rules:
         new = [name for name in matching(pattern, names, purpose) if name not in values]
         require(
-            new or pattern == "*",
+            new or pattern == "*" or pattern.startswith(_OPTIONAL),
             f"The {purpose} pattern {pattern!r} has no effect: earlier patterns take all that it matches.",
         )
         values.update(dict.fromkeys(new, value))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.core.errors import require
+from purestep.core.adapters import Adapter
+from purestep.core.errors import did_you_mean, require, require_whole
 from purestep.core.keys import key
 from purestep.core.patterns import matching
 from purestep.core.scaler import LossScaler, loss_scaler
@@ -26,6 +27,7 @@ class TrainState(NamedTuple):
     rng: Tensor  # int64 []: each step folds its own number into this key
     first_nonfinite: Tensor  # int64 []: the first step whose loss or gradient wasn't finite, or 0
     extras: Tree = None  # whatever else a method carries from step to step
+    controls: Tree = None  # the counters of a plateau and of early stopping, and a weight average
 
     def replace(self, **changes: Any) -> "TrainState":
         return self._replace(**changes)
@@ -33,6 +35,13 @@ class TrainState(NamedTuple):
     def weights(self) -> Params:
         """Every tensor of the model. A tied weight appears once, under its first name."""
         return {**self.params, **self.buffers, **self.frozen}
+
+    def averaged(self) -> "TrainState":
+        """The state to evaluate: with the weight average in place of the weights, once there is one."""
+        average = (self.controls or {}).get("average")
+        if average is None or not average["count"]:
+            return self
+        return self.replace(params=average["params"], buffers=average.get("buffers", {}))
 
     def device(self) -> torch.device:
         return self.first_nonfinite.device
@@ -44,15 +53,18 @@ def init_state(
     *,
     seed: int = 0,
     frozen: Sequence[str] = (),
+    train_last: tuple[str, int] | None = None,
     scaler: LossScaler | None = None,
 ) -> TrainState:
     """The state at step 0, with a copy of the model's weights, on the model's device.
 
     Parameters that match a `frozen` pattern, or that don't require a gradient, are never updated.
     Nor are the statistics of a normalisation layer that is frozen: it runs as in evaluation.
+    `train_last`, such as ("encoder.layers", 2), freezes that module's layers except for the last two,
+    which train whatever `frozen` says.
     """
     params, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-    fixed = _frozen_names(model, [frozen] if isinstance(frozen, str) else frozen)
+    fixed = _frozen_names(model, [frozen] if isinstance(frozen, str) else frozen, train_last)
     require(params.keys() - fixed, "There is nothing to train: the model has no parameter that isn't frozen.")
 
     def copies(tensors: dict[str, Any], are_frozen: bool) -> Params:
@@ -77,13 +89,34 @@ def init_state(
     )
 
 
-def _frozen_names(model: nn.Module, patterns: Sequence[str]) -> set[str]:
+def _frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[str, int] | None) -> set[str]:
     # Tensors are compared by identity, so that a pattern finds a tied weight under any of its names.
     aliases = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
     fixed = {id(aliases[name]) for pattern in patterns for name in matching(pattern, aliases, "frozen")}
+    if train_last is not None:
+        earlier, last = _parted_layers(model, train_last)
+        fixed = (fixed | _tensor_ids(earlier)) - _tensor_ids(last)
+    fixed -= _tensor_ids([module for module in model.modules() if isinstance(module, Adapter)])
     fixed |= {id(param) for param in model.parameters() if not param.requires_grad}
     for module in model.modules():
         own = [id(param) for param in module.parameters(recurse=False)]
         if own and fixed.issuperset(own):
             fixed |= {id(buffer) for buffer in module.buffers(recurse=False)}
     return {name for name, tensor in aliases.items() if id(tensor) in fixed}
+
+
+def _parted_layers(model: nn.Module, train_last: tuple[str, int]) -> tuple[list[nn.Module], list[nn.Module]]:
+    require(
+        isinstance(train_last, list | tuple) and len(train_last) == 2,
+        f"train_last must be a module's name and a number of layers, not {train_last!r}.",
+    )
+    (name, count), modules = train_last, dict(model.named_modules())
+    require(name in modules, f"train_last: there is no module {name!r}.{did_you_mean(str(name), modules)}")
+    require_whole("train_last's number of layers", count, minimum=0)
+    layers = [child for child in modules[name].children() if list(child.parameters())]
+    require(count <= len(layers), f"train_last asks for {count} layers, but {name} has {len(layers)}.")
+    return layers[: len(layers) - count], layers[len(layers) - count :]
+
+
+def _tensor_ids(modules: list[nn.Module]) -> set[int]:
+    return {id(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())}

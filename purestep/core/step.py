@@ -1,5 +1,6 @@
 """The pure training and evaluation steps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from purestep.core.schedules import Schedule
 from purestep.core.shards import Reduce
 from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, global_norm
-from purestep.core.trees import Tree, clone, host_can_read, update_if_
+from purestep.core.trees import Params, Tree, clone, host_can_read, update_if_
 
 Metrics = dict[str, Mean | Tensor | float]
 EvalStep = Callable[[TrainState, Tree], Tree]
@@ -49,6 +50,7 @@ def make_train_step(
     halt_on_nonfinite: bool = False,
     compile: bool = False,
     recompute: Sequence[str] = (),
+    layer_statistics: bool = False,
 ) -> TrainStep:
     """Builds the usual step: differentiate, add up the shards, update.
 
@@ -63,6 +65,7 @@ def make_train_step(
         halt_on_nonfinite: a NaN or infinite step is always skipped. With this, so is every later one.
         compile: runs the forward and backward pass under `torch.compile`, with static shapes.
         recompute: patterns of modules that run again in the backward pass instead of keeping activations.
+        layer_statistics: adds the norms of each layer's weights and gradient to the metrics.
     """
     gradient_fn = make_gradient_fn(
         model, loss_fn,
@@ -74,6 +77,9 @@ def make_train_step(
         loss, grads, buffers, means = gradient_fn(state, batch)
         grad_norm = global_norm(grads)
         lr_scale = schedule(int(state.step), total_steps) if schedule else 1.0
+        if "plateau" in (state.controls or {}):
+            lr_scale *= float(state.controls["plateau"]["lr_factor"])
+        norms = _layer_norms(grad_norm=grads, weight_norm=state.params) if layer_statistics else {}
         applied, verdict = _judge(state, loss, grad_norm, precision == "fp16", halt_on_nonfinite)
 
         params, opt_state = (
@@ -85,7 +91,7 @@ def make_train_step(
         if not (host_can_read(applied) and applied):
             buffers = {name: torch.where(applied, buffers[name], old) for name, old in state.buffers.items()}
 
-        metrics: Metrics = {**means, "loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
+        metrics: Metrics = {**means, **norms, "loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
         for pattern, rate in optimizer.learning_rates.items():
             metrics["lr" if pattern == "*" else f"lr/{pattern}"] = rate * lr_scale
         if precision == "fp16":
@@ -95,6 +101,14 @@ def make_train_step(
         ), metrics
 
     return TrainStep(step)
+
+
+def _layer_norms(**trees: Params) -> dict[str, Tensor]:
+    layers: dict[str, Params] = defaultdict(dict)
+    for kind, tensors in trees.items():
+        for name, tensor in tensors.items():
+            layers[f"{kind}/{name.rpartition('.')[0] or name}"][name] = tensor
+    return {name: global_norm(tensors) for name, tensors in layers.items()}
 
 
 def _judge(

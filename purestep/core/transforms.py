@@ -2,7 +2,7 @@
 
     optimizer = chain([clip_by_norm(10.0), sgd(0.1), lookahead()])
 
-Each transform is written once, in place, on torch's fused kernels. The pure `update` copies its
+Each transform is written once, in place, on torch's fused or foreach kernels. The pure `update` copies its
 arguments and runs the same code, so donating a state never changes the bits.
 """
 
@@ -122,6 +122,62 @@ def adamw(
 ) -> Transform:
     """Adam with decoupled decay: θ ← θ · (1 - learning_rate · weight_decay) before each update."""
     return _adam(torch._fused_adamw_, _Groups(learning_rate, weight_decay), betas, eps)
+
+
+def adamax(
+    learning_rate: PerPattern,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: PerPattern = 0.0,
+) -> Transform:
+    """Adam with a decaying maximum of |g| in place of the root of the mean square."""
+
+    def kernel(
+        weights: list[Tensor], grads: list[Tensor], means: list[Tensor], peaks: list[Tensor],
+        _: object, counts: list[Tensor], *, lr: float, weight_decay: float, **settled: object,
+    ) -> None:  # fmt: skip
+        if weight_decay:
+            torch._foreach_add_(grads, weights, alpha=weight_decay)
+        torch._foreach_lerp_(means, grads, 1 - betas[0])
+        torch._foreach_abs_(grads)
+        torch._foreach_add_(grads, eps)
+        torch._foreach_mul_(peaks, betas[1])
+        torch._foreach_maximum_(peaks, grads)
+        moves = torch._foreach_div(means, peaks)
+        torch._foreach_mul_(moves, (lr / (1 - betas[0] ** counts[0].double())).float())
+        torch._foreach_sub_(weights, moves)
+
+    return _adam(kernel, _Groups(learning_rate, weight_decay), betas, eps)
+
+
+def rmsprop(
+    learning_rate: PerPattern, alpha: float = 0.99, eps: float = 1e-8, weight_decay: PerPattern = 0.0
+) -> Transform:
+    """s ← alpha · s + (1 - alpha) · g², then θ ← θ - learning_rate · g / (√s + eps)."""
+    require(0 <= alpha < 1, f"alpha must be from 0 to below 1, not {alpha}.")
+    groups = _Groups(learning_rate, weight_decay)
+
+    def init(params: Params) -> Tree:
+        groups.check(params)
+        return {"square": _zeros_like(params)}
+
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+        for rate, decay, (weights, gradients, squares) in groups.of(params, grads, state["square"]):
+            if decay:
+                torch._foreach_add_(gradients, weights, alpha=decay)
+            torch._foreach_mul_(squares, alpha)
+            torch._foreach_addcmul_(squares, gradients, gradients, 1 - alpha)
+            roots = torch._foreach_sqrt(squares)
+            torch._foreach_add_(roots, eps)
+            torch._foreach_addcdiv_(weights, gradients, roots, -rate * lr_scale)
+
+    return Transform(init, update_, dict(groups.rates))
+
+
+def clip_weights(limit: float) -> Transform:
+    """Clamps each parameter to ±`limit`. It goes after the optimizer."""
+    clip = clip_by_value(limit)
+    return Transform(clip.init, lambda params, grads, state, lr_scale: clip.update_(grads, params, state, 1))
 
 
 def lookahead(period: int = 5, alpha: float = 0.5) -> Transform:

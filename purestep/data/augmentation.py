@@ -6,6 +6,7 @@ It uses Pillow and explicit generators, so the result doesn't depend on threads 
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageEnhance
@@ -27,14 +28,35 @@ def mirror_text(text: str) -> str:
     return _SIDES.sub(opposite, text)
 
 
-def centre_crop(images: Images, index: int, size: int) -> np.ndarray:
-    """The largest central square, as uint8 [size, size, 3]."""
-    image = images.open(index, size)
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, _central_square(image)))
+def mirror_item(item: Any) -> Any:
+    """A caption, or an item with its texts and its "boxes", for the mirrored image."""
+    if isinstance(item, str):
+        return mirror_text(item)
+    if isinstance(item, list):
+        return [mirror_item(part) for part in item]
+    if isinstance(item, dict):
+        return {
+            name: mirror_boxes(np.array(value)).tolist() if name == "boxes" else mirror_item(value)
+            for name, value in item.items()
+        }
+    return item
 
 
-def _central_square(image: Image.Image) -> tuple[float, float, float, float]:
-    side = min(image.size)
+def mirror_boxes(boxes: np.ndarray) -> np.ndarray:
+    """[..., 4], in shares of the sides."""
+    return np.stack([1 - boxes[..., 2], boxes[..., 1], 1 - boxes[..., 0], boxes[..., 3]], -1)
+
+
+def centre_crop(images: Images, index: int, size: int, crop: float | None = 1.0) -> np.ndarray:
+    """uint8 [size, size, 3]. See `Vision.crop`."""
+    image = images.open(index, math.ceil(size / (crop or 1)))
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, _centre(image, crop)))
+
+
+def _centre(image: Image.Image, crop: float | None) -> tuple[float, float, float, float]:
+    if crop is None:
+        return 0, 0, image.width, image.height
+    side = min(image.size) * crop
     left, top = (image.width - side) / 2, (image.height - side) / 2
     return left, top, left + side, top + side
 
@@ -59,11 +81,13 @@ class Augmentation:
         require(self.min_area > 0, "Augmentation.min_area must be above 0.")
 
     def __call__(
-        self, images: Images, index: int, size: int, rng: np.random.Generator
+        self, images: Images, index: int, size: int, rng: np.random.Generator, crop: float | None = 1.0
     ) -> tuple[np.ndarray, bool]:
         """uint8 [size, size, 3], and whether it is mirrored, so that its text must be too."""
         image = images.open(index, math.ceil(size * math.sqrt(_WIDEST / self.min_area)))
-        image = image.resize((size, size), Image.Resampling.BICUBIC, self._crop(image, rng))
+        image = image.resize(
+            (size, size), Image.Resampling.BICUBIC, self._crop(image, rng) or _centre(image, crop)
+        )
         mirrored = rng.random() < self.flip
         if mirrored:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -71,7 +95,7 @@ class Augmentation:
             image = self._jitter(image, rng)
         return np.asarray(image), mirrored
 
-    def _crop(self, image: Image.Image, rng: np.random.Generator) -> tuple[float, float, float, float]:
+    def _crop(self, image: Image.Image, rng: np.random.Generator) -> tuple[float, float, float, float] | None:
         for _ in range(10 if self.min_area < 1 else 0):
             area = image.width * image.height * rng.uniform(self.min_area, 1)
             aspect = _WIDEST ** rng.uniform(-1, 1)
@@ -79,7 +103,7 @@ class Augmentation:
             if width <= image.width and height <= image.height:
                 left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
                 return left, top, left + width, top + height
-        return _central_square(image)
+        return None
 
     def _jitter(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)

@@ -4,7 +4,8 @@ from collections import Counter
 from pathlib import Path
 
 from purestep.core.errors import require, some
-from purestep.data.caption_formats import Entry, read_captions
+from purestep.data.caption_formats import read_captions
+from purestep.data.entries import Entry
 
 
 def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[list[str], list[list[str]]]:
@@ -13,14 +14,14 @@ def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[
     Every referenced image needs a prediction, unless a `subset` is allowed or the predictions are
     exactly one of the references' splits.
     """
-    predicted, known = read_captions(predictions), read_captions(references)
+    predicted, known = read_captions(predictions).whole(), read_captions(references).whole()
     by_name = {entry.file: entry for entry in known} | {str(entry.id): entry for entry in known}
     matches = [by_name.get(str(entry.id)) or by_name.get(entry.file) for entry in predicted]
     extra = [entry.id for entry, match in zip(predicted, matches, strict=True) if match is None]
     require(not extra, f"{references} has no captions for these images of {predictions}: {some(extra)}.")
     matched: list[Entry] = list(filter(None, matches))
 
-    times = Counter(match.id for entry, match in zip(predicted, matched, strict=True) for _ in entry.captions)
+    times = Counter(match.id for entry, match in zip(predicted, matched, strict=True) for _ in entry.items)
     repeated = [image for image, count in times.items() if count > 1]
     require(not repeated, f"{predictions} has more than one caption for: {some(repeated)}.")
     splits = {entry.split for entry in matched}
@@ -30,4 +31,4 @@ def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[
         f"{predictions} has no caption for {len(missing)} referenced image(s): {some(missing)}. "
         "To score only the rest, give --subset.",
     )
-    return [entry.captions[0] for entry in predicted], [match.captions for match in matched]
+    return [entry.items[0] for entry in predicted], [match.items for match in matched]

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import json
 import os
 import zlib
@@ -11,13 +12,16 @@ from typing import Any
 
 from purestep.core.errors import UserError, require
 
+MAX_UNPACKED_BYTES = 1 << 32
+MAX_LINE = 1_000_000  # characters, in a table
+
 
 def read_text(path: Path) -> str:
     """Accepts gzip, a BOM, UTF-8, UTF-16 and Windows-1252. Every line ends with a line feed."""
     try:
         raw = path.read_bytes()
         if raw.startswith(b"\x1f\x8b"):
-            raw = gzip.decompress(raw)
+            raw = _unpacked(raw)
     except FileNotFoundError:
         raise UserError(f"{path} doesn't exist.") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -31,6 +35,22 @@ def read_text(path: Path) -> str:
         ) from None
     require("\0" not in text, f"{path} is not a text file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unpacked(packed: bytes) -> bytes:
+    unpacked = io.BytesIO()
+    with gzip.open(io.BytesIO(packed)) as file:
+        while block := file.read(1 << 24):
+            if unpacked.tell() + len(block) > MAX_UNPACKED_BYTES:
+                raise OSError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
+            unpacked.write(block)
+    return unpacked.getvalue()
+
+
+def require_short_lines(text: str, path: Path) -> None:
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) > MAX_LINE:
+            raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters.")
 
 
 def _encoding(raw: bytes) -> str:
@@ -55,7 +75,9 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
             f"{path}, line {first_line + error.lineno - 1}: invalid JSON ({error.msg})."
         ) from None
     except RecursionError:
-        raise UserError(f"{path}: the JSON is nested too deeply.") from None
+        raise UserError(f"{path}, line {first_line}: the JSON is nested too deeply.") from None
+    except ValueError as error:  # A number of thousands of digits.
+        raise UserError(f"{path}, line {first_line}: invalid JSON ({error}).") from None
 
 
 def read_json(path: Path) -> Any:
@@ -65,6 +87,12 @@ def read_json(path: Path) -> Any:
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that aren't blank. Unlike `splitlines`, a form feed or U+2028 in a caption ends none."""
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def file_stamp(path: str) -> str:
+    """Changes whenever the file is written."""
+    stat = os.stat(path)  # noqa: PTH116 (a Path per image would double the time)
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -83,4 +111,5 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def write_json(path: Path, value: object, indent: int | None = 1) -> None:
-    write_atomically(path, (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode())
+    text = json.dumps(value, indent=indent, ensure_ascii=False) + "\n"
+    write_atomically(path, text.encode(errors="backslashreplace"))  # A lone surrogate becomes its escape.

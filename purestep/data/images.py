@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import os
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +17,17 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from purestep.core.errors import UserError, require, some
-from purestep.data.files import write_json
+from purestep.data.files import file_stamp, write_json
 from purestep.data.progress import Progress
+from purestep.data.regions import REGION_SUFFIXES, read_regions
 from purestep.data.strings import Strings
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-FEATURE_SUFFIXES = (".npy", ".npz")
-_SEARCH_DEPTH = 3
+SEARCH_DEPTH = 3
+MAX_PIXELS = 150_000_000
+UNREADABLE = "!"
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place.
 
 
 class Images(Protocol):
@@ -37,8 +43,9 @@ class Images(Protocol):
 class ImageFiles:
     """Images on disk, or the files of their precomputed features."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], digests: Iterable[str] | None = None) -> None:
         self.paths = Strings(paths)
+        self._digests = None if digests is None else Strings(digests)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -47,57 +54,67 @@ class ImageFiles:
         return _decode(self.paths[index], self.paths[index], short_side)
 
     def digests(self, cache_dir: Path) -> Sequence[str]:
-        """Reads and decodes each file once, so that a broken one stops a run at its start.
-
-        Afterwards a file is read again only if its size or one of its time stamps has changed.
-        """
-        paths = list(self.paths)
-        listing = hashlib.sha256("\n".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
-        memo_file = cache_dir / "digests" / f"{listing}.json"
-        try:
-            known = json.loads(memo_file.read_bytes())
-        except (OSError, ValueError):
-            known = [["", ""]] * len(paths)
-        stamps = [_stamp(path) for path in paths]
-        stale = [index for index, stamp in enumerate(stamps) if known[index][0] != stamp]
-        pool = ThreadPoolExecutor(os.cpu_count())
-        try:
-            with Progress("checking images", len(stale), "images") as progress:
-                for index, digest in zip(stale, pool.map(_check, (paths[i] for i in stale)), strict=True):
-                    known[index] = [stamps[index], digest]
-                    progress.advance()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        if stale:
-            write_json(memo_file, known, indent=None)
-        return [digest for _, digest in known]
+        if self._digests is not None:
+            return list(self._digests)
+        digests = checksums(list(self.paths), cache_dir)
+        for digest in digests:
+            require(not digest.startswith(UNREADABLE), digest.removeprefix(UNREADABLE))
+        return digests
 
 
-def _stamp(path: str) -> str:
-    stat = os.stat(path)  # noqa: PTH116 (a Path per image would double the time)
-    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+def checksums(paths: Sequence[str], cache_dir: Path) -> list[str]:
+    """Each file's digest, or UNREADABLE and the cause. It decodes them, so that no step meets a broken one.
+
+    Afterwards a file is read again only if its size or one of its time stamps has changed.
+    """
+    listing = hashlib.sha256("\n".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
+    memo_file = cache_dir / "digests" / f"{listing}.json"
+    try:
+        known = json.loads(memo_file.read_bytes())
+    except (OSError, ValueError):
+        known = [["", ""]] * len(paths)
+    stamps = [file_stamp(path) for path in paths]
+    stale = [
+        i for i, stamp in enumerate(stamps) if known[i][0] != stamp or known[i][1].startswith(UNREADABLE)
+    ]
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        with Progress("checking images", len(stale), "images") as progress:
+            for index, digest in zip(stale, pool.map(_check, (paths[i] for i in stale)), strict=True):
+                known[index] = [stamps[index], digest]
+                progress.advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if stale:
+        write_json(memo_file, known, indent=None)
+    return [digest for _, digest in known]
 
 
 def _check(path: str) -> str:
-    content = Path(path).read_bytes()
-    if not path.lower().endswith(FEATURE_SUFFIXES):
-        _decode(io.BytesIO(content), path, 8)
+    try:
+        content = Path(path).read_bytes()
+        if path.lower().endswith(REGION_SUFFIXES):
+            read_regions(path)
+        else:
+            _decode(io.BytesIO(content), path, 8)
+    except (UserError, OSError) as error:
+        return f"{UNREADABLE}{error}"
     return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _decode(source: str | io.BytesIO, name: str, short_side: int) -> Image.Image:
     try:
         with Image.open(source) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"{file.width} x {file.height} pixels are past the limit of {MAX_PIXELS:,}")
             file.draft(None, (short_side, short_side))  # A large JPEG then decodes at 1/2, 1/4 or 1/8.
             file.load()
             ImageOps.exif_transpose(file, in_place=True)
             return _as_rgb(file)
     except UnidentifiedImageError:
-        raise UserError(
-            f"Can't read the image {name}: it is in no known format. Replace or remove it."
-        ) from None
+        raise UserError(f"Can't read the image {name}: it is in no known format.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Can't read the image {name}: {error}. Replace or remove it.") from None
+        raise UserError(f"Can't read the image {name}: {str(error).rstrip('.')}.") from None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -137,17 +154,26 @@ class Finder:
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
         found = defaultdict(list)
-        for path in files_below(self._root, self._suffixes, _SEARCH_DEPTH):
+        for path in files_below(self._root, self._suffixes, SEARCH_DEPTH):
             found[path.rpartition(os.sep)[2].rpartition(".")[0]].append(path)
         return found
 
+    @cached_property
+    def _by_number(self) -> dict[str | None, list[str]]:
+        found: dict[str | None, list[str]] = defaultdict(list)
+        for stem, paths in self._by_stem.items():
+            found[trailing_number(stem)] += paths
+        return found
+
     def find(self, name: str) -> str | None:
-        direct = os.path.join(self._root, name)  # noqa: PTH118 (as in _stamp)
+        direct = os.path.join(self._root, name)  # noqa: PTH118 (a Path per image would double the time)
         if name.lower().endswith(self._suffixes) and os.path.isfile(direct):  # noqa: PTH113
             return direct
         base = name.rpartition("/")[2]
         stem = base.rpartition(".")[0] if base.lower().endswith(IMAGE_SUFFIXES + self._suffixes) else base
         candidates = self._by_stem.get(stem, [])
+        if not candidates and base.isdecimal():
+            candidates = self._by_number.get(trailing_number(base), [])
         for ending in (name, base):
             candidates = _ending_with(candidates, ending) or candidates
         if len(candidates) > 1:
@@ -155,6 +181,12 @@ class Finder:
                 f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations."
             )
         return candidates[0] if candidates else None
+
+
+def trailing_number(stem: str) -> str | None:
+    """The id in names such as 000000000139 and COCO_val2014_000000000139."""
+    match = re.fullmatch(r"(?:(?:\w+_)0+|0*)(\d+)", stem)
+    return match[1] if match else None
 
 
 def _ending_with(paths: Collection[str], ending: str) -> list[str]:

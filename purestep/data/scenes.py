@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 SIDE = 48
@@ -123,6 +124,13 @@ class SceneImages:
 
     def open(self, index: int, short_side: int) -> Image.Image:
         return draw(self.scenes[index])
+
+    def detections(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """What a perfect detector would give: boxes [R, 4] in shares of the side, and classes [R, 24]."""
+        things = self.scenes[index].things
+        classes = [list(COLOURS).index(t.colour) * len(SHAPES) + SHAPES.index(t.shape) for t in things]
+        boxes = np.array([thing.box for thing in things], np.float32) / SIDE
+        return boxes, np.eye(len(COLOURS) * len(SHAPES), dtype=np.float32)[classes]
 
     def digests(self, cache_dir: Path) -> Sequence[str]:
         return [hashlib.sha256(repr(scene).encode()).hexdigest()[:16] for scene in self.scenes]

@@ -3,19 +3,59 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from purestep.core.errors import UserError, require, some
-from purestep.data.files import numbered_lines, parse_json
+from purestep.data.files import numbered_lines, parse_json, read_text, require_short_lines
 
 # For each field, the column names that may hold it, most telling first.
 Columns = Mapping[str, Sequence[str]]
-# Where a row stands, such as "captions.csv, line 7", and its fields.
-Row = tuple[str, dict[str, Any]]
+# Where a row stands, such as "captions.csv, line 7", and its fields or what is wrong with it.
+Row = tuple[str, dict[str, Any] | UserError]
 
 _LINES_ABOVE_HEADER = 20
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Table(NamedTuple):
+    """A file whose `format` is told from its content: "csv", "jsonl", or "json" with its `document`."""
+
+    path: Path
+    format: str
+    text: str
+    document: Any = None
+
+    @staticmethod
+    def read(path: Path) -> "Table":
+        text = read_text(path)
+        start = text.lstrip()
+        require(start, f"{path} is empty.")
+        named = {suffix.lower() for suffix in path.suffixes}
+        first, _, rest = start[: 1 << 21].partition("\n")
+        is_lines = first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{")
+        if is_lines or (
+            ".jsonl" in named and first.startswith("{") and first.strip() != "{" and rest.strip()
+        ):
+            format = "jsonl"
+        elif named & {".json", ".jsonl"} or (start[0] in "[{" and not named & {".csv", ".tsv"}):
+            document = parse_json(text, path)
+            require(isinstance(document, list | dict), f"{path} should hold a JSON list or object.")
+            return Table(path, "json", "", document)
+        else:
+            format = "csv"
+        require_short_lines(text, path)
+        return Table(path, format, text)
+
+    def rows(self, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+        if self.format == "csv":
+            return _delimited_rows(self.text, self.path, columns, required)
+        if self.format == "jsonl":
+            return object_rows(_json_lines(self.text, self.path), columns, required)
+        if isinstance(self.document, dict):  # JSONL of a single line.
+            return object_rows([(f"{self.path}, line 1", self.document)], columns, required)
+        return object_rows(json_items(self.document, str(self.path)), columns, required)
 
 
 def _find_columns(header: Sequence[str], columns: Columns) -> dict[str, int]:
@@ -28,7 +68,7 @@ def _expected(columns: Columns, required: Sequence[str]) -> str:
     return " and ".join(f"one of ({', '.join(columns[field])})" for field in required)
 
 
-def delimited_rows(text: str, path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+def _delimited_rows(text: str, path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
     """Rows below the header. The header tells the delimiter, and lines above it are taken for a title."""
     lines = text.split("\n")
     for above, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
@@ -41,6 +81,8 @@ def delimited_rows(text: str, path: Path, columns: Columns, required: Sequence[s
                     require(
                         names.count(name) == 1, f"{path}, line {above + 1}: two columns are named {name!r}."
                     )
+                while not header[-1].strip():  # Or the rest of an unquoted text could hide under no name.
+                    header.pop()
                 return _rows_below(lines[above + 1 :], above + 1, delimiter, header, places, path)
     raise UserError(f"{path} has no header that names {_expected(columns, required)}.")
 
@@ -58,12 +100,16 @@ def _rows_below(
             cells = [cell.strip() for cell in cells]
             if not any(cells) or cells == [name.strip() for name in header]:
                 continue
-            require(
-                max(places.values()) < len(cells) and not any(cells[len(header) :]),
-                f"{where} has {len(cells)} fields, but the header has {len(header)}. "
-                f"Put text that contains {delimiter!r} in double quotes.",
-            )
-            yield where, {field: cells[place] for field, place in places.items()}
+            if max(places.values()) < len(cells) and not any(cells[len(header) :]):
+                yield where, {field: cells[place] for field, place in places.items()}
+            else:
+                advice = f" Put text that contains {delimiter!r} in double quotes." * (
+                    len(cells) > len(header)
+                )
+                yield (
+                    where,
+                    UserError(f"it has {len(cells)} fields, but the header has {len(header)}.{advice}"),
+                )
     except csv.Error as error:
         raise UserError(f"{path}, line {start}: {error}. Check the quotes in this row.") from None
 
@@ -84,30 +130,49 @@ def _is_validly_quoted(lines: list[str], delimiter: str) -> bool:
 
 
 def object_rows(
-    objects: Sequence[tuple[str, Any]], columns: Columns, required: Sequence[str]
+    objects: Iterable[tuple[str, Any]], columns: Columns, required: Sequence[str]
 ) -> Iterator[Row]:
     """Picks the fields out of JSON objects, each given with where it stands."""
     keys_by_layout: dict[tuple[str, ...], dict[str, str]] = {}
     for where, item in objects:
         if not isinstance(item, dict):
-            raise UserError(f"{where} is not a JSON object.")
+            yield where, item if isinstance(item, UserError) else UserError("it is not a JSON object.")
+            continue
         layout = tuple(item)
         if layout not in keys_by_layout:
             places = _find_columns(layout, columns)
-            require(
-                places.keys() >= set(required),
-                f"{where} needs {_expected(columns, required)}, but has {some(layout) or 'no keys'}.",
-            )
             keys_by_layout[layout] = {field: layout[place] for field, place in places.items()}
-        yield where, {field: item[key] for field, key in keys_by_layout[layout].items()}
+        keys = keys_by_layout[layout]
+        if all(field in keys for field in required):
+            yield where, {field: item[key] for field, key in keys.items()}
+        else:
+            has = some(layout) or "no keys"
+            yield where, UserError(f"it needs {_expected(columns, required)}, but has {has}.")
 
 
-def json_lines(text: str, path: Path) -> list[tuple[str, Any]]:
-    return [
-        (f"{path}, line {number}", parse_json(line, path, number)) for number, line in numbered_lines(text)
-    ]
+def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in numbered_lines(text):
+        where = f"{path}, line {number}"
+        try:
+            yield where, parse_json(line, path, number)
+        except UserError as error:
+            yield where, UserError(str(error).removeprefix(f"{where}: "))
 
 
 def json_items(items: Any, where: str) -> list[tuple[str, Any]]:
     require(isinstance(items, list), f"{where} is not a list.")
     return [(f"{where}, entry {number}", item) for number, item in enumerate(items, 1)]
+
+
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """With a header. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        return (
+            f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        )
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, cells) for cells in [names, *(map(row.get, names) for row in rows)])
+    return text.getvalue()

@@ -2,11 +2,13 @@
 
 import io
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import sentencepiece
 
 from purestep.core.errors import UserError
+from purestep.core.spacing import spaced, unspaced
 
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIALS = 5
@@ -18,16 +20,23 @@ _PUNCTUATION = (
 
 def plain_words(caption: str) -> str:
     """A caption as the model learns it: in lower case, without the punctuation around its words."""
-    words = (word.strip(_PUNCTUATION) for word in unicodedata.normalize("NFC", caption).lower().split())
+    text = spaced(unicodedata.normalize("NFC", caption)).encode(errors="replace").decode()
+    words = (word.strip(_PUNCTUATION) for word in text.lower().split())
     return " ".join(filter(None, words))
 
 
 def train_tokenizer(texts: Iterable[str], size: int) -> bytes:
     """A model of at most `size` pieces, the 256 bytes and the special tokens among them."""
-    model = io.BytesIO()
+    model, texts = io.BytesIO(), list(texts)
+    # Characters take half of the free pieces at most. Rarer ones are spelled in bytes.
+    characters = Counter("".join(texts))
+    rare = dict.fromkeys(
+        (ord(each) for each, _ in characters.most_common()[max(64, (size - 261) // 2) :]), " "
+    )
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts), model_writer=model, model_type="bpe", vocab_size=size,
+            sentence_iterator=(text.translate(rare) for text in texts),
+            model_writer=model, model_type="bpe", vocab_size=size,
             hard_vocab_limit=False, byte_fallback=True, normalization_rule_name="identity",
             pad_id=PAD, bos_id=START, eos_id=END, unk_id=UNKNOWN, control_symbols=["<mask>"],
             num_threads=1, minloglevel=2,
@@ -35,7 +44,7 @@ def train_tokenizer(texts: Iterable[str], size: int) -> bytes:
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"Can't train a tokenizer of {size} pieces on the training captions. It needs some text, and "
-            f"room for 261 fixed pieces and every common character. SentencePiece says: {error}"
+            f"room for 261 fixed pieces and the common characters. SentencePiece says: {error}"
         ) from None
     return model.getvalue()
 
@@ -65,3 +74,7 @@ class Tokenizer:
         tokens = tokens[: tokens.index(END)] if END in tokens else tokens
         words = b"".join(self.spellings[token] for token in tokens).split()
         return b" ".join(words).decode(errors="replace")
+
+    def caption(self, tokens: Sequence[int]) -> str:
+        """Decoded, and without the spaces that `plain_words` puts between Chinese characters."""
+        return unspaced(self.decode(tokens))

@@ -1,7 +1,8 @@
 """A run's constants, such as its tokenizer: built once by the lead, stored, and checked by digest."""
 
+import fnmatch
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,14 @@ class AssetStore:
         self._building = False
 
     def get(
-        self, name: str, build: Callable[[], bytes], with_weights: bool = False, settings: str = ""
+        self,
+        name: str,
+        build: Callable[[], bytes],
+        with_weights: str = "",
+        settings: str = "",
+        is_vocabulary: bool = False,
     ) -> bytes:
-        entry = {"with_weights": with_weights, "settings": settings}
+        entry = {"with_weights": with_weights, "settings": settings, "is_vocabulary": is_vocabulary}
         if (name, settings) in self._shared:
             return self._shared[name, settings]
         if self._building:  # One asset is made from another, and only the lead is here.
@@ -33,16 +39,34 @@ class AssetStore:
             self._building = False
         return self._shared[name, settings]
 
-    def adopt(self, other_run: Path) -> None:
-        """Copies the assets that belong with another run's weights."""
+    def adopt(self, other_run: Path, tensors: Collection[str] | None) -> None:
+        """Copies the assets that belong with these `tensors` of another run or an export, or with any."""
         other = AssetStore(other_run, self._group, writable=False)
         for name, entry in other._index().items():
-            if entry["with_weights"]:
+            if any(
+                tensors is None or fnmatch.filter(tensors, each) for each in entry["with_weights"].split()
+            ):
                 require(
                     self._index().get(name, entry) == entry,
                     f"{other_run} has another {name} than the other run that this one starts from.",
                 )
                 self._store(name, other._read(name), entry)
+
+    def copy_requested(self, folder: Path) -> None:
+        """Copies the assets that have been asked for so far."""
+        other = AssetStore(folder, self._group, writable=True)
+        for (name, _), content in self._shared.items():
+            other._store(name, content, self._index()[name])
+
+    def other_vocabularies(self, source: Path) -> list[str]:
+        """The patterns of the tensors that follow a vocabulary which `source` doesn't hold too."""
+        theirs = AssetStore(source, self._group, writable=False)._index()
+        return [
+            pattern
+            for name, entry in self._index().items()
+            if entry["is_vocabulary"] and theirs.get(name, {}).get("sha256") != entry["sha256"]
+            for pattern in entry["with_weights"].split()
+        ]
 
     def _index(self) -> dict[str, Any]:
         file = self._folder / "index.json"

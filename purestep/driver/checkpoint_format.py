@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
 import torch
 from torch import Tensor
 
@@ -42,6 +41,7 @@ class Manifest:
     log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by file name
     averages: dict[str, list[float]] = field(default_factory=dict)  # the metrics since the last log line
     settings: dict[str, float] = field(default_factory=dict)  # the latest learning rates, and the like
+    ranking: list[tuple[int, float]] = field(default_factory=list)  # the best steps and their merits
     leaves: dict[str, dict[str, Any]] = field(default_factory=dict)  # "dtype", "shape" and "sha256"
     files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each file that Orbax wrote
 
@@ -54,6 +54,8 @@ class Manifest:
 
 
 def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # Here, since it brings jax along, which exports and reports don't need.
+
     # Without a copy, since a state that is being saved is never donated. Weights barely compress.
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False))

@@ -3,16 +3,18 @@
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from purestep.core.errors import require, some
+from purestep.core.scaler import LossScaler
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves
 from purestep.driver import allocator, checkpoint_format
@@ -89,14 +91,12 @@ class Checkpoints:
         require(manifests and self.steps(), f"{self.run.path} has no checkpoint of stage {self.stage}.")
         return manifests[0].best["step"] if manifests[0].best else self.steps()[-1]
 
-    def prune(self, keep: int) -> None:
-        """Keeps the first, the latest `keep`, and whichever was the best at the time of one of those."""
+    def prune(self, keep: int, is_kept: Callable[[int], bool]) -> None:
+        """Also keeps the first, the latest `keep`, and those that were the best at one of these."""
         steps, manifests = self.steps(), self.manifests()
-        kept = {*steps[:1], *steps[-keep:]}
+        kept = {*steps[:1], *steps[-keep:], *filter(is_kept, steps)}
         kept |= {
-            manifest.best["step"]
-            for manifest in manifests
-            if manifest.best and manifest.step in steps[-keep:]
+            step for manifest in manifests if manifest.step in steps[-keep:] for step, _ in manifest.ranking
         }
         for manifest in manifests[1:]:
             if manifest.evaluation_due or manifest.step not in kept:
@@ -123,11 +123,26 @@ def last_trained_stage(run: RunFolder, stage: str | None = None) -> Checkpoints:
     return Checkpoints(run, stage or trained[-1])
 
 
+def state_in(leaves: Mapping[str, Tensor]) -> TrainState:
+    """A checkpoint's state without its optimizer, in nested dictionaries where it had other containers."""
+    fields: dict[str, Any] = {"params": {}, "buffers": {}, "frozen": {}, "opt_state": ()}
+    for name, leaf in leaves.items():
+        *parents, last = name.split("/")
+        if not name.startswith("opt_state"):
+            node = fields
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[last] = leaf
+    return TrainState(**fields).replace(scaler=LossScaler(**fields["scaler"]))
+
+
 class Saver:
     """Writes one checkpoint at a time in a thread, straight from the state's own memory."""
 
-    def __init__(self, checkpoints: Checkpoints, keep: int) -> None:
-        self._checkpoints, self._keep = checkpoints, keep
+    def __init__(
+        self, checkpoints: Checkpoints, keep: int, is_kept: Callable[[int], bool] = lambda step: False
+    ) -> None:
+        self._checkpoints, self._keep, self._is_kept = checkpoints, keep, is_kept
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
 
@@ -145,7 +160,7 @@ class Saver:
             checkpoints.path(manifest.step, manifest.evaluation_due), leaves, manifest
         )
         checkpoints.run.write_result(checkpoints.stage, manifest.result())
-        checkpoints.prune(self._keep)
+        checkpoints.prune(self._keep, self._is_kept)
         allocator.release_freed_memory()
 
     def is_busy(self) -> bool:

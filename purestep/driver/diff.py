@@ -35,11 +35,7 @@ class Difference:
 def diff(a: RunFolder, b: RunFolder) -> Difference:
     """Runs are identical if they differ at most in their environment and in harmless settings."""
     info_a, info_b = a.info(), b.info()
-    settings = config.differences(a.config(), b.config())
-    for name in ("shards", "threads"):  # What counts is the value in force, whether it was bound or not.
-        settings.pop(f"Experiment.{name}", None)
-        if getattr(info_a, name) != getattr(info_b, name):
-            settings[name.upper()] = (str(getattr(info_a, name)), str(getattr(info_b, name)))
+    settings = config.differences(a.config(), b.config(), info_a, info_b)
     data = list(changed_sources(a.sources(), b.sources()).values())
     common = [stage for stage in info_a.stages if stage in info_b.stages]
     first = next(filter(None, (_divergence(a, b, stage) for stage in common)), None)

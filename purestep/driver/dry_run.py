@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import torch
 
-from purestep.core.schedules import in_steps
+from purestep.core.lengths import in_steps, intervals
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves, tree_digest
 from purestep.driver import environment, starts
@@ -38,6 +38,7 @@ def dry_run(run: Run, signals: Signals) -> dict[str, Estimate]:
     for stage in run.stages():
         job, state = build_job(run, stage)
         state, start = starts.first_state(job, state)
+        stage = job.stage
         steps = stage.steps - start.manifest.step
         start = replace(start, manifest=replace(start.manifest, evaluation_due=False))
         last_step = min(stage.steps, start.manifest.step + _WARM_UP_STEPS)
@@ -46,7 +47,9 @@ def dry_run(run: Run, signals: Signals) -> dict[str, Estimate]:
             raise RuntimeError(f"Stage {stage.name}: the restored state differs from the saved one.")
 
         per_evaluation, per_step = _time_evaluation(job, state), _time_steps(job, state)
-        evaluations = math.ceil(steps / max(1, in_steps(stage.eval_every, stage.steps))) + 1
+        evaluations = 1 + sum(
+            math.ceil(steps / max(1, in_steps(each, stage.steps))) for each in intervals(stage.eval_every)
+        )
         estimates[stage.name] = Estimate(
             steps=steps,
             seconds_per_step=per_step,

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
+from purestep.core.averaging import Swa, with_refreshed_statistics
+from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
 from purestep.data.progress import Progress
-from purestep.driver.batches import prefetched, to_device
-from purestep.driver.run import Run
+from purestep.driver.batches import prefetched, to_device, training_batches
+from purestep.driver.run import Job, Run
 from purestep.tasks.interface import Evaluation, Record, Sample, Scores, Stage
 
 _SAMPLES = 4
@@ -17,10 +21,24 @@ class Evaluated(NamedTuple):
     records: list[Record]
     scores: Scores
     samples: list[Sample]
+    figure: np.ndarray | None
 
 
 class CutShort(Exception):
     """A process was asked to stop during the evaluation."""
+
+
+def is_evaluated(job: Job, step: int) -> bool:
+    return job.validation is not None and is_due(step, job.stage.eval_every, job.stage.steps)
+
+
+def settled(job: Job, state: TrainState) -> TrainState:
+    """What a step's state becomes before it is evaluated, or ends the stage: SWA measures BatchNorm anew."""
+    average, step = job.stage.average, int(state.step)
+    if not isinstance(average, Swa) or not (is_evaluated(job, step) or step == job.stage.steps):
+        return state
+    batches = (batch.shards for batch in training_batches(job, range(1, average.refresh_batches + 1)))
+    return with_refreshed_statistics(state, job.model, job.training.train_step, batches)
 
 
 def evaluate(
@@ -31,7 +49,7 @@ def evaluate(
     should_stop: Callable[[], object] = bool,
 ) -> Evaluated:
     """The same result on every process. If one `should_stop`, all raise `CutShort`."""
-    group, size = run.group, stage.eval_batch_size
+    group, size, state = run.group, stage.eval_batch_size, state.averaged()
     chunks = [range(start, min(start + size, evaluation.size)) for start in range(0, evaluation.size, size)]
     own = chunks[group.rank :: group.size]
     results: dict[int, list[Record]] = {}
@@ -50,6 +68,5 @@ def evaluate(
         lambda: {name: float(value) for name, value in evaluation.score(records).items()}
     )
     shown = range(min(_SAMPLES, len(records)))
-    return Evaluated(
-        records, scores, [evaluation.sample(i, records[i]) for i in shown] if evaluation.sample else []
-    )
+    samples = [evaluation.sample(i, records[i]) for i in shown] if evaluation.sample else []
+    return Evaluated(records, scores, samples, evaluation.figure(records) if evaluation.figure else None)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from purestep.core.errors import UserError, require, require_whole
-from purestep.core.schedules import in_steps
+from purestep.core.lengths import Length, check_length, in_steps, intervals, is_due
 from purestep.tasks.interface import Stage
 
 
@@ -13,7 +13,7 @@ class Experiment:
     """Stages that run one after another.
 
     `shards` and `threads` default to the process and thread counts of the first launch.
-    An interval is a number of steps (an int) or a share of each stage (a float).
+    From `late_from` on, a checkpoint also comes at each `late_every`, and all of those are kept.
     """
 
     stages: Sequence[Stage]
@@ -23,12 +23,18 @@ class Experiment:
     deterministic: bool = True
     needs_data: bool = False
     workers: int = 0
-    log_every: float = 50
-    checkpoint_every: float = 0.25
+    log_every: Length = 50
+    checkpoint_every: Length = 0.25
     keep_checkpoints: int = 3
+    keep_best: int = 1
+    late_from: Length = 0.8
+    late_every: Length = None
 
     # A run may change these when it resumes, since they leave the bits alone.
-    HARMLESS = ("workers", "log_every", "checkpoint_every", "keep_checkpoints")
+    HARMLESS = (
+        "workers", "log_every", "checkpoint_every", "keep_checkpoints", "keep_best", "late_from",
+        "late_every",
+    )  # fmt: skip
 
     def __post_init__(self) -> None:
         require(
@@ -42,32 +48,29 @@ class Experiment:
         require_whole("THREADS", 1 if self.threads is None else self.threads)
         require_whole("WORKERS", self.workers, minimum=0)
         require_whole("Experiment.keep_checkpoints", self.keep_checkpoints)
-        _check_interval("LOG_EVERY", self.log_every)
-        _check_interval("CHECKPOINT_EVERY", self.checkpoint_every)
+        require_whole("Experiment.keep_best", self.keep_best)
+        check_length("Experiment.late_from", self.late_from)
+        for name, setting in (
+            ("LOG_EVERY", self.log_every),
+            ("CHECKPOINT_EVERY", self.checkpoint_every),
+            ("Experiment.late_every", 1 if self.late_every is None else self.late_every),
+        ):
+            for interval in intervals(setting):
+                check_length(name, interval, zero=False)
         for place, stage in enumerate(self.stages):
-            _check_interval("EVAL_EVERY", stage.eval_every)
-            if stage.start_from and stage.start_from.run is None:
+            if stage.start_from and stage.start_from.path is None:
                 require(
                     place and stage.start_from.stage in (None, *names[:place]),
                     f"Stage {stage.name} starts from a stage that doesn't come before it. "
-                    "To take the weights of another run, bind Weights.run to its folder.",
+                    "To take the weights of another run or of a file, bind Weights.path.",
                 )
+
+    def is_late_checkpoint(self, step: int, stage: Stage) -> bool:
+        is_late = self.late_every is not None and step > in_steps(self.late_from, stage.steps)
+        return is_late and is_due(step, self.late_every, stage.steps)
 
     def stage(self, name: str) -> Stage:
         for stage in self.stages:
             if stage.name == name:
                 return stage
         raise UserError(f"There is no stage {name!r}. The stages: {', '.join(s.name for s in self.stages)}.")
-
-
-def is_due(step: int, interval: float, stage: Stage) -> bool:
-    """Whatever comes at an interval also comes after the last step."""
-    return step == stage.steps or step % max(1, in_steps(interval, stage.steps)) == 0
-
-
-def _check_interval(name: str, value: float) -> None:
-    require(
-        (type(value) is int and value > 0) or (type(value) is float and 0 < value <= 1),
-        f"{name} must be a number of steps (an int above 0) or a share of the stage (a float up to 1), "
-        f"not {value!r}.",
-    )

@@ -10,7 +10,10 @@ from typing import Any
 import gin
 
 from purestep.core import scaler, schedules, transforms
+from purestep.core.adapters import Adapters
+from purestep.core.averaging import Ema, Swa
 from purestep.core.errors import UserError, did_you_mean
+from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.driver.experiment import Experiment
 from purestep.tasks.interface import Stage, Weights
 
@@ -18,7 +21,8 @@ _BUILT_IN: list[Callable[..., Any]] = [
     Experiment, Stage, Weights, scaler.loss_scaler,
     schedules.constant, schedules.cosine, schedules.linear, schedules.multistep,
     transforms.adam, transforms.adamw, transforms.chain, transforms.clip_by_norm, transforms.clip_by_value,
-    transforms.lookahead, transforms.sgd,
+    transforms.adamax, transforms.clip_weights, transforms.lookahead, transforms.rmsprop, transforms.sgd,
+    Adapters, EarlyStopping, Ema, Plateau, Swa,
 ]  # fmt: skip
 
 # By full selector. What a user registered with gin's decorators is not among these.

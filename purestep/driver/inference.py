@@ -2,20 +2,32 @@
 
 import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from purestep.core.errors import UserError
-from purestep.core.scaler import LossScaler
 from purestep.core.state import TrainState
-from purestep.driver.checkpoints import last_trained_stage
+from purestep.core.trees import map_tensors
+from purestep.driver.checkpoints import last_trained_stage, state_in
 from purestep.driver.evaluation import evaluate
-from purestep.driver.run import Run, require_fit, weights_in
-from purestep.tasks.interface import Record, Scores, Stage
+from purestep.driver.run import Run, require_fit
+from purestep.tasks.interface import Query, Record, Scores, Stage
+
+
+class Trained(NamedTuple):
+    run: Run
+    stage: Stage
+    model: nn.Module
+    state: TrainState
+
+    def predict(self, query: Query) -> list[Record]:
+        with tempfile.TemporaryDirectory() as cache_dir:  # Features of passing inputs aren't worth keeping.
+            run = replace(self.run, cache_dir=Path(cache_dir))
+            prediction = self.stage.task.prediction(run.setup(self.stage), self.model, query)
+            return evaluate(run, self.stage, prediction, self.state).records
 
 
 @dataclass(frozen=True)
@@ -40,12 +52,14 @@ def score_checkpoint(
 
     A `variant` stands for other data or settings than the run's, whose predictions get a file of their own.
     """
-    stage, model, state = _load(run, stage_name, step)
+    run, stage, model, state = load_checkpoint(run, stage_name, step)
     for name in [split] if split else ["test", "val"]:
         if evaluation := stage.task.evaluation(run.setup(stage), model, name):
             evaluated = evaluate(run, stage, evaluation, state)
             label = f"{name}_{zlib.crc32(ascii(variant).encode()):08x}" if variant else name
-            file = out or run.folder.predictions_file(stage.name, int(state.step), label)
+            file = out or run.folder.predictions_file(
+                stage.name, int(state.step), label, evaluation.file_format
+            )
             if run.group.is_lead:
                 run.folder.write_predictions(file, evaluated.records)
             return Scored(stage.name, int(state.step), name, evaluation.size, evaluated.scores, str(file))
@@ -54,45 +68,17 @@ def score_checkpoint(
     )
 
 
-def predict(run: Run, stage_name: str | None, step: int | None, inputs: Sequence[Path]) -> list[Record]:
-    with tempfile.TemporaryDirectory() as cache_dir:  # Features of passing inputs aren't worth keeping.
-        run = replace(run, cache_dir=Path(cache_dir))
-        stage, model, state = _load(run, stage_name, step)
-        return evaluate(run, stage, stage.task.prediction(run.setup(stage), model, inputs), state).records
-
-
-def _load(run: Run, stage_name: str | None, step: int | None) -> tuple[Stage, nn.Module, TrainState]:
+def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> Trained:
+    """By default, the last stage's best."""
     checkpoints = last_trained_stage(run.folder, stage_name)
     step = checkpoints.best_step() if step is None else step
-    leaves, _ = checkpoints.read(step)
-    stage = run.experiment.stage(checkpoints.stage)
+    state = state_in(checkpoints.read(step)[0]).averaged().replace(controls=None)
+    return trained(run, run.experiment.stage(checkpoints.stage), state, str(checkpoints.path(step)))
+
+
+def trained(run: Run, stage: Stage, state: TrainState, source: str) -> Trained:
+    run = replace(run, new_weights=False)
     model = run.model(stage)
-    require_fit(
-        dict([*model.named_parameters(), *model.named_buffers()]),
-        weights_in(leaves),
-        str(checkpoints.path(step)),
-    )
-    needed = {
-        name: leaf.to(run.group.device, copy=True)
-        for name, leaf in leaves.items()
-        if not name.startswith("opt_state")
-    }
-    fields: dict[str, Any] = {"params": {}, "buffers": {}, "frozen": {}, "opt_state": ()} | _nested(needed)
-    state = TrainState(**fields)
-    return (
-        stage,
-        model,
-        state.replace(step=leaves["step"], rng=leaves["rng"], scaler=LossScaler(**fields["scaler"])),
-    )
-
-
-def _nested(leaves: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Leaves named `a/b` as dictionaries in dictionaries."""
-    tree: dict[str, Any] = {}
-    for name, leaf in leaves.items():
-        *parents, last = name.split("/")
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[last] = leaf
-    return tree
+    require_fit(dict([*model.named_parameters(), *model.named_buffers()]), state.weights(), source)
+    moved = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), state)
+    return Trained(run, stage, model, moved.replace(step=state.step, rng=state.rng))

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -25,7 +25,6 @@ from purestep.driver.evaluation import Evaluated
 from purestep.driver.fingerprints import Line, fingerprint
 from purestep.driver.run import Job
 from purestep.driver.run_folder import FINGERPRINTS, METRICS
-from purestep.tasks.interface import Sample
 
 log = logging.getLogger("purestep")
 
@@ -125,7 +124,7 @@ class Journal:
             values |= {f"val/{name}": score for name, score in evaluated.scores.items()}
         as_json = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._append(METRICS, [{"stage": self._job.stage.name, "step": step, **as_json}])
-        self._draw(step, values, evaluated.samples if evaluated else [])
+        self._draw(step, values, evaluated)
         self._averages, self._settings, self._since = {}, {}, time.perf_counter()
         return values
 
@@ -144,12 +143,13 @@ class Journal:
         except OSError as error:
             raise UserError(f"Can't write {self._folder / name}: {error.strerror}.") from None
 
-    def _draw(self, step: int, values: Mapping[str, float], samples: Sequence[Sample]) -> None:
+    def _draw(self, step: int, values: Mapping[str, float], evaluated: Evaluated | None) -> None:
         if self._board is None:
             return
         for name, value in values.items():
             self._board.add_scalar(name if "/" in name else f"train/{name}", value, step)
-        for number, (text, pixels) in enumerate(samples):
+        for number, sample in enumerate(evaluated.samples if evaluated else ()):
+            text, pixels = sample.line(), sample.pixels
             # TensorBoard reads text as Markdown, except inside <pre>.
             self._board.add_text(f"samples/{number}", f"<pre>{html.escape(text)}</pre>", step)
             if pixels is not None:

@@ -22,6 +22,7 @@ from purestep.driver.group import Group
 from purestep.driver.run import Run
 from purestep.driver.run_folder import RunFolder, RunInfo
 from purestep.driver.sources import changed_sources
+from purestep.driver.starts import adopt_assets
 from purestep.tasks.interface import Sources
 
 log = logging.getLogger("purestep")
@@ -70,7 +71,7 @@ def launch(request: Request, group: Group, into: Path | None = None) -> Iterator
         if group.is_lead:
             if plan.is_new:
                 folder.write_sources(sources)
-                _adopt_assets(run)
+                adopt_assets(run)
             else:
                 if changes := changed_sources(folder.sources(), sources):
                     _refuse(request, folder, f"was trained on other data: {some(list(changes.values()))}")
@@ -162,12 +163,8 @@ def _resumed(request: Request, folder: RunFolder, used: gin_syntax.Config, wante
             f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
             "overwrite its logs. Restore them, or choose another --workdir.",
         )
-    changes = config.differences(folder.config(), used)
+    changes = config.differences(folder.config(), used, stored, wanted)
     changes = {name: change for name, change in changes.items() if not config.is_harmless(name)}
-    for name in ("shards", "threads"):  # What counts is the value in force, whether it was bound or not.
-        changes.pop(f"Experiment.{name}", None)
-        if getattr(stored, name) != getattr(wanted, name):
-            changes[name.upper()] = (getattr(stored, name), getattr(wanted, name))
     if changes:
         listed = [f"{name}: {old} -> {new}" for name, (old, new) in changes.items()]
         _refuse(request, folder, f"holds a different experiment ({some(listed, 8)})")
@@ -218,20 +215,10 @@ def _forked(request: Request, parent: RunFolder, experiment: Experiment, info: R
     )
     last = experiment.stages[-1]
     require(
-        checkpoints.stage != last.name or step < last.steps,
+        checkpoints.stage != last.name or isinstance(last.steps, str) or step < last.steps,
         f"A fork from step {step} of {last.name} would have no steps left. Raise STEPS, or start earlier "
         f"with --stage and --step. That stage has checkpoints at: {some(checkpoints.steps(), 20)}.",
     )
     log.info(f"Forking from step {step} of stage {checkpoints.stage}. No setting changes what came before.")
     origin = {"run": str(parent.path.resolve()), "stage": checkpoints.stage, "step": step}
     return replace(info, stages=info.stages[info.stages.index(checkpoints.stage) :], origin=origin)
-
-
-def _adopt_assets(run: Run) -> None:
-    """Weights only make sense with the tokenizer, and the like, that they were trained with."""
-    others = [stage.start_from.run for stage in run.stages() if stage.start_from and stage.start_from.run]
-    if run.info.origin:
-        first = run.stages()[0].start_from  # The fork's state takes the place of these weights.
-        others = [run.info.origin["run"], *others[bool(first and first.run) :]]
-    for other in others:
-        run.assets.adopt(RunFolder.existing(other).path)

@@ -3,20 +3,21 @@
 import logging
 import math
 import shlex
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
 
 import torch
 
-from purestep.core.errors import require
+from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
 from purestep.core.trees import host_can_read
 from purestep.data.progress import Progress
 from purestep.driver.batches import training_batches
 from purestep.driver.checkpoint_format import Manifest
 from purestep.driver.checkpoints import Saver
-from purestep.driver.evaluation import CutShort, evaluate
-from purestep.driver.experiment import is_due
+from purestep.driver.controls import has_ended
+from purestep.driver.evaluation import CutShort, evaluate, is_evaluated, settled
 from purestep.driver.journal import Journal
 from purestep.driver.run import Job
 from purestep.driver.signals import Signals, stopped_by
@@ -38,18 +39,19 @@ def train_stage(
     job: Job, states: list[TrainState], start: Start, last_step: int, signals: Signals
 ) -> TrainState:
     """Trains up to `last_step` and saves. It takes the state out of `states`, so that it can be freed."""
-    run, stage, step = job.run, job.stage, start.manifest.step
+    run, stage, step, experiment = job.run, job.stage, start.manifest.step, job.run.experiment
+    is_late = partial(experiment.is_late_checkpoint, stage=stage)
     with (
         signals.deferred(),
         Journal(job, start.manifest) as journal,
-        Saver(run.checkpoints(stage), run.experiment.keep_checkpoints) as saver,
+        Saver(run.checkpoints(stage), experiment.keep_checkpoints, is_late) as saver,
         Progress(stage.name, stage.steps, "steps", done=step) as progress,
     ):
-        keeper = _Keeper(job, journal, saver, progress, signals, start.manifest.best)
+        keeper = _Keeper(job, journal, saver, progress, signals, start.manifest)
         state = keeper.begin(states.pop(), start)
         pure_step = job.training.train_step
         donating_step = getattr(pure_step, "donating", pure_step)
-        saving = False
+        saving, last_step = False, step if has_ended(stage, state) else last_step
 
         for batch in training_batches(job, range(step + 1, last_step + 1)):
             is_being_saved = saver.is_busy() and saving
@@ -58,20 +60,24 @@ def train_stage(
             progress.advance()
 
             step, signal = batch.step, run.group.maximum(signals.received)
-            evaluating = job.validation is not None and is_due(step, stage.eval_every, stage)
-            logging_ = evaluating or is_due(step, run.experiment.log_every, stage)
-            saving = bool(signal) or step == last_step or is_due(step, run.experiment.checkpoint_every, stage)
+            evaluating = is_evaluated(job, step)
+            logging_ = evaluating or is_due(step, experiment.log_every, stage.steps)
+            saving = bool(signal) or step == last_step or is_late(step)
+            saving |= is_due(step, experiment.checkpoint_every, stage.steps)
             if logging_ or saving or host_can_read(state.first_nonfinite):
                 keeper.check_finite(state)
+            state = settled(job, state)
             if evaluating:
-                state, is_best = keeper.validate(state, feed_back=True)
-                saving |= is_best
+                state, is_among_best = keeper.validate(state, feed_back=True)
+                saving |= is_among_best or has_ended(stage, state)
             elif logging_:
                 keeper.log(step)
             if saving:
                 keeper.save(state)
             if signal:
                 keeper.stop(stopped_by(signal, f", with stage {stage.name} saved at step {step}"))
+            if has_ended(stage, state):
+                break
     return state
 
 
@@ -79,10 +85,10 @@ class _Keeper:
     """Everything that happens between two steps."""
 
     def __init__(
-        self, job: Job, journal: Journal, saver: Saver, progress: Progress, signals: Signals, best: Any
+        self, job: Job, journal: Journal, saver: Saver, progress: Progress, signals: Signals, start: Manifest
     ) -> None:
         self._job, self._journal, self._saver, self._progress = job, journal, saver, progress
-        self._signals, self._best = signals, best
+        self._signals, self._best, self._ranking = signals, start.best, start.ranking
         self._saved: tuple[int, bool] | None = None
         self._warned = False
 
@@ -100,7 +106,7 @@ class _Keeper:
         return state
 
     def validate(self, state: TrainState, feed_back: bool) -> tuple[TrainState, bool]:
-        """Scores and logs the state. Returns it after feedback, and whether it is the best so far."""
+        """Scores and logs the state. Returns it after feedback, and whether it is among the best so far."""
         job, step = self._job, int(state.step)
         assert job.validation is not None
         self._journal.pause()
@@ -110,7 +116,8 @@ class _Keeper:
             self.save(state, evaluation_due=True)
             signal = job.run.group.maximum(self._signals.received)
             self.stop(stopped_by(signal, f", with stage {job.stage.name} saved at step {step}"))
-        is_best = self._improves(evaluated.scores)
+        rank = self._rank(step, evaluated.scores)
+        is_best = rank == 0
         if is_best:
             self._best = {"step": step, "scores": evaluated.scores}
         if feed_back and job.training.after_eval:
@@ -119,18 +126,16 @@ class _Keeper:
         self._progress.say(
             f"{job.stage.name} {step}  val  {format_scores(evaluated.scores)}{'  (best)' * is_best}"
         )
-        return state, is_best
+        return state, rank is not None
 
-    def _improves(self, scores: Scores) -> bool:
-        task = self._job.stage.task
-        require(
-            task.metric in scores,
-            f"The task's metric {task.metric!r} is not among its scores: {list(scores)}.",
-        )
-        if not math.isfinite(scores[task.metric]):
-            return False
-        gain = scores[task.metric] - self._best["scores"][task.metric] if self._best else None
-        return gain is None or (gain > 0 if task.maximize else gain < 0)
+    def _rank(self, step: int, scores: Scores) -> int | None:
+        """Enters the step among the best, and gives its place there. On a tie the earlier step wins."""
+        merit, kept = self._job.stage.merit(scores), self._job.run.experiment.keep_best
+        place = sum(other >= merit for _, other in self._ranking)
+        if not math.isfinite(merit) or place >= kept:
+            return None
+        self._ranking = [*self._ranking[:place], (step, merit), *self._ranking[place:]][:kept]
+        return place
 
     def log(self, step: int) -> None:
         self._progress.report(_brief(self._journal.write_line(step, None)))
@@ -139,7 +144,8 @@ class _Keeper:
         step = int(state.step)
         self._journal.flush(up_to=step)
         if self._job.run.group.is_lead and self._saved != (step, evaluation_due):
-            self._saver.save(state, self._journal.manifest(step, self._best, evaluation_due))
+            manifest = self._journal.manifest(step, self._best, evaluation_due)
+            self._saver.save(state, replace(manifest, ranking=self._ranking))
         self._saved = (step, evaluation_due)
 
     def check_finite(self, state: TrainState) -> None:
@@ -173,6 +179,15 @@ def format_scores(scores: Scores) -> str:
 
 
 def _brief(values: dict[str, float]) -> str:
-    routine = ("lr", "val/", "skipped", "data_wait", "peak_memory", "examples_per_second")
+    routine = (
+        "lr",
+        "val/",
+        "skipped",
+        "data_wait",
+        "peak_memory",
+        "examples_per",
+        "grad_norm/",
+        "weight_norm/",
+    )
     shown = {name: value for name, value in values.items() if not name.startswith(routine)}
     return "  ".join(f"{name} {value:.4g}" for name, value in shown.items())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ from torch import Tensor, nn
 
 from purestep.core.errors import UserError, require, some
 from purestep.core.keys import fold_in, key, seeded
+from purestep.core.lengths import Steps
 from purestep.core.shards import own_shards
 from purestep.core.state import TrainState
-from purestep.core.trees import named_leaves
-from purestep.driver import config, environment
+from purestep.core.trees import Params, named_leaves
+from purestep.driver import config, environment, weights
 from purestep.driver.assets import AssetStore
 from purestep.driver.checkpoints import Checkpoints
+from purestep.driver.controls import controlled
 from purestep.driver.experiment import Experiment
 from purestep.driver.group import Group, alone
 from purestep.driver.run_folder import RunFolder, RunInfo
-from purestep.tasks.interface import Evaluation, Setup, Sources, Stage, Training
+from purestep.tasks.interface import Evaluation, Setup, Sources, Stage, Training, Weights
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Run:
     group: Group
     assets: AssetStore
     cache_dir: Path = field(default_factory=environment.cache_dir)
+    new_weights: bool = True
     memo: dict[str, Any] = field(default_factory=dict)
 
     def setup(self, stage: Stage) -> Setup:
@@ -46,12 +49,17 @@ class Run:
             reduce=self.group.reduce(),
             barrier=self.group.barrier,
             environment=environment.cache_key(self.group.device),
+            load_weights_=_load_weights_,
+            new_weights=self.new_weights,
             memo=self.memo,
         )
 
     def model(self, stage: Stage) -> nn.Module:
         with seeded(fold_in(key(self.experiment.seed), "model", stage.name), self.group.device):
-            return stage.task.model(self.setup(stage)).to(self.group.device)
+            model = stage.task.model(self.setup(stage))
+            if stage.adapters:
+                stage.adapters.add_to(model)
+        return model.to(self.group.device)
 
     def stages(self) -> list[Stage]:
         """The stages that this run trains. A fork skips those before its origin."""
@@ -68,6 +76,10 @@ class Run:
         return own_shards(self.info.shards, self.group.rank, self.group.size)
 
 
+def _load_weights_(own: Params, wanted: Weights, layouts: Sequence[str]) -> None:
+    weights.load_into_(own, *weights.read_weights(wanted), wanted, layouts)
+
+
 def open_run(
     path: str | Path, data: Path | None = None, group: Group | None = None, bindings: Sequence[str] = ()
 ) -> Run:
@@ -81,7 +93,7 @@ def open_run(
 
 @dataclass(frozen=True)
 class Job:
-    """One stage, ready to step."""
+    """One stage, ready to step. Its length is in steps by now."""
 
     run: Run
     stage: Stage
@@ -95,10 +107,16 @@ class Job:
 
 def build_job(run: Run, stage: Stage) -> tuple[Job, TrainState]:
     """The job, and its state at step 0 with new weights."""
+    epoch = stage.task.examples(run.setup(stage))
+    stage = replace(stage, steps=Steps.of(stage.steps, stage.batch_size, epoch, stage.max_steps))
     setup, model = run.setup(stage), run.model(stage)
-    job = Job(
-        run, stage, model, stage.task.training(setup, model), stage.task.evaluation(setup, model, "val")
+    training = controlled(stage.task.training(setup, model), stage)
+    validation = stage.task.evaluation(setup, model, "val") if stage.validates() else None
+    require(
+        validation or not (stage.plateau or stage.early_stopping),
+        f"Stage {stage.name} has no validation data for its Plateau or EarlyStopping to follow.",
     )
+    job = Job(run, stage, model, training, validation)
     return job, initial_state(job)
 
 
@@ -153,9 +171,3 @@ def require_fit(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor], so
         raise UserError(
             f"{source} doesn't fit this configuration: {details}. Bind the same settings as it had."
         )
-
-
-def weights_in(leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`TrainState.weights()`, from a checkpoint's leaves."""
-    fields = ("params/", "buffers/", "frozen/")
-    return {name.partition("/")[2]: leaf for name, leaf in leaves.items() if name.startswith(fields)}

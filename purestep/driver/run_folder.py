@@ -12,13 +12,15 @@ from typing import Any
 
 from purestep.core.errors import UserError, require, some
 from purestep.data.files import read_json, read_text, write_atomically, write_json
+from purestep.data.tables import csv_text
 from purestep.driver import gin_syntax
 
 FORMAT_VERSION = 1
 METRICS, FINGERPRINTS = "metrics.jsonl", "fingerprints.jsonl"
+EXPORTED_WEIGHTS = "model.safetensors"
 _CONTENTS = (
     "config.gin", "sources.json", "result.json", METRICS, FINGERPRINTS,
-    "assets", "checkpoints", "predictions", "tensorboard",
+    "assets", "checkpoints", "figures", "predictions", "tensorboard",
 )  # fmt: skip
 _LOCK_WAIT_SECONDS = 2
 
@@ -106,10 +108,12 @@ class RunFolder:
 
     def write_predictions(self, file: Path, records: list[dict[str, Any]]) -> None:
         public = [{key: value for key, value in record.items() if key[:1] != "_"} for record in records]
-        write_json(file, public)
+        write_atomically(file, csv_text(public).encode()) if file.suffix == ".csv" else write_json(
+            file, public
+        )
 
-    def predictions_file(self, stage: str, step: int, split: str) -> Path:
-        return self.path / "predictions" / f"{stage}_{step}_{split}.json"
+    def predictions_file(self, stage: str, step: int, split: str, file_format: str) -> Path:
+        return self.path / "predictions" / f"{stage}_{step}_{split}.{file_format}"
 
     def clear(self) -> None:
         """Removes what a launch left behind that never reached a checkpoint."""

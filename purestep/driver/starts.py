@@ -1,20 +1,18 @@
 """The state that a stage takes up from: a checkpoint, a fork's origin, or the weights of another stage."""
 
-import logging
-from collections.abc import Mapping
-
-from torch import Tensor
+from dataclasses import replace
+from pathlib import Path
 
 from purestep.core.errors import UserError, require
 from purestep.core.state import TrainState
+from purestep.driver import weights
 from purestep.driver.checkpoint_format import Manifest
-from purestep.driver.checkpoints import Checkpoints, Loaded, last_trained_stage
+from purestep.driver.checkpoints import Checkpoints, Loaded
 from purestep.driver.loop import Start
 from purestep.driver.recompute import state_at
-from purestep.driver.run import Job, Run, build_job, initial_state, require_fit, restored, weights_in
+from purestep.driver.run import Job, Run, build_job, initial_state, restored
 from purestep.driver.run_folder import FINGERPRINTS, METRICS, RunFolder
-
-log = logging.getLogger("purestep")
+from purestep.tasks.interface import Weights
 
 
 def latest_checkpoint(run: Run) -> tuple[int, Loaded | None]:
@@ -23,15 +21,6 @@ def latest_checkpoint(run: Run) -> tuple[int, Loaded | None]:
         if loaded := run.checkpoints(stage).read_latest(repair=True):
             return place, loaded
     return 0, None
-
-
-def resumed(job: Job, fresh: TrainState, loaded: Loaded | None) -> tuple[TrainState, Start]:
-    """Only the lead has `loaded`."""
-    group = job.run.group
-    manifest = group.from_lead(lambda: loaded and loaded[1])
-    assert manifest is not None
-    state = restored(fresh, loaded and loaded[0], group, f"The checkpoint of step {manifest.step}")
-    return state, Start(manifest, stored=True)
 
 
 def first_state(job: Job, fresh: TrainState) -> tuple[TrainState, Start]:
@@ -45,7 +34,7 @@ def first_state(job: Job, fresh: TrainState) -> tuple[TrainState, Start]:
             job, fresh, Checkpoints(RunFolder.existing(origin["run"]), stage.name), origin["step"]
         )
     elif stage.start_from:
-        state = _with_weights(job, fresh, *_best_weights(job))
+        state = _with_weights(job, fresh, stage.start_from)
     sizes = {} if is_first else run.group.from_lead(lambda: _log_sizes_before(job))
     inherits = bool(origin or stage.start_from)
     return state, Start(
@@ -68,45 +57,49 @@ def _forked(job: Job, fresh: TrainState, checkpoints: Checkpoints, step: int) ->
     try:
         state = restored(fresh, leaves, job.run.group, f"The state in {checkpoints.path(step)}")
     except UserError as error:
-        raise UserError(f"{error} To take only the weights, bind Weights.run instead of --from.") from None
+        raise UserError(f"{error} To take only the weights, bind Weights.path instead of --from.") from None
     # What the new configuration says about the seed and the loss scale's limits counts.
     scale = state.scaler.scale.clamp(fresh.scaler.minimum, fresh.scaler.maximum)
     scaler = fresh.scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
+    if job.stage.early_stopping:  # A fork picks its own best, and its patience starts anew.
+        stopping = job.stage.early_stopping.init(step)
+        state = state.replace(controls=state.controls | {"early_stopping": stopping})
     return state.replace(rng=fresh.rng, scaler=scaler, first_nonfinite=fresh.first_nonfinite)
 
 
-def _with_weights(
-    job: Job, fresh: TrainState, weights: Mapping[str, Tensor] | None, source: str
-) -> TrainState:
-    """A new state with the lead's `weights`. It is made by `init`, since Lookahead, for one, copies them."""
-    own = fresh.weights()
-    if weights is not None:
-        require_fit(own, weights, source)
-        for name, tensor in own.items():
-            tensor.copy_(weights[name])
-    job.run.group.broadcast_(list(own.values()))
+def _with_weights(job: Job, fresh: TrainState, wanted: Weights) -> TrainState:
+    """A new state with other weights. It is made by `init`, since Lookahead, for one, copies them."""
+    run, own = job.run, fresh.weights()
+    if wanted.path is None:
+        names = [stage.name for stage in run.experiment.stages]
+        name = wanted.stage or names[names.index(job.stage.name) - 1]
+        if name in run.info.stages:
+            source = run.experiment.stage(name)
+            step = run.group.from_lead(run.checkpoints(source).best_step)
+            # If that checkpoint is damaged, this recomputes it from an earlier one.
+            stored = state_at(*build_job(run, source), step).averaged().weights()
+            weights.load_into_(own, stored, f"stage {name}, step {step}", wanted)
+        else:  # A fork skips that stage.
+            wanted = replace(wanted, path=(run.info.origin or {})["run"], stage=name)
+    if wanted.path is not None:
+        if run.group.is_lead:
+            vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
+            weights.load_into_(
+                own, *weights.read_weights(wanted), wanted, job.stage.task.layouts, vocabularies
+            )
+        run.group.broadcast_(list(own.values()))
     for name, tensor in [*job.model.named_parameters(), *job.model.named_buffers()]:
         if name in own:
             tensor.data = own[name]
     return initial_state(job)
 
 
-def _best_weights(job: Job) -> tuple[Mapping[str, Tensor] | None, str]:
-    run, wanted, group = job.run, job.stage.start_from, job.run.group
-    assert wanted is not None
-    names = [stage.name for stage in run.experiment.stages]
-    name = wanted.stage or (None if wanted.run else names[names.index(job.stage.name) - 1])
-    if wanted.run is None and name in run.info.stages:
-        source = run.experiment.stage(name)
-        step = group.from_lead(run.checkpoints(source).best_step)
-        # If that checkpoint is damaged, this recomputes it from an earlier one.
-        return state_at(*build_job(run, source), step).weights(), f"Stage {name}"
-    folder = wanted.run or (run.info.origin or {})["run"]
-
-    def read() -> Mapping[str, Tensor]:
-        checkpoints = last_trained_stage(RunFolder.existing(folder), name)
-        step = checkpoints.best_step()
-        log.info(f"{job.stage.name} starts from {folder}, stage {checkpoints.stage}, step {step}.")
-        return weights_in(checkpoints.read(step)[0])
-
-    return read() if group.is_lead else None, f"The run {folder}"
+def adopt_assets(run: Run) -> None:
+    """Weights only make sense with the tokenizer, and the like, that they were trained with."""
+    stages = run.stages()
+    if run.info.origin:  # The fork's state takes the place of its first stage's weights.
+        run.assets.adopt(RunFolder.existing(run.info.origin["run"]).path, None)
+        del stages[0]
+    for wanted in (stage.start_from for stage in stages):
+        if wanted and wanted.path and (folder := Path(wanted.path).expanduser()).is_dir():
+            run.assets.adopt(folder, weights.new_names(weights.read_weights(wanted)[0], wanted))

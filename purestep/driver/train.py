@@ -10,9 +10,10 @@ from clu import parameter_overview
 
 from purestep.core.state import TrainState
 from purestep.driver import starts
+from purestep.driver.controls import has_ended
 from purestep.driver.evaluation import CutShort, evaluate
-from purestep.driver.loop import train_stage
-from purestep.driver.recompute import state_at
+from purestep.driver.loop import Start, train_stage
+from purestep.driver.recompute import shared_state, state_at
 from purestep.driver.run import Job, Run, build_job
 from purestep.driver.signals import Signals, stopped_by
 
@@ -40,7 +41,8 @@ def train(run: Run, signals: Signals, stop_after: int | None = None) -> Outcome:
     for stage in stages[first:]:
         job, state = build_job(run, stage)
         if resuming:
-            state, start = starts.resumed(job, state, loaded)
+            state, manifest = shared_state(job, state, loaded)
+            start = Start(manifest, stored=True)
             log.info(f"Resuming {run.folder.path} at step {start.manifest.step} of stage {stage.name}.")
             if group.is_lead:
                 earlier = run.folder.results().get(stage.name, {})
@@ -49,17 +51,17 @@ def train(run: Run, signals: Signals, stop_after: int | None = None) -> Outcome:
             resuming, loaded = False, None
         else:
             state, start = starts.first_state(job, state)
-        last_step = int(min(stage.steps, start.manifest.step + budget))
-        budget -= last_step - start.manifest.step
-        if last_step > start.manifest.step:
+        last_step = int(min(job.stage.steps, start.manifest.step + budget))
+        if last_step > start.manifest.step and not has_ended(job.stage, state):
             log.info(overview(job, state))
 
         states = [state]
         del state
         states.append(train_stage(job, states, start, last_step, signals))
-        if last_step == stage.steps:
+        budget -= int(states[0].step) - start.manifest.step
+        if ended := has_ended(job.stage, states[0]):
             _conclude(job, states.pop(), signals)
-        if last_step < stage.steps or (budget == 0 and stage is not stages[-1]):
+        if not ended or (budget == 0 and stage is not stages[-1]):
             return Outcome(str(run.folder.path), False, group.from_lead(run.folder.results))
     return Outcome(str(run.folder.path), True, group.from_lead(run.folder.results))
 
@@ -69,22 +71,25 @@ def _conclude(job: Job, state: TrainState, signals: Signals) -> None:
     run, stage, group = job.run, job.stage, job.run.group
     result = group.from_lead(lambda: run.folder.results()[stage.name])
     if not result.get("finished"):
-        step = result["best"]["step"] if result["best"] else stage.steps
+        step = result["best"]["step"] if result["best"] else int(state.step)
+        if int(state.step) < stage.steps:
+            log.info(f"Stage {stage.name} stopped early at step {int(state.step)}. Its best is step {step}.")
         test = job.evaluation("test")
         split, evaluation = ("test", test) if test else ("val", job.validation)
         if evaluation:
-            state = state if step == stage.steps else state_at(job, state, step)
+            state = state if step == int(state.step) else state_at(job, state, step)
             try:
                 with signals.deferred():
                     evaluated = evaluate(run, stage, evaluation, state, lambda: signals.received)
             except CutShort:
                 raise stopped_by(group.maximum(signals.received)) from None
-            result["samples"] = [sample.text for sample in evaluated.samples]
+            result["samples"] = [sample.line() for sample in evaluated.samples]
             if test:
                 result["test"] = {"step": step, "scores": evaluated.scores}
             if group.is_lead:
                 run.folder.write_predictions(
-                    run.folder.predictions_file(stage.name, step, split), evaluated.records
+                    run.folder.predictions_file(stage.name, step, split, evaluation.file_format),
+                    evaluated.records,
                 )
         if group.is_lead:
             run.folder.write_result(stage.name, result | {"finished": True})

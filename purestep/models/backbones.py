@@ -58,6 +58,13 @@ class ImageEncoder(nn.Module):
         return width
 
 
+def image_features(backbone: ImageEncoder | None, batch: dict[str, Tensor], prefix: str = "") -> Tensor:
+    """The batch's `features` [B, R, D], or those of its `pixels`."""
+    if backbone is None or f"{prefix}features" in batch:
+        return batch[f"{prefix}features"]
+    return backbone(batch[f"{prefix}pixels"])
+
+
 def _pool(tokens: Tensor, grid: int) -> Tensor:
     """Adaptive average pooling, as a product: its own backward pass isn't deterministic on CUDA."""
     side = math.isqrt(tokens.shape[1])
@@ -138,7 +145,7 @@ class Torchvision(Backbone):
             options["image_size"] = image_size
         elif self.name in ("googlenet", "inception_v3"):
             options["init_weights"] = False
-        with _fetching(self.name):
+        with fetching(self.name):
             model = models.get_model(self.name, weights="DEFAULT" if download else None, **options)
         if isinstance(model, models.VisionTransformer):
             del model.heads
@@ -175,7 +182,7 @@ class Timm(Backbone):
 
         name = self.name.removeprefix("timm/")
         require(timm.is_model(name), f"timm has no model {name!r}.{did_you_mean(name, timm.list_models())}")
-        with _fetching(name):
+        with fetching(name):
             config = timm.get_pretrained_cfg(name)
         if config is None:
             return super().describe() | {"fixed_size": False}
@@ -185,7 +192,7 @@ class Timm(Backbone):
         import timm
 
         options = {"img_size": image_size} if description["fixed_size"] else {}
-        with _fetching(self.name):
+        with fetching(self.name):
             name = self.name.removeprefix("timm/")
             return timm.create_model(name, pretrained=download, num_classes=0, **options), _timm_features
 
@@ -206,7 +213,7 @@ class HuggingFace(Backbone):
     def describe(self) -> Description:
         from transformers import AutoConfig, ImageProcessingMixin
 
-        with _fetching(self.name):
+        with fetching(self.name):
             config = AutoConfig.from_pretrained(self.name)
             processor, _ = ImageProcessingMixin.get_image_processor_dict(self.name)
         return {
@@ -219,7 +226,7 @@ class HuggingFace(Backbone):
         from transformers import AutoConfig, AutoModel
 
         config = AutoConfig.for_model(**description["config"])
-        with _fetching(self.name):
+        with fetching(self.name):
             if download:
                 model = AutoModel.from_pretrained(self.name, config=config, dtype=torch.float32)
             else:
@@ -233,10 +240,8 @@ def _call(net: nn.Module, images: Tensor) -> Tensor:
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def fetching(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"Can't load the backbone {name!r}. Check its name and the network. {error}"
-        ) from error
+        raise UserError(f"Can't load the model {name!r}. Check its name and the network. {error}") from error

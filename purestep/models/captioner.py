@@ -1,8 +1,10 @@
-"""The VirTex captioner: an image encoder and a text decoder."""
+"""The VirTex captioner: an image encoder and a text decoder, and for bicaptioning a backward one."""
+
+import copy
 
 from torch import Tensor, nn
 
-from purestep.models.backbones import ImageEncoder
+from purestep.models.backbones import ImageEncoder, image_features
 from purestep.models.decoder import Memory, TextDecoder
 
 
@@ -15,5 +17,19 @@ class CaptionModel(nn.Module):
 
     def encode(self, batch: dict[str, Tensor]) -> list[Memory]:
         """Reads `pixels`, uint8 [B, S, S, 3], or `features` [B, R, D] and optionally `visible` [B, R]."""
-        features = batch["features"] if self.backbone is None else self.backbone(batch["pixels"])
-        return self.decoder.remember(features, batch.get("visible"))
+        return self.decoder.remember(image_features(self.backbone, batch), batch.get("visible"))
+
+
+class BicaptionModel(CaptionModel):
+    """The backward decoder starts as a copy of the layers, and shares projection, embedding and output."""
+
+    def __init__(self, backbone: ImageEncoder | None, decoder: TextDecoder) -> None:
+        super().__init__(backbone, decoder)
+        shared = (
+            decoder.visual_projection,
+            decoder.words,
+            decoder.positions,
+            decoder.embedding_norm,
+            decoder.output_bias,
+        )
+        self.backward = copy.deepcopy(decoder, {id(part): part for part in shared})

@@ -98,8 +98,10 @@ class _Layer(nn.Module):
         keys, values = split_heads(projected, 2, self.config.heads)
         return Memory(keys, values, visible)
 
-    def forward(self, x: Tensor, packing: Packing, memory: Memory, cache: Cache | None) -> Tensor:
-        """[N, H] to [N, H]."""
+    def forward(
+        self, x: Tensor, packing: Packing, memory: Memory, cache: Cache | None, words: Tensor | None
+    ) -> Tensor:
+        """[N, H] to [N, H]. With `words`, bool [B · K, T], a token sees those instead of the earlier ones."""
         heads, rate = self.config.heads, self.config.dropout if self.training else 0.0
 
         def attend_to_words(x: Tensor) -> Tensor:
@@ -107,7 +109,9 @@ class _Layer(nn.Module):
             queries, keys, values = split_heads(packing.unpack(projected).flatten(0, 1), 3, heads)
             if cache is not None:
                 keys, values = cache.extend(keys, values)
-            mixed = attend(queries, keys, values, causal=cache is None, visible=None, rate=rate)
+            mixed = attend(
+                queries, keys, values, causal=cache is None and words is None, visible=words, rate=rate
+            )
             return self.self_attn.out_proj(packing.pack(mixed.unflatten(0, packing.shape[:2])))
 
         def attend_to_image(x: Tensor) -> Tensor:
@@ -157,15 +161,24 @@ class TextDecoder(nn.Module):
         return [layer.remember(regions, visible) for layer in self.layers]  # type: ignore[operator]
 
     def forward(
-        self, tokens: Tensor, packing: Packing, memories: list[Memory], caches: list[Cache] | None = None
+        self,
+        tokens: Tensor,
+        packing: Packing,
+        memories: list[Memory],
+        caches: list[Cache] | None = None,
+        both_ways: bool = False,
     ) -> Tensor:
-        """Tokens [B, K, T] to outputs [N, H]. With `caches`, T is 1 and follows the cached tokens."""
+        """Tokens [B, K, T] to outputs [N, H]. With `caches`, T is 1 and follows the cached tokens.
+
+        To read `both_ways` is to see all tokens that aren't 0, which is padding.
+        """
+        words = tokens.flatten(0, 1) != 0 if both_ways else None
         first = caches[0].length if caches else 0
         places = torch.arange(first, first + tokens.shape[2], device=tokens.device).expand_as(tokens)
         x = self.embedding_norm(self.words(packing.pack(tokens)) + self.positions(packing.pack(places)))
         x = dropout(x, self.config.dropout * self.training)
         for index, layer in enumerate(self.layers):
-            x = layer(x, packing, memories[index], caches[index] if caches else None)
+            x = layer(x, packing, memories[index], caches[index] if caches else None, words)
         return self.final_norm(x)
 
     def logits(self, outputs: Tensor, offsets: Tensor | None = None) -> Tensor:

@@ -16,15 +16,24 @@ def score_captions(
     candidates: Sequence[str], references: Sequence[Sequence[str]], tokenized: bool = False
 ) -> dict[str, float]:
     """Corpus scores of one caption per image. `tokenized` text is only split at spaces."""
+    return corpus_scores(caption_statistics(candidates, references, tokenized).mean(0), len(candidates))
+
+
+def caption_statistics(
+    candidates: Sequence[str], references: Sequence[Sequence[str]], tokenized: bool = False
+) -> np.ndarray:
+    """[images, 12]: CIDEr-D, ROUGE-L, and BLEU's counts. The corpus scores follow from their means."""
     split = str.split if tokenized else tokenize
     own = [split(caption) for caption in candidates]
     theirs = [[split(caption) for caption in group] for group in references]
     corpus = count_ngrams(own, theirs)
-    return {
-        "cider": float(cider_d(corpus).mean()),
-        **{f"bleu{size}": value for size, value in enumerate(bleu(corpus), 1)},
-        "rouge_l": float(np.mean([rouge_l(*pair) for pair in zip(own, theirs, strict=True)])),
-    }
+    rouges = [rouge_l(*pair) for pair in zip(own, theirs, strict=True)]
+    return np.stack([cider_d(corpus), rouges, *bleu_counts(corpus)], 1)
+
+
+def corpus_scores(means: np.ndarray, images: int) -> dict[str, float]:
+    bleus = {f"bleu{size}": value for size, value in enumerate(bleu(*(means[2:] * images).round()), 1)}
+    return {"cider": float(means[0]), **bleus, "rouge_l": float(means[1])}
 
 
 def cider_d(corpus: Corpus) -> np.ndarray:
@@ -47,19 +56,31 @@ def cider_d(corpus: Corpus) -> np.ndarray:
     return 10 / ORDERS * np.bincount(image_of, similarity, images) / np.bincount(image_of, minlength=images)
 
 
-def bleu(corpus: Corpus) -> list[float]:
-    """BLEU-1 to 4. The brevity penalty takes each image's closest reference, and on a tie the shorter."""
-    tiny, small = 1e-15, 1e-9  # pycocoevalcap's guards against empty counts
-    lengths, image_of = corpus.reference_lengths, corpus.image_of
+def bleu_counts(corpus: Corpus) -> list[np.ndarray]:
+    """For each image: its length, its closest reference's, and per order the matched and all n-grams.
+
+    Of two references that are equally close, the shorter counts.
+    """
+    lengths, image_of, images = corpus.reference_lengths, corpus.image_of, len(corpus.candidate_lengths)
     ranked = np.lexsort((lengths, abs(lengths - corpus.candidate_lengths[image_of]), image_of))
-    closest = lengths[ranked][np.diff(image_of, prepend=-1) > 0]
-    ratio = (corpus.candidate_lengths.sum() + tiny) / (closest.sum() + small)
-    penalty = math.exp(1 - 1 / ratio) if ratio < 1 else 1.0
-    scores, product = [], 1.0
-    for size, (own, theirs, matched, _) in enumerate(corpus.orders, 1):
+    counts = [corpus.candidate_lengths, lengths[ranked][np.diff(image_of, prepend=-1) > 0]]
+    for own, theirs, matched, _ in corpus.orders:
         allowed = np.zeros_like(own.times)
         np.maximum.at(allowed, matched[matched >= 0], theirs.times[matched >= 0])
-        product *= (np.minimum(own.times, allowed).sum() + tiny) / (own.times.sum() + small)
+        counts += [
+            np.bincount(own.sentence, times, images) for times in (np.minimum(own.times, allowed), own.times)
+        ]
+    return counts
+
+
+def bleu(length: float, closest: float, *grams: float) -> list[float]:
+    """BLEU-1 to 4, from the sums of `bleu_counts`."""
+    tiny, small = 1e-15, 1e-9  # pycocoevalcap's guards against empty counts
+    ratio = (length + tiny) / (closest + small)
+    penalty = math.exp(1 - 1 / ratio) if ratio < 1 else 1.0
+    scores, product = [], 1.0
+    for size, (matched, total) in enumerate(zip(grams[::2], grams[1::2], strict=True), 1):
+        product *= (matched + tiny) / (total + small)
         scores.append(float(product ** (1 / size) * penalty))
     return scores
 

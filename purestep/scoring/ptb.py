@@ -4,6 +4,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from purestep.core.spacing import spaced
+
 _LETTER = r"[^\W\d_]"
 _ALNUM = r"[^\W_]"
 _CLITIC = rf"'(?:s|m|d|re|ve|ll)(?!{_LETTER})"
@@ -59,7 +61,7 @@ _TYPOGRAPHY = str.maketrans(
 
 def tokenize(caption: str) -> list[str]:
     if not caption.isascii():
-        caption = unicodedata.normalize("NFC", caption).translate(_TYPOGRAPHY)
+        caption = spaced(unicodedata.normalize("NFC", caption)).translate(_TYPOGRAPHY)
     return [token for chunk in caption.replace("&amp;", "&").split() for token in _split(chunk)]
 
 

@@ -3,28 +3,32 @@
 Shapes: B images, K captions per image, T tokens.
 """
 
-import hashlib
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.errors import UserError, require, require_whole
+from purestep.core.errors import require, require_whole
 from purestep.core.keys import derive_seed
-from purestep.data.augmentation import mirror_text
-from purestep.data.captions import CaptionData, CaptionSplit
+from purestep.core.losses import Loss, Mean
+from purestep.data import kinds
 from purestep.data.order import Visit
+from purestep.data.splits import Data
 from purestep.data.tokenizer import END, PAD, SPECIALS, START, Tokenizer, plain_words, train_tokenizer
+from purestep.models.backbones import image_features
 from purestep.models.captioner import CaptionModel
 from purestep.models.decoder import Decoder, TextDecoder
 from purestep.models.decoding import Alphabet, Decoding
-from purestep.scoring.captions import score_captions
-from purestep.tasks.interface import Evaluation, Record, Sample, Scores, Setup, Sources, Task
+from purestep.models.layouts import VIRTEX_LAYOUTS
+from purestep.scoring.captions import caption_statistics, score_captions
+from purestep.tasks.dataset import Dataset, ImageTask
+from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
+from purestep.tasks.terms import mean_scores, sums_per_example
 from purestep.tasks.vision import Inputs, Vision
 
 ALPHABET = Alphabet(pad=PAD, start=START, end=END, specials=SPECIALS)
@@ -39,16 +43,45 @@ class Captioner:
     vocabulary_size: int = 10_000
     max_length: int = 30
     decoding: Decoding = field(default_factory=Decoding)
-    data: CaptionData = field(default_factory=CaptionData)
+    data: Data = field(default_factory=Data)
 
     def __post_init__(self) -> None:
         require_whole("Captioner.vocabulary_size", self.vocabulary_size)
         require_whole("Captioner.max_length", self.max_length, minimum=2)
 
+    def dataset(self, setup: Setup) -> Dataset:
+        return Dataset(setup, kinds.CAPTIONS, self.data, self.vision)
 
-def previous_tokens(targets: Tensor) -> Tensor:
-    """The decoder's input for `targets` [B, K, T]: the start token, then all but the last of them."""
-    return F.pad(targets[..., :-1], (1, 0), value=START)
+    def tokenizer(self, setup: Setup) -> Tokenizer:
+        def train() -> bytes:
+            return train_tokenizer(
+                map(plain_words, self.dataset(setup).train().all_items()), self.vocabulary_size
+            )
+
+        numbered, settings = (
+            "decoder.words.* decoder.output_bias head.*",
+            f"vocabulary_size={self.vocabulary_size}",
+        )
+        model = setup.assets.get("tokenizer.model", train, numbered, settings, is_vocabulary=True)
+        return setup.once("tokenizer", lambda: Tokenizer(model))
+
+    def model(self, setup: Setup) -> CaptionModel:
+        vocabulary, (backbone, width) = len(self.tokenizer(setup)), self.dataset(setup).backbone()
+        return CaptionModel(backbone, TextDecoder(self.decoder, width, vocabulary, self.max_length))
+
+
+def previous_tokens(targets: Tensor, first: int = START) -> Tensor:
+    """The decoder's input for `targets` [B, K, T]: the `first` token, then all but the last of them."""
+    return F.pad(targets[..., :-1], (1, 0), value=first)
+
+
+def surprisal(
+    decoder: TextDecoder, features: Tensor, visible: Tensor | None, targets: Tensor, first: int
+) -> Mean:
+    """For each image: the cross-entropy of its `targets` [B, K, T], summed, and their number."""
+    scored, memories = targets != PAD, decoder.remember(features, visible)
+    losses = decoder.surprisal(memories, previous_tokens(targets, first), targets, scored)
+    return Mean(losses.sum((1, 2)), scored.sum((1, 2)))
 
 
 def padded_tokens(captions: Sequence[Sequence[list[int]]], shape: tuple[int, int] = (0, 0)) -> Tensor:
@@ -62,131 +95,87 @@ def padded_tokens(captions: Sequence[Sequence[list[int]]], shape: tuple[int, int
 
 
 @dataclass(frozen=True)
-class CaptionTask(Task):
+class CaptionTask(ImageTask):
     captioner: Captioner
 
     metric = "cider"
     maximize = True
+    layouts = VIRTEX_LAYOUTS
 
-    def splits(self, setup: Setup) -> dict[str, CaptionSplit]:
-        data, feature_dir = self.captioner.data, self.captioner.vision.feature_dir()
-        return setup.once((data, feature_dir), lambda: data.load(setup.data, feature_dir))
-
-    def train_split(self, setup: Setup) -> CaptionSplit:
-        splits = self.splits(setup)
-        if "train" not in splits:
-            sizes = ", ".join(f"{len(split)} in {name}" for name, split in splits.items()) or "none"
-            raise UserError(f"The train split of {setup.data or 'the scenes'} is empty. Its images: {sizes}.")
-        return splits["train"]
-
-    def tokenizer(self, setup: Setup) -> Tokenizer:
-        def train() -> bytes:
-            texts = map(plain_words, self.train_split(setup).all_captions)
-            return train_tokenizer(texts, self.captioner.vocabulary_size)
-
-        settings = f"vocabulary_size={self.captioner.vocabulary_size}"
-        model = setup.assets.get("tokenizer.model", train, with_weights=True, settings=settings)
-        return setup.once("tokenizer", lambda: Tokenizer(model))
-
-    def sources(self, setup: Setup) -> Sources:
-        self.train_split(setup)
-        return setup.once((self.captioner.data, "sources"), lambda: self._digests(setup))
-
-    def _digests(self, setup: Setup) -> Sources:
-        return {
-            f"{name}/{split.names[index]}": {
-                "image": image,
-                "captions": hashlib.sha256(ascii(split.captions(index)).encode()).hexdigest()[:16],
-            }
-            for name, split in self.splits(setup).items()
-            for index, image in enumerate(split.images.digests(setup.cache_dir))
-        }
+    def dataset(self, setup: Setup) -> Dataset:
+        return self.captioner.dataset(setup)
 
     def model(self, setup: Setup) -> CaptionModel:
-        config, vocabulary = self.captioner, len(self.tokenizer(setup))
-        backbone, width = config.vision.build(setup, lambda: self.train_split(setup).images)
-        return CaptionModel(backbone, TextDecoder(config.decoder, width, vocabulary, config.max_length))
+        return self.captioner.model(setup)
 
-    def example_name(self, setup: Setup) -> Callable[[int], str]:
-        names = self.train_split(setup).names
-        return lambda index: f"train/{names[index]}"
+    def likelihood(self, model: Any, batch: Inputs) -> Loss:
+        """The loss for each image, of its captions in `targets`."""
+        features = image_features(model.backbone, batch)
+        return Loss(
+            {"loss": surprisal(model.decoder, features, batch.get("visible"), batch["targets"], START)}
+        )
 
     def make_loader(self, setup: Setup) -> Callable[[list[Visit]], tuple[Inputs, list[list[str]]]]:
         """A function that gives training images, and their captions as the model is to learn them."""
-        split, vision = self.train_split(setup), self.captioner.vision
-        reader = setup.once(
-            (vision, self.captioner.data, "train"), lambda: vision.reader(setup, split.images, "train")
-        )
+        examples = self.dataset(setup).training_examples()
 
         def load(visits: list[Visit]) -> tuple[Inputs, list[list[str]]]:
-            inputs, mirrored = reader.for_training(visits)
-            captions = [
-                [plain_words(mirror_text(text) if flip else text) for text in split.captions(visit.example)]
-                for visit, flip in zip(visits, mirrored, strict=True)
-            ]
-            return inputs | {"example": torch.tensor([visit.example for visit in visits])}, captions
+            inputs, captions = examples.drawn(visits)
+            return inputs, [list(map(plain_words, texts)) for texts in captions]
 
         return load
 
     def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
-        config, tokenizer = self.captioner, self.tokenizer(setup)
-        if split == "all":
-            require(setup.data, "The split 'all' needs --data.")
-            data: CaptionSplit | None = config.data.load(setup.data, config.vision.feature_dir(), whole=True)[
-                "all"
-            ]
-        else:
-            data = self.splits(setup).get(split)
-        if data is None:
+        examples, tokenizer = self.dataset(setup).examples(split), self.captioner.tokenizer(setup)
+        if examples is None:
             return None
-        reader = setup.once(
-            (config.vision, config.data, split), lambda: config.vision.reader(setup, data.images, split)
-        )
+        data, max_length = examples.split, self.captioner.max_length
 
         def batch(indices: range) -> Inputs:
-            texts = [[plain_words(text) for text in data.captions(index)] for index in indices]
-            targets = padded_tokens(
-                [[tokenizer.encode(t, config.max_length) for t in group] for group in texts]
-            )
+            targets = [
+                [tokenizer.encode(plain_words(text), max_length) for text in data.items(i)] for i in indices
+            ]
             noise = self._noise(setup, [data.names[index] for index in indices])
-            return reader.plain(indices) | {"targets": targets, "noise": noise}
+            return examples.plain(indices) | {"targets": padded_tokens(targets), "noise": noise}
 
-        def records(indices: range, outputs: dict[str, Tensor]) -> list[Record]:
-            columns = (outputs[name].tolist() for name in ("tokens", "surprisal", "scored"))
+        def records(indices: range, outputs: tuple[Tensor, Loss]) -> list[Record]:
             return [
                 {
-                    "image_id": data.id(index),
-                    "caption": tokenizer.decode(tokens),
-                    "_references": data.captions(index),
-                    "_loss": [surprisal, scored],
+                    "image_id": data.id(i),
+                    "caption": tokenizer.caption(tokens),
+                    "_references": data.items(i),
+                    "_sums": sums,
                 }
-                for index, tokens, surprisal, scored in zip(indices, *columns, strict=True)
+                for i, tokens, sums in zip(
+                    indices, outputs[0].tolist(), sums_per_example(outputs[1]), strict=True
+                )
             ]
 
         def sample(index: int, record: Record) -> Sample:
-            text = f"{record['caption']}  (a reference: {record['_references'][0]})"
-            return Sample(text, config.vision.picture(data.images, index))
+            return Sample(record["caption"], examples.picture(index), record["_references"])
 
-        return Evaluation(
-            len(data), batch, setup.make_eval_step(model, self._describe), records, _score, sample
-        )
+        def describe(model: CaptionModel, batch: Inputs) -> tuple[Tensor, Loss]:
+            batch = batch | {"features": image_features(model.backbone, batch)}
+            return self._decode(model, batch), self.likelihood(model, batch)
 
-    def prediction(self, setup: Setup, model: CaptionModel, inputs: Sequence[Path]) -> Evaluation:
-        images, tokenizer = self.captioner.vision.new_inputs(inputs), self.tokenizer(setup)
-        reader = self.captioner.vision.reader(setup, images, "image")
+        step = setup.make_eval_step(model, describe)
+        return Evaluation(len(data), batch, step, records, self._score, sample, _cider_of_each)
+
+    def prediction(self, setup: Setup, model: CaptionModel, query: Query) -> Evaluation:
+        require(not query.texts, "A captioner takes no --text.")
+        examples, tokenizer = self.dataset(setup).new_examples(query, []), self.captioner.tokenizer(setup)
+        paths = examples.split.names
 
         def batch(indices: range) -> Inputs:
-            return reader.plain(indices) | {
-                "noise": self._noise(setup, [Path(images.paths[i]).name for i in indices])
+            return examples.plain(indices) | {
+                "noise": self._noise(setup, [Path(paths[i]).name for i in indices])
             }
 
-        def records(indices: range, outputs: dict[str, Tensor]) -> list[Record]:
-            captions = map(tokenizer.decode, outputs["tokens"].tolist())
-            return [
-                {"image": images.paths[i], "caption": text} for i, text in zip(indices, captions, strict=True)
-            ]
+        def records(indices: range, tokens: Tensor) -> list[Record]:
+            captions = map(tokenizer.caption, tokens.tolist())
+            return [{"image": paths[i], "caption": text} for i, text in zip(indices, captions, strict=True)]
 
-        return Evaluation(len(images), batch, setup.make_eval_step(model, self._describe), records)
+        return Evaluation(len(examples), batch, setup.make_eval_step(model, self._decode), records)
 
     def _noise(self, setup: Setup, names: Sequence[str]) -> Tensor:
         """[B, T]. It hangs on the image's name, so that a sampled caption doesn't depend on its batch."""
@@ -195,20 +184,17 @@ class CaptionTask(Task):
             np.stack([rng.random(self.captioner.max_length, np.float32) for rng in generators])
         )
 
-    def _describe(self, model: CaptionModel, batch: Inputs) -> dict[str, Tensor]:
-        """`tokens` [B, T] and, given references, their summed `surprisal` over `scored` tokens, both [B]."""
-        memories = model.encode(batch)
-        outputs = {"tokens": self.captioner.decoding(model.decoder, memories, ALPHABET, batch["noise"])}
-        if "targets" in batch:
-            targets, scored = batch["targets"], batch["targets"] != PAD
-            surprisal = model.decoder.surprisal(memories, previous_tokens(targets), targets, scored)
-            outputs |= {"surprisal": surprisal.sum((1, 2)), "scored": scored.sum((1, 2))}
-        return outputs
+    def _decode(self, model: CaptionModel, batch: Inputs) -> Tensor:
+        """Tokens [B, T]."""
+        return self.captioner.decoding(model.decoder, model.encode(batch), ALPHABET, batch["noise"])
+
+    def _score(self, records: list[Record]) -> Scores:
+        return score_captions(*_pairs(records)) | mean_scores(records)
 
 
-def _score(records: list[Record]) -> Scores:
-    scores = score_captions(
-        [record["caption"] for record in records], [record["_references"] for record in records]
-    )
-    surprisals, counts = zip(*(record["_loss"] for record in records), strict=True)
-    return scores | {"loss": math.fsum(surprisals) / sum(counts)}
+def _pairs(records: list[Record]) -> tuple[list[str], list[list[str]]]:
+    return [record["caption"] for record in records], [record["_references"] for record in records]
+
+
+def _cider_of_each(records: list[Record]) -> tuple[str, list[float]]:
+    return "cider", caption_statistics(*_pairs(records))[:, 0].tolist()

@@ -1,21 +1,18 @@
 """Captioning by cross-entropy: predict each next token of the references."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from purestep.core.errors import require_whole
-from purestep.core.losses import Mean
+from purestep.core.losses import Loss
 from purestep.data.tokenizer import PAD
 from purestep.models.captioner import CaptionModel
-from purestep.tasks.captioner import CaptionTask, padded_tokens, previous_tokens
+from purestep.tasks.captioner import CaptionTask, padded_tokens
 from purestep.tasks.interface import Setup, Training
+from purestep.tasks.terms import summed
 from purestep.tasks.vision import Inputs
-
-
-def cross_entropy(model: CaptionModel, batch: Inputs) -> Mean:
-    """The mean over the real tokens of `targets`, int64 [B, K, T]: K captions for each of B images."""
-    targets, scored = batch["targets"], batch["targets"] != PAD
-    surprisal = model.decoder.surprisal(model.encode(batch), previous_tokens(targets), targets, scored)
-    return Mean(surprisal.sum(), scored.sum())
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,17 @@ class Captioning(CaptionTask):
     def __post_init__(self) -> None:
         require_whole("Captioning.captions_per_image", self.captions_per_image)
 
+    def loss(self, model: CaptionModel, batch: Inputs) -> Loss:
+        """The mean over the real tokens of `targets`, int64 [B, K, T]: K captions for each of B images."""
+        return summed(self.likelihood(model, batch))
+
+    def counts(self, batch: Inputs) -> Mapping[str, Tensor]:
+        return {"loss": (batch["targets"] != PAD).sum()}
+
     def training(self, setup: Setup, model: CaptionModel) -> Training:
-        split, tokenizer, load = self.train_split(setup), self.tokenizer(setup), self.make_loader(setup)
-        max_length, most = self.captioner.max_length, min(self.captions_per_image, split.most_captions())
+        split, tokenizer = self.dataset(setup).train(), self.captioner.tokenizer(setup)
+        load = self.make_loader(setup)
+        max_length, most = self.captioner.max_length, min(self.captions_per_image, split.most_items())
         shape = (most, max_length) if setup.stage.compile else (0, 0)
 
         def batch(step: int, shard: int) -> Inputs:
@@ -41,5 +46,4 @@ class Captioning(CaptionTask):
             ]
             return inputs | {"targets": padded_tokens(chosen, shape)}
 
-        train_step = setup.make_train_step(model, cross_entropy)
-        return Training(lambda: setup.init_state(model), batch, train_step, self.example_name(setup))
+        return self.usual_training(setup, model, batch, setup.make_train_step(model, self.loss, self.counts))

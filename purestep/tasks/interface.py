@@ -1,27 +1,30 @@
-"""What the driver needs of a task, and what it gives one. An experiment's stages are declared here too."""
+"""What the driver needs of a task, and what it gives one."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from purestep.core.errors import UserError, require, require_choice, require_whole
+from purestep.core.errors import UserError
 from purestep.core.gradients import CountFn, LossFn
 from purestep.core.keys import derive_seed
-from purestep.core.scaler import LossScaler
-from purestep.core.schedules import Schedule
 from purestep.core.shards import Reduce, shard_rows
 from purestep.core.state import TrainState, init_state
 from purestep.core.step import EvalStep, Metrics, TrainStep, make_eval_step, make_train_step
 from purestep.core.transforms import Transform
-from purestep.core.trees import Tree
+from purestep.core.trees import Params, Tree
 from purestep.data.order import Visit, visits
+from purestep.tasks.stage import Stage, Weights
+
+__all__ = [
+    "Evaluation", "Query", "Record", "Sample", "Scores", "Setup", "Sources", "Stage", "Task", "Training",
+    "Weights",
+]  # fmt: skip
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -46,8 +49,16 @@ class Training:
 
 
 class Sample(NamedTuple):
+    """One example as people read it: what the model says, to which `prompt`, and what it should say."""
+
     text: str
     pixels: np.ndarray | None = None  # uint8 [height, width, 3]
+    references: Sequence[str] = ()
+    prompt: str = ""
+
+    def line(self) -> str:
+        reference = f"(a reference: {self.references[0]})" if self.references else ""
+        return "  ".join(filter(None, (self.prompt, self.text, reference)))
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,9 @@ class Evaluation:
     """The driver cuts `range(size)` into fixed chunks, and for each calls `batch`, `eval_step` and `records`.
 
     `records(indices, outputs)` gives one JSON object per example. `score` gets all of them, in order.
-    They are written as the predictions, without the keys that start with "_".
+    They are written as the predictions, without the keys that start with "_", in the `file_format`
+    "json" or "csv". The rest is for people: `sample` shows one record, `figure` draws uint8
+    [height, width, 3] from all, and `example_scores` gives each one's own score, under that score's name.
     """
 
     size: int
@@ -64,6 +77,17 @@ class Evaluation:
     records: Callable[[range, Tree], list[Record]]
     score: Callable[[list[Record]], Scores] = lambda records: {}
     sample: Callable[[int, Record], Sample] | None = None
+    example_scores: Callable[[list[Record]], tuple[str, Sequence[float]]] | None = None
+    figure: Callable[[list[Record]], np.ndarray] | None = None
+    file_format: str = "json"
+
+
+class Query(NamedTuple):
+    """What `predict` is given: files or folders, `texts` such as a question, and a `count` of samples."""
+
+    paths: Sequence[Path]
+    texts: Sequence[str] = ()
+    count: int | None = None  # type: ignore[assignment]  # hides tuple.count
 
 
 class Task(ABC):
@@ -71,10 +95,15 @@ class Task(ABC):
 
     metric = "loss"  # the validation score that picks the best checkpoint
     maximize = False
+    layouts: ClassVar[Sequence[str]] = ()  # "old->new" rules that give other projects' weights our names
 
     @abstractmethod
     def model(self, setup: "Setup") -> nn.Module:
-        """A new model. The driver seeds torch beforehand, and moves the model to the device."""
+        """A new model. The driver seeds torch beforehand, and moves the model to the device.
+
+        What it needs to know of the data must come through assets, since predictions run without the data.
+        An export holds the assets that this method asks for.
+        """
 
     @abstractmethod
     def training(self, setup: "Setup", model: Any) -> Training: ...
@@ -83,71 +112,36 @@ class Task(ABC):
         """None if the data has no such split."""
         return None
 
-    def prediction(self, setup: "Setup", model: Any, inputs: Sequence[Path]) -> Evaluation:
+    def prediction(self, setup: "Setup", model: Any, query: Query) -> Evaluation:
         raise UserError(f"{type(self).__name__} doesn't predict for new inputs.")
+
+    def default_metric(self, scores: Scores) -> str:
+        """For a task whose `metric` depends on the data."""
+        return self.metric
+
+    def examples(self, setup: "Setup") -> int | None:
+        """How many make an epoch. Lengths in epochs need it."""
+        return None
 
     def sources(self, setup: "Setup") -> Sources:
         """Digests of the data, by which a resume or a replay notices and names a change."""
         return {}
 
 
-@dataclass(frozen=True)
-class Weights:
-    """The best weights of a stage: by default the one before, or the last of another `run`."""
-
-    stage: str | None = None
-    run: str | None = None
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One task, trained by one optimizer. `eval_every` is in steps, or a share of them as a float."""
-
-    name: str
-    task: Task
-    optimizer: Transform
-    steps: int
-    batch_size: int
-    schedule: Schedule | None = None
-    start_from: Weights | None = None
-    frozen: Sequence[str] = ()
-    precision: str = "fp32"
-    scaler: LossScaler | None = None
-    eval_every: float = 0.25
-    eval_batch_size: int = 100
-    on_nonfinite: str = "stop"
-    compile: bool = False
-    recompute: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        require(
-            isinstance(self.name, str) and re.fullmatch(r"[\w-]+", self.name),
-            f"Stage.name must be letters, digits, '_' and '-', not {self.name!r}.",
-        )
-        require(isinstance(self.task, Task), "Stage.task must be a task, such as @Captioning().")
-        require(
-            isinstance(self.optimizer, Transform), "Stage.optimizer must be a transform, such as @adamw()."
-        )
-        require(isinstance(self.start_from, Weights | None), "Stage.start_from must be @Weights() or None.")
-        require(isinstance(self.scaler, LossScaler | None), "Stage.scaler must be @loss_scaler() or None.")
-        require(
-            self.schedule is None or (callable(self.schedule) and not hasattr(self.schedule, "__wrapped__")),
-            "Stage.schedule must be a schedule such as @cosine(), with the brackets, or None.",
-        )
-        require_whole("STEPS (Stage.steps)", self.steps)
-        require_whole("BATCH_SIZE (Stage.batch_size)", self.batch_size)
-        require_whole("Stage.eval_batch_size", self.eval_batch_size)
-        require_choice("Stage.precision", self.precision, ("fp32", "bf16", "fp16"))
-        require_choice("Stage.on_nonfinite", self.on_nonfinite, ("stop", "skip"))
-
-
 class Assets(Protocol):
     def get(
-        self, name: str, build: Callable[[], bytes], with_weights: bool = False, settings: str = ""
+        self,
+        name: str,
+        build: Callable[[], bytes],
+        with_weights: str = "",
+        settings: str = "",
+        is_vocabulary: bool = False,
     ) -> bytes:
         """A constant of the run: built once, kept in the run folder, and checked against its digest.
 
-        One that belongs `with_weights`, like a tokenizer, goes along to a run that starts from them.
+        It goes along to a run that starts from tensors whose names match a pattern in `with_weights`,
+        where spaces part several.
+        If it `is_vocabulary`, it numbers their rows, and they aren't loaded from a source that lacks it.
         `settings` says what it was made for. Asking for it with others is an error.
         """
 
@@ -166,6 +160,9 @@ class Setup:
     reduce: Reduce
     barrier: Callable[[], None]
     environment: Mapping[str, str]  # hardware, threads and library versions, for the keys of caches
+    # Overwrites tensors with another model's, given rules for its names. For use while an asset is built.
+    load_weights_: Callable[[Params, Weights, Sequence[str]], None]
+    new_weights: bool = True  # False where stored weights will take the place of the model's
     memo: dict[str, Any] = field(default_factory=dict)
 
     def once(self, what: object, compute: Callable[[], T]) -> T:
@@ -174,24 +171,39 @@ class Setup:
             self.memo[repr(what)] = compute()
         return self.memo[repr(what)]
 
-    def visits(self, step: int, shard: int, size: int) -> list[Visit]:
-        """One shard's examples out of `size`, each with a generator of its own."""
-        rows, first = shard_rows(self.stage.batch_size, shard, self.shards), step * self.stage.batch_size
-        return visits(
-            derive_seed(self.seed, self.stage.name), size, range(first + rows.start, first + rows.stop)
-        )
+    def visits(
+        self, step: int, shard: int, size: int, stream: str = "", batch_size: int | None = None
+    ) -> list[Visit]:
+        """One shard's examples out of `size`, each with a generator of its own.
 
-    def init_state(self, model: nn.Module) -> TrainState:
+        To read several data sets in one step, give each a `stream` name, and perhaps its own global
+        `batch_size`. Each cycles through its own epochs.
+        """
+        batch_size = batch_size or self.stage.batch_size
+        rows, first = shard_rows(batch_size, shard, self.shards), step * batch_size
+        seed = derive_seed(self.seed, self.stage.name, *filter(None, [stream]))
+        return visits(seed, size, range(first + rows.start, first + rows.stop))
+
+    def init_state(self, model: nn.Module, optimizer: Transform | None = None) -> TrainState:
         stage = self.stage
         seed = derive_seed(self.seed, stage.name)
-        return init_state(model, stage.optimizer, seed=seed, frozen=stage.frozen, scaler=stage.scaler)
+        return init_state(
+            model, optimizer or stage.optimizer,
+            seed=seed, frozen=stage.frozen, train_last=stage.train_last, scaler=stage.scaler,
+        )  # fmt: skip
 
-    def make_train_step(self, model: nn.Module, loss_fn: LossFn, counts: CountFn | None = None) -> TrainStep:
+    def make_train_step(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        counts: CountFn | None = None,
+        optimizer: Transform | None = None,
+    ) -> TrainStep:
         stage = self.stage
         return make_train_step(
-            model, loss_fn, stage.optimizer,
-            schedule=stage.schedule, total_steps=stage.steps, precision=stage.precision,
-            compile=stage.compile, recompute=stage.recompute,
+            model, loss_fn, optimizer or stage.optimizer,
+            schedule=stage.whole_schedule(), total_steps=stage.steps, precision=stage.precision,
+            compile=stage.compile, recompute=stage.recompute, layer_statistics=stage.layer_statistics,
             shards=self.shards, counts=counts, reduce=self.reduce,
             halt_on_nonfinite=stage.on_nonfinite == "stop",
         )  # fmt: skip

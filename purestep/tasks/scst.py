@@ -76,23 +76,26 @@ class Scst(CaptionTask):
         )
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
-        split, load = self.train_split(setup), self.make_loader(setup)
+        split, load = self.dataset(setup).train(), self.make_loader(setup)
 
         def count_frequencies() -> bytes:
-            references = ([plain_words(text) for text in split.captions(i)] for i in range(len(split)))
+            references = ([plain_words(text) for text in split.items(i)] for i in range(len(split)))
             return safetensors.torch.save(Frequencies.of(references)._asdict())
 
         stored = safetensors.torch.load(setup.assets.get("cider_frequencies.safetensors", count_frequencies))
         frequencies = Frequencies(**{name: table.to(setup.device) for name, table in stored.items()})
-        spelling = Spelling.of(self.tokenizer(setup).spellings, END, self.captioner.max_length)
+        spelling = Spelling.of(self.captioner.tokenizer(setup).spellings, END, self.captioner.max_length)
         spelling = Spelling(*(table.to(setup.device) for table in spelling))
         shape = (0, 0)
         if setup.stage.compile:
-            shape = (split.most_captions(), 1 + max(len(text.split()) for text in split.all_captions))
+            shape = (
+                split.most_items(),
+                1 + max(len(plain_words(text).split()) for text in split.all_items()),
+            )
 
         def batch(step: int, shard: int) -> Inputs:
             inputs, captions = load(setup.visits(step, shard, len(split)))
             return inputs | {"references": hash_references(captions, shape)}
 
         train_step = setup.make_train_step(model, partial(self.loss, spelling, frequencies))
-        return Training(lambda: setup.init_state(model), batch, train_step, self.example_name(setup))
+        return self.usual_training(setup, model, batch, train_step)

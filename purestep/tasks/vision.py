@@ -1,9 +1,8 @@
 """How a task sees images: as pixels for its own backbone, or as features that are computed beforehand.
 
-Shapes: B images, S image size, R regions, D feature width.
+Shapes: B images, S image size, R regions, D feature width, C detector classes.
 """
 
-import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,18 +16,23 @@ from torch import Tensor
 from purestep.core.errors import require, require_whole
 from purestep.core.keys import key, seeded
 from purestep.data.augmentation import Augmentation, centre_crop
-from purestep.data.features import FeatureCache, Precomputed, read_features
-from purestep.data.images import FEATURE_SUFFIXES, IMAGE_SUFFIXES, ImageFiles, Images, expand
+from purestep.data.images import IMAGE_SUFFIXES, ImageFiles, Images, expand
 from purestep.data.order import Visit
+from purestep.data.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.models.backbones import Backbone, ImageEncoder
-from purestep.tasks.interface import Setup
+from purestep.models.layouts import BACKBONE_LAYOUTS
+from purestep.tasks.caching import filled_cache, serialized
+from purestep.tasks.interface import Setup, Weights
 
 Inputs = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Gives `pixels`, uint8 [B, S, S, 3], or `features` [B, R, D] with `visible` [B, R] if R varies."""
+    """Gives `pixels`, uint8 [B, S, S, 3], or `features` [B, R, D] with `visible` [B, R] if R varies.
+
+    Precomputed regions may bring `boxes` [B, R, 4] and `classes` [B, R, C].
+    """
 
     plain: Callable[[Sequence[int]], Inputs]
     augmented: Callable[[Sequence[Visit]], tuple[Inputs, list[bool]]] | None = None
@@ -42,12 +46,22 @@ class Reader:
 
 @dataclass(frozen=True)
 class Vision:
-    """With `cache_features` the backbone is frozen, and runs once per image instead of in every step."""
+    """With `cache_features` the backbone is frozen, and runs once per image instead of in every step.
+
+    `weights` starts the backbone from a run, an export or a file, given as a path or as `Weights`.
+    `crop` is the share of the short side that the central square covers. None stretches the whole image.
+    `boxes` gives a detector's boxes, over which the backbone's features are pooled into regions.
+    `role` tells apart the stored weights of two backbones in one task.
+    """
 
     backbone: Backbone | Precomputed
     image_size: int = 224
+    crop: float | None = 1.0
     cache_features: bool = False
     augmentation: Augmentation | None = None
+    weights: Weights | str | None = None
+    boxes: Precomputed | None = None
+    role: str = "backbone"
 
     def __post_init__(self) -> None:
         require(
@@ -55,75 +69,110 @@ class Vision:
         )
         require_whole("Vision.image_size", self.image_size)
         require(
-            self.augmentation is None or self._reads_pixels(),
+            self.crop is None or 0 < self.crop <= 1, "Vision.crop must be above 0 and at most 1, or None."
+        )
+        require(
+            self.augmentation is None or self.reads_pixels(),
             "Features that are computed once can't be augmented. Bind Vision.augmentation=None, or "
             "freeze the backbone inside the step with Stage.frozen=['backbone.*'].",
         )
+        require(
+            self.weights is None or isinstance(self.weights, str) or getattr(self.weights, "path", None),
+            "Vision.weights must be a path in quotes, or @Weights() with a path.",
+        )
+        require(isinstance(self.boxes, Precomputed | None), "Vision.boxes must be @Precomputed() or None.")
+        require(
+            not (self.precomputed() and (self.weights or self.boxes)),
+            "Vision.weights and Vision.boxes need a backbone, not precomputed features.",
+        )
+        if self.boxes:
+            self.require_whole_image("Vision.boxes")
 
-    def _reads_pixels(self) -> bool:
+    def require_whole_image(self, reason: str) -> None:
+        require(
+            self.crop is None and (self.augmentation is None or self.augmentation.min_area == 1),
+            f"{reason}: boxes only fit an image that isn't cropped. Bind Vision.crop=None and, with an "
+            "augmentation, Augmentation.min_area=1.0.",
+        )
+
+    def reads_pixels(self) -> bool:
         return isinstance(self.backbone, Backbone) and not self.cache_features
 
-    def feature_dir(self) -> Path | None:
-        return Path(self.backbone.folder).expanduser() if isinstance(self.backbone, Precomputed) else None
+    def precomputed(self) -> Precomputed | None:
+        return self.backbone if isinstance(self.backbone, Precomputed) else None
 
     def new_inputs(self, paths: Sequence[Path]) -> ImageFiles:
-        return ImageFiles(expand(paths, FEATURE_SUFFIXES if self.feature_dir() else IMAGE_SUFFIXES))
+        return ImageFiles(expand(paths, REGION_SUFFIXES if self.precomputed() else IMAGE_SUFFIXES))
 
     def build(self, setup: Setup, training_images: Callable[[], Images]) -> tuple[ImageEncoder | None, int]:
         """The part of the model that sees pixels, if there is one, and the width D."""
-        if self._reads_pixels():
-            encoder = self._encoder(setup)
+        if self.reads_pixels():
+            encoder = self.encoder(setup)
             return encoder, encoder.feature_width(self.image_size)
 
         def measure() -> bytes:
-            if isinstance(self.backbone, Precomputed):
-                return b"%d" % read_features(_paths(training_images())[0]).shape[1]
-            return b"%d" % self._encoder(setup).feature_width(self.image_size)
+            if self.precomputed():
+                return b"%d" % read_regions(region_files(training_images())[0]).features.shape[1]
+            return b"%d" % self.encoder(setup).feature_width(self.image_size)
 
-        if isinstance(self.backbone, Backbone):
+        if self.cache_features and not self.precomputed():
             self._weights(setup)
-        return None, int(setup.assets.get("feature_width.txt", measure, with_weights=True))
+        return None, int(setup.assets.get(f"{self.role}_width.txt", measure, self._goes_with()))
+
+    def _goes_with(self) -> str:
+        """A backbone outside the model belongs with all weights that were trained on its features."""
+        return f"{self.role}.*" if self.reads_pixels() else "*"
 
     def _description(self, setup: Setup) -> bytes:
         backbone = self.backbone
         assert isinstance(backbone, Backbone)
         settings = f"{type(backbone).__name__} {getattr(backbone, 'name', '')}".strip()
         return setup.assets.get(
-            "backbone.json", lambda: json.dumps(backbone.describe()).encode(), True, settings
+            f"{self.role}.json", lambda: json.dumps(backbone.describe()).encode(), self._goes_with(), settings
         )
 
     def _weights(self, setup: Setup) -> bytes:
-        """The run keeps the backbone's first weights, so that it needs no download again."""
+        """The run keeps the backbone's first weights, so that it needs no download or other run again."""
         backbone, description = self.backbone, json.loads(self._description(setup))
         assert isinstance(backbone, Backbone)
+        source = Weights(self.weights) if isinstance(self.weights, str) else self.weights
 
         def first_weights() -> bytes:
             with seeded(key(setup.seed)):
-                encoder = backbone.build(description, self.image_size, download=backbone.pretrained)
-            return safetensors.torch.save(
-                {n: t.contiguous().clone() for n, t in encoder.state_dict().items()}
-            )
+                encoder = backbone.build(description, self.image_size, backbone.pretrained and not source)
+            if source:
+                setup.load_weights_(encoder.net.state_dict(), source, BACKBONE_LAYOUTS)
+            return serialized(encoder)
 
-        return setup.assets.get("backbone.safetensors", first_weights, with_weights=True)
+        settings = f"Vision.weights={source and source.path!r}"
+        return setup.assets.get(f"{self.role}.safetensors", first_weights, self._goes_with(), settings)
 
-    def _encoder(self, setup: Setup) -> ImageEncoder:
+    def encoder(self, setup: Setup) -> ImageEncoder:
         assert isinstance(self.backbone, Backbone)
         with seeded(key(setup.seed)):
             encoder = self.backbone.build(json.loads(self._description(setup)), self.image_size)
-        if self.backbone.pretrained or self.cache_features:
+        if self.cache_features or (setup.new_weights and (self.backbone.pretrained or self.weights)):
             encoder.load_state_dict(safetensors.torch.load(self._weights(setup)))
         return encoder
 
     def reader(self, setup: Setup, images: Images, title: str) -> Reader:
         if isinstance(self.backbone, Precomputed):
-            return Reader(lambda indices: _padded_features([_paths(images)[index] for index in indices]))
+            return Reader(lambda indices: padded_regions([region_files(images)[index] for index in indices]))
         if self.cache_features:
-            cache = self._filled_cache(setup, images, title)
+            encoder = self.encoder(setup).to(setup.device).eval()
+            conditions = repr((self.image_size, self.crop, self.backbone.grid)).encode()
+            cache = filled_cache(
+                setup,
+                (self._weights(setup), self._description(setup), conditions),
+                images.digests(setup.cache_dir),
+                lambda indices: encoder(self._pixels(images, indices).to(setup.device)),
+                title,
+            )
             return Reader(lambda indices: {"features": _stacked([cache[index] for index in indices])})
 
         def augmented(visits: Sequence[Visit]) -> tuple[Inputs, list[bool]]:
             assert self.augmentation is not None
-            views = [self.augmentation(images, index, self.image_size, rng) for index, rng in visits]
+            views = [self.augmentation(images, i, self.image_size, rng, self.crop) for i, rng in visits]
             return {"pixels": _stacked([pixels for pixels, _ in views])}, [mirrored for _, mirrored in views]
 
         return Reader(
@@ -132,34 +181,13 @@ class Vision:
         )
 
     def _pixels(self, images: Images, indices: Sequence[int]) -> Tensor:
-        return _stacked([centre_crop(images, index, self.image_size) for index in indices])
+        return _stacked([centre_crop(images, index, self.image_size, self.crop) for index in indices])
 
     def picture(self, images: Images, index: int) -> np.ndarray | None:
-        return None if self.feature_dir() else centre_crop(images, index, self.image_size)
-
-    def _filled_cache(self, setup: Setup, images: Images, title: str) -> FeatureCache:
-        assert isinstance(self.backbone, Backbone)
-        device = setup.device
-        # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
-        conditions = (self.image_size, self.backbone.grid, sorted(setup.environment.items()))
-        digest = hashlib.sha256(self._weights(setup))
-        digest.update(self._description(setup) + repr(conditions).encode())
-        cache = FeatureCache(
-            setup.cache_dir / "features" / digest.hexdigest()[:32], images.digests(setup.cache_dir)
-        )
-        encoder = self._encoder(setup).to(device).eval()
-
-        @torch.inference_mode()
-        def encode(indices: range) -> np.ndarray:
-            return encoder(self._pixels(images, indices).to(device)).contiguous().cpu().numpy()
-
-        cache.fill(encode, f"{title} features", setup.reduce.rank, setup.reduce.processes)
-        setup.barrier()
-        cache.fill(encode, f"{title} features")  # Machines may not share their cache folder.
-        return cache
+        return None if self.precomputed() else centre_crop(images, index, self.image_size, self.crop)
 
 
-def _paths(images: Images) -> Sequence[str]:
+def region_files(images: Images) -> Sequence[str]:
     assert isinstance(images, ImageFiles)
     return images.paths  # type: ignore[return-value]
 
@@ -168,13 +196,25 @@ def _stacked(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(arrays))
 
 
-def _padded_features(paths: Sequence[str]) -> Inputs:
-    features = [torch.from_numpy(read_features(path)) for path in paths]
-    for path, each in zip(paths, features, strict=True):
-        width = features[0].shape[1]
-        require(each.shape[1] == width, f"{path} has features {each.shape[1]} wide, but {paths[0]} {width}.")
-    regions = torch.tensor([len(each) for each in features])
-    padded = torch.nn.utils.rnn.pad_sequence(features, batch_first=True)
-    if regions.min() == regions.max():
-        return {"features": padded}
-    return {"features": padded, "visible": torch.arange(padded.shape[1]) < regions[:, None]}
+def padded_regions(files: Sequence[str]) -> Inputs:
+    each = [read_regions(file) for file in files]
+    layouts = [
+        {n: None if x is None else x.shape[1] for n, x in regions._asdict().items()} for regions in each
+    ]
+    for file, layout in zip(files, layouts, strict=True):
+        require(layout == layouts[0], f"{file!r} has the widths {layout}, but {files[0]!r} has {layouts[0]}.")
+    return padded_arrays(
+        {name: [getattr(r, name) for r in each] for name, width in layouts[0].items() if width}
+    )
+
+
+def padded_arrays(columns: dict[str, list[np.ndarray]]) -> Inputs:
+    """Each column's [R, ...] as [B, R, ...], with `visible` [B, R] if R varies."""
+    padded = {
+        name: torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, arrays)), batch_first=True)
+        for name, arrays in columns.items()
+    }
+    counts = torch.tensor([len(array) for array in next(iter(columns.values()))])
+    if counts.min() == counts.max():
+        return padded
+    return padded | {"visible": torch.arange(int(counts.max())) < counts[:, None]}

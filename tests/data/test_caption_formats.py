@@ -2,10 +2,10 @@ import gzip
 import json
 
 import pytest
+from purestep.data.captions import Data
 
 from purestep import UserError
 from purestep.data.caption_formats import read_captions
-from purestep.data.captions import CaptionData
 from tests.support import write_coco_data, write_images
 
 CLEAN = {"a.jpg": ["A café, by night", 'The "red" door'], "b.jpg": ["A dog"]}
@@ -75,7 +75,7 @@ def sizes(splits):
 
 
 def test_cocos_layout_gives_its_splits(tmp_path):
-    assert sizes(CaptionData().load(write_coco_data(tmp_path))) == {"train": 10, "val": 3}
+    assert sizes(Data().load(write_coco_data(tmp_path))) == {"train": 10, "val": 3}
 
 
 def test_made_splits_are_by_image_seeded_and_independent_of_row_order(tmp_path):
@@ -83,9 +83,7 @@ def test_made_splits_are_by_image_seeded_and_independent_of_row_order(tmp_path):
 
     def names(rows, seed):
         (tmp_path / "captions.tsv").write_text("\n".join(["image\tcaption", *rows]))
-        return {
-            name: list(split.names) for name, split in CaptionData(split_seed=seed).load(tmp_path).items()
-        }
+        return {name: list(split.names) for name, split in Data(split_seed=seed).load(tmp_path).items()}
 
     splits = names(rows, 0)
     assert sizes(splits) == {"train": 16, "val": 2, "test": 2}
@@ -97,14 +95,12 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
     (name,) = write_images(tmp_path / "dogs", 1)
     (tmp_path / "captions.csv").write_text(f"image,caption\ncats/{name},a cat\ndogs/{name},a dog\n")
     with pytest.raises(UserError, match="both lead to"):
-        CaptionData().load(tmp_path)
+        Data().load(tmp_path)
 
 
 def test_real_files(real_data):
-    assert sizes(CaptionData().load(real_data / "flickr8k")) == {"train": 6000, "val": 1000}
-    assert sizes(CaptionData().load(real_data / "formats/coco")) == {"train": 80, "val": 79}
+    assert sizes(Data().load(real_data / "flickr8k")) == {"train": 6000, "val": 1000}
+    assert sizes(Data().load(real_data / "formats/coco")) == {"train": 80, "val": 79}
     assert len(read_captions(real_data / "formats/karpathy_ucm.json")) == 100
-    kaggle = CaptionData(image_dir=str(real_data / "flickr8k")).load(
-        real_data / "formats/kaggle_captions.txt"
-    )
+    kaggle = Data(image_dir=str(real_data / "flickr8k")).load(real_data / "formats/kaggle_captions.txt")
     assert sum(sizes(kaggle).values()) == 200

@@ -27,7 +27,7 @@ from tests.support import TOY, bind, refused
         ("Stage.schedule=@cosine", "with the brackets"),
         ("scst/Stage.start_from='xe'", "must be @Weights()"),
         ("SHARDS=64", "too few examples"),
-        ("Experiment.stages=[@scst/Stage()]", "bind Weights.run"),
+        ("Experiment.stages=[@scst/Stage()]", "bind Weights.path"),
     ],
 )
 def test_a_mistaken_binding_is_named_before_anything_is_written(binding, message, run):

@@ -106,7 +106,7 @@ def test_evaluate_score_and_predict_agree(trained):
 
 def test_scst_runs_alone_from_an_earlier_run(trained, tmp_path):
     flags, run, _ = trained
-    alone = bind("Experiment.stages=[@scst/Stage()]", f"Weights.run='{run}'", "Weights.stage='xe'")
+    alone = bind("Experiment.stages=[@scst/Stage()]", f"Weights.path='{run}'", "Weights.stage='xe'")
     cli(*flags, *alone, f"--workdir={tmp_path / 'a'}")
     assert results(tmp_path / "a") == {"scst": results(run)["scst"]}
     assert "needed float32[8" in refused(
@@ -167,11 +167,11 @@ def test_precomputed_features_of_any_region_count_and_a_bad_one_is_named(tmp_pat
     shutil.rmtree(data / "images")
     flags = [flag for flag in shrunken.arguments("scst", tmp_path) if "SmallCnn" not in flag]
     flags += [
-        *bind("Vision.backbone=@Precomputed()", f"Precomputed.folder='{data}'", "Vision.augmentation=None"),
+        *bind("Vision.backbone=@Precomputed()", f"Precomputed.path='{data}'", "Vision.augmentation=None"),
         f"--data={data}",
     ]
     cli(*flags, f"--workdir={tmp_path / 'a'}", "--stop_after=3")
-    moved = bind(f"Precomputed.folder='{shutil.copytree(data, tmp_path / 'moved')}'")
+    moved = bind(f"Precomputed.path='{shutil.copytree(data, tmp_path / 'moved')}'")
     cli(*flags, *moved, f"--workdir={tmp_path / 'a'}", "--stop_after=1")
     assert len(cli("predict", tmp_path / "a", data / "val00.npy", "--json").json["predictions"]) == 1
 

@@ -1,0 +1,142 @@
+"""Weight averages, kept in `state.controls["average"]`. `state.averaged()` evaluates with them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep.core.errors import require, require_whole
+from purestep.core.lengths import Length, check_length, in_steps, is_due, known
+from purestep.core.schedules import Schedule
+from purestep.core.state import TrainState
+from purestep.core.step import Metrics, TrainStep
+from purestep.core.trees import Tree, clone, update_if_
+
+
+@dataclass(frozen=True)
+class Ema:
+    """After every step from `start` on: average ← decay · average + (1 - decay) · weights."""
+
+    decay: float = 0.999
+    start: Length = 0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.decay < 1, f"Ema.decay must be from 0 to below 1, not {self.decay}.")
+        check_length("Ema.start", self.start)
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        return step >= in_steps(self.start, total_steps)
+
+    def share(self, count: Tensor) -> Tensor:
+        return torch.where(count > 0, 1 - self.decay, 1.0)
+
+
+@dataclass(frozen=True)
+class Swa:
+    """Stochastic weight averaging: the mean of snapshots, one at `start` and one at each multiple of `every`.
+
+    With an `lr_factor`, the schedule then moves linearly to that share of the base rate, over `anneal`.
+    Before each evaluation, BatchNorm's statistics are measured again on `refresh_batches` training batches.
+    """
+
+    start: Length = 0.75
+    every: Length = "1 epoch"
+    lr_factor: float | None = None
+    anneal: Length = 0.05
+    refresh_batches: int = 50
+
+    def __post_init__(self) -> None:
+        check_length("Swa.start", self.start)
+        check_length("Swa.every", self.every, zero=False)
+        check_length("Swa.anneal", self.anneal)
+        require_whole("Swa.refresh_batches", self.refresh_batches, minimum=0)
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        start = in_steps(self.start, total_steps)
+        return step == start or (step > start and is_due(step, self.every, total_steps))
+
+    def share(self, count: Tensor) -> Tensor:
+        return 1 / (count + 1)
+
+    def scheduled(self, before: Schedule) -> Schedule:
+        def schedule(step: int, total_steps: int | None) -> float:
+            start, anneal = (in_steps(length, total_steps) for length in (self.start, self.anneal))
+            if self.lr_factor is None or step < start:
+                return before(step, total_steps)
+            done = min(1.0, (step - start) / anneal) if anneal else 1.0
+            return (1 - done) * before(start, total_steps) + done * self.lr_factor
+
+        return schedule
+
+
+def new_average(state: TrainState) -> Tree:
+    return {
+        "count": state.first_nonfinite * 0,
+        "params": clone(state.params),
+        "buffers": clone(state.buffers),
+    }
+
+
+def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep:
+    """`train_step`, and then the update of the average."""
+
+    def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
+        state, metrics = (getattr(train_step, "donating", train_step) if donate else train_step)(state, batch)
+        if not method.is_due(int(state.step), known(total_steps)):
+            return state, metrics
+        average = state.controls["average"] if donate else clone(state.controls["average"])
+
+        def update_() -> None:
+            share = method.share(average["count"])
+            for field, own in (("params", state.params), ("buffers", state.buffers)):
+                for name, mean in average[field].items():
+                    mean.lerp_(own[name], share.to(mean.dtype)) if mean.is_floating_point() else mean.copy_(
+                        own[name]
+                    )
+            average["count"].add_(1)
+
+        update_if_(~torch.as_tensor(metrics.get("skipped", False), device=state.device()), average, update_)
+        return state.replace(controls=state.controls | {"average": average}), metrics
+
+    return TrainStep(step)
+
+
+def with_refreshed_statistics(
+    state: TrainState,
+    model: nn.Module,
+    train_step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]],
+    batches: Iterable[Tree],
+) -> TrainState:
+    """Gives the average the mean of each BatchNorm's statistics over `batches`. Frozen layers keep theirs.
+
+    They are read off ordinary steps, so that this works for any task: from running statistics of 0,
+    k updates leave the batch's own, times 1 - (1 - momentum)^k.
+    """
+    average = state.controls["average"]
+    momenta = {
+        f"{name}.".lstrip("."): getattr(module, "momentum", None) or 1.0
+        for name, module in model.named_modules()
+    }
+    momenta = {
+        layer: momentum
+        for layer, momentum in momenta.items()
+        if f"{layer}num_batches_tracked" in state.buffers
+    }
+    if not momenta or not average["count"]:
+        return state
+    names = ("running_mean", "running_var", "num_batches_tracked")
+    zeros = {
+        layer + name: torch.zeros_like(state.buffers[layer + name]) for layer in momenta for name in names
+    }
+    probe = state.replace(params=average["params"], buffers=average["buffers"] | zeros)
+    buffers, seen = clone(average["buffers"]), dict.fromkeys(momenta, 0)
+    for number, batch in enumerate(batches):
+        measured = train_step(probe.replace(step=torch.tensor(number)), batch)[0].buffers
+        for layer, momentum in momenta.items():
+            if updates := int(measured[layer + names[2]]):
+                seen[layer] += 1
+                for name in (layer + names[0], layer + names[1]):
+                    buffers[name].lerp_(measured[name] / (1 - (1 - momentum) ** updates), 1 / seen[layer])
+    return state.replace(controls=state.controls | {"average": average | {"buffers": buffers}})

@@ -1,0 +1,78 @@
+"""Controls that follow a validation score. Their counters are leaves of `state.controls`, on the CPU.
+
+`observe` takes the score with its sign chosen so that more is better.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from purestep.core.errors import require, require_whole
+from purestep.core.lengths import Length, check_length, in_steps
+from purestep.core.trees import Params
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """Multiplies every learning rate by `factor` after more than `patience` evaluations without a gain.
+
+    It matches `torch.optim.lr_scheduler.ReduceLROnPlateau` with a relative `threshold`. No rate falls
+    below `min_factor` of what it would have been. `metric` defaults to the one that picks the best.
+    """
+
+    factor: float = 0.1
+    patience: int = 1
+    cooldown: int = 0
+    threshold: float = 1e-4
+    min_factor: float = 0.0
+    metric: str | None = None
+
+    def __post_init__(self) -> None:
+        require(0 < self.factor < 1, f"Plateau.factor must be above 0 and below 1, not {self.factor}.")
+        require_whole("Plateau.patience", self.patience, minimum=0)
+        require_whole("Plateau.cooldown", self.cooldown, minimum=0)
+
+    def init(self) -> Params:
+        return _scalars(lr_factor=1.0, best=-math.inf, waited=0, cooldown=0)
+
+    def observe(self, counters: Params, score: float) -> Params:
+        factor, best, waited, cooldown = (
+            float(counters[name]) for name in ("lr_factor", "best", "waited", "cooldown")
+        )
+        if score > best * (1 + math.copysign(self.threshold, best)):
+            best, waited = score, 0
+        else:
+            waited += 1
+        if cooldown:
+            cooldown, waited = cooldown - 1, 0
+        if waited > self.patience:
+            factor, cooldown, waited = max(factor * self.factor, self.min_factor), self.cooldown, 0
+        return _scalars(lr_factor=factor, best=best, waited=waited, cooldown=cooldown)
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Ends the stage at the first evaluation that comes more than `patience` after the best one."""
+
+    patience: Length
+
+    def __post_init__(self) -> None:
+        check_length("EarlyStopping.patience", self.patience)
+
+    def init(self, step: int = 0) -> Params:
+        return _scalars(best=-math.inf, best_step=step, step=step)
+
+    def observe(self, counters: Params, score: float, step: int) -> Params:
+        return (
+            counters
+            | _scalars(step=step)
+            | (_scalars(best=score, best_step=step) if score > counters["best"] else {})
+        )
+
+    def has_stopped(self, counters: Params, total_steps: int) -> bool:
+        return bool(counters["step"] - counters["best_step"] > in_steps(self.patience, total_steps))
+
+
+def _scalars(**values: float) -> Params:
+    return {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in values.items()}

@@ -1,0 +1,88 @@
+"""Lengths, points and intervals of a run.
+
+Each is given in steps (an int), as a share of the run (a float from 0 to 1), or as a text such as
+"3 epochs" or "50000 examples".
+"""
+
+import math
+import re
+from fractions import Fraction
+from typing import Any
+
+from purestep.core.errors import UserError, require
+
+Length = Any  # int, float or str
+
+_WITH_UNIT = re.compile(r"\s*(\d[\d_]*(?:\.\d+)?)\s*(step|epoch|example)s?\s*")
+
+
+class Steps(int):
+    """A run's number of steps, which also knows how many examples make a step and an epoch."""
+
+    batch_size: int
+    epoch: int | None
+
+    @staticmethod
+    def of(length: Length, batch_size: int, epoch: int | None, cap: int | None = None) -> "Steps":
+        def knowing(count: int) -> Steps:
+            steps = Steps(count)
+            steps.batch_size, steps.epoch = batch_size, epoch
+            return steps
+
+        return knowing(max(1, min(in_steps(length, knowing(0)), cap or 1 << 62)))
+
+
+def check_length(name: str, value: object, share: bool = True, zero: bool = True) -> None:
+    match = _WITH_UNIT.fullmatch(value) if isinstance(value, str) else None
+    amount: Any = float(match[1].replace("_", "")) if match else value
+    valid = match or type(value) in (int, Steps) or (share and type(value) is float and value <= 1)
+    require(
+        valid and (amount > 0 or (zero and amount == 0)),
+        f"{name} must be a whole number of steps{' above 0' * (not zero)}, "
+        f"{'a share of the stage (a float up to 1), ' * share}or a text such as '3 epochs' or "
+        f"'50000 examples', not {value!r}.",
+    )
+
+
+def in_steps(length: Length, total_steps: int | None) -> int:
+    """Examples and epochs end with the first step by which all of them have been seen."""
+    return math.ceil(_exactly(length, total_steps))
+
+
+def is_due(step: int, interval: Length, total_steps: int) -> bool:
+    """Whether `step` completes the interval, or one of a list of them. So does the last step."""
+    periods = (_exactly(each, total_steps) for each in intervals(interval))
+    return step == total_steps or any(
+        period <= 1 or step // period > (step - 1) // period for period in periods
+    )
+
+
+def intervals(interval: Length) -> list[Length]:
+    return list(interval) if isinstance(interval, list | tuple) else [interval]
+
+
+def known(total_steps: int | None) -> int:
+    if not total_steps:
+        raise UserError("This schedule depends on the run's length: pass total_steps to make_train_step.")
+    return total_steps
+
+
+def _exactly(length: Length, total_steps: int | None) -> Fraction | int:
+    if isinstance(length, int):
+        return length
+    if isinstance(length, float):
+        return round(length * known(total_steps))
+    match = _WITH_UNIT.fullmatch(length)
+    assert match is not None
+    amount, unit = Fraction(match[1].replace("_", "")), match[2]
+    if unit == "step":
+        return amount
+    if not isinstance(total_steps, Steps):
+        raise UserError(
+            f"{length!r} needs the batch size, which only an experiment's stage knows. Give steps."
+        )
+    require(
+        unit == "example" or total_steps.epoch,
+        f"{length!r} needs the number of training examples, which this task doesn't give (Task.examples).",
+    )
+    return amount * ((total_steps.epoch or 0) if unit == "epoch" else 1) / total_steps.batch_size

@@ -1,0 +1,127 @@
+"""Reads class labels: class folders, iNaturalist, COCO instances, VOC07, and tables of image and label.
+
+An item is a pair of a class name and whether it counts. VOC's difficult objects don't.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from purestep.core.errors import UserError, require
+from purestep.data.coco import coco_files, coco_rows
+from purestep.data.entries import (
+    IMAGE_COLUMNS,
+    SPLITS,
+    Annotations,
+    Entry,
+    annotation_files,
+    as_list,
+    grouped,
+    read_by_split,
+    split_of_folder,
+    text_of,
+)
+from purestep.data.files import numbered_lines, read_text
+from purestep.data.images import IMAGE_SUFFIXES, files_below
+from purestep.data.tables import Row, Table, json_items, object_rows
+
+_COLUMNS = {**IMAGE_COLUMNS, "label": ("label", "labels", "class", "classes", "category", "class_name")}
+MULTI_LABEL_FORMATS = ("voc", "coco instances")
+
+
+def read_labels(path: Path) -> Annotations:
+    if path.is_dir():
+        for lists in (path / "ImageSets/Main", *sorted(path.glob("VOC2007/ImageSets/Main"))):
+            if lists.is_dir():
+                return grouped("voc", _voc_rows(lists), lambda row: row["items"])
+        if all(file.suffix.lower() == ".txt" and "label" not in file.name for file in annotation_files(path)):
+            return _class_folders(path)
+    return read_by_split(path, _read_file, r"instances|label|metadata|^(train|val)\d*\.", "labels")
+
+
+def read_image_folder(path: Path) -> Annotations:
+    """Every image below a folder, with no items. Folders named like splits are those splits."""
+    require(path.is_dir(), f"{path} is not a folder of images.")
+    names = [Path(file).relative_to(path) for file in files_below(path, IMAGE_SUFFIXES, depth=8)]
+    require(names, f"{path} holds no image.")
+    splits = [split_of_folder(name.parts[0]) for name in names]
+    named = all(splits)
+    return Annotations(
+        "images",
+        [
+            Entry(name.as_posix(), name.as_posix(), [], split if named else None)
+            for name, split in zip(names, splits, strict=True)
+        ],
+    )
+
+
+def _class_folders(path: Path) -> Annotations:
+    annotations = read_image_folder(path)
+    # "train" is also a class in many data sets. It is a split only if it holds folders.
+    nested = (entry.file.split("/") for entry in annotations.entries if entry.file.count("/") > 1)
+    has_splits = any(split_of_folder(parts[0]) for parts in nested)
+    entries = []
+    for entry in annotations.entries:
+        folders = entry.file.split("/")[:-1]
+        split = split_of_folder(folders[0]) if has_splits and folders else None
+        labels = [[name, True] for name in folders[has_splits:][:1]]
+        if (labels and (split or not has_splits)) or split == "test":
+            entries.append(Entry(entry.id, entry.file, labels, split))
+        else:
+            annotations.broken.append(f"{path / entry.file}: it lies in no class's folder.")
+    require(entries, f"{path} holds no folder for each class, and no file of labels.")
+    return Annotations("class folders", entries, annotations.broken)
+
+
+def _labels(row: dict[str, Any]) -> list[Any]:
+    values = [] if row["label"] in (None, "") else as_list(row["label"])
+    return [[text_of(value, "label", numbers=True), True] for value in values]
+
+
+def _read_file(path: Path) -> Annotations:
+    table = Table.read(path)
+    if isinstance(table.document, dict) and "images" in table.document:
+        return _read_categories(table.document, path)
+    return grouped(table.format, table.rows(_COLUMNS, ("file", "label")), _labels)
+
+
+def _read_categories(document: dict[str, Any], path: Path) -> Annotations:
+    declared = json_items(document.get("categories", []), f"{path}: categories")
+    rows = object_rows(declared, {"id": ("id",), "name": ("name",)}, ["id"])
+    names = {str(row["id"]): str(row.get("name", row["id"])) for _, row in rows if isinstance(row, dict)}
+    if len(set(names.values())) < len(names):
+        names = {number: number for number in names}
+
+    def labels(row: dict[str, Any]) -> list[Any]:
+        if "label" not in row:
+            return []
+        number = text_of(row["label"], "category_id", numbers=True)
+        require(number in names or not names, f"the category_id {number} is not among the categories.")
+        return [[names.get(number, number), True]]
+
+    images: Iterator[Row] = ((f"{path}: images", image) for image in coco_files(document, path).values())
+    first = next(iter(as_list(document.get("annotations", []))), None)
+    format = "coco instances" if isinstance(first, dict) and "bbox" in first else "inaturalist"
+    annotations = grouped(
+        format, chain(images, coco_rows(document, path, {"label": ("category_id",)})), labels
+    )
+    annotations.classes = list(names.values())
+    return annotations
+
+
+def _voc_rows(lists: Path) -> Iterator[Row]:
+    has_parts = any(lists.glob("*_train.txt"))
+    for split, suffix in zip(SPLITS, ("train" if has_parts else "trainval", "val", "test"), strict=True):
+        for file in sorted(lists.glob(f"*_{suffix}.txt")):
+            name = file.stem.rpartition("_")[0]
+            for number, line in numbered_lines(read_text(file)):
+                where, (image, *flag) = f"{file}, line {number}", line.split()
+                if flag in (["1"], ["0"], ["-1"]):
+                    items = [] if flag == ["-1"] else [[name, flag == ["1"]]]
+                    yield (
+                        where,
+                        {"file": f"JPEGImages/{image}.jpg", "id": image, "split": split, "items": items},
+                    )
+                else:
+                    yield where, UserError("expected an image's name, and 1, 0 or -1.")

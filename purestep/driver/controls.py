@@ -1,0 +1,45 @@
+"""Puts a stage's plateau, early stopping and weight average around the training of any task."""
+
+from dataclasses import replace
+
+from purestep.core.averaging import averaging, new_average
+from purestep.core.state import TrainState
+from purestep.tasks.interface import Scores, Stage, Training
+
+
+def controlled(training: Training, stage: Stage) -> Training:
+    plateau, stopping = stage.plateau, stage.early_stopping
+    if not (plateau or stopping or stage.average):
+        return training
+
+    def init() -> TrainState:
+        state = training.init()
+        controls = {"average": new_average(state)} if stage.average else {}
+        controls |= {"plateau": plateau.init()} if plateau else {}
+        controls |= {"early_stopping": stopping.init()} if stopping else {}
+        return state.replace(controls=controls)
+
+    def after_eval(state: TrainState, scores: Scores) -> TrainState:
+        state = training.after_eval(state, scores) if training.after_eval else state
+        controls = dict(state.controls)
+        if plateau:
+            controls["plateau"] = plateau.observe(controls["plateau"], stage.merit(scores, plateau.metric))
+        if stopping:
+            counters = controls["early_stopping"]
+            controls["early_stopping"] = stopping.observe(counters, stage.merit(scores), int(state.step))
+        return state.replace(controls=controls)
+
+    step = training.train_step
+    return replace(
+        training,
+        init=init,
+        train_step=averaging(step, stage.average, stage.steps) if stage.average else step,
+        after_eval=after_eval if plateau or stopping else training.after_eval,
+    )
+
+
+def has_ended(stage: Stage, state: TrainState) -> bool:
+    """Every process gets the same scores, and so the same answer."""
+    stopping = stage.early_stopping
+    stopped = stopping is not None and stopping.has_stopped(state.controls["early_stopping"], stage.steps)
+    return stopped or int(state.step) >= stage.steps
