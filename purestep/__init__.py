@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_DRIVER = {"past_step": "purestep.driver.replay"}
+_DRIVER = {"load": "purestep.driver.exports", "past_step": "purestep.driver.replay"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,16 @@ from purestep import __version__
 from purestep.core.errors import did_you_mean
 
 _VERBS = {
+    "inspect": "say what a data set holds, and what is wrong with it",
     "replay": "recompute past steps and check them against the record (exit 1 if they differ)",
     "diff": "show where two runs part (exit 1 if they do)",
     "evaluate": "score a checkpoint and write its predictions",
-    "predict": "run a checkpoint on new files or folders",
-    "score": "score a file of captions against references",
+    "predict": "run an export or a checkpoint on new files or folders",
+    "score": "score a file of captions or answers against references",
+    "report": "write one HTML page or a table about runs",
+    "export": "write a checkpoint as a model folder that stands alone",
 }
+_KINDS = ("captions", "labels", "questions", "memes", "relations", "images", "text")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,10 +44,34 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
         add("run_a", type=Path)
         add("run_b", type=Path)
     elif verb == "score":
-        add("predictions", type=Path, help="one caption per image, such as [{image_id, caption}] in JSON")
-        add("references", type=Path, help="captions in any format that --data takes")
+        add("predictions", type=Path, help="such as [{image_id, caption}] or [{question_id, answer}] in JSON")
+        add("references", type=Path, help="captions or questions, in any format that --data takes")
         add("--tokenized", action="store_true", help="both are tokenised already: only split at spaces")
-        add("--subset", action="store_true", help="allow references for images that have no prediction")
+        add("--subset", action="store_true", help="allow references that have no prediction")
+        for name in ("meteor", "spice"):
+            add(f"--{name}", action="store_true", help=f"add {name.upper()}, which needs Java")
+    elif verb == "inspect":
+        add("path", type=Path, help="a folder or an annotation file, as for --data")
+        add("--kind", choices=_KINDS, help="what it holds (default: told from the content)")
+        add("--image_dir", metavar="DIR", help="where the images lie, if not below the annotations")
+        add("--features", metavar="PATH", help="precomputed features to look for instead of images")
+        add(
+            "--max_length",
+            type=_count,
+            default=30,
+            metavar="N",
+            help="tokens, for the share cut (default: 30)",
+        )
+        add("--vocabulary_size", type=_count, default=10_000, metavar="N", help="likewise (default: 10000)")
+    elif verb == "report":
+        add("runs", type=Path, nargs="+", metavar="RUN")
+        add(
+            "--out",
+            type=Path,
+            default=Path("report.html"),
+            metavar="FILE",
+            help=".html, .md, .csv or .tex (default: report.html)",
+        )
     else:
         _add_run_flags(parser, verb)
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
@@ -73,9 +101,12 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_flags(parser: argparse.ArgumentParser, verb: str) -> None:
     add = parser.add_argument
-    add("run", type=Path, help="a run folder")
+    add("run", type=Path, help="a run folder" + " or an export" * (verb == "predict"))
     add("--stage", help="default: the last that has trained")
     add("--step", type=_count, metavar="N", help=f"default: the {'last' if verb == 'replay' else 'best'}")
+    if verb == "export":
+        add("out", type=Path, help="a new folder")
+        return
     if verb == "replay":
         add(
             "--all",

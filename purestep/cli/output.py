@@ -25,4 +25,7 @@ def _finite(value: Any) -> Any:
 
 
 def score_lines(scores: Mapping[str, float]) -> str:
-    return "\n".join(f"{name:10}{value:.6f}" for name, value in scores.items())
+    width = 2 + max(map(len, scores), default=0)
+    return (
+        "\n".join(f"{name:{width}}{value:.6f}" for name, value in scores.items()) or "No labels, no scores."
+    )

@@ -1,18 +1,20 @@
-"""Runs a checkpoint on new inputs."""
+"""Runs an export or a checkpoint on new inputs."""
 
 from argparse import Namespace
 
 from purestep.cli.output import Output
-from purestep.driver.inference import load_checkpoint
-from purestep.driver.run import open_run
+from purestep.driver.exports import open_model
+from purestep.driver.group import alone
 from purestep.tasks.interface import Query
 
 
 def run(arguments: Namespace) -> Output:
-    opened = open_run(arguments.run, bindings=arguments.gin_bindings)
-    records = load_checkpoint(opened, arguments.stage, arguments.step).predict(
-        Query(arguments.inputs, arguments.text, arguments.count)
+    model = open_model(
+        arguments.run.expanduser(), alone(), arguments.stage, arguments.step, arguments.gin_bindings
     )
-    return Output(
-        {"predictions": records}, "\n".join("\t".join(map(str, record.values())) for record in records)
+    records = model.predict(Query(arguments.inputs, arguments.text, arguments.count))
+    rows = (
+        (", ".join(map(str, x)) if isinstance(x, list) else str(x) for x in record.values())
+        for record in records
     )
+    return Output({"predictions": records}, "\n".join("\t".join(row) for row in rows))

@@ -15,6 +15,7 @@ from purestep.core.recomputation import outermost_modules, recomputing
 from purestep.core.shards import Reduce, cut, own_shards, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone
+from purestep.core.vmapping import is_vmapped
 
 _vjp: Callable[..., Any] = torch.func.vjp  # Its own annotation leaves out the auxiliary result.
 
@@ -150,6 +151,8 @@ def _float64(value: Tensor | float, device: torch.device) -> Tensor:
 
 def _owned(grads: Params) -> Params:
     """Autograd may return views, or one tensor for two parameters. Updating in place needs neither."""
+    if is_vmapped():  # Its tensors don't show their storage.
+        return clone(grads)
     seen, owned = set(), {}
     for name, grad in grads.items():
         grad = grad.contiguous()

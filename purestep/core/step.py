@@ -17,6 +17,7 @@ from purestep.core.shards import Reduce
 from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, global_norm
 from purestep.core.trees import Params, Tree, clone, host_can_read, update_if_
+from purestep.core.vmapping import unfused_if_vmapped
 
 Metrics = dict[str, Mean | Tensor | float]
 EvalStep = Callable[[TrainState, Tree], Tree]
@@ -29,7 +30,8 @@ class TrainStep:
     _step: Callable[[TrainState, Tree, bool], tuple[TrainState, Metrics]]
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
-        return self._step(state, batch, False)
+        with unfused_if_vmapped():
+            return self._step(state, batch, False)
 
     def donating(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
         """The same bits without a copy. It reuses the memory of `state`, which must not be read again."""

@@ -9,6 +9,8 @@ import optree
 import torch
 from torch import Tensor
 
+from purestep.core.vmapping import is_vmapped
+
 Tree = Any
 Params = dict[str, Tensor]
 
@@ -56,7 +58,7 @@ def tree_digest(tree: Tree) -> str:
 
 def host_can_read(tensor: Tensor) -> bool:
     """Whether Python may branch on this tensor without waiting for a device or breaking a graph."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling() and not is_vmapped()
 
 
 def update_if_(condition: Tensor, tree: Tree, update_: Callable[[], object]) -> None:
@@ -69,4 +71,4 @@ def update_if_(condition: Tensor, tree: Tree, update_: Callable[[], object]) -> 
     before = [leaf.clone() for leaf in leaves]
     update_()
     for leaf, old in zip(leaves, before, strict=True):
-        torch.where(condition, leaf, old, out=leaf)
+        leaf.copy_(torch.where(condition, leaf, old))

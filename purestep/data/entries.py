@@ -48,6 +48,7 @@ class Annotations:
     entries: list[Entry]
     broken: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
+    unlisted: list[Entry] = field(default_factory=list)  # those that the lists of the splits leave out
 
     def whole(self) -> list[Entry]:
         """The entries, for a use that can't skip a row."""
@@ -186,6 +187,7 @@ def with_listed_splits(annotations: Annotations, path: Path) -> Annotations:
     if any(stem(entry.file) in splits for entry in annotations.entries):
         for entry in annotations.entries:
             entry.split = splits.get(stem(entry.file))
+        annotations.unlisted = [entry for entry in annotations.entries if not entry.split]
         annotations.entries = [entry for entry in annotations.entries if entry.split]
     return annotations
 

@@ -25,6 +25,7 @@ class FeatureCache:
 
     def __init__(self, folder: Path, digests: Sequence[str]) -> None:
         self._size = len(digests)
+        self._row_type: np.dtype | None = None
         chunks = (" ".join(digests[start : start + _CHUNK]) for start in range(0, self._size, _CHUNK))
         self._files = [folder / f"{hashlib.sha256(chunk.encode()).hexdigest()[:32]}.npy" for chunk in chunks]
 
@@ -48,8 +49,17 @@ class FeatureCache:
         """float32 [R, D]."""
         file = self._files[index // _CHUNK]
         with suppress(Exception):  # numpy passes on whatever its parser raises for a damaged header.
-            row = np.load(file, mmap_mode="r")[index % _CHUNK]
+            row = self._row(file, index % _CHUNK)
             features = np.array(row["features"])
             if zlib.crc32(features.data) == row["crc32"]:
                 return features
         raise UserError(f"The cached features {file} are damaged or gone. Delete the file and run again.")
+
+    def _row(self, file: Path, place: int) -> np.void:
+        """Parsing a header takes far longer than reading a row, so only the first file's is parsed."""
+        if self._row_type is None:
+            self._row_type = np.load(file, mmap_mode="r").dtype
+        with file.open("rb", buffering=0) as stream:
+            header_size = 10 + int.from_bytes(stream.read(10)[8:], "little")
+            stream.seek(header_size + place * self._row_type.itemsize)
+            return np.frombuffer(stream.read(self._row_type.itemsize), self._row_type)[0]

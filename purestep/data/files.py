@@ -89,6 +89,11 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
+def cache_dir() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep"
+    return Path(os.environ.get("PURESTEP_CACHE") or default).expanduser()
+
+
 def file_stamp(path: str) -> str:
     """Changes whenever the file is written."""
     stat = os.stat(path)  # noqa: PTH116 (a Path per image would double the time)

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from purestep.core.errors import UserError, require, some
-from purestep.data.files import file_stamp, write_json
+from purestep.data.files import file_stamp, write_atomically, write_json
 from purestep.data.progress import Progress
 from purestep.data.regions import REGION_SUFFIXES, read_regions
 from purestep.data.strings import Strings
@@ -123,6 +123,11 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def write_png(path: Path, pixels: np.ndarray) -> None:
+    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    write_atomically(path, png.getbuffer())
 
 
 def files_below(folder: Path, suffixes: tuple[str, ...], depth: int | None = None) -> Iterator[str]:

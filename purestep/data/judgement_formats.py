@@ -23,6 +23,7 @@ _MEME_COLUMNS = {
 }
 # The official development files overlap, so each split takes the first of its files that exists.
 _MEME_FILES = (("train",), ("dev_seen", "dev", "dev_unseen"), ("test_unseen", "test_seen", "test"))
+_MARGIN_PIXELS = 10
 _TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
@@ -63,7 +64,7 @@ def _truth(value: Any) -> int | None:
 def read_relations(path: Path) -> Annotations:
     """An item has "subject", "predicate", "object", "label", "id", and "boxes" for subject and object.
 
-    A box is x0, y0, x1, y1, in shares of the image's sides.
+    A box is x0, y0, x1, y1, in shares of the image's sides. So is the "margin" around their union.
     """
     return read_by_split(path, _read_relation_file, "annotations", "relations")
 
@@ -93,6 +94,7 @@ def _relations(row: dict[str, Any]) -> list[Any]:
                 **{role: text_of(each[role]["name"], role) for role in ("subject", "object")},
                 "predicate": text_of(each["predicate"], "predicate"),
                 "boxes": [box(each["subject"]), box(each["object"])],
+                "margin": [_MARGIN_PIXELS / row["width"], _MARGIN_PIXELS / row["height"]],
                 "label": _truth(each.get("label")),
             }
             for each in row["annotations"]

@@ -4,6 +4,7 @@ Each function gives the scene as it is to be shown, and its items. No answer fol
 """
 
 import random
+from collections.abc import Collection
 from typing import Any
 
 from purestep.data.scenes import COLOURS, SHAPES, SIDE, Scene, Thing, describe, relation
@@ -18,8 +19,18 @@ def _name(thing: Thing) -> str:
     return f"{thing.colour} {thing.shape}"
 
 
-def _absent_colour(scene: Scene, rng: random.Random) -> str:
-    return rng.choice([colour for colour in COLOURS if all(colour != t.colour for t in scene.things)])
+def _some_colour(rng: random.Random, but: Collection[str] = ()) -> str:
+    """Some colours are spoken of more than others, as in people's texts.
+
+    With all equally likely, neither text nor image would say anything alone, and a model from scratch
+    would find no first step towards joining them.
+    """
+    weights = [0 if colour in but else 0.55**rank for rank, colour in enumerate(COLOURS)]
+    return rng.choices(list(COLOURS), weights)[0]
+
+
+def _colours(scene: Scene) -> dict[str, Thing]:
+    return {thing.colour: thing for thing in scene.things}
 
 
 def captions(scene: Scene) -> Shown:
@@ -41,15 +52,14 @@ def all_things(scene: Scene) -> Shown:
 
 
 def questions(scene: Scene) -> Shown:
-    rng = random.Random(repr(scene))
-    shapes = [thing.shape for thing in scene.things]
-    first, second, third = (rng.choice(scene.things) for _ in range(3))
-    colour = rng.choice((third.colour, _absent_colour(scene, rng)))
+    rng, things = random.Random(repr(scene)), _colours(scene)
+    shapes, absent = [thing.shape for thing in scene.things], COLOURS.keys() - things.keys()
+    first, second, third = _some_colour(rng, absent), _some_colour(rng, absent), _some_colour(rng)
     counted = rng.choice(SHAPES)
     asked = [
-        (f"what shape is the {first.colour} thing?", first.shape, "other"),
-        (f"what size is the {second.colour} thing?", second.size, "other"),
-        (f"is there anything {colour}?", "yes" if colour == third.colour else "no", "yes/no"),
+        (f"what shape is the {first} thing?", things[first].shape, "other"),
+        (f"what size is the {second} thing?", things[second].size, "other"),
+        (f"is there anything {third}?", "yes" if third in things else "no", "yes/no"),
         (f"how many {counted} shapes are there?", str(shapes.count(counted)), "number"),
     ]
     if unique := [thing for thing in scene.things if shapes.count(thing.shape) == 1]:
@@ -59,14 +69,13 @@ def questions(scene: Scene) -> Shown:
 
 
 def memes(scene: Scene) -> Shown:
-    """Two claims about the picture. The label is 1 for a lie."""
-    rng = random.Random(repr(scene))
-    items = []
-    for _ in range(2):
-        thing, lie = rng.choice(scene.things), rng.random() < 0.4
-        colour = _absent_colour(scene, rng) if lie else thing.colour
-        text = rng.choice(("look at my {} {}", "what a lovely {} {}", "i only see a {} {}"))
-        items.append({"text": text.format(colour, thing.shape), "tags": [], "label": int(lie)})
+    """Two claims that the picture shows a colour. The label is 1 for a lie."""
+    rng, items = random.Random(repr(scene)), []
+    for wording in rng.sample(("look at my {} thing", "what a lovely {} shape", "i can see something {}"), 2):
+        colour = _some_colour(rng)
+        items.append(
+            {"text": wording.format(colour), "tags": [], "label": int(colour not in _colours(scene))}
+        )
     return scene, items
 
 
@@ -80,7 +89,7 @@ def relations(scene: Scene) -> Shown:
         if draw < 1 / 6:
             direction = _OPPOSITE[direction]
         elif draw < 1 / 2:
-            named = subject._replace(colour=_absent_colour(scene, rng))
+            named = subject._replace(colour=_some_colour(rng, but=_colours(scene)))
         items.append(
             {
                 "subject": _name(named),

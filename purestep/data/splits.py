@@ -139,6 +139,10 @@ class Data:
     ) -> tuple[Annotations, Located]:
         source = kind.read(path)
         self._skip_or_refuse(source.broken, f"row(s) of {path}")
+        if unlisted := [entry.file for entry in source.unlisted]:
+            log.warning(
+                f"{path}: {len(unlisted)} image(s) in no split's list are left out: {some(unlisted)}."
+            )
         if blank := drop_blank_items(source, kind):
             log.warning(f"{path}: blank {kind.name} are left out, for {some(blank)}.")
         entries = sorted(source.entries, key=lambda entry: entry.file)

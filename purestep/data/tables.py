@@ -48,6 +48,13 @@ class Table(NamedTuple):
         require_short_lines(text, path)
         return Table(path, format, text)
 
+    def has(self, columns: Columns) -> bool:
+        """Whether the first row has all of these."""
+        try:
+            return isinstance(next(self.rows(columns, list(columns)), ("", None))[1], dict)
+        except UserError:
+            return False
+
     def rows(self, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
         if self.format == "csv":
             return _delimited_rows(self.text, self.path, columns, required)

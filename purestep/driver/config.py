@@ -51,16 +51,19 @@ def build(config: Config, search_paths: Sequence[str] = ()) -> tuple[Experiment,
         raise UserError(f"The configuration doesn't build: {error}") from None
 
 
-def differences(old: Config, new: Config, old_info: RunInfo, new_info: RunInfo) -> dict[str, tuple[str, str]]:
-    """The old and new value of each parameter that differs, with macros filled in."""
-    before, after = (
-        {str(key): render(_filled(value, values)) for key, value in values.items() if key.parameter}
-        for values in (old.values(), new.values())
-    )
+def settings(config: Config, info: RunInfo) -> dict[str, str]:
+    """Each parameter's value, with macros filled in. Of SHARDS and THREADS, it is the value in force."""
+    values = config.values()
+    bound = {str(key): render(_filled(value, values)) for key, value in values.items() if key.parameter}
+    for name in ("shards", "threads"):
+        bound.pop(f"Experiment.{name}", None)
+        bound[name.upper()] = str(getattr(info, name))
+    return bound
+
+
+def differences(before: dict[str, str], after: dict[str, str]) -> dict[str, tuple[str, str]]:
+    """The old and new value of each of the `settings` that differs."""
     pairs = {name: (before.get(name, "unset"), after.get(name, "unset")) for name in sorted(before | after)}
-    for name in ("shards", "threads"):  # What counts is the value in force, whether it was bound or not.
-        pairs.pop(f"Experiment.{name}", None)
-        pairs[name.upper()] = (str(getattr(old_info, name)), str(getattr(new_info, name)))
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 

@@ -35,16 +35,21 @@ class Difference:
 def diff(a: RunFolder, b: RunFolder) -> Difference:
     """Runs are identical if they differ at most in their environment and in harmless settings."""
     info_a, info_b = a.info(), b.info()
-    settings = config.differences(a.config(), b.config(), info_a, info_b)
+    settings = config.differences(config.settings(a.config(), info_a), config.settings(b.config(), info_b))
     data = list(changed_sources(a.sources(), b.sources()).values())
     common = [stage for stage in info_a.stages if stage in info_b.stages]
     first = next(filter(None, (_divergence(a, b, stage) for stage in common)), None)
-    gin_registry.register([])
-    with suppress(UserError):  # Without a user's module, none of its settings counts as harmless.
-        gin_registry.register(a.config().imports, info_a.import_paths)
+    register_for_comparison(a)
     same_settings = all(map(config.is_harmless, settings))
     environments = environment.changes(info_a.environments[-1], info_b.environments[-1])
     return Difference(same_settings and not data and first is None, settings, data, environments, first)
+
+
+def register_for_comparison(run: RunFolder) -> None:
+    """Lets `config.is_harmless` know the run's parts."""
+    gin_registry.register([])
+    with suppress(UserError):  # Without a user's module, none of its settings counts as harmless.
+        gin_registry.register(run.config().imports, run.info().import_paths)
 
 
 def _divergence(a: RunFolder, b: RunFolder, stage: str) -> Divergence | None:

@@ -34,7 +34,7 @@ class Estimate:
 
 def dry_run(run: Run, signals: Signals) -> dict[str, Estimate]:
     """`run` must lie in a scratch folder."""
-    estimates = {}
+    run, estimates = replace(run, experiment=replace(run.experiment, wandb=None)), {}
     for stage in run.stages():
         job, state = build_job(run, stage)
         state, start = starts.first_state(job, state)

@@ -21,11 +21,6 @@ _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "torchvision", "numpy", "pillow", "sentencepiece", "timm", "transformers")
 
 
-def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep"
-    return Path(os.environ.get("PURESTEP_CACHE") or default).expanduser()
-
-
 def prepare(threads: int, deterministic: bool) -> None:
     torch.set_num_threads(threads)
     torch.set_deterministic_debug_mode("error" if deterministic else "default")

@@ -1,5 +1,6 @@
 """Runs an evaluation in fixed chunks, dealt out among the processes and scored once."""
 
+import math
 from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
@@ -26,6 +27,11 @@ class Evaluated(NamedTuple):
 
 class CutShort(Exception):
     """A process was asked to stop during the evaluation."""
+
+
+def finite(scores: Scores) -> Scores:
+    """For JSON, which has no NaN."""
+    return {name: score for name, score in scores.items() if math.isfinite(score)}
 
 
 def is_evaluated(job: Job, step: int) -> bool:

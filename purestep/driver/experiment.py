@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from purestep.core.errors import UserError, require, require_whole
 from purestep.core.lengths import Length, check_length, in_steps, intervals, is_due
+from purestep.driver.writers import Wandb
 from purestep.tasks.interface import Stage
 
 
@@ -29,11 +30,12 @@ class Experiment:
     keep_best: int = 1
     late_from: Length = 0.8
     late_every: Length = None
+    wandb: Wandb | None = None
 
     # A run may change these when it resumes, since they leave the bits alone.
     HARMLESS = (
         "workers", "log_every", "checkpoint_every", "keep_checkpoints", "keep_best", "late_from",
-        "late_every",
+        "late_every", "wandb",
     )  # fmt: skip
 
     def __post_init__(self) -> None:
@@ -43,6 +45,7 @@ class Experiment:
         )
         names = [stage.name for stage in self.stages]
         require(len(set(names)) == len(names), f"Each stage needs a name of its own, not {names}.")
+        require(isinstance(self.wandb, Wandb | None), "Experiment.wandb must be @Wandb() or None.")
         require_whole("SEED", self.seed, minimum=0)
         require_whole("SHARDS", 1 if self.shards is None else self.shards)
         require_whole("THREADS", 1 if self.threads is None else self.threads)

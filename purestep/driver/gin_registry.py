@@ -1,5 +1,6 @@
 """Makes plain functions and classes known to gin, so that the code itself needs no decorator."""
 
+import functools
 import importlib
 import inspect
 import sys
@@ -15,6 +16,7 @@ from purestep.core.averaging import Ema, Swa
 from purestep.core.errors import UserError, did_you_mean
 from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.driver.experiment import Experiment
+from purestep.driver.writers import Wandb
 from purestep.tasks.interface import Stage, Weights
 
 _BUILT_IN: list[Callable[..., Any]] = [
@@ -22,7 +24,7 @@ _BUILT_IN: list[Callable[..., Any]] = [
     schedules.constant, schedules.cosine, schedules.linear, schedules.multistep,
     transforms.adam, transforms.adamw, transforms.chain, transforms.clip_by_norm, transforms.clip_by_value,
     transforms.adamax, transforms.clip_weights, transforms.lookahead, transforms.rmsprop, transforms.sgd,
-    Adapters, EarlyStopping, Ema, Plateau, Swa,
+    Adapters, EarlyStopping, Ema, Plateau, Swa, Wandb,
 ]  # fmt: skip
 
 # By full selector. What a user registered with gin's decorators is not among these.
@@ -43,6 +45,9 @@ def register(modules: Sequence[str], search_paths: Sequence[str] = ()) -> None:
             ) from None
     for part in parts:
         selector = f"{part.__module__}.{part.__name__}"
+        if part is schedules.constant:  # gin has a `constant` of its own, and only a whole selector beats it.
+            selector, part = "constant", functools.wraps(part)(functools.partial(part))
+            part.__module__ = None  # type: ignore[assignment]
         if selector not in gin.config._REGISTRY:
             gin.external_configurable(part, part.__name__, part.__module__)
             registered[selector] = part

@@ -14,6 +14,7 @@ from purestep.core.trees import map_tensors
 from purestep.driver.checkpoints import last_trained_stage, state_in
 from purestep.driver.evaluation import evaluate
 from purestep.driver.run import Run, require_fit
+from purestep.driver.run_folder import without_private_keys
 from purestep.tasks.interface import Query, Record, Scores, Stage
 
 
@@ -27,7 +28,7 @@ class Trained(NamedTuple):
         with tempfile.TemporaryDirectory() as cache_dir:  # Features of passing inputs aren't worth keeping.
             run = replace(self.run, cache_dir=Path(cache_dir))
             prediction = self.stage.task.prediction(run.setup(self.stage), self.model, query)
-            return evaluate(run, self.stage, prediction, self.state).records
+            return without_private_keys(evaluate(run, self.stage, prediction, self.state).records)
 
 
 @dataclass(frozen=True)

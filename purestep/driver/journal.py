@@ -1,6 +1,5 @@
-"""What a stage writes as it goes: fingerprints, metrics.jsonl and TensorBoard events."""
+"""What a stage writes as it goes: fingerprints, metrics.jsonl, and the points for each writer."""
 
-import html
 import json
 import logging
 import math
@@ -13,18 +12,18 @@ from pathlib import Path
 
 import clu.metrics
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from purestep.core.errors import UserError
 from purestep.core.losses import Mean
 from purestep.core.step import Metrics
-from purestep.driver import environment
+from purestep.driver import config, environment
 from purestep.driver.batches import Batch, Stamp
 from purestep.driver.checkpoint_format import Manifest
 from purestep.driver.evaluation import Evaluated
 from purestep.driver.fingerprints import Line, fingerprint
 from purestep.driver.run import Job
 from purestep.driver.run_folder import FINGERPRINTS, METRICS
+from purestep.driver.writers import FigureWriter, Point, TensorBoardWriter, WandbWriter, Writer
 
 log = logging.getLogger("purestep")
 
@@ -58,6 +57,18 @@ def rewind_logs(run: Path, sizes: Mapping[str, int]) -> None:
             log.warning(f"{run / name} has lost lines since the checkpoint. It carries on from what is left.")
 
 
+def _writers(job: Job, first_step: int) -> list[Writer]:
+    run, stage, writers = job.run, job.stage.name, list[Writer]()
+    if run.experiment.wandb:
+        settings = config.settings(run.folder.config(), run.info)
+        writers.append(WandbWriter(run.experiment.wandb, run.folder.path, stage, settings))
+    return [
+        *writers,
+        TensorBoardWriter(run.folder.path, stage, first_step),
+        FigureWriter(run.folder.path, stage),
+    ]
+
+
 class Journal:
     """Steps wait in a list until a `flush`, so that the host needn't wait for the device at each one.
 
@@ -70,11 +81,10 @@ class Journal:
         self._averages = {name: Average(*sums) for name, sums in start.averages.items()}
         self._settings = dict(start.settings)
         self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
-        self._board = None
+        self._writers: list[Writer] = []
         if self._group.is_lead:
             rewind_logs(self._folder, start.log_sizes)
-            purge_step = start.step + (not start.evaluation_due)
-            self._board = SummaryWriter(self._folder / "tensorboard" / job.stage.name, purge_step=purge_step)
+            self._writers = _writers(job, first_step=start.step + (not start.evaluation_due))
 
     def add(self, batch: Batch, metrics: Metrics) -> None:
         self._pending.append((batch.step, batch.stamps, metrics))
@@ -124,7 +134,11 @@ class Journal:
             values |= {f"val/{name}": score for name, score in evaluated.scores.items()}
         as_json = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._append(METRICS, [{"stage": self._job.stage.name, "step": step, **as_json}])
-        self._draw(step, values, evaluated)
+        grouped = {name if "/" in name else f"train/{name}": value for name, value in values.items()}
+        for writer in self._writers:
+            writer.write(
+                Point(step, grouped, *((evaluated.samples, evaluated.figure) if evaluated else ([], None)))
+            )
         self._averages, self._settings, self._since = {}, {}, time.perf_counter()
         return values
 
@@ -143,21 +157,9 @@ class Journal:
         except OSError as error:
             raise UserError(f"Can't write {self._folder / name}: {error.strerror}.") from None
 
-    def _draw(self, step: int, values: Mapping[str, float], evaluated: Evaluated | None) -> None:
-        if self._board is None:
-            return
-        for name, value in values.items():
-            self._board.add_scalar(name if "/" in name else f"train/{name}", value, step)
-        for number, sample in enumerate(evaluated.samples if evaluated else ()):
-            text, pixels = sample.line(), sample.pixels
-            # TensorBoard reads text as Markdown, except inside <pre>.
-            self._board.add_text(f"samples/{number}", f"<pre>{html.escape(text)}</pre>", step)
-            if pixels is not None:
-                self._board.add_image(f"samples/{number}", pixels, step, dataformats="HWC")
-
     def __enter__(self) -> "Journal":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._board is not None:
-            self._board.close()
+        for writer in self._writers:
+            writer.close()

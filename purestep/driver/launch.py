@@ -163,7 +163,7 @@ def _resumed(request: Request, folder: RunFolder, used: gin_syntax.Config, wante
             f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
             "overwrite its logs. Restore them, or choose another --workdir.",
         )
-    changes = config.differences(folder.config(), used, stored, wanted)
+    changes = config.differences(config.settings(folder.config(), stored), config.settings(used, wanted))
     changes = {name: change for name, change in changes.items() if not config.is_harmless(name)}
     if changes:
         listed = [f"{name}: {old} -> {new}" for name, (old, new) in changes.items()]

@@ -17,7 +17,7 @@ from purestep.driver.batches import training_batches
 from purestep.driver.checkpoint_format import Manifest
 from purestep.driver.checkpoints import Saver
 from purestep.driver.controls import has_ended
-from purestep.driver.evaluation import CutShort, evaluate, is_evaluated, settled
+from purestep.driver.evaluation import CutShort, evaluate, finite, is_evaluated, settled
 from purestep.driver.journal import Journal
 from purestep.driver.run import Job
 from purestep.driver.signals import Signals, stopped_by
@@ -119,7 +119,7 @@ class _Keeper:
         rank = self._rank(step, evaluated.scores)
         is_best = rank == 0
         if is_best:
-            self._best = {"step": step, "scores": evaluated.scores}
+            self._best = {"step": step, "scores": finite(evaluated.scores)}
         if feed_back and job.training.after_eval:
             state = job.training.after_eval(state, evaluated.scores)
         self._progress.report(_brief(self._journal.write_line(step, evaluated)))

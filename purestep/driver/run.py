@@ -16,6 +16,7 @@ from purestep.core.lengths import Steps
 from purestep.core.shards import own_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, named_leaves
+from purestep.data import files
 from purestep.driver import config, environment, weights
 from purestep.driver.assets import AssetStore
 from purestep.driver.checkpoints import Checkpoints
@@ -33,7 +34,7 @@ class Run:
     info: RunInfo
     group: Group
     assets: AssetStore
-    cache_dir: Path = field(default_factory=environment.cache_dir)
+    cache_dir: Path = field(default_factory=files.cache_dir)
     new_weights: bool = True
     memo: dict[str, Any] = field(default_factory=dict)
 

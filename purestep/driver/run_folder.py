@@ -20,9 +20,13 @@ METRICS, FINGERPRINTS = "metrics.jsonl", "fingerprints.jsonl"
 EXPORTED_WEIGHTS = "model.safetensors"
 _CONTENTS = (
     "config.gin", "sources.json", "result.json", METRICS, FINGERPRINTS,
-    "assets", "checkpoints", "figures", "predictions", "tensorboard",
+    "assets", "checkpoints", "details", "figures", "predictions", "tensorboard",
 )  # fmt: skip
 _LOCK_WAIT_SECONDS = 2
+
+
+def without_private_keys(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in record.items() if key[:1] != "_"} for record in records]
 
 
 @dataclass(frozen=True)
@@ -107,13 +111,16 @@ class RunFolder:
         write_json(self.path / "result.json", {"stages": earlier | {stage: result}})
 
     def write_predictions(self, file: Path, records: list[dict[str, Any]]) -> None:
-        public = [{key: value for key, value in record.items() if key[:1] != "_"} for record in records]
+        public = without_private_keys(records)
         write_atomically(file, csv_text(public).encode()) if file.suffix == ".csv" else write_json(
             file, public
         )
 
     def predictions_file(self, stage: str, step: int, split: str, file_format: str) -> Path:
         return self.path / "predictions" / f"{stage}_{step}_{split}.{file_format}"
+
+    def details_file(self, stage: str) -> Path:
+        return self.path / "details" / f"{stage}.json"
 
     def clear(self) -> None:
         """Removes what a launch left behind that never reached a checkpoint."""

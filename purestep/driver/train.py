@@ -9,9 +9,11 @@ from typing import Any
 from clu import parameter_overview
 
 from purestep.core.state import TrainState
+from purestep.data.files import write_json
 from purestep.driver import starts
 from purestep.driver.controls import has_ended
-from purestep.driver.evaluation import CutShort, evaluate
+from purestep.driver.details import details
+from purestep.driver.evaluation import CutShort, evaluate, finite
 from purestep.driver.loop import Start, train_stage
 from purestep.driver.recompute import shared_state, state_at
 from purestep.driver.run import Job, Run, build_job
@@ -83,10 +85,15 @@ def _conclude(job: Job, state: TrainState, signals: Signals) -> None:
                     evaluated = evaluate(run, stage, evaluation, state, lambda: signals.received)
             except CutShort:
                 raise stopped_by(group.maximum(signals.received)) from None
-            result["samples"] = [sample.line() for sample in evaluated.samples]
+            result["samples"] = [sample.line() for sample in evaluated.samples if sample.text]
             if test:
-                result["test"] = {"step": step, "scores": evaluated.scores}
+                result["test"] = {"step": step, "scores": finite(evaluated.scores)}
             if group.is_lead:
+                write_json(
+                    run.folder.details_file(stage.name),
+                    details(evaluation, evaluated.records, split, step),
+                    None,
+                )
                 run.folder.write_predictions(
                     run.folder.predictions_file(stage.name, step, split, evaluation.file_format),
                     evaluated.records,

@@ -3,6 +3,7 @@
 Shapes: B images, K captions per image, T tokens.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.errors import require, require_whole
+from purestep.core.errors import require, require_choice, require_whole
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
@@ -26,17 +27,23 @@ from purestep.models.decoder import Decoder, TextDecoder
 from purestep.models.decoding import Alphabet, Decoding
 from purestep.models.layouts import VIRTEX_LAYOUTS
 from purestep.scoring.captions import caption_statistics, score_captions
+from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
 from purestep.tasks.dataset import Dataset, ImageTask
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
 from purestep.tasks.terms import mean_scores, sums_per_example
 from purestep.tasks.vision import Inputs, Vision
+
+log = logging.getLogger("purestep")
 
 ALPHABET = Alphabet(pad=PAD, start=START, end=END, specials=SPECIALS)
 
 
 @dataclass(frozen=True)
 class Captioner:
-    """`max_length` counts a caption's tokens with its end token. `decoding` is for evaluation."""
+    """`max_length` counts a caption's tokens with its end token. `decoding` is for evaluation.
+
+    `java_scores` adds "meteor" or "spice" to each evaluation, where they can be computed.
+    """
 
     vision: Vision
     decoder: Decoder = field(default_factory=Decoder)
@@ -44,10 +51,13 @@ class Captioner:
     max_length: int = 30
     decoding: Decoding = field(default_factory=Decoding)
     data: Data = field(default_factory=Data)
+    java_scores: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_whole("Captioner.vocabulary_size", self.vocabulary_size)
         require_whole("Captioner.max_length", self.max_length, minimum=2)
+        for name in self.java_scores:
+            require_choice("Each of Captioner.java_scores", name, JAVA_SCORES)
 
     def dataset(self, setup: Setup) -> Dataset:
         return Dataset(setup, kinds.CAPTIONS, self.data, self.vision)
@@ -100,6 +110,7 @@ class CaptionTask(ImageTask):
 
     metric = "cider"
     maximize = True
+    example_query = (("path", "photo.jpg"),)
     layouts = VIRTEX_LAYOUTS
 
     def dataset(self, setup: Setup) -> Dataset:
@@ -189,7 +200,13 @@ class CaptionTask(ImageTask):
         return self.captioner.decoding(model.decoder, model.encode(batch), ALPHABET, batch["noise"])
 
     def _score(self, records: list[Record]) -> Scores:
-        return score_captions(*_pairs(records)) | mean_scores(records)
+        scores = score_captions(*_pairs(records))
+        for name in self.captioner.java_scores:
+            try:
+                scores[name] = java_score(name, *_pairs(records))
+            except Unavailable as reason:
+                log.warning(f"{name} is unavailable: {reason}.")
+        return scores | mean_scores(records)
 
 
 def _pairs(records: list[Record]) -> tuple[list[str], list[list[str]]]:

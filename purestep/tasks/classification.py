@@ -19,7 +19,7 @@ from purestep.data.splits import Data, Split
 from purestep.models.classifier import Classifier
 from purestep.models.layouts import CLASSIFIER_LAYOUTS
 from purestep.scoring.ranking import mean_average_precision
-from purestep.tasks.dataset import Dataset
+from purestep.tasks.dataset import Dataset, Examples
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
 from purestep.tasks.supervised import Encode, Supervised
 from purestep.tasks.terms import IGNORED, classified, each, mean_scores
@@ -53,6 +53,7 @@ class Classification(Supervised):
 
     metric = "accuracy"
     maximize = True
+    example_query = (("path", "photo.jpg"),)
     layouts = CLASSIFIER_LAYOUTS
     kind: ClassVar[kinds.Kind] = kinds.LABELS
 
@@ -96,7 +97,7 @@ class Classification(Supervised):
         )
         return super().training(setup, model)
 
-    def encoder(self, setup: Setup) -> Encode:
+    def encoder(self, setup: Setup, examples: Examples) -> Encode:
         names, several = self.labels(setup)
         number = {name: place for place, name in enumerate(names)}
 

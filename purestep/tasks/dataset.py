@@ -12,7 +12,7 @@ import torch
 from purestep.core.errors import UserError, require, some
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
-from purestep.core.trees import Tree
+from purestep.core.trees import Params, Tree
 from purestep.data.augmentation import mirror_boxes, mirror_item
 from purestep.data.entries import Annotations, Entry
 from purestep.data.images import ImageFiles, Images
@@ -203,6 +203,9 @@ class ImageTask(Task):
 
     def sources(self, setup: Setup) -> Sources:
         return self.dataset(setup).sources()
+
+    def export_files(self, setup: Setup, weights: Params) -> dict[str, bytes]:
+        return self.dataset(setup).vision.export_files(setup, weights)
 
     def usual_training(
         self,

@@ -47,6 +47,7 @@ class DualEncoderTask(ImageTask):
 
     metric = "recall"
     maximize = True
+    example_query = (("path", "photo.jpg"), ("text", ["a dog", "a cat"]))
     layouts = CLASSIFIER_LAYOUTS
 
     def __post_init__(self) -> None:

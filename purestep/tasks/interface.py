@@ -96,6 +96,7 @@ class Task(ABC):
     metric = "loss"  # the validation score that picks the best checkpoint
     maximize = False
     layouts: ClassVar[Sequence[str]] = ()  # "old->new" rules that give other projects' weights our names
+    example_query: ClassVar[Sequence[tuple[str, object]]] = ()  # arguments of predict, for a model card
 
     @abstractmethod
     def model(self, setup: "Setup") -> nn.Module:
@@ -114,6 +115,10 @@ class Task(ABC):
 
     def prediction(self, setup: "Setup", model: Any, query: Query) -> Evaluation:
         raise UserError(f"{type(self).__name__} doesn't predict for new inputs.")
+
+    def export_files(self, setup: "Setup", weights: Params) -> dict[str, bytes]:
+        """Further files for an export, by name."""
+        return {}
 
     def default_metric(self, scores: Scores) -> str:
         """For a task whose `metric` depends on the data."""

@@ -29,7 +29,7 @@ class Supervised(ImageTask):
     file_format: ClassVar[str] = "json"
 
     @abstractmethod
-    def encoder(self, setup: Setup) -> Encode: ...
+    def encoder(self, setup: Setup, examples: Examples) -> Encode: ...
 
     @abstractmethod
     def forward(self, model: Any, batch: Inputs) -> tuple[Loss, Inputs]:
@@ -49,6 +49,9 @@ class Supervised(ImageTask):
     def score(self, records: list[Record]) -> Scores:
         return mean_scores(records)
 
+    def example_scores(self, records: list[Record]) -> tuple[str, list[float]]:
+        return example_means(self.shown_score, records)
+
     def shown(self, content: Any, record: Record) -> Sample:
         return Sample("")
 
@@ -60,7 +63,8 @@ class Supervised(ImageTask):
         return summed(self.forward(model, batch)[0])
 
     def make_batch(self, setup: Setup) -> Callable[[int, int], Inputs]:
-        examples, encode = self.dataset(setup).training_examples(), self.encoder(setup)
+        examples = self.dataset(setup).training_examples()
+        encode = self.encoder(setup, examples)
 
         def batch(step: int, shard: int) -> Inputs:
             visits = setup.visits(step, shard, len(examples))
@@ -84,7 +88,7 @@ class Supervised(ImageTask):
             self._evaluation(setup, model, examples, partial(self.identity, examples)),
             score=self.score,
             sample=sample,
-            example_scores=partial(example_means, self.shown_score),
+            example_scores=self.example_scores,
             file_format=self.file_format,
         )
 
@@ -100,7 +104,7 @@ class Supervised(ImageTask):
     def _evaluation(
         self, setup: Setup, model: Any, examples: Examples, identity: Callable[[int], Record]
     ) -> Evaluation:
-        encode, record = self.encoder(setup), self.recorder(setup)
+        encode, record = self.encoder(setup, examples), self.recorder(setup)
 
         def batch(indices: range) -> Inputs:
             return encode(

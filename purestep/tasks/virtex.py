@@ -21,7 +21,7 @@ from purestep.models.layouts import VIRTEX_LAYOUTS
 from purestep.tasks.captioner import Captioner, surprisal
 from purestep.tasks.captioning import Captioning
 from purestep.tasks.classification import set_cross_entropy
-from purestep.tasks.dataset import Dataset
+from purestep.tasks.dataset import Dataset, Examples
 from purestep.tasks.interface import Record, Sample, Setup
 from purestep.tasks.supervised import Encode, Supervised
 from purestep.tasks.terms import IGNORED, classified, gathered, padded
@@ -87,7 +87,7 @@ class MaskedCaptioning(_OnOneCaption):
     def model(self, setup: Setup) -> CaptionModel:
         return self.captioner.model(setup)
 
-    def encoder(self, setup: Setup) -> Encode:
+    def encoder(self, setup: Setup, examples: Examples) -> Encode:
         ordinary, length = range(SPECIALS, len(self.captioner.tokenizer(setup))), self.captioner.max_length
         fixed = length if setup.stage.compile else 1
 
@@ -129,7 +129,7 @@ class TokenClassification(_OnOneCaption):
         from_backbone = not self.captioner.vision.precomputed()
         return Classifier(backbone, from_backbone, width, len(self.captioner.tokenizer(setup)))
 
-    def encoder(self, setup: Setup) -> Encode:
+    def encoder(self, setup: Setup, examples: Examples) -> Encode:
         size = len(self.captioner.tokenizer(setup))
 
         def encode(inputs: Inputs, contents: list[Any], rngs: list[np.random.Generator]) -> Inputs:

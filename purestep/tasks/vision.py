@@ -3,6 +3,7 @@
 Shapes: B images, S image size, R regions, D feature width, C detector classes.
 """
 
+import io
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from purestep.core.errors import require, require_whole
 from purestep.core.keys import key, seeded
+from purestep.core.trees import Params
 from purestep.data.augmentation import Augmentation, centre_crop
 from purestep.data.images import IMAGE_SUFFIXES, ImageFiles, Images, expand
 from purestep.data.order import Visit
 from purestep.data.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.models.backbones import Backbone, ImageEncoder
-from purestep.models.layouts import BACKBONE_LAYOUTS
+from purestep.models.layouts import BACKBONE_LAYOUTS, for_torchvision
 from purestep.tasks.caching import filled_cache, serialized
 from purestep.tasks.interface import Setup, Weights
 
@@ -159,7 +161,7 @@ class Vision:
         if isinstance(self.backbone, Precomputed):
             return Reader(lambda indices: padded_regions([region_files(images)[index] for index in indices]))
         if self.cache_features:
-            encoder = self.encoder(setup).to(setup.device).eval()
+            encoder = setup.once((self, "encoder"), lambda: self.encoder(setup).to(setup.device).eval())
             conditions = repr((self.image_size, self.crop, self.backbone.grid)).encode()
             cache = filled_cache(
                 setup,
@@ -182,6 +184,27 @@ class Vision:
 
     def _pixels(self, images: Images, indices: Sequence[int]) -> Tensor:
         return _stacked([centre_crop(images, index, self.image_size, self.crop) for index in indices])
+
+    def export_files(self, setup: Setup, weights: Params) -> dict[str, bytes]:
+        """The preprocessing, and a ResNet in torchvision's layout."""
+        if not isinstance(self.backbone, Backbone):
+            return {}
+        description = json.loads(self._description(setup))
+        steps = {
+            "orientation": "upright by EXIF, in RGB, with transparency on white",
+            "crop": self.crop,
+            "image_size": self.image_size,
+            "resampling": "bicubic",
+            "scale": 1 / 255,
+            **{name: description[name] for name in ("mean", "std")},
+        }
+        files = {"preprocessing.json": json.dumps(steps, indent=1).encode()}
+        if self.cache_features:
+            weights = {f"{self.role}.{n}": x for n, x in safetensors.torch.load(self._weights(setup)).items()}
+        if resnet := for_torchvision(getattr(self.backbone, "name", ""), weights, f"{self.role}.net."):
+            torch.save(resnet, file := io.BytesIO())
+            files["backbone.pt"] = file.getvalue()
+        return files
 
     def picture(self, images: Images, index: int) -> np.ndarray | None:
         return None if self.precomputed() else centre_crop(images, index, self.image_size, self.crop)

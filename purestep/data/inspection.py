@@ -1,0 +1,157 @@
+"""Says what a data set holds, and what is wrong with it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from purestep.core.errors import UserError, require
+from purestep.data import kinds
+from purestep.data.corpus import read_corpus
+from purestep.data.entries import SPLITS, Annotations, Entry, annotation_files
+from purestep.data.files import cache_dir
+from purestep.data.gaps import generated_files, read_generated
+from purestep.data.locating import locate
+from purestep.data.regions import Precomputed
+from purestep.data.splits import Data, drop_blank_items, repeated_names
+from purestep.data.tokenizer import Tokenizer, plain_words, train_tokenizer
+
+# In the order in which they are tried: the more a format asks for, the earlier.
+KINDS = {
+    kind.name: kind
+    for kind in (kinds.QUESTIONS, kinds.RELATIONS, kinds.MEMES, kinds.CAPTIONS, kinds.LABELS, kinds.IMAGES)
+}
+_PASSAGE_WORDS = 200
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    count: int
+    examples: list[str]  # all of them
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """`images` and `items` count what is annotated. `splits` counts the images that a run would use."""
+
+    format: str
+    kind: str
+    images: int
+    items: int
+    splits: dict[str, int]
+    splits_are_given: bool = True
+    lengths: dict[str, float] = field(default_factory=dict)
+    classes: int | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+
+def inspect(
+    path: Path,
+    kind_name: str | None,
+    data: Data,
+    features: Precomputed | None,
+    max_length: int,
+    vocabulary_size: int,
+) -> Inspected:
+    require(path.exists(), f"{path} doesn't exist.")
+    if files := generated_files(path):
+        sizes = {name: sum(len(read_generated(file)) for file in own) for name, own in files.items()}
+        return Inspected("generated epochs", "passages", 0, sum(sizes.values()), sizes)
+    if kind_name == "text":
+        sizes = {name: len(texts) for name, texts in read_corpus(path, _PASSAGE_WORDS, data).items()}
+        return Inspected("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
+
+    kind, source = (KINDS[kind_name], KINDS[kind_name].read(path)) if kind_name else _recognised(path)
+    blank = drop_blank_items(source, kind)
+    entries = sorted(source.entries, key=lambda entry: entry.file)
+    by_name = list({entry.file: entry for entry in [*entries, *source.unlisted]}.values())
+    located = locate(by_name, data.root(path), features, cache_dir())
+    usable = [entry for entry in entries if entry.file in located.files]
+    are_given = any(entry.split for entry in entries)
+    if entries:
+        data.complete_splits(usable or entries, path)
+
+    same_content = _alike(usable, lambda entry: located.files[entry.file][1])
+    same_id = _alike(entries, lambda entry: str(entry.id))
+    same_name = _alike(entries, lambda entry: entry.file) if repeated_names(entries) else []
+    found = {
+        "broken rows": source.broken,
+        f"blank {kind.name}": blank,
+        "missing images": located.missing,
+        "unreadable images": located.unreadable,
+        "images in no split's list": [entry.file for entry in source.unlisted if entry.file in located.files],
+        f"repeated {kind.name}": [] if kind is kinds.LABELS else _repeats(entries),
+        "duplicate images": _named([group for group in same_content if not _spans_splits(group)]),
+        "ids shared between splits": _named(list(filter(_spans_splits, same_id + same_name))),
+        "images shared between splits": _named(list(filter(_spans_splits, same_content))),
+    }
+    items = [item for entry in entries for item in entry.items]
+    sizes = Counter(entry.split or "" for entry in usable or entries)
+    return Inspected(
+        source.format,
+        kind.name,
+        len({entry.file for entry in entries}),
+        len(items),
+        {name: sizes[name] for name in SPLITS if sizes[name]},
+        are_given,
+        _lengths(items, max_length, vocabulary_size) if kind is kinds.CAPTIONS and items else {},
+        len(source.classes or {name for name, _ in items}) if kind is kinds.LABELS else None,
+        [Problem(what, len(examples), examples) for what, examples in found.items() if examples],
+    )
+
+
+def _recognised(path: Path) -> tuple[kinds.Kind, Annotations]:
+    """The first kind that reads most rows. If none does, the error is that for captions."""
+    has_files = path.is_file() or bool(annotation_files(path))
+    for kind in KINDS.values():
+        try:
+            source = kind.read(path)
+        except UserError:
+            continue
+        items = [item for entry in source.entries for item in entry.items]
+        if kind is kinds.MEMES and all(item["label"] is None for item in items):
+            continue  # Without labels, they are as good as captions.
+        if source.format == "class folders" and len({name for name, _ in items}) < 2:
+            continue
+        if source.format in ("class folders", "images") and has_files:
+            continue
+        if len(items or source.entries) > len(source.broken):
+            return kind, source
+    return kinds.CAPTIONS, kinds.CAPTIONS.read(path)
+
+
+def _alike(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _spans_splits(group: list[Entry]) -> bool:
+    return len({entry.split for entry in group}) > 1
+
+
+def _named(groups: list[list[Entry]]) -> list[str]:
+    return list(dict.fromkeys(" = ".join(f"{e.file} ({e.split})" for e in group) for group in groups))
+
+
+def _repeats(entries: Sequence[Entry]) -> list[str]:
+    times = ((entry.file, Counter(map(str, entry.items))) for entry in entries)
+    return [f"{name}: {item}" for name, own in times for item, count in own.items() if count > 1]
+
+
+def _lengths(captions: list[Any], max_length: int, vocabulary_size: int) -> dict[str, float]:
+    """In words, and the share that a captioner with these settings would cut."""
+    texts = list(map(plain_words, captions))
+    words = np.array([len(text.split()) for text in texts])
+    tokenizer = Tokenizer(train_tokenizer(texts, vocabulary_size)) if words.any() else None
+    cut = sum(len(tokenizer.encode(text)) > max_length for text in texts) if tokenizer else 0
+    spread = {"shortest": words.min(), "median": np.median(words), "longest": words.max()}
+    return {name: float(value) for name, value in spread.items()} | {
+        "max_length": max_length,
+        "cut_share": cut / len(texts),
+    }

@@ -1,0 +1,265 @@
+"""Gapped Text: which gap of a passage was a fragment cut from, if any?
+
+Shapes: B examples, T tokens, G gaps, M chosen tokens.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from purestep.core.errors import require, require_whole
+from purestep.core.keys import derive_seed
+from purestep.core.losses import Loss
+from purestep.core.shards import shard_rows
+from purestep.data.corpus import read_corpus
+from purestep.data.files import read_text
+from purestep.data.gaps import GAP, Gapped, cut, generated_files, read_generated
+from purestep.data.masking import Masked, masked
+from purestep.data.order import Visit, visits
+from purestep.data.splits import Data
+from purestep.data.strings import Strings
+from purestep.data.vocabulary import Vocabulary
+from purestep.tasks.dataset import text_digest
+from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
+from purestep.tasks.supervised import fixed_rngs
+from purestep.tasks.terms import (
+    IGNORED,
+    classified,
+    each,
+    example_means,
+    gathered,
+    mean_scores,
+    padded,
+    summed,
+    sums_per_example,
+)
+from purestep.tasks.text import Text
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class GappedText(Task):
+    """From plain text, an example is a passage of `passage_words` with `gaps` fragments cut out of it.
+
+    `fragment_words` gives a fragment's least and most words. An `mlm_weight` above 0 adds masked language
+    modelling, with the encoder's own head.
+    """
+
+    text: Text = field(default_factory=Text)
+    data: Data = field(default_factory=Data)
+    passage_words: int = 200
+    gaps: int = 3
+    fragment_words: tuple[int, int] = (5, 20)
+    mlm_weight: float = 0.0
+
+    metric = "accuracy"
+    maximize = True
+    example_query = (("path", "passage.txt"), ("text", "a fragment"))
+
+    def __post_init__(self) -> None:
+        require_whole("GappedText.gaps", self.gaps)
+        require(
+            len(self.fragment_words) == 2 and 1 <= self.fragment_words[0] <= self.fragment_words[1],
+            "GappedText.fragment_words must be a fragment's least and most words, such as (5, 20).",
+        )
+        require_whole(
+            "For these fragments, GappedText.passage_words",
+            self.passage_words,
+            self.gaps * (self.fragment_words[1] + 1) + 1,
+        )
+        require(self.mlm_weight >= 0, "GappedText.mlm_weight must be 0 or more.")
+
+    def _splits(self, setup: Setup) -> dict[str, list[Strings]]:
+        """Each split's passages or, if they were generated beforehand, each of its files' examples."""
+
+        def read() -> dict[str, list[Strings]]:
+            if files := generated_files(setup.data):
+                return {name: list(map(read_generated, own)) for name, own in files.items()}
+            return {
+                name: [own] for name, own in read_corpus(setup.data, self.passage_words, self.data).items()
+            }
+
+        require(list(setup.stage.train_on) == ["train"], "GappedText trains on the train split alone.")
+        return setup.once(("gapped", self.passage_words, self.data), read)
+
+    def _maker(self, setup: Setup) -> Callable[[Strings, int, np.random.Generator], Gapped]:
+        if generated_files(setup.data):
+            return lambda texts, index, rng: Gapped.unpacked(texts[index])
+        return lambda texts, index, rng: cut(texts, index, self.gaps, self.fragment_words, rng)
+
+    def examples(self, setup: Setup) -> int:
+        files = self._splits(setup)["train"]
+        return round(sum(map(len, files)) / len(files))
+
+    def sources(self, setup: Setup) -> Sources:
+        splits = self._splits(setup).items()
+        return {
+            f"{name}/{n}": {"text": text_digest(list(x))}
+            for name, files in splits
+            for n, x in enumerate(files, 1)
+        }
+
+    def _vocabulary(self, setup: Setup) -> Vocabulary:
+        def texts() -> Iterable[str]:
+            first = self._splits(setup)["train"][0]
+            if generated_files(setup.data):
+                return chain.from_iterable([x.fragment, *x.parts] for x in map(Gapped.unpacked, first))
+            return first
+
+        return self.text.vocabulary(setup, texts)
+
+    def model(self, setup: Setup) -> nn.ModuleDict:
+        vocabulary = self._vocabulary(setup)
+        encoder = self.text.network(
+            setup, vocabulary, "AutoModelForMaskedLM" if self.mlm_weight else "AutoModel"
+        )
+        # The gap is a new token, after all the others.
+        encoder.resize_token_embeddings(
+            max(vocabulary.size + 1, encoder.config.vocab_size), mean_resizing=False
+        )
+        return nn.ModuleDict({"encoder": encoder, "gap_score": nn.Linear(encoder.config.hidden_size, 1)})
+
+    def _batch(
+        self, setup: Setup, examples: Sequence[Gapped], rngs: Sequence[np.random.Generator] | None
+    ) -> Batch:
+        """`gaps` [B, 1 + G] holds the places of the first token and of each gap, then -1. `rngs` mask
+        words.
+        """
+        vocabulary, length = self._vocabulary(setup), self.text.max_length if setup.stage.compile else 1
+        rows = [_tokens(example, vocabulary, self.text.max_length) for example in examples]
+        gaps = [[0, *(place for place, token in enumerate(row) if token == vocabulary.size)] for row in rows]
+        batch = {"gaps": padded(gaps, -1), "target": torch.tensor([example.target for example in examples])}
+        if rngs and self.mlm_weight:
+            rows, places, targets = zip(*map(partial(_masked, vocabulary), rows, rngs), strict=True)  # type: ignore[assignment]
+            batch |= {"places": padded(places, 0, length), "words": padded(targets, IGNORED, length)}
+        return batch | {
+            "tokens": padded(rows, vocabulary.pad, length),
+            "visible": padded([[1] * len(row) for row in rows], 0, length),
+        }
+
+    def forward(self, model: Any, batch: Batch) -> tuple[Loss, Tensor]:
+        """The loss per example, and the chosen gap [B]."""
+        outputs = model.encoder(
+            input_ids=batch["tokens"], attention_mask=batch["visible"], output_hidden_states=True
+        )
+        at_gaps = gathered(outputs.hidden_states[-1], batch["gaps"].clamp(min=0))
+        logits = model.gap_score(at_gaps)[..., 0].float().masked_fill(batch["gaps"] < 0, -torch.inf)
+        chosen, target = logits.argmax(1), batch["target"]
+        cross_entropy, accuracy = classified(logits, target)
+        terms = {"loss_gap": cross_entropy}
+        metrics = {
+            "accuracy": accuracy,
+            "accuracy_any_gap": each((chosen > 0) == (target > 0)),
+            "no_gap_share": each(chosen == 0),
+        }
+        if "words" in batch:
+            terms["loss_words"], metrics["accuracy_words"] = classified(
+                gathered(outputs.logits, batch["places"]), batch["words"]
+            )
+        return Loss(terms, metrics, {"loss_words": self.mlm_weight}), chosen
+
+    def counts(self, batch: Batch) -> dict[str, Tensor | int]:
+        words = {"loss_words": (batch["words"] != IGNORED).sum()} if "words" in batch else {}
+        return {"loss_gap": len(batch["target"]), **words}
+
+    def training(self, setup: Setup, model: nn.Module) -> Training:
+        files, make, batch_size = self._splits(setup)["train"], self._maker(setup), setup.stage.batch_size
+        starts = np.cumsum([0, *map(len, files)]).tolist()
+
+        def visit(position: int) -> tuple[int, Visit]:
+            """Epochs take the files in turn, each in an order of its own."""
+            cycle, place = divmod(position, starts[-1])
+            file = int(np.searchsorted(starts, place, "right")) - 1
+            seed, offset = derive_seed(setup.seed, setup.stage.name, cycle, file), place - starts[file]
+            return file, visits(seed, len(files[file]), range(offset, offset + 1))[0]
+
+        def batch(step: int, shard: int) -> Batch:
+            chosen = [visit(step * batch_size + row) for row in shard_rows(batch_size, shard, setup.shards)]
+            examples = [make(files[file], *own) for file, own in chosen]
+            numbers = torch.tensor([starts[file] + own.example for file, own in chosen])
+            return self._batch(setup, examples, [own.rng for _, own in chosen]) | {"example": numbers}
+
+        train_step = setup.make_train_step(
+            model, lambda model, batch: summed(self.forward(model, batch)[0]), self.counts
+        )
+        return Training(
+            lambda: setup.init_state(model),
+            batch,
+            train_step,
+            lambda n: f"train/{np.searchsorted(starts, n, 'right')}",
+        )
+
+    def evaluation(self, setup: Setup, model: nn.Module, split: str) -> Evaluation | None:
+        files = (
+            self._splits(setup).get(split) if split != "all" else list(chain(*self._splits(setup).values()))
+        )
+        if files is None:
+            return None
+        texts, make = files[0] if len(files) == 1 else Strings(chain(*files)), self._maker(setup)
+
+        def examples(indices: range) -> list[Gapped]:
+            return [make(texts, index, rng) for index, rng in zip(indices, fixed_rngs(indices), strict=True)]
+
+        def records(indices: range, outputs: tuple[Loss, Tensor]) -> list[Record]:
+            columns = zip(indices, outputs[1].tolist(), sums_per_example(outputs[0]), strict=True)
+            return [{"id": index, "gap": gap, "_sums": sums} for index, gap, sums in columns]
+
+        def sample(index: int, record: Record) -> Sample:
+            ((fragment, parts, target),) = examples(range(index, index + 1))
+            return Sample(
+                f"gap {record['gap']}", None, [f"gap {target}"], f"{fragment} | {f' {GAP} '.join(parts)}"
+            )
+
+        # No word is masked, so that the gap's accuracy is that of real use.
+        return Evaluation(
+            len(texts),
+            lambda indices: self._batch(setup, examples(indices), None),
+            setup.make_eval_step(model, self.forward),
+            records,
+            mean_scores,
+            sample,
+            partial(example_means, "accuracy"),
+        )
+
+    def prediction(self, setup: Setup, model: nn.Module, query: Query) -> Evaluation:
+        require(query.texts, f"Give text files with {GAP} in them, and the fragment: --text='...'.")
+        pairs = [(path, text) for path in query.paths for text in query.texts]
+        examples = [
+            Gapped(text, [" ".join(part.split()) for part in read_text(path).split(GAP)], 0)
+            for path, text in pairs
+        ]
+
+        def records(indices: range, outputs: tuple[Loss, Tensor]) -> list[Record]:
+            columns = zip(indices, outputs[1].tolist(), strict=True)
+            return [{"passage": str(pairs[i][0]), "text": pairs[i][1], "gap": gap} for i, gap in columns]
+
+        def batch(indices: range) -> Batch:
+            return self._batch(setup, [examples[index] for index in indices], None)
+
+        return Evaluation(len(pairs), batch, setup.make_eval_step(model, self.forward), records)
+
+
+def _tokens(example: Gapped, vocabulary: Vocabulary, max_length: int) -> list[int]:
+    """The fragment, then the passage. To fit, the longest piece loses its middle, so no gap is lost."""
+    pieces = [vocabulary.pieces(text) for text in (example.fragment, *example.parts)]
+    room = max_length - 1 - vocabulary.separators - len(example.parts)
+    require(room > 0, f"Text.max_length is too short for a passage with {len(example.parts) - 1} gaps.")
+    for _ in range(sum(map(len, pieces)) - room):
+        longest = max(pieces, key=len)
+        del longest[len(longest) // 2]
+    fragment, first, *others = pieces
+    passage = chain(first, *([vocabulary.size, *part] for part in others))
+    return [vocabulary.cls, *fragment, *[vocabulary.sep] * vocabulary.separators, *passage, vocabulary.sep]
+
+
+def _masked(vocabulary: Vocabulary, tokens: list[int], rng: np.random.Generator) -> Masked:
+    special = (vocabulary.cls, vocabulary.sep, vocabulary.size)
+    chosen = [[place] for place, token in enumerate(tokens) if token not in special and rng.random() < 0.15]
+    return masked(tokens, chosen, vocabulary.mask, vocabulary.ordinary, rng)

@@ -1,0 +1,65 @@
+"""What tasks with a yes or a no for each item share: the loss, accuracy, AUROC and the records."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from purestep.core.losses import Mean
+from purestep.scoring.ranking import auroc
+from purestep.tasks.dataset import Examples
+from purestep.tasks.interface import Record, Sample, Scores, Setup
+from purestep.tasks.supervised import Supervised
+from purestep.tasks.terms import IGNORED, each, mean_scores
+
+
+def labels_of(items: list[Any]) -> Tensor:
+    return torch.tensor([IGNORED if item["label"] is None else item["label"] for item in items])
+
+
+def judged(logits: Tensor, labels: Tensor) -> tuple[Mean, Mean]:
+    """The binary cross-entropy and the accuracy at 0.5, for logits and labels [B]."""
+    losses = F.binary_cross_entropy_with_logits(logits, (labels > 0).float(), reduction="none")
+    return each(losses, labels != IGNORED), each((logits > 0) == (labels > 0), labels != IGNORED)
+
+
+class Judgement(Supervised):
+    """Its `forward` gives the output "logit"."""
+
+    maximize = True
+
+    @abstractmethod
+    def statement(self, item: Any) -> str: ...
+
+    def identity(self, examples: Examples, example: int) -> Record:
+        return {"id": examples.content(example).get("id", example)}
+
+    def recorder(self, setup: Setup) -> Callable[[Any, dict[str, Any]], Record]:
+        def record(item: Any, outputs: dict[str, Any]) -> Record:
+            logit = float(outputs["logit"])
+            probability = math.exp(-np.logaddexp(0, -logit))
+            return {"proba": probability, "label": int(logit > 0), "_logit": logit, "_label": item["label"]}
+
+        return record
+
+    def score(self, records: list[Record]) -> Scores:
+        labelled = [
+            (record["_logit"], record["_label"]) for record in records if record["_label"] is not None
+        ]
+        if not labelled:
+            return {}
+        logits, labels = np.array(labelled).T  # Probabilities would round to 1 and tie.
+        return {"auroc": auroc(logits, labels > 0), **mean_scores(records)}
+
+    def shown(self, content: Any, record: Record) -> Sample:
+        references = [] if content["label"] is None else [str(content["label"])]
+        return Sample(
+            f"{record['label']} ({record['proba']:.2f})",
+            references=references,
+            prompt=self.statement(content),
+        )

@@ -1,0 +1,104 @@
+"""Visual question answering with Pythia."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from purestep.core.errors import require, require_whole
+from purestep.data import kinds
+from purestep.data.glove import read_glove
+from purestep.data.splits import Data
+from purestep.data.tokenizer import plain_words
+from purestep.models.pythia import PythiaModel, PythiaSizes
+from purestep.tasks.dataset import Dataset
+from purestep.tasks.interface import Setup
+from purestep.tasks.questions import QuestionTask
+from purestep.tasks.terms import padded
+from purestep.tasks.vision import Inputs, Vision
+
+_PAD, _UNKNOWN, _SPECIALS = 0, 1, 2
+
+
+def _words(question: str) -> list[str]:
+    return re.findall(r"'?[^\W_]+", plain_words(question))
+
+
+@dataclass(frozen=True)
+class Pythia(QuestionTask):
+    """`second` is another stream of features. `glove` is a text file of vectors to start the words from.
+
+    A model that is `question_only` is the baseline that sees no image.
+    """
+
+    vision: Vision
+    second: Vision | None = None
+    sizes: PythiaSizes = field(default_factory=PythiaSizes)
+    data: Data = field(default_factory=Data)
+    max_length: int = 14
+    glove: str | None = None
+    question_only: bool = False
+
+    def __post_init__(self) -> None:
+        require_whole("Pythia.max_length", self.max_length)
+        require(
+            not self.vision.boxes, "Pythia attends to a grid or to precomputed regions: unbind Vision.boxes."
+        )
+        require(
+            not self.second or not (self.vision.augmentation or self.second.augmentation),
+            "Two streams must show the same image, so neither can have an augmentation.",
+        )
+
+    def dataset(self, setup: Setup) -> Dataset:
+        second = replace(self.second, role="second_backbone") if self.second else None
+        return Dataset(setup, kinds.QUESTIONS, self.data, self.vision, per_item=True, second=second)
+
+    def words(self, setup: Setup) -> dict[str, int]:
+        def build() -> bytes:
+            return json.dumps(
+                sorted({word for text in self.questions(setup) for word in _words(text)})
+            ).encode()
+
+        stored = json.loads(setup.assets.get("words.json", build, "words.*", is_vocabulary=True))
+        return {word: number for number, word in enumerate(stored, _SPECIALS)}
+
+    def model(self, setup: Setup) -> PythiaModel:
+        dataset, words = self.dataset(setup), self.words(setup)
+        streams = [dataset.backbone(), *([dataset.second_backbone()] if self.second else [])]
+        model = PythiaModel(
+            self.sizes,
+            [] if self.question_only else streams,
+            _SPECIALS + len(words),
+            len(self.answers(setup)),
+        )
+        if self.glove and setup.new_weights:
+
+            def build() -> bytes:
+                found = read_glove(Path(str(self.glove)).expanduser(), words, self.sizes.embedding_width)
+                rows = torch.tensor([words[word] for word in found])
+                return safetensors.torch.save({"rows": rows, "vectors": torch.tensor(list(found.values()))})
+
+            stored = safetensors.torch.load(setup.assets.get("glove.safetensors", build, "words.*"))
+            with torch.no_grad():  # The other words start as spread out as these.
+                model.words.weight.mul_(stored["vectors"].std())[stored["rows"]] = stored["vectors"]
+        return model
+
+    def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
+        words, most = self.words(setup), self.max_length
+
+        def encode(inputs: Inputs, questions: list[str]) -> Inputs:
+            rows = [
+                [words.get(word, _UNKNOWN) for word in _words(text)[:most]] or [_UNKNOWN]
+                for text in questions
+            ]
+            return inputs | {"words": padded(rows, _PAD, most if setup.stage.compile else 1)}
+
+        return encode
+
+    def logits(self, model: PythiaModel, batch: Inputs) -> Tensor:
+        return model(batch)

@@ -1,0 +1,52 @@
+"""Visual question answering with VL-BERT: the answer is read off a mask after the question."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from purestep.core.state import TrainState
+from purestep.data import kinds
+from purestep.data.vocabulary import Vocabulary
+from purestep.models.vlbert import VlBertModel
+from purestep.tasks.dataset import Dataset
+from purestep.tasks.interface import Setup, Training
+from purestep.tasks.questions import QuestionTask
+from purestep.tasks.vision import Inputs
+from purestep.tasks.vlbert import VlBert, at_the_mask
+
+
+@dataclass(frozen=True)
+class VlBertVqa(QuestionTask):
+    vlbert: VlBert
+
+    def dataset(self, setup: Setup) -> Dataset:
+        return self.vlbert.dataset(setup, kinds.QUESTIONS)
+
+    def _vocabulary(self, setup: Setup) -> Vocabulary:
+        return self.vlbert.text.vocabulary(setup, lambda: self.questions(setup))
+
+    def model(self, setup: Setup) -> VlBertModel:
+        return self.vlbert.with_head(
+            self.dataset(setup), self._vocabulary(setup), "answers", len(self.answers(setup))
+        )
+
+    def training(self, setup: Setup, model: VlBertModel) -> Training:
+        def init() -> TrainState:
+            self.vlbert.start_rows_(model, "answers", self._vocabulary(setup), self.answers(setup))
+            return setup.init_state(model)
+
+        return replace(super().training(setup, model), init=init)
+
+    def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
+        vocabulary, most = self._vocabulary(setup), self.vlbert.text.max_length - 2
+
+        def encode(inputs: Inputs, questions: list[str]) -> Inputs:
+            rows = [vocabulary.sentence(text, most) for text in questions]
+            return inputs | self.vlbert.tensors(setup, vocabulary, rows, asks=True)
+
+        return encode
+
+    def logits(self, model: VlBertModel, batch: Inputs) -> Tensor:
+        words, _ = model(batch, model.regions(model.features(batch), batch))
+        return self.vlbert.classify(model, "answers", at_the_mask(words, batch))
