@@ -8,7 +8,6 @@ import torch
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     os.environ["PURESTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +20,18 @@ def real_data():
     if not os.environ.get("PURESTEP_DATA"):
         pytest.skip("PURESTEP_DATA doesn't name the folder of real data")
     return Path(os.environ["PURESTEP_DATA"])
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Gives a Hugging Face model's name back once it is downloaded."""
+    from huggingface_hub import snapshot_download
+
+    def download(name):
+        try:
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        except Exception as error:
+            pytest.skip(f"{name} can't be downloaded: {error}")
+        return name
+
+    return download

@@ -1,52 +1,115 @@
 """Every shipped experiment, with the bindings and the data that make it small enough for a test."""
 
-from tests.support import bind, write_coco_data, write_csv_data
+import shutil
+
+import numpy as np
+
+from tests import formats
+from tests.support import bind, write_coco_data, write_csv_data, write_images
 
 _COMMON = [
     "STEPS=6", "BATCH_SIZE=4", "SHARDS=2", "THREADS=1", "WORKERS=0",
     "LOG_EVERY=3", "EVAL_EVERY=3", "CHECKPOINT_EVERY=100", "Stage.eval_batch_size=2",
 ]  # fmt: skip
-_CAPTIONER = [
+_DECODER = [
     "Decoder.width=16",
     "Decoder.heads=2",
     "Decoder.layers=1",
     "Decoder.mlp_width=16",
     "Captioner.max_length=8",
 ]
+_BERT = ["Text.width=16", "Text.heads=2", "Text.layers=1", "Text.mlp_width=16", "Text.dropout=0.1"]
+_PYTHIA = [f"PythiaSizes.{name}_width=8" for name in ("embedding", "lstm", "attention", "joint", "text_head")]
+_SCENES = ["Data.scenes=(10, 3, 3)"]
+_CNN = [*_SCENES, "SmallCnn.widths=(4, 8, 8)"]
+_FOR_RESNET = ["Vision.backbone=@SmallCnn()", "SmallCnn.widths=(4, 8, 8)", "Vision.image_size=32"]
+_DINO = ["HuggingFace.name='{dino}'", "Vision.image_size=32"]
+_NAMED = ["Text.name='{bert}'"]
+
+# For each: its bindings, and what writes its data.
+EXPERIMENTS = {
+    "scst": ([*_DECODER, *_CNN], None),
+    "scst_photos": ([*_DECODER, *_DINO], write_csv_data),
+    "scst_coco": (
+        [
+            *_DECODER,
+            "Torchvision.name='squeezenet1_1'",
+            "Vision.image_size=48",
+            # Within three steps it must learn enough words for some samples to earn a reward.
+            "sgd.learning_rate=[('decoder.output_bias', 30.0), ('*', 0.01)]",
+        ],
+        write_coco_data,
+    ),
+    "virtex": ([*_DECODER, *_CNN], None),
+    "virtex_coco": ([*_DECODER, *_FOR_RESNET], formats.coco_with_instances),
+    "clip_lite": ([*_BERT, *_CNN, "ClipLite.width=8", "ClipLite.visual=True", "ClipLite.textual=True"], None),
+    "clip_lite_photos": ([*_DINO, *_NAMED, "ClipLite.width=8"], write_csv_data),
+    "clip_lite_coco": ([*_FOR_RESNET, *_NAMED, "ClipLite.width=8", "ClipLite.critic='mlp'"], write_coco_data),
+    "probe": (_CNN, None),
+    "probe_imagenet": (_FOR_RESNET, formats.class_folders),
+    "finetune": (_CNN, None),
+    "finetune_inaturalist": (_FOR_RESNET, formats.inaturalist),
+    "vlbert": ([*_BERT, *_CNN], None),
+    "vlbert_captions": ([*_NAMED, "VlBert.frequencies=2"], formats.conceptual_captions),
+    "vlbert_vqa": ([*_BERT, *_CNN], None),
+    "vlbert_vqa_v2": ([*_NAMED, "Precomputed.path='regions'"], formats.vqa_v2),
+    "spatial": ([*_BERT, *_CNN], None),
+    "spatial_spatialsense": ([*_FOR_RESNET, *_NAMED], formats.spatialsense),
+    "memes": ([*_BERT, *_CNN, "Swa.refresh_batches=2", "RocStar.history=6", "Stage.metric='loss'"], None),
+    "memes_hateful": (_NAMED, formats.hateful_memes),
+    # No gain counts, so that the rate falls within the run.
+    "vqa": (
+        [
+            *_PYTHIA,
+            *_CNN,
+            "EVAL_EVERY=1",
+            "Plateau.threshold=100.0",
+            "Plateau.metric='loss'",
+            "Plateau.patience=1",
+        ],
+        None,
+    ),
+    "vqa_photos": ([*_PYTHIA, *_DINO], formats.question_table),
+    "vqa_v2": (_PYTHIA, formats.vqa_v2),
+    "gapped_text": ([*_BERT, *_SCENES, "GappedText.mlm_weight=0.5"], None),
+    "gapped_text_prose": (_NAMED, lambda folder: formats.prose(folder / "book.txt")),
+    "gapped_text_roberta": (["Text.name='{roberta}'", "Text.max_length=40"], formats.generated_epochs),
+    "wgan": ([*_SCENES, "GanSizes.width=2", "GanSizes.image_size=16", "Wgan.critic_steps=2"], None),
+    "wgan_images": (
+        ["GanSizes.width=1", "GanSizes.image_size=28", "Wgan.critic_steps=2", "Wgan.penalty=10.0"],
+        formats.class_folders,
+    ),
+}
+_MODELS = {
+    "dino": formats.tiny_dinov2,
+    "bert": formats.tiny_encoder,
+    "roberta": lambda folder: formats.tiny_encoder(folder, "roberta"),
+}
 
 
-def _tiny_dinov2(folder):
-    import torch
-    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
-
-    torch.manual_seed(0)
-    config = Dinov2Config(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=4
-    )
-    Dinov2Model(config).save_pretrained(folder)
-    BitImageProcessor().save_pretrained(folder)
-    return folder
-
-
-def _scst(folder):
-    return bind(*_CAPTIONER, "Data.scenes=(10, 3, 3)", "SmallCnn.widths=(4, 8, 8)")
+def arguments(name, folder, data=None):
+    """With `data`, a function that writes other data than the experiment's usual."""
+    bindings, usual = EXPERIMENTS[name]
+    models = {
+        model: write(folder / model) for model, write in _MODELS.items() if f"{{{model}}}" in str(bindings)
+    }
+    flags = [
+        f"--gin_file=experiments/{name}.gin",
+        *bind(*_COMMON, *(each.format(**models) for each in bindings)),
+    ]
+    return [*flags, f"--data={(data or usual)(folder / 'data')}"] if data or usual else flags
 
 
-def _scst_photos(folder):
-    encoder = _tiny_dinov2(folder / "encoder")
-    settings = bind(*_CAPTIONER, f"HuggingFace.name='{encoder}'", "Vision.image_size=32")
-    return [*settings, f"--data={write_csv_data(folder / 'data')}"]
-
-
-def _scst_coco(folder):
-    settings = bind(*_CAPTIONER, "Torchvision.name='squeezenet1_1'", "Vision.image_size=48")
-    # Within three steps it must learn enough words for some samples to earn a reward.
-    settings += bind("sgd.learning_rate=[('decoder.output_bias', 30.0), ('*', 0.01)]")
-    return [*settings, f"--data={write_coco_data(folder / 'data')}"]
-
-
-EXPERIMENTS = {"scst": _scst, "scst_photos": _scst_photos, "scst_coco": _scst_coco}
-
-
-def arguments(name, folder):
-    return [f"--gin_file=experiments/{name}.gin", *bind(*_COMMON), *EXPERIMENTS[name](folder)]
+def new_inputs(task, folder, scratch):
+    """What the task, trained in `folder`, can predict for. None if it makes no predictions."""
+    path = dict(task.example_query).get("path")
+    vision = getattr(task, "vision", None) or getattr(getattr(task, "vlbert", None), "vision", None)
+    if path == "passage.txt":
+        (scratch / path).write_text("a red circle <gap> a blue square <gap> and a cross")
+    elif path and vision and vision.precomputed():
+        np.savez(scratch / (path := "100.npz"), **formats.random_regions(0))
+        if getattr(task, "second", None):
+            shutil.copytree(folder / "data/grid", scratch / "grid")
+    elif path and path != "samples/":
+        write_images(scratch / (path := "photos"), 3)
+    return path and scratch / path

@@ -9,7 +9,10 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+from purestep import Sharded
 from purestep.data import scenes
+from purestep.driver.recompute import state_at
+from purestep.driver.run import build_job, open_run
 from purestep.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -121,3 +124,22 @@ def write_coco_data(folder, train=10, val=3):
         }
         (folder / "annotations" / f"captions_{split}.json").write_text(json.dumps(document))
     return folder
+
+
+def first_job(flags, workdir):
+    """The first stage of a new run, and its state at step 0."""
+    cli(*flags, f"--workdir={workdir}", "--stop_after=0")
+    run = open_run(workdir)
+    job, template = build_job(run, run.stages()[0])
+    return job, state_at(job, template, 0)
+
+
+def with_weights(job, state):
+    """The job's module in eval mode, holding the state's weights."""
+    for name, tensor in [*job.model.named_parameters(), *job.model.named_buffers()]:
+        tensor.data = state.weights()[name].clone()
+    return job.model.eval()
+
+
+def sharded(job, step):
+    return Sharded([job.training.batch(step, shard) for shard in job.run.own_shards()])

@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "scoring": {"core", "scoring"},
     "tasks": {"core", "models", "data", "scoring", "tasks"},
     "driver": {"core", "data", "driver", "exits", "tasks.interface", "__version__"},
+    "reports": {"core", "data", "driver", "reports", "scoring"},
 }
 
 
@@ -37,7 +38,7 @@ def test_imports_point_down(layer):
     ("code", "absent"),
     [
         ("from purestep import *; import purestep.testing", {"gin", "jax", "purestep.driver"}),
-        ("import purestep.main, purestep.cli.score", {"torch", "jax"}),
+        ("import purestep.main, purestep.cli.score, purestep.cli.inspect", {"torch", "jax"}),
     ],
 )
 def test_light_imports_stay_light(code, absent):

@@ -32,7 +32,9 @@ def read_captions(path: Path) -> Annotations:
     """An annotation file, or those that a folder holds. The items are the captions."""
     if path.is_dir() and (beside := _texts_beside_images(path)):
         return grouped("text files", _text_file_rows(path, beside), _captions)
-    return read_by_split(path, _read_file, r"^(?!.*lemma)(.*caption|.*token|dataset|metadata)", "captions")
+    return read_by_split(
+        path, _read_file, r"^(?!.*lemma)(.*caption|.*token|.*frcnn|dataset|metadata)", "captions"
+    )
 
 
 def _captions(row: dict[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """Plain text, cut into passages and parted into splits."""
 
-import random
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,5 +53,4 @@ def _passages(text: str, words: int) -> Iterator[str]:
 
 def _story(split: str, index: int, words: int) -> str:
     sentences = describe(make_scene(f"story {split}", index))
-    random.Random(index).shuffle(sentences)
     return " ".join(" then ".join(sentences).split()[:words])

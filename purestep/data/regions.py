@@ -128,7 +128,7 @@ def tsv_rows(file: Path, cache_dir: Path) -> dict[str, tuple[str, str]]:
 
 
 def _index(file: Path) -> dict[str, tuple[int, int, str]]:
-    rows, start = {}, 0
+    rows, start, width = {}, 0, 0
     with (
         file.open("rb") as lines,
         Progress(f"indexing {file.name}", file.stat().st_size, "bytes") as progress,
@@ -137,9 +137,11 @@ def _index(file: Path) -> dict[str, tuple[int, int, str]]:
             if cells := line.split():
                 count = int(cells[3]) if len(cells) >= 6 and cells[3].isdigit() else 0
                 feature_bytes = len(cells[5].rstrip(b"=")) * 3 // 4 if count else 0
+                width = width or feature_bytes // max(1, 4 * count)
                 require(
-                    count and len(cells[5]) % 4 == feature_bytes % (4 * count) == 0,
-                    f"{file}, line {number}: expected {', '.join(_TSV_FIELDS)}. Is the file cut off?",
+                    count and len(cells[5]) % 4 == 0 and feature_bytes == 4 * count * width,
+                    f"{file}, line {number}: expected {', '.join(_TSV_FIELDS)}, as wide as in line 1. "
+                    f"Is the file cut off?",
                 )
                 name = cells[0].decode("utf-8-sig", "replace")
                 rows[name] = (start, start + len(line), hashlib.sha256(line.strip()).hexdigest()[:16])

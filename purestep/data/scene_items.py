@@ -80,23 +80,21 @@ def memes(scene: Scene) -> Shown:
 
 
 def relations(scene: Scene) -> Shown:
-    """Half are true. Of the rest, a third has the wrong predicate, and two thirds misname the subject."""
-    rng = random.Random(repr(scene))
-    items = []
+    """About half are true. Most of the rest give the subject a wrong colour, and some the wrong predicate."""
+    rng, things, items = random.Random(repr(scene)), _colours(scene), []
     for _ in range(2):
-        subject, other = rng.sample(scene.things, 2)
-        direction, named, draw = relation(subject, other), subject, rng.random()
-        if draw < 1 / 6:
-            direction = _OPPOSITE[direction]
-        elif draw < 1 / 2:
-            named = subject._replace(colour=_some_colour(rng, but=_colours(scene)))
+        colour = _some_colour(rng)
+        colour = colour if colour in things else _some_colour(rng)
+        subject = things.get(colour) or rng.choice(scene.things)
+        other = rng.choice([thing for thing in scene.things if thing != subject])
+        direction, is_reversed = relation(subject, other), rng.random() < 0.15
         items.append(
             {
-                "subject": _name(named),
-                "predicate": _PREDICATES[direction],
+                "subject": f"{colour} {subject.shape}",
+                "predicate": _PREDICATES[_OPPOSITE[direction] if is_reversed else direction],
                 "object": other.shape,
                 "boxes": [[edge / SIDE for edge in thing.box] for thing in (subject, other)],
-                "label": int(draw >= 1 / 2),
+                "label": int(colour == subject.colour and not is_reversed),
             }
         )
     return scene, items

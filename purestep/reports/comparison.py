@@ -33,9 +33,7 @@ class Reported:
 
     @cached_property
     def data(self) -> dict[str, str]:
-        """A digest of each split. It leaves out the names, since it is the content and its order that
-        count.
-        """
+        """A digest of each split. It leaves out the names, since content and order are what counts."""
         splits: dict[str, Any] = {}
         for name, parts in self.folder.sources().items():
             splits.setdefault(name.partition("/")[0], hashlib.sha256()).update(
@@ -160,9 +158,7 @@ def _row(group: list[Reported], stage: str) -> Row:
 
 
 def _test(runs: list[Reported], by_group: list[list[Row]]) -> Test | None:
-    """Between two groups or two runs, at their last stages, or else between one group's first and last
-    stage.
-    """
+    """Between the last stages of two groups or runs, or else between one group's first and last stage."""
     if len(by_group) == 2:
         sides = [own[-1] for own in by_group]
     elif len(runs) == 2:

@@ -39,9 +39,7 @@ class PairedTest(NamedTuple):
 
 
 def paired_test(first: np.ndarray, second: np.ndarray) -> PairedTest:
-    """For two systems' scores on the same examples. p is how often resampling alone moves the difference so
-    far.
-    """
+    """On the same examples. p is how often resampling alone moves the difference as far as it is from 0."""
     gains = second - first
     observed, drawn = float(gains.mean()), resampled_means(gains)
     low, high = np.percentile(drawn, [2.5, 97.5]).tolist()

@@ -223,6 +223,9 @@ class VlBertPretraining(Supervised):
             counts["loss_text_only"] = (batch["text_only"]["targets"] != IGNORED).sum()
         return counts
 
+    def identity(self, examples: Examples, example: int) -> Record:
+        return {"caption": example, **super().identity(examples, example)}
+
     def shown(self, content: Any, record: Record) -> Sample:
         return Sample("", references=[content])
 

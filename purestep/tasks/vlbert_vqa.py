@@ -1,9 +1,10 @@
 """Visual question answering with VL-BERT: the answer is read off a mask after the question."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from purestep.core.state import TrainState
 from purestep.data import kinds
@@ -27,9 +28,12 @@ class VlBertVqa(QuestionTask):
         return self.vlbert.text.vocabulary(setup, lambda: self.questions(setup))
 
     def model(self, setup: Setup) -> VlBertModel:
-        return self.vlbert.with_head(
-            self.dataset(setup), self._vocabulary(setup), "answers", len(self.answers(setup))
-        )
+        count = len(self.answers(setup))
+        model = self.vlbert.with_head(self.dataset(setup), self._vocabulary(setup), "answers", count)
+        # At 0 each answer would start at one half, and the first updates would flatten the encoder to fix
+        # that.
+        nn.init.constant_(model.get_parameter("answers.bias"), -math.log(count))
+        return model
 
     def training(self, setup: Setup, model: VlBertModel) -> Training:
         def init() -> TrainState:

@@ -42,6 +42,8 @@ def theirs(make, params, grads, before_step=lambda params: None):
         (ps.sgd, torch.optim.SGD, {"momentum": 0.5, "nesterov": True}),
         (ps.adam, torch.optim.Adam, {"weight_decay": 0.1, "betas": (0.8, 0.9)}),
         (ps.adamw, torch.optim.AdamW, {"weight_decay": 0.1, "eps": 1e-3}),
+        (ps.adamax, torch.optim.Adamax, {"weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}),
+        (ps.rmsprop, torch.optim.RMSprop, {"weight_decay": 0.1, "alpha": 0.9, "eps": 1e-3}),
     ],
 )
 def test_optimizers_match_torch(transform, oracle, options):

@@ -2,10 +2,12 @@ import gzip
 import json
 
 import pytest
-from purestep.data.captions import Data
 
 from purestep import UserError
 from purestep.data.caption_formats import read_captions
+from purestep.data.files import cache_dir
+from purestep.data.kinds import CAPTIONS
+from purestep.data.splits import Data
 from tests.support import write_coco_data, write_images
 
 CLEAN = {"a.jpg": ["A café, by night", 'The "red" door'], "b.jpg": ["A dog"]}
@@ -46,14 +48,14 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_captions(name, saved_as, tmp_path):
     (tmp_path / name).write_bytes(SAVED_AS[saved_as](FILES[name]))
-    assert {entry.file: entry.captions for entry in read_captions(tmp_path)} == CLEAN
+    assert {entry.file: entry.items for entry in read_captions(tmp_path).whole()} == CLEAN
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "is empty"),
-        ("image,caption\na.jpg,A café, by night\n", "line 2 has 3 fields"),
+        ("image,caption\na.jpg,A café, by night\n", "line 2: it has 3 fields"),
         ('image,caption\na.jpg,"open\nb.jpg,A dog\n', "line 2: unexpected end"),
         ("photo,words\na.jpg,A dog\n", "no header"),
         ("image,caption,split\na.jpg,A dog,train\na.jpg,A pup,val\n", "line 3: a.jpg is in two splits"),
@@ -67,7 +69,11 @@ def test_every_format_gives_the_same_captions(name, saved_as, tmp_path):
 def test_an_ambiguous_file_is_refused_with_its_line(content, message, tmp_path):
     (tmp_path / "captions.txt").write_text(content)
     with pytest.raises(UserError, match=message):
-        read_captions(tmp_path / "captions.txt")
+        read_captions(tmp_path / "captions.txt").whole()
+
+
+def load(path, **settings):
+    return Data(**settings).load(CAPTIONS, path, cache_dir())
 
 
 def sizes(splits):
@@ -75,7 +81,7 @@ def sizes(splits):
 
 
 def test_cocos_layout_gives_its_splits(tmp_path):
-    assert sizes(Data().load(write_coco_data(tmp_path))) == {"train": 10, "val": 3}
+    assert sizes(load(write_coco_data(tmp_path))) == {"train": 10, "val": 3}
 
 
 def test_made_splits_are_by_image_seeded_and_independent_of_row_order(tmp_path):
@@ -83,7 +89,7 @@ def test_made_splits_are_by_image_seeded_and_independent_of_row_order(tmp_path):
 
     def names(rows, seed):
         (tmp_path / "captions.tsv").write_text("\n".join(["image\tcaption", *rows]))
-        return {name: list(split.names) for name, split in Data(split_seed=seed).load(tmp_path).items()}
+        return {name: list(split.names) for name, split in load(tmp_path, split_seed=seed).items()}
 
     splits = names(rows, 0)
     assert sizes(splits) == {"train": 16, "val": 2, "test": 2}
@@ -95,12 +101,12 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
     (name,) = write_images(tmp_path / "dogs", 1)
     (tmp_path / "captions.csv").write_text(f"image,caption\ncats/{name},a cat\ndogs/{name},a dog\n")
     with pytest.raises(UserError, match="both lead to"):
-        Data().load(tmp_path)
+        load(tmp_path)
 
 
 def test_real_files(real_data):
-    assert sizes(Data().load(real_data / "flickr8k")) == {"train": 6000, "val": 1000}
-    assert sizes(Data().load(real_data / "formats/coco")) == {"train": 80, "val": 79}
-    assert len(read_captions(real_data / "formats/karpathy_ucm.json")) == 100
-    kaggle = Data(image_dir=str(real_data / "flickr8k")).load(real_data / "formats/kaggle_captions.txt")
+    assert sizes(load(real_data / "flickr8k")) == {"train": 6000, "val": 1000}
+    assert sizes(load(real_data / "formats/coco")) == {"train": 80, "val": 79}
+    assert len(read_captions(real_data / "formats/karpathy_ucm.json").whole()) == 100
+    kaggle = load(real_data / "formats/kaggle_captions.txt", image_dir=str(real_data / "flickr8k"))
     assert sum(sizes(kaggle).values()) == 200

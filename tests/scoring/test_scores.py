@@ -63,9 +63,10 @@ def test_tokenising_by_example():
 @pytest.mark.parametrize(
     ("ids", "message"),
     [
-        ([1], "no caption for 1 referenced image(s): 2"),
-        ([1, 2, 3], "no captions for these images"),
-        ([1, 2, 2], "more than one caption for: 2"),
+        ([1], "1 missing: 2"),
+        ([1, 2, 3], "1 extra, with no reference: 3"),
+        ([1, 2, 2], "1 repeated: 2"),
+        ([3, 2, 2], "1 missing: 1\n  1 extra, with no reference: 3\n  1 repeated: 2"),
     ],
 )
 def test_score_never_quietly_scores_the_overlap(ids, message, tmp_path):

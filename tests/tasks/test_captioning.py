@@ -109,9 +109,7 @@ def test_scst_runs_alone_from_an_earlier_run(trained, tmp_path):
     alone = bind("Experiment.stages=[@scst/Stage()]", f"Weights.path='{run}'", "Weights.stage='xe'")
     cli(*flags, *alone, f"--workdir={tmp_path / 'a'}")
     assert results(tmp_path / "a") == {"scst": results(run)["scst"]}
-    assert "needed float32[8" in refused(
-        *flags, *alone, *bind("Decoder.mlp_width=8"), f"--workdir={tmp_path / 'b'}"
-    )
+    assert "needed [8" in refused(*flags, *alone, *bind("Decoder.mlp_width=8"), f"--workdir={tmp_path / 'b'}")
 
 
 def test_a_fork_cannot_change_what_its_weights_belong_with(trained, tmp_path):
