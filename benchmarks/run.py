@@ -20,6 +20,7 @@ from pathlib import Path
 from benchmarks.case import measure
 from benchmarks.measure import median_seconds
 from benchmarks.workloads import Workload, make_captions, workload, write_data
+from tests.commands import command
 
 MODELS = ("resnet", "features")
 Row = tuple[str, str, str, str, str]  # work, purestep, against, its figure, ratio
@@ -37,20 +38,13 @@ class Bench:
     def case(
         self, function: str, work: Workload, *arguments: object, processes: int = 1, data: str = "data"
     ) -> dict[str, float]:
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local_addr=127.0.0.1",
-            f"--nproc_per_node={processes}",
-        ]
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             case = json.dumps([function, asdict(work), str(self.folder / data), scratch, arguments])
             if self.quick and processes == 1:  # Importing torch anew would take most of the time.
                 with redirect_stdout(sys.stderr):
                     measure(case)
             else:
-                python(*(launcher if processes > 1 else []), "-m", "benchmarks.case", case)
+                python(*command(case, processes=processes, program=("-m", "benchmarks.case"))[1:])
             return json.loads(Path(scratch, "measured.json").read_text())
 
 

@@ -1,6 +1,6 @@
 """Kills a short run with SIGKILL at seeded random moments, and checks that it ends as if unbroken.
 
-    python scripts/kill_test.py
+    python -m scripts.kill_test
 
 Each trial starts a new run of scst.gin on 1 or 2 processes, kills it once, and repeats the command.
 """
@@ -19,29 +19,20 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from tests.commands import bind, command, log_lines, results
+
 BINDINGS = (
     "STEPS=24", "SHARDS=4", "THREADS=1", "BATCH_SIZE=8", "Data.scenes=(100, 40, 40)",
     "LOG_EVERY=2", "EVAL_EVERY=12", "CHECKPOINT_EVERY=8", "Stage.eval_batch_size=4",
 )  # fmt: skip
-MEASURED = ("examples_per_second", "data_wait_seconds", "peak_memory_mb")
 
 
 def start(run: Path, processes: int) -> subprocess.Popen[bytes]:
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local_addr=127.0.0.1",
-        f"--nproc_per_node={processes}",
-    ]
-    command = [sys.executable, *(launcher if processes > 1 else []), "-m", "purestep.main"]
-    flags = [
-        "--gin_file=experiments/scst.gin",
-        f"--workdir={run}",
-        *(f"--gin_bindings={each}" for each in BINDINGS),
-    ]
+    line = command(
+        "--gin_file=experiments/scst.gin", f"--workdir={run}", *bind(*BINDINGS), processes=processes
+    )
     with run.with_suffix(".log").open("a") as log:
-        return subprocess.Popen([*command, *flags], stdout=log, stderr=log, start_new_session=True)
+        return subprocess.Popen(line, stdout=log, stderr=log, start_new_session=True)
 
 
 def complete(run: Path, process: subprocess.Popen[bytes]) -> None:
@@ -57,12 +48,7 @@ def wait_for(path: Path, process: subprocess.Popen[bytes]) -> float:
 
 def record(run: Path) -> list[object]:
     """Digests, scores, and every logged value that doesn't depend on the clock."""
-    metrics = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [
-        json.loads((run / "result.json").read_text()),
-        [{name: value for name, value in line.items() if name not in MEASURED} for line in metrics],
-        (run / "fingerprints.jsonl").read_text(),
-    ]
+    return [results(run), log_lines(run), log_lines(run, "fingerprints.jsonl")]
 
 
 def phase(run: Path) -> str:

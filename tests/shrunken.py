@@ -5,7 +5,8 @@ import shutil
 import numpy as np
 
 from tests import formats
-from tests.support import bind, write_coco_data, write_csv_data, write_images
+from tests.commands import bind
+from tests.support import write_coco_data, write_csv_data, write_images
 
 _COMMON = [
     "STEPS=6", "BATCH_SIZE=4", "SHARDS=2", "THREADS=1", "WORKERS=0",
@@ -76,7 +77,7 @@ EXPERIMENTS = {
     "gapped_text_roberta": (["Text.name='{roberta}'", "Text.max_length=40"], formats.generated_epochs),
     "wgan": ([*_SCENES, "GanSizes.width=2", "GanSizes.image_size=16", "Wgan.critic_steps=2"], None),
     "wgan_images": (
-        ["GanSizes.width=1", "GanSizes.image_size=28", "Wgan.critic_steps=2", "Wgan.penalty=10.0"],
+        ["GanSizes.width=1", "GanSizes.image_size=28", "Wgan.critic_steps=2"],
         formats.class_folders,
     ),
 }

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import subprocess
-import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +13,10 @@ from purestep.data import scenes
 from purestep.driver.recompute import state_at
 from purestep.driver.run import build_job, open_run
 from purestep.main import main
+from tests.commands import command, log_lines, results
 
 ROOT = Path(__file__).parent.parent
 TOY = f"--gin_file={ROOT}/tests/toy/toy.gin"
-MEASURED = ("examples_per_second", "data_wait_seconds", "peak_memory_mb")
 
 
 class Ran(NamedTuple):
@@ -43,21 +42,6 @@ def refused(*arguments):
     return cli(*arguments, status=2).err
 
 
-def bind(*bindings):
-    return [f"--gin_bindings={binding}" for binding in bindings]
-
-
-def command(*arguments, processes=1, program=("-m", "purestep.main")):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local_addr=127.0.0.1",
-        f"--nproc_per_node={processes}",
-    ]
-    return [sys.executable, *(launcher if processes > 1 else []), *program, *map(str, arguments)]
-
-
 def spawn(*arguments, processes=1, **options):
     line = command(*arguments, processes=processes)
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
@@ -69,16 +53,6 @@ def finish(process):
     finally:
         process.kill()
     return Ran(process.returncode, out, err)
-
-
-def results(run):
-    return json.loads((run / "result.json").read_text())["stages"]
-
-
-def log_lines(run, name="metrics.jsonl"):
-    """Without what depends on the clock or the machine."""
-    lines = map(json.loads, (run / name).read_text().splitlines())
-    return [{key: value for key, value in line.items() if key not in MEASURED} for line in lines]
 
 
 def assert_same_run(first, second):

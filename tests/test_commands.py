@@ -12,7 +12,7 @@ def output(*arguments):
 
 def test_killed_runs_end_like_an_unbroken_one():
     assert "All 2 runs ended on the unbroken digest" in output(
-        "scripts/kill_test.py", "--kills=2", "--early_kills=0"
+        "-m", "scripts.kill_test", "--kills=2", "--early_kills=0"
     )
 
 

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, assert_same_run, bind, cli, finish, results, spawn
+from tests.commands import bind, results
+from tests.support import ROOT, assert_same_run, cli, finish, spawn
 
 SPIRALS = f"--gin_file={ROOT}/examples/spirals.gin"
 

@@ -21,7 +21,8 @@ from purestep.driver.recompute import state_at
 from purestep.driver.run import build_job, open_run
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
-from tests.support import ROOT, assert_same_run, bind, cli, command, contents, log_lines, refused, results
+from tests.commands import bind, command, log_lines, results
+from tests.support import ROOT, assert_same_run, cli, contents, refused
 
 
 class Trained(NamedTuple):

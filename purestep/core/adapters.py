@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from purestep.core.errors import require_whole
 from purestep.core.patterns import matching
@@ -27,7 +28,12 @@ class Adapters:
         require_whole("Adapters.width", self.width)
 
     def add_to(self, model: nn.Module) -> None:
-        layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+        # nn.MultiheadAttention reads its out_proj's weights and never calls it, so an adapter wouldn't run.
+        layers = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
+        }
         patterns = [self.after] if isinstance(self.after, str) else self.after
         for name in sorted({name for pattern in patterns for name in matching(pattern, layers, "adapter")}):
             layers[name].add_module(ADAPTER, Adapter(layers[name].out_features, self.width))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.errors import require, require_whole
-from purestep.core.lengths import Length, check_length, in_steps, is_due, known
+from purestep.core.lengths import Length, check_length, in_steps, is_due
 from purestep.core.schedules import Schedule
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
@@ -35,7 +35,7 @@ class Ema:
 
 @dataclass(frozen=True)
 class Swa:
-    """Stochastic weight averaging: the mean of snapshots, one at `start` and one at each multiple of `every`.
+    """Stochastic weight averaging: the mean of snapshots, one at `start` and then one after each `every`.
 
     With an `lr_factor`, the schedule then moves linearly to that share of the base rate, over `anneal`.
     Before each evaluation, BatchNorm's statistics are measured again on `refresh_batches` training batches.
@@ -55,7 +55,7 @@ class Swa:
 
     def is_due(self, step: int, total_steps: int) -> bool:
         start = in_steps(self.start, total_steps)
-        return step == start or (step > start and is_due(step, self.every, total_steps))
+        return step == start or (step > start and is_due(step - start, self.every, total_steps))
 
     def share(self, count: Tensor) -> Tensor:
         return 1 / (count + 1)
@@ -84,9 +84,11 @@ def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         state, metrics = (getattr(train_step, "donating", train_step) if donate else train_step)(state, batch)
-        if not method.is_due(int(state.step), known(total_steps)):
-            return state, metrics
+        # Copied even where it doesn't change: a later step that donates would write into the old state's.
         average = state.controls["average"] if donate else clone(state.controls["average"])
+        state = state.replace(controls=state.controls | {"average": average})
+        if not method.is_due(int(state.step), total_steps):
+            return state, metrics
 
         def update_() -> None:
             share = method.share(average["count"])
@@ -98,7 +100,7 @@ def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep
             average["count"].add_(1)
 
         update_if_(~torch.as_tensor(metrics.get("skipped", False), device=state.device()), average, update_)
-        return state.replace(controls=state.controls | {"average": average}), metrics
+        return state, metrics
 
     return TrainStep(step)
 

@@ -1,5 +1,6 @@
 """Says what a data set holds, and what is wrong with it."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from purestep.data.entries import SPLITS, Annotations, Entry, annotation_files
 from purestep.data.files import cache_dir
 from purestep.data.gaps import generated_files, read_generated
 from purestep.data.locating import locate
-from purestep.data.regions import Precomputed
+from purestep.data.regions import Precomputed, tsv_files, tsv_rows
 from purestep.data.splits import Data, drop_blank_items, repeated_names
 from purestep.data.tokenizer import Tokenizer, plain_words, train_tokenizer
 
@@ -61,6 +62,8 @@ def inspect(
     if files := generated_files(path):
         sizes = {name: sum(len(read_generated(file)) for file in own) for name, own in files.items()}
         return Inspected("generated epochs", "passages", 0, sum(sizes.values()), sizes)
+    if path.is_file() and tsv_files(path):
+        return Inspected("bottom-up tsv", "regions", len(tsv_rows(path, cache_dir())), 0, {})
     if kind_name == "text":
         sizes = {name: len(texts) for name, texts in read_corpus(path, _PASSAGE_WORDS, data).items()}
         return Inspected("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
@@ -121,7 +124,12 @@ def _recognised(path: Path) -> tuple[kinds.Kind, Annotations]:
             continue
         if len(items or source.entries) > len(source.broken):
             return kind, source
-    return kinds.CAPTIONS, kinds.CAPTIONS.read(path)
+    try:
+        return kinds.CAPTIONS, kinds.CAPTIONS.read(path)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nIf it holds something other than captions, say what with --kind."
+        ) from None
 
 
 def _alike(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
@@ -140,7 +148,9 @@ def _named(groups: list[list[Entry]]) -> list[str]:
 
 
 def _repeats(entries: Sequence[Entry]) -> list[str]:
-    times = ((entry.file, Counter(map(str, entry.items))) for entry in entries)
+    times = (
+        (entry.file, Counter(json.dumps(x, ensure_ascii=False) for x in entry.items)) for entry in entries
+    )
     return [f"{name}: {item}" for name, own in times for item, count in own.items() if count > 1]
 
 

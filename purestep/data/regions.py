@@ -44,7 +44,7 @@ class Precomputed:
 
 
 class Regions(NamedTuple):
-    features: np.ndarray  # float32 [R, D]
+    features: np.ndarray  # float32 [R, D], where D is 0 in a file of boxes alone
     boxes: np.ndarray | None = None  # float32 [R, 4]
     classes: np.ndarray | None = None  # float32 [R, C], the detector's probabilities
 
@@ -75,12 +75,12 @@ def _decoded(fields: dict[str, Any]) -> Regions:
         values = np.frombuffer(base64.b64decode(fields[name]), "<f4")
         fields[name] = values.reshape(int(fields["num_boxes"]), -1)
     # An index for end-to-end training has boxes and classes alone.
-    return _checked({"features": np.zeros((int(fields["num_boxes"]), 1))} | fields)
+    return _checked({"features": np.zeros((int(fields["num_boxes"]), 0))} | fields)
 
 
 def _checked(fields: Mapping[str, Any]) -> Regions:
     features = np.atleast_2d(fields["feat" if "feat" in fields else "features"]).astype(np.float32)
-    require(features.ndim == 2 and features.size, f"their shape is {features.shape}, not [regions, width]")
+    require(features.ndim == 2 and len(features), f"their shape is {features.shape}, not [regions, width]")
     boxes, classes = fields.get("boxes", fields.get("bbox")), fields.get("classes")
     if boxes is not None:
         require(boxes.shape == (len(features), 4), f"the boxes' shape is {boxes.shape}, not [regions, 4]")

@@ -21,12 +21,9 @@ def controlled(training: Training, stage: Stage) -> Training:
 
     def after_eval(state: TrainState, scores: Scores) -> TrainState:
         state = training.after_eval(state, scores) if training.after_eval else state
-        controls = dict(state.controls)
+        controls = dict(with_candidate(stage, state, scores).controls)
         if plateau:
             controls["plateau"] = plateau.observe(controls["plateau"], stage.merit(scores, plateau.metric))
-        if stopping:
-            counters = controls["early_stopping"]
-            controls["early_stopping"] = stopping.observe(counters, stage.merit(scores), int(state.step))
         return state.replace(controls=controls)
 
     step = training.train_step
@@ -36,6 +33,16 @@ def controlled(training: Training, stage: Stage) -> Training:
         train_step=averaging(step, stage.average, stage.steps) if stage.average else step,
         after_eval=after_eval if plateau or stopping else training.after_eval,
     )
+
+
+def with_candidate(stage: Stage, state: TrainState, scores: Scores) -> TrainState:
+    """Tells early stopping of a candidate for the best. The weights that a stage starts from are one too."""
+    if stage.early_stopping is None:
+        return state
+    counters = stage.early_stopping.observe(
+        state.controls["early_stopping"], stage.merit(scores), int(state.step)
+    )
+    return state.replace(controls=state.controls | {"early_stopping": counters})
 
 
 def has_ended(stage: Stage, state: TrainState) -> bool:

@@ -16,7 +16,7 @@ from purestep.data.progress import Progress
 from purestep.driver.batches import training_batches
 from purestep.driver.checkpoint_format import Manifest
 from purestep.driver.checkpoints import Saver
-from purestep.driver.controls import has_ended
+from purestep.driver.controls import has_ended, with_candidate
 from purestep.driver.evaluation import CutShort, evaluate, finite, is_evaluated, settled
 from purestep.driver.journal import Journal
 from purestep.driver.run import Job
@@ -122,6 +122,8 @@ class _Keeper:
             self._best = {"step": step, "scores": finite(evaluated.scores)}
         if feed_back and job.training.after_eval:
             state = job.training.after_eval(state, evaluated.scores)
+        elif not feed_back:
+            state = with_candidate(job.stage, state, evaluated.scores)
         self._progress.report(_brief(self._journal.write_line(step, evaluated)))
         self._progress.say(
             f"{job.stage.name} {step}  val  {format_scores(evaluated.scores)}{'  (best)' * is_best}"

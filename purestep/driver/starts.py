@@ -5,6 +5,7 @@ from pathlib import Path
 
 from purestep.core.errors import UserError, require
 from purestep.core.state import TrainState
+from purestep.core.trees import named_leaves
 from purestep.driver import weights
 from purestep.driver.checkpoint_format import Manifest
 from purestep.driver.checkpoints import Checkpoints, Loaded
@@ -54,6 +55,13 @@ def _forked(job: Job, fresh: TrainState, checkpoints: Checkpoints, step: int) ->
         step <= job.stage.steps, f"The fork starts at step {step}, past the {job.stage.steps} of its stage."
     )
     leaves = checkpoints.read(step)[0] if job.run.group.is_lead else None
+    if (
+        leaves is not None
+    ):  # A control that the origin lacks starts anew, and one that only it has is dropped.
+        own = {name: leaf for name, leaf in named_leaves(fresh).items() if name.startswith("controls/")}
+        leaves = own | {
+            name: leaf for name, leaf in leaves.items() if name in own or not name.startswith("controls/")
+        }
     try:
         state = restored(fresh, leaves, job.run.group, f"The state in {checkpoints.path(step)}")
     except UserError as error:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from purestep.models.backbones import ImageEncoder, image_features
 from purestep.models.decoder import Memory, TextDecoder
+from purestep.models.regions import grid_of, roi_means
 
 
 class CaptionModel(nn.Module):
@@ -15,9 +16,15 @@ class CaptionModel(nn.Module):
         super().__init__()
         self.backbone, self.decoder = backbone, decoder
 
+    def regions(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Features [B, R, D] and perhaps `visible` [B, R]: the batch's, pooled over any `rois`."""
+        features = image_features(self.backbone, batch)
+        if "rois" in batch:
+            return roi_means(grid_of(features), batch["rois"]), batch.get("rois_visible")
+        return features, batch.get("visible")
+
     def encode(self, batch: dict[str, Tensor]) -> list[Memory]:
-        """Reads `pixels`, uint8 [B, S, S, 3], or `features` [B, R, D] and optionally `visible` [B, R]."""
-        return self.decoder.remember(image_features(self.backbone, batch), batch.get("visible"))
+        return self.decoder.remember(*self.regions(batch))
 
 
 class BicaptionModel(CaptionModel):

@@ -54,8 +54,8 @@ def coverage(boxes: Tensor, side: int) -> Tensor:
     return (overlap.relu() * side).prod(-1)
 
 
-def regions_of(features: Tensor, batch: dict[str, Tensor]) -> RegionSet:
-    """Pools over the batch's `rois`, or takes its `boxes` as they are, or else makes each cell a region."""
+def regions_of(features: Tensor, batch: dict[str, Tensor], is_grid: bool) -> RegionSet:
+    """Pools over the batch's `rois`, or takes its `boxes` as they are, or else those of a grid's cells."""
     visible = batch.get("visible")
     if "rois" in batch:
         require(
@@ -67,7 +67,7 @@ def regions_of(features: Tensor, batch: dict[str, Tensor]) -> RegionSet:
     elif "boxes" in batch:
         boxes = batch["boxes"]
     else:
-        side = 0 if visible is not None else math.isqrt(features.shape[1])
+        side = math.isqrt(features.shape[1]) if is_grid else 0
         # A class token, or a region that came without a box, stands for the whole image.
         whole = cell_boxes(1, features.device).expand(features.shape[1] - side * side, -1)
         boxes = torch.cat([whole, cell_boxes(side, features.device)]).expand(len(features), -1, -1)

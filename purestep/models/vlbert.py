@@ -27,6 +27,7 @@ class VlBertModel(nn.Module):
         self,
         backbone: ImageEncoder | None,
         feature_width: int,
+        from_backbone: bool,
         pretrained: Any,
         frequencies: int,
         visual_gain: float,
@@ -43,7 +44,7 @@ class VlBertModel(nn.Module):
             pretrained.bert,
             pretrained.cls.predictions.transform,
         )
-        self.bert.pooler = None
+        self.bert.pooler, self._from_backbone = None, from_backbone
         segments = self.bert.embeddings.token_type_embeddings.weight.detach()
         # The regions' segment starts as a copy of the second text's.
         self.bert.embeddings.token_type_embeddings = nn.Embedding.from_pretrained(
@@ -79,7 +80,7 @@ class VlBertModel(nn.Module):
 
     def regions(self, features: Tensor, batch: dict[str, Tensor]) -> RegionSet:
         """The whole image, then its regions, as [B, 1 + R, H]. Those in `hidden` [B, R] are masked."""
-        appearance, boxes, visible = regions_of(features, batch)
+        appearance, boxes, visible = regions_of(features, batch, is_grid=self._from_backbone)
         hidden = batch.get("hidden", torch.zeros_like(visible))
         # Hidden regions are blacked out of pixels. Features that were computed beforehand still show them.
         if "rois" in batch and ("pixels" in batch or "hidden" not in batch):

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -119,12 +118,9 @@ class CaptionTask(ImageTask):
     def model(self, setup: Setup) -> CaptionModel:
         return self.captioner.model(setup)
 
-    def likelihood(self, model: Any, batch: Inputs) -> Loss:
+    def likelihood(self, model: CaptionModel, batch: Inputs) -> Loss:
         """The loss for each image, of its captions in `targets`."""
-        features = image_features(model.backbone, batch)
-        return Loss(
-            {"loss": surprisal(model.decoder, features, batch.get("visible"), batch["targets"], START)}
-        )
+        return Loss({"loss": surprisal(model.decoder, *model.regions(batch), batch["targets"], START)})
 
     def make_loader(self, setup: Setup) -> Callable[[list[Visit]], tuple[Inputs, list[list[str]]]]:
         """A function that gives training images, and their captions as the model is to learn them."""

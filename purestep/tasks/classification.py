@@ -57,6 +57,9 @@ class Classification(Supervised):
     layouts = CLASSIFIER_LAYOUTS
     kind: ClassVar[kinds.Kind] = kinds.LABELS
 
+    def __post_init__(self) -> None:
+        self.vision.require_no_boxes("Classification")
+
     def dataset(self, setup: Setup) -> Dataset:
         return Dataset(setup, self.kind, self.data, self.vision)
 

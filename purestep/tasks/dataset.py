@@ -137,6 +137,16 @@ class Dataset:
         assert self.second is not None
         return self.second.build(self.setup, lambda: self._parts("train", self.train())["second view"])
 
+    def detector_classes(self) -> int | None:
+        """How many there are, if the regions come with boxes and classes. It reads one image's."""
+        images = self._parts("train", self.train()).get("boxes", self.train().images)
+        if isinstance(images, SceneImages):
+            return images.detections(0)[1].shape[1]
+        if not (self.vision.boxes or self.vision.precomputed()):
+            return None
+        _, boxes, classes = read_regions(region_files(images)[0])
+        return None if boxes is None or classes is None else classes.shape[1]
+
     def examples(self, name: str) -> Examples | None:
         split = self.split(name)
         if split is None:

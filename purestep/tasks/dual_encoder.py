@@ -51,6 +51,7 @@ class DualEncoderTask(ImageTask):
     layouts = CLASSIFIER_LAYOUTS
 
     def __post_init__(self) -> None:
+        self.vision.require_no_boxes("ClipLite")
         require_choice("pooling", self.pooling, ("mean", "pooler"))
         require("{}" in self.prompt, "The prompt needs {} where the class's name goes.")
         require(

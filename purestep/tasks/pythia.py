@@ -46,9 +46,7 @@ class Pythia(QuestionTask):
 
     def __post_init__(self) -> None:
         require_whole("Pythia.max_length", self.max_length)
-        require(
-            not self.vision.boxes, "Pythia attends to a grid or to precomputed regions: unbind Vision.boxes."
-        )
+        self.vision.require_no_boxes("Pythia")
         require(
             not self.second or not (self.vision.augmentation or self.second.augmentation),
             "Two streams must show the same image, so neither can have an augmentation.",

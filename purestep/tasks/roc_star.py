@@ -27,18 +27,18 @@ _MISORDERED_FACTOR = 2
 class RocStar:
     """Until `start` the loss is BCE alone, while the history fills. Then BCE keeps the weight `bce_weight`.
 
-    Pairs are made with the last `history` examples. At each `margin_every`, the margin is set from twice
-    as many.
+    Pairs are made with the last `history` examples. At `start` and at each `margin_every`, by default as
+    many steps as make 512 shards, the margin is set from twice as many.
     """
 
     start: Length = "2 epochs"
     bce_weight: float = 0.0
     history: int = 512
-    margin_every: Length = 512
+    margin_every: Length = None
 
     def __post_init__(self) -> None:
         check_length("RocStar.start", self.start)
-        check_length("RocStar.margin_every", self.margin_every, zero=False)
+        check_length("RocStar.margin_every", self.margin_every or 1, zero=False)
         require_whole("RocStar.history", self.history)
         require(0 <= self.bce_weight < 1, "RocStar.bce_weight must be from 0 to below 1.")
 
@@ -83,13 +83,14 @@ class RocStar:
     def remembering(self, train_step: TrainStep, setup: Setup) -> TrainStep:
         """Hands each shard the history in `state.extras`, and afterwards appends the batch to it."""
         total, batch_size = setup.stage.steps, setup.stage.batch_size
+        start, margin_every = in_steps(self.start, total), self.margin_every or max(1, 512 // setup.shards)
         own = own_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
         first_rows = [shard_rows(batch_size, shard, setup.shards).start for shard in own]
 
         def step(state: TrainState, batch: Sharded, donate: bool) -> tuple[TrainState, Metrics]:
             old = state.extras
             given = old | {
-                "has_started": int(state.step) >= in_steps(self.start, total),
+                "has_started": int(state.step) >= start,
                 "batch_size": batch_size,
             }
             shards = [
@@ -102,7 +103,7 @@ class RocStar:
                 name: torch.cat([old[name], x.total.to(old[name].dtype)])[-2 * self.history :]
                 for name, x in newest.items()
             }
-            is_margin_due = is_due(int(state.step), self.margin_every, total)
+            is_margin_due = int(state.step) == start or is_due(int(state.step), margin_every, total)
             new["margin"] = (
                 margin(new["values"], new["labels"], old["margin"]) if is_margin_due else old["margin"]
             )

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from purestep.core.errors import UserError, require
 from purestep.core.losses import Loss
-from purestep.core.state import TrainState
 from purestep.data import kinds
 from purestep.data.judgement_formats import PREDICATES
 from purestep.data.vocabulary import Vocabulary
@@ -47,7 +46,7 @@ class SpatialRelations(Judgement):
     example_query = (("path", "photo.jpg"), ("text", _EXAMPLE))
 
     def __post_init__(self) -> None:
-        require(not self.vlbert.vision.boxes, "The statements bring their own boxes: unbind Vision.boxes.")
+        self.vlbert.vision.require_no_boxes("SpatialRelations")
         if not self.vlbert.vision.precomputed():
             self.vlbert.vision.require_whole_image("SpatialRelations")
 
@@ -78,11 +77,7 @@ class SpatialRelations(Judgement):
             not self.spatial_branch or setup.stage.batch_size >= 2 * setup.shards,
             "The spatial branch normalises over a shard: make BATCH_SIZE at least twice SHARDS.",
         )
-
-        def init() -> TrainState:
-            self.vlbert.start_rows_(model, "predicates", self._vocabulary(setup), PREDICATES)
-            return setup.init_state(model)
-
+        init = self.vlbert.make_init(setup, model, "predicates", self._vocabulary(setup), PREDICATES)
         return replace(super().training(setup, model), init=init)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:

@@ -13,7 +13,6 @@ from torch import Tensor
 from purestep.core.losses import Loss
 from purestep.data.masking import masked
 from purestep.data.tokenizer import END, MASK, PAD, SPECIALS, START, plain_words
-from purestep.models.backbones import image_features
 from purestep.models.captioner import BicaptionModel, CaptionModel
 from purestep.models.classifier import Classifier
 from purestep.models.layers import Packing
@@ -48,11 +47,7 @@ class Bicaptioning(Captioning):
         return BicaptionModel(forward.backbone, forward.decoder)
 
     def likelihood(self, model: Any, batch: Inputs) -> Loss:
-        features, visible, targets = (
-            image_features(model.backbone, batch),
-            batch.get("visible"),
-            batch["targets"],
-        )
+        (features, visible), targets = model.regions(batch), batch["targets"]
         forward = surprisal(model.decoder, features, visible, targets, START)
         backward = surprisal(model.backward, features, visible, reversed_targets(targets), END)
         return Loss({"loss_forward": forward, "loss_backward": backward})
@@ -125,6 +120,7 @@ class TokenClassification(_OnOneCaption):
     """Predicts the set of a caption's tokens from the pooled image."""
 
     def model(self, setup: Setup) -> Classifier:
+        self.captioner.vision.require_no_boxes("TokenClassification")
         backbone, width = self.dataset(setup).backbone()
         from_backbone = not self.captioner.vision.precomputed()
         return Classifier(backbone, from_backbone, width, len(self.captioner.tokenizer(setup)))

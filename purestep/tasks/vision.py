@@ -97,6 +97,9 @@ class Vision:
             "augmentation, Augmentation.min_area=1.0.",
         )
 
+    def require_no_boxes(self, task: str) -> None:
+        require(not self.boxes, f"{task} doesn't pool over a detector's boxes: unbind Vision.boxes.")
+
     def reads_pixels(self) -> bool:
         return isinstance(self.backbone, Backbone) and not self.cache_features
 
@@ -108,18 +111,35 @@ class Vision:
 
     def build(self, setup: Setup, training_images: Callable[[], Images]) -> tuple[ImageEncoder | None, int]:
         """The part of the model that sees pixels, if there is one, and the width D."""
+        self._require_the_same_backbone(setup)
         if self.reads_pixels():
             encoder = self.encoder(setup)
             return encoder, encoder.feature_width(self.image_size)
 
-        def measure() -> bytes:
-            if self.precomputed():
-                return b"%d" % read_regions(region_files(training_images())[0]).features.shape[1]
-            return b"%d" % self.encoder(setup).feature_width(self.image_size)
-
-        if self.cache_features and not self.precomputed():
+        if not self.precomputed():
             self._weights(setup)
-        return None, int(setup.assets.get(f"{self.role}_width.txt", measure, self._goes_with()))
+        return None, self._width(setup, training_images)
+
+    def _width(self, setup: Setup, images: Callable[[], Images]) -> int:
+        def measure() -> bytes:
+            if not self.precomputed():
+                return b"%d" % self.encoder(setup).feature_width(self.image_size)
+            file = region_files(images())[0]
+            width = read_regions(file).features.shape[1]
+            require(width, f"{file} has boxes but no features. Use it as Vision.boxes, with a backbone.")
+            return b"%d" % width
+
+        return int(setup.assets.get(f"{self.role}_width.txt", measure))
+
+    def _require_the_same_backbone(self, setup: Setup) -> None:
+        """A cached backbone lies outside the model, so `Stage.start_from` can't carry one in or out."""
+        own = "trained" if self.reads_pixels() else "loaded" if self.weights else "fixed"
+        first = setup.assets.get(f"{self.role}_use.txt", own.encode, with_weights="*").decode()
+        require(
+            self.weights or not setup.stage.start_from or first in (own, "fixed"),
+            f"The weights that stage {setup.stage.name} starts from need their own backbone, and with this "
+            "Vision.cache_features it doesn't come along. Bind Vision.weights to where that backbone is.",
+        )
 
     def _goes_with(self) -> str:
         """A backbone outside the model belongs with all weights that were trained on its features."""
@@ -159,7 +179,8 @@ class Vision:
 
     def reader(self, setup: Setup, images: Images, title: str) -> Reader:
         if isinstance(self.backbone, Precomputed):
-            return Reader(lambda indices: padded_regions([region_files(images)[index] for index in indices]))
+            width, files = self._width(setup, lambda: images), region_files(images)
+            return Reader(lambda indices: padded_regions([files[index] for index in indices], width))
         if self.cache_features:
             encoder = setup.once((self, "encoder"), lambda: self.encoder(setup).to(setup.device).eval())
             conditions = repr((self.image_size, self.crop, self.backbone.grid)).encode()
@@ -219,15 +240,16 @@ def _stacked(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(arrays))
 
 
-def padded_regions(files: Sequence[str]) -> Inputs:
+def padded_regions(files: Sequence[str], width: int) -> Inputs:
     each = [read_regions(file) for file in files]
     layouts = [
         {n: None if x is None else x.shape[1] for n, x in regions._asdict().items()} for regions in each
     ]
     for file, layout in zip(files, layouts, strict=True):
+        require(layout["features"] == width, f"{file!r} has features {layout['features']} wide, not {width}.")
         require(layout == layouts[0], f"{file!r} has the widths {layout}, but {files[0]!r} has {layouts[0]}.")
     return padded_arrays(
-        {name: [getattr(r, name) for r in each] for name, width in layouts[0].items() if width}
+        {name: [getattr(r, name) for r in each] for name, size in layouts[0].items() if size}
     )
 
 

@@ -1,6 +1,6 @@
 """What VL-BERT's tasks share: the model's settings, and texts as tensors. Shapes: B examples, T tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.errors import require, require_whole
+from purestep.core.state import TrainState
 from purestep.data.kinds import Kind
 from purestep.data.splits import Data
 from purestep.data.vocabulary import Vocabulary
@@ -53,7 +54,9 @@ class VlBert:
             nn.Sequential(network.bert.pooler, network.cls.seq_relationship),
             network.cls.predictions.bias,
         )
-        return VlBertModel(*dataset.backbone(), network, self.frequencies, self.visual_gain), heads
+        return VlBertModel(
+            *dataset.backbone(), not self.vision.precomputed(), network, self.frequencies, self.visual_gain
+        ), heads
 
     def with_head(self, dataset: Dataset, vocabulary: Vocabulary, name: str, classes: int) -> VlBertModel:
         model, _ = self.model(dataset, vocabulary)
@@ -65,15 +68,22 @@ class VlBert:
         transformed = nn.functional.dropout(model.transform(output), self.head_dropout, model.training)
         return model.get_submodule(head)(transformed).float()
 
-    def start_rows_(
-        self, model: VlBertModel, head: str, vocabulary: Vocabulary, names: Sequence[str]
-    ) -> None:
-        """For a `Training.init`, by when the model holds any weights that the stage starts from."""
+    def make_init(
+        self, setup: Setup, model: VlBertModel, head: str, vocabulary: Vocabulary, names: Sequence[str]
+    ) -> Callable[[], TrainState]:
+        """A `Training.init` that sets the head's rows, unless loaded weights brought their own."""
         weight = model.get_parameter(f"{head}.weight")
-        with torch.no_grad():
-            for row, name in enumerate(names if self.rows_from_words else ()):
-                if pieces := vocabulary.pieces(name):
-                    weight[row] = model.word_table()[pieces].mean(0)
+        not_loaded = weight.detach().clone()
+
+        @torch.no_grad()
+        def init() -> TrainState:
+            if self.rows_from_words and torch.equal(weight, not_loaded):
+                for row, pieces in enumerate(map(vocabulary.pieces, names)):
+                    weight[row] = model.word_table()[pieces].mean(0) if pieces else weight[row]
+                not_loaded.copy_(weight)
+            return setup.init_state(model)
+
+        return init
 
     def tensors(
         self, setup: Setup, vocabulary: Vocabulary, rows: Sequence[Sequence[int]], asks: bool = False

@@ -95,15 +95,15 @@ class VlBertPretraining(Supervised):
             model.add_module("relationship", relationship)
 
         def count_classes() -> bytes:
-            classes = self.dataset(setup).training_examples().plain([0]).get("classes")
+            classes = self.dataset(setup).detector_classes()
             require(
                 classes is not None,
-                "Masked regions need a detector's classes, which these regions lack, as bottom-up "
+                "Masked regions need a detector's boxes and classes, which these regions lack, as bottom-up "
                 "TSV files do. "
-                "Give VL-BERT's JSON files or .npz with 'classes', or bind "
+                "Give VL-BERT's JSON files or .npz with both, or bind "
                 "VlBertPretraining.masked_regions=False.",
             )
-            return b"%d" % classes.shape[2]  # type: ignore[union-attr]
+            return str(classes).encode()
 
         if self.masked_regions:
             classes = int(setup.assets.get("region_classes.txt", count_classes, "region_classes.*"))

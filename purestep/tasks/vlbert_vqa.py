@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from purestep.core.state import TrainState
 from purestep.data import kinds
 from purestep.data.vocabulary import Vocabulary
 from purestep.models.vlbert import VlBertModel
@@ -36,10 +35,7 @@ class VlBertVqa(QuestionTask):
         return model
 
     def training(self, setup: Setup, model: VlBertModel) -> Training:
-        def init() -> TrainState:
-            self.vlbert.start_rows_(model, "answers", self._vocabulary(setup), self.answers(setup))
-            return setup.init_state(model)
-
+        init = self.vlbert.make_init(setup, model, "answers", self._vocabulary(setup), self.answers(setup))
         return replace(super().training(setup, model), init=init)
 
     def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:

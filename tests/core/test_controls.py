@@ -70,7 +70,7 @@ def test_plateau_matches_torch(mode, sign, options):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
-@pytest.mark.parametrize("method", [Swa(start=4, every=2, lr_factor=0.3, anneal=5), Ema(0.8, start=4)])
+@pytest.mark.parametrize("method", [Swa(start=4, every=3, lr_factor=0.3, anneal=5), Ema(0.8, start=4)])
 def test_averages_match_torch(method):
     model, optimizer, is_swa = network(), ps.sgd(0.05), isinstance(method, Swa)
     schedule = method.scheduled(ps.constant()) if is_swa else None
@@ -91,7 +91,7 @@ def test_averages_match_torch(method):
         their_optimizer.step()
         if step > 4 and is_swa:
             annealing.step()
-        if step >= 4 and (step % 2 == 0 or not is_swa):
+        if step >= 4 and (step % 3 == 1 or not is_swa):
             average.update_parameters(theirs)
         assert (state.averaged() is state) == (step < 4)
     torch.testing.assert_close(state.averaged().params, dict(average.module.named_parameters()))
@@ -112,6 +112,18 @@ def test_the_refresh_leaves_frozen_statistics_and_a_bad_step_leaves_the_average(
     assert torch.equal(refreshed["1.running_mean"], model[1].running_mean)
     assert not torch.equal(refreshed["4.running_mean"], state.averaged().buffers["4.running_mean"])
     assert_trees_equal(train_step(state, batch(1) * torch.nan)[0].controls, state.controls)
+
+
+def test_steps_after_a_pure_one_leave_the_earlier_average_alone():
+    model, optimizer = network(), ps.sgd(0.05)
+    train_step, state = (
+        averaging(ps.make_train_step(model, loss_fn, optimizer), Ema(start=2), 9),
+        ps.init_state(model, optimizer),
+    )
+    state = state.replace(controls={"average": new_average(state)})
+    being_saved = ps.tree_digest(state)
+    train_step.donating(train_step(state, batch(0))[0], batch(1))
+    assert ps.tree_digest(state) == being_saved
 
 
 def test_only_the_last_layers_and_the_adapters_train():

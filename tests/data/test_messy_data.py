@@ -12,8 +12,9 @@ from purestep import UserError
 from purestep.data.caption_formats import read_captions
 from purestep.data.images import ImageFiles
 from tests import formats, shrunken
+from tests.commands import bind
 from tests.data.test_caption_formats import load
-from tests.support import bind, cli, refused, write_coco_data, write_csv_data, write_images
+from tests.support import cli, refused, write_coco_data, write_csv_data, write_images
 
 
 def captions_by_file(path):
@@ -112,7 +113,7 @@ def test_inspect_lists_what_is_wrong(messy):
     assert problems == {
         "blank captions": ["train01.png"],
         "missing images": ["gone.png"],
-        "repeated captions": ["train02.png: twice"],
+        "repeated captions": ['train02.png: "twice"'],
         "duplicate images": ["train04.png (train) = train05.png (train)"],
         "images shared between splits": ["test00.png (test) = train06.png (train)"],
     }

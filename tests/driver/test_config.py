@@ -1,7 +1,8 @@
 import pytest
 
 from purestep.driver import config, gin_syntax
-from tests.support import TOY, bind, refused
+from tests.commands import bind
+from tests.support import TOY, refused
 
 
 @pytest.mark.parametrize(

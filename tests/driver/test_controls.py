@@ -9,7 +9,8 @@ from purestep import past_step
 from purestep.driver.checkpoints import Checkpoints
 from purestep.driver.run_folder import RunFolder
 from tests import shrunken
-from tests.support import TOY, assert_same_run, bind, cli, command, log_lines, refused, results
+from tests.commands import bind, command, log_lines, results
+from tests.support import TOY, assert_same_run, cli, refused
 
 # So large a rate makes the validation loss jump about.
 STOPPING = [
@@ -126,3 +127,14 @@ def test_evaluation_and_export_use_the_average_and_adapters_replay(tmp_path):
 )
 def test_a_wrong_control_is_named(binding, message, tmp_path):
     assert message in refused(TOY, *bind(binding), f"--workdir={tmp_path}")
+
+
+def test_a_fork_may_change_its_controls_and_its_first_state_may_stay_the_best(tmp_path):
+    cli(TOY, *bind("Stage.plateau=@Plateau()", "STEPS=30"), f"--workdir={tmp_path / 'a'}")
+    others = bind(
+        "Stage.average=@Ema()", "Ema.decay=0.5", "adam.learning_rate=5.0", "EarlyStopping.patience=1"
+    )
+    cli(*STOPPING, *others, f"--from={tmp_path / 'a'}", f"--workdir={tmp_path / 'b'}")
+    result = results(tmp_path / "b")["fit"]
+    assert (result["best"]["step"], result["step"]) == (30, 32)
+    cli("replay", tmp_path / "b", "--all")

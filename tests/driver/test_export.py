@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from tests import shrunken
-from tests.support import TOY, bind, cli, contents, refused, write_images
+from tests.commands import bind
+from tests.support import TOY, cli, contents, refused, write_images
 
 
 @pytest.fixture(scope="module")

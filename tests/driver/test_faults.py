@@ -10,17 +10,8 @@ import torch
 from purestep.driver import checkpoint_format
 from purestep.driver.group import slurm_variables
 from purestep.testing import assert_trees_equal
-from tests.support import (
-    TOY,
-    assert_same_run,
-    bind,
-    cli,
-    contents,
-    finish,
-    refused,
-    results,
-    spawn,
-)
+from tests.commands import bind, results
+from tests.support import TOY, assert_same_run, cli, contents, finish, refused, spawn
 
 
 def test_any_dtype_and_shape_survives_a_checkpoint(tmp_path):

@@ -6,7 +6,8 @@ import pytest
 
 from purestep.driver.checkpoints import Checkpoints
 from purestep.driver.run_folder import RunFolder
-from tests.support import TOY, assert_same_run, bind, cli, contents, log_lines, refused, results
+from tests.commands import bind, log_lines, results
+from tests.support import TOY, assert_same_run, cli, contents, refused
 
 
 def test_resuming_after_every_step_changes_nothing(unbroken, run):

@@ -5,7 +5,8 @@ import pytest
 
 from purestep import past_step, tree_digest
 from purestep.testing import assert_trees_equal
-from tests.support import TOY, bind, cli, log_lines, refused, results
+from tests.commands import bind, log_lines, results
+from tests.support import TOY, cli, refused
 
 
 @pytest.mark.parametrize(("flags", "steps"), [([], 2), (["--step=3"], 3), (["--step=5"], 1), (["--all"], 8)])

@@ -8,7 +8,8 @@ from torch import nn
 
 from purestep.testing import assert_trees_equal
 from tests import shrunken
-from tests.support import bind, cli, first_job, refused, results, with_weights
+from tests.commands import bind, results
+from tests.support import cli, first_job, refused, with_weights
 
 
 @pytest.fixture(scope="module")
@@ -169,3 +170,14 @@ def test_a_probe_on_imagenet_weights_sees_timms_features(hub, tmp_path):
     torch.testing.assert_close(
         job.validation.batch(range(1))["features"].mean(1), expected, atol=1e-4, rtol=1e-4
     )
+
+
+def test_a_trained_backbone_is_not_silently_swapped_for_a_cached_one(virtex, tmp_path):
+    flags = [
+        *virtex[0],
+        *bind(f"Stage.start_from='{virtex[1]}'", "Vision.cache_features=True", "Vision.augmentation=None"),
+    ]
+    assert "Bind Vision.weights" in refused(*flags, f"--workdir={tmp_path}")
+    cli(*flags, *bind(f"Vision.weights='{virtex[1]}'"), f"--workdir={tmp_path}", "--stop_after=0")
+    ours, theirs = (results(run)["pretrain"]["best"]["scores"]["loss"] for run in (tmp_path, virtex[1]))
+    assert ours == pytest.approx(theirs)

@@ -7,7 +7,8 @@ import statistics
 import pytest
 
 from tests import shrunken
-from tests.support import TOY, bind, cli, refused, results, write_csv_data
+from tests.commands import bind, results
+from tests.support import TOY, cli, refused, write_csv_data
 
 NASTY = "</td><script>document.title='run'</script> & <b>50%</b>"
 NAME = "=a_$1 & <i>|b"

@@ -13,7 +13,8 @@ from purestep.scoring.captions import score_captions
 from purestep.scoring.frechet import frechet_distance
 from purestep.scoring.ranking import auroc, average_precision
 from tests import shrunken
-from tests.support import bind, cli, results
+from tests.commands import bind, results
+from tests.support import cli
 
 
 @pytest.mark.parametrize("levels", [1, 3, 1000])

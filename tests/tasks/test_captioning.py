@@ -18,8 +18,9 @@ from purestep.scoring.reward import Frequencies, Spelling, hash_references
 from purestep.tasks.captioner import ALPHABET, Captioner, previous_tokens
 from purestep.tasks.catalogue import Precomputed, Scst, Vision
 from tests import shrunken
+from tests.commands import bind, log_lines, results
 from tests.scoring.plain_cider import PlainCider
-from tests.support import bind, cli, contents, log_lines, refused, results, write_csv_data
+from tests.support import cli, contents, refused, write_csv_data
 
 
 @pytest.mark.parametrize("baseline", ["leave_one_out", "greedy"])

@@ -9,7 +9,8 @@ from torch import nn
 from purestep.models.contrastive import CosineCritic, MlpCritic, prior_discriminator
 from purestep.tasks.clip_lite import info_nce, jsd, prior
 from tests import shrunken
-from tests.support import bind, cli, first_job, log_lines, sharded, with_weights
+from tests.commands import bind, log_lines
+from tests.support import cli, first_job, sharded, with_weights
 
 
 def softplus(x):

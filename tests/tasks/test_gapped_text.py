@@ -8,7 +8,8 @@ from purestep.data.gaps import cut, read_generated
 from purestep.data.splits import Data
 from purestep.data.strings import Strings
 from tests import formats, shrunken
-from tests.support import bind, first_job, sharded, with_weights
+from tests.commands import bind
+from tests.support import first_job, sharded, with_weights
 
 
 def test_a_fragment_fits_its_gap_or_comes_from_another_passage():

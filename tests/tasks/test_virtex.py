@@ -8,7 +8,8 @@ from torch import nn
 
 from purestep.data.tokenizer import END, MASK, PAD, SPECIALS, START
 from tests import formats, shrunken
-from tests.support import bind, cli, first_job, log_lines, refused, sharded, with_weights
+from tests.commands import bind, log_lines
+from tests.support import cli, first_job, refused, sharded, with_weights
 
 
 def reference_logits(decoder, layers, features, tokens, causal=True):

@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 from torch import nn
@@ -13,7 +14,8 @@ from purestep.models.pythia import Lstm
 from purestep.models.regions import box_geometry, coverage, roi_means
 from purestep.tasks.roc_star import RocStar, margin
 from tests import formats, shrunken
-from tests.support import bind, cli, first_job, log_lines, refused, results, sharded, with_weights
+from tests.commands import bind, log_lines, results
+from tests.support import cli, first_job, refused, sharded, with_weights, write_csv_data
 
 
 def test_with_no_regions_the_text_path_is_hugging_faces_bert(hub, tmp_path):
@@ -113,6 +115,12 @@ def test_fine_tuning_starts_from_pretraining_with_rows_from_its_words(tmp_path):
     table = step(before, batch)[0].params["bert.embeddings.word_embeddings.weight"]
     pieces = job.stage.task.vlbert.text.vocabulary(job.run.setup(job.stage), list).pieces("to the left of")
     assert torch.equal(state.params["predicates.weight"][6], table[pieces].mean(0))
+
+    cli(f"--workdir={tmp_path / 'run'}")
+    cli("export", tmp_path / "run", tmp_path / "tuned", "--step=6")
+    _, again = first_job([*flags, *bind(f"Stage.start_from='{tmp_path / 'tuned'}'")], tmp_path / "again")
+    tuned = safetensors.torch.load_file(tmp_path / "tuned/model.safetensors")
+    assert torch.equal(again.params["predicates.weight"], tuned["predicates.weight"])
 
 
 def test_a_mirrored_statement_swaps_its_words_and_its_boxes(tmp_path):
@@ -231,6 +239,17 @@ def test_a_backbone_pools_over_a_detectors_boxes(tmp_path):
     np.testing.assert_allclose(job.validation.batch(range(1))["rois"][0], boxes / 48, rtol=1e-6)
     after, _ = job.training.train_step(state.replace(step=torch.tensor(400)), sharded(job, 0))
     assert not torch.equal(*(each.params["backbone.net.0.weight"] for each in (state, after)))
+
+
+def test_the_captioner_pools_over_boxes_too(tmp_path):
+    flags = [flag for flag in shrunken.arguments("virtex", tmp_path, write_csv_data) if "scenes" not in flag]
+    for seed, image in enumerate(sorted(tmp_path.glob("data/images/*"))):
+        np.savez(image.with_suffix(".npz"), **formats.random_regions(seed))
+    job, state = first_job(
+        [*flags, *bind("Vision.boxes=@Precomputed()", "Vision.crop=None")], tmp_path / "run"
+    )
+    batch = job.training.batch(0, 0)
+    assert with_weights(job, state).encode(batch)[0].keys.shape[2] == batch["rois"].shape[1] < 36
 
 
 def test_the_lstm_is_torchs():

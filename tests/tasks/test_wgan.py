@@ -6,7 +6,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from purestep import fold_in, seeded
 from purestep.testing import assert_trees_equal
 from tests import shrunken
-from tests.support import bind, cli, first_job, refused, sharded, with_weights
+from tests.commands import bind
+from tests.support import cli, first_job, refused, sharded, with_weights
 
 
 @pytest.mark.parametrize("penalty", [0.0, 10.0])
