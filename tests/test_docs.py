@@ -48,7 +48,7 @@ def run_command(line, scratch):
             for flag in shrunken.arguments(match[1], scratch / match[1])
             if flag.startswith("--gin_bindings")
         ]
-        flags = [flags[0], *small, *(flag.replace("6 epochs", "1 epoch") for flag in flags[1:])]
+        flags = [flags[0], *small, *(flag.replace("STEPS=150", "STEPS=2") for flag in flags[1:])]
     elif flags[0].startswith("--from"):
         flags.append("--stop_after=1")
     cli(*flags)

@@ -23,6 +23,11 @@ class Gapped(NamedTuple):
     parts: Sequence[str]
     target: int
 
+    @staticmethod
+    def of(fragment: str, passage: str, target: int = 0) -> "Gapped":
+        fragment, *parts = (" ".join(text.split()) for text in (fragment, *passage.split(GAP)))
+        return Gapped(fragment, parts, target)
+
     def packed(self) -> str:
         return _PARTS.join([str(self.target), self.fragment, *self.parts])
 
@@ -91,7 +96,6 @@ def read_generated(path: Path) -> Strings:
         elif type(row["target"]) is not int or not 0 <= row["target"] <= row["passage"].count(GAP):
             broken.append(f"{where}: target_gap should be from 0 to the number of {GAP} in the passage.")
         else:
-            parts = [part.strip() for part in row["passage"].split(GAP)]
-            examples.append(Gapped(row["fragment"], parts, row["target"]).packed())
+            examples.append(Gapped.of(row["fragment"], row["passage"], row["target"]).packed())
     require(not broken, f"{len(broken)} row(s) can't be read:{listed(broken)}")
     return Strings(examples)

@@ -1,5 +1,6 @@
 """Reads statements about images that hold or don't: Hateful Memes and SpatialSense."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ _MEME_COLUMNS = {
 # The official development files overlap, so each split takes the first of its files that exists.
 _MEME_FILES = (("train",), ("dev_seen", "dev", "dev_unseen"), ("test_unseen", "test_seen", "test"))
 _MARGIN_PIXELS = 10
-_TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
+_TRUTH = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
 
 
 def read_memes(path: Path) -> Annotations:
@@ -85,6 +86,8 @@ def _relation_rows(path: Path) -> Iterator[Row]:
 def _relations(row: dict[str, Any]) -> list[Any]:
     def box(thing: dict[str, Any]) -> list[float]:
         y0, y1, x0, x1 = thing["bbox"]
+        if not all(map(math.isfinite, (x0, y0, x1, y1, row["width"], row["height"]))):
+            raise ValueError("a number isn't finite")
         return [x0 / row["width"], y0 / row["height"], x1 / row["width"], y1 / row["height"]]
 
     try:

@@ -89,7 +89,11 @@ def _read_file(path: Path) -> Annotations:
 def _read_categories(document: dict[str, Any], path: Path) -> Annotations:
     declared = json_items(document.get("categories", []), f"{path}: categories")
     rows = object_rows(declared, {"id": ("id",), "name": ("name",)}, ["id"])
-    names = {str(row["id"]): str(row.get("name", row["id"])) for _, row in rows if isinstance(row, dict)}
+    names = {
+        str(row["id"]): " ".join(str(row.get("name") or row["id"]).split())
+        for _, row in rows
+        if isinstance(row, dict)
+    }
     if len(set(names.values())) < len(names):
         names = {number: number for number in names}
 

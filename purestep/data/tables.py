@@ -151,10 +151,15 @@ def object_rows(
             keys_by_layout[layout] = {field: layout[place] for field, place in places.items()}
         keys = keys_by_layout[layout]
         if all(field in keys for field in required):
-            yield where, {field: item[key] for field, key in keys.items()}
+            yield where, {field: _whole(item[key]) for field, key in keys.items()}
         else:
             has = some(layout) or "no keys"
             yield where, UserError(f"it needs {_expected(columns, required)}, but has {has}.")
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes an id or a label as 4.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:

@@ -34,7 +34,8 @@ def model_card(source: Trained, description: Mapping[str, Any], folder: Path) ->
     modules = [name for name in run.folder.config().imports if not name.startswith("purestep.")]
     sections = [
         f"# {description['task']}",
-        f"A model with {sum(param.numel() for param in model.parameters()):,} trained or frozen parameters, "
+        f"A model with {sum(param.numel() for param in model.parameters()):,} parameters besides any "
+        f"cached encoder, "
         f"from step {description['step']} of the stage `{stage.name}`, with seed {run.experiment.seed}. "
         f"purestep {description['purestep']} trained it on {data}"
         + (f" (sources: {counted})." if sizes else "."),

@@ -94,7 +94,7 @@ class Test:
             return f"No paired test: {self.first} and {self.second} have no scores for the same examples."
         difference, low, high, p, examples = self.result
         return (
-            f"{self.second} less {self.first}: {difference:+.4f} in {self.score} (95%: {low:+.4f} to "
+            f"{self.second} minus {self.first}: {difference:+.4f} in {self.score} (95%: {low:+.4f} to "
             f"{high:+.4f}, "
             f"p = {p:.3f}), by a paired bootstrap over {examples:,} examples. That leaves out the "
             f"spread over seeds."
@@ -168,6 +168,7 @@ def _test(runs: list[Reported], by_group: list[list[Row]]) -> Test | None:
     else:
         return None
     names = [f"{side.name} ({side.stage})" for side in sides]
+    names = [side.stage for side in sides] if sides[0].name == sides[1].name else names
     details = [[run.details(side.stage) or {} for run in side.runs] for side in sides]
     layouts = {
         (own.get("split"), own.get("score"), len(own.get("scores", ()))) for side in details for own in side

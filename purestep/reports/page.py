@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def page(comparison: Comparison) -> str:
 
 
 def _charts(runs: list[Reported]) -> dict[str, list[tuple[str, str]]]:
-    """For each stage, each metric's name and its picture, with validation first."""
+    """For each stage, each metric's name and its picture."""
     curves: dict[str, dict[str, list[Curve]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         for stage in run.folder.info().stages:
@@ -54,12 +54,16 @@ def _charts(runs: list[Reported]) -> dict[str, list[tuple[str, str]]]:
                     curves[stage][name].append((run.name, list(steps), list(values)))
     order = [run.name for run in runs]
     return {
-        stage: [
-            (name, _drawn(own[name], order))
-            for name in sorted(own, key=lambda name: (name[:4] != "val/", name != "loss"))
-        ]
+        stage: [(name, _drawn(own[name], order)) for name in _main_first(own)]
         for stage, own in curves.items()
     }
+
+
+def _main_first(names: Collection[str]) -> list[str]:
+    """A task gives its main score first."""
+    scores = [name for name in names if name.startswith("val/")]
+    main = [name for name in (*scores[:1], "loss", "val/loss", "lr") if name in names]
+    return list(dict.fromkeys([*main, *scores, *names]))
 
 
 def _drawn(curves: list[Curve], order: list[str]) -> str:

@@ -231,10 +231,7 @@ class GappedText(Task):
     def prediction(self, setup: Setup, model: nn.Module, query: Query) -> Evaluation:
         require(query.texts, f"Give text files with {GAP} in them, and the fragment: --text='...'.")
         pairs = [(path, text) for path in query.paths for text in query.texts]
-        examples = [
-            Gapped(text, [" ".join(part.split()) for part in read_text(path).split(GAP)], 0)
-            for path, text in pairs
-        ]
+        examples = [Gapped.of(text, read_text(path)) for path, text in pairs]
 
         def records(indices: range, outputs: tuple[Loss, Tensor]) -> list[Record]:
             columns = zip(indices, outputs[1].tolist(), strict=True)

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from purestep.core.errors import require, some
 from purestep.core.losses import Mean
 from purestep.scoring.ranking import auroc
 from purestep.tasks.dataset import Examples
-from purestep.tasks.interface import Record, Sample, Scores, Setup
+from purestep.tasks.interface import Record, Sample, Scores, Setup, Training
 from purestep.tasks.supervised import Supervised
 from purestep.tasks.terms import IGNORED, each, mean_scores
 
@@ -35,6 +36,13 @@ class Judgement(Supervised):
 
     @abstractmethod
     def statement(self, item: Any) -> str: ...
+
+    def training(self, setup: Setup, model: Any) -> Training:
+        split = self.dataset(setup).train()
+        places = (place for place, item in enumerate(split.all_items()) if item["label"] is None)
+        unlabelled = [split.names[split.image_of(place)] for place in places]
+        require(not unlabelled, f"These training examples have no label: {some(unlabelled)}.")
+        return super().training(setup, model)
 
     def identity(self, examples: Examples, example: int) -> Record:
         return {"id": examples.content(example).get("id", example)}

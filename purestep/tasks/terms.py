@@ -50,7 +50,7 @@ def sums_per_example(loss: Loss) -> list[Record]:
             torch.as_tensor(mean.count).tolist(),
             loss.weights.get(name, 1.0) * (name in loss.terms),
         )
-        for name, mean in {**loss.terms, **loss.metrics}.items()
+        for name, mean in {**loss.metrics, **loss.terms}.items()
     }
     return [
         {name: (totals[row], counts[row], weight) for name, (totals, counts, weight) in columns.items()}
@@ -59,7 +59,7 @@ def sums_per_example(loss: Loss) -> list[Record]:
 
 
 def mean_scores(records: list[Record]) -> Scores:
-    """Each mean that counted anything, and the `loss` that the terms add up to."""
+    """Each metric and term that counted anything, and the `loss` that the terms add up to."""
     scores, weighted = {}, []
     for name, (_, _, weight) in records[0]["_sums"].items():
         totals, counts, _ = zip(*(record["_sums"][name] for record in records), strict=True)

@@ -31,7 +31,7 @@ TABLES = {
     ),
     "memes": (
         kinds.MEMES,
-        '{"id": 4, "img": "i\\\\a.png", "text": "né", "label": true}\n',
+        '{"id": 4.0, "img": "i\\\\a.png", "text": "né", "label": true}\n',
         {"i/a.png": [{"text": "né", "tags": [], "label": 1, "id": 4}]},
     ),
 }
