@@ -37,7 +37,8 @@ EXPERIMENTS = {
             "Torchvision.name='squeezenet1_1'",
             "Vision.image_size=48",
             # Within three steps it must learn enough words for some samples to earn a reward.
-            "sgd.learning_rate=[('decoder.output_bias', 30.0), ('*', 0.01)]",
+            "sgd.learning_rate=[('decoder.output_bias', 15.0), ('*', 0.01)]",
+            "Scst.samples=20",
         ],
         write_coco_data,
     ),

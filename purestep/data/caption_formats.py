@@ -1,7 +1,9 @@
 """Reads captions: COCO, Karpathy, Flickr8k's token file, tables, and a text file beside each image."""
 
+import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from purestep.data.coco import coco_rows
 from purestep.data.entries import (
     IMAGE_COLUMNS,
     Annotations,
+    annotation_files,
     as_list,
     grouped,
     read_by_split,
@@ -19,22 +22,20 @@ from purestep.data.entries import (
 )
 from purestep.data.files import numbered_lines, read_text
 from purestep.data.images import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
-from purestep.data.tables import Row, Table, json_items, object_rows
+from purestep.data.tables import LINES_ABOVE_HEADER, Row, Table, json_items, object_rows, unquoted
 
 _CAPTION = ("caption", "captions", "comment", "text", "sentence", "sentences", "description")
 _COLUMNS = {**IMAGE_COLUMNS, "caption": _CAPTION, "regions": ("frcnn",)}
 _REQUIRED = ("file", "caption")
 _TOKEN_LINE = re.compile(r'\s*"?([^\t,;]+?)#\d+"?[\t ]+([^\t]*)\s*$')
-_SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_LIKELY = r"^(?!.*lemma)(.*caption|.*token|.*frcnn|dataset|metadata)"
 
 
 def read_captions(path: Path) -> Annotations:
     """An annotation file, or those that a folder holds. The items are the captions."""
     if path.is_dir() and (beside := _texts_beside_images(path)):
         return grouped("text files", _text_file_rows(path, beside), _captions)
-    return read_by_split(
-        path, _read_file, r"^(?!.*lemma)(.*caption|.*token|.*frcnn|dataset|metadata)", "captions"
-    )
+    return read_by_split(path, _read_file, _LIKELY, "captions")
 
 
 def _captions(row: dict[str, Any]) -> list[str]:
@@ -50,10 +51,13 @@ def _read_file(path: Path) -> Annotations:
     elif isinstance(document, dict) and "images" in document:
         annotations = grouped("karpathy", _karpathy_rows(document, path), _captions)
     elif isinstance(document, dict) and not any(key.lower() in _CAPTION for key in document):
-        rows = ((f"{path}, key {key!r}", {"file": key, "caption": value}) for key, value in document.items())
+        pairs = json.loads(
+            read_text(path), object_pairs_hook=tuple
+        )  # A dictionary would lose a repeated key.
+        rows = ((f"{path}, key {key!r}", {"file": key, "caption": value}) for key, value in pairs)
         annotations = grouped("json", rows, _captions)
-    elif table.format == "csv" and _TOKEN_LINE.match(table.text.lstrip()[:1000].partition("\n")[0]):
-        annotations = grouped("flickr8k", _token_rows(table.text, path), _captions)
+    elif table.format == "csv" and (first := _first_token_line(table)):
+        annotations = grouped("flickr8k", _token_rows(table.text, path, first), _captions)
     else:
         annotations = grouped(table.format, table.rows(_COLUMNS, _REQUIRED), _captions)
     require(annotations.entries or annotations.broken, f"{path} holds no captions.")
@@ -76,22 +80,35 @@ def _karpathy_text(sentence: Any) -> Any:
     return sentence.get("raw") or " ".join(map(str, as_list(sentence.get("tokens") or []))) or None
 
 
-def _token_rows(text: str, path: Path) -> Iterator[Row]:
-    for number, line in numbered_lines(text):
+def _first_token_line(table: Table) -> int | None:
+    """Its number, if this is Flickr8k's token file. Lines above it are a title."""
+    lines = enumerate(table.text[:20_000].split("\n")[:LINES_ABOVE_HEADER], 1)
+    first = next((number for number, line in lines if _TOKEN_LINE.match(line)), None)
+    return (
+        first
+        if first == 1 or (first and not table.has({name: _COLUMNS[name] for name in _REQUIRED}))
+        else None
+    )
+
+
+def _token_rows(text: str, path: Path, first: int) -> Iterator[Row]:
+    for number, line in dropwhile(lambda pair: pair[0] < first, numbered_lines(text)):
         where = f"{path}, line {number}"
         if match := _TOKEN_LINE.match(line):
-            quoted = _SPREADSHEET_QUOTED.fullmatch(match[2].strip())
-            yield where, {"file": match[1], "caption": quoted[1].replace('""', '"') if quoted else match[2]}
+            yield where, {"file": match[1], "caption": unquoted(match[2].strip())}
         else:
             yield where, UserError("expected IMAGE#NUMBER, a tab, and the caption.")
 
 
 def _texts_beside_images(folder: Path) -> dict[str, str | None]:
-    """For each image its text file, if most images have one."""
+    """For each image its text file, if most images have one and no file is named like captions."""
     files = list(files_below(folder, (*IMAGE_SUFFIXES, ".txt"), SEARCH_DEPTH))
     texts = {file[:-4]: file for file in files if file.lower().endswith(".txt")}
     beside = {file: texts.get(stem(file)) for file in files if not file.lower().endswith(".txt")}
-    return beside if 2 * sum(map(bool, beside.values())) > len(beside) else {}
+    if 2 * sum(map(bool, beside.values())) <= len(beside):
+        return {}
+    others = set(map(str, annotation_files(folder))) - set(beside.values())
+    return {} if any(re.search(_LIKELY, Path(file).name.lower()) for file in others) else beside
 
 
 def _text_file_rows(folder: Path, beside: dict[str, str | None]) -> Iterator[Row]:
@@ -103,5 +120,5 @@ def _text_file_rows(folder: Path, beside: dict[str, str | None]) -> Iterator[Row
         except UserError as error:
             yield image, error
         else:
-            split = split_of_folder(name.parts[0])
+            split = next(filter(None, map(split_of_folder, name.parts[:-1])), None)
             yield image, {"file": name.as_posix(), "caption": captions or "", "split": split}

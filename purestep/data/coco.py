@@ -13,7 +13,9 @@ def coco_files(document: dict[str, Any], path: Path) -> dict[str, dict[str, Any]
     """Each image's "id" and "file", by its id as text."""
     images = json_items(document.get("images", []), f"{path}: images")
     files: dict[str, dict[str, Any]] = {}
-    for where, image in object_rows(images, {"id": ("id",), "file": FILE_COLUMNS}, ["id"]):
+    for where, image in object_rows(
+        images, {"id": ("id",), "file": FILE_COLUMNS, "split": ("split",)}, ["id"]
+    ):
         if isinstance(image, UserError):
             raise UserError(f"{where}: {image}")
         image.setdefault("file", image["id"])

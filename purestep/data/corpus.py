@@ -11,8 +11,6 @@ from purestep.data.scenes import describe, make_scene
 from purestep.data.splits import Data
 from purestep.data.strings import Strings
 
-_MOST_HELD_OUT = 5000
-
 
 def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]:
     """Passages of `words` consecutive words, from a text file, a folder of them, or else about the scenes.
@@ -35,7 +33,7 @@ def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]
     for file, name in zip(files, named, strict=True):
         passages[str(name)] += _passages(read_text(file), words)
     train = passages["train"]
-    count = min(max(1, round(data.held_out * len(train))), _MOST_HELD_OUT)
+    count = data.held_out_count(len(train))
     for name in [] if passages["val"] else ["val"] if passages["test"] else ["test", "val"]:
         passages[name], train[-count:] = train[-count:], []
     require(len(train) > 1, f"{path} is too short to train on passages of {words} words.")

@@ -1,5 +1,7 @@
 """What every annotation format is read into: images, each with the items that are said about it."""
 
+import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -65,15 +67,19 @@ def grouped(format: str, rows: Iterable[Row], items_of: Callable[[dict[str, Any]
             if isinstance(row, UserError):
                 raise row
             file, items, split = row["file"], items_of(row), named_split(row.get("split"))
+            regions = text_of(row["regions"], "file of regions") if row.get("regions") else None
             if type(file) not in (str, int) or not str(file).strip():
                 raise UserError(f"the image should be a file name or an id, not {file!r:.80}.")
         except UserError as error:
             broken.append(f"{where}: {error}")
             continue
         name = str(file).strip().replace("\\", "/").removeprefix("./")
+        name = (
+            re.sub(r"(\.\w{3,4})#\d+$", r"\1", name) if "#" in name else name
+        )  # Flickr8k numbers its captions.
         if name not in entries:
             identifier = row.get("id") if type(row.get("id")) in (str, int) and row["id"] != "" else name
-            entries[name] = Entry(identifier, name, [], split, row.get("regions"))  # type: ignore[arg-type]
+            entries[name] = Entry(identifier, name, [], split, regions)  # type: ignore[arg-type]
         elif entries[name].split != split:
             raise UserError(f"{where}: {name} is in two splits, {entries[name].split} and {split}.")
         entries[name].items += items
@@ -89,10 +95,12 @@ def stem(name: str) -> str:
 
 
 def text_of(value: Any, what: str, numbers: bool = False) -> str:
-    """With single spaces. With `numbers`, a whole number counts as its digits."""
-    if not (isinstance(value, str) or (numbers and type(value) is int)):
+    """With single spaces. With `numbers`, a number or a truth value counts as it is written in JSON."""
+    if numbers and isinstance(value, int | float) and math.isfinite(value):
+        return json.dumps(value)
+    if not isinstance(value, str):
         raise UserError(f"the {what} should be text, not {value!r:.80}.")
-    return " ".join(str(value).split())
+    return " ".join(value.split())
 
 
 def as_list(value: Any) -> list[Any]:
@@ -126,7 +134,9 @@ def annotation_files(folder: Path) -> list[Path]:
         for place in [folder, *(c for c in children if holds_annotations(c) or split_of_folder(c.name))]
         for file in sorted(place.iterdir())
         if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-        and not re.match(r"\.|readme|licen[cs]e", file.name.lower())
+        and not re.match(
+            r"\.|readme|licen[cs]e|dataset[-_](info|metadata)|metadata\.json$", file.name.lower()
+        )
         and not _LISTING.fullmatch(file.name)
     ]
 
@@ -147,6 +157,7 @@ def read_by_split(
         return with_listed_splits(read_file(path), path)
     candidates = annotation_files(path)
     files = [file for file in candidates if re.search(likely, file.name.lower())] or candidates
+    files += _other_splits(files, candidates)
     require(files, f"{path} holds no file of {what}. The formats are listed in docs/data.md.")
     if len(files) == 1 and not split_of_folder(files[0].parent.name):
         return with_listed_splits(read_file(files[0]), files[0])
@@ -158,10 +169,24 @@ def read_by_split(
     )
     parts = [read_file(file) for file in files]
     for file, part in zip(files, parts, strict=True):
-        for entry in part.entries:  # As in Hugging Face's layout, a name may count from its own folder.
-            if file.parent != path and (file.parent / entry.file).exists():
-                entry.file = f"{file.parent.name}/{entry.file}"
+        # A name may count from the file's own folder, as in Hugging Face's layout, or from its namesake.
+        folder = path / file.name.partition(".")[0] if file.parent == path else file.parent
+        for entry in part.entries if folder.is_dir() else ():
+            if (folder / entry.file).exists():
+                entry.file = f"{folder.name}/{entry.file}"
     return joined(parts, splits if len(files) > 1 else [None])
+
+
+def _other_splits(files: list[Path], candidates: list[Path]) -> list[Path]:
+    """Such as val.csv beside captions_train.csv: named for a split that is lacking, and for nothing else."""
+    covered = {split_in_name(file.name) for file in files}
+    allowed = {*_SPLIT_WORDS, *(word for file in files for word in re.findall("[a-z]+", file.name.lower()))}
+    return [
+        file
+        for file in (candidates if None not in covered else ())
+        if split_in_name(file.name) not in {None, *covered}
+        and allowed.issuperset(re.findall("[a-z]+", file.name.lower()))
+    ]
 
 
 def joined(parts: Sequence[Annotations], splits: Sequence[str | None]) -> Annotations:
@@ -179,21 +204,28 @@ def joined(parts: Sequence[Annotations], splits: Sequence[str | None]) -> Annota
 
 def with_listed_splits(annotations: Annotations, path: Path) -> Annotations:
     """Takes the splits from lists beside the file, such as trainImages.txt. Unlisted images are left out."""
-    splits: dict[str, str] = {}
-    if not any(entry.split for entry in annotations.entries):
-        for where, name, split in _listed_images(path.parent):
-            known = splits.setdefault(stem(name), split)
-            require(known == split, f"{where}: {name} is also in the {known} list.")
-    if any(stem(entry.file) in splits for entry in annotations.entries):
-        for entry in annotations.entries:
-            entry.split = splits.get(stem(entry.file))
-        annotations.unlisted = [entry for entry in annotations.entries if not entry.split]
-        annotations.entries = [entry for entry in annotations.entries if entry.split]
+    entries, splits = annotations.entries, dict[str, str]()
+    for where, name, split in () if any(entry.split for entry in entries) else _listed_images(path):
+        known = splits.setdefault(stem(name), split)
+        require(known == split, f"{where}: {name} is also in the {known} list.")
+    by_base = {name.rpartition("/")[2]: split for name, split in splits.items()}
+    by_base = by_base if len(by_base) == len(splits) else {}
+    found = [
+        splits.get(stem(e.file)) or by_base.get(stem(e.file).rpartition("/")[2]) for e in entries if splits
+    ]
+    if any(found):
+        for entry, own in zip(entries, found, strict=True):
+            entry.split = own
+        annotations.unlisted = [entry for entry in entries if not entry.split]
+        annotations.entries = [entry for entry in entries if entry.split]
     return annotations
 
 
-def _listed_images(folder: Path) -> Iterator[tuple[str, str, str]]:
-    for listing in sorted(folder.glob("*.txt")):
-        if _LISTING.fullmatch(listing.name) and (split := split_in_name(listing.name)):
+def _listed_images(beside: Path) -> Iterator[tuple[str, str, str]]:
+    for listing in sorted(beside.parent.glob("*.txt")):
+        is_listing = _LISTING.fullmatch(listing.name) or (
+            listing.stem.lower() in _SPLIT_WORDS and not split_in_name(beside.name)
+        )
+        if is_listing and (split := split_in_name(listing.name)):
             for number, line in numbered_lines(read_text(listing)):
-                yield f"{listing}, line {number}", line.strip().replace("\\", "/"), split
+                yield f"{listing}, line {number}", line.strip().replace("\\", "/").removeprefix("./"), split

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,8 @@ def read_text(path: Path) -> str:
             f"{path}, line {line}: this isn't valid {error.encoding}. Save it as UTF-8."
         ) from None
     require("\0" not in text, f"{path} is not a text file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined keep their marks.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
 def _unpacked(packed: bytes) -> bytes:
@@ -61,8 +63,10 @@ def _encoding(raw: bytes) -> str:
     try:
         raw.decode()
     except UnicodeDecodeError:
-        # UTF-8 with one bad byte must not pass for Windows-1252, which would garble all the rest.
-        if raw.decode(errors="ignore").isascii():
+        # Neither UTF-8 with a bad byte nor Chinese or Cyrillic in a code page may pass for Windows-1252.
+        decoded, runs = raw.decode(errors="replace"), re.findall(rb"[\x80-\xff]+", raw)
+        bad, beyond_ascii = decoded.count("\ufffd"), len(decoded) - len(decoded.encode("ascii", "ignore"))
+        if 2 * bad > beyond_ascii and 2 * sum(len(run) for run in runs if len(run) > 3) < sum(map(len, runs)):
             return "cp1252"
     return "utf-8-sig"
 

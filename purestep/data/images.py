@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -22,7 +23,21 @@ from purestep.data.progress import Progress
 from purestep.data.regions import REGION_SUFFIXES, read_regions
 from purestep.data.strings import Strings
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+# Pillow can't read .heic by itself. It is here so that such a file is listed as unreadable, and not passed
+# over.
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".heic",
+)
 SEARCH_DEPTH = 3
 MAX_PIXELS = 150_000_000
 UNREADABLE = "!"
@@ -118,8 +133,10 @@ def _decode(source: str | io.BytesIO, name: str, short_side: int) -> Image.Image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no known range. Save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16 bits, which convert() would clip instead of scale.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -160,7 +177,7 @@ class Finder:
     def _by_stem(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for path in files_below(self._root, self._suffixes, SEARCH_DEPTH):
-            found[path.rpartition(os.sep)[2].rpartition(".")[0]].append(path)
+            found[_composed(path.rpartition(os.sep)[2].rpartition(".")[0])].append(path)
         return found
 
     @cached_property
@@ -174,11 +191,15 @@ class Finder:
         direct = os.path.join(self._root, name)  # noqa: PTH118 (a Path per image would double the time)
         if name.lower().endswith(self._suffixes) and os.path.isfile(direct):  # noqa: PTH113
             return direct
-        base = name.rpartition("/")[2]
+        folder, _, base = name.rpartition("/")
         stem = base.rpartition(".")[0] if base.lower().endswith(IMAGE_SUFFIXES + self._suffixes) else base
-        candidates = self._by_stem.get(stem, [])
+        candidates = self._by_stem.get(_composed(stem), [])
         if not candidates and base.isdecimal():
             candidates = self._by_number.get(trailing_number(base), [])
+        candidates = list(filter(os.path.isfile, candidates))  # A link may lead nowhere.
+        if folder and self._suffixes == IMAGE_SUFFIXES and (self._root / folder).is_dir():
+            # Its own folder is there, so a namesake in another one is another picture.
+            candidates = [path for path in candidates if Path(path).is_relative_to(self._root / folder)]
         for ending in (name, base):
             candidates = _ending_with(candidates, ending) or candidates
         if len(candidates) > 1:
@@ -186,6 +207,11 @@ class Finder:
                 f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations."
             )
         return candidates[0] if candidates else None
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent in a file's name as a character of its own."""
+    return unicodedata.normalize("NFC", name)
 
 
 def trailing_number(stem: str) -> str | None:

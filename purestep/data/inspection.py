@@ -1,6 +1,7 @@
 """Says what a data set holds, and what is wrong with it."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from purestep.data.corpus import read_corpus
 from purestep.data.entries import SPLITS, Annotations, Entry, annotation_files
 from purestep.data.files import cache_dir
 from purestep.data.gaps import generated_files, read_generated
+from purestep.data.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.locating import locate
 from purestep.data.regions import Precomputed, tsv_files, tsv_rows
 from purestep.data.splits import Data, drop_blank_items, repeated_names
@@ -88,6 +90,9 @@ def inspect(
         "unreadable images": located.unreadable,
         "images in no split's list": [entry.file for entry in source.unlisted if entry.file in located.files],
         f"repeated {kind.name}": [] if kind is kinds.LABELS else _repeats(entries),
+        "examples without a label": [
+            e.file for e in entries if not (are_given and e.split == "test") and _lacks_label(e, kind, source)
+        ],
         "duplicate images": _named([group for group in same_content if not _spans_splits(group)]),
         "ids shared between splits": _named(list(filter(_spans_splits, same_id + same_name))),
         "images shared between splits": _named(list(filter(_spans_splits, same_content))),
@@ -109,7 +114,9 @@ def inspect(
 
 def _recognised(path: Path) -> tuple[kinds.Kind, Annotations]:
     """The first kind that reads most rows. If none does, the error is that for captions."""
-    has_files = path.is_file() or bool(annotation_files(path))
+    has_files = path.is_file() or any(
+        re.search(r"caption|token|(?<!\.txt)$", file.name.lower()) for file in annotation_files(path)
+    )
     for kind in KINDS.values():
         try:
             source = kind.read(path)
@@ -130,6 +137,15 @@ def _recognised(path: Path) -> tuple[kinds.Kind, Annotations]:
         raise UserError(
             f"{error}\nIf it holds something other than captions, say what with --kind."
         ) from None
+
+
+def _lacks_label(entry: Entry, kind: kinds.Kind, source: Annotations) -> bool:
+    if kind is kinds.LABELS:
+        return not entry.items and source.format not in MULTI_LABEL_FORMATS
+    return any(
+        isinstance(item, dict) and item.get("answers", item.get("label")) in (None, [])
+        for item in entry.items
+    )
 
 
 def _alike(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from purestep.core.errors import UserError, require
-from purestep.data.entries import FILE_COLUMNS, SPLITS, Annotations, grouped, joined, read_by_split, text_of
+from purestep.data.entries import (
+    FILE_COLUMNS,
+    SPLITS,
+    Annotations,
+    annotation_files,
+    grouped,
+    joined,
+    read_by_split,
+    text_of,
+)
 from purestep.data.files import read_json
 from purestep.data.tables import Row, Table, json_items, object_rows
 
@@ -17,26 +26,34 @@ PREDICATES = (
 _MEME_COLUMNS = {
     "file": FILE_COLUMNS,
     "meme_id": ("id",),
-    "text": ("text", "caption"),
+    "text": ("text",),
     "label": ("label",),
     "tags": ("tags",),
     "split": ("split",),
 }
 # The official development files overlap, so each split takes the first of its files that exists.
-_MEME_FILES = (("train",), ("dev_seen", "dev", "dev_unseen"), ("test_unseen", "test_seen", "test"))
+_MEME_FILES = (
+    ("train",),
+    ("dev_seen", "dev", "dev_unseen", "val", "valid", "validation"),
+    ("test_unseen", "test_seen", "test"),
+)
 _MARGIN_PIXELS = 10
-_TRUTH = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
+_TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
 def read_memes(path: Path) -> Annotations:
     """An item has "text", "tags", a "label" of 0, 1 or None, and perhaps an "id"."""
-    if not (path / "train.jsonl").exists():
+    named = (
+        {file.name.lower().partition(".")[0]: file for file in annotation_files(path)}
+        if path.is_dir()
+        else {}
+    )
+    if "train" not in named:
         return read_by_split(path, _read_meme_file, "meme|metadata", "memes")
     files = {
-        split: next(filter(Path.exists, (path / f"{name}.jsonl" for name in names)), None)
+        split: next(filter(None, map(named.get, names)), None)
         for split, names in zip(SPLITS, _MEME_FILES, strict=True)
     }
-    files["val"] = files["val"] or next(iter(sorted(path.glob("val*.jsonl"))), None)
     found = {split: _read_meme_file(file) for split, file in files.items() if file}
     return joined(list(found.values()), list(found))
 

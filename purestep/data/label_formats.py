@@ -19,6 +19,7 @@ from purestep.data.entries import (
     as_list,
     grouped,
     read_by_split,
+    split_in_name,
     split_of_folder,
     text_of,
 )
@@ -35,9 +36,17 @@ def read_labels(path: Path) -> Annotations:
         for lists in (path / "ImageSets/Main", *sorted(path.glob("VOC2007/ImageSets/Main"))):
             if lists.is_dir():
                 return grouped("voc", _voc_rows(lists), lambda row: row["items"])
-        if all(file.suffix.lower() == ".txt" and "label" not in file.name for file in annotation_files(path)):
+        if all(map(_is_a_note, annotation_files(path))):
             return _class_folders(path)
-    return read_by_split(path, _read_file, r"instances|label|metadata|^(train|val)\d*\.", "labels")
+    return read_by_split(path, _read_file, r"instances|label|metadata|^train\d*\.", "labels")
+
+
+def _is_a_note(file: Path) -> bool:
+    """Such as a list of the classes' names."""
+    is_text = file.suffix.lower() == ".txt"
+    return is_text and not (
+        file.stat().st_size and Table.read(file).has({n: _COLUMNS[n] for n in ("file", "label")})
+    )
 
 
 def read_image_folder(path: Path) -> Annotations:
@@ -58,14 +67,17 @@ def read_image_folder(path: Path) -> Annotations:
 
 def _class_folders(path: Path) -> Annotations:
     annotations = read_image_folder(path)
-    # "train" is also a class in many data sets. It is a split only if it holds folders.
-    nested = (entry.file.split("/") for entry in annotations.entries if entry.file.count("/") > 1)
-    has_splits = any(split_of_folder(parts[0]) for parts in nested)
-    entries = []
-    for entry in annotations.entries:
-        folders = entry.file.split("/")[:-1]
-        split = split_of_folder(folders[0]) if has_splits and folders else None
-        labels = [[name, True] for name in folders[has_splits:][:1]]
+    paths = [entry.file.split("/")[:-1] for entry in annotations.entries]
+    while all(len(own) > 1 and own[0] == paths[0][0] and not split_of_folder(own[0]) for own in paths):
+        paths = [own[1:] for own in paths]  # A folder that only wraps the others.
+    # "train" and "test_tube" are also classes. A split holds folders, and one like "seg_train" has a sibling.
+    tops = {own[0] for own in paths if len(own) > 1}
+    split_of = split_in_name if len(set(map(split_in_name, tops)) - {None}) > 1 else split_of_folder
+    has_splits, entries = any(map(split_of, tops)), []
+    for entry, folders in zip(annotations.entries, paths, strict=True):
+        split = split_of(folders[0]) if has_splits and folders else None
+        below = folders[1 + (folders[1:2] == folders[:1] and len(folders) > 2) :] if has_splits else folders
+        labels = [[name, True] for name in below[:1]]
         if (labels and (split or not has_splits)) or split == "test":
             entries.append(Entry(entry.id, entry.file, labels, split))
         else:

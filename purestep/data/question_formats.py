@@ -101,8 +101,8 @@ def _official_rows(path: Path, document: dict[str, Any]) -> Iterator[Row]:
             yield where, row
         else:
             answers[str(row["question_id"])] = row
-    # A "split" of single questions, which some copies carry, would part the questions about one image.
-    columns = {name: known for name, known in _COLUMNS.items() if name != "split"}
+    # Some copies of VQA v2 give each question a "split", which would part those about one image.
+    columns = {name: known for name, known in _COLUMNS.items() if name != "split" or not answers}
     items = json_items(document["questions"], f"{path}: questions")
     for where, row in object_rows(items, columns, ("file", "question", "question_id")):
         if isinstance(row, dict) and answers:

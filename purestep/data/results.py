@@ -21,7 +21,8 @@ def holds_answers(predictions: Path) -> bool:
 
 def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[list[str], list[list[str]]]:
     """Each image's caption and its references. An image is known by its id or by its file's name."""
-    predicted, known = read_captions(predictions).whole(), read_captions(references).whole()
+    given, known = read_captions(predictions), read_captions(references).whole()
+    predicted = given.whole() + given.unlisted
     bases = [stem(entry.file.rpartition("/")[2]) for entry in known]
     by_id = _unique_places([str(entry.id) for entry in known])
     by_file = _unique_places([stem(entry.file) for entry in known])
@@ -30,7 +31,12 @@ def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[
     def place_of(name: str) -> int | None:
         base = stem(name.rpartition("/")[2])
         found = (by_id.get(name), by_file.get(stem(name)), by_base.get(base), by_number.get(name))
-        return next((place for place in found if place is not None), None)
+        place = next((place for place in found if place is not None), None)
+        if place is None or name in by_id or "/" not in name or "/" not in known[place].file:
+            return place
+        return (
+            place if name.split("/")[-2] == known[place].file.split("/")[-2] else None
+        )  # Or it is a namesake.
 
     rows = [(entry, caption) for entry in predicted for caption in entry.items]
     places = [place_of(str(e.id)) if place_of(str(e.id)) is not None else place_of(e.file) for e, _ in rows]

@@ -175,6 +175,9 @@ class Data:
             require(self.skip_broken, f"{problem}Mend them, or leave them out with Data.skip_broken=True.")
             log.warning(f"{problem}They are left out.")
 
+    def held_out_count(self, size: int) -> int:
+        return min(max(1, round(self.held_out * size)), _MOST_HELD_OUT)
+
     def complete_splits(self, entries: list[Entry], path: Path) -> None:
         """Holds out val images if the data names none, and test images too if it names no split at all."""
         named = {entry.split for entry in entries}
@@ -188,7 +191,7 @@ class Data:
                 f"{self.split_seed} {Path(entry.file).stem}".encode(errors="surrogatepass")
             ).digest()
         )
-        count = min(max(1, round(self.held_out * len(pool))), _MOST_HELD_OUT)
+        count = self.held_out_count(len(pool))
         labels = ["val"] * count + ["test"] * (count if unnamed else 0)
         for place, entry in enumerate(pool):
             entry.split = labels[place] if place < len(labels) else "train"

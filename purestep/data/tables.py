@@ -1,9 +1,12 @@
 """CSV, TSV and JSON rows, with columns found by their usual names."""
 
+import ast
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +18,13 @@ Columns = Mapping[str, Sequence[str]]
 # Where a row stands, such as "captions.csv, line 7", and its fields or what is wrong with it.
 Row = tuple[str, dict[str, Any] | UserError]
 
-_LINES_ABOVE_HEADER = 20
+LINES_ABOVE_HEADER = 20
+_JSON_START = re.compile(r'\{|\[\s*(?:[\[\]{"]|$)')
+_SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+# These may hold several values: as a list, also written out in a cell, or in numbered columns.
+_LIST_FIELDS = ("caption", "label", "answers", "tags")
+_LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|\d++"""
+_WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_LITERAL})[\s,]*+)*\]")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -39,7 +48,7 @@ class Table(NamedTuple):
             ".jsonl" in named and first.startswith("{") and first.strip() != "{" and rest.strip()
         ):
             format = "jsonl"
-        elif named & {".json", ".jsonl"} or (start[0] in "[{" and not named & {".csv", ".tsv"}):
+        elif named & {".json", ".jsonl"} or (_JSON_START.match(start) and not named & {".csv", ".tsv"}):
             document = parse_json(text, path)
             require(isinstance(document, list | dict), f"{path} should hold a JSON list or object.")
             return Table(path, "json", "", document)
@@ -65,10 +74,17 @@ class Table(NamedTuple):
         return object_rows(json_items(self.document, str(self.path)), columns, required)
 
 
-def _find_columns(header: Sequence[str], columns: Columns) -> dict[str, int]:
+def _find_columns(header: Sequence[str], columns: Columns) -> dict[str, list[int]]:
+    """For each field that is there, its column, or its numbered ones."""
     names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in header]
-    found = {field: [names.index(n) for n in known if n in names] for field, known in columns.items()}
-    return {field: places[0] for field, places in found.items() if places}
+    unnumbered = [re.sub(r"_?\d+$", "", name) for name in names]
+    found = {}
+    for field, known in columns.items():
+        among = unnumbered if field in _LIST_FIELDS else names
+        if name := next((name for name in known if name in among), None):
+            places = [place for place, own in enumerate(among) if own == name]
+            found[field] = places if field in _LIST_FIELDS else places[:1]
+    return found
 
 
 def _expected(columns: Columns, required: Sequence[str]) -> str:
@@ -78,13 +94,13 @@ def _expected(columns: Columns, required: Sequence[str]) -> str:
 def _delimited_rows(text: str, path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
     """Rows below the header. The header tells the delimiter, and lines above it are taken for a title."""
     lines = text.split("\n")
-    for above, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
+    for above, line in enumerate(lines[:LINES_ABOVE_HEADER]):
         for delimiter in ",\t;|":
             header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             places = _find_columns(header, columns)
             if places.keys() >= set(required):
                 names = [name.strip().lower() for name in header]
-                for name in (names[place] for place in places.values()):
+                for name in (names[place] for own in places.values() for place in own):
                     require(
                         names.count(name) == 1, f"{path}, line {above + 1}: two columns are named {name!r}."
                     )
@@ -95,20 +111,30 @@ def _delimited_rows(text: str, path: Path, columns: Columns, required: Sequence[
 
 
 def _rows_below(
-    lines: list[str], above: int, delimiter: str, header: list[str], places: dict[str, int], path: Path
+    lines: list[str], above: int, delimiter: str, header: list[str], places: dict[str, list[int]], path: Path
 ) -> Iterator[Row]:
     # Files with tabs or pipes are mostly written without quoting, so that a quote is part of the text.
     quoted = delimiter in ",;" or _is_validly_quoted(lines, delimiter)
     reader = _reader(lines, delimiter, quoted)
-    start = above + 1
+    start, swallowed = above + 1, re.compile(rf"\n[^\n{delimiter}]+\.[A-Za-z]{{3,4}}[{delimiter}]")
     try:
         for cells in reader:
             where, start = f"{path}, line {start}", above + reader.line_num + 1
             cells = [cell.strip() for cell in cells]
             if not any(cells) or cells == [name.strip() for name in header]:
                 continue
-            if max(places.values()) < len(cells) and not any(cells[len(header) :]):
-                yield where, {field: cells[place] for field, place in places.items()}
+            if any(swallowed.search(cell) for cell in cells if "\n" in cell):
+                raise UserError(f"{where}: a quoted text runs on into the next rows. Check its quotes.")
+            if not quoted:
+                cells = list(map(unquoted, cells))
+            if max(map(max, places.values())) < len(cells) and not any(cells[len(header) :]):
+                yield (
+                    where,
+                    {
+                        field: _joined([_parsed(field, cells[i]) for i in own])
+                        for field, own in places.items()
+                    },
+                )
             else:
                 advice = f" Put text that contains {delimiter!r} in double quotes." * (
                     len(cells) > len(header)
@@ -119,6 +145,25 @@ def _rows_below(
                 )
     except csv.Error as error:
         raise UserError(f"{path}, line {start}: {error}. Check the quotes in this row.") from None
+
+
+def unquoted(cell: str) -> str:
+    """A cell that a spreadsheet has quoted, in a file that is otherwise read as it stands."""
+    match = _SPREADSHEET_QUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell
+
+
+def _parsed(field: str, cell: str) -> Any:
+    """Undoes what pandas does to a list and to a whole number."""
+    if field in _LIST_FIELDS and _WRITTEN_LIST.fullmatch(cell):
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return [ast.literal_eval(item) for item in re.findall(_LITERAL, cell)]
+    is_whole = cell.endswith(".0") and cell[:-2].isdecimal() and field not in ("caption", "text")
+    return cell[:-2] if is_whole else cell
+
+
+def _joined(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else [value for value in values if value not in (None, "")]
 
 
 def _reader(lines: list[str], delimiter: str, quoted: bool) -> Any:
@@ -140,7 +185,7 @@ def object_rows(
     objects: Iterable[tuple[str, Any]], columns: Columns, required: Sequence[str]
 ) -> Iterator[Row]:
     """Picks the fields out of JSON objects, each given with where it stands."""
-    keys_by_layout: dict[tuple[str, ...], dict[str, str]] = {}
+    keys_by_layout: dict[tuple[str, ...], dict[str, list[str]]] = {}
     for where, item in objects:
         if not isinstance(item, dict):
             yield where, item if isinstance(item, UserError) else UserError("it is not a JSON object.")
@@ -148,10 +193,12 @@ def object_rows(
         layout = tuple(item)
         if layout not in keys_by_layout:
             places = _find_columns(layout, columns)
-            keys_by_layout[layout] = {field: layout[place] for field, place in places.items()}
+            keys_by_layout[layout] = {
+                field: [layout[place] for place in own] for field, own in places.items()
+            }
         keys = keys_by_layout[layout]
         if all(field in keys for field in required):
-            yield where, {field: _whole(item[key]) for field, key in keys.items()}
+            yield where, {field: _joined([_whole(item[key]) for key in own]) for field, own in keys.items()}
         else:
             has = some(layout) or "no keys"
             yield where, UserError(f"it needs {_expected(columns, required)}, but has {has}.")

@@ -22,7 +22,7 @@ from purestep.driver.group import Group
 from purestep.driver.run import Run
 from purestep.driver.run_folder import RunFolder, RunInfo
 from purestep.driver.sources import changed_sources
-from purestep.driver.starts import adopt_assets
+from purestep.driver.starts import adopt_assets, require_start_weights
 from purestep.tasks.interface import Sources
 
 log = logging.getLogger("purestep")
@@ -126,6 +126,9 @@ def _plan(request: Request, folder: RunFolder, group: Group, stack: ExitStack) -
         environments=[environment.describe(group.device)],
     ).with_data(request.data)
     _check_fit(experiment, info, group)
+
+    if not (parent or (folder.is_run() and folder.has_trained())):
+        require_start_weights(experiment)
 
     stack.enter_context(folder.claimed())
     if folder.is_run() and folder.has_trained():

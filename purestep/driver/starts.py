@@ -9,6 +9,7 @@ from purestep.core.trees import named_leaves
 from purestep.driver import weights
 from purestep.driver.checkpoint_format import Manifest
 from purestep.driver.checkpoints import Checkpoints, Loaded
+from purestep.driver.experiment import Experiment
 from purestep.driver.loop import Start
 from purestep.driver.recompute import state_at
 from purestep.driver.run import Job, Run, build_job, initial_state, restored
@@ -100,6 +101,17 @@ def _with_weights(job: Job, fresh: TrainState, wanted: Weights) -> TrainState:
         if name in own:
             tensor.data = own[name]
     return initial_state(job)
+
+
+def require_start_weights(experiment: Experiment) -> None:
+    """A later stage shouldn't find out only when its turn comes."""
+    for stage in experiment.stages:
+        if path := stage.start_from and stage.start_from.path:
+            require(
+                Path(path).expanduser().exists(),
+                f"Stage {stage.name} starts from {path}, which doesn't exist. For an earlier stage of this "
+                "run, bind Stage.start_from=@Weights() and Weights.stage.",
+            )
 
 
 def adopt_assets(run: Run) -> None:

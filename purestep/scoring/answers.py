@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
@@ -48,10 +48,17 @@ def normalised(answer: str) -> str:
     return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the"))
 
 
+def _form(references: Sequence[str]) -> Callable[[str], str]:
+    """Officially, answers are normalised only where the references differ."""
+    if len(set(map(_trimmed, references))) > 1:
+        return normalised
+    if len(references) > _FULL_AGREEMENT:
+        return _trimmed
+    return lambda answer: _trimmed(answer).lower().rstrip(".")  # A table that somebody has typed.
+
+
 def as_compared(references: Sequence[str]) -> list[str]:
-    """Answers are normalised only where the references differ."""
-    trimmed = list(map(_trimmed, references))
-    return list(map(normalised, trimmed)) if len(set(trimmed)) > 1 else trimmed
+    return list(map(_form(references), references))
 
 
 def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
@@ -59,11 +66,7 @@ def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
 
     Three references or fewer could never give 1, so there any match does.
     """
-    differ = len(set(map(_trimmed, references))) > 1
-    matches, count = (
-        as_compared(references).count(normalised(answer) if differ else _trimmed(answer)),
-        len(references),
-    )
+    matches, count = as_compared(references).count(_form(references)(answer)), len(references)
     if count <= _FULL_AGREEMENT:
         return float(matches > 0)
     without_a_match, without_another = (min(1, found / _FULL_AGREEMENT) for found in (matches - 1, matches))

@@ -70,6 +70,9 @@ def _split(chunk: str) -> tuple[str, ...]:
     """The tokens of a run of characters without a space."""
     if chunk.isalpha():
         return _lowered(chunk)
+    if not chunk.isascii() and any(unicodedata.category(mark) in ("Mn", "Mc") for mark in chunk):
+        # The rules below would cut a word at each of its vowel signs, as in Hindi.
+        return tuple("".join(" " if unicodedata.category(x)[0] == "P" else x for x in chunk.lower()).split())
     tokens: list[str] = []
     place = 0
     while place < len(chunk):

@@ -1,13 +1,10 @@
 """Captioning by cross-entropy: predict each next token of the references."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from purestep.core.errors import require_whole
+from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
-from purestep.data.tokenizer import PAD
 from purestep.models.captioner import CaptionModel
 from purestep.tasks.captioner import CaptionTask, padded_tokens
 from purestep.tasks.interface import Setup, Training
@@ -28,8 +25,9 @@ class Captioning(CaptionTask):
         """The mean over the real tokens of `targets`, int64 [B, K, T]: K captions for each of B images."""
         return summed(self.likelihood(model, batch))
 
-    def counts(self, batch: Inputs) -> Mapping[str, Tensor]:
-        return {"loss": (batch["targets"] != PAD).sum()}
+    def count_fn(self) -> CountFn | None:
+        """A loss of one term needs none, which saves an exchange between the processes."""
+        return None
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
         split, tokenizer = self.dataset(setup).train(), self.captioner.tokenizer(setup)
@@ -46,4 +44,6 @@ class Captioning(CaptionTask):
             ]
             return inputs | {"targets": padded_tokens(chosen, shape)}
 
-        return self.usual_training(setup, model, batch, setup.make_train_step(model, self.loss, self.counts))
+        return self.usual_training(
+            setup, model, batch, setup.make_train_step(model, self.loss, self.count_fn())
+        )

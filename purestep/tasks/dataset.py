@@ -4,6 +4,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -165,10 +166,11 @@ class Dataset:
         images = self.vision.new_inputs(query.paths)
         entries = [Entry(path, path, items) for path in images.paths]
         parts: dict[str, Images] = {"image": images}
+        by_stem = [Entry(Path(path).stem, path, [], regions=Path(path).stem) for path in images.paths]
         second = self.second and self.second.precomputed()
         for part, features in (("second view", second), ("boxes", self.vision.boxes)):
             if features:
-                found = locate(entries, query.paths[0].parent, features, self.setup.cache_dir)
+                found = locate(by_stem, query.paths[0].parent, features, self.setup.cache_dir)
                 lacking = [entry.file for entry in entries if entry.file not in found.files]
                 require(not lacking, f"{found.root} holds no {part} for {some(lacking)}.")
                 parts[part] = ImageFiles(found.files[entry.file][0] for entry in entries)

@@ -74,8 +74,11 @@ class Text:
                     if name.endswith(("dropout", "dropout_prob"))
                 }
             )
+        # On a CPU, the backward pass of fused attention with dropout fails under autocast and torch.func.
+        is_plain = setup.device.type == "cpu" and setup.stage.precision != "fp32"
+        options = {"attn_implementation": "eager"} if is_plain else {}
         with fetching(self.name or "BERT"):
-            network = getattr(transformers, kind).from_config(config, dtype=torch.float32)
+            network = getattr(transformers, kind).from_config(config, dtype=torch.float32, **options)
         if self.name and self.pretrained and setup.new_weights:
             network.load_state_dict(safetensors.torch.load(self.first_weights(setup, kind)))
         return network.train()

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
 from purestep.data.masking import masked
 from purestep.data.tokenizer import END, MASK, PAD, SPECIALS, START, plain_words
@@ -52,8 +53,8 @@ class Bicaptioning(Captioning):
         backward = surprisal(model.backward, features, visible, reversed_targets(targets), END)
         return Loss({"loss_forward": forward, "loss_backward": backward})
 
-    def counts(self, batch: Inputs) -> Mapping[str, Tensor]:
-        return dict.fromkeys(("loss_forward", "loss_backward"), (batch["targets"] != PAD).sum())
+    def count_fn(self) -> CountFn:
+        return lambda batch: dict.fromkeys(("loss_forward", "loss_backward"), (batch["targets"] != PAD).sum())
 
 
 @dataclass(frozen=True)
