@@ -146,10 +146,10 @@ class GappedText(Task):
 
     def forward(self, model: Any, batch: Batch) -> tuple[Loss, Tensor]:
         """The loss per example, and the chosen gap [B]."""
-        outputs = model.encoder(
-            input_ids=batch["tokens"], attention_mask=batch["visible"], output_hidden_states=True
-        )
-        at_gaps = gathered(outputs.hidden_states[-1], batch["gaps"].clamp(min=0))
+        inputs = {"input_ids": batch["tokens"], "attention_mask": batch["visible"]}
+        outputs = model.encoder(**inputs, output_hidden_states=bool(self.mlm_weight))
+        hidden = outputs.hidden_states[-1] if self.mlm_weight else outputs.last_hidden_state
+        at_gaps = gathered(hidden, batch["gaps"].clamp(min=0))
         logits = model.gap_score(at_gaps)[..., 0].float().masked_fill(batch["gaps"] < 0, -torch.inf)
         chosen, target = logits.argmax(1), batch["target"]
         cross_entropy, accuracy = classified(logits, target)
@@ -170,6 +170,11 @@ class GappedText(Task):
         return {"loss_gap": len(batch["target"]), **words}
 
     def training(self, setup: Setup, model: nn.Module) -> Training:
+        require(
+            not (self.mlm_weight and setup.stage.compile),
+            "Stage.compile can't trace how Hugging Face gives both words and gaps. Set mlm_weight to "
+            "0, or don't compile.",
+        )
         files, make, batch_size = self._splits(setup)["train"], self._maker(setup), setup.stage.batch_size
         starts = np.cumsum([0, *map(len, files)]).tolist()
 

@@ -1,8 +1,9 @@
-"""What tasks with a yes or a no for each item share: the loss, accuracy, AUROC and the records."""
+"""What VL-BERT's tasks with a yes or a no for each item share: the loss, accuracy, AUROC and the records."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from torch import Tensor
 
 from purestep.core.errors import require, some
 from purestep.core.losses import Mean
+from purestep.data.vocabulary import Vocabulary
 from purestep.scoring.ranking import auroc
 from purestep.tasks.dataset import Examples
 from purestep.tasks.interface import Record, Sample, Scores, Setup, Training
 from purestep.tasks.supervised import Supervised
 from purestep.tasks.terms import IGNORED, each, mean_scores
+from purestep.tasks.vlbert import VlBert
 
 
 def labels_of(items: list[Any]) -> Tensor:
@@ -29,13 +32,21 @@ def judged(logits: Tensor, labels: Tensor) -> tuple[Mean, Mean]:
     return each(losses, labels != IGNORED), each((logits > 0) == (labels > 0), labels != IGNORED)
 
 
+@dataclass(frozen=True)
 class Judgement(Supervised):
     """Its `forward` gives the output "logit"."""
+
+    vlbert: VlBert
 
     maximize = True
 
     @abstractmethod
     def statement(self, item: Any) -> str: ...
+
+    def vocabulary(self, setup: Setup) -> Vocabulary:
+        return self.vlbert.text.vocabulary(
+            setup, lambda: map(self.statement, self.dataset(setup).train().all_items())
+        )
 
     def training(self, setup: Setup, model: Any) -> Training:
         split = self.dataset(setup).train()

@@ -1,6 +1,5 @@
 """Binary classification of an image with its text, by VL-BERT, in the format of Hateful Memes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor
 from purestep.core.errors import require
 from purestep.core.losses import Loss
 from purestep.data import kinds
-from purestep.data.vocabulary import Vocabulary
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.dataset import Dataset, Examples
 from purestep.tasks.interface import Query, Setup, Training
@@ -18,12 +16,10 @@ from purestep.tasks.roc_star import RocStar
 from purestep.tasks.supervised import Encode
 from purestep.tasks.terms import IGNORED, summed
 from purestep.tasks.vision import Inputs
-from purestep.tasks.vlbert import VlBert
 
 
 @dataclass(frozen=True)
 class Memes(Judgement):
-    vlbert: VlBert
     roc_star: RocStar | None = None
 
     metric = "auroc"
@@ -40,17 +36,11 @@ class Memes(Judgement):
     def statement(self, item: Any) -> str:
         return " ".join([item["text"], *item["tags"]])
 
-    def _vocabulary(self, setup: Setup) -> Vocabulary:
-        def texts() -> Iterable[str]:
-            return map(self.statement, self.dataset(setup).train().all_items())
-
-        return self.vlbert.text.vocabulary(setup, texts)
-
     def model(self, setup: Setup) -> VlBertModel:
-        return self.vlbert.with_head(self.dataset(setup), self._vocabulary(setup), "verdict", 1)
+        return self.vlbert.with_head(self.dataset(setup), self.vocabulary(setup), "verdict", 1)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        vocabulary, most = self._vocabulary(setup), self.vlbert.text.max_length
+        vocabulary, most = self.vocabulary(setup), self.vlbert.text.max_length
 
         def row(item: Any) -> list[int]:
             parts = ([*vocabulary.pieces(text), vocabulary.sep] for text in (item["text"], *item["tags"]))

@@ -4,7 +4,6 @@ Shapes: B statements, T tokens, H width.
 """
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +16,6 @@ from purestep.core.errors import UserError, require
 from purestep.core.losses import Loss
 from purestep.data import kinds
 from purestep.data.judgement_formats import PREDICATES
-from purestep.data.vocabulary import Vocabulary
 from purestep.models.regions import coverage, grid_of
 from purestep.models.spatial import MaskAttention, SpatialBranch
 from purestep.models.vlbert import VlBertModel
@@ -27,7 +25,7 @@ from purestep.tasks.judgement import Judgement, judged, labels_of
 from purestep.tasks.supervised import Encode
 from purestep.tasks.terms import IGNORED, each, gathered, padded
 from purestep.tasks.vision import Inputs
-from purestep.tasks.vlbert import VlBert, at_the_mask
+from purestep.tasks.vlbert import at_the_mask
 
 # The phrases, their regions and their masks all stand in this order. The predicate's box is the union.
 _PHRASES = ("subject", "predicate", "object")
@@ -38,7 +36,6 @@ _EXAMPLE = (
 
 @dataclass(frozen=True)
 class SpatialRelations(Judgement):
-    vlbert: VlBert
     spatial_branch: bool = True
     mask_attention: bool = True
 
@@ -56,15 +53,9 @@ class SpatialRelations(Judgement):
     def statement(self, item: Any) -> str:
         return " ".join(item[phrase] for phrase in _PHRASES)
 
-    def _vocabulary(self, setup: Setup) -> Vocabulary:
-        def texts() -> Iterable[str]:
-            return map(self.statement, self.dataset(setup).train().all_items())
-
-        return self.vlbert.text.vocabulary(setup, texts)
-
     def model(self, setup: Setup) -> VlBertModel:
         model = self.vlbert.with_head(
-            self.dataset(setup), self._vocabulary(setup), "predicates", len(PREDICATES)
+            self.dataset(setup), self.vocabulary(setup), "predicates", len(PREDICATES)
         )
         if self.spatial_branch:
             model.add_module("spatial_branch", SpatialBranch(model.width, self.vlbert.head_dropout))
@@ -77,11 +68,11 @@ class SpatialRelations(Judgement):
             not self.spatial_branch or setup.stage.batch_size >= 2 * setup.shards,
             "The spatial branch normalises over a shard: make BATCH_SIZE at least twice SHARDS.",
         )
-        init = self.vlbert.make_init(setup, model, "predicates", self._vocabulary(setup), PREDICATES)
+        init = self.vlbert.make_init(setup, model, "predicates", self.vocabulary(setup), PREDICATES)
         return replace(super().training(setup, model), init=init)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        vocabulary, most = self._vocabulary(setup), (self.vlbert.text.max_length - 4) // 3
+        vocabulary, most = self.vocabulary(setup), (self.vlbert.text.max_length - 4) // 3
 
         def encode(inputs: Inputs, items: list[Any], rngs: object) -> Inputs:
             """`phrase` [B, T] is 1, 2 or 3 for the tokens of a phrase, and 0 for the others."""

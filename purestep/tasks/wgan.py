@@ -9,17 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.errors import require, require_whole
-from purestep.core.keys import fold_in
 from purestep.core.losses import Loss, Mean
-from purestep.core.shards import Sharded, pairwise_sum
+from purestep.core.shards import Sharded
 from purestep.core.state import TrainState
-from purestep.core.step import Metrics, TrainStep
+from purestep.core.step import Metrics
 from purestep.core.transforms import Transform, chain, clip_weights
 from purestep.core.trees import Params, Tree
 from purestep.data import kinds
@@ -28,6 +26,7 @@ from purestep.data.splits import Data
 from purestep.models.backbones import Backbone, SmallCnn
 from purestep.models.gan import GanSizes, critic, generator
 from purestep.scoring.frechet import frechet_distance
+from purestep.tasks.adversaries import all_or_nothing, params_of, updated
 from purestep.tasks.dataset import Dataset, ImageTask
 from purestep.tasks.interface import Evaluation, Query, Record, Scores, Setup, Training
 from purestep.tasks.supervised import fixed_rngs
@@ -129,13 +128,13 @@ class Wgan(ImageTask):
             new, reports = state, []
             for turn in range(self.critic_steps):
                 real = Sharded([shard["pixels"][:, turn] for shard in batch.shards])
-                new, metrics = _update("critic", update_critic, new, real, turn)
+                new, metrics = updated("critic", update_critic, new, real, turn)
                 reports.append(metrics)
-            new, metrics = _update("generator", update_generator, new, real, 0)
-            return _all_or_nothing(state, new, reports, metrics)
+            new, metrics = updated("generator", update_generator, new, real, 0)
+            return all_or_nothing(state, new, reports, metrics)
 
         def init_optimizers(params: Params) -> Tree:
-            return {name: optimizer.init(_part(params, name)) for name, optimizer in optimizers.items()}
+            return {name: optimizer.init(params_of(params, name)) for name, optimizer in optimizers.items()}
 
         both = Transform(init_optimizers, stage.optimizer.update_)
         return Training(
@@ -226,47 +225,6 @@ class Wgan(ImageTask):
 
         step = setup.make_eval_step(model, lambda model, noise: _pixels(model.generator(noise)))
         return Evaluation(len(files), self._noise, step, records)
-
-
-def _part(params: Params, network: str) -> Params:
-    part = {name: tensor for name, tensor in params.items() if name.startswith(f"{network}.")}
-    require(part, f"The {network} has no parameter that isn't frozen.")
-    return part
-
-
-def _update(
-    network: str, step: TrainStep, state: TrainState, batch: Sharded, turn: int
-) -> tuple[TrainState, Metrics]:
-    """An ordinary step, on a view of the state in which the other network is frozen."""
-    view = state.replace(
-        params=_part(state.params, network),
-        frozen=state.frozen
-        | {name: x for name, x in state.params.items() if not name.startswith(f"{network}.")},
-        opt_state=state.opt_state[network],
-        rng=fold_in(state.rng, network, turn),
-    )
-    view, metrics = step(view, batch)
-    return state.replace(
-        params=state.params | view.params,
-        buffers=view.buffers,
-        opt_state=state.opt_state | {network: view.opt_state},
-        first_nonfinite=view.first_nonfinite,
-    ), metrics
-
-
-def _all_or_nothing(
-    old: TrainState, new: TrainState, critics: list[Any], generators: Any
-) -> tuple[TrainState, Metrics]:
-    """If any update wasn't finite, none counts. The critic's metrics are means over its updates."""
-    skipped = torch.stack([metrics["skipped"] for metrics in (*critics, generators)]).any()
-    trees: Any = [(state.params, state.buffers, state.opt_state) for state in (old, new)]
-    kept: Any = optree.tree_map(lambda before, after: torch.where(skipped, before, after), *trees)
-    names = [name for name in critics[0] if name.startswith("loss_")]
-    means = pairwise_sum({name: metrics[name] for name in names} for metrics in critics)
-    norms = {"critic_grad_norm": torch.stack([metrics["grad_norm"] for metrics in critics]).mean()}
-    metrics = {**critics[-1], **generators, **means, **norms, "skipped": skipped}
-    metrics["loss"] = torch.stack([each["loss"] for each in critics]).mean()
-    return new.replace(step=old.step + 1, params=kept[0], buffers=kept[1], opt_state=kept[2]), metrics
 
 
 def _pixels(images: Tensor) -> Tensor:
