@@ -51,9 +51,8 @@ def _read_file(path: Path) -> Annotations:
     elif isinstance(document, dict) and "images" in document:
         annotations = grouped("karpathy", _karpathy_rows(document, path), _captions)
     elif isinstance(document, dict) and not any(key.lower() in _CAPTION for key in document):
-        pairs = json.loads(
-            read_text(path), object_pairs_hook=tuple
-        )  # A dictionary would lose a repeated key.
+        # A dictionary would lose a repeated key.
+        pairs = json.loads(read_text(path), object_pairs_hook=tuple)
         rows = ((f"{path}, key {key!r}", {"file": key, "caption": value}) for key, value in pairs)
         annotations = grouped("json", rows, _captions)
     elif table.format == "csv" and (first := _first_token_line(table)):

@@ -74,9 +74,8 @@ def grouped(format: str, rows: Iterable[Row], items_of: Callable[[dict[str, Any]
             broken.append(f"{where}: {error}")
             continue
         name = str(file).strip().replace("\\", "/").removeprefix("./")
-        name = (
-            re.sub(r"(\.\w{3,4})#\d+$", r"\1", name) if "#" in name else name
-        )  # Flickr8k numbers its captions.
+        # Flickr8k numbers its captions.
+        name = re.sub(r"(\.\w{3,4})#\d+$", r"\1", name) if "#" in name else name
         if name not in entries:
             identifier = row.get("id") if type(row.get("id")) in (str, int) and row["id"] != "" else name
             entries[name] = Entry(identifier, name, [], split, regions)  # type: ignore[arg-type]

@@ -34,9 +34,8 @@ def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[
         place = next((place for place in found if place is not None), None)
         if place is None or name in by_id or "/" not in name or "/" not in known[place].file:
             return place
-        return (
-            place if name.split("/")[-2] == known[place].file.split("/")[-2] else None
-        )  # Or it is a namesake.
+        # Or it is a namesake.
+        return place if name.split("/")[-2] == known[place].file.split("/")[-2] else None
 
     rows = [(entry, caption) for entry in predicted for caption in entry.items]
     places = [place_of(str(e.id)) if place_of(str(e.id)) is not None else place_of(e.file) for e, _ in rows]

@@ -127,24 +127,20 @@ def _rows_below(
                 raise UserError(f"{where}: a quoted text runs on into the next rows. Check its quotes.")
             if not quoted:
                 cells = list(map(unquoted, cells))
-            if max(map(max, places.values())) < len(cells) and not any(cells[len(header) :]):
-                yield (
-                    where,
-                    {
-                        field: _joined([_parsed(field, cells[i]) for i in own])
-                        for field, own in places.items()
-                    },
-                )
-            else:
-                advice = f" Put text that contains {delimiter!r} in double quotes." * (
-                    len(cells) > len(header)
-                )
-                yield (
-                    where,
-                    UserError(f"it has {len(cells)} fields, but the header has {len(header)}.{advice}"),
-                )
+            yield where, _picked(cells, places, len(header), delimiter)
     except csv.Error as error:
         raise UserError(f"{path}, line {start}: {error}. Check the quotes in this row.") from None
+
+
+def _picked(
+    cells: list[str], places: dict[str, list[int]], named: int, delimiter: str
+) -> dict[str, Any] | UserError:
+    problem = f"it has {len(cells)} fields, but the header has {named}."
+    if any(cells[named:]):
+        return UserError(f"{problem} Put text that contains {delimiter!r} in double quotes.")
+    if max(map(max, places.values())) >= len(cells):
+        return UserError(problem)
+    return {field: _joined([_parsed(field, cells[i]) for i in own]) for field, own in places.items()}
 
 
 def unquoted(cell: str) -> str:

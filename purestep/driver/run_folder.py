@@ -1,4 +1,4 @@
-"""The files of a run. None of them holds the folder's own path, so it can be moved."""
+"""The files of a run. None of them depends on the folder's own path, so it can be moved."""
 
 import fcntl
 import os

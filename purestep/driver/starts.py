@@ -56,9 +56,8 @@ def _forked(job: Job, fresh: TrainState, checkpoints: Checkpoints, step: int) ->
         step <= job.stage.steps, f"The fork starts at step {step}, past the {job.stage.steps} of its stage."
     )
     leaves = checkpoints.read(step)[0] if job.run.group.is_lead else None
-    if (
-        leaves is not None
-    ):  # A control that the origin lacks starts anew, and one that only it has is dropped.
+    # A control that the origin lacks starts anew, and one that only it has is dropped.
+    if leaves is not None:
         own = {name: leaf for name, leaf in named_leaves(fresh).items() if name.startswith("controls/")}
         leaves = own | {
             name: leaf for name, leaf in leaves.items() if name in own or not name.startswith("controls/")

@@ -94,10 +94,9 @@ class Test:
             return f"No paired test: {self.first} and {self.second} have no scores for the same examples."
         difference, low, high, p, examples = self.result
         return (
-            f"{self.second} minus {self.first}: {difference:+.4f} in {self.score} (95%: {low:+.4f} to "
-            f"{high:+.4f}, "
-            f"p = {p:.3f}), by a paired bootstrap over {examples:,} examples. That leaves out the "
-            f"spread over seeds."
+            f"{self.second} minus {self.first}: {difference:+.4f} in {self.score} "
+            f"(95%: {low:+.4f} to {high:+.4f}, p = {p:.3f}), by a paired bootstrap over {examples:,} "
+            "examples. That leaves out the spread over seeds."
         )
 
     def as_json(self) -> dict[str, Any]:

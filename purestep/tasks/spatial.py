@@ -133,8 +133,7 @@ class SpatialRelations(Judgement):
             pass
         raise UserError(
             f"Give the statement as --text='{_EXAMPLE}', with boxes as x0, y0, x1, y1 in shares of "
-            f"the image's "
-            f"sides. The predicates: {', '.join(PREDICATES)}."
+            f"the image's sides. The predicates: {', '.join(PREDICATES)}."
         )
 
 

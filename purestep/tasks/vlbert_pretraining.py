@@ -98,9 +98,8 @@ class VlBertPretraining(Supervised):
             classes = self.dataset(setup).detector_classes()
             require(
                 classes is not None,
-                "Masked regions need a detector's boxes and classes, which these regions lack, as bottom-up "
-                "TSV files do. "
-                "Give VL-BERT's JSON files or .npz with both, or bind "
+                "Masked regions need a detector's boxes and classes, which these regions lack, as "
+                "bottom-up TSV files do. Give VL-BERT's JSON files or .npz with both, or bind "
                 "VlBertPretraining.masked_regions=False.",
             )
             return str(classes).encode()
@@ -164,9 +163,8 @@ class VlBertPretraining(Supervised):
                 batch |= {"chosen": draws < _CHOSEN_SHARE, "hidden": draws < _CHOSEN_SHARE * _HIDDEN_SHARE}
                 if "pixels" in batch:
                     batch["pixels"] = _blacked_out(batch["pixels"], batch["rois"], batch["hidden"])
-            if (
-                self.text_only and "example" not in inputs
-            ):  # An evaluation: one held-out passage with each pair.
+            # An evaluation: one held-out passage with each pair.
+            if self.text_only and "example" not in inputs:
                 passages = self._passages(setup).get("val") or self._passages(setup)["train"]
                 batch["text_only"] = self._text_only(
                     setup, (passages[int(rng.integers(len(passages)))] for rng in rngs), rngs
