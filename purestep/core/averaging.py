@@ -94,9 +94,10 @@ def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep
             share = method.share(average["count"])
             for field, own in (("params", state.params), ("buffers", state.buffers)):
                 for name, mean in average[field].items():
-                    mean.lerp_(own[name], share.to(mean.dtype)) if mean.is_floating_point() else mean.copy_(
-                        own[name]
-                    )
+                    if mean.is_floating_point():
+                        mean.lerp_(own[name], share.to(mean.dtype))
+                    else:
+                        mean.copy_(own[name])
             average["count"].add_(1)
 
         update_if_(~torch.as_tensor(metrics.get("skipped", False), device=state.device()), average, update_)

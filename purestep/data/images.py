@@ -23,21 +23,10 @@ from purestep.data.progress import Progress
 from purestep.data.regions import REGION_SUFFIXES, read_regions
 from purestep.data.strings import Strings
 
-# Pillow can't read .heic by itself. It is here so that such a file is listed as unreadable, and not passed
-# over.
+# Pillow can't read .heic. It is here so that such a file is listed as unreadable, and not passed over.
 IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".heic",
-)
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic",
+)  # fmt: skip
 SEARCH_DEPTH = 3
 MAX_PIXELS = 150_000_000
 UNREADABLE = "!"

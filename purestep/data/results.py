@@ -34,7 +34,7 @@ def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[
         place = next((place for place in found if place is not None), None)
         if place is None or name in by_id or "/" not in name or "/" not in known[place].file:
             return place
-        # Or it is a namesake.
+        # A file of the same name in another folder is another image.
         return place if name.split("/")[-2] == known[place].file.split("/")[-2] else None
 
     rows = [(entry, caption) for entry in predicted for caption in entry.items]

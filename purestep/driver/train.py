@@ -113,11 +113,11 @@ def overview(job: Job, state: TrainState) -> str:
             part = ".".join(name.split(".")[:-1][:2]) or name
             sizes[part, "" if name in state.params else "frozen"] += tensor.numel()
     rows = [_Row(part, f"{size:,}", note) for (part, note), size in sizes.items()]
-    info, trained = job.run.info, sum(size for (_, note), size in sizes.items() if not note)
+    info, group = job.run.info, job.run.group
+    trained = sum(size for (_, note), size in sizes.items() if not note)
     return (
         f"Stage {job.stage.name}: {job.stage.steps} steps of {job.stage.batch_size} examples in "
-        f"{info.shards} "
-        f"shard(s), on {job.run.group.size} x {job.run.group.device.type} with {info.threads} thread(s). "
+        f"{info.shards} shard(s), on {group.size} x {group.device.type} with {info.threads} thread(s). "
         f"It trains {trained:,} of {sizes.total():,} parameters.\n{parameter_overview.make_table(rows)}"
     )
 

@@ -1,9 +1,11 @@
 """`F.linear`, on the faster of torch's two CPU libraries.
 
 torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD processors. oneDNN,
-which torch uses for convolutions, doesn't, and is about twice as fast there.
+which torch uses for convolutions, doesn't, and is about twice as fast there. On Intel's, MKL is faster.
 """
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +14,15 @@ from torch import Tensor, nn
 
 from purestep.core.trees import host_can_read
 
-_HAS_WIDE_ONEDNN = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
+
+def _is_amd() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        return "AuthenticAMD" in file.read(1000)
+    return False
+
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_PREFERS_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
 # Below this many multiplications, the cost of the call outweighs the gain.
 _WORTHWHILE = 1 << 23
 
@@ -24,7 +30,7 @@ _WORTHWHILE = 1 << 23
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., I] times weight [O, I], plus bias [O]."""
     if not (
-        _HAS_WIDE_ONEDNN
+        _PREFERS_ONEDNN
         and host_can_read(x)
         and x.numel() * len(weight) >= _WORTHWHILE
         and x.dtype == weight.dtype == torch.float32

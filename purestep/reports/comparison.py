@@ -126,7 +126,10 @@ def compare(paths: Sequence[Path]) -> Comparison:
         require((run.folder.path / "sources.json").exists(), f"{run.folder.path} has not started to train.")
         register_for_comparison(run.folder)
         group = next((group for group in groups if group[0].experiment() == run.experiment()), None)
-        group.append(run) if group else groups.append([run])
+        if group:
+            group.append(run)
+        else:
+            groups.append([run])
 
     by_group = [[_row(group, stage) for stage in group[0].folder.info().stages] for group in groups]
     rows = [row for own in by_group for row in own]

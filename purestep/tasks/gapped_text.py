@@ -129,9 +129,7 @@ class GappedText(Task):
     def _batch(
         self, setup: Setup, examples: Sequence[Gapped], rngs: Sequence[np.random.Generator] | None
     ) -> Batch:
-        """`gaps` [B, 1 + G] holds the places of the first token and of each gap, then -1. `rngs` mask
-        words.
-        """
+        """`gaps` [B, 1 + G] has the places of the first token and each gap, then -1. `rngs` mask words."""
         vocabulary, length = self._vocabulary(setup), self.text.max_length if setup.stage.compile else 1
         rows = [_tokens(example, vocabulary, self.text.max_length) for example in examples]
         gaps = [[0, *(place for place, token in enumerate(row) if token == vocabulary.size)] for row in rows]
@@ -172,8 +170,8 @@ class GappedText(Task):
     def training(self, setup: Setup, model: nn.Module) -> Training:
         require(
             not (self.mlm_weight and setup.stage.compile),
-            "Stage.compile can't trace how Hugging Face gives both words and gaps. Set mlm_weight to "
-            "0, or don't compile.",
+            "Stage.compile can't trace how Hugging Face gives both words and gaps. "
+            "Set mlm_weight to 0, or don't compile.",
         )
         files, make, batch_size = self._splits(setup)["train"], self._maker(setup), setup.stage.batch_size
         starts = np.cumsum([0, *map(len, files)]).tolist()

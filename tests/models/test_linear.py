@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from purestep.models.linear import linear
+from purestep.models.linear import _HAS_ONEDNN, linear
 
 
+@pytest.mark.skipif(not _HAS_ONEDNN, reason="this torch has no oneDNN")
 @pytest.mark.parametrize("rows", [(130,), (5, 26)])
-def test_values_and_gradients_equal_torchs(rows):
+def test_values_and_gradients_equal_torchs(rows, monkeypatch):
+    monkeypatch.setattr("purestep.models.linear._PREFERS_ONEDNN", True)
     torch.manual_seed(0)
     x, weights, bias = torch.randn(*rows, 256), torch.randn(600, 256) / 16, torch.randn(600)
 
