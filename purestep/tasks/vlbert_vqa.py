@@ -29,8 +29,7 @@ class VlBertVqa(QuestionTask):
     def model(self, setup: Setup) -> VlBertModel:
         count = len(self.answers(setup))
         model = self.vlbert.with_head(self.dataset(setup), self._vocabulary(setup), "answers", count)
-        # At 0 each answer would start at one half, and the first updates would flatten the encoder to fix
-        # that.
+        # At 0 each answer would start at one half, and the first updates would flatten the encoder.
         nn.init.constant_(model.get_parameter("answers.bias"), -math.log(count))
         return model
 
