@@ -140,7 +140,7 @@ def conceptual_captions(folder):
 def prose(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(
-        "\n".join(" . ".join(scenes.describe(scenes.make_scene("prose", index))) for index in range(12))
+        "\n".join(" . ".join(scenes.describe(scenes.make_scene("prose", index))) for index in range(24))
     )
     return path
 

@@ -22,6 +22,7 @@ class Vocabulary:
     sep: int
     mask: int
     separators: int = 1  # between two texts. RoBERTa has two.
+    second_segment: int = 1  # the token type of a second text. RoBERTa's is 0, like the first's.
 
     def pieces(self, text: str) -> list[int]:
         return [piece for word in self.words(text) for piece in word]
@@ -64,4 +65,6 @@ class Vocabulary:
             return [[piece for _, piece in word] for _, word in pairs]
 
         size = tokenizer.get_vocab_size()
-        return Vocabulary(words, size, [token for token in range(size) if token not in specials], **fields)
+        ordinary = [token for token in range(size) if token not in specials]
+        second_segment = tokenizer.encode("a", "a").type_ids[-1]
+        return Vocabulary(words, size, ordinary, second_segment=second_segment, **fields)

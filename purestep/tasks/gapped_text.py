@@ -137,14 +137,20 @@ class GappedText(Task):
         if rngs and self.mlm_weight:
             rows, places, targets = zip(*map(partial(_masked, vocabulary), rows, rngs), strict=True)  # type: ignore[assignment]
             batch |= {"places": padded(places, 0, length), "words": padded(targets, IGNORED, length)}
+        first_segments = [[0] * (row.index(vocabulary.sep) + 1) for row in rows]
+        tokens = padded(rows, vocabulary.pad, length)
         return batch | {
-            "tokens": padded(rows, vocabulary.pad, length),
+            "tokens": tokens,
+            "segments": padded(first_segments, vocabulary.second_segment, tokens.shape[1]),
             "visible": padded([[1] * len(row) for row in rows], 0, length),
         }
 
     def forward(self, model: Any, batch: Batch) -> tuple[Loss, Tensor]:
         """The loss per example, and the chosen gap [B]."""
         inputs = {"input_ids": batch["tokens"], "attention_mask": batch["visible"]}
+        # BERT was pretrained to tell two texts apart by these. DistilBERT takes none.
+        if getattr(model.encoder.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = batch["segments"]
         outputs = model.encoder(**inputs, output_hidden_states=bool(self.mlm_weight))
         hidden = outputs.hidden_states[-1] if self.mlm_weight else outputs.last_hidden_state
         at_gaps = gathered(hidden, batch["gaps"].clamp(min=0))

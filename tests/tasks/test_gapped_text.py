@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from purestep import UserError
 from purestep.data.corpus import read_corpus
@@ -89,3 +90,19 @@ def test_the_loss_follows_the_formula_and_the_word_table_stays_tied(tmp_path):
     torch.testing.assert_close(
         loss.terms["loss_words"].total.sum() / loss.terms["loss_words"].count.sum(), outputs.loss
     )
+
+
+def test_bert_reads_fragment_and_passage_as_its_tokenizer_pairs_them(tmp_path):
+    job, state = first_job(shrunken.arguments("gapped_text_prose", tmp_path), tmp_path / "run")
+    model, batch = with_weights(job, state).eval(), job.training.batch(0, 0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "bert")
+    tokenizer.add_tokens(["<gap>"])
+    surprisals = []
+    for tokens, target in zip(batch["tokens"], batch["target"], strict=True):
+        fragment, passage, _ = tokenizer.decode(tokens[1:]).split("[SEP]")
+        pair = tokenizer(fragment, passage, return_token_type_ids=True, return_tensors="pt")
+        hidden = model.encoder(**pair).last_hidden_state[0]
+        candidates = torch.cat([hidden[:1], hidden[pair["input_ids"][0] == len(tokenizer) - 1]])
+        surprisals.append(-model.gap_score(candidates)[:, 0].log_softmax(0)[target])
+    loss, _ = job.stage.task.forward(model, batch)
+    torch.testing.assert_close(loss.terms["loss_gap"].total, torch.stack(surprisals))
