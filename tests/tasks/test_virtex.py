@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, top_k_accuracy_score
 from torch import nn
 
 from purestep.data.tokenizer import END, MASK, PAD, SPECIALS, START
@@ -138,3 +138,14 @@ def test_a_classifier_takes_its_classes_from_the_data(tmp_path):
     assert "Weights.exclude=['head.*']" in refused(*other, *bind(*start), f"--workdir={tmp_path / 'a'}")
     cli(*other, *bind(*start, "Weights.exclude=['head.*']"), f"--workdir={tmp_path / 'a'}", "--stop_after=1")
     assert json.loads((tmp_path / "a/assets/labels.json").read_text())["classes"] == ["n00", "n01", "n02"]
+
+
+def test_top5_matches_scikit_learn(tmp_path):
+    flags = [*shrunken.arguments("probe", tmp_path), *bind("Data.scenes=(200, 40, 3)")]
+    job, state = first_job(flags, tmp_path / "run")
+    batch = job.validation.batch(range(40))
+    logits = with_weights(job, state)(batch).detach()
+    expected = top_k_accuracy_score(batch["label"], logits, k=5, labels=range(logits.shape[1]))
+    scores = cli("evaluate", tmp_path / "run", "--split=val", "--json").json["scores"]
+    assert scores["accuracy"] < expected < 1
+    assert scores["top5"] == pytest.approx(expected)
