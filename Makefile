@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 READY := $(VENV)/.installed
 
-.PHONY: install run test lint benchmark check-release check-gpu docs
+.PHONY: install run test test-long lint benchmark check-release check-gpu docs
 
 install: $(READY)
 
@@ -17,7 +17,10 @@ run: $(READY)
 	$(VENV)/bin/python -m purestep.main --gin_file=experiments/scst.gin $(FLAGS)
 
 test: $(READY)
-	$(VENV)/bin/python -m pytest -q -n 2 --dist loadfile
+	$(VENV)/bin/python -m pytest -q -n 2 --dist loadfile -m "not long"
+
+test-long: $(READY)
+	$(VENV)/bin/python -m pytest -q -n 2 -m long
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

@@ -12,27 +12,35 @@ nav:
   - Tutorials:
       - tutorials/from-pytorch.md
       - tutorials/own-data.md
+      - tutorials/own-reward.md
+      - tutorials/sweep.md
       - tutorials/new-task.md
   - How-to guides:
       - how-to/own-model.md
       - how-to/captioning.md
+      - how-to/pretrained-models.md
+      - how-to/rewards.md
       - how-to/pretraining.md
       - how-to/vl-bert-and-pythia.md
       - how-to/gapped-text-and-wgan.md
       - how-to/weights.md
       - how-to/resume-and-fork.md
       - how-to/replay.md
+      - how-to/find-a-difference.md
       - how-to/several-processes.md
+      - how-to/several-machines.md
       - how-to/gpu.md
       - how-to/speed-and-memory.md
   - Reference:
       - reference/glossary.md
       - reference/commands.md
+      - reference/sweeps.md
       - reference/configuration.md
       - reference/gin.md
       - reference/api.md
       - reference/tasks.md
       - reference/data.md
+      - reference/containers.md
       - reference/scores.md
       - reference/run-folder.md
   - Explanation:

@@ -1,10 +1,13 @@
 """Benchmarks of single parts: the reward, saving, resuming, and a large data set."""
 
+import itertools
 import multiprocessing
 import random
+import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,18 +16,21 @@ import purestep.cli.train  # noqa: F401 (imports are not what is timed)
 from benchmarks.measure import median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
-from purestep import adamw, init_state
-from purestep.core.step import Metrics
+from purestep import adamw, init_state, make_train_step
 from purestep.data.text.tokenizer import END, Tokenizer, plain_words, train_tokenizer
 from purestep.driver.batches import Batch
 from purestep.driver.metrics_logger import MetricsLogger
 from purestep.main import main
+from purestep.runtime import allocator
 from purestep.scoring.reward import Frequencies, Spelling, cider_reward, hash_references
-from purestep.store import checkpoint_format
-from purestep.store.checkpoints import Checkpoints, Saver
+from purestep.store import checkpoint_format, logs
+from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
+from purestep.store.saver import Saver
 from purestep.tasks.captioning.captioner import padded_tokens
 from tests.scoring.plain_cider import PlainCider
+
+_STEPS_BESIDE_A_SAVE = 25  # They outlast the writer.
 
 
 def reward(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
@@ -61,19 +67,34 @@ def reward(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
 
 
 def saving(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
-    """A state of 400 MB in 500 leaves. In the middle of a stage, a save takes a copy of the state."""
+    """A state of 400 MB in 500 leaves. A save costs what it adds to the steps that run beside it."""
     model = torch.nn.Sequential(*(torch.nn.Linear(work.width, 784, bias=False) for _ in range(166)))
     state, folder = init_state(model, adamw(1e-3)), RunFolder(scratch)
+    step = make_train_step(model, lambda model, x: sum(layer(x).mean() for layer in model), adamw(1e-3))
     folder.write_info(RunInfo(["stage"], 1, 1))
-    calls = []
-    with Saver(Checkpoints(folder, "stage"), keep=1) as saver:
-        for step in range(5):
-            started = time.perf_counter()
-            saver.save(state, checkpoint_format.Manifest(step), copy=True)
+    allocator.keep_freed_memory()
+    batch, numbers, measured, calls = torch.ones(8, work.width), itertools.count(), {}, []
+
+    def seconds(saver: Saver | None) -> float:
+        started = time.perf_counter()
+        if saver:
+            saver.save(state, checkpoint_format.Manifest(next(numbers)), copy=True)
             calls.append(time.perf_counter() - started)
+        for _ in range(_STEPS_BESIDE_A_SAVE if work.steps > 2 else 1):
+            step.donating(state, batch)
+        if saver:
             saver.wait()
+        return time.perf_counter() - started
+
+    with Saver(Checkpoints(folder, "stage"), keep=1) as saver:
+        seconds(saver)
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            measured[f"threads_{threads}"] = statistics.median(
+                seconds(saver) - seconds(None) for _ in range(5)
+            )
     plain = median_seconds(lambda: torch.save(state._asdict(), scratch / "state.pt"), 5)
-    return {"call": sorted(calls)[2], "torch_save": plain}
+    return measured | {"call": statistics.median(calls), "torch_save": plain}
 
 
 def resuming(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
@@ -97,7 +118,7 @@ def resuming(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
     checkpoint_format.write(
         scratch / f"far/checkpoints/xe/{far}", leaves | {"step": torch.tensor(far)}, manifest
     )
-    checkpoint_format.sync(log)
+    logs.record_checksums(scratch / "far", manifest.log_sizes)
     for name in ("near", "far"):
         seconds[name] = median_seconds(
             lambda name=name: main([f"--workdir={scratch / name}", "--stop_after=1"]), 3
@@ -111,8 +132,8 @@ def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[st
     tiny = replace(workload("features", quick=True), images=8, vocabulary=work.vocabulary, captions=1)
     imports, started, measured, add = memory_mb("VmRSS"), time.perf_counter(), {}, MetricsLogger.add
 
-    def add_and_measure(logger: MetricsLogger, batch: Batch, metrics: Metrics) -> None:
-        add(logger, batch, metrics)
+    def add_and_measure(logger: MetricsLogger, batch: Batch, *rest: Any) -> None:
+        add(logger, batch, *rest)
         if batch.step == 1:
             measured["start_up"] = time.perf_counter() - started
         elif batch.step == steps // 5:

@@ -3,6 +3,7 @@
     python -m benchmarks.run [--only=SECTION]... [--quick]
 
 It needs Linux and two idle cores. `--quick` shrinks everything, and only shows that the code runs.
+The section `rows` takes as long as all the others, so a full run leaves it out unless `--only` names it.
 """
 
 import argparse
@@ -18,9 +19,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from benchmarks.case import measure
+from benchmarks.containers import BATCH_SIZE, generated
 from benchmarks.measure import median_seconds
 from benchmarks.workloads import Workload, make_captions, workload, write_data
 from tests.commands import command
+from tests.data.containers.writers import WRITERS
 
 MODELS = ("resnet", "features")
 Row = tuple[str, str, str, str, str]  # work, purestep, against, its figure, ratio
@@ -69,6 +72,10 @@ def amount(work: str, ours: float, peer: str, theirs: float, unit: str = "MB") -
     return work, f"{ours:.4g} {unit}", peer, f"{theirs:.4g} {unit}", f"{ours / theirs:.3g} times as much"
 
 
+def driver_share(work: str, measured: dict[str, float]) -> Row:
+    return work, "", "the step", "", f"{measured['driver_share']:.2%} of it"
+
+
 def check(bench: Bench) -> Iterator[Row]:
     for model in MODELS:
         error = max(bench.case("ours.same_computation", bench.work(model)).values())
@@ -102,17 +109,25 @@ def xe(bench: Bench) -> Iterator[Row]:
             bench.case("peers.eager", work, True)["seconds"],
         )
         yield amount(f"Peak memory, {model}", ours["memory"], "eager loop", eager["memory"])
-        yield (
-            f"Driver, logs and fingerprints, {model}",
-            "",
-            "the step",
-            "",
-            f"{ours['driver_share']:.2%} of it",
-        )
+        yield driver_share(f"Driver, logs and fingerprints, {model}", ours)
         if work.backbone:
             lean = bench.case("ours.through_driver", work, "Stage.recompute=['backbone.net.layer?.*']")
             yield amount("Peak memory with recomputation", lean["memory"], "without", ours["memory"])
             yield speed("Step with recomputation", lean["seconds"], "without", ours["seconds"])
+        else:
+            unchecked = bench.case("ours.through_driver", work, "Experiment.state_checksums=False")
+            yield driver_share(f"The same without `state_checksums`, {model}", unchecked)
+
+
+def grpo(bench: Bench) -> Iterator[Row]:
+    work = bench.work("features")
+    theirs = bench.case("grpo.with_trl", work, bench.quick)
+    for cached, title in ((True, "with cached features"), (False, "from pixels")):
+        ours = bench.case("grpo.with_purestep", work, bench.quick, cached)
+        lengths = f"{ours['tokens']:.1f} tokens a sample against {theirs['tokens']:.1f}"
+        yield speed(f"GRPO step, SmolVLM, {title} ({lengths})", ours["seconds"], "TRL", theirs["seconds"])
+        yield amount(f"Peak memory, GRPO, {title}", ours["memory"], "TRL", theirs["memory"])
+    yield amount("A checkpoint of that run", ours["checkpoint"], "its frozen weights", ours["frozen"])
 
 
 def compiled(bench: Bench) -> Iterator[Row]:
@@ -147,13 +162,12 @@ def parts(bench: Bench) -> Iterator[Row]:
         "Python dictionaries",
         reward["dictionaries"],
     )
-    yield amount(
-        "Loop blocked by saving 400 MB",
-        saving["call"] * 1000,
-        "`torch.save`",
-        saving["torch_save"] * 1000,
-        "ms",
-    )
+    for name, title in {
+        "call": "Loop blocked by saving 400 MB",
+        "threads_1": "That and the writer's drag, with a core to spare",
+        "threads_2": "That and the writer's drag, with none to spare",
+    }.items():
+        yield amount(title, saving[name] * 1000, "`torch.save`", saving["torch_save"] * 1000, "ms")
     yield amount("Resuming at step 1,000,000", resuming["far"], "at step 10", resuming["near"], "s")
     yield (
         "`--help`",
@@ -211,8 +225,39 @@ def scale(bench: Bench) -> Iterator[Row]:
     yield amount(f"Memory near step {steps}, {title}", large["late"], f"at step {steps // 5}", large["early"])
 
 
+def containers(bench: Bench) -> Iterator[Row]:
+    seconds = bench.case("containers.batches", bench.work("features"), 20 if bench.quick else 1000)
+    files = seconds.pop("files")
+    for name, own in sorted(seconds.items()):
+        rates = f"{1 / own:.1f} batches/s", "from files", f"{1 / files:.1f} batches/s"
+        yield f"Batches of {BATCH_SIZE} images, {name}", *rates, f"{files / own:.2f} times as fast"
+
+
+def rows(bench: Bench) -> Iterator[Row]:
+    few, many = (20, 200) if bench.quick else (100_000, 1_000_000)
+    for name in [name for name in WRITERS if name != "files"]:
+        (small, _), (heavy, _), (first, second) = (
+            _starts(bench, name, *size) for size in ((few, 400), (few, 10_000), (many, 400))
+        )
+        title, peer = f"{many:,} rows, {name}", f"{few:,} rows"
+        yield amount(f"First start, {title}", first["seconds"], peer, small["seconds"], "s")
+        yield amount(f"Second start, {title}", second["seconds"], "the first", first["seconds"], "s")
+        yield amount(f"Peak memory, {title}", first["peak"], peer, small["peak"])
+        yield amount(f"Peak memory, {peer} of 10 kB, {name}", heavy["peak"], "of 0.4 kB", small["peak"])
+
+
+def _starts(bench: Bench, container: str, count: int, image_bytes: int) -> list[dict[str, float]]:
+    """The first start and the second, each in its own process."""
+    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        data = WRITERS[container](Path(folder), generated(count, image_bytes), 10_000)
+        return [
+            bench.case("containers.start", bench.work("features"), count, data=str(data)) for _ in range(2)
+        ]
+
+
 SECTIONS = {
-    section.__name__: section for section in (check, scst, xe, compiled, processes, parts, score, scale)
+    section.__name__: section
+    for section in (check, scst, xe, grpo, compiled, processes, parts, score, scale, containers, rows)
 }
 
 
@@ -231,7 +276,9 @@ def main() -> None:
         bench = Bench(Path(folder), arguments.quick, arguments.coco_captions)
         write_data(bench.folder / "data", 100 if bench.quick else 3000, bench.work("features").vocabulary)
         print("| Work | purestep | Against | Its figure | Ratio |\n|---|---|---|---|---|")
-        for name in arguments.only or [name for name in SECTIONS if not (bench.quick and name == "compiled")]:
+        for name in arguments.only or [
+            name for name in SECTIONS if name != ("compiled" if bench.quick else "rows")
+        ]:
             for row in SECTIONS[name](bench):
                 print(f"| {' | '.join(row)} |", flush=True)
 

@@ -19,7 +19,7 @@ moved.install()
 _DRIVER = {
     "fit": "purestep.fitting.fit",
     "load": "purestep.inference.exports",
-    "past_step": "purestep.replay.replay",
+    "past_step": "purestep.replay.past",
     "restore": "purestep.store.states",
     "save": "purestep.store.states",
 }

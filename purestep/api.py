@@ -1,6 +1,7 @@
 """What `from purestep import ...` offers. None of it imports gin, jax or the driver."""
 
 from purestep.base.errors import UserError
+from purestep.core.adapters import Lora
 from purestep.core.averaging import Ema, Swa, averaging, new_average
 from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.core.keys import fold_in, key, seeded, split
@@ -29,6 +30,7 @@ from purestep.core.trees import tree_digest
 __all__ = [
     "EarlyStopping",
     "Ema",
+    "Lora",
     "Loss",
     "Mean",
     "Plateau",

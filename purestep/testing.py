@@ -14,6 +14,7 @@ from purestep.base.errors import some
 from purestep.core.contents import contents
 from purestep.core.keys import key, seeded_with_python_and_numpy
 from purestep.core.trees import Tree, clone, named_leaves, raw_bytes
+from purestep.tracing.comparing import NO_OPERATOR, unrepeatable_operator
 
 __all__ = ["assert_deterministic", "assert_pure", "assert_trees_equal"]
 
@@ -26,12 +27,18 @@ def assert_trees_equal(first: Tree, second: Tree) -> None:
 
 
 def assert_deterministic(step: Step, state: Tree, batch: Tree, repeats: int = 2) -> None:
-    """Fails unless `step(state, batch)` gives the same bits each time, however the global RNGs stand."""
+    """Fails unless `step(state, batch)` gives the same bits each time, however the global RNGs stand.
+
+    A failure also names the first operator whose outputs differ, and its module.
+    """
     results = []
     for seed in range(repeats):
         with _global_rngs_seeded(seed):
             results.append(_snapshot(step(clone(state), clone(batch))))
-        _assert_same(results[0], results[-1], "The same arguments gave other results")
+        if differences := _differences(results[0], results[-1]):
+            culprit = unrepeatable_operator(lambda: step(clone(state), clone(batch)), max(repeats, 3))
+            cause = culprit.text if culprit else NO_OPERATOR
+            raise AssertionError(f"The same arguments gave other results: {some(differences, 20)}.\n{cause}")
 
 
 def assert_pure(step: Step, state: Tree, batch: Tree, *modules: nn.Module) -> None:
@@ -69,7 +76,12 @@ def _copied(leaf: Any) -> Any:
 
 
 def _assert_same(first: dict[str, Any], second: dict[str, Any], problem: str) -> None:
-    differences = [
+    if differences := _differences(first, second):
+        raise AssertionError(f"{problem}: {some(differences, 20)}.")
+
+
+def _differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    return [
         f"{name or 'the value'} ({how})"
         for name in {**first, **second}
         if (
@@ -78,8 +90,6 @@ def _assert_same(first: dict[str, Any], second: dict[str, Any], problem: str) ->
             else "only in one"
         )
     ]
-    if differences:
-        raise AssertionError(f"{problem}: {some(differences, 20)}.")
 
 
 def _difference(first: Any, second: Any) -> str | None:

@@ -5,6 +5,7 @@ Both run this file, so it uses only purestep's public names, apart from the rele
 
 import io
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -25,7 +26,10 @@ VARIANTS = {
     "virtex_3_shards": ("virtex", ["SHARDS=3", "BATCH_SIZE=6", "Stage.precision='bf16'"]),
     "vlbert_1_shard": ("vlbert", ["SHARDS=1", "Stage.layer_statistics=True"]),
     "dinov2_trained": ("scst_photos", ["Vision.cache_features=False", "Vision.image_size=24"]),
+    "spatialsense_with_gains": ("spatial_spatialsense", ["VlBert.visual_gain=1.0"]),
 }
+# The release gave these a wrong result. Its runs go on, but a new one is refused with this message.
+REFUSED = {"spatial_spatialsense": "ignores the images"}
 # On CUDA the release didn't repeat its own bits for the first two, and refused the third.
 NOT_ON_CUDA = ("wgan", "wgan_images", "dinov2_trained", "examples")
 
@@ -87,9 +91,16 @@ def verify(folder: Path, release: Path, scratch: Path) -> None:
 
     if torch.cuda.is_available():  # A new run would get the defaults in gin/gpu.gin.
         return
+    if message := REFUSED.get(folder.name):
+        with chdir(release), redirect_stderr(err := io.StringIO()):
+            status = main([*case["flags"], f"--workdir={scratch / 'new'}"])
+        assert status == 2 and message in err.getvalue(), f"A new run isn't refused:\n{err.getvalue()}"
+        return
     with chdir(release):
         cli(*case["flags"], f"--workdir={scratch / 'new'}")
-    assert outcome(scratch / "new") == expected, "A new run of the release's gin files ends on other bits."
+    # Its fingerprints have one entry more.
+    new = {name: re.sub(r'"state":"\w{8}",', "", text) for name, text in outcome(scratch / "new").items()}
+    assert new == expected, "A new run of the release's gin files ends on other bits."
 
 
 def run_examples(examples: Path, scratch: Path) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from purestep.data.scenes import scene_items, scenes
+from purestep.data.scenes.passages import passage_row
 from tests.support import write_coco_data, write_images
 
 SIZES = {"train": 10, "val": 3, "test": 3}
@@ -233,6 +234,24 @@ def generated_epochs(folder, sizes=(10, 10)):
             for n, (a, *rest) in enumerate(texts)
         ]
         write_lines(folder / f"{name}.jsonl.gz", rows)
+    return folder
+
+
+def squad(folder):
+    """In the layout of SQuAD 1.1's own files."""
+    folder.mkdir(parents=True)
+    for name, size in (("train", 12), ("dev", 4)):
+        rows = [passage_row(name, index) for index in range(size)]
+        paragraphs = [
+            {
+                "context": row["context"],
+                "qas": [{"id": row["question_id"], "question": row["question"], "answers": row["answers"]}],
+            }
+            for row in rows
+            if row["answers"]
+        ]
+        document = {"version": "1.1", "data": [{"title": "Shapes", "paragraphs": paragraphs}]}
+        (folder / f"{name}-v1.1.json").write_text(json.dumps(document))
     return folder
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from tests import formats
+from tests import formats, tiny_vlms
 from tests.commands import bind
 from tests.support import write_coco_data, write_csv_data, write_images
 
@@ -26,6 +26,20 @@ _CNN = [*_SCENES, "SmallCnn.widths=(4, 8, 8)"]
 _FOR_RESNET = ["Vision.backbone=@SmallCnn()", "SmallCnn.widths=(4, 8, 8)", "Vision.image_size=32"]
 _DINO = ["HuggingFace.name='{dino}'", "Vision.image_size=32"]
 _NAMED = ["Text.name='{bert}'"]
+# The published rates would leave VL-BERT's visual gains within rounding of 0 for all six steps.
+_VLBERT = [*_NAMED, "linear.warmup=1", "adamw.learning_rate=1e-3"]
+# So that a context takes several windows.
+_WINDOWS = ["ExtractiveQa.max_question_length=6", "ExtractiveQa.overlap=14"]
+
+_RANDOM_VLM = ["RandomVlm.width=16", "RandomVlm.layers=1", "RandomVlm.image_size=32"]
+# A random model seldom says a reference's word, so this reward is one that it can earn.
+_SHORT_TEXTS = [
+    "Vlm.max_new_tokens=6", "Lora.rank=2", "VlmPolicyGradient.samples=4",
+    "VlmPolicyGradient.rewards=[@cider_d, @regex_match]", "regex_match.pattern='^[^e]*$'",
+]  # fmt: skip
+
+# What the release's spatial_spatialsense.gin froze.
+FROZEN_GAINS = "Stage.frozen=['backbone.*', 'bert.*', 'region_*', 'text_norm.*', 'visual_words']"
 
 # For each: its bindings, and what writes its data.
 EXPERIMENTS = {
@@ -42,6 +56,17 @@ EXPERIMENTS = {
         ],
         write_coco_data,
     ),
+    "vlm": ([*_SCENES, *_RANDOM_VLM, *_SHORT_TEXTS], None),
+    "vlm_photos": (["Pretrained.name='{smolvlm}'", *_SHORT_TEXTS], write_csv_data),
+    "vlm_coco": (
+        [
+            "Pretrained.name='{qwen}'",
+            "Pretrained.dtype='fp32'",
+            "Vlm.image_options={{'min_pixels': 256, 'max_pixels': 1024}}",
+            *_SHORT_TEXTS,
+        ],
+        write_coco_data,
+    ),
     "virtex": ([*_DECODER, *_CNN], None),
     "virtex_coco": ([*_DECODER, *_FOR_RESNET], formats.coco_with_instances),
     "clip_lite": ([*_BERT, *_CNN, "ClipLite.width=8", "ClipLite.visual=True", "ClipLite.textual=True"], None),
@@ -52,13 +77,13 @@ EXPERIMENTS = {
     "finetune": (_CNN, None),
     "finetune_inaturalist": (_FOR_RESNET, formats.inaturalist),
     "vlbert": ([*_BERT, *_CNN], None),
-    "vlbert_captions": ([*_NAMED, "VlBert.frequencies=2"], formats.conceptual_captions),
+    "vlbert_captions": ([*_VLBERT, "VlBert.frequencies=2"], formats.conceptual_captions),
     "vlbert_vqa": ([*_BERT, *_CNN], None),
-    "vlbert_vqa_v2": ([*_NAMED, "Precomputed.path='regions'"], formats.vqa_v2),
+    "vlbert_vqa_v2": ([*_VLBERT, "Precomputed.path='regions'"], formats.vqa_v2),
     "spatial": ([*_BERT, *_CNN], None),
-    "spatial_spatialsense": ([*_FOR_RESNET, *_NAMED], formats.spatialsense),
+    "spatial_spatialsense": ([*_FOR_RESNET, *_VLBERT], formats.spatialsense),
     "memes": ([*_BERT, *_CNN, "Swa.refresh_batches=2", "RocStar.history=6", "Stage.metric='loss'"], None),
-    "memes_hateful": (_NAMED, formats.hateful_memes),
+    "memes_hateful": (_VLBERT, formats.hateful_memes),
     # No gain counts, so that the rate falls within the run.
     "vqa": (
         [
@@ -76,6 +101,8 @@ EXPERIMENTS = {
     "gapped_text": ([*_BERT, *_SCENES, "GappedText.mlm_weight=0.5"], None),
     "gapped_text_prose": (_NAMED, lambda folder: formats.prose(folder / "book.txt")),
     "gapped_text_roberta": (["Text.name='{roberta}'", "Text.max_length=40"], formats.generated_epochs),
+    "extractive_qa": ([*_BERT, *_SCENES, *_WINDOWS, "Text.max_length=24"], None),
+    "extractive_qa_squad": (["Text.name='{roberta}'", *_WINDOWS, "Text.max_length=64"], formats.squad),
     "wgan": ([*_SCENES, "GanSizes.width=2", "GanSizes.image_size=16", "Wgan.critic_steps=2"], None),
     "wgan_images": (
         ["GanSizes.width=1", "GanSizes.image_size=28", "Wgan.critic_steps=2"],
@@ -90,9 +117,12 @@ VARIANTS = {
         ["Stage.precision='fp16'", "Stage.scaler=@loss_scaler()", "loss_scaler.initial=4e5"],
     ),
     "scst_lengths": ("scst", ["Captioner.max_length=30", "Stage.pad_to_multiple=2"]),
+    "vlm_bf16": ("vlm_photos", ["Stage.precision='bf16'", "Pretrained.dtype='bf16'"]),
     "dinov2_trained": ("scst_photos", ["Vision.cache_features=False", "Vision.image_size=24"]),
 }
 _MODELS = {
+    "smolvlm": lambda folder: tiny_vlms.shared("smolvlm"),
+    "qwen": lambda folder: tiny_vlms.shared("qwen2_5_vl"),
     "dino": formats.tiny_dinov2,
     "bert": formats.tiny_encoder,
     "roberta": lambda folder: formats.tiny_encoder(folder, "roberta"),

@@ -44,8 +44,8 @@ def refused(*arguments):
     return cli(*arguments, status=2).err
 
 
-def spawn(*arguments, processes=1, **options):
-    line = command(*arguments, processes=processes)
+def spawn(*arguments, processes=1, program=("-m", "purestep.main"), **options):
+    line = command(*arguments, processes=processes, program=program)
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

@@ -3,10 +3,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks import gpu
 from benchmarks.run import Bench
 from benchmarks.workloads import write_data
 from tests.support import ROOT
+
+pytestmark = pytest.mark.long
 
 
 def output(*arguments):

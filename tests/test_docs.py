@@ -49,16 +49,21 @@ def run_command(line, scratch):
     if name != "purestep":
         assert name == "make"
         return
+    subcommand = [flags.pop(0)] if flags[0] == "sweep" else []
     if match := re.match(r"--gin_file=experiments/(\w+)\.gin", flags[0]):
         small = [
             flag
             for flag in shrunken.arguments(match[1], scratch / match[1])
-            if flag.startswith("--gin_bindings")
+            if flag.startswith("--gin_bindings") and not re.search("rewards=|regex_match", flag)
         ]
-        flags = [flags[0], *small, *(flag.replace("STEPS=150", "STEPS=2") for flag in flags[1:])]
+        flags = [flags[0], *small, *(re.sub("STEPS=(150|200)", "STEPS=2", flag) for flag in flags[1:])]
     elif flags[0].startswith("--from"):
         flags.append("--stop_after=1")
-    cli(*flags)
+    if subcommand:  # Its members train in this process, which saves starting one for each.
+        alone = [flag for flag in flags if not flag.startswith("--parallel")]
+        for member in cli("sweep", *alone, "--list", "--json").json["runs"]:
+            cli("sweep", *alone, f"--index={member['index']}")
+    cli(*subcommand, *flags)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)

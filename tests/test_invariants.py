@@ -4,20 +4,26 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
-from functools import cache
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
-from purestep import load, past_step
+from purestep import Mean, init_state, load, past_step
 from purestep.config import config, gin_syntax
 from purestep.core.shards import Sharded
-from purestep.core.trees import clone
+from purestep.core.transforms import apply_if_
+from purestep.core.trees import clone, map_tensors
 from purestep.driver.job import build_job
+from purestep.driver.recompute import state_at
 from purestep.driver.run import open_run
 from purestep.store.assets import AssetStore
 from purestep.testing import assert_pure, assert_trees_equal
+from purestep.tracing.comparing import unrepeatable_operator
+from purestep.tracing.recording import record
 from tests import shrunken
 from tests.commands import bind, command, log_lines, results
 from tests.support import ROOT, assert_same_run, cli, contents, job_at, refused
@@ -70,6 +76,97 @@ def test_steps_are_pure_and_donating_keeps_the_bits(jobs):
         assert_trees_equal(getattr(step, "donating", step)(clone(late), batch.shards), (after, metrics))
         assert_trees_equal(after.frozen, state.frozen)
         assert any(step(state, each.shards)[1]["grad_norm"] > 0 for each in job.batches(range(3, 7)))
+
+
+TASKS_WITHOUT_IMAGES = ("GappedText", "ExtractiveQa")
+IMAGE_INPUTS = ("pixels", "features", "second_features", "images")
+# These are defined on text alone: VL-BERT's plain passages, and CLIP-Lite's textual term and text prior.
+TERMS_OF_TEXT_ALONE = ("loss_text_only", "loss_textual_positive", "loss_textual_negative", "loss_text_prior")
+
+
+def terms_that_ignore_images(job, state):
+    """Each term counts by itself, since one that sees the image would hide another that doesn't."""
+
+    def terms(shards):
+        metrics = job.training.train_step(state, Sharded(shards))[1]
+        return {
+            name: float(x.value() if isinstance(x, Mean) else x)
+            for name, x in metrics.items()
+            if "loss" in name and name not in TERMS_OF_TEXT_ALONE
+        }
+
+    def negative(x):
+        return 255 - x if x.dtype == torch.uint8 else -x if x.is_floating_point() else x
+
+    unmoved = None
+    # One batch may give a term nothing to count, or all of its samples the same reward.
+    for batch in job.batches(range(3, 7)):
+        shards = batch.shards.shards
+        before, inputs = terms(shards), [name for name in IMAGE_INPUTS if name in shards[0]]
+        assert inputs, f"None of {list(shards[0])} is known as an image."
+        same = set()
+        for name in inputs:
+            after = terms([shard | {name: map_tensors(negative, shard[name])} for shard in shards])
+            same |= {(term, name) for term in before if after[term] == before[term]}
+        unmoved = same if unmoved is None else unmoved & same
+        if not unmoved:
+            break
+    return unmoved
+
+
+def test_changing_the_images_changes_every_term_of_the_loss(jobs):
+    for job, state in jobs:
+        if type(job.stage.task).__name__ not in TASKS_WITHOUT_IMAGES:
+            assert terms_that_ignore_images(job, state) == set()
+
+
+def test_the_released_spatialsense_recipe_breaks_that_law(tmp_path):
+    """Its mask attention sees the image, so its whole loss does change."""
+    flags = shrunken.arguments("spatial_spatialsense", tmp_path)
+    with mock.patch("purestep.tasks.vlbert.checks.refuse_unless_stored"):  # as in the release
+        cli(*flags, *bind(shrunken.FROZEN_GAINS), f"--workdir={tmp_path / 'run'}")
+    run = open_run(tmp_path / "run")
+    assert terms_that_ignore_images(*job_at(run, run.stages()[0], 2)) == {("loss_relation", "pixels")}
+
+
+# The gradients of these are mathematically zero, so only rounding decides whether they come out as 0.
+CANCELLED = (
+    # A softmax ignores what is added to all of its scores: over keys, words, regions or gaps.
+    "*.key.bias", "*.k_proj.bias", "word_attention.2.bias", "attentions.?.score.bias", "gap_score.bias",
+    # Scaling a mask from its least to its greatest value takes any shift out, and so does a BatchNorm.
+    "mask_attention.to_mask.bias", "mask_attention.reduce.0.bias", "spatial_branch.*.0.bias",
+    # The critic's last bias, strided or not: its loss is the difference between two means of its output.
+    "critic.10.bias", "critic.12.bias",
+)  # fmt: skip
+
+
+def test_every_trained_tensor_gets_a_gradient(jobs, monkeypatch):
+    """Within the stage's steps, since LoRA's B and VL-BERT's gains start at 0 and hold others back."""
+    waiting = set()
+
+    def recording(applied, optimizer, params, grads, *rest):
+        waiting.difference_update(name for name, grad in grads.items() if applied and grad.any())
+        apply_if_(applied, optimizer, params, grads, *rest)
+
+    monkeypatch.setattr("purestep.core.step.apply_if_", recording)
+    for job, template in jobs:
+        state = state_at(job.run, job, template, 0)
+        waiting.update(name for name in state.params if not any(fnmatchcase(name, x) for x in CANCELLED))
+        assert waiting
+        for batch in job.batches(range(1, 7)):
+            state, _ = job.training.train_step(state, batch.shards)
+            if not waiting:
+                break
+        assert waiting == set()
+
+
+@pytest.mark.long
+def test_a_trace_keeps_the_bits_and_blames_no_operator(jobs):
+    for job, state in jobs:
+        (batch,) = job.batches(range(3, 4))
+        step = partial(job.training.train_step, state, batch.shards)
+        assert_trees_equal(record(step)[0], step())
+        assert unrepeatable_operator(step, 2) is None
 
 
 def test_a_run_that_stops_in_each_stage_ends_like_an_unbroken_one(trained, tmp_path):
@@ -213,7 +310,8 @@ RESNET_50, RESNET_101 = 23_508_032, 42_500_160  # without their heads
 )
 def test_a_recipe_builds_at_full_size(name, part, parameters, train, tmp_path):
     """A new BERT of the base size stands in for each published text encoder."""
-    small, recipe = open_run(train(name).run), gin_syntax.read([f"experiments/{name}.gin"])
+    small = open_run(train(name).run)
+    recipe = gin_syntax.read(["gin/new_run.gin", f"experiments/{name}.gin"])
     unnamed = ["Text.name=None"] * ("Text.name" in recipe.text()) + ["Precomputed.path='regions'"] * (
         name == "vlbert_vqa_v2"
     )
@@ -225,3 +323,18 @@ def test_a_recipe_builds_at_full_size(name, part, parameters, train, tmp_path):
             model = stage.task.model(run.setup(stage))
         assert run.setup(stage).init_state(model).params
         assert sum(param.numel() for param in model.get_submodule(part).parameters()) == parameters
+
+
+def test_the_recipe_for_qwen_builds_at_full_size():
+    """With the sizes of the published model's language model."""
+    from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16}
+    published = Qwen2_5_VLConfig(text_config=sizes | {"num_hidden_layers": 36, "num_key_value_heads": 2})
+    for stage in config.build(gin_syntax.read(["experiments/vlm_coco.gin"]))[0].stages:
+        with torch.device("meta"):
+            model = AutoModelForImageTextToText.from_config(published, dtype=torch.bfloat16)
+            stage.lora.add_to(model)
+        params = init_state(model, stage.optimizer, share_frozen=True).params.values()
+        assert {param.dtype for param in params} == {torch.float32}
+        assert sum(param.numel() for param in params) == 36 * 32 * (2 * 4096 + 2 * 2304 + 3 * 13056)

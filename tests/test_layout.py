@@ -11,28 +11,34 @@ from tests.support import ROOT
 
 _DRIVER = ["core", "store", "config", "runtime", "tasks.interface"]
 _TASKS = ["core", "models", "data", "scoring", "tasks.interface"]
+_FAMILIES = ("captioning", "clip_lite", "generative", "vlbert", "wgan")
 # Besides itself and `base`. A subpackage's own line counts for it, and not its parent's.
 MAY_IMPORT = {
     "base": [],
     "core": [],
     "core.graphs": ["core"],
     "models": ["core"],
+    "models.pretrained": ["core", "models"],
     "scoring": ["core"],
     "data": ["core"],
-    "data.annotations": ["data.images"],
-    **{f"data.{name}": [] for name in ("images", "text", "scenes")},
+    "data.annotations": ["data.images", "data.containers", "data.reading"],
+    "data.containers": ["data.images"],
+    "data.text": ["data.reading"],
+    **{f"data.{name}": [] for name in ("images", "reading", "scenes")},
     "tasks": [*_TASKS, "tasks"],
     "tasks.common": _TASKS,
-    **{f"tasks.{name}": [*_TASKS, "tasks.common"] for name in ("captioning", "clip_lite", "vlbert", "wgan")},
+    **{f"tasks.{name}": [*_TASKS, "tasks.common"] for name in _FAMILIES},
+    "tracing": ["core"],
     "runtime": ["core"],
     "config": ["core", "tasks.interface"],
     "store": ["core", "config", "runtime", "data.images", "tasks.interface"],
     "driver": _DRIVER,
-    "replay": [*_DRIVER, "driver"],
+    "replay": [*_DRIVER, "driver", "tracing"],
     "inference": [*_DRIVER, "driver", "data.annotations"],
     "fitting": [*_DRIVER, "driver", "replay"],
+    "sweeps": [*_DRIVER, "driver"],
     "reports": ["store", "config", "runtime", "scoring"],
-    "cli": [*_DRIVER, "data", "scoring", "driver", "replay", "inference", "reports"],
+    "cli": [*_DRIVER, "data", "scoring", "driver", "replay", "inference", "reports", "sweeps", "tracing"],
 }
 ONLY_IMPORTED_BY = {"gin": "config", "orbax": "store", "clu": "driver", "jax": None}
 MODULES = {

@@ -15,10 +15,15 @@ from tests.support import ROOT, cli, write_images
 )
 def test_a_stored_run_and_its_export_still_work(stored, tmp_path):
     run, photos = shutil.copytree(stored / "run", tmp_path / "run"), tmp_path / "photos"
-    then = json.loads((stored / "export/export.json").read_text())["scores"]["val"]
-    assert cli("evaluate", run, "--split=val", "--json").json["scores"] == pytest.approx(then, abs=1e-4)
+    then = json.loads((stored / "export/export.json").read_text())
+    at_its_step = (f"--step={then['step']}", "--json")
+    scores = cli("evaluate", run, "--split=val", *at_its_step).json["scores"]
+    assert scores == pytest.approx(then["scores"]["val"], abs=1e-4)
     write_images(photos, 2)
-    assert load(stored / "export").predict(photos) == load(run).predict(photos)
+    assert (
+        load(stored / "export").predict(photos)
+        == cli("predict", run, photos, *at_its_step).json["predictions"]
+    )
     cli(f"--workdir={run}")
-    assert results(run)["classify"]["step"] == 6
+    assert {result["step"] for result in results(run).values()} == {6}
     cli("report", run, f"--out={tmp_path / 'report.md'}")

@@ -24,6 +24,10 @@ def refuse_unless_stored(message: str) -> None:
     logging.getLogger("purestep").warning(message)
 
 
+def is_building_a_stored_run() -> bool:
+    return _is_stored.get()
+
+
 @contextmanager
 def building_a_stored_run(is_stored: bool) -> Iterator[None]:
     token = _is_stored.set(is_stored)

@@ -3,6 +3,8 @@
 import logging
 
 from purestep.base.errors import UserError
+from purestep.base.os_errors import explained
+from purestep.base.user_code import users_error
 
 
 class Stopped(BaseException):
@@ -13,11 +15,29 @@ class Stopped(BaseException):
         self.status = status
 
 
+def message_of(error: BaseException) -> str:
+    return explained(error) if isinstance(error, OSError) else str(error)
+
+
 def exit_status(error: BaseException) -> int:
+    """An error of the operating system is a mistake in the input, unless a user's own code has met it."""
+    if isinstance(error, OSError):
+        return 2 if error.errno and not users_error(error) else 1
     return error.status if isinstance(error, Stopped) else 2 if isinstance(error, UserError) else 1
 
 
 def log_to_standard_error() -> None:
     log = logging.getLogger("purestep")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    handler, warned = logging.StreamHandler(), set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        """A command may come upon the same fault several times."""
+        if record.levelno != logging.WARNING:
+            return True
+        known = record.getMessage() in warned
+        warned.add(record.getMessage())
+        return not known
+
+    handler.addFilter(is_new)
+    log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)

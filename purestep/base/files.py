@@ -1,74 +1,82 @@
-"""Reads text as people save it, and writes files atomically."""
+"""Reads text as people save it."""
 
-import codecs
-import gzip
-import io
 import json
+import logging
+import math
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import charset_normalizer
+
+from purestep.base import archives
 from purestep.base.errors import UserError, require
 
-MAX_UNPACKED_BYTES = 1 << 32
 MAX_LINE = 1_000_000  # characters, in a table
+# By charset_normalizer's measure, Western text stays below this, and most Chinese or Cyrillic above.
+_GARBLED = 0.5
+_REMEDY = (
+    "Save it as UTF-8 or, for a data set, state its encoding with --encoding (Data.encoding), such as "
+    "cp1250, cp1251, gbk or shift_jis."
+)
 
 
-def read_text(path: Path) -> str:
-    """Accepts gzip, a BOM, UTF-8, UTF-16 and Windows-1252. Every line ends with a line feed."""
+class Decoded(NamedTuple):
+    text: str
+    encoding: str
+    warning: str | None  # for text that was only taken for Windows-1252
+    is_garbled: bool
+
+
+def decoded(path: Path, encoding: str | None = None) -> Decoded:
+    """Unless the `encoding` is given, it is UTF-8, UTF-16 or Windows-1252. Lines end with a line feed."""
+    raw = archives.read_bytes(path)
+    # Nearly any bytes are valid UTF-16, so without a BOM it is offered only for a start that looks like it.
+    usual = ["utf_16_le", "utf_16_be"] if 0 in raw[:2] else ["utf_8", "utf_16", "cp1252"]
     try:
-        raw = path.read_bytes()
-        if raw.startswith(b"\x1f\x8b"):
-            raw = _unpacked(raw)
-    except FileNotFoundError:
-        raise UserError(f"{path} doesn't exist.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Can't read {path}: {error}.") from None
-    try:
-        text = raw.decode(_encoding(raw))
+        if encoding:
+            text, chaos = raw.decode(encoding), 0.0
+        else:
+            matches = charset_normalizer.from_bytes(raw, cp_isolation=usual, threshold=math.inf)
+            # By its own ranking, the library would take some valid UTF-8 for Windows-1252.
+            best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+            text, chaos = (str(best), best.chaos) if best is not None else (raw.decode(), 0.0)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: this isn't valid {error.encoding}. Save it as UTF-8."
-        ) from None
+        raise UserError(f"{path}, line {line}: this isn't valid {encoding or 'UTF-8'}. {_REMEDY}") from None
     require("\0" not in text, f"{path} is not a text file.")
     # Files that were joined keep their marks.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").removeprefix("\ufeff")
+    name, warning = encoding or (best.encoding if best else "utf_8").replace("_", "-"), None
+    if not encoding and name == "cp1252" and (sample := re.search(r"[ -~]{0,20}[^\0-\x7f].{0,40}", text)):
+        line = text.count("\n", 0, sample.start()) + 1
+        warning = (
+            f"{path} isn't UTF-8. Taken for Windows-1252, its line {line} reads {sample[0]!r}. If that is "
+            f"right, --encoding=cp1252 says so. {_REMEDY}"
+        )
+    return Decoded(text, name, warning, chaos > _GARBLED)
 
 
-def _unpacked(packed: bytes) -> bytes:
-    unpacked = io.BytesIO()
-    with gzip.open(io.BytesIO(packed)) as file:
-        while block := file.read(1 << 24):
-            if unpacked.tell() + len(block) > MAX_UNPACKED_BYTES:
-                raise OSError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
-            unpacked.write(block)
-    return unpacked.getvalue()
+def read_text(path: Path, encoding: str | None = None) -> str:
+    found = decoded(path, encoding)
+    if found.warning:
+        logging.getLogger("purestep").warning(found.warning)
+    return found.text
+
+
+def require_encoding(name: str) -> None:
+    try:
+        b" ".decode(name, "ignore")
+    except (LookupError, UnicodeError):
+        raise UserError(f"--encoding (Data.encoding): Python knows no text encoding {name!r}.") from None
 
 
 def require_short_lines(text: str, path: Path) -> None:
     for number, line in enumerate(text.split("\n"), 1):
         if len(line) > MAX_LINE:
             raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters.")
-
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in raw[:2]:
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        raw.decode()
-    except UnicodeDecodeError:
-        # Neither UTF-8 with a bad byte nor Chinese or Cyrillic in a code page may pass for Windows-1252.
-        decoded, runs = raw.decode(errors="replace"), re.findall(rb"[\x80-\xff]+", raw)
-        bad, beyond_ascii = decoded.count("\ufffd"), len(decoded) - len(decoded.encode("ascii", "ignore"))
-        if 2 * bad > beyond_ascii and 2 * sum(len(run) for run in runs if len(run) > 3) < sum(map(len, runs)):
-            return "cp1252"
-    return "utf-8-sig"
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -102,23 +110,3 @@ def file_stamp(path: str) -> str:
     """Changes whenever the file is written."""
     stat = os.stat(path)  # noqa: PTH116 (a Path per image would double the time)
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-
-
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise UserError(f"Can't write {path}: {error.strerror}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: object, indent: int | None = 1) -> None:
-    text = json.dumps(value, indent=indent, ensure_ascii=False) + "\n"
-    write_atomically(path, text.encode(errors="backslashreplace"))  # A lone surrogate becomes its escape.

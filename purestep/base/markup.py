@@ -1,4 +1,4 @@
-"""Tables in Markdown and LaTeX, in which any text stays text."""
+"""Tables for a terminal, in Markdown and in LaTeX, in which any text stays text."""
 
 import re
 from collections.abc import Sequence
@@ -14,6 +14,11 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
+
+
+def plain_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (header, *rows))
 
 
 def markdown_text(text: str) -> str:

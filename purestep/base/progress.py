@@ -4,12 +4,15 @@ import logging
 import sys
 import time
 from contextlib import nullcontext
+from itertools import accumulate
 
 from tqdm import tqdm
 
 log = logging.getLogger("purestep")
 
 _SECONDS_BETWEEN_LINES = 15
+_SPARE_COLUMNS = 2  # The count and the rate may grow before the next report.
+_BAR = "{desc} {n_fmt}/{total_fmt} |{bar:8}| {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
 class Progress:
@@ -20,7 +23,10 @@ class Progress:
         self._started = self._last_line = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-            self._bar = tqdm(desc=title, total=total, initial=done, unit=unit, delay=1, leave=False)
+            self._bar = tqdm(
+                desc=title, total=total, initial=done, unit=f" {unit}", bar_format=_BAR,
+                delay=1, leave=False, dynamic_ncols=True,
+            )  # fmt: skip
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
@@ -30,8 +36,13 @@ class Progress:
             self.report("")
 
     def report(self, detail: str) -> None:
+        """Two spaces divide `detail` into parts. A bar shows those that fit whole: half a number misleads."""
         if self._bar is not None:
-            self._bar.set_postfix_str(detail, refresh=False)
+            fields, details = self._bar.format_dict, detail.split("  ")
+            taken = len(tqdm.format_meter(**fields | {"ncols": None, "postfix": None}))
+            room = (fields["ncols"] or 80) - taken - _SPARE_COLUMNS
+            ends = accumulate(len(each) + 2 for each in details)
+            self._bar.set_postfix_str(", ".join(details[: sum(end <= room for end in ends)]), refresh=False)
             return
         self._last_line = time.monotonic()
         line = f"{self._title} {self._done}/{self._total}"

@@ -7,9 +7,11 @@ from typing import NoReturn
 
 from purestep import __version__
 from purestep.base.errors import did_you_mean
+from purestep.cli.reading import add_reading_flags, reading_bindings
 
 _SUBCOMMANDS = {
     "inspect": "say what a data set holds, and what is wrong with it",
+    "sweep": "train or resume a grid of runs (exit 1 if one fails)",
     "replay": "recompute past steps and check them against the record (exit 1 if they differ)",
     "diff": "show where two runs part (exit 1 if they do)",
     "evaluate": "score a checkpoint and write its predictions",
@@ -43,9 +45,11 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     add = parser.add_argument
     if subcommand == "train":
         _add_training_flags(parser)
+    elif subcommand == "sweep":
+        _add_sweep_flags(parser)
     elif subcommand == "diff":
-        add("run_a", type=Path)
-        add("run_b", type=Path)
+        add("run_a", type=Path, help="a run folder, or a file from replay --trace")
+        add("run_b", type=Path, help="another of the same kind")
     elif subcommand == "score":
         add("predictions", type=Path, help="such as [{image_id, caption}] or [{question_id, answer}] in JSON")
         add("references", type=Path, help="captions or questions, in any format that --data takes")
@@ -56,7 +60,6 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     elif subcommand == "inspect":
         add("path", type=Path, help="a folder or an annotation file, as for --data")
         add("--kind", choices=_KINDS, help="what it holds (default: told from the content)")
-        add("--image_dir", metavar="DIR", help="where the images lie, if not below the annotations")
         add("--features", metavar="PATH", help="precomputed features to look for instead of images")
         add(
             "--max_length",
@@ -67,7 +70,8 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
         )
         add("--vocabulary_size", type=_count, default=10_000, metavar="N", help="likewise (default: 10000)")
     elif subcommand == "report":
-        add("runs", type=Path, nargs="+", metavar="RUN")
+        add("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
+        add("--metric", metavar="SCORE", help="the validation score that chooses (default: the runs' own)")
         add(
             "--out",
             type=Path,
@@ -77,16 +81,22 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
         )
     else:
         _add_run_flags(parser, subcommand)
-    if subcommand in ("train", "replay", "evaluate", "predict", "export"):
+    if subcommand in ("train", "sweep", "replay", "evaluate", "predict", "export"):
         default = "the run's own, if it is there" if subcommand == "replay" else "cuda if there is a GPU"
         add("--device", choices=("cpu", "cuda"), help=f"default: {default}")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
-    return subcommand, parser.parse_args(rest)
+    if subcommand in ("train", "sweep", "inspect", "evaluate", "replay", "score"):
+        add_reading_flags(parser, with_images=subcommand != "score")
+    arguments = parser.parse_args(rest)
+    if hasattr(arguments, "gin_bindings"):
+        arguments.gin_bindings += reading_bindings(arguments)
+    return subcommand, arguments
 
 
-def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+def _add_experiment_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument
-    add("--gin_file", action="append", default=[], metavar="FILE", help="such as experiments/scst.gin")
+    example = "such as experiments/scst.gin"
+    add("--gin_file", action="append", default=[], required=required, metavar="FILE", help=example)
     add(
         "--gin_bindings",
         action="append",
@@ -95,6 +105,22 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         help="such as 'STEPS=100'; repeatable",
     )
     add("--data", type=Path, metavar="PATH", help="a folder or an annotation file (default: built-in data)")
+
+
+def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    _add_experiment_flags(parser, required=True)
+    add, add_one = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--workdir", type=Path, required=True, metavar="DIR", help="gets a run folder for each member")
+    example = "such as 'SEED=[0, 1, 2]'; repeatable"
+    add("--vary", action="append", required=True, metavar="NAME=LIST", help=example)
+    add_one("--parallel", type=_positive, default=1, metavar="N", help="runs at a time, spread over the GPUs")
+    add_one("--index", type=_count, metavar="K", help="train only this member, counted from 0")
+    add_one("--list", action="store_true", help="list the members and their status, and train nothing")
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    _add_experiment_flags(parser, required=False)
+    add = parser.add_argument
     add("--workdir", type=Path, metavar="DIR", help="the run folder (default: runs/ and the gin file's name)")
     add("--stop_after", type=_count, metavar="N", help="save and exit after N more steps")
     add("--dry_run", action="store_true", help="try every stage briefly, and estimate time and memory")
@@ -119,6 +145,7 @@ def _add_run_flags(parser: argparse.ArgumentParser, subcommand: str) -> None:
     )
     if subcommand == "export":
         add("out", type=Path, help="a new folder")
+        add("--merge", action="store_true", help="add a pretrained model's LoRA adapter into its weights")
         return
     if subcommand == "replay":
         add(
@@ -127,6 +154,7 @@ def _add_run_flags(parser: argparse.ArgumentParser, subcommand: str) -> None:
             help="recompute every step, not only those since the last checkpoint",
         )
         add("--data", type=Path, metavar="PATH", help="where the run's data lies now")
+        add("--trace", type=Path, metavar="FILE", help="write the step's operator hashes, for diff")
     elif subcommand == "evaluate":
         add(
             "--split",
@@ -147,4 +175,10 @@ def _add_run_flags(parser: argparse.ArgumentParser, subcommand: str) -> None:
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 0 up")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 1 up")
     return int(text)

@@ -5,19 +5,20 @@ from dataclasses import asdict
 
 from purestep.cli.output import Output, score_lines
 from purestep.driver.run import open_run
-from purestep.inference.trained import score_checkpoint
+from purestep.inference.evaluating import score_checkpoint
+from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import join
 
 
 def run(arguments: Namespace) -> Output | None:
-    with join(arguments.device) as group:
+    with join(arguments.device) as group, explaining_torch_errors():
         opened = open_run(arguments.run, arguments.data, group, arguments.gin_bindings)
-        is_other_data = opened.info.data != opened.folder.info().data
-        is_variant = is_other_data or arguments.gin_bindings
-        # Held-out images of data that the run never saw would be an arbitrary tenth of it.
-        split = arguments.split or ("all" if is_other_data else None)
+        is_variant = opened.info.data != opened.folder.info().data or arguments.gin_bindings
         variant = repr((opened.info.data, arguments.gin_bindings)) if is_variant else None
-        result = score_checkpoint(opened, arguments.stage, arguments.step, split, arguments.out, variant)
+        out = arguments.out and arguments.out.expanduser()
+        result = score_checkpoint(opened, arguments.stage, arguments.step, arguments.split, out, variant)
     heading = f"Stage {result.stage}, step {result.step}, split {result.split}, {result.examples} examples:"
-    text = f"{heading}\n{score_lines(result.scores)}\nThe predictions lie in {result.predictions}"
-    return Output(asdict(result), text) if group.is_rank_0 else None
+    lines = [heading, score_lines(result.scores)]
+    lines += [f"These scores are {result.not_held_out['note']}."] if result.not_held_out else []
+    lines += [f"The predictions lie in {result.predictions}"] if result.predictions else []
+    return Output(asdict(result), "\n".join(lines)) if group.is_rank_0 else None

@@ -1,19 +1,24 @@
 """Says what a data set holds, and what is wrong with it. It imports no torch."""
 
+import json
+import logging
 from argparse import Namespace
 from dataclasses import asdict
+from typing import Any
 
 from purestep.base.errors import listed
 from purestep.cli.output import Output
+from purestep.cli.reading import reading_settings
 from purestep.data.images.regions import Precomputed
 from purestep.data.inspection import inspect
+from purestep.data.reading.plan import describe
 from purestep.data.splits import Data
 
 _ADVICE = {
     "broken rows": "A run refuses them, or with Data.skip_broken=True leaves them out.",
     "unreadable images": "A run refuses them, or with Data.skip_broken=True leaves them out.",
-    "missing images": "A run leaves out up to 1% (Data.max_missing). If they lie elsewhere, give --image_dir "
-    "here, and bind Data.image_dir for a run.",
+    "missing images": "A run leaves out up to 1% (Data.max_missing). If they lie elsewhere, give "
+    "--image_dir.",
     "images shared between splits": "They make held-out scores too high.",
 }
 
@@ -21,14 +26,16 @@ _ADVICE = {
 def run(arguments: Namespace) -> Output:
     features = Precomputed(arguments.features) if arguments.features else None
     found = inspect(
-        arguments.path.expanduser(), arguments.kind, Data(arguments.image_dir), features,
+        arguments.path.expanduser(), arguments.kind, Data(**reading_settings(arguments)), features,
         arguments.max_length, arguments.vocabulary_size,
     )  # fmt: skip
     counted = [f"{found.images:,} images"] * bool(found.images) + [f"{found.items:,} {found.kind}"] * bool(
         found.items
     )
     splits = ", ".join(f"{size:,} in {name}" for name, size in found.splits.items())
-    lines = [
+    plan = found.plan or {}
+    lines = [describe(plan), "The first rows:", *map(_row_line, found.rows)] if plan else []
+    lines += [
         f"Format: {found.format}, with {' and '.join(counted) or 'nothing usable'}"
         + (f" of {found.classes} classes." if found.classes else "."),
         f"Splits: {splits or 'none'}."
@@ -44,5 +51,22 @@ def run(arguments: Namespace) -> Output:
             f"{problem.kind.capitalize()}: {problem.count:,}. {_ADVICE.get(problem.kind, '')}".strip()
             + listed(problem.examples, 5)
         )
+    warnings, doubts = plan.get("warnings", []), plan.get("doubts", [])
+    lines += [f"Warning: {warning}" for warning in warnings]
+    if doubts:
+        lines.append("That is only one of the plausible readings, so a run refuses it.")
+    elif not (found.problems or warnings):
+        lines.append("No problems.")
     fields = {**asdict(found), "captions": found.items if found.kind == "captions" else 0}
-    return Output(fields, "\n".join(lines if found.problems else [*lines, "No problems."]))
+    if doubts:
+        logging.getLogger("purestep").error("\n".join(doubts))
+    return Output(fields, "\n".join(lines), status=2 if doubts else 0)
+
+
+def _row_line(row: dict[str, Any]) -> str:
+    shown = [json.dumps(item, ensure_ascii=False) for item in row["items"][:2]]
+    items = ", ".join(text if len(text) <= 90 else f"{text[:87]}..." for text in shown)
+    rest = len(row["items"]) - len(shown)
+    return f"  {row['image']} ({row['split'] or 'left out'}) {items}".rstrip() + f" and {rest} more" * (
+        rest > 0
+    )

@@ -4,10 +4,12 @@ from argparse import Namespace
 
 from purestep.cli.output import Output
 from purestep.inference.exports import open_model
+from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import alone
 from purestep.tasks.interface import Query
 
 
+@explaining_torch_errors()
 def run(arguments: Namespace) -> Output:
     model = open_model(
         arguments.run.expanduser(),
@@ -21,4 +23,6 @@ def run(arguments: Namespace) -> Output:
         (", ".join(map(str, x)) if isinstance(x, list) else str(x) for x in record.values())
         for record in records
     )
-    return Output({"predictions": records}, "\n".join("\t".join(row) for row in rows))
+    skipped = [{"path": path, "error": cause} for path, cause in records.skipped.items()]
+    fields = {"predictions": records, "skipped": skipped, "idle_bindings": records.idle_bindings}
+    return Output(fields, "\n".join("\t".join(row) for row in rows))

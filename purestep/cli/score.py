@@ -1,14 +1,21 @@
 """Scores anybody's captions or answers. It imports no torch."""
 
+import hashlib
+import json
 from argparse import Namespace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from purestep import __version__
 from purestep.base.errors import require
+from purestep.base.words import UNICODE
 from purestep.cli.output import Output
+from purestep.cli.reading import reading_settings
+from purestep.data.annotations.entries import stem
 from purestep.data.annotations.results import holds_answers, paired_answers, paired_captions
+from purestep.data.reading.stated import Stated
 from purestep.scoring.answers import accuracy_by_type, vqa_accuracy
 from purestep.scoring.bootstrap import RESAMPLES, intervals
 from purestep.scoring.captions import caption_statistics, corpus_scores
@@ -16,8 +23,9 @@ from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
 
 
 def run(arguments: Namespace) -> Output:
-    is_vqa = holds_answers(arguments.predictions)
-    fields = (_answers if is_vqa else _captions)(arguments)
+    stated = Stated(**reading_settings(arguments))
+    is_vqa = holds_answers(arguments.predictions, stated)
+    fields = (_answers if is_vqa else _captions)(arguments, stated)
     fields["signature"] += (
         f"|subset:{'yes' if arguments.subset else 'no'}|bootstrap:{RESAMPLES}|purestep:{__version__}"
     )
@@ -34,8 +42,11 @@ def run(arguments: Namespace) -> Output:
     return Output(fields, "\n".join([*lines, f"Signature: {fields['signature']}"]))
 
 
-def _captions(arguments: Namespace) -> dict[str, Any]:
-    candidates, references = paired_captions(arguments.predictions, arguments.references, arguments.subset)
+def _captions(arguments: Namespace, stated: Stated) -> dict[str, Any]:
+    candidates, entries = paired_captions(
+        arguments.predictions, arguments.references, arguments.subset, stated
+    )
+    references = [entry.items for entry in entries]
     statistics, images = caption_statistics(candidates, references, arguments.tokenized), len(candidates)
     scores: dict[str, float | None] = {**corpus_scores(statistics.mean(0), images)}
     unavailable = {}
@@ -50,27 +61,38 @@ def _captions(arguments: Namespace) -> dict[str, Any]:
         except Unavailable as reason:
             scores[name], unavailable[name] = None, str(reason)
     counts = "-".join(map(str, sorted({min(map(len, references)), max(map(len, references))})))
-    tokens = "spaces" if arguments.tokenized else "ptb+cjk"
+    tokens = "spaces" if arguments.tokenized else "ptb+unicode+clusters"
+    digest = _digest((entry.id, entry.items) for entry in entries)
     return {
         "images": images,
         "scores": scores,
         "intervals": intervals(statistics, lambda means: corpus_scores(means, images)) if images > 1 else {},
         "unavailable": unavailable,
-        "signature": f"images:{images}|references:{counts}|tokens:{tokens}|cider:d,corpus",
+        "signature": f"images:{images}|references:{counts}|digest:{digest}|tokens:{tokens}|cider:d,corpus",
     }
 
 
-def _answers(arguments: Namespace) -> dict[str, Any]:
+def _answers(arguments: Namespace, stated: Stated) -> dict[str, Any]:
     flags = [f"--{name}" for name in ("tokenized", *JAVA_SCORES) if getattr(arguments, name)]
     require(
         not flags, f"{' and '.join(flags)}: that is for captions, and {arguments.predictions} holds answers."
     )
-    answers, items = paired_answers(arguments.predictions, arguments.references, arguments.subset)
+    answers, items = paired_answers(arguments.predictions, arguments.references, arguments.subset, stated)
     accuracies = [vqa_accuracy(answer, item["answers"]) for answer, item in zip(answers, items, strict=True)]
+    digest = _digest((item["id"], item["answers"]) for item in items)
     return {
         "questions": len(answers),
         "scores": accuracy_by_type(accuracies, [item.get("type") for item in items]),
         "intervals": intervals(np.array(accuracies)[:, None], lambda means: {"accuracy": means[0]}),
         "unavailable": {},
-        "signature": f"questions:{len(answers)}|accuracy:official",
+        "signature": f"questions:{len(answers)}|digest:{digest}|tokens:unicode|accuracy:official",
     }
+
+
+def _digest(references: Iterable[tuple[object, Sequence[str]]]) -> str:
+    """Of each example's id with its texts. Order, folders and the encoding of accents don't count."""
+    rows = sorted(
+        (UNICODE.composed(stem(str(name).rpartition("/")[2])), sorted(map(UNICODE.composed, texts)))
+        for name, texts in references
+    )
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]

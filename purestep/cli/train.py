@@ -28,17 +28,22 @@ def run(arguments: Namespace) -> Output | None:
                 output = _estimated(dry_run(opened, signals))
         else:
             with launch(request, group) as opened:
-                output = _summary(train(opened, signals, arguments.stop_after)[0], arguments.device)
+                output = summary_of(train(opened, signals, arguments.stop_after)[0], arguments.device)
     return output if group.is_rank_0 else None
 
 
-def _summary(outcome: Outcome, device: str | None) -> Output:
+def summary_of(outcome: Outcome, device: str | None) -> Output:
     lines, samples = [], []
     for name, result in outcome.stages.items():
+        notes = {score: f"\n       {x['note']}" for score, x in result.get("not_held_out", {}).items()}
+        if untuned := result.get("untuned"):
+            scores = format_scores(untuned["scores"]) + notes.get("untuned", "")
+            lines.append(f"untuned:\n  {untuned['split']:4} at step 0: {scores}")
         lines.append(f"{name}: {result['step']} steps, state {result['state_digest'][:16]}")
         for split, scored in (("val", result["best"]), ("test", result.get("test"))):
             if scored:
-                lines.append(f"  {split:4} at step {scored['step']}: {format_scores(scored['scores'])}")
+                scores = format_scores(scored["scores"]) + notes.get(split, "")
+                lines.append(f"  {split:4} at step {scored['step']}: {scores}")
         samples += [(index, f"  {name}: {text}") for index, text in enumerate(result.get("samples", []))]
     if samples:
         lines += ["Samples:", *(text for _, text in sorted(samples, key=lambda sample: sample[0]))]

@@ -4,6 +4,7 @@ gin is silent about a mistyped macro or scope. Following the references from `Ex
 """
 
 import inspect
+import logging
 import re
 import types
 import typing
@@ -12,8 +13,10 @@ from typing import Any
 
 import gin
 
-from purestep.base.errors import UserError, building_a_stored_run, did_you_mean, require
+from purestep.base.errors import UserError, building_a_stored_run, did_you_mean, require, some
+from purestep.base.user_code import users_files
 from purestep.config import gin_registry
+from purestep.config.amendments import for_its_release
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import (
     COMMAND_LINE,
@@ -26,8 +29,10 @@ from purestep.config.gin_syntax import (
     links,
     render,
 )
+from purestep.tasks.interface import Stage
 
-_EXPERIMENT = gin_registry.selector_of(Experiment)
+_EXPERIMENT, _STAGE = gin_registry.selector_of(Experiment), gin_registry.selector_of(Stage)
+_Step = tuple[Key, str]  # a binding, and the scope in which it is read
 _RESOLVED_AT_LAUNCH = ("Experiment.shards", "Experiment.threads")
 _PLAIN_TYPES = {
     bool: "True or False",
@@ -48,16 +53,91 @@ def build(
         "replay it, add replay=True.",
     )
     gin_registry.register(config.imports, search_paths)
-    config = _used_part(config)
+    if is_stored:
+        _name_outside_code(config.imports)
+    config = _used_part(for_its_release(config))
     gin.clear_config()
     try:
-        gin.parse_config(config.text())
+        gin.parse_config(_with_bound_functions(config).text())
         with building_a_stored_run(is_stored):
             return gin.get_configurable(_EXPERIMENT)(), config
     except UserError as error:
         raise UserError(str(error).partition("\n  In call to configurable")[0]) from None
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The configuration doesn't build: {error}") from error
+
+
+def _name_outside_code(imports: Sequence[str]) -> None:
+    """A stored configuration may be somebody else's."""
+    outside = [name for name in imports if name.partition(".")[0] != "purestep"]
+    files = users_files(outside)
+    if names := [*map(str, files.values()), *(name for name in outside if name not in files)]:
+        logging.getLogger("purestep").info(f"The stored configuration imports and runs {some(names, 20)}.")
+
+
+def _with_bound_functions(config: Config) -> Config:
+    """A class lists in CALLED_IN_STEP its parameters that take functions, which mustn't look into gin."""
+
+    def bound(value: Any) -> Any:
+        if isinstance(value, Reference) and not value.called:
+            return Reference(gin_registry.bound(value.name), called=True)
+        return list(map(bound, value)) if isinstance(value, list | tuple) else value
+
+    values = config.values()
+    return Config(
+        config.imports,
+        [
+            each._replace(value=bound(_filled(each.value, values)))
+            if _is_listed_in("CALLED_IN_STEP", _canonical(each))
+            else each
+            for each in config.bindings
+        ],
+    )
+
+
+def _is_listed_in(attribute: str, key: Key) -> bool:
+    return key.parameter in getattr(gin_registry.registered.get(key.selector), attribute, ())
+
+
+def for_prediction(config: Config) -> Config:
+    """A built `config` without what classes list in UNUSED_IN_PREDICTION, nor the imports for that alone."""
+    latest = {_canonical(binding): binding for binding in config.bindings}
+    kept = {key: each for key, each in latest.items() if not _is_listed_in("UNUSED_IN_PREDICTION", key)}
+    before, after = _walked(latest), _walked(kept)
+    bindings = [binding for key, binding in kept.items() if key in after.used or key not in before.used]
+    linked = [link for binding in bindings for link in links(binding.value)]
+    if any(isinstance(link, Macro) and Key("", link.name) not in kept for link in linked):
+        return Config(config.imports, bindings)  # Any module may have defined that constant.
+    needed = {selector for _, selector in after.arguments} | {_canonical(each).selector for each in bindings}
+    unneeded = {selector for _, selector in before.arguments} - needed
+
+    def is_needed(module: str) -> bool:
+        own = gin_registry.selectors_of(module)
+        return bool(own & needed or not own & unneeded)
+
+    return Config(list(filter(is_needed, config.imports)), bindings)
+
+
+def routes(built: Config, chosen: Sequence[Binding]) -> dict[Key, list[tuple[str | None, tuple[Key, ...]]]]:
+    """For each chosen binding, each chain of bindings that leads to it, with the name of its stage."""
+    walk, values = _walked({_canonical(binding): binding for binding in built.bindings}), built.values()
+
+    def stage_of(steps: tuple[_Step, ...]) -> str | None:
+        _, *calls = (step for step in steps if step[0].parameter)
+        if not calls or steps[0][0] != Key("", _EXPERIMENT, "stages") or calls[0][0].selector != _STAGE:
+            return None
+        key = walk.arguments[calls[0][1], _STAGE].get("name")
+        name = _filled(walk.bindings[key].value, values) if key else None
+        return name if isinstance(name, str) else None
+
+    return {
+        each.key: [
+            (stage_of(steps), tuple(key for key, _ in steps))
+            for steps in walk.routes
+            if steps[-1][0] == _canonical(each)
+        ]
+        for each in chosen
+    }
 
 
 def settings(config: Config, shards: int, threads: int) -> dict[str, str]:
@@ -122,11 +202,14 @@ def differences(before: dict[str, str], after: dict[str, str]) -> dict[str, tupl
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def is_mutable_on_resume(parameter: str) -> bool:
-    """Whether a parameter, as `differences` names it, is among the MUTABLE_ON_RESUME ones of its class."""
+def is_mutable_on_resume(parameter: str, modules: Sequence[str] = ()) -> bool:
+    """Whether a parameter, as `differences` names it, is among the MUTABLE_ON_RESUME ones of its class.
+
+    That may be one that is registered, or one of `modules`.
+    """
     selector, _, name = parameter.rpartition("/")[2].rpartition(".")
     parts = {
-        gin_registry.selector_of(part): part for part in gin_registry.parts_of([])
+        gin_registry.selector_of(part): part for part in gin_registry.parts_of(modules)
     } | gin_registry.registered
     owners = [part for full, part in parts.items() if f".{full}".endswith(f".{selector}")]
     spellings = ("MUTABLE_ON_RESUME", "HARMLESS")  # Users' classes may have the released one.
@@ -158,17 +241,22 @@ def _used_part(config: Config) -> Config:
         Key("", _EXPERIMENT, "stages") in latest,
         "This configuration binds no Experiment.stages. Start from a file such as experiments/scst.gin.",
     )
-    walk = _Walk(latest)
-    walk.call(_EXPERIMENT, (), ())
-    for key in latest:
-        if key.parameter and key.selector not in gin_registry.registered:
-            walk.follow(key, tuple(filter(None, key.scope.split("/"))), ())  # The user's code calls it.
+    walk = _walked(latest)
     for key, binding in latest.items():
         # What a shipped or stored file binds may well be overridden. What the user wrote must count.
         inherited = binding.file.startswith((str(CONFIG_ROOT / "gin"), str(CONFIG_ROOT / "experiments")))
         if key not in walk.used and not inherited and not _was_overridden(key, config):
             raise UserError(f"{binding.where()}: {binding.key} has no effect. {walk.why_unused(key)}".strip())
     return Config(config.imports, [binding for key, binding in latest.items() if key in walk.used])
+
+
+def _walked(bindings: dict[Key, Binding]) -> "_Walk":
+    walk = _Walk(bindings)
+    walk.call(_EXPERIMENT, (), ())
+    for key in bindings:
+        if key.parameter and key.selector not in gin_registry.registered:
+            walk.follow(key, tuple(filter(None, key.scope.split("/"))), ())  # The user's code calls it.
+    return walk
 
 
 def _was_overridden(key: Key, config: Config) -> bool:
@@ -193,9 +281,10 @@ class _Walk:
         self.bindings = bindings
         self.used: set[Key] = set()
         self.arguments: dict[tuple[str, str], dict[str, Key]] = {}  # by the scope and selector of a call
+        self.routes: list[tuple[_Step, ...]] = []  # one for each time that a binding is read
         self._scopes: dict[str, set[str]] = {}
 
-    def call(self, selector: str, scope: tuple[str, ...], path: tuple[Key, ...]) -> None:
+    def call(self, selector: str, scope: tuple[str, ...], path: tuple[_Step, ...]) -> None:
         self._scopes.setdefault(selector, set()).add("/".join(scope))
         outermost_first = ["/".join(scope[:depth]) for depth in range(len(scope) + 1)]
         arguments = {
@@ -209,19 +298,20 @@ class _Walk:
             self.follow(key, scope, path)
             self._check(key)
 
-    def follow(self, key: Key, scope: tuple[str, ...], path: tuple[Key, ...]) -> None:
+    def follow(self, key: Key, scope: tuple[str, ...], path: tuple[_Step, ...]) -> None:
         binding = self.bindings[key]
-        require(path.count(key) < 2, f"{binding.where()}: {binding.key} refers to itself.")
+        repeats = sum(key == earlier for earlier, _ in path)
+        require(repeats < 2, f"{binding.where()}: {binding.key} refers to itself.")
+        path = (*path, (key, "/".join(scope)))
         self.used.add(key)
+        self.routes.append(path)
         for link in links(binding.value):
             if isinstance(link, Reference):
                 *own_scope, name = link.name.split("/")
-                self.call(
-                    gin_registry.full_selector(name, binding.where()), tuple(own_scope) or scope, (*path, key)
-                )
+                self.call(gin_registry.full_selector(name, binding.where()), tuple(own_scope) or scope, path)
             elif Key("", link.name) in self.bindings:
                 # gin evaluates a macro in a scope that is named after it.
-                self.follow(Key("", link.name), tuple(link.name.split("/")), (*path, key))
+                self.follow(Key("", link.name), tuple(link.name.split("/")), path)
             elif not gin_registry.is_constant(link.name):
                 hint = did_you_mean(
                     link.name, (other.selector for other in self.bindings if not other.parameter)

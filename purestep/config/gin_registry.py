@@ -14,7 +14,7 @@ from purestep.base.errors import UserError, did_you_mean
 from purestep.base.moved import MOVED
 from purestep.config.experiment import Experiment, Wandb
 from purestep.core import scaler, schedules, transforms
-from purestep.core.adapters import Adapters
+from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
 from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.tasks.interface import Stage, Weights
@@ -24,12 +24,18 @@ _BUILT_IN: list[Callable[..., Any]] = [
     schedules.constant, schedules.cosine, schedules.linear, schedules.multistep,
     transforms.adam, transforms.adamw, transforms.chain, transforms.clip_by_norm, transforms.clip_by_value,
     transforms.adamax, transforms.clip_weights, transforms.lookahead, transforms.rmsprop, transforms.sgd,
-    Adapters, EarlyStopping, Ema, Plateau, Swa, Wandb,
+    Adapters, EarlyStopping, Ema, Lora, Plateau, Swa, Wandb,
 ]  # fmt: skip
 
 # gin files may qualify a name with its module, so each part keeps the module that it was released in.
 _RELEASED_MODULES = {now: released for released, now in MOVED.items()}
 _RELEASED_MODULE_OF: dict[object, str] = {Wandb: "purestep.driver.writers"}
+
+# These came after the first release. A user's part of the same name keeps that name to itself.
+ADDED_NAMES = (
+    "ExtractiveQa", "Lora", "Pretrained", "RandomVlm", "Vlm", "VlmCrossEntropy", "VlmPolicyGradient",
+    "cider_d", "exact_match", "regex_match", "vqa_accuracy",
+)  # fmt: skip
 
 # gin has a `constant` of its own, and only a whole selector beats it.
 _CONSTANT = functools.wraps(schedules.constant)(functools.partial(schedules.constant))
@@ -61,6 +67,12 @@ def parts_of(modules: Sequence[str]) -> list[Callable[..., Any]]:
     return parts
 
 
+def selectors_of(module: str) -> set[str]:
+    """Those that importing it has registered, also by gin's decorators."""
+    decorated = (name for name, each in gin.config._REGISTRY.items() if each.wrapped.__module__ == module)
+    return {*decorated, *map(selector_of, _definitions(importlib.import_module(MOVED.get(module, module))))}
+
+
 def register(modules: Sequence[str], search_paths: Sequence[str] = ()) -> None:
     sys.path.extend(path for path in ("", *search_paths) if path not in sys.path)
     for part in parts_of(modules):
@@ -71,9 +83,34 @@ def register(modules: Sequence[str], search_paths: Sequence[str] = ()) -> None:
             with gin.config.interactive_mode():
                 gin.external_configurable(part, part.__name__, selector.rpartition(".")[0] or None)
             registered[selector] = part
+    for name in ADDED_NAMES:
+        selectors = gin.config._REGISTRY.matching_selectors(name)
+        for selector in selectors if len(selectors) > 1 else ():
+            if selector.startswith("purestep."):
+                gin.config._REGISTRY.pop(selector)
+                del registered[selector]
     for name, value in program_constants.items():
         if not is_constant(name):
             gin.constant(name, value)
+
+
+def bound(reference: str) -> str:
+    """A reference to call, which gives the function `@reference` with its bindings filled in.
+
+    gin would look them up at each call, by when the scope, or even the configuration, is another.
+    """
+    *scope, name = reference.split("/")
+    selector = full_selector(name, f"@{reference}")
+
+    def bind() -> Callable[..., Any]:
+        function = functools.partial(gin.config._REGISTRY[selector].wrapped, **gin.get_bindings(selector))
+        function.__name__ = "/".join([*scope, selector.rpartition(".")[2]])  # type: ignore[attr-defined]
+        return function
+
+    binder = f"bind_{reference.encode().hex()}"
+    with gin.config.interactive_mode():
+        gin.external_configurable(bind, binder, "purestep")
+    return "/".join([*scope, binder])
 
 
 def _definitions(module: ModuleType) -> list[Any]:

@@ -1,6 +1,7 @@
-"""Bottleneck adapters (Houlsby and others, 2019): small trainable layers inside a frozen model."""
+"""Small trainable layers inside a frozen model: bottlenecks (Houlsby and others, 2019), and LoRA."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from purestep.base.errors import require_int
+from purestep.base.errors import require, require_int
 from purestep.core.patterns import matching
 
 ADAPTER = "adapter"
+# peft names an adapted layer's tensors LAYER.base_layer.weight and LAYER.lora_A.default.weight.
+_BASE_LAYER, _LORA = ".base_layer.", ".lora_"
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,8 @@ class Adapters:
         require_int("Adapters.width", self.width)
 
     def add_to(self, model: nn.Module) -> None:
-        # nn.MultiheadAttention reads its out_proj's weights and never calls it, so an adapter wouldn't run.
-        layers = {
-            name: module
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
-        }
-        patterns = [self.after] if isinstance(self.after, str) else self.after
-        for name in sorted({name for pattern in patterns for name in matching(pattern, layers, "adapter")}):
+        layers = _called_layers(model, (nn.Linear,))
+        for name in _matching_any(self.after, layers, "adapter"):
             layers[name].add_module(ADAPTER, Adapter(layers[name].out_features, self.width))
             layers[name].register_forward_hook(_adapted)
 
@@ -55,3 +52,79 @@ class Adapter(nn.Module):
 
 def _adapted(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return layer.get_submodule(ADAPTER)(output)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Low-rank adaptation (Hu and others, 2021), with peft's layers.
+
+    Each linear or convolutional layer whose name matches a pattern in `modules` gives
+    Wx + (alpha / rank) · B(A(dropout(x))). B starts at 0, so the model starts as it was.
+    All other parameters are frozen, except those that match a pattern in `also_train`.
+    """
+
+    modules: Sequence[str]
+    rank: int = 16
+    alpha: float = 32
+    dropout: float = 0.0
+    also_train: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_int("Lora.rank", self.rank)
+        require(self.alpha > 0, "Lora.alpha must be above 0.")
+        require(0 <= self.dropout < 1, "Lora.dropout must be at least 0 and below 1.")
+
+    def peft_config(self, targets: str | list[str], **fields: Any) -> Any:
+        from peft import LoraConfig
+
+        return LoraConfig(
+            r=self.rank, lora_alpha=self.alpha, lora_dropout=self.dropout, target_modules=targets, **fields
+        )
+
+    def add_to(self, model: nn.Module) -> None:
+        from peft import inject_adapter_in_model
+
+        names = _matching_any(self.modules, _called_layers(model, (nn.Linear, nn.Conv2d)), "LoRA")
+        require(names, "Lora.modules names no layer.")
+        params = dict(model.named_parameters(remove_duplicate=False))
+        further = {id(params[name]) for name in _matching_any(self.also_train, params, "Lora.also_train")}
+        # peft would take a list of names for suffixes.
+        inject_adapter_in_model(self.peft_config("|".join(map(re.escape, names))), model)
+        for name in names:
+            # Without a hook, nn.TransformerEncoderLayer evaluates by a fused kernel on the base weights.
+            model.get_submodule(name).register_forward_hook(_unchanged)
+        for name, param in model.named_parameters():
+            if is_lora(name) or id(param) in further:
+                param.requires_grad_().data = param.data.float()  # Updates would be lost in bf16.
+
+
+def _unchanged(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+    return None
+
+
+def weight_with_lora(layer: Any) -> Tensor:
+    """For code that reads a linear layer's weight instead of calling it. LoRA's dropout is left out."""
+    return layer.weight + layer.get_delta_weight("default") if hasattr(layer, "lora_A") else layer.weight
+
+
+def is_lora(name: str) -> bool:
+    return _LORA in name
+
+
+def without_lora(name: str) -> str:
+    """The name that a layer's own tensor had before LoRA was added."""
+    return name.replace(_BASE_LAYER, ".")
+
+
+def _called_layers(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:
+    """nn.MultiheadAttention reads its out_proj's weights and never calls it, so an adapter wouldn't run."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, kinds) and not isinstance(module, NonDynamicallyQuantizableLinear)
+    }
+
+
+def _matching_any(patterns: Sequence[str], names: Collection[str], purpose: str) -> list[str]:
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return sorted({name for pattern in patterns for name in matching(pattern, names, purpose)})

@@ -1,30 +1,37 @@
-"""Learning-rate multipliers: a linear warm-up, then a shape.
+"""Learning-rate multipliers: a warm-up, then a shape.
 
 A schedule maps (steps taken, total steps) to a factor. A point in the run is a `Length`.
+A warm-up rises from `warmup_from` to 1 or, if `warmup_method` is "constant", stays at `warmup_from`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
+from purestep.base.errors import require, require_choice
 from purestep.core.lengths import Length, check_length, in_steps, known
 
 Schedule = Callable[[int, int | None], float]
 
 
-def constant(warmup: Length = 0, warmup_from: float = 0.0) -> Schedule:
-    """Rises from `warmup_from` to 1 over `warmup`, and stays there."""
-    return _after_warmup(warmup, warmup_from, lambda step, start, total: 1.0)
+def constant(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "linear") -> Schedule:
+    """Rises from `warmup_from` to 1 over `warmup`, and stays there.
+
+    In every schedule, `warmup_method="constant"` holds `warmup_from` throughout the warm-up instead.
+    """
+    return _after_warmup(warmup, warmup_from, warmup_method, lambda step, start, total: 1.0)
 
 
-def linear(warmup: Length = 0, warmup_from: float = 0.0) -> Schedule:
+def linear(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "linear") -> Schedule:
     """A schedule that falls linearly to 0.
 
     After the warm-up W: (T - t) / (T - W).
     """
-    return _after_warmup(warmup, warmup_from, lambda step, start, total: 1 - _elapsed(step, start, total))
+    return _after_warmup(
+        warmup, warmup_from, warmup_method, lambda step, start, total: 1 - _elapsed(step, start, total)
+    )
 
 
-def cosine(warmup: Length = 0, warmup_from: float = 0.0) -> Schedule:
+def cosine(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "linear") -> Schedule:
     """A schedule that falls to 0 along a cosine.
 
     After the warm-up W: cos²(π/2 · (t - W) / (T - W)).
@@ -33,11 +40,15 @@ def cosine(warmup: Length = 0, warmup_from: float = 0.0) -> Schedule:
     def shape(step: int, start: int, total: int | None) -> float:
         return math.cos(math.pi / 2 * _elapsed(step, start, total)) ** 2
 
-    return _after_warmup(warmup, warmup_from, shape)
+    return _after_warmup(warmup, warmup_from, warmup_method, shape)
 
 
 def multistep(
-    milestones: Sequence[Length], gamma: float = 0.1, warmup: Length = 0, warmup_from: float = 0.0
+    milestones: Sequence[Length],
+    gamma: float = 0.1,
+    warmup: Length = 0,
+    warmup_from: float = 0.0,
+    warmup_method: str = "linear",
 ) -> Schedule:
     """A schedule that falls in steps.
 
@@ -49,15 +60,25 @@ def multistep(
     def shape(step: int, start: int, total: int | None) -> float:
         return gamma ** sum(in_steps(milestone, total) <= step for milestone in milestones)
 
-    return _after_warmup(warmup, warmup_from, shape)
+    return _after_warmup(warmup, warmup_from, warmup_method, shape)
 
 
-def _after_warmup(warmup: Length, first: float, shape: Callable[[int, int, int | None], float]) -> Schedule:
+def _after_warmup(
+    warmup: Length, first: float, method: str, shape: Callable[[int, int, int | None], float]
+) -> Schedule:
     check_length("warmup", warmup)
+    require_choice("warmup_method", method, ("linear", "constant"))
+    require(
+        method == "linear" or first > 0 or not warmup,
+        f"A constant warm-up holds the rate at warmup_from, so at {first} nothing would be learnt until it "
+        "ends. Give a warmup_from above 0.",
+    )
 
     def schedule(step: int, total_steps: int | None) -> float:
         start = in_steps(warmup, total_steps)
-        return first + (1 - first) * step / start if step < start else shape(step, start, total_steps)
+        if step >= start:
+            return shape(step, start, total_steps)
+        return first if method == "constant" else first + (1 - first) * step / start
 
     return schedule
 

@@ -73,6 +73,7 @@ def init_state(
     frozen: Sequence[str] = (),
     train_last: tuple[str, int] | None = None,
     scaler: LossScaler | None = None,
+    share_frozen: bool = False,
 ) -> TrainState:
     """The state at step 0, with a copy of the model's weights, on the model's device.
 
@@ -80,15 +81,18 @@ def init_state(
     Nor are the statistics of a normalisation layer that is frozen: it runs as in evaluation.
     `train_last`, such as ("encoder.layers", 2), freezes that module's layers except for the last two,
     which train whatever `frozen` says.
+    With `share_frozen` the frozen weights are the model's own tensors, which saves a large model's memory.
     """
     params, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-    fixed = _frozen_names(model, [frozen] if isinstance(frozen, str) else frozen, train_last)
+    fixed = frozen_names(model, frozen, train_last)
     require(params.keys() - fixed, "There is nothing to train: the model has no parameter that isn't frozen.")
 
     def copies(tensors: dict[str, Any], are_frozen: bool) -> Params:
         # The fused optimizers need each parameter, its gradient and its moments in one layout.
         return {
-            name: tensor.detach().clone(memory_format=torch.contiguous_format)
+            name: tensor.detach().to(
+                memory_format=torch.contiguous_format, copy=not (are_frozen and share_frozen)
+            )
             for name, tensor in tensors.items()
             if (name in fixed) == are_frozen
         }
@@ -107,7 +111,8 @@ def init_state(
     )
 
 
-def _frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[str, int] | None) -> set[str]:
+def frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[str, int] | None) -> set[str]:
+    patterns = [patterns] if isinstance(patterns, str) else patterns
     # Tensors are compared by identity, so that a pattern finds a tied weight under any of its names.
     aliases = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
     fixed = {id(aliases[name]) for pattern in patterns for name in matching(pattern, aliases, "frozen")}

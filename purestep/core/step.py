@@ -21,7 +21,9 @@ from purestep.core.transforms import Transform, apply_if_, global_norm
 from purestep.core.trees import Params, Tree, clone, host_can_read
 from purestep.core.vmapping import unfused_if_vmapped
 
-Metrics = dict[str, Mean | Tensor | float]
+# Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
+Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]
+SAMPLES = "samples"
 EvalStep = Callable[[TrainState, Tree], Tree]
 
 

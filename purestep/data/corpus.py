@@ -6,13 +6,13 @@ from pathlib import Path
 from purestep.base.errors import require
 from purestep.base.files import read_text
 from purestep.base.strings import Strings
-from purestep.data.annotations.entries import SPLITS, split_in_name
+from purestep.data.annotations.entries import SPLITS
 from purestep.data.images.loading import files_below
 from purestep.data.scenes.scenes import describe, make_scene
 from purestep.data.splits import Data
 
 
-def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]:
+def read_corpus(path: Path | None, words: int, data: Data, version: int = 2) -> dict[str, Strings]:
     """Passages of `words` consecutive words, from a text file, a folder of them, or else about the scenes.
 
     Files named for a split are that split. Otherwise the end of the text is held out, as one stretch, so
@@ -26,12 +26,12 @@ def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]
     require(path.exists(), f"{path} doesn't exist.")
     files = [Path(file) for file in files_below(path, (".txt", ".txt.gz"))] if path.is_dir() else [path]
     require(files, f"{path} holds no .txt file.")
-    named = [split_in_name(file.name) for file in files]
+    named = [data.stated(version).split_in_name(file.name) for file in files]
     if len(files) == 1 or None in named:
         named = ["train"] * len(files)
     passages: dict[str, list[str]] = {name: [] for name in SPLITS}
     for file, name in zip(files, named, strict=True):
-        passages[str(name)] += _passages(read_text(file), words)
+        passages[str(name)] += _passages(read_text(file, data.encoding), words)
     train = passages["train"]
     count = data.held_out_count(len(train))
     for name in [] if passages["val"] else ["val"] if passages["test"] else ["test", "val"]:

@@ -1,7 +1,6 @@
 """Says what a data set holds, and what is wrong with it."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -10,24 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base.errors import UserError, require
+from purestep.base import archives
+from purestep.base.errors import require
 from purestep.base.files import cache_dir
 from purestep.data import kinds
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry, annotation_files
+from purestep.data.annotations.entries import SPLITS, Annotations, Entry
 from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.annotations.locating import locate
 from purestep.data.corpus import read_corpus
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
+from purestep.data.recognition import KINDS, recognised
 from purestep.data.splits import Data, drop_blank_items, repeated_names
 from purestep.data.text.gaps import generated_files, read_generated
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 
-# In the order in which they are tried: the more a format asks for, the earlier.
-KINDS = {
-    kind.name: kind
-    for kind in (kinds.QUESTIONS, kinds.RELATIONS, kinds.MEMES, kinds.CAPTIONS, kinds.LABELS, kinds.IMAGES)
-}
 _PASSAGE_WORDS = 200
+_SHOWN_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,10 @@ class Problem:
 
 @dataclass(frozen=True)
 class Inspected:
-    """`images` and `items` count what is annotated. `splits` counts the images that a run would use."""
+    """`images` and `items` count what is annotated. `splits` counts the images that a run would use.
+
+    `plan` is the summary of the reading's plan, and `rows` are the first images with their items.
+    """
 
     format: str
     kind: str
@@ -50,6 +50,8 @@ class Inspected:
     lengths: dict[str, float] = field(default_factory=dict)
     classes: int | None = None
     problems: list[Problem] = field(default_factory=list)
+    plan: dict[str, Any] | None = None
+    rows: list[dict[str, Any]] = field(default_factory=list)
 
 
 def inspect(
@@ -60,7 +62,7 @@ def inspect(
     max_length: int,
     vocabulary_size: int,
 ) -> Inspected:
-    require(path.exists(), f"{path} doesn't exist.")
+    require(archives.exists(path), f"{path} doesn't exist.")
     if files := generated_files(path):
         sizes = {name: sum(len(read_generated(file)) for file in own) for name, own in files.items()}
         return Inspected("generated epochs", "passages", 0, sum(sizes.values()), sizes)
@@ -70,11 +72,15 @@ def inspect(
         sizes = {name: len(texts) for name, texts in read_corpus(path, _PASSAGE_WORDS, data).items()}
         return Inspected("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
 
-    kind, source = (KINDS[kind_name], KINDS[kind_name].read(path)) if kind_name else _recognised(path)
+    if kind_name:
+        kind, source = KINDS[kind_name], KINDS[kind_name].read(path, data.stated())
+    else:
+        kind, source = recognised(path, data.stated())
+    root = data.root(source, features)
     blank = drop_blank_items(source, kind)
     entries = sorted(source.entries, key=lambda entry: entry.file)
     by_name = list({entry.file: entry for entry in [*entries, *source.unlisted]}.values())
-    located = locate(by_name, data.root(path), features, cache_dir())
+    located = locate(by_name, root, features, cache_dir())
     usable = [entry for entry in entries if entry.file in located.files]
     are_given = any(entry.split for entry in entries)
     if entries:
@@ -83,6 +89,8 @@ def inspect(
     same_content = _alike(usable, lambda entry: located.files[entry.file][1])
     same_id = _alike(entries, lambda entry: str(entry.id))
     same_name = _alike(entries, lambda entry: entry.file) if repeated_names(entries) else []
+    if data.split_by == "row":
+        same_id, same_name = [group for group in same_id if len({entry.file for entry in group}) > 1], []
     found = {
         "broken rows": source.broken,
         f"blank {kind.name}": blank,
@@ -109,34 +117,14 @@ def inspect(
         _lengths(items, max_length, vocabulary_size) if kind is kinds.CAPTIONS and items else {},
         len(source.classes or {name for name, _ in items}) if kind is kinds.LABELS else None,
         [Problem(what, len(examples), examples) for what, examples in found.items() if examples],
+        source.plan.summary(),
+        [_row(entry, kind) for entry in entries[:_SHOWN_ROWS]],
     )
 
 
-def _recognised(path: Path) -> tuple[kinds.Kind, Annotations]:
-    """The first kind that reads most rows. If none does, the error is that for captions."""
-    has_files = path.is_file() or any(
-        re.search(r"caption|token|(?<!\.txt)$", file.name.lower()) for file in annotation_files(path)
-    )
-    for kind in KINDS.values():
-        try:
-            source = kind.read(path)
-        except UserError:
-            continue
-        items = [item for entry in source.entries for item in entry.items]
-        if kind is kinds.MEMES and all(item["label"] is None for item in items):
-            continue  # Without labels, they are as good as captions.
-        if source.format == "class folders" and len({name for name, _ in items}) < 2:
-            continue
-        if source.format in ("class folders", "images") and has_files:
-            continue
-        if len(items or source.entries) > len(source.broken):
-            return kind, source
-    try:
-        return kinds.CAPTIONS, kinds.CAPTIONS.read(path)
-    except UserError as error:
-        raise UserError(
-            f"{error}\nIf it holds something other than captions, say what with --kind."
-        ) from None
+def _row(entry: Entry, kind: kinds.Kind) -> dict[str, Any]:
+    items = [name for name, _ in entry.items] if kind is kinds.LABELS else entry.items
+    return {"image": entry.file, "split": entry.split, "items": items}
 
 
 def _lacks_label(entry: Entry, kind: kinds.Kind, source: Annotations) -> bool:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from purestep.data.annotations.entries import Annotations
 from purestep.data.annotations.formats import read_annotations
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.stated import Stated
 from purestep.data.scenes import scene_items
 from purestep.data.scenes.scenes import Scene
 
@@ -14,9 +16,10 @@ class Kind(NamedTuple):
     name: str
     of_scene: Callable[[Scene], scene_items.Shown]
     needs_items: bool = True  # An image with none is left out.
+    with_columns: bool = False  # The splits keep a table's other columns.
 
-    def read(self, path: Path) -> Annotations:
-        return read_annotations(self.name, path)
+    def read(self, path: Path, stated: Stated | None = None) -> Annotations:
+        return read_annotations(self.name, path, Plan(stated or Stated()))
 
 
 CAPTIONS = Kind("captions", scene_items.captions)

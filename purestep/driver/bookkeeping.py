@@ -16,21 +16,31 @@ from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
 from purestep.core.trees import host_can_read
 from purestep.driver.controls import has_ended, with_candidate
-from purestep.driver.evaluation import EvaluationInterrupted, finite, format_scores
+from purestep.driver.evaluation import (
+    Evaluated,
+    EvaluationInterrupted,
+    finite,
+    format_scores,
+    score_one_batch,
+)
 from purestep.driver.job import Job
 from purestep.driver.loop import Completed, Updated
 from purestep.driver.metrics_logger import DataWatch, MetricsLogger
 from purestep.driver.run import Run
 from purestep.driver.starts import Start
 from purestep.runtime.signals import Signals, stopped_by
-from purestep.store.checkpoints import Saver
+from purestep.store.fingerprints import Line, state_checksum
+from purestep.store.saver import Saver
 from purestep.store.writers import open_writers
 from purestep.tasks.interface import Scores
 
 log = logging.getLogger("purestep")
 
+# A narrow terminal shows only the first few.
+_FIRST_IN_PROGRESS_LINE = ("reward", "loss", "val_batch/loss")
 _NOT_IN_PROGRESS_LINE = (
-    "lr", "val/", "skipped", "data_wait", "peak_memory", "examples_per", "grad_norm/", "weight_norm/",
+    "lr", "val/", "val_batch/", "skipped", "data_wait", "peak_memory", "examples_per",
+    "grad_norm/", "weight_norm/",
 )  # fmt: skip
 
 
@@ -47,7 +57,9 @@ class StageBookkeeping:
         self._data_watch = DataWatch(run.prefetcher().worker_count())
         self._best, self._ranking = start.manifest.best, start.manifest.ranking
         self._saved = (start.manifest.step, start.manifest.evaluation_due) if start.is_saved else None
+        self._is_marked = "val" in run.folder.marks().get(job.stage.name, {})
         self._signal, self._should_save, self._has_warned = 0, False, False
+        self._checksum: Line = {}  # of the state that the next step starts from
 
     def __enter__(self) -> "StageBookkeeping":
         stage, folder, manifest = self._job.stage, self._checkpoints.run, self._start.manifest
@@ -79,6 +91,7 @@ class StageBookkeeping:
             elif after_eval:
                 state = after_eval(state, scores)
         self._save(state)
+        self._take_checksum(state)
         self._saver.wait()  # The first step overwrites the state.
         return state
 
@@ -91,7 +104,7 @@ class StageBookkeeping:
     def _after_update(self, event: Updated) -> None:
         step, state = event.batch.step, event.state
         self._saver.check()
-        self._logger.add(event.batch, event.metrics)
+        self._logger.add(event.batch, event.metrics, self._checksum)
         self._progress.advance()
         self._signal = self._group.maximum(self._signals.received)
         is_last = bool(self._signal) or step == self._last_step
@@ -104,7 +117,8 @@ class StageBookkeeping:
     def _after_step(self, event: Completed) -> None:
         state, step = event.state, int(event.state.step)
         if event.scores is None and self._logs_at(step):
-            self._report(self._logger.write_line(step, None))
+            self._write_line(state, None)
+        self._take_checksum(state)
         if self._should_save or has_ended(self._job.stage, state):
             # The next step overwrites the state. It keeps its addresses, which CUDA graphs depend on.
             self._save(state, copy=step < self._last_step and not self._signal)
@@ -124,8 +138,8 @@ class StageBookkeeping:
         self._should_save |= rank is not None
         if rank == 0:
             self._best = {"step": step, "scores": finite(evaluated.scores)}
-        self._report(self._logger.write_line(step, evaluated))
-        scores = format_scores(evaluated.scores)
+        self._write_line(state, evaluated)
+        scores = format_scores(evaluated.scores) + "  (not held out)" * self._is_marked
         self._progress.say(f"{job.stage.name} {step}  val  {scores}{'  (best)' * (rank == 0)}")
         return evaluated.scores
 
@@ -141,8 +155,18 @@ class StageBookkeeping:
     def _logs_at(self, step: int) -> bool:
         return is_due(step, self._experiment.log_every, self._job.stage.steps)
 
-    def _report(self, values: dict[str, float]) -> None:
-        shown = (name for name in values if not name.startswith(_NOT_IN_PROGRESS_LINE))
+    def _take_checksum(self, state: TrainState) -> None:
+        if self._experiment.state_checksums and self._group.is_rank_0:
+            self._checksum = state_checksum(state)
+
+    def _write_line(self, state: TrainState, evaluated: Evaluated | None) -> None:
+        job, val_batch = self._job, {}
+        if job.validation and job.stage.log_val_batch:
+            self._logger.pause()
+            val_batch = score_one_batch(job.validation, job.stage.eval_batch_size, state)
+        values = self._logger.write_line(int(state.step), evaluated, val_batch)
+        main = [name for name in _FIRST_IN_PROGRESS_LINE if name in values]
+        shown = dict.fromkeys([*main, *(x for x in values if not x.startswith(_NOT_IN_PROGRESS_LINE))])
         self._progress.report("  ".join(f"{name} {values[name]:.4g}" for name in shown))
 
     def _save(self, state: TrainState, evaluation_due: bool = False, copy: bool = False) -> None:

@@ -62,7 +62,7 @@ def _estimate(run: Run, job: Job, signals: Signals) -> Estimate:
         seconds_per_evaluation=per_evaluation,
         seconds=steps * per_step + evaluations * per_evaluation,
         peak_memory_mb=environment.peak_memory_mb(run.group.device),
-        checkpoint_mb=sum(leaf.nbytes for leaf in named_leaves(state).values()) / 1e6,
+        checkpoint_mb=sum(leaf.nbytes for leaf in named_leaves(state.replace(frozen={})).values()) / 1e6,
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from purestep.base.progress import Progress
-from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
+from purestep.core.keys import derive_seed, fold_in, key, seeded_with_python_and_numpy
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree
 from purestep.runtime.prefetching import Prefetcher, to_device
@@ -74,3 +74,13 @@ def evaluate(
     shown = range(min(_SAMPLES, len(records)))
     samples = [evaluation.sample(i, records[i]) for i in shown] if evaluation.sample else []
     return Evaluated(records, scores, samples, evaluation.figure(records) if evaluation.figure else None)
+
+
+def score_one_batch(evaluation: Evaluation, size: int, state: TrainState) -> Scores:
+    """Of the weights in training, on up to `size` examples. Each step has its own, spread over the split."""
+    stride = math.ceil(evaluation.size / size)
+    indices = range(derive_seed("val_batch", int(state.step)) % stride, evaluation.size, stride)
+    with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", indices.start)):
+        outputs = evaluation.eval_step(state, to_device(evaluation.batch(indices), state.device()))
+        scores = evaluation.score(evaluation.records(indices, outputs))
+    return {name: float(value) for name, value in scores.items()}

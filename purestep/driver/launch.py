@@ -13,9 +13,11 @@ from typing import NoReturn
 import torch
 
 from purestep.base.errors import UserError, require, some
+from purestep.base.writing import WriteError
 from purestep.config import config, gin_syntax
 from purestep.config.experiment import Experiment
 from purestep.core.shards import local_shards
+from purestep.driver import repair
 from purestep.driver.run import Run, provenance_of
 from purestep.driver.starts import copy_assets, require_start_weights
 from purestep.runtime import allocator, environment
@@ -23,7 +25,7 @@ from purestep.runtime.process_group import ProcessGroup
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints, last_trained_stage
 from purestep.store.provenance import Provenance, changed_code
-from purestep.store.run_folder import RunFolder, RunInfo
+from purestep.store.run_folder import PROVENANCE, RunFolder, RunInfo
 from purestep.store.sources import changed_sources
 from purestep.tasks.interface import Sources
 
@@ -79,6 +81,36 @@ class _Plan:
     is_new: bool
 
 
+@dataclass(frozen=True)
+class Preview:
+    """What a request would train as a new run."""
+
+    experiment: Experiment
+    config: gin_syntax.Config
+    provenance: Provenance
+    data: Path | None
+    processes: int
+
+    def is_held_by(self, folder: RunFolder, as_new: bool = False) -> bool:
+        """Whether that run has this path to its data, and settings with which the request may resume it.
+
+        `as_new`, it must have all those that a new run would get here.
+        """
+        info, own = folder.info(), self.experiment
+        shards, threads = (self.processes, torch.get_num_threads()) if as_new else (info.shards, info.threads)
+        wanted = replace(info, shards=own.shards or shards, threads=own.threads or threads)
+        changes = _changed_settings(folder, self.config, wanted, self.provenance)
+        if info.origin or any(as_new or not config.is_mutable_on_resume(name) for name in changes):
+            return False
+        return replace(info, data=None).with_data(self.data).data == info.data
+
+
+def preview(request: Request, group: ProcessGroup) -> Preview:
+    """It reads no data, and touches no folder."""
+    experiment, used, _ = _requested(request, None, group.device, is_resumed=False)
+    return Preview(experiment, used, provenance_of(used), request.data, group.size)
+
+
 @contextmanager
 def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> Iterator[Run]:
     """Holds the run's folder. With `into`, the run starts anew there, and its own folder is left alone."""
@@ -98,13 +130,21 @@ def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> I
                 folder.write_sources(sources)
                 copy_assets(run)
             else:
+                repair.rebuild_sources(folder, sources)
                 if changes := changed_sources(folder.sources(), sources):
                     _refuse(request, folder, f"was trained on other data: {some(list(changes.values()))}")
+                repair.set_aside_corrupt_files(folder)
                 folder.write_config(plan.config)
                 folder.write_info(plan.info)
             plan.provenance.write(folder)
+            folder.write_readings(run.readings)
         del sources
-        yield run
+        try:
+            yield run
+        except WriteError as error:
+            raise WriteError(
+                f"{error} Earlier checkpoints are intact, and the same command resumes."
+            ) from None
 
 
 def open_built(path: Path, built: Built, group: ProcessGroup) -> Run:
@@ -173,9 +213,7 @@ def _plan(request: Request, folder: RunFolder, group: ProcessGroup, stack: ExitS
         info = _forked(request, parent, experiment, info)
     elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
         info = replace(info, stages=inherited.stages, origin=inherited.origin)
-    folder.write_info(info)
-    folder.clear()
-    folder.write_config(used)
+    folder.start(info, used)
     return _Plan(used, info, provenance, is_new=True)
 
 
@@ -186,23 +224,22 @@ def _requested(
     if request.built:
         return request.built.experiment, request.built.description, []
     if request.gin_files or not base:
-        requested = _with_gpu_defaults(gin_syntax.read(request.gin_files), base, device)
+        requested = _with_new_defaults(gin_syntax.read(request.gin_files), base, device)
         import_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
     else:
         requested, import_paths = base.config(), base.info().import_paths
     return *config.build(requested.overridden(request.bindings), import_paths, is_resumed), import_paths
 
 
-def _with_gpu_defaults(
+def _with_new_defaults(
     requested: gin_syntax.Config, base: RunFolder | None, device: torch.device
 ) -> gin_syntax.Config:
-    """Puts `gin/gpu.gin` before a new run's bindings. A run that goes on from `base` keeps what that had."""
-    defaults = gin_syntax.read([gin_syntax.CONFIG_ROOT / "gin/gpu.gin"]).bindings
+    """Puts the defaults of new runs before the bindings. A run that goes on from `base` keeps its own."""
+    names = ["new_run", "gpu"] if base or device.type == "cuda" else ["new_run"]
+    defaults = gin_syntax.read([gin_syntax.CONFIG_ROOT / f"gin/{name}.gin" for name in names]).bindings
     if base:
         stored = base.config().values()
         defaults = [each._replace(value=stored[each.key]) for each in defaults if each.key in stored]
-    elif device.type != "cuda":
-        defaults = []
     return gin_syntax.Config(requested.imports, [*defaults, *requested.bindings])
 
 
@@ -225,7 +262,7 @@ def _resumed(
     request: Request, folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo, provenance: Provenance
 ) -> RunInfo:
     stored = folder.info()
-    for stage, result in folder.results().items():
+    for stage, result in ({} if folder.result_fault() else folder.results()).items():
         require(
             any(Checkpoints(folder, stage).folder.glob("[0-9]*")) or not result["step"],
             f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
@@ -258,21 +295,35 @@ def _resumed(
 def _require_same_settings(
     request: Request, folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo, provenance: Provenance
 ) -> None:
-    changes = config.differences(folder.settings(), config.settings(used, wanted.shards, wanted.threads))
-    if stored := Provenance.read(folder):
-        changes = config.effective_differences(changes, stored.effective, provenance.effective)
     listed = [
         f"{name}: {old} -> {new}"
-        for name, (old, new) in changes.items()
+        for name, (old, new) in _changed_settings(folder, used, wanted, provenance).items()
         if not config.is_mutable_on_resume(name)
     ]
     if listed:
         _refuse(request, folder, f"holds a different experiment ({some(listed, 8)})")
 
 
+def _changed_settings(
+    folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo, provenance: Provenance
+) -> dict[str, tuple[str, str]]:
+    changes = config.differences(folder.settings(), config.settings(used, wanted.shards, wanted.threads))
+    stored = _stored_provenance(folder)
+    return (
+        config.effective_differences(changes, stored.effective, provenance.effective) if stored else changes
+    )
+
+
+def _stored_provenance(folder: RunFolder) -> Provenance | None:
+    if fault := folder.checksums.fault(PROVENANCE):
+        log.warning(f"{fault}. It starts anew, so a change to the code or to a default may go unnoticed.")
+        return None
+    return Provenance.read(folder)
+
+
 def _continued(folder: RunFolder, now: Provenance) -> Provenance:
     """An edit may be the very fix that lets the run go on. So it is recorded, and not refused."""
-    stored = Provenance.read(folder)
+    stored = _stored_provenance(folder)
     if stored and (edits := changed_code(stored.code[-1], now.code[-1])):
         log.warning(f"The code has changed, so bits may differ from an unbroken run's: {'; '.join(edits)}.")
     return stored.continued_by(now) if stored else now

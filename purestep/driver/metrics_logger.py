@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,22 +12,27 @@ from pathlib import Path
 import clu.metrics
 from torch import Tensor
 
-from purestep.base.errors import UserError
+from purestep.base.writing import append
 from purestep.core.losses import Mean
-from purestep.core.step import Metrics
+from purestep.core.step import SAMPLES, Metrics
 from purestep.driver.batches import Batch
 from purestep.driver.evaluation import Evaluated
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup
+from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import Line, ShardFingerprint, fingerprint
-from purestep.store.run_folder import FINGERPRINTS, METRICS
-from purestep.store.writers import Point, Writer
-from purestep.tasks.interface import Stage
+from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
+from purestep.store.writers import Point, Writer, grouped
+from purestep.tasks.interface import Scores, Stage
 
 log = logging.getLogger("purestep")
 
 _SECONDS_BEFORE_WARNING = 20
+_GROUPS_BEFORE_WARNING = 100
+_NO_SIGNAL_FRACTION = 0.9  # of the groups. A rare lucky sample doesn't make a reward useful.
+_ZERO_REWARD = 1e-6
+_GROUPS_KEPT = 8
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,6 @@ class Average(clu.metrics.Metric):  # type: ignore[misc]
 
     def compute(self) -> float:
         return self.total / self.count
-
-
-def rewind_logs(run: Path, sizes: Mapping[str, int]) -> None:
-    """Drops what was written after a checkpoint, which is about to be written again."""
-    for name in (METRICS, FINGERPRINTS):
-        (run / name).touch()
-        if (run / name).stat().st_size >= sizes.get(name, 0):
-            os.truncate(run / name, sizes.get(name, 0))
-        else:
-            log.warning(f"{run / name} has lost lines since the checkpoint. It continues from what is left.")
 
 
 class DataWatch:
@@ -80,6 +74,44 @@ class DataWatch:
             )
 
 
+class RewardWatch:
+    """Warns if a policy gradient has had nothing to learn from, for many groups or a whole stage.
+
+    It watches for equal rewards within groups, and for a reward or one of its functions that stays at 0.
+    """
+
+    def __init__(self, stage: Stage, step: int) -> None:
+        self._stage, self._step = stage, step
+        self._since: dict[str, int] = {}  # the step from which each metric has shown nothing to learn from
+        self._warned: set[str] = set()
+
+    def observe(self, step: int, values: Mapping[str, float]) -> None:
+        """Takes a log line."""
+        if "no_signal" not in values:
+            return
+        functions = [name for name in values if name.startswith("reward/")]
+        idle = ["no_signal"] * (values["no_signal"] >= _NO_SIGNAL_FRACTION)
+        idle += [name for name in functions or ["reward"] if abs(values.get(name, 1)) < _ZERO_REWARD]
+        self._since, self._step = {name: self._since.get(name, self._step) for name in idle}, step
+        for name, since in self._since.items():
+            steps = step - since
+            is_long = steps * self._stage.batch_size >= _GROUPS_BEFORE_WARNING or steps == self._stage.steps
+            if is_long and name not in self._warned:
+                self._warned |= set(idle) if name == "no_signal" else {name}
+                log.warning(f"For {steps} steps of stage {self._stage.name}, {_idle_reward(name, values)}")
+
+
+def _idle_reward(name: str, values: Mapping[str, float]) -> str:
+    if name != "no_signal":
+        return f"{name} has stayed at 0. Check that it suits the data, and that the model can earn it."
+    groups = "each group" if values[name] == 1 else "nearly every group"
+    reward = f"Their mean is {values['reward']:g}" if "reward" in values else "All of them are None"
+    return (
+        f"the samples of {groups} have had equal rewards, which teach nothing. {reward}. Check that the "
+        "reward suits the data, or raise the temperature or the number of samples."
+    )
+
+
 class MetricsLogger:
     """Steps wait in a list until a `flush`, so that the host needn't wait for the device at each one.
 
@@ -97,15 +129,19 @@ class MetricsLogger:
     ) -> None:
         self._folder, self._group, self._stage = folder, group, stage
         self._writers, self._data_watch = writers, data_watch
-        self._pending: list[tuple[int, list[ShardFingerprint], Metrics]] = []
+        self._pending: list[tuple[int, list[ShardFingerprint], Metrics, Line]] = []
         self._averages = {name: Average(*sums) for name, sums in start.averages.items()}
         self._settings = dict(start.settings)
+        self._reward_watch = RewardWatch(stage, start.step)
+        self._samples: list[Line] | None = None  # of the latest step
         self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
         if group.is_rank_0:
-            rewind_logs(folder, start.log_sizes)
+            logs.rewind(folder, stage.name, start)
 
-    def add(self, batch: Batch, metrics: Metrics) -> None:
-        self._pending.append((batch.step, batch.fingerprints, metrics))
+    def add(self, batch: Batch, metrics: Metrics, state_checksum: Line) -> None:
+        if isinstance(samples := metrics.get(SAMPLES), list):
+            self._samples, metrics = samples[:_GROUPS_KEPT], metrics | {SAMPLES: []}
+        self._pending.append((batch.step, batch.fingerprints, metrics, state_checksum))
         self._steps += 1
         self._waited += batch.seconds_waited
 
@@ -115,16 +151,17 @@ class MetricsLogger:
         del self._pending[: len(ready)]
         if not ready:
             return
-        by_process = self._group.gather([shards for _, shards, _ in ready])
+        by_process = self._group.gather([shards for _, shards, *_ in ready])
         lines = []
-        for (step, _, metrics), *shards in zip(ready, *by_process, strict=True):
-            lines.append(fingerprint(self._stage.name, step, list(chain(*shards)), metrics))
+        for (step, _, metrics, state), *shards in zip(ready, *by_process, strict=True):
+            lines.append(fingerprint(self._stage.name, step, list(chain(*shards)), metrics, state))
             for name, value in metrics.items():
                 if isinstance(value, Mean | Tensor):
                     self._averages[name] = self._averages.get(name, Average()).merge(
                         Average.from_model_output(value)
                     )
-                else:  # A plain number, such as a learning rate, is a setting: its latest value counts.
+                elif not isinstance(value, list):
+                    # A plain number, such as a learning rate, is a setting: its latest value counts.
                     self._settings[name] = value
         self._append(FINGERPRINTS, lines)
 
@@ -141,22 +178,26 @@ class MetricsLogger:
             }
         self._steps, self._waited = 0, 0.0
 
-    def write_line(self, step: int, evaluated: Evaluated | None) -> dict[str, float]:
+    def write_line(self, step: int, evaluated: Evaluated | None, val_batch: Scores) -> dict[str, float]:
         """Logs the averages since the last line, with this step's validation scores."""
         self.pause()
         values = {
             name: average.compute() for name, average in sorted(self._averages.items()) if average.count
         }
-        values |= self._settings
+        self._reward_watch.observe(step, values)
+        values |= self._settings | {f"val_batch/{name}": score for name, score in val_batch.items()}
         if evaluated:
             values |= {f"val/{name}": score for name, score in evaluated.scores.items()}
         as_json = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._append(METRICS, [{"stage": self._stage.name, "step": step, **as_json}])
-        grouped = {name if "/" in name else f"train/{name}": value for name, value in values.items()}
+        if self._samples is not None:
+            samples = list(chain(*self._group.gather(self._samples)))[:_GROUPS_KEPT]
+            if self._group.is_rank_0:
+                folder = RunFolder(self._folder)
+                folder.write_json(folder.name_of(folder.sampled_file(self._stage.name, step)), samples)
+        shown = (evaluated.samples, evaluated.figure) if evaluated else ([], None)
         for writer in self._writers:
-            writer.write(
-                Point(step, grouped, *((evaluated.samples, evaluated.figure) if evaluated else ([], None)))
-            )
+            writer.write(Point(step, grouped(values), *shown))
         self._averages, self._settings, self._since = {}, {}, time.perf_counter()
         return values
 
@@ -167,10 +208,6 @@ class MetricsLogger:
         return Manifest(step, evaluation_due, best, sizes, averages, dict(self._settings))
 
     def _append(self, name: str, lines: Iterable[Line]) -> None:
-        if not self._group.is_rank_0:
-            return
-        try:
-            with (self._folder / name).open("a") as file:
-                file.write("".join(f"{json.dumps(line, separators=(',', ':'))}\n" for line in lines))
-        except OSError as error:
-            raise UserError(f"Can't write {self._folder / name}: {error.strerror}.") from None
+        if self._group.is_rank_0:
+            text = "".join(f"{json.dumps(line, separators=(',', ':'))}\n" for line in lines)
+            append(self._folder / name, text.encode())

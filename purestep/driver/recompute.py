@@ -1,26 +1,56 @@
-"""Rebuilds a past state from the nearest checkpoint. It writes nothing."""
+"""Computes a state from a stage's start or from the nearest checkpoint. It writes nothing."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-from purestep.base.errors import require
+from purestep.base.errors import UserError, require
 from purestep.core.state import TrainState
-from purestep.driver.job import Job
+from purestep.core.trees import Params, named_leaves
+from purestep.driver.controls import with_candidate
+from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
 from purestep.driver.run import Run
-from purestep.store.checkpoint_format import Manifest
-from purestep.store.restoring import restored_checkpoint
-from purestep.tasks.interface import Scores
+from purestep.runtime.process_group import ProcessGroup
+from purestep.store import weights
+from purestep.store.checkpoint_format import Manifest, described
+from purestep.store.checkpoints import Checkpoints
+from purestep.store.restoring import restored, restored_checkpoint
+from purestep.store.run_folder import RunFolder
+from purestep.tasks.interface import Scores, Stage, Weights
+
+log = logging.getLogger("purestep")
 
 
 def nearest_state(run: Run, job: Job, template: TrainState, step: int) -> tuple[TrainState, Manifest]:
-    """The latest valid checkpoint at or before `step`, in a state like `template`."""
+    """The latest valid checkpoint at or before `step`, shaped like `template`, or else the first state."""
     checkpoints = run.checkpoints(job.stage)
     loaded = checkpoints.read_latest(up_to=step) if run.group.is_rank_0 else None
-    require(
-        loaded or not run.group.is_rank_0,
-        f"{checkpoints.folder} holds no valid checkpoint at or before step {step}.",
-    )
-    return restored_checkpoint(template, loaded, run.group)
+    if run.group.from_rank_0(lambda: loaded is not None):
+        return restored_checkpoint(template, loaded, run.group)
+    problem = f"{checkpoints.folder} holds no valid checkpoint at or before step {step}"
+    own = build_job(run, run.experiment.stage(job.stage.name))  # A job gives only one initial state.
+    state = starting_state(run, own)
+    require(int(state.step) <= step, f"{problem}.")
+    log.warning(f"{problem}. Rebuilding the stage's first state.")
+    if own.stage.early_stopping and is_evaluated_first(run, own):
+        state = with_candidate(own.stage, state, validator(own)(state))
+    manifest = run.group.from_rank_0(partial(_manifest_of, checkpoints, state))
+    return state, manifest
+
+
+def _manifest_of(checkpoints: Checkpoints, first: TrainState) -> Manifest:
+    for manifest in checkpoints.manifests():
+        if manifest.step == int(first.step) and not manifest.evaluation_due:
+            require(
+                described(named_leaves(first)) == manifest.leaves,
+                f"The checkpoint {checkpoints.path(manifest.step)} is corrupt, and stage {checkpoints.stage} "
+                "now starts from another state than it did. Restore a copy.",
+            )
+            return manifest
+    return Manifest(int(first.step))
 
 
 def state_at(run: Run, job: Job, template: TrainState, step: int) -> TrainState:
@@ -34,3 +64,74 @@ def state_at(run: Run, job: Job, template: TrainState, step: int) -> TrainState:
 
 def validator(job: Job) -> Callable[[TrainState], Scores]:
     return lambda state: job.evaluate(job.validation, state).scores
+
+
+def starting_state(run: Run, job: Job) -> TrainState:
+    """From the seed, a fork's origin, or the weights of another stage. Call it once for each job."""
+    stage, wanted = job.stage, job.stage.start_from
+    if (origin := run.info.origin) and stage.name == run.info.stages[0]:
+        checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
+        return _forked(stage, initial_state(run, job), checkpoints, origin["step"], run.group)
+    return initial_state(run, job, partial(_load_weights_, run, stage, wanted) if wanted else None)
+
+
+def is_evaluated_first(run: Run, job: Job) -> bool:
+    """A stage that starts from trained weights is validated before its first step."""
+    is_fork = run.info.origin and job.stage.name == run.info.stages[0]
+    is_trained = is_fork or job.stage.start_from or starts_untuned(run, job.stage)
+    return bool(is_trained) and job.validation is not None
+
+
+def starts_untuned(run: Run, stage: Stage) -> bool:
+    """Whether the stage's step 0 is a published model as it stands."""
+    is_first = stage.name == run.info.stages[0] and not run.info.origin
+    return is_first and stage.task.starts_pretrained and not stage.start_from
+
+
+def _forked(
+    stage: Stage, fresh: TrainState, checkpoints: Checkpoints, step: int, group: ProcessGroup
+) -> TrainState:
+    require(step <= stage.steps, f"The fork starts at step {step}, past the {stage.steps} of its stage.")
+    leaves = checkpoints.read(step)[0] if group.is_rank_0 else None
+    # A control that the origin lacks starts anew, and one that only it has is dropped.
+    if leaves is not None:
+        controls = {name: leaf for name, leaf in named_leaves(fresh).items() if name.startswith("controls/")}
+        leaves = controls | {
+            name: leaf
+            for name, leaf in leaves.items()
+            if name in controls or not name.startswith("controls/")
+        }
+    try:
+        state = restored(fresh, leaves, group, f"The state in {checkpoints.path(step)}")
+    except UserError as error:
+        raise UserError(f"{error} To take only the weights, bind Weights.path instead of --from.") from None
+    # What the new configuration says about the seed and the loss scale's limits counts.
+    scale = state.scaler.scale.clamp(fresh.scaler.minimum, fresh.scaler.maximum)
+    scaler = fresh.scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
+    if stage.early_stopping:  # A fork picks its controls best, and its patience starts anew.
+        stopping = stage.early_stopping.init(step)
+        state = state.replace(controls=state.controls | {"early_stopping": stopping})
+    return state.replace(rng=fresh.rng, scaler=scaler, first_nonfinite=fresh.first_nonfinite)
+
+
+def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> None:
+    """Overwrites `tensors` on every process with those of an earlier stage, another run or a file."""
+    if wanted.path is None:
+        names = [stage.name for stage in run.experiment.stages]
+        name = wanted.stage or names[names.index(stage.name) - 1]
+        if name in run.info.stages:
+            source = run.experiment.stage(name)
+            step = run.group.from_rank_0(run.checkpoints(source).best_step)
+            # If that checkpoint is corrupt, this recomputes it from an earlier one.
+            earlier = build_job(run, source)
+            stored = state_at(run, earlier, initial_state(run, earlier), step).averaged().weights()
+            weights.load_into_(tensors, stored, f"stage {name}, step {step}", wanted)
+        else:  # A fork skips that stage.
+            wanted = replace(wanted, path=(run.info.origin or {})["run"], stage=name)
+    if wanted.path is not None:
+        if run.group.is_rank_0:
+            vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
+            weights.load_into_(
+                tensors, *weights.read_weights(wanted), wanted, stage.task.layouts, vocabularies
+            )
+        run.group.broadcast_(list(tensors.values()))

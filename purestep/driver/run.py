@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from purestep.config import config
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
+from purestep.config.overrides import Overrides
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
@@ -40,6 +42,8 @@ class Run:
     new_weights: bool = True
     provenance: Provenance | None = None  # as it is now, which may not be as the folder has it
     memo: dict[str, Any] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=Overrides)  # of the stored configuration
+    readings: list[dict[str, Any]] = field(default_factory=list)
 
     def setup(self, stage: Stage) -> Setup:
         return Setup(
@@ -56,6 +60,9 @@ class Run:
             load_weights_=_load_weights_,
             new_weights=self.new_weights,
             memo=self.memo,
+            first_weights=partial(_first_weights, self.folder, self.info),
+            data_version=self.experiment.data_version,
+            readings=self.readings,
         )
 
     def model(self, stage: Stage) -> nn.Module:
@@ -63,6 +70,11 @@ class Run:
             model = stage.task.model(self.setup(stage))
             if stage.adapters:
                 stage.adapters.add_to(model)
+            if stage.lora:
+                stage.lora.add_to(model)
+                # The scale is no tensor, so weights that were trained with another would load without a word.
+                scale = f"Lora.alpha / Lora.rank = {stage.lora.alpha / stage.lora.rank}"
+                self.assets.get("lora_scale.txt", scale.encode, "*.lora_B.*", settings=scale)
         return model.to(self.group.device)
 
     def stages(self) -> list[Stage]:
@@ -92,6 +104,16 @@ class Run:
         return evaluate(self.prefetcher(), stage.eval_batch_size, evaluation, state, should_stop)
 
 
+def _first_weights(folder: RunFolder, info: RunInfo) -> Iterator[Params]:
+    seen = set()  # A fork may have been moved to where its origin was.
+    while folder.path.resolve() not in seen:
+        seen.add(folder.path.resolve())
+        yield Checkpoints(folder, info.stages[0]).first_weights()
+        if not (info.origin and (folder := RunFolder(Path(info.origin["run"]))).is_run()):
+            return
+        info = folder.info()
+
+
 def _load_weights_(own: Params, wanted: Weights, layouts: Sequence[str]) -> None:
     weights.load_into_(own, *weights.read_weights(wanted), wanted, layouts)
 
@@ -108,11 +130,15 @@ def open_run(
     experiment, used = config.build(folder.config().overridden(bindings), info.import_paths, is_stored=True)
     environment.prepare(info.threads, experiment.deterministic)
     assets = AssetStore(folder.path, group, writable=False)
-    return Run(folder, experiment, info, group, assets, provenance=provenance_of(used))
+    return Run(
+        folder, experiment, info, group, assets, provenance=provenance_of(used), overrides=Overrides(used)
+    )
 
 
 def provenance_of(built: Config) -> Provenance:
-    return Provenance.of(config.effective_values(built), built.imports)
+    effective = config.effective_values(built)
+    mutable = filter(config.is_mutable_on_resume, {**effective, **config.settings(built, 1, 1)})
+    return replace(Provenance.of(effective, built.imports), mutable=sorted(mutable))
 
 
 class Scope:

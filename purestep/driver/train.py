@@ -3,23 +3,28 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from clu import parameter_overview
 
-from purestep.base.files import write_json
+from purestep.base.errors import require
 from purestep.core.state import TrainState
-from purestep.driver import starts
+from purestep.driver import repair, starts
 from purestep.driver.bookkeeping import StageBookkeeping
 from purestep.driver.controls import has_ended
-from purestep.driver.evaluation import EvaluationInterrupted, finite
+from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
+from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
-from purestep.driver.recompute import state_at
+from purestep.driver.recompute import starts_untuned, state_at
 from purestep.driver.run import Run
 from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.details import details
+from purestep.tasks.interface import Evaluation, Stage
 
 log = logging.getLogger("purestep")
 
@@ -33,13 +38,22 @@ class Outcome:
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-def train(run: Run, signals: Signals, stop_after: int | None = None) -> tuple[Outcome, TrainState]:
-    """Also returns the latest state."""
+def train(
+    run: Run, signals: Signals, stop_after: int | None = None, after_stage: Callable[[], object] = bool
+) -> tuple[Outcome, TrainState]:
+    """Also returns the latest state. `after_stage` is called whenever a stage's result is written."""
     group, stages = run.group, run.stages()
+    record_history(run)
+    repair.rebuild_frozen_weights(run)
     first, loaded = starts.latest_checkpoint(run) if group.is_rank_0 else (0, None)
     first, resuming = group.from_rank_0(lambda: (first, loaded is not None))
     for stage in () if resuming else stages[1:]:  # A mistake in a later stage shouldn't wait for its turn.
         initial_state(run, build_job(run, stage))
+    for stage in stages[: first + 1] if resuming else ():
+        repair.rebuild_checkpoints(run, stage)
+        group.from_rank_0(partial(repair.reopen_if_corrupt, run.folder, stage.name))
+        if stage is not stages[first]:
+            _conclude_again(run, stage, signals)
 
     budget = math.inf if stop_after is None else stop_after
     for stage in stages[first:]:
@@ -58,11 +72,23 @@ def train(run: Run, signals: Signals, stop_after: int | None = None) -> tuple[Ou
         budget -= int(state.step) - start.manifest.step
         if ended := has_ended(job.stage, state):
             _conclude(run, job, state, signals)
+            after_stage()
         if not ended or budget == 0 or stage is stages[-1]:
             is_finished = ended and stage is stages[-1]
             return Outcome(str(run.folder.path), is_finished, group.from_rank_0(run.folder.results)), state
         del job, state, bookkeeping  # The next stage needs their memory.
     raise AssertionError("The last stage returns.")
+
+
+def _conclude_again(run: Run, stage: Stage, signals: Signals) -> None:
+    """For an earlier stage, if result.json has lost it."""
+    folder, checkpoints = run.folder, run.checkpoints(stage)
+    if run.group.from_rank_0(lambda: folder.stored_results().get(stage.name, {}).get("finished")):
+        return
+    steps, job = run.group.from_rank_0(checkpoints.steps), build_job(run, stage)
+    require(steps, f"The checkpoints of stage {stage.name} are gone from {folder.path}. Restore them.")
+    run.group.from_rank_0(lambda: folder.write_result(stage.name, checkpoints.result()))
+    _conclude(run, job, state_at(run, job, initial_state(run, job), steps[-1]), signals)
 
 
 def _conclude(run: Run, job: Job, state: TrainState, signals: Signals) -> None:
@@ -76,29 +102,44 @@ def _conclude(run: Run, job: Job, state: TrainState, signals: Signals) -> None:
         test = stage.task.evaluation(run.setup(stage), job.model, "test")
         split, evaluation = ("test", test) if test else ("val", job.validation)
         if evaluation:
-            state = state if step == int(state.step) else state_at(run, job, state, step)
-            try:
-                with signals.deferred():
-                    evaluated = job.evaluate(evaluation, state, lambda: signals.received)
-            except EvaluationInterrupted:
-                raise stopped_by(group.maximum(signals.received)) from None
+            score = partial(_score_step, run, job, state, signals, evaluation, split)
+            evaluated = score(step, run.folder.details_file(stage.name))
             result["samples"] = [sample.line() for sample in evaluated.samples if sample.text]
             if test:
                 result["test"] = {"step": step, "scores": finite(evaluated.scores)}
-            if group.is_rank_0:
-                write_json(
-                    run.folder.details_file(stage.name),
-                    details(evaluation, evaluated.records, split, step),
-                    None,
-                )
-                run.folder.write_predictions(
-                    run.folder.predictions_file(stage.name, step, split, evaluation.file_format),
-                    evaluated.records,
-                )
+            if starts_untuned(run, stage):
+                scores = score(0, run.folder.untuned_details_file()).scores
+                result["untuned"] = {"split": split, "scores": finite(scores)}
         if group.is_rank_0:
             run.folder.write_result(stage.name, result | {"finished": True})
     if signal := group.maximum(signals.received):
         raise stopped_by(signal, f", after stage {stage.name}")
+
+
+def _score_step(
+    run: Run,
+    job: Job,
+    latest: TrainState,
+    signals: Signals,
+    evaluation: Evaluation,
+    split: str,
+    step: int,
+    file: Path,
+) -> Evaluated:
+    """Writes the predictions, and into `file` what a report shows of them."""
+    state = latest if step == int(latest.step) else state_at(run, job, latest, step)
+    try:
+        with signals.deferred():
+            evaluated = job.evaluate(evaluation, state, lambda: signals.received)
+    except EvaluationInterrupted:
+        raise stopped_by(run.group.maximum(signals.received)) from None
+    if run.group.is_rank_0:
+        run.folder.write_json(
+            run.folder.name_of(file), details(evaluation, evaluated.records, split, step), None
+        )
+        predictions = run.folder.predictions_file(job.stage.name, step, split, evaluation.file_format)
+        run.folder.write_predictions(predictions, evaluated.records)
+    return evaluated
 
 
 def _overview(run: Run, job: Job, state: TrainState) -> str:

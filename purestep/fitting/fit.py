@@ -105,7 +105,8 @@ def fit(
             model, loss_fn, counts, dataset, collate_fn, validation, metric_fn, group.broadcast_
         )
         stage = Stage("fit", task, optimizer, steps, batch_size, **of(Stage))
-        built = _described(Experiment([stage], **of(Experiment)), task, options)
+        settings: dict[str, Any] = {"state_checksums": True, **of(Experiment)}
+        built = _described(Experiment([stage], **settings), task, options)
         if replay:
             return replay_to_state(open_built(Path(workdir), built, group))
         run = stack.enter_context(launch(Request(workdir=Path(workdir), built=built), group))

@@ -1,7 +1,7 @@
 """The README.md of an export."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,11 @@ from purestep.inference.trained import Trained
 
 _FILES = {
     "model.safetensors": "The weights",
-    "config.gin": "The whole configuration of the run",
-    "export.json": "The format's version, the step, the scores and the weights' checksum",
+    "adapter_model.safetensors": "The LoRA adapter, with `adapter_config.json`, which names its base model",
+    "base": "The model that the adapter belongs to",
+    "config.gin": "The configuration of the run, apart from any rewards",
+    "export.json": "The format's version, the step, the scores and the weights' checksums",
+    "trained_on.json": "A digest of each training image, for checking a later run's scores",
     "preprocessing.json": "How an image becomes the backbone's input",
     "assets": "The tokenizer, the labels and any frozen encoder, with their checksums",
     "backbone.pt": "The ResNet alone, for torchvision's `load_state_dict`. Its `fc` is all zeros",
@@ -54,18 +57,18 @@ print(model.predict({path!r}{keywords}))
 ```"""
 
 
-def model_card(source: Trained, description: Mapping[str, Any], folder: Path) -> str:
+def model_card(source: Trained, description: Mapping[str, Any], folder: Path, further_use: str = "") -> str:
     run = source.run
     data = Path(run.info.data).name if run.info.data else "generated data"
     sizes = Counter(name.partition("/")[0] for name in run.folder.sources())
     counted = ", ".join(f"{size:,} in {split}" for split, size in sizes.items())
     return _CARD.format(
-        **description,
+        **{name: description[name] for name in ("task", "step", "stage", "purestep")},
         parameters=sum(param.numel() for param in source.model.parameters()),
         seed=run.experiment.seed,
         data=markdown_text(f"{data} (sources: {counted})" if sizes else data),
-        use=_use(source),
-        table=_table(description["scores"]),
+        use="\n\n".join(filter(None, (_use(source), further_use))),
+        table="\n\n".join([_table(description["scores"]), *_caveats(description)]),
         files="\n".join(f"- `{name}`: {what}." for name, what in _FILES.items() if (folder / name).exists()),
     )
 
@@ -81,6 +84,14 @@ def _use(source: Trained) -> str:
         text = "To start a run from it, bind `Stage.start_from` or `Vision.weights` to this folder."
     modules = [name for name in source.run.folder.config().imports if not name.startswith("purestep.")]
     return f"{text}\n\nIt needs these Python modules: `{'`, `'.join(modules)}`." if modules else text
+
+
+def _caveats(description: Mapping[str, Any]) -> Iterator[str]:
+    for split, mark in description.get("not_held_out", {}).items():
+        yield markdown_text(f"The {split} scores are {mark['note']}.")
+    if bindings := description.get("bindings"):
+        before = " Any scores above were measured with the run's own settings."
+        yield markdown_text(f"It was exported with these settings: {'; '.join(bindings)}.{before}")
 
 
 def _table(scores: Mapping[str, Mapping[str, float]]) -> str:

@@ -1,21 +1,25 @@
-"""Uses a run's checkpoint to score a split, or to predict for new inputs."""
+"""A run's checkpoint as a model that predicts for new inputs."""
 
+import logging
 import tempfile
-import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
 
-from purestep.base.errors import UserError
+from purestep.base.errors import UserError, listed
 from purestep.core.state import TrainState
 from purestep.core.trees import map_tensors
 from purestep.driver.run import Run
+from purestep.inference.inputs import Predictions
 from purestep.store.checkpoints import last_trained_stage, state_in
 from purestep.store.restoring import require_fit
 from purestep.store.run_folder import without_private_keys
-from purestep.tasks.interface import Query, Record, Scores, Stage
+from purestep.tasks.interface import Evaluation, Query, Setup, Stage
+
+log = logging.getLogger("purestep")
 
 
 class Trained(NamedTuple):
@@ -24,49 +28,60 @@ class Trained(NamedTuple):
     model: nn.Module
     state: TrainState
 
-    def predict(self, query: Query) -> list[Record]:
-        with tempfile.TemporaryDirectory() as cache_dir:  # Features of passing inputs aren't worth keeping.
+    def predict(
+        self, query: Query, names: Mapping[str, str] = {}, unreadable: Mapping[str, str] = {}
+    ) -> Predictions:
+        """Goes past the files that can't be read, unless all are.
+
+        `names` has those to show in place of some paths, and `unreadable` the inputs that are lost already.
+        """
+        # Features of passing inputs aren't worth keeping.
+        with tempfile.TemporaryDirectory() as cache_dir, self.run.overrides.watched():
             run = replace(self.run, cache_dir=Path(cache_dir))
-            prediction = self.stage.task.prediction(run.setup(self.stage), self.model, query)
-            return without_private_keys(run.evaluate(self.stage, prediction, self.state).records)
+            prediction, causes = self._prediction(run.setup(self.stage), query)
+            skipped = dict(unreadable)
+            for path, cause in causes.items():
+                skipped[names.get(path, path)] = cause.replace(path, names.get(path, path))
+            if prediction is None:
+                first, *others = dict.fromkeys(skipped.values())
+                raise UserError(f"No input can be used:{listed([first, *others])}" if others else first)
+            records = without_private_keys(run.evaluate(self.stage, prediction, self.state).records)
+        for name, cause in skipped.items():
+            log.warning(f"Skipped: {cause}" if name in cause else f"Skipped {name}: {cause}")
+        for record in records:
+            record |= {key: names[x] for key, x in record.items() if isinstance(x, str) and x in names}
+        return Predictions(records, skipped, idle_bindings(self.run, self.stage, "a prediction"))
+
+    def _prediction(self, setup: Setup, query: Query) -> tuple[Evaluation | None, dict[str, str]]:
+        """For the usable inputs, if there are any. It also returns the cause for each other one."""
+        task, root = self.stage.task, query.root or next((path.parent for path in query.paths), None)
+
+        def prediction(paths: Sequence[Path]) -> Evaluation:
+            return task.prediction(setup, self.model, query._replace(paths=paths, root=root))
+
+        paths, causes = task.readable_inputs(setup, query.paths)
+        try:
+            return prediction(paths) if paths else None, causes
+        except UserError:
+            if len(paths) == 1:
+                raise
+        # Only the task knows what else it needs of a file, so it is asked about each alone.
+        for path in paths:
+            try:
+                prediction([path])
+            except UserError as error:
+                causes[str(path)] = str(error)
+        paths = [path for path in paths if str(path) not in causes]
+        return prediction(paths) if paths else None, causes
 
 
-@dataclass(frozen=True)
-class Scored:
-    stage: str
-    step: int
-    split: str
-    examples: int
-    scores: Scores
-    predictions: str
-
-
-def score_checkpoint(
-    run: Run,
-    stage_name: str | None,
-    step: int | None,
-    split: str | None,
-    out: Path | None,
-    variant: str | None,
-) -> Scored:
-    """By default: the last stage's best checkpoint, on the test split or, without one, on val.
-
-    A `variant` stands for other data or settings than the run's, whose predictions get a file of their own.
-    """
-    run, stage, model, state = load_checkpoint(run, stage_name, step)
-    for name in [split] if split else ["test", "val"]:
-        if evaluation := stage.task.evaluation(run.setup(stage), model, name):
-            evaluated = run.evaluate(stage, evaluation, state)
-            label = f"{name}_{zlib.crc32(ascii(variant).encode()):08x}" if variant else name
-            file = out or run.folder.predictions_file(
-                stage.name, int(state.step), label, evaluation.file_format
-            )
-            if run.group.is_rank_0:
-                run.folder.write_predictions(file, evaluated.records)
-            return Scored(stage.name, int(state.step), name, evaluation.size, evaluated.scores, str(file))
-    raise UserError(
-        f"The {split or 'val'} split of {run.info.data or 'the built-in data'} is empty. Try another --split."
-    )
+def idle_bindings(run: Run, stage: Stage, use: str) -> list[str]:
+    """Those that no process has read. It warns of each."""
+    first, *others = run.group.gather(run.overrides.idle(stage.name))
+    idle = [name for name in first if all(name in other for other in others)]
+    for name in idle if run.group.is_rank_0 else ():
+        log.warning(f"--gin_bindings: {name} has no effect on {use} with stage {stage.name}.")
+    return idle
 
 
 def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> Trained:
@@ -74,12 +89,16 @@ def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> Train
     checkpoints = last_trained_stage(run.folder, stage_name)
     step = checkpoints.best_step() if step is None else step
     state = state_in(checkpoints.read(step)[0]).averaged().replace(controls=None)
-    return trained(run, run.experiment.stage(checkpoints.stage), state, str(checkpoints.path(step)))
+    stage = run.experiment.stage(checkpoints.stage)
+    return trained(run, stage, lambda setup, model: state, str(checkpoints.path(step)))
 
 
-def trained(run: Run, stage: Stage, state: TrainState, source: str) -> Trained:
+def trained(run: Run, stage: Stage, read: Callable[[Setup, nn.Module], TrainState], source: str) -> Trained:
     run = replace(run, new_weights=False)
-    model = run.model(stage)
+    with run.overrides.watched():
+        with run.assets.required():
+            model = run.model(stage)
+        state = read(run.setup(stage), model)
     require_fit(dict([*model.named_parameters(), *model.named_buffers()]), state.weights(), source)
     moved = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), state)
     return Trained(run, stage, model, moved.replace(step=state.step, rng=state.rng))

@@ -11,8 +11,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from purestep.base.errors import UserError, did_you_mean, require
@@ -21,7 +23,8 @@ from purestep.models.resizing import DeterministicBicubic
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
-# The JSON that rebuilds a backbone without a network: "mean", "std", and what its library needs.
+# The JSON that rebuilds a backbone without a network: "mean" and "std" of red, green and blue from 0 to 1,
+# "bgr" if the network takes the channels in reverse, and what its library needs.
 Description = dict[str, Any]
 # Normalised pixels [B, 3, S, S] to a map [B, D, h, w], or to tokens [B, R, D] that end with a square grid.
 Extract = Callable[[Any, Tensor], Tensor]
@@ -40,12 +43,15 @@ class ImageEncoder(nn.Module):
             (-mean / std, 1 / (255 * std))
             for mean, std in zip(description["mean"], description["std"], strict=True)
         ]
+        self._is_bgr = description.get("bgr", False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         channels = [
             channel * scale + shift
             for channel, (shift, scale) in zip(pixels.unbind(3), self._shift_and_scale, strict=True)
         ]
+        if self._is_bgr:
+            channels.reverse()
         # The permutation leaves the pixels channels-last, the layout in which convolutions are fastest.
         features = self._extract(self.net, torch.stack(channels, 3).permute(0, 3, 1, 2))
         tokens = features.flatten(2).transpose(1, 2) if features.ndim == 4 else features
@@ -128,17 +134,25 @@ class Torchvision(Backbone):
     grid: int | None = None
 
     def describe(self) -> Description:
-        if self.name in ("googlenet", "inception_v3"):  # Their weights expect inputs in [-1, 1].
+        models = self._library()
+        # After the transforms, their forward() moves the inputs to [-1, 1]. The trunk leaves that step out.
+        if self.name in ("googlenet", "inception_v3"):
             return {"mean": [0.5] * 3, "std": [0.5] * 3}
-        return super().describe()
+        transforms = models.get_model_weights(self.name).DEFAULT.transforms()
+        return {"mean": list(transforms.mean), "std": list(transforms.std)}
 
-    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+    def _library(self) -> Any:
+        """`torchvision.models`, which must have this classifier."""
         from torchvision import models
 
         known = models.list_models(models)
         require(
             self.name in known, f"torchvision has no model {self.name!r}.{did_you_mean(self.name, known)}"
         )
+        return models
+
+    def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
+        models = self._library()
         options: dict[str, Any] = {}
         if self.name.startswith(("resnet", "resnext", "wide_resnet")):
             options["zero_init_residual"] = True
@@ -212,15 +226,13 @@ class HuggingFace(Backbone):
     grid: int | None = None
 
     def describe(self) -> Description:
-        from transformers import AutoConfig, ImageProcessingMixin
+        from transformers import AutoConfig, AutoImageProcessor
 
         with fetching(self.name):
             config = AutoConfig.from_pretrained(self.name)
-            processor, _ = ImageProcessingMixin.get_image_processor_dict(self.name)
-        return {
-            "mean": processor.get("image_mean", _IMAGENET["mean"]),
-            "std": processor.get("image_std", _IMAGENET["std"]),
-            "config": getattr(config, "vision_config", config).to_dict(),
+            processor = AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+        return _normalisation(processor, self.name) | {
+            "config": getattr(config, "vision_config", config).to_dict()
         }
 
     def network(self, description: Description, image_size: int, download: bool) -> tuple[nn.Module, Extract]:
@@ -234,6 +246,33 @@ class HuggingFace(Backbone):
                 model = AutoModel.from_config(config, dtype=torch.float32)
         require(model.main_input_name == "pixel_values", f"{self.name} is not a vision encoder.")
         return model, _last_hidden_state
+
+
+def _normalisation(processor: Any, model: str) -> Description:
+    """What an image processor does to a colour, measured on images of one colour each.
+
+    Its `image_mean` and `image_std` don't tell: `do_normalize`, the rescale settings and those of single
+    classes, such as EfficientNet's `include_top`, have a say too.
+    """
+    colours = np.array([[0, 0, 0], [255, 255, 255], [255, 102, 0]], np.uint8)
+    images = [Image.new("RGB", (224, 224), tuple(colour)) for colour in colours.tolist()]
+    with fetching(model):
+        pixels = processor(images, return_tensors="pt").get("pixel_values", torch.empty(0))
+    refusal = f"{model} can't be a backbone, so choose another: its {type(processor).__name__}"
+    require(
+        pixels.ndim == 4 and pixels.shape[:2] == (3, 3),
+        f"{refusal} doesn't give pixels as [images, 3, height, width].",
+    )
+    centres = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].double().numpy()
+    for (black, white, orange), order in ((centres, {}), (centres[:, ::-1], {"bgr": True})):
+        if np.allclose((orange - black) / (white - black), colours[2] / 255, atol=1e-4):
+            found = {"mean": black / (black - white), "std": 1 / (white - black)}
+            for name, values in found.items():
+                stated = np.array(getattr(processor, f"image_{name}", None))
+                if stated.shape == (3,) and np.allclose(values, stated, rtol=1e-6, atol=0):
+                    found[name] = stated  # These are free of float32's rounding.
+            return {name: values.tolist() for name, values in found.items()} | order
+    raise UserError(f"{refusal} does more to a colour than to shift and scale it.")
 
 
 def _last_hidden_state(net: nn.Module, images: Tensor) -> Tensor:

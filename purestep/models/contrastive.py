@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from purestep.core.adapters import weight_with_lora
 from purestep.models.backbones import ImageEncoder
 from purestep.models.classifier import PooledImage, pooled
 from purestep.models.linear import Linear, linear
@@ -56,7 +57,7 @@ class MlpCritic(nn.Module):
         self.hidden, self.output = Linear(width, width), Linear(width, 1)
 
     def tail(self) -> list[Tensor]:
-        return [self.hidden.weight, self.hidden.bias, self.output.weight, self.output.bias]
+        return [x for layer in (self.hidden, self.output) for x in (weight_with_lora(layer), layer.bias)]
 
 
 CRITICS = {"cosine": CosineCritic, "mlp": MlpCritic}
@@ -77,6 +78,11 @@ def compare_all(left: Tensor, right: Tensor, tail: Sequence[Tensor]) -> Tensor:
 def prior_discriminator(width: int) -> nn.Module:
     """Gives the logit that a vector was drawn from the prior."""
     return nn.Sequential(Linear(width, 1000), nn.ReLU(), Linear(1000, 200), nn.ReLU(), Linear(200, 1))
+
+
+def prior_losses(discriminator: nn.Module, x: Tensor, uniform: Tensor) -> Tensor:
+    """-ln D(u) - ln(1 - D(x)) for each row of the two [B, D], as float32 [B]."""
+    return (F.softplus(-discriminator(uniform).float()) + F.softplus(discriminator(x).float()))[:, 0]
 
 
 def sentence_vector(network: Any, tokens: Tensor, visible: Tensor) -> Tensor:

@@ -94,7 +94,7 @@ def sample(
         if greedy == captions:
             chosen = logits.argmax(-1)
         else:
-            chosen = _draw(logits, packing.pack(noise[:, :, position, None]), temperature, top_p)
+            chosen = draw(logits, packing.pack(noise[:, :, position, None]), temperature, top_p)
             if greedy:
                 chosen = torch.where(packing.pack(is_greedy), logits.argmax(-1), chosen)
         latest = torch.where(live, packing.unpack(chosen), alphabet.pad)
@@ -105,7 +105,7 @@ def sample(
     return tokens
 
 
-def _draw(logits: Tensor, noise: Tensor, temperature: float, top_p: float) -> Tensor:
+def draw(logits: Tensor, noise: Tensor, temperature: float, top_p: float = 1.0) -> Tensor:
     """Inverts each row's distribution function: [N, V] and [N] to token ids [N]."""
     probabilities = (logits if temperature == 1 else logits / temperature).softmax(-1)
     if top_p < 1:

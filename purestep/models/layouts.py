@@ -22,6 +22,33 @@ VIRTEX_LAYOUTS = (
     "backward_textual.transformer.norm.->backward.final_norm.",
 )
 
+# VL-BERT keeps each single vector as an embedding of one row. "relationsip" is its own spelling.
+VLBERT_LAYOUTS = (
+    "vlbert.encoder.->bert.encoder.",
+    "vlbert.word_embeddings.->bert.embeddings.word_embeddings.",
+    "vlbert.position_embeddings.->bert.embeddings.position_embeddings.",
+    "vlbert.token_type_embeddings.->bert.embeddings.token_type_embeddings.",
+    "vlbert.embedding_LayerNorm.->bert.embeddings.LayerNorm.",
+    "vlbert.visual_ln_text.->text_norm.",
+    "vlbert.visual_ln_object.->region_norm.",
+    "image_feature_extractor.obj_downsample.->region_projection.",
+    "object_linguistic_embeddings.weight->visual_words[0]",
+    "object_mask_word_embedding.weight->visual_words[1]",
+    "vlbert.end_embedding.weight->visual_words[2]",
+    "aux_text_visual_embedding.weight->no_image",
+    "object_mask_visual_embedding.weight->hidden_appearance",
+    # The heads of pretraining
+    "vlbert.mlm_head.predictions.transform.->transform.",
+    "vlbert.mlm_head.predictions.bias->word_bias",
+    "vlbert.mvrc_head.transform.dense.->region_classes.0.",
+    "vlbert.mvrc_head.region_cls_pred.->region_classes.2.",
+    "vlbert.pooler.->relationship.0.",
+    "vlbert.relationsip_head.caption_image_relationship.->relationship.1.",
+    # The head of VQA
+    "final_mlp.0.->transform.",
+    "final_mlp.2.->answers.",
+)
+
 
 def for_torchvision(name: str, weights: Params, prefix: str) -> Params | None:
     """The whole state_dict of torchvision's ResNet `name`, if the weights under `prefix` are its trunk."""

@@ -1,7 +1,8 @@
 """`F.linear`, on the faster of torch's two CPU libraries.
 
 torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD processors. oneDNN,
-which torch uses for convolutions, doesn't, and is about twice as fast there. On Intel's, MKL is faster.
+which torch uses for convolutions, doesn't, and is about twice as fast there. On Intel's, MKL is faster,
+except for the few rows of a decoding step.
 """
 
 from contextlib import suppress
@@ -25,17 +26,13 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn,
 _PREFERS_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
 # Below this many multiplications, the cost of the call outweighs the gain.
 _WORTHWHILE = 1 << 23
+# For these numbers of rows MKL takes up to twice as long. With a small weight, the call costs more than that.
+_FEW_ROWS, _SMALL_WEIGHT = range(4, 64), 1 << 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., I] times weight [O, I], plus bias [O]."""
-    if not (
-        _PREFERS_ONEDNN
-        and host_can_read(x)
-        and x.numel() * len(weight) >= _WORTHWHILE
-        and x.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    if not (_PREFERS_ONEDNN and _suits_onednn(x, weight) and x.numel() * len(weight) >= _WORTHWHILE):
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return _OneDnnLinear.forward(x, weight, bias)
@@ -45,6 +42,30 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class DecodingLinear(nn.Linear):
+    """For a large model that generates text a token at a time."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if (
+            not torch.is_grad_enabled()
+            and weight.numel() > _SMALL_WEIGHT
+            and _suits_onednn(input, weight)
+            and input.numel() // self.in_features in _FEW_ROWS
+        ):
+            return _OneDnnLinear.forward(input, weight, self.bias)
+        return F.linear(input, weight, self.bias)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        _HAS_ONEDNN
+        and host_can_read(x)
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """RVL-BERT's two additions for spatial relations. Shapes: B examples, G cells a side, D and H widths."""
 
+from collections import OrderedDict
+
 import torch
 from torch import Tensor, nn
 
@@ -11,15 +13,20 @@ def _normalised_layer(inputs: int, width: int) -> nn.Sequential:
 
 
 class SpatialBranch(nn.Module):
-    """Mixes the coordinates of two boxes into the encoder's output."""
+    """Mixes the coordinates of two boxes into the encoder's output.
 
-    def __init__(self, width: int, dropout: float) -> None:
+    `one_more_layer` puts a linear layer and a ReLU between the fusion's dropout and its last layer.
+    """
+
+    def __init__(self, width: int, dropout: float, one_more_layer: bool = False) -> None:
         super().__init__()
         self.subject, self.object = _normalised_layer(4, width), _normalised_layer(4, width)
         self.both = nn.Sequential(*_normalised_layer(width, width), Linear(width, width))
-        self.fusion = nn.Sequential(
-            Linear(2 * width, width), nn.ReLU(), nn.Dropout(dropout), Linear(width, width)
-        )
+        # The last layer keeps its name, so that weights from a model without the extra one load in place.
+        layers = {"0": Linear(2 * width, width), "1": nn.ReLU(), "2": nn.Dropout(dropout)}
+        if one_more_layer:
+            layers["extra"] = nn.Sequential(Linear(width, width), nn.ReLU())
+        self.fusion = nn.Sequential(OrderedDict(layers | {"3": Linear(width, width)}))
 
     def forward(self, output: Tensor, subject: Tensor, object: Tensor) -> Tensor:
         """[B, H] and two boxes [B, 4] to [B, H]."""

@@ -48,7 +48,7 @@ class Diagnosis:
 
 
 def is_nonfinite(metrics: Metrics) -> bool:
-    values = (metrics[name] for name in ("loss", "grad_norm") if name in metrics)
+    values: list[Any] = [metrics[name] for name in ("loss", "grad_norm") if name in metrics]
     return not all(math.isfinite(value.total if isinstance(value, Mean) else value) for value in values)
 
 

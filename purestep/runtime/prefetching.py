@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import signal
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from purestep.base.errors import UserError
+from purestep.base.os_errors import explained
+from purestep.base.user_code import users_error
 from purestep.core.trees import Tree, map_tensors
 from purestep.runtime.process_group import ProcessGroup
 from purestep.runtime.signals import STOP_SIGNALS
@@ -52,10 +55,15 @@ class Prefetcher:
                     yield result
                     done += 1
             except RuntimeError as error:
-                # Nobody has asked for these workers, and a task's batches may need CUDA, which they lack.
+                cause = str(error).strip().splitlines()[-1].rstrip(".")
                 if self.workers is not None:
-                    raise
-                cause = str(error).strip().splitlines()[-1]
+                    if not re.search("exited unexpectedly|unable to allocate shared memory", cause):
+                        raise
+                    raise UserError(
+                        f"A data worker has failed: {cause}. That is usually for lack of memory, or of room "
+                        "in /dev/shm. Lower WORKERS, which leaves the bits alone, and run the command again."
+                    ) from None
+                # Nobody has asked for these workers, and a task's batches may need CUDA, which they lack.
                 log.warning(f"A worker failed, so batches are built without any, as with WORKERS=0: {cause}")
         yield from map(build, items[done:])
 
@@ -72,6 +80,9 @@ def _from_workers(
             pin_memory=device.type == "cuda", generator=torch.Generator(),
         )  # fmt: skip
         results: Any = iter(loader)
+    # torch's SIGCHLD handler would raise in whatever code is running. Waiting for a batch notices it too.
+    torch._C._remove_worker_pids(id(results))
+    results._worker_pids_set = False
     try:
         for result in results:
             if isinstance(result, UserError):
@@ -90,6 +101,10 @@ class _Built(Dataset[Any]):
             result = self._build(item)
         except UserError as error:  # DataLoader would bury the message in a traceback.
             result = error
+        except OSError as error:
+            if users_error(error):
+                raise
+            result = UserError(explained(error))
         # The queue's own thread would drop a result that it can't pickle, and the run would wait for ever.
         try:
             return _Pickled(bytes(ForkingPickler.dumps(result)))

@@ -1,7 +1,6 @@
-"""The processes of a run: how they find each other, add tensors, and fail together."""
+"""The processes of a run: how they share objects, add tensors, and fail together."""
 
 import importlib
-import itertools
 import json
 import logging
 import os
@@ -13,25 +12,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed.rendezvous import rendezvous
 
-from purestep.base.errors import UserError, require
-from purestep.base.exits import Stopped, exit_status
+from purestep.base import sharing
+from purestep.base.errors import UserError, require, some
+from purestep.base.exits import Stopped, exit_status, message_of
 from purestep.core.shards import Reduce, pairwise_sum
+from purestep.runtime.rendezvous import TIMEOUT, meet, slurm_variables
 
 T = TypeVar("T")
 
 _BUCKET_BYTES = 1 << 23
-_TIMEOUT = timedelta(hours=1)
 _POLL_SECONDS = 0.2
-_JOINS = itertools.count()  # A program may call `fit` several times, and torchrun's store keeps old keys.
+_LOST_CONTACT = "Lost contact with the other processes. The same command resumes."
 
 
 @dataclass(frozen=True)
@@ -136,24 +133,18 @@ def join(device_name: str | None = None) -> Iterator[ProcessGroup]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield alone(device_name)
         return
-    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
-    require(not missing, f"WORLD_SIZE is set, but not {', '.join(missing)}. Launch with torchrun or srun.")
     # Imported any later, it would keep the group alive, whose threads can then abort Python as it exits.
     importlib.import_module("torch.distributed.nn")
-    store, rank, size = next(rendezvous("env://", timeout=_TIMEOUT))
-    store = PrefixStore(f"purestep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-    with _failing_together(store, rank, size):
+    store, rank, size = meet()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    with _failing_together(store, rank, size), _explaining_lost_peers(), sharing.through(store):
         group = ProcessGroup(torch.device("cpu"), rank, size)
         if chosen_device(device_name).type == "cuda":
-            require(
-                int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count(),
-                "There are more processes on this machine than GPUs. Start fewer, or give --device=cpu.",
-            )
             # With --gpus-per-task, SLURM shows each process only its own device.
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+            _require_own_gpu(group, device)
             torch.cuda.set_device(device)
-            group = ProcessGroup(device, rank, size, dist.new_group(backend="nccl", timeout=_TIMEOUT))
+            group = ProcessGroup(device, rank, size, dist.new_group(backend="nccl", timeout=TIMEOUT))
         if not group.is_rank_0:
             logging.getLogger("purestep").setLevel(logging.ERROR)
         yield group
@@ -162,23 +153,26 @@ def join(device_name: str | None = None) -> Iterator[ProcessGroup]:
     dist.destroy_process_group()
 
 
-def slurm_variables(environment: dict[str, str]) -> dict[str, str]:
-    """What torchrun would have set, for a process that srun has started."""
-    if "WORLD_SIZE" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
-        return {}
-    return {
-        "WORLD_SIZE": environment["SLURM_STEP_NUM_TASKS"],
-        "RANK": environment["SLURM_PROCID"],
-        "LOCAL_RANK": environment.get("SLURM_LOCALID", "0"),
-        "MASTER_ADDR": environment.get("MASTER_ADDR") or _first_host(environment["SLURM_STEP_NODELIST"]),
-        "MASTER_PORT": environment.get("MASTER_PORT")
-        or str(20_000 + int(environment["SLURM_JOB_ID"]) % 10_000),
-    }
+def _require_own_gpu(group: ProcessGroup, device: torch.device) -> None:
+    """Counting wouldn't do, since with --gpus-per-task each process sees only its own."""
+    gpus = group.gather(str(torch.cuda.get_device_properties(device).uuid))
+    crowded = [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]
+    require(
+        not crowded,
+        f"There are more processes on a machine than GPUs: ranks {some(crowded, 8)} would share some. Start "
+        "fewer, or give --device=cpu.",
+    )
 
 
-def _first_host(hosts: str) -> str:
-    """The first name in a list such as `gpu[03-05,09],login`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+@contextmanager
+def _explaining_lost_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer|gloo/transport.*Broken pipe", str(error)):
+            raise
+        error.__traceback__ = None  # It may have passed through a user's step, which is not at fault.
+        raise Stopped(_LOST_CONTACT, 1) from None
 
 
 @contextmanager
@@ -205,7 +199,7 @@ def _failing_together(store: Any, rank: int, size: int) -> Iterator[None]:
             try:
                 failure = json.loads(store.get("failure")) if store.check(["failure"]) else None
             except dist.DistError:
-                failure = ["Lost contact with the other processes. The same command resumes.", 1]
+                failure = [_LOST_CONTACT, 1]
             if failure and leaving.acquire(blocking=False):
                 leave(*failure)
 
@@ -215,9 +209,9 @@ def _failing_together(store: Any, rank: int, size: int) -> Iterator[None]:
         yield
     except BaseException as error:
         leaving.acquire()
-        expected = isinstance(error, UserError | Stopped)
+        expected = isinstance(error, UserError | Stopped | OSError)
         own = json.dumps(
-            [f"process {rank} stopped: {error if expected else repr(error)}", exit_status(error)]
+            [f"process {rank} stopped: {message_of(error) if expected else repr(error)}", exit_status(error)]
         )
         first = own
         with suppress(dist.DistError):

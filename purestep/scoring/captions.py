@@ -6,26 +6,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from purestep.scoring.ngrams import ORDERS, Corpus, Words, count_ngrams
-from purestep.scoring.ptb import tokenize
+from purestep.scoring.ptb import words_of
 
 SIGMA = 6.0
 _ROUGE_BETA = 1.2
 
 
 def score_captions(
-    candidates: Sequence[str], references: Sequence[Sequence[str]], tokenized: bool = False
+    candidates: Sequence[str],
+    references: Sequence[Sequence[str]],
+    tokenized: bool = False,
+    data_version: int = 2,
 ) -> dict[str, float]:
     """Corpus scores of one caption per image. `tokenized` text is only split at spaces."""
-    return corpus_scores(caption_statistics(candidates, references, tokenized).mean(0), len(candidates))
+    statistics = caption_statistics(candidates, references, tokenized, data_version)
+    return corpus_scores(statistics.mean(0), len(candidates))
 
 
 def caption_statistics(
-    candidates: Sequence[str], references: Sequence[Sequence[str]], tokenized: bool = False
+    candidates: Sequence[str],
+    references: Sequence[Sequence[str]],
+    tokenized: bool = False,
+    data_version: int = 2,
 ) -> np.ndarray:
     """[images, 12]: CIDEr-D, ROUGE-L, and BLEU's counts. The corpus scores follow from their means."""
-    split = str.split if tokenized else tokenize
-    own = [split(caption) for caption in candidates]
-    theirs = [[split(caption) for caption in group] for group in references]
+    own = [words_of(caption, tokenized, data_version) for caption in candidates]
+    theirs = [[words_of(caption, tokenized, data_version) for caption in group] for group in references]
     corpus = count_ngrams(own, theirs)
     rouges = [rouge_l(*pair) for pair in zip(own, theirs, strict=True)]
     return np.stack([cider_d(corpus), rouges, *bleu_counts(corpus)], 1)

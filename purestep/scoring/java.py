@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from purestep.scoring.ptb import tokenize
+from purestep.scoring.ptb import words_of
 
 JAVA_SCORES = ("meteor", "spice")
 _TIMEOUT_SECONDS = 1800  # Less than the hour that the other processes of a run wait.
@@ -20,7 +20,11 @@ class Unavailable(Exception):
 
 
 def java_score(
-    name: str, candidates: Sequence[str], references: Sequence[Sequence[str]], tokenized: bool = False
+    name: str,
+    candidates: Sequence[str],
+    references: Sequence[Sequence[str]],
+    tokenized: bool = False,
+    data_version: int = 2,
 ) -> float:
     package = importlib.util.find_spec("pycocoevalcap")
     if package is None or not package.submodule_search_locations:
@@ -34,7 +38,7 @@ def java_score(
         raise Unavailable("it needs Stanford's models: python -m pycocoevalcap.spice.get_stanford_models")
 
     def joined(text: str) -> str:
-        return " ".join(text.split() if tokenized else tokenize(text)).replace("|||", "")
+        return " ".join(words_of(text, tokenized, data_version)).replace("|||", "")
 
     question = json.dumps(
         [[[joined(text)] for text in candidates], [list(map(joined, group)) for group in references]]

@@ -1,10 +1,10 @@
 """Penn Treebank tokenisation as the COCO evaluation applies it: lower case, and no punctuation."""
 
 import re
-import unicodedata
 from functools import lru_cache
 
-from purestep.base.spacing import spaced
+from purestep.base.spacing import text_rules, words_with_marks
+from purestep.base.words import as_letters
 
 _LETTER = r"[^\W\d_]"
 _ALNUM = r"[^\W_]"
@@ -59,32 +59,43 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-def tokenize(caption: str) -> list[str]:
+def tokenize(caption: str, data_version: int = 2) -> list[str]:
+    """Beyond ASCII, the rules of `base.words` say what is a letter, what is punctuation, and what is case."""
     if not caption.isascii():
-        caption = spaced(unicodedata.normalize("NFC", caption)).translate(_TYPOGRAPHY)
-    return [token for chunk in caption.replace("&amp;", "&").split() for token in _split(chunk)]
+        rules = text_rules(data_version)
+        caption = rules.cut(rules.unpunctuated(rules.canonical(caption.translate(_TYPOGRAPHY))))
+    chunks = caption.replace("&amp;", "&").split()
+    return [token for chunk in chunks for token in _split(chunk, data_version)]
 
 
 @lru_cache(maxsize=1 << 16)
-def _split(chunk: str) -> tuple[str, ...]:
+def _split(chunk: str, data_version: int) -> tuple[str, ...]:
     """The tokens of a run of characters without a space."""
     if chunk.isalpha():
-        return _lowered(chunk)
-    if not chunk.isascii() and any(unicodedata.category(mark) in ("Mn", "Mc") for mark in chunk):
-        # The rules below would cut a word at each of its vowel signs, as in Hindi.
-        return tuple("".join(" " if unicodedata.category(x)[0] == "P" else x for x in chunk.lower()).split())
+        return _lowered(chunk, data_version)
+    if data_version == 1 and (words := words_with_marks(chunk)) is not None:
+        return tuple(words)
+    letters = chunk if data_version == 1 else as_letters(chunk)
     tokens: list[str] = []
     position = 0
     while position < len(chunk):
-        longest = max(filter(None, (rule.match(chunk, position) for rule in _RULES)), key=lambda m: m.end())
-        token = longest.groupdict().get("token") or longest[0]
+        longest = max(filter(None, (rule.match(letters, position) for rule in _RULES)), key=lambda m: m.end())
+        token = chunk[position : position + len(longest.groupdict().get("token") or longest[0])]
         position += len(token)
         if not _PUNCTUATION.fullmatch(token):
-            tokens += _lowered(token)
+            tokens += _lowered(token, data_version)
     return tuple(tokens)
 
 
-def _lowered(token: str) -> tuple[str, ...]:
-    token = _NAMES.get(token) or token.lower().replace("(", "-lrb-").replace(")", "-rrb-")
+def _lowered(token: str, data_version: int) -> tuple[str, ...]:
+    rules = text_rules(data_version)
+    token = _NAMES.get(token) or rules.folded(rules.lower(token)).replace("(", "-lrb-").replace(")", "-rrb-")
     cut = _TWO_WORDS.get(token)
     return (token[:cut], token[cut:]) if cut else (token,)
+
+
+def words_of(caption: str, tokenized: bool, data_version: int) -> list[str]:
+    """What the caption scores compare. `tokenized` text is only split at spaces."""
+    return (
+        text_rules(data_version).composed(caption).split() if tokenized else tokenize(caption, data_version)
+    )

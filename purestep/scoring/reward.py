@@ -24,6 +24,9 @@ _END_WORD = b"\xff\xfe"  # No text has these bytes.
 _BYTE_BASE = 0x5851F42D4C957F2D
 _WORD_BASE = 0x2545F4914F6CDD1D
 _COUNT_MASK = (1 << 24) - 1
+# For a reference with this many more words than a sample, the length penalty is exactly 0 in float32.
+# So it can be cut off there, which matters because memory grows with the square of its length.
+OUT_OF_REACH = 100
 
 
 def _wrapped(number: int) -> int:

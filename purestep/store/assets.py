@@ -2,18 +2,25 @@
 
 import fnmatch
 import hashlib
-from collections.abc import Callable, Collection
+import logging
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import require
-from purestep.base.files import read_json, write_atomically, write_json
+from purestep.base.errors import UserError, require
+from purestep.base.files import read_json
+from purestep.base.writing import json_bytes, write_atomically
 from purestep.runtime.process_group import ProcessGroup
+from purestep.store.checksums import CHECKSUMS, Checksums
+
+_INDEX = "assets/index.json"
 
 
 class AssetStore:
     def __init__(self, run: Path, group: ProcessGroup, writable: bool) -> None:
         self._folder, self._group, self._writable = run / "assets", group, writable
+        self._checksums, self._is_required = Checksums(run), False
         self._shared: dict[tuple[str, str], bytes] = {}
         self._building = False
 
@@ -39,6 +46,15 @@ class AssetStore:
             self._building = False
         return self._shared[name, settings]
 
+    @contextmanager
+    def required(self) -> Iterator[None]:
+        """For building the model of stored weights, which would talk nonsense with a new tokenizer."""
+        self._is_required = True
+        try:
+            yield
+        finally:
+            self._is_required = False
+
     def copy_from(self, other_run: Path, tensors: Collection[str] | None) -> None:
         """Copies the assets that belong with these `tensors` of another run or an export, or with any."""
         other = AssetStore(other_run, self._group, writable=False)
@@ -58,6 +74,11 @@ class AssetStore:
         for (name, _), content in self._shared.items():
             other._store(name, content, self._index()[name])
 
+    def agrees_with(self, other_run: Path) -> bool:
+        """Whether the assets that both runs have are the same."""
+        theirs = AssetStore(other_run, self._group, writable=False)._index()
+        return all(theirs.get(name, entry) == entry for name, entry in self._index().items())
+
     def other_vocabularies(self, source: Path) -> list[str]:
         """The patterns of the tensors that follow a vocabulary which `source` doesn't hold too."""
         theirs = AssetStore(source, self._group, writable=False)._index()
@@ -69,7 +90,8 @@ class AssetStore:
         ]
 
     def _index(self) -> dict[str, Any]:
-        file = self._folder / "index.json"
+        file, fault = self._folder / "index.json", self._checksums.fault(_INDEX)
+        require(not fault, f"{fault}. Restore a copy or, if it is right, delete {CHECKSUMS}.")
         return read_json(file) if file.exists() else {}
 
     def _read(self, name: str) -> bytes:
@@ -89,14 +111,32 @@ class AssetStore:
                 f"The weights belong with a {name} for {stored['settings']}, not for {entry['settings']}. "
                 "Keep that setting, or start a new run without these weights.",
             )
-            return self._read(name)
+            return self._read_or_rebuild(name, build) if self._writable else self._read(name)
+        require(
+            not self._is_required or self._index(),
+            f"{self._folder / 'index.json'} is missing, and the weights need their {name}. Restore the "
+            f"folder {self._folder}.",
+        )
         content = build()
         if self._writable:
             self._store(name, content, entry)
+        return content
+
+    def _read_or_rebuild(self, name: str, build: Callable[[], bytes]) -> bytes:
+        try:
+            return self._read(name)
+        except UserError:
+            content = build()
+            if hashlib.sha256(content).hexdigest() != self._index()[name]["sha256"]:
+                raise
+        logging.getLogger("purestep").warning(
+            f"{self._folder / name} was missing or corrupt, and is rebuilt."
+        )
+        write_atomically(self._folder / name, content)
         return content
 
     def _store(self, name: str, content: bytes, entry: dict[str, Any]) -> None:
         require(Path(name).name == name != "index.json", f"{name!r} can't be the name of an asset.")
         write_atomically(self._folder / name, content)
         entry = entry | {"sha256": hashlib.sha256(content).hexdigest()}
-        write_json(self._folder / "index.json", self._index() | {name: entry})
+        self._checksums.write(_INDEX, json_bytes(self._index() | {name: entry}))

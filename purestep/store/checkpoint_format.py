@@ -1,14 +1,13 @@
 """One checkpoint: an Orbax tree of each leaf's bytes, and a manifest with a digest for each.
 
 Bytes are stored, not typed arrays, because numpy lacks some of torch's dtypes. Nothing is pickled.
+In format 2 some leaves lie in another such folder, which the checkpoints of a run share.
 """
 
 import hashlib
 import json
 import logging
 import os
-import re
-import shutil
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -20,11 +19,12 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import UserError, require
-from purestep.base.files import write_json
+from purestep.base.writing import atomic, sync, write_json, writing
 from purestep.core.trees import combined_digest, leaf_digest, raw_bytes
-from purestep.store.run_folder import FORMAT_VERSION
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions.
+
+FORMAT_VERSION = 2
 
 
 class CorruptCheckpoint(UserError):
@@ -44,6 +44,7 @@ class Manifest:
     ranking: list[tuple[int, float]] = field(default_factory=list)  # the best steps and their signed scores
     leaves: dict[str, dict[str, Any]] = field(default_factory=dict)  # "dtype", "shape" and "sha256"
     files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each file that Orbax wrote
+    shared: str | None = None  # the folder of the frozen weights, relative to this one
 
     def digests(self) -> dict[str, str]:
         return {name: leaf["sha256"] for name, leaf in self.leaves.items()}
@@ -65,14 +66,12 @@ def _checkpointer() -> Any:
     )
 
 
-def _checksum(fields: Mapping[str, Any]) -> str:
+def fields_checksum(fields: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def write(folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest) -> Manifest:
-    """It writes the folder atomically. Returns the manifest with `leaves` and `files` filled in."""
-    leaves = {name: leaf.cpu() for name, leaf in leaves.items()}
-    described = {
+def described(leaves: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    return {
         name: {
             "dtype": str(leaf.dtype).removeprefix("torch."),
             "shape": list(leaf.shape),
@@ -80,26 +79,34 @@ def write(folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest) -> Man
         }
         for name, leaf in leaves.items()
     }
-    partial = folder.resolve().with_name(f".{folder.name}.partial")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+
+
+def write(
+    folder: Path, leaves: Mapping[str, Tensor], manifest: Manifest, shared: Path | None = None
+) -> Manifest:
+    """It writes the folder atomically. Returns the manifest with `leaves`, `files` and `shared` filled in.
+
+    `shared` is a folder like this one with the state's other leaves.
+    """
+    leaves = {name: leaf.cpu() for name, leaf in leaves.items()}
+    all_leaves = described(leaves) | (read_manifest(shared).leaves if shared else {})
+    with atomic(folder, "the checkpoint ", is_only_writer=True) as partial:
+        partial.mkdir()
         with _checkpointer() as checkpointer:
             # Orbax refuses empty arrays. The manifest alone restores those.
             checkpointer.save(
                 partial / "state", {name: raw_bytes(x) for name, x in leaves.items() if x.numel()}
             )
-        manifest = replace(manifest, leaves=described, files=_file_checksums(partial))
+        relative = os.path.relpath(shared, folder) if shared else None
+        manifest = replace(manifest, leaves=all_leaves, files=_file_checksums(partial), shared=relative)
         fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
-        write_json(partial / "manifest.json", fields | {"checksum": _checksum(fields)}, indent=None)
-        partial.rename(folder)
+        if not shared:
+            fields = {name: value for name, value in fields.items() if name != "shared"} | {
+                "format_version": 1
+            }
+        write_json(partial / "manifest.json", fields | {"checksum": fields_checksum(fields)}, indent=None)
+    with writing(folder):
         sync(folder.parent)
-    except (OSError, ValueError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise UserError(
-            f"Can't write the checkpoint {folder}: {_cause(error)}. Earlier checkpoints are intact. "
-            "Once there is room, the same command resumes."
-        ) from None
     return manifest
 
 
@@ -114,21 +121,19 @@ def _file_checksums(folder: Path) -> dict[str, int]:
     return checksums
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / "manifest.json").read_bytes())
-        intact = fields.pop("checksum") == _checksum(fields)
-    except PermissionError as error:
-        raise UserError(f"Can't read the checkpoint {folder}: {error.strerror}.") from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        intact = fields.pop("checksum") == fields_checksum(fields)
+    except (
+        FileNotFoundError,
+        NotADirectoryError,
+        IsADirectoryError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ):
         intact = False
     if not intact:
         raise CorruptCheckpoint(
@@ -139,31 +144,54 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(**fields)
 
 
-def read(folder: Path) -> tuple[dict[str, Tensor], Manifest]:
-    """Every leaf, on the CPU and checked against its digest."""
+def verified_manifest(folder: Path) -> Manifest:
+    """It checks the folder's own files against their checksums."""
     manifest, found = read_manifest(folder), _file_checksums(folder)
     for name, checksum in manifest.files.items():
         if found.get(name) != checksum:
             raise CorruptCheckpoint(f"The checkpoint {folder} is corrupt: {name} is missing or changed.")
+    return manifest
+
+
+def read(folder: Path) -> tuple[dict[str, Tensor], Manifest]:
+    """Every leaf, on the CPU and checked against its digest."""
+    manifest = verified_manifest(folder)
     with _checkpointer() as checkpointer:
         arrays = checkpointer.restore(folder.resolve() / "state")
-    leaves = {name: _typed(arrays.pop(name, None), leaf) for name, leaf in manifest.leaves.items()}
-    for name, digest in manifest.digests().items():
-        if leaf_digest(leaves[name]) != digest:
+    leaves, checked = _read_shared(folder, manifest)
+    for name, leaf in manifest.leaves.items():
+        if name not in leaves:
+            leaves[name] = _typed(arrays.pop(name, None), leaf)
+        if (checked.get(name) or leaf_digest(leaves[name])) != leaf["sha256"]:
             raise CorruptCheckpoint(f"The checkpoint {folder} is corrupt: {name} doesn't match its checksum.")
     return leaves, manifest
+
+
+def shared_folder(folder: Path, manifest: Manifest) -> Path | None:
+    if not manifest.shared:
+        return None
+    # A run's checkpoints may be linked to another disk, and a user's link may lead to one checkpoint.
+    by_name, by_link = (
+        Path(os.path.normpath(x / manifest.shared)) for x in (folder.absolute(), folder.resolve())
+    )
+    return by_link if by_link.exists() and not by_name.exists() else by_name
+
+
+def _read_shared(folder: Path, manifest: Manifest) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The leaves and their digests. A fault here isn't the checkpoint's, and no other one would do better."""
+    if not (shared := shared_folder(folder, manifest)):
+        return {}, {}
+    try:
+        leaves, own = read(shared)
+    except CorruptCheckpoint:
+        raise UserError(
+            f"The frozen weights of the checkpoint {folder} lie in {shared}, which is missing or corrupt. "
+            "Restore a copy, or resume the run (purestep --workdir=RUN), which rebuilds them."
+        ) from None
+    return leaves, own.digests()
 
 
 def _typed(raw: np.ndarray | None, leaf: Mapping[str, Any]) -> Tensor:
     dtype = getattr(torch, leaf["dtype"])
     flat = torch.empty(0, dtype=dtype) if raw is None else torch.from_numpy(raw).view(dtype)
     return flat.reshape(leaf["shape"])
-
-
-def _cause(error: BaseException) -> str:
-    """The error without the source locations and specifications that TensorStore appends."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return re.sub(
-        r" \[(source locations|tensorstore_spec|os_error_code)=.*", "", " ".join(str(error).split())
-    )[:400]

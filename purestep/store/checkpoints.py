@@ -1,26 +1,24 @@
-"""A stage's checkpoints: which exist, which to keep, and saving them in the background."""
+"""A stage's checkpoints: which exist, which is the best, and which to keep."""
 
 import logging
 import re
 import shutil
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from purestep.base.errors import require, some
+from purestep.base.errors import UserError, require, some
 from purestep.core.scaler import LossScaler
 from purestep.core.state import TrainState
-from purestep.core.trees import clone, named_leaves
-from purestep.runtime import allocator
+from purestep.core.trees import Params, combined_digest, leaf_digest, named_leaves
 from purestep.store import checkpoint_format
 from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest
-from purestep.store.run_folder import RunFolder
+from purestep.store.checksums import renamed_as_corrupt
+from purestep.store.run_folder import FROZEN, RunFolder
 
 log = logging.getLogger("purestep")
 
@@ -64,7 +62,8 @@ class Checkpoints:
         except CorruptCheckpoint as error:
             others = some([other for other in self.steps() if other != step], 20)
             raise CorruptCheckpoint(
-                f"{error} Choose another with --step: {others or 'there is none'}."
+                f"{error} Choose another with --step: {others or 'there is none'}. A resume rebuilds the "
+                "best and the latest checkpoint."
             ) from None
 
     def read_latest(self, up_to: int | None = None, repair: bool = False) -> Loaded | None:
@@ -76,23 +75,68 @@ class Checkpoints:
             try:
                 return checkpoint_format.read(path)
             except CorruptCheckpoint as error:
-                note = f" It is renamed to {_rename_corrupt(path).name}." if repair else ""
+                note = f" It is renamed to {renamed_as_corrupt(path).name}." if repair else ""
                 log.warning(f"{error}{note} Using the one before.")
         return None
 
-    def manifests(self) -> list[Manifest]:
+    def first_weights(self) -> Params:
+        """Those of the earliest checkpoint, or none if it can't be read."""
+        with suppress(UserError):
+            return state_in(self.read(min(self.steps(), default=0))[0]).weights()
+        return {}
+
+    def store_frozen(self, frozen: Params) -> Path | None:
+        """Writes the weights unless the run has them already. Their folder is named by their digest."""
+        leaves = {f"frozen/{name}": tensor for name, tensor in frozen.items()}
+        if not any(leaf.numel() for leaf in leaves.values()):
+            return None
+        digest = combined_digest({name: leaf_digest(leaf) for name, leaf in leaves.items()})
+        folder = self.run.path / FROZEN / digest[:16]
+        if not _is_intact(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            checkpoint_format.write(folder, leaves, Manifest(0))
+        return folder
+
+    def write(self, state: TrainState, manifest: Manifest, frozen_folder: Path | None) -> Manifest:
+        leaves = named_leaves(state.replace(frozen={}) if frozen_folder else state)
+        path = self.path(manifest.step, manifest.evaluation_due)
+        return checkpoint_format.write(path, leaves, manifest, frozen_folder)
+
+    def lost_frozen(self) -> Path | None:
+        """The folder of frozen weights that the checkpoints need, if it is missing or corrupt."""
+        needed = {checkpoint_format.shared_folder(self.path(0), each) for each in self.manifests()}
+        return next((folder for folder in needed if folder and not _is_intact(folder)), None)
+
+    def is_corrupt(self, step: int) -> bool:
+        return step in self.steps() and not _is_intact(self.path(step))
+
+    def manifests(self, warn: bool = False) -> list[Manifest]:
         """Those that can be read, newest first."""
         found = []
         for path in self._newest_first():
-            with suppress(CorruptCheckpoint):
+            try:
                 found.append(checkpoint_format.read_manifest(path))
+            except CorruptCheckpoint as error:
+                if warn:
+                    log.warning(f"{error} It is left out.")
         return found
 
     def best_step(self) -> int:
         """The step with the best validation score, or the latest if nothing was scored."""
-        manifests = self.manifests()
-        require(manifests and self.steps(), f"{self.run.path} has no checkpoint of stage {self.stage}.")
-        return manifests[0].best["step"] if manifests[0].best else self.steps()[-1]
+        require(self.steps(), f"{self.run.path} has no checkpoint of stage {self.stage}.")
+        best = self.result()["best"]
+        return best["step"] if best else self.steps()[-1]
+
+    def result(self) -> dict[str, Any]:
+        """As of the latest checkpoint. An earlier one would name another best step."""
+        newest = self._newest_first()[0]
+        try:
+            return checkpoint_format.read_manifest(newest).result()
+        except CorruptCheckpoint as error:
+            recorded = self.run.results().get(self.stage, {})
+            if recorded.get("step") != int(newest.stem):
+                raise CorruptCheckpoint(f"{error} {self.run.checksums.remedy()}") from None
+            return {name: recorded[name] for name in ("step", "state_digest", "best")}
 
     def prune(self, keep: int, is_kept: Callable[[int], bool]) -> None:
         """Also keeps the first, the latest `keep`, and those that were the best at one of these."""
@@ -111,9 +155,10 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _rename_corrupt(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
-    return path.rename(next(name for name in names if not name.exists()))
+def _is_intact(folder: Path) -> bool:
+    with suppress(CorruptCheckpoint):
+        return bool(checkpoint_format.verified_manifest(folder))
+    return False
 
 
 def last_trained_stage(run: RunFolder, stage: str | None = None) -> Checkpoints:
@@ -137,50 +182,3 @@ def state_in(leaves: Mapping[str, Tensor]) -> TrainState:
                 node = node.setdefault(parent, {})
             node[last] = leaf
     return TrainState(**fields).replace(scaler=LossScaler(**fields["scaler"]))
-
-
-class Saver:
-    """Writes one checkpoint at a time in a thread."""
-
-    def __init__(
-        self, checkpoints: Checkpoints, keep: int, is_kept: Callable[[int], bool] = lambda step: False
-    ) -> None:
-        self._checkpoints, self._keep, self._is_kept = checkpoints, keep, is_kept
-        self._thread = ThreadPoolExecutor(1, "saver")
-        self._pending: Future[None] | None = None
-
-    def save(self, state: TrainState, manifest: Manifest, copy: bool = False) -> None:
-        """Without a `copy`, nothing may overwrite the tensors of `state` until `wait` has returned."""
-        self.wait()
-        if copy:  # No step writes to the frozen weights.
-            state = clone(state.replace(frozen={})).replace(frozen=state.frozen)
-        self._pending = self._thread.submit(self._write, named_leaves(state), manifest)
-
-    def _write(self, leaves: Mapping[str, Tensor], manifest: Manifest) -> None:
-        checkpoints = self._checkpoints
-        allocator.release_freed_memory()
-        for name in manifest.log_sizes:  # A checkpoint must never be ahead of the logs.
-            checkpoint_format.sync(checkpoints.run.path / name)
-        manifest = checkpoint_format.write(
-            checkpoints.path(manifest.step, manifest.evaluation_due), leaves, manifest
-        )
-        checkpoints.run.write_result(checkpoints.stage, manifest.result())
-        checkpoints.prune(self._keep, self._is_kept)
-        allocator.release_freed_memory()
-
-    def check(self) -> None:
-        """Raises if the last save has failed."""
-        if self._pending is not None and self._pending.done():
-            self.wait()
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
-
-    def __enter__(self) -> "Saver":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._thread.shutdown()
-        self.wait()

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ _THUMBNAIL_SIDE = 160
 
 def details(evaluation: Evaluation, records: list[Record], split: str, step: int) -> dict[str, Any]:
     """Stored with the run, so that a report needs neither the data nor a model."""
-    name, scores = evaluation.example_scores(records) if evaluation.example_scores else (None, [])
     gallery = []
     for index, record in enumerate(records[:GALLERY_SIZE] if evaluation.sample else ()):
         assert evaluation.sample is not None
@@ -29,10 +29,14 @@ def details(evaluation: Evaluation, records: list[Record], split: str, step: int
         "format_version": FORMAT_VERSION,
         "split": split,
         "step": step,
-        "score": name,
-        "scores": [float(score) if math.isfinite(score) else None for score in scores],
+        **_named(*(evaluation.example_scores(records) if evaluation.example_scores else (None, []))),
+        **({"usual": _named(*evaluation.usual_scores(records))} if evaluation.usual_scores else {}),
         "gallery": gallery,
     }
+
+
+def _named(name: str | None, scores: Sequence[float]) -> dict[str, Any]:
+    return {"score": name, "scores": [float(score) if math.isfinite(score) else None for score in scores]}
 
 
 def _thumbnail(pixels: np.ndarray | None) -> str | None:

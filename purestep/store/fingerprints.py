@@ -1,4 +1,4 @@
-"""A step's fingerprint: its examples, a checksum of its batch, and the bits of two of its results."""
+"""A step's fingerprint: its examples, checksums of its batch and state, and the bits of two results."""
 
 import json
 import zlib
@@ -6,16 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import optree
+import torch
 from torch import Tensor
 
 from purestep.base.errors import UserError
 from purestep.core.losses import Mean
-from purestep.core.step import Metrics
+from purestep.core.state import TrainState
+from purestep.core.step import SAMPLES, Metrics
 from purestep.core.trees import Tree, raw_bytes
 
 Line = dict[str, Any]
 _RESULTS = ("loss", "grad_norm")
+_REWARD = "reward/"
+# It depends on the weights and the sampled tokens, and not on their rewards.
+_SAMPLING = "entropy"
+_STATES = ("state", "params")
+_BLOCK_BYTES = 4096
 
 
 class ShardFingerprint(NamedTuple):
@@ -38,24 +46,82 @@ def shard_fingerprint(shard: Tree) -> ShardFingerprint:
     return ShardFingerprint(examples, f"{checksum:08x}")
 
 
-def fingerprint(stage: str, step: int, shards: Sequence[ShardFingerprint], metrics: Metrics) -> Line:
-    """`shards` are those of all processes, in order."""
-    results = {name: metrics[name] for name in _RESULTS if name in metrics}
+def state_checksum(state: TrainState) -> Line:
+    """The entry of a fingerprint for the state that its step starts from. The frozen weights are left out.
+
+    On a GPU it covers the params alone, and is a tensor until it is read, so that the host needn't wait.
+    """
+    if state.device().type != "cpu":
+        return {"params": _norms(list(state.params.values()))}
+    changing: Any = state.replace(frozen={})
+    checksum = 0
+    for leaf in optree.tree_leaves(changing):
+        # Most leaves need none of the conversions in `raw_bytes`, whose calls add up in every step.
+        is_plain = (
+            leaf.dtype == torch.float32 and leaf.is_cpu and leaf.is_contiguous() and not leaf.requires_grad
+        )
+        bits = leaf.numpy() if is_plain else raw_bytes(leaf)
+        if bits.nbytes >= 4 * _BLOCK_BYTES:
+            # Adding is several times faster than a CRC, and torch does it on all threads. Integer sums
+            # are the same in any order.
+            flat, end = bits.reshape(-1).view(np.uint8), bits.nbytes - bits.nbytes % _BLOCK_BYTES
+            blocks = torch.from_numpy(flat[:end].reshape(-1, _BLOCK_BYTES).view(np.int64))
+            bits, checksum = flat[end:], zlib.crc32(blocks.sum(1).numpy().data, checksum)
+        checksum = zlib.crc32(bits.data, checksum)
+    return {"state": f"{checksum:08x}"}
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    """float64 [N]. That is precise enough to show a change in the last bit of one element."""
+    return torch.stack(torch._foreach_norm(tensors, 1, torch.float64))
+
+
+def _as_text(checksum: Tensor | str) -> str:
+    """Sorted, since a restored state may list its params in another order."""
+    if isinstance(checksum, str):
+        return checksum
+    return f"{zlib.crc32(np.sort(checksum.cpu().numpy()).data):08x}"
+
+
+def states_differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether both have a checksum of the same kind, and those differ."""
+    return any(_as_text(first[x]) != _as_text(second[x]) for x in _STATES if x in first and x in second)
+
+
+def has_same_state(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return any(x in first and first[x] == second.get(x) for x in _STATES)
+
+
+def fingerprint(
+    stage: str, step: int, shards: Sequence[ShardFingerprint], metrics: Metrics, state: Mapping[str, Any] = {}
+) -> Line:
+    """`shards` are those of all processes, in order. `state` is from `state_checksum`."""
+    rewards = [name for name in sorted(metrics) if name.startswith(_REWARD) and SAMPLES in metrics]
+    names = [*_RESULTS, *rewards, *[_SAMPLING] * bool(rewards)]
+    results: dict[str, Any] = {name: metrics[name] for name in names if name in metrics}
     return {
         "stage": stage,
         "step": step,
         "examples": [example for shard in shards for example in shard.examples],
         "batch": "".join(shard.checksum for shard in shards),
+        **{name: _as_text(checksum) for name, checksum in state.items()},
         **{name: float(x.value() if isinstance(x, Mean) else x).hex() for name, x in results.items()},
     }
 
 
 def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, str] | None:
-    """Whether the "data" or the "computation" differs, and a description. None if neither does."""
+    """Whether the "data", a "reward" or the "computation" differs, and a description. None if none does."""
     if first["examples"] != second["examples"]:
         return "data", "the batch holds other examples"
-    if first["batch"] != second["batch"]:
+    # The checksums of batches that were cut into other numbers of shards say nothing about their content.
+    if first["batch"] != second["batch"] and len(first["batch"]) == len(second["batch"]):
         return "data", "the batch has the same examples with other content"
+    same_samples = _SAMPLING in first and first[_SAMPLING] == second.get(_SAMPLING)
+    for name in sorted(first.keys() & second.keys()) if same_samples else ():
+        if name.startswith(_REWARD) and first[name] != second[name]:
+            means = " and ".join(repr(float.fromhex(line[name])) for line in (first, second))
+            function = name.removeprefix(_REWARD)
+            return "reward", f"{function} isn't repeatable: it gave the same texts the means {means}"
     for name in _RESULTS:
         if first.get(name) != second.get(name):
             values = (float.fromhex(line.get(name, "nan")) for line in (first, second))

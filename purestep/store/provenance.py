@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from purestep.base.errors import UserError
-from purestep.base.files import read_json, write_atomically, write_json
 from purestep.base.user_code import users_files
+from purestep.base.writing import write_atomically
 from purestep.store.run_folder import CODE, PROVENANCE, RunFolder
 
 _OBJECT = "object-"  # No module's name has a hyphen.
@@ -21,6 +21,8 @@ class Provenance:
     code: list[dict[str, str]]  # each module's SHA-256, again whenever a launch finds other code
     files: dict[str, str]  # where each module lay at the last launch
     sources: dict[str, bytes] = field(default_factory=dict)  # of the latest code. They are stored as copies.
+    # The settings that may change on resume, so that a report needn't import the modules to find out.
+    mutable: list[str] = field(default_factory=list)
 
     @staticmethod
     def of(
@@ -37,18 +39,17 @@ class Provenance:
     def read(run: RunFolder) -> "Provenance | None":
         file = run.path / PROVENANCE
         try:
-            return Provenance(**read_json(file)) if file.exists() else None
+            return Provenance(**run.read_json(PROVENANCE)) if run.checksums.should_exist(PROVENANCE) else None
         except TypeError as error:
             raise UserError(f"{file} is corrupt: {error}.") from None
 
     def write(self, run: RunFolder) -> None:
         """With a copy of each module."""
         for name, digest in self.code[-1].items():
-            if not (copy := run.path / copy_of(name, digest)).exists():
+            copy = run.path / copy_of(name, digest)
+            if not copy.exists() or copy.read_bytes() != self.sources[name]:
                 write_atomically(copy, self.sources[name])
-        write_json(
-            run.path / PROVENANCE, {"effective": self.effective, "code": self.code, "files": self.files}
-        )
+        run.write_json(PROVENANCE, {name: value for name, value in vars(self).items() if name != "sources"})
 
     def continued_by(self, now: "Provenance") -> "Provenance":
         code = self.code if self.code[-1] == now.code[-1] else self.code + now.code

@@ -17,22 +17,31 @@ from purestep.store.checkpoints import Loaded
 def restored_checkpoint(
     template: TrainState, loaded: Loaded | None, group: ProcessGroup
 ) -> tuple[TrainState, Manifest]:
-    """The checkpoint that rank 0 has `loaded`, on every process."""
+    """The checkpoint that rank 0 has `loaded`, on every process, in the template's frozen memory."""
     manifest = group.from_rank_0(lambda: loaded and loaded[1])
     assert manifest is not None
-    state = restored(template, loaded and loaded[0], group, f"The checkpoint of step {manifest.step}")
-    return state, manifest
+    source = f"The checkpoint of step {manifest.step}"
+    return restored(template, loaded and loaded[0], group, source, reuse_frozen=True), manifest
 
 
 def restored(
-    template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, source: str
+    template: TrainState,
+    leaves: Mapping[str, Tensor] | None,
+    group: ProcessGroup,
+    source: str,
+    reuse_frozen: bool = False,
 ) -> TrainState:
     """A state like `template` that holds rank 0's `leaves`, on every process."""
     expected = named_leaves(template)
     if leaves is not None:
         require_fit(expected, leaves, source)
     # Memory from torch's own allocator is aligned as in the run that saved it, and kernels depend on that.
-    own = [torch.empty_like(leaf, memory_format=torch.contiguous_format) for leaf in expected.values()]
+    own = [
+        leaf.detach()
+        if reuse_frozen and name.startswith("frozen/") and leaf.is_contiguous()
+        else torch.empty_like(leaf, memory_format=torch.contiguous_format)
+        for name, leaf in expected.items()
+    ]
     if leaves is not None:
         for name, leaf in zip(expected, own, strict=True):
             leaf.copy_(leaves[name])

@@ -15,3 +15,12 @@ def changed_sources(stored: Sources, current: Sources) -> dict[str, str]:
             )
             changes[name] = f"the {' and '.join(edited)} of {name} changed"
     return changes | {name: f"{name} is new" for name in current if name not in stored}
+
+
+def has_same_examples(stored: Sources, current: Sources) -> bool:
+    """Whether the same images lie in the same splits. Examples without an image must be equal throughout."""
+
+    def identities(sources: Sources) -> dict[str, object]:
+        return {name: parts.get("image") or dict(parts) for name, parts in sources.items()}
+
+    return bool(stored) and identities(stored) == identities(current)

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -12,25 +13,37 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import UserError, require, some
+from purestep.core.adapters import is_lora, without_lora
 from purestep.core.patterns import outline
 from purestep.core.trees import Params
 from purestep.store.checkpoints import last_trained_stage, state_in
-from purestep.store.run_folder import EXPORTED_WEIGHTS, RunFolder
+from purestep.store.export_format import verified_description
+from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder
 from purestep.tasks.interface import Weights
 
 log = logging.getLogger("purestep")
+
+_ROW = re.compile(r"\[\d+\]$")  # A new name such as "table[2]" stands for one row of a tensor.
 
 
 def read_weights(wanted: Weights) -> tuple[Params, str]:
     """The tensors under their stored names, and where they are from."""
     path = Path(str(wanted.path)).expanduser()
     require(path.exists(), f"There are no weights at {path}: it doesn't exist.")
+    require(
+        not any((path / name).exists() for name in ("adapter_config.json", "generation_config.json"))
+        or not (path / "export.json").exists(),
+        f"{path} is an export for transformers. To start from it, give Weights.path its run, or give "
+        "Pretrained.name an export that was made with --merge.",
+    )
     if path.is_dir() and not (path / EXPORTED_WEIGHTS).exists():
         checkpoints = last_trained_stage(RunFolder.existing(path), wanted.stage)
         step = checkpoints.best_step()
         weights = state_in(checkpoints.read(step)[0]).averaged().weights()
         return weights, f"{path} (stage {checkpoints.stage}, step {step})"
     require(wanted.stage is None, f"Weights.stage needs a run folder, and {path} is none.")
+    if (path / EXPORT_DESCRIPTION).exists():
+        verified_description(path)
     return read_file(path / EXPORTED_WEIGHTS if path.is_dir() else path), str(path)
 
 
@@ -74,7 +87,20 @@ def new_names(names: Iterable[str], wanted: Weights, layouts: Sequence[str] = ()
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatchcase(_ROW.sub("", name), pattern) for pattern in patterns)
+
+
+def _with_rows(own: Params, names: Collection[str]) -> Params:
+    """`own`, with views of a tensor's rows in its place if `names` has one of these rows."""
+    split = {_ROW.sub("", name) for name in names if _ROW.search(name)}
+    places: Params = {}
+    for name, tensor in own.items():
+        if name in split and tensor.ndim:
+            require(name not in names, f"Weights.rename maps tensors both to {name} and to one of its rows.")
+            places |= {f"{name}[{row}]": tensor[row] for row in range(len(tensor))}
+        else:
+            places[name] = tensor
+    return places
 
 
 def load_into_(
@@ -90,7 +116,18 @@ def load_into_(
     `other_vocabularies` are patterns of tensors whose rows the source may number otherwise than this run.
     """
     _require_effect(wanted, stored, layouts, source)
-    pairs = {old: new for old, new in new_names(stored, wanted, layouts).items() if new in own}
+    named = new_names(stored, wanted, layouts)
+    own = _with_rows(own, named.values())
+    plain = {without_lora(name): name for name in own}
+    # A layer's own weights fit whether or not LoRA has wrapped it.
+    pairs = {old: plain[without_lora(new)] for old, new in named.items() if without_lora(new) in plain}
+    unwrapped = {named[old].rsplit(".", 2)[0] for old, new in pairs.items() if len(new) < len(named[old])}
+    lost = [name for name in named.values() if is_lora(name) and name.rsplit(".", 3)[0] in unwrapped]
+    require(
+        not lost,
+        f"{source} has LoRA weights that this model has no place for: {some(lost, 2)}. Bind the same "
+        "Stage.lora, or leave them out with Weights.exclude=['*.lora_*'].",
+    )
     require(
         pairs,
         f"Nothing in {source} matches the model. It has {outline(stored)}, and the model has {outline(own)}. "
@@ -98,7 +135,7 @@ def load_into_(
     )
     twice = [name for name, count in Counter(pairs.values()).items() if count > 1]
     require(not twice, f"Weights.rename maps several tensors of {source} to {some(twice)}.")
-    numbered = [name for name in pairs.values() if _matches(name, other_vocabularies)]
+    numbered = [_ROW.sub("", name) for name in pairs.values() if _matches(name, other_vocabularies)]
     require(
         wanted.same_vocabulary or not numbered,
         f"{source} may have another vocabulary than this run, and then the rows of {some(numbered)} would "
@@ -108,7 +145,7 @@ def load_into_(
     misfits = [
         f"{new} (stored {list(stored[old].shape)}, needed {list(own[new].shape)})"
         for old, new in pairs.items()
-        if stored[old].shape != own[new].shape
+        if stored[old].shape not in (own[new].shape, (1, *own[new].shape))  # A table of one row is a vector.
     ]
     require(
         not misfits,
@@ -116,7 +153,7 @@ def load_into_(
         "these out with Weights.exclude.",
     )
     for old, new in pairs.items():
-        own[new].copy_(stored[old])
+        own[new].copy_(stored[old].reshape(own[new].shape))
     loaded = set(pairs.values())
     report = {
         "loaded": list(pairs.values()),
@@ -140,6 +177,6 @@ def _require_effect(wanted: Weights, stored: Params, layouts: Sequence[str], sou
     names = new_names(stored, Weights(rename=wanted.rename), layouts).values()
     for pattern in (*wanted.include, *wanted.exclude):
         require(
-            any(fnmatchcase(name, pattern) for name in names),
+            any(_matches(name, [pattern]) for name in names),
             f"The pattern {pattern!r} matches nothing in {source}, which has {outline(names)}.",
         )

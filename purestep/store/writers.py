@@ -2,7 +2,9 @@
 
 import html
 import importlib.util
+import io
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,10 +13,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from purestep.base.errors import UserError, require
-from purestep.base.files import read_text, write_atomically
+from purestep.base.files import read_text
+from purestep.base.writing import append, write_atomically, writing
 from purestep.config.experiment import Wandb
-from purestep.data.images.loading import write_png
-from purestep.store.run_folder import RunFolder
+from purestep.data.images.loading import png_bytes
+from purestep.store.checksums import Checksums
+from purestep.store.run_folder import CONFIG, RunFolder
 from purestep.tasks.interface import Sample
 
 
@@ -27,6 +31,11 @@ class Point(NamedTuple):
     figure: np.ndarray | None  # uint8 [height, width, 3]
 
 
+def grouped(values: Mapping[str, float]) -> dict[str, float]:
+    """The values of a log line, under the names that a `Point` has."""
+    return {name if "/" in name else f"train/{name}": value for name, value in values.items()}
+
+
 class Writer(Protocol):
     """Writes one stage of a run, on rank 0."""
 
@@ -34,33 +43,55 @@ class Writer(Protocol):
 
 
 class TensorBoardWriter:
-    def __init__(self, run: Path, stage: str, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """SummaryWriter writes in a thread of its own, which a full disk kills with half a record written."""
 
-        self._board = SummaryWriter(run / "tensorboard" / stage, purge_step=first_step)
+    def __init__(self, run: Path, stage: str, first_step: int, config: str = "") -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from torch.utils.tensorboard import summary
+
+        # TensorBoard reads the files in the order of their names.
+        self._file = run / "tensorboard" / stage / f"events.out.tfevents.{time.time():.6f}"
+        with writing(self._file):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+        # This start hides what a killed launch wrote from that step on.
+        start = {"step": first_step, "session_log": SessionLog(status=SessionLog.START)}
+        text = {"step": first_step, "summary": summary.text("config", _preformatted(config))}
+        self._append([{"file_version": "brain.Event:2"}, start, *[text] * bool(config)])
 
     def write(self, point: Point) -> None:
-        for name, value in point.values.items():
-            self._board.add_scalar(name, value, point.step)
-        for number, sample in enumerate(point.samples):
-            # TensorBoard reads text as Markdown, except inside <pre>.
-            self._board.add_text(f"samples/{number}", f"<pre>{html.escape(sample.line())}</pre>", point.step)
-            if sample.pixels is not None:
-                self._board.add_image(f"samples/{number}", sample.pixels, point.step, dataformats="HWC")
-        if point.figure is not None:
-            self._board.add_image("figure", point.figure, point.step, dataformats="HWC")
+        from torch.utils.tensorboard import summary
 
-    def close(self) -> None:
-        self._board.close()
+        summaries = [summary.scalar(name, value) for name, value in point.values.items()]
+        for number, sample in enumerate(point.samples):
+            summaries.append(summary.text(f"samples/{number}", _preformatted(sample.line())))
+            if sample.pixels is not None:
+                summaries.append(summary.image(f"samples/{number}", sample.pixels, dataformats="HWC"))
+        if point.figure is not None:
+            summaries.append(summary.image("figure", point.figure, dataformats="HWC"))
+        self._append([{"step": point.step, "summary": each} for each in summaries])
+
+    def _append(self, events: Sequence[Mapping[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        records = RecordWriter(content := io.BytesIO())
+        for fields in events:
+            records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        append(self._file, content.getvalue())
+
+
+def _preformatted(text: str) -> str:
+    """TensorBoard reads text as Markdown, except inside <pre>."""
+    return f"<pre>{html.escape(text)}</pre>"
 
 
 class FigureWriter:
     def __init__(self, run: Path, stage: str) -> None:
-        self._folder, self._stage = run / "figures", stage
+        self._checksums, self._stage = Checksums(run), stage
 
     def write(self, point: Point) -> None:
         if point.figure is not None:
-            write_png(self._folder / f"{self._stage}_{point.step}.png", point.figure)
+            self._checksums.write(f"figures/{self._stage}_{point.step}.png", png_bytes(point.figure))
 
 
 class WandbWriter:
@@ -104,5 +135,5 @@ def open_writers(run: RunFolder, stage: str, first_step: int, wandb: Wandb | Non
         writers: list[Writer] = []
         if wandb:
             writers.append(stack.enter_context(closing(WandbWriter(wandb, run.path, stage, run.settings()))))
-        writers.append(stack.enter_context(closing(TensorBoardWriter(run.path, stage, first_step))))
-        yield [*writers, FigureWriter(run.path, stage)]
+        tensorboard = TensorBoardWriter(run.path, stage, first_step, read_text(run.path / CONFIG))
+        yield [*writers, tensorboard, FigureWriter(run.path, stage)]

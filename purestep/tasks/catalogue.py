@@ -12,6 +12,7 @@ from purestep.models.backbones import HuggingFace, SmallCnn, Timm, Torchvision
 from purestep.models.decoder import Decoder
 from purestep.models.decoding import Decoding
 from purestep.models.gan import GanSizes
+from purestep.models.pretrained.sources import Pretrained, RandomVlm
 from purestep.models.pythia import PythiaSizes
 from purestep.tasks.captioning.captioner import Captioner
 from purestep.tasks.captioning.cross_entropy import Captioning
@@ -21,8 +22,13 @@ from purestep.tasks.classification import Classification, InstanceClassification
 from purestep.tasks.clip_lite.negatives import Clusters
 from purestep.tasks.clip_lite.objective import ClipLite
 from purestep.tasks.common.text import Text
+from purestep.tasks.common.text_rewards import cider_d, exact_match, regex_match, vqa_accuracy
 from purestep.tasks.common.vision import Vision
+from purestep.tasks.extractive_qa import ExtractiveQa
 from purestep.tasks.gapped_text import GappedText
+from purestep.tasks.generative.cross_entropy import VlmCrossEntropy
+from purestep.tasks.generative.policy import VlmPolicyGradient
+from purestep.tasks.generative.settings import Vlm
 from purestep.tasks.pythia import Pythia
 from purestep.tasks.vlbert.memes import Memes
 from purestep.tasks.vlbert.pretraining import VlBertPretraining

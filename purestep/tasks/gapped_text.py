@@ -16,11 +16,8 @@ from torch import Tensor, nn
 from purestep.base.errors import require, require_int
 from purestep.base.files import read_text
 from purestep.base.strings import Strings
-from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss
-from purestep.core.shards import shard_rows
 from purestep.data.corpus import read_corpus
-from purestep.data.order import Visit, visits
 from purestep.data.splits import Data
 from purestep.data.text.gaps import GAP, Gapped, cut, generated_files, read_generated
 from purestep.data.text.masking import Masked, masked
@@ -39,6 +36,7 @@ from purestep.tasks.common.terms import (
     sums_per_example,
 )
 from purestep.tasks.common.text import Text
+from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pair_batch
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
 
 Batch = dict[str, Tensor]
@@ -85,7 +83,10 @@ class GappedText(Task):
             if files := generated_files(setup.data):
                 return {name: list(map(read_generated, own)) for name, own in files.items()}
             return {
-                name: [own] for name, own in read_corpus(setup.data, self.passage_words, self.data).items()
+                name: [own]
+                for name, own in read_corpus(
+                    setup.data, self.passage_words, self.data, setup.data_version
+                ).items()
             }
 
         require(list(setup.stage.train_on) == ["train"], "GappedText trains on the train split alone.")
@@ -122,10 +123,7 @@ class GappedText(Task):
         encoder = self.text.network(
             setup, vocabulary, "AutoModelForMaskedLM" if self.mlm_weight else "AutoModel"
         )
-        # The gap is a new token, after all the others.
-        encoder.resize_token_embeddings(
-            max(vocabulary.size + 1, encoder.config.vocab_size), mean_resizing=False
-        )
+        add_gap_token_(encoder, vocabulary)
         return nn.ModuleDict({"encoder": encoder, "gap_score": nn.Linear(encoder.config.hidden_size, 1)})
 
     def _batch(
@@ -147,20 +145,11 @@ class GappedText(Task):
             rows, positions, targets = zip(*map(partial(_masked, vocabulary), rows, rngs), strict=True)  # type: ignore[assignment]
             chosen = padded_length(max(map(len, positions)), most)
             batch |= {"places": padded(positions, 0, chosen), "words": padded(targets, IGNORED, chosen)}
-        first_segments = [[0] * (row.index(vocabulary.sep) + 1) for row in rows]
-        length = padded_length(max(map(len, rows)), most)
-        return batch | {
-            "tokens": padded(rows, vocabulary.pad, length),
-            "segments": padded(first_segments, vocabulary.second_segment, length),
-            "visible": padded([[1] * len(row) for row in rows], 0, length),
-        }
+        return batch | pair_batch(setup, rows, vocabulary, most)
 
     def forward(self, model: Any, batch: Batch) -> tuple[Loss, Tensor]:
         """The loss per example, and the chosen gap [B]."""
-        inputs = {"input_ids": batch["tokens"], "attention_mask": batch["visible"]}
-        # BERT was pretrained to tell two texts apart by these. DistilBERT takes none.
-        if getattr(model.encoder.config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = batch["segments"]
+        inputs = encoder_inputs(model.encoder, batch)
         outputs = model.encoder(**inputs, output_hidden_states=bool(self.mlm_weight))
         hidden = outputs.hidden_states[-1] if self.mlm_weight else outputs.last_hidden_state
         at_gaps = gathered(hidden, batch["gaps"].clamp(min=0))
@@ -189,31 +178,19 @@ class GappedText(Task):
             "Stage.compile can't trace how Hugging Face gives both words and gaps. "
             "Set mlm_weight to 0, or don't compile.",
         )
-        files, make, batch_size = self._splits(setup)["train"], self._maker(setup), setup.stage.batch_size
-        starts = np.cumsum([0, *map(len, files)]).tolist()
-
-        def visit(position: int) -> tuple[int, Visit]:
-            """Epochs take the files in turn, each in an order of its own."""
-            cycle, index = divmod(position, starts[-1])
-            file = int(np.searchsorted(starts, index, "right")) - 1
-            seed, offset = derive_seed(setup.seed, setup.stage.name, cycle, file), index - starts[file]
-            return file, visits(seed, len(files[file]), range(offset, offset + 1))[0]
+        files, make = self._splits(setup)["train"], self._maker(setup)
+        epochs = EpochFiles(setup, list(map(len, files)))
 
         def batch(step: int, shard: int) -> Batch:
-            chosen = [visit(step * batch_size + row) for row in shard_rows(batch_size, shard, setup.shards)]
+            chosen = epochs.visits(step, shard)
             examples = [make(files[file], *own) for file, own in chosen]
-            numbers = torch.tensor([starts[file] + own.example for file, own in chosen])
+            numbers = torch.tensor([epochs.number(file, own.example) for file, own in chosen])
             return self._batch(setup, examples, [own.rng for _, own in chosen]) | {"example": numbers}
 
         train_step = setup.make_train_step(
             model, lambda model, batch: summed(self.forward(model, batch)[0]), self.counts
         )
-        return Training(
-            lambda: setup.init_state(model),
-            batch,
-            train_step,
-            lambda n: f"train/{np.searchsorted(starts, n, 'right')}",
-        )
+        return Training(lambda: setup.init_state(model), batch, train_step, epochs.name)
 
     def evaluation(self, setup: Setup, model: nn.Module, split: str) -> Evaluation | None:
         files = (

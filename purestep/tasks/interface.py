@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from purestep.base.errors import UserError, require, require_choice, require_int
-from purestep.core.adapters import Adapters
+from purestep.base.watching import unwatched
+from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
 from purestep.core.backward import LossFn
 from purestep.core.feedback import EarlyStopping, Plateau
@@ -26,11 +27,13 @@ from purestep.core.state import TrainState, init_state
 from purestep.core.step import EvalStep, Metrics, TrainStep, make_eval_step, make_train_step
 from purestep.core.transforms import Transform
 from purestep.core.trees import Params, Tree
+from purestep.data.images.loading import IMAGE_SUFFIXES
+from purestep.data.images.screening import screened
 from purestep.data.order import Visit, visits
 
 __all__ = [
-    "Evaluation", "Query", "Record", "Sample", "Scores", "Setup", "Sources", "Stage", "Task", "Training",
-    "Weights",
+    "Evaluation", "ExportFormat", "Query", "Record", "Sample", "Scores", "Setup", "Sources", "Stage", "Task",
+    "Training", "Weights",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -46,6 +49,7 @@ class Training:
 
     If a batch is a dictionary with "example", int64 [B], the run records these indices, and
     `example_name` turns one into its name in `Task.sources`. `after_eval` feeds validation scores back.
+    `samples(state, batch)` gives `past_step` the texts that a step draws, if its metrics don't hold them.
     """
 
     init: Callable[[], TrainState]
@@ -53,6 +57,7 @@ class Training:
     train_step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
     example_name: Callable[[int], str] = str
     after_eval: Callable[[TrainState, Scores], TrainState] | None = None
+    samples: Callable[[TrainState, Tree], list[Record]] | None = None
 
 
 class Sample(NamedTuple):
@@ -77,6 +82,7 @@ class Evaluation:
     They are written as the predictions, without the keys that start with "_", in the `file_format`
     "json" or "csv". The rest is for people: `sample` shows one record, `figure` draws uint8
     [height, width, 3] from all, and `example_scores` gives each one's own score, under that score's name.
+    Where that is a reward, `usual_scores` gives the score by which a report compares it with other stages.
     """
 
     size: int
@@ -88,6 +94,7 @@ class Evaluation:
     example_scores: Callable[[list[Record]], tuple[str, Sequence[float]]] | None = None
     figure: Callable[[list[Record]], np.ndarray] | None = None
     file_format: str = "json"
+    usual_scores: Callable[[list[Record]], tuple[str, Sequence[float]]] | None = None
 
 
 class Query(NamedTuple):
@@ -96,6 +103,17 @@ class Query(NamedTuple):
     paths: Sequence[Path]
     texts: Sequence[str] = ()
     count: int | None = None  # type: ignore[assignment]  # hides tuple.count
+    root: Path | None = None  # where files that go with the inputs lie: by default, beside the first
+
+
+class ExportFormat(Protocol):
+    """Another library's layout for the weights of an export, in place of one `model.safetensors`."""
+
+    def write(self, weights: Params, folder: Path, destination: Path, merge: bool) -> str:
+        """Fills `folder`, which then moves to `destination`. Returns Markdown on how to load it."""
+
+    def read(self, folder: Path) -> Params:
+        """Every tensor of the model."""
 
 
 class Task(ABC):
@@ -109,6 +127,8 @@ class Task(ABC):
     maximize = False
     layouts: ClassVar[Sequence[str]] = ()  # "old->new" rules that give other projects' weights our names
     example_query: ClassVar[Sequence[tuple[str, object]]] = ()  # arguments of predict, for a model card
+    starts_pretrained: ClassVar[bool] = False  # Its first weights are scored too, as the untuned model.
+    scores_batches: ClassVar[bool] = False  # Its `Evaluation` also works on any range of the examples.
 
     @abstractmethod
     def model(self, setup: "Setup") -> nn.Module:
@@ -130,9 +150,21 @@ class Task(ABC):
         """What `purestep predict` runs on new inputs. Its records are the predictions."""
         raise UserError(f"{type(self).__name__} doesn't predict for new inputs.")
 
+    def readable_inputs(self, setup: "Setup", paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
+        """The paths for `prediction`, and for each file that is left out the cause.
+
+        If the path in `example_query` is that of an image, these are the images in the files and folders.
+        """
+        takes_images = str(dict(self.example_query).get("path")).endswith(IMAGE_SUFFIXES)
+        return screened(paths, IMAGE_SUFFIXES, setup.cache_dir) if takes_images else (list(paths), {})
+
     def export_files(self, setup: "Setup", weights: Params) -> dict[str, bytes]:
         """Further files for an export, by name."""
         return {}
+
+    def export_format(self, setup: "Setup", model: Any) -> ExportFormat | None:
+        """None for the usual one."""
+        return None
 
     def default_metric(self, scores: Scores) -> str:
         """Returns `metric`. Override it if the choice depends on the data."""
@@ -143,7 +175,10 @@ class Task(ABC):
         return None
 
     def sources(self, setup: "Setup") -> Sources:
-        """Digests of the data, by which a resume or a replay notices and names a change."""
+        """Digests of the data, by which a resume or a replay notices and names a change.
+
+        By the part named "image", a score is marked if its images were also trained on.
+        """
         return {}
 
 
@@ -212,8 +247,10 @@ class Stage:
     pad_to_multiple: int | None = None
     cache_batch_size: int = 16
     backward: str = "func"
+    lora: Lora | None = None
+    log_val_batch: bool = False
 
-    MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs")
+    MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs", "log_val_batch")
 
     def __post_init__(self) -> None:
         if isinstance(self.start_from, str | Path):
@@ -228,6 +265,7 @@ class Stage:
             ("start_from", Weights | None, "a path, @Weights() or None"),
             ("scaler", LossScaler | None, "@loss_scaler() or None"),
             ("adapters", Adapters | None, "@Adapters() or None"),
+            ("lora", Lora | None, "@Lora() or None"),
             ("plateau", Plateau | None, "@Plateau() or None"),
             ("early_stopping", EarlyStopping | None, "@EarlyStopping() or None"),
             ("average", Swa | Ema | None, "@Swa(), @Ema() or None"),
@@ -249,6 +287,10 @@ class Stage:
         require(
             list(self.train_on) in (["train"], ["train", "val"]),
             f"Stage.train_on must be ['train'] or ['train', 'val'], not {self.train_on!r}.",
+        )
+        require(
+            not self.log_val_batch or self.task.scores_batches,
+            f"Stage.log_val_batch doesn't work with {type(self.task).__name__}: it scores whole splits.",
         )
         require(
             self.validates() or not (self.plateau or self.early_stopping),
@@ -331,12 +373,19 @@ class Setup:
     load_weights_: Callable[[Params, Weights, Sequence[str]], None]
     new_weights: bool = True  # False where stored weights will take the place of the model's
     memo: dict[str, Any] = field(default_factory=dict)
+    # Those of the run's earliest checkpoint, and then of each run's that it was forked from.
+    first_weights: Callable[[], Iterable[Params]] = tuple
+    data_version: int = 2  # `Experiment.data_version`
+    source_splits: Sequence[str] = ("train", "val", "test")  # those that `Task.sources` has to cover
+    readings: list[dict[str, Any]] = field(default_factory=list)  # how data was read, for reading.json
 
     def memoize(self, what: object, compute: Callable[[], T]) -> T:
         """Shares a result among the stages. The `repr` of `what` identifies it."""
-        if repr(what) not in self.memo:
-            self.memo[repr(what)] = compute()
-        return self.memo[repr(what)]
+        with unwatched():
+            name = repr(what)
+        if name not in self.memo:
+            self.memo[name] = compute()
+        return self.memo[name]
 
     def sample_examples(
         self, step: int, shard: int, size: int, stream: str = "", batch_size: int | None = None
@@ -353,13 +402,16 @@ class Setup:
 
     once, visits = memoize, sample_examples  # the released names
 
-    def init_state(self, model: nn.Module, optimizer: Transform | None = None) -> TrainState:
+    def init_state(
+        self, model: nn.Module, optimizer: Transform | None = None, share_frozen: bool = False
+    ) -> TrainState:
         """`purestep.init_state` with the stage's seed, frozen weights, loss scaler and optimizer."""
         stage = self.stage
         seed = derive_seed(self.seed, stage.name)
         return init_state(
             model, optimizer or stage.optimizer,
             seed=seed, frozen=stage.frozen, train_last=stage.train_last, scaler=stage.scaler,
+            share_frozen=share_frozen,
         )  # fmt: skip
 
     def make_train_step(

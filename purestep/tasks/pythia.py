@@ -1,9 +1,10 @@
 """Visual question answering with Pythia."""
 
 import json
-import re
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import safetensors.torch
@@ -11,22 +12,21 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require, require_int
+from purestep.base.spacing import text_rules
 from purestep.data import kinds
 from purestep.data.splits import Data
 from purestep.data.text.glove import read_glove
-from purestep.data.text.tokenizer import plain_words
 from purestep.models.pythia import PythiaModel, PythiaSizes
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.questions import QuestionTask
 from purestep.tasks.common.terms import padded
 from purestep.tasks.common.vision import Inputs, Vision
-from purestep.tasks.interface import Setup
+from purestep.tasks.interface import Setup, Training
+
+log = logging.getLogger("purestep")
 
 _PAD, _UNKNOWN, _SPECIALS = 0, 1, 2
-
-
-def _words(question: str) -> list[str]:
-    return re.findall(r"'?[^\W_]+", plain_words(question))
+_CUT_FRACTION_TO_WARN, _UNKNOWN_FRACTION_TO_WARN = 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,15 @@ class Pythia(QuestionTask):
 
     def words(self, setup: Setup) -> dict[str, int]:
         def build() -> bytes:
-            return json.dumps(
-                sorted({word for text in self.questions(setup) for word in _words(text)})
-            ).encode()
+            questions = list(map(text_rules(setup.data_version).question_words, self.questions(setup)))
+            cut = sum(len(words) > self.max_length for words in questions)
+            if cut > _CUT_FRACTION_TO_WARN * len(questions):
+                log.warning(
+                    f"{cut} of {len(questions)} training questions lose their ends. The longest has "
+                    f"{max(map(len, questions))} words, or characters in a script without spaces. Raise "
+                    f"Pythia.max_length, which is {self.max_length}."
+                )
+            return json.dumps(sorted({word for words in questions for word in words})).encode()
 
         stored = json.loads(setup.assets.get("words.json", build, "words.*", is_vocabulary=True))
         return {word: number for number, word in enumerate(stored, _SPECIALS)}
@@ -88,12 +94,24 @@ class Pythia(QuestionTask):
                 model.words.weight.mul_(stored["vectors"].std())[stored["rows"]] = stored["vectors"]
         return model
 
+    def training(self, setup: Setup, model: PythiaModel) -> Training:
+        known, rules = self.words(setup), text_rules(setup.data_version)
+        items = islice(self.dataset(setup).train().all_items(), 1000)
+        unknown = [word not in known for item in items for word in rules.question_words(item["question"])]
+        if sum(unknown) > _UNKNOWN_FRACTION_TO_WARN * len(unknown):
+            log.warning(
+                f"{sum(unknown) / len(unknown):.0%} of the training questions' words are unknown to the "
+                "weights that this run starts from. If those have Experiment.data_version=1, which cuts some "
+                "scripts otherwise, bind that too. Or start without them."
+            )
+        return super().training(setup, model)
+
     def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
-        words, most = self.words(setup), self.max_length
+        words, most, rules = self.words(setup), self.max_length, text_rules(setup.data_version)
 
         def encode(inputs: Inputs, questions: list[str]) -> Inputs:
             rows = [
-                [words.get(word, _UNKNOWN) for word in _words(text)[:most]] or [_UNKNOWN]
+                [words.get(word, _UNKNOWN) for word in rules.question_words(text)[:most]] or [_UNKNOWN]
                 for text in questions
             ]
             return inputs | {

@@ -10,6 +10,7 @@ import pytest
 
 from purestep.base.moved import MOVED
 from purestep.config import config, gin_registry, gin_syntax
+from purestep.config.isolation import Isolation
 from purestep.tasks.interface import Setup, Stage
 
 # Each full selector, with its parameters and the `repr` of their defaults. Never write this file again.
@@ -26,6 +27,16 @@ def test_all_released_gin_names_keep_their_selectors_parameters_and_defaults():
         today = [(name, None if x.default is x.empty else repr(x.default)) for name, x in parameters.items()]
         assert today[: len(released)] == list((released | NEW_DEFAULTS.get(selector, {})).items())
         assert None not in dict(today[len(released) :]).values()
+
+
+def test_a_users_part_keeps_a_name_that_purestep_has_taken_since(tmp_path):
+    ours = {part.__name__ for part in gin_registry.parts_of(["purestep.tasks.catalogue"])}
+    assert ours - {selector.rpartition(".")[2] for selector in RELEASED} == set(gin_registry.ADDED_NAMES)
+    (tmp_path / "own_lora.py").write_text("def Lora(size=1):\n    return size\n")
+    bindings = ["import own_lora", "Lora.size=7", "Experiment.keep_best=@Lora()"]
+    with Isolation([str(tmp_path)]).active():
+        experiment, _ = config.build(gin_syntax.read(["experiments/scst.gin"]).overridden(bindings))
+    assert experiment.keep_best == 7
 
 
 def test_a_gin_file_may_import_released_modules_and_qualify_names_with_them():

@@ -77,7 +77,7 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="past the limit of 150,000,000"):
         ImageFiles([str(tmp_path / "vast.png")]).open(0, 8)
 
-    monkeypatch.setattr("purestep.base.files.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("purestep.base.archives.MAX_UNPACKED_BYTES", 1000)
     for content, message in (
         (b"image,caption\na.jpg," + b"x" * 1_000_001, "line 2 is longer than the limit"),
         (b"[" * 100_000, "nested too deeply"),

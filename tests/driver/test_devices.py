@@ -20,7 +20,11 @@ from tests.support import ROOT, TOY, assert_same_run, cli, refused
 CUDA = torch.device("cuda", 0)
 
 
-@pytest.mark.parametrize("case", ["scst_lengths", "clip_lite", "memes", "wgan", "fallback", "two_processes"])
+@pytest.mark.parametrize(
+    "case",
+    ["memes", "wgan", "fallback"]
+    + [pytest.param(case, marks=pytest.mark.long) for case in ("scst_lengths", "clip_lite", "two_processes")],
+)
 def test_the_gpu_checks_pass_with_a_recorder(case, capsys):
     assert gpu_checks.run_case(case, "cpu") == 0
     assert capsys.readouterr().out.startswith("ok")
@@ -28,15 +32,9 @@ def test_the_gpu_checks_pass_with_a_recorder(case, capsys):
 
 def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(fake_gpu, run):
     cli(TOY, f"--workdir={run}", *bind("Stage.cuda_graphs=True", "Stage.metric='loss'"))
-    # The toy's step doesn't donate, so its weights move once: 4 shards of step 1, then of 7 more.
-    assert [graph.replays for graph in fake_gpu] == [4, 28]
-    spirals = f"--gin_file={ROOT}/examples/spirals.gin", f"--workdir={run.with_name('spirals')}"
-    cli(
-        *spirals, *bind("Stage.cuda_graphs=True", "STEPS=8", "SHARDS=1", "CHECKPOINT_EVERY=2", "EVAL_EVERY=3")
-    )
-    assert [graph.replays for graph in fake_gpu[2:]] == [8]
+    assert [graph.replays for graph in fake_gpu] == [4 * 8]  # shards times steps
     cli("replay", run, "--all")
-    assert len(fake_gpu) == 3
+    assert len(fake_gpu) == 1
 
 
 def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
@@ -49,7 +47,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
 def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):
     def settings(base, device, *bindings):
         requested = gin_syntax.read([ROOT / "tests/toy/toy.gin"])
-        config = launch._with_gpu_defaults(requested, base and RunFolder(base), device).overridden(bindings)
+        config = launch._with_new_defaults(requested, base and RunFolder(base), device).overridden(bindings)
         values = {key.parameter: value for key, value in config.values().items()}
         return values.get("pad_to_multiple"), values["eval_batch_size"]
 

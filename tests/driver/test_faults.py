@@ -7,11 +7,10 @@ import socket
 import pytest
 import torch
 
-from purestep.runtime.process_group import slurm_variables
 from purestep.store import checkpoint_format
 from purestep.testing import assert_trees_equal
 from tests.commands import bind, results
-from tests.support import TOY, assert_same_run, cli, contents, finish, refused, spawn
+from tests.support import TOY, assert_same_run, cli, contents, finish, first_job, refused, spawn
 
 
 def test_any_dtype_and_shape_survives_a_checkpoint(tmp_path):
@@ -58,6 +57,13 @@ def test_a_corrupt_checkpoint_is_renamed_and_the_one_before_is_used(damage, unbr
     assert "at step 6" in err
     assert contents(latest.with_name("8.damaged")) == damaged
     assert_same_run(run, unbroken)
+
+
+def test_the_toy_donates_its_state_as_real_runs_do(run):
+    job, state = first_job([TOY], run)
+    (batch,) = job.batches(range(1, 2))
+    after, _ = job.training.train_step.donating(state, batch.shards)
+    assert after.params["0.weight"].data_ptr() == state.params["0.weight"].data_ptr()
 
 
 def test_a_failed_write_stops_the_run_and_earlier_checkpoints_stay_intact(unbroken, run):
@@ -146,6 +152,7 @@ def test_when_one_process_fails_all_stop_with_its_message(run):
 def test_when_one_process_is_killed_the_other_stops_and_the_shards_stay(run):
     ran = srun(TOY, f"--workdir={run}", *bind("SHARDS=None"), fault="batch 3:1:SIGKILL")
     assert [each.status for each in ran] == [1, -9]
+    assert "Lost contact" in ran[0].err and "Traceback" not in ran[0].err
     assert "in 2 shard(s), on 1 x cpu" in cli(TOY, f"--workdir={run}", *bind("SHARDS=None")).err
 
 
@@ -153,14 +160,3 @@ def test_a_process_count_that_does_not_fit_is_refused(run):
     for ran in srun(TOY, f"--workdir={run}", *bind("SHARDS=3")):
         assert (ran.status, "Process counts that fit: 1, 3" in ran.err) == (2, True)
     assert not run.exists()
-
-
-def test_slurms_node_list_names_rank_0():
-    job = {
-        "SLURM_STEP_NUM_TASKS": "4",
-        "SLURM_PROCID": "3",
-        "SLURM_JOB_ID": "7",
-        "SLURM_STEP_NODELIST": "gpu[03-05,09],x",
-    }
-    assert slurm_variables(job)["MASTER_ADDR"] == "gpu03"
-    assert slurm_variables({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}) == {}  # A batch script without srun.

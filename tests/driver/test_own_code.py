@@ -196,6 +196,7 @@ def test_a_released_run_whose_clipping_has_no_effect_still_resumes_and_replays(r
     assert "clipping comes after" in refused(*flags)
     with mock.patch("purestep.core.transforms.refuse_unless_stored"):  # as in the release
         cli(*flags, "--stop_after=2")
-    (run / "provenance.json").unlink()
+    for name in ("provenance.json", "checksums.jsonl"):
+        (run / name).unlink()
     assert "clipping comes after" in cli(*flags).err
     cli("replay", run, "--all")

@@ -144,6 +144,7 @@ def test_a_nan_raises_and_the_state_before_it_is_kept(run):
     assert fit(run, dataset=rows, replay=True).first_nonfinite == 1
 
 
+@pytest.mark.long
 def test_the_readmes_example_ends_on_one_digest_when_killed_and_on_two_processes(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "ps.fit" in code and len([line for line in code.splitlines() if line]) <= 12

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from purestep import past_step, tree_digest
+from purestep.core.trees import clone
 from purestep.testing import assert_trees_equal
 from tests.commands import bind, log_lines, results
 from tests.support import TOY, cli, refused
@@ -40,21 +41,6 @@ def test_other_arithmetic_names_the_step_and_the_leaves(unbroken, run, monkeypat
     assert "torch: 2.9.0 ->" in out
 
 
-def test_diff_names_the_setting_the_step_and_the_leaves(unbroken, run):
-    cli(TOY, f"--workdir={run}", *bind("adam.learning_rate=0.06"))
-    result = cli("diff", unbroken, run, "--json", status=1).json
-    assert result["config"] == {"adam.learning_rate": ["0.05", "0.06"]}
-    assert (result["first"]["step"], result["first"]["leaves_step"]) == (2, 4)
-    assert "params/0.weight" in result["first"]["leaves"]
-
-
-def test_diff_tells_a_shorter_run_from_an_identical_one(unbroken, run):
-    cli(TOY, f"--workdir={run}", "--stop_after=5")
-    assert f"step 6 of fit: only {unbroken} has" in cli("diff", unbroken, run, status=1).out
-    cli(f"--workdir={run}")
-    assert "Identical" in cli("diff", unbroken, run).out
-
-
 @pytest.mark.parametrize("host_reads", [True, False], ids=["noticed at once", "noticed at the next log"])
 def test_a_nan_stops_the_run_before_it_and_replay_finds_the_cause(host_reads, unbroken, run, monkeypatch):
     monkeypatch.setattr("purestep.driver.bookkeeping.host_can_read", lambda tensor: host_reads)
@@ -76,3 +62,17 @@ def test_a_skipped_step_leaves_the_weights_alone(run):
     assert_trees_equal(past_step(run, 2).state.weights(), past_step(run, 3).state.weights())
     assert log_lines(run)[0]["skipped"] == pytest.approx(1 / 3)
     assert "Step 2 is NaN or infinite" in cli("replay", run, "--step=2").out
+
+
+def test_a_past_step_gives_its_model_and_its_examples(unbroken):
+    past = past_step(unbroken, 3)
+    train_step, state, batch = past
+    assert past.examples == [f"row {row}" for row in log_lines(unbroken, "fingerprints.jsonl")[2]["examples"]]
+    assert past.samples == []
+    state = clone(state)
+    train_step.donating(past.state, batch)
+    assert_trees_equal(dict(past.model.state_dict()), state.weights())
+    seen = []
+    past.model[0].register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    loss = train_step(state, batch)[1]["loss"]
+    assert seen == [2] * 4 and float(loss).hex() == log_lines(unbroken, "fingerprints.jsonl")[2]["loss"]

@@ -94,6 +94,16 @@ def browser(tmp_path):
         yield driver
 
 
+def test_a_folders_page_marks_the_chosen_setting(browser, tmp_path):
+    for name, rate in ((NAME, 0.0001), ("fast", 0.05)):
+        cli(TOY, *bind(f"adam.learning_rate={rate}"), f"--workdir={tmp_path / 'runs' / name}")
+    cli("report", tmp_path / "runs", f"--out={tmp_path / 'page.html'}")
+    browser.get((tmp_path / "page.html").as_uri())
+    assert browser.find_element("css selector", ".chosen td").text == "0.05"
+    assert NAME in browser.find_element("id", "configuration").text
+    assert browser.get_log("browser") == []
+
+
 def test_the_page_works_in_a_browser(runs, browser, tmp_path):
     cli("report", *runs, f"--out={tmp_path / 'page.html'}")
     browser.get((tmp_path / "page.html").as_uri())

@@ -4,11 +4,12 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import nn
 
-from purestep import Mean, UserError
+from purestep import Mean, TrainStep, UserError
 from purestep.store import checkpoint_format
 from purestep.tasks.interface import Evaluation, Task, Training
 
@@ -17,14 +18,14 @@ _TARGETS = _INPUTS.square().sum(1)
 
 
 def _fault(place, setup):
-    """TOY_FAULT is like "batch 5:0:SIGTERM": where, on which process, and what."""
+    """TOY_FAULT is like "batch 5:0:SIGTERM": where, on which process or on any (*), and what."""
     where, rank, action = os.environ.get("TOY_FAULT", "::").split(":")
     if where != place:
         return
     if action.startswith("SIG") and setup.reduce.processes > 1:
         write = checkpoint_format.write  # A large state takes a while to save.
         checkpoint_format.write = lambda *arguments: (time.sleep(1), write(*arguments))[1]
-    if rank != str(setup.reduce.rank):
+    if rank not in ("*", str(setup.reduce.rank)):
         return
     if action == "error":
         raise UserError("The toy's file is on fire.")
@@ -32,6 +33,41 @@ def _fault(place, setup):
         print("hanging", flush=True)
         time.sleep(200)
     os.kill(os.getpid(), signal.Signals[action])
+
+
+class _FlipsABit(torch.autograd.Function):
+    """Each backward pass flips the last bit of another element, as a race in a kernel might."""
+
+    calls = count()
+
+    @staticmethod
+    def forward(x):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _racy_copy(grad)
+
+
+@torch.library.custom_op("toy::racy_copy", mutates_args=())
+def _racy_copy(x: torch.Tensor) -> torch.Tensor:
+    copy = x.clone(memory_format=torch.contiguous_format)
+    copy.view(-1).view(torch.int32)[next(_FlipsABit.calls) % 7 % copy.numel()] ^= 1
+    return copy
+
+
+class Tanh(nn.Tanh):
+    """TOY_OPERATOR plants a fault in it."""
+
+    def forward(self, x):
+        if (fault := os.environ.get("TOY_OPERATOR")) == "unseeded":
+            (generator := torch.Generator()).seed()
+            x = x + torch.rand(x.shape, generator=generator) / 1000
+        return super().forward(_FlipsABit.apply(x) if fault == "one bit" else x)
 
 
 def _squared_error(model, batch):
@@ -46,7 +82,7 @@ class Regression(Task):
     nondeterministic: bool = False
 
     def model(self, setup):
-        return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 1))
+        return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), Tanh(), nn.Linear(8, 1))
 
     def training(self, setup, model):
         inner = setup.make_train_step(model, _squared_error)
@@ -62,16 +98,17 @@ class Regression(Task):
                 x.put_(torch.tensor([0]), torch.tensor([1.0]))
             return {"x": x, "y": _TARGETS[examples], "example": examples}
 
-        def train_step(state, batch):
+        def train_step(state, batch, donate):
             # The targets move with the last validation loss, so a lost evaluation changes the bits.
             shift = state.extras["last_loss"] / 100 + float(os.environ.get("TOY_DRIFT", "0"))
             shift = shift + (1e30 if int(state.step) + 1 == self.overflow_at else 0)
-            return inner(state, type(batch)([shard | {"y": shard["y"] + shift} for shard in batch.shards]))
+            shifted = type(batch)([shard | {"y": shard["y"] + shift} for shard in batch.shards])
+            return (inner.donating if donate else inner)(state, shifted)
 
         return Training(
             init=lambda: setup.init_state(model).replace(extras={"last_loss": torch.tensor(0.0)}),
             batch=batch,
-            train_step=train_step,
+            train_step=TrainStep(train_step),
             example_name=lambda index: f"row {index}",
             after_eval=lambda state, scores: state.replace(
                 extras={"last_loss": torch.tensor(scores["loss"])}

@@ -5,19 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from purestep.base import archives
 from purestep.base.errors import UserError, require
-from purestep.base.files import read_json
-from purestep.base.tables import Row, Table, json_items, object_rows
-from purestep.data.annotations.entries import (
-    FILE_COLUMNS,
-    SPLITS,
-    Annotations,
-    annotation_files,
-    grouped,
-    joined,
-    read_by_split,
-    text_of,
-)
+from purestep.data.annotations.choosing import annotation_files, joined, read_by_split
+from purestep.data.annotations.entries import FILE_COLUMNS, SPLITS, Annotations, grouped, text_of
+from purestep.data.reading.columns import Row, object_rows
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.tables import Table, json_items
 
 PREDICATES = (
     "above", "behind", "in", "in front of", "next to", "on", "to the left of", "to the right of", "under",
@@ -41,25 +35,22 @@ _MARGIN_PIXELS = 10
 _TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
-def read_memes(path: Path) -> Annotations:
+def read_memes(path: Path, plan: Plan) -> Annotations:
     """An item has "text", "tags", a "label" of 0, 1 or None, and perhaps an "id"."""
-    named = (
-        {file.name.lower().partition(".")[0]: file for file in annotation_files(path)}
-        if path.is_dir()
-        else {}
-    )
+    candidates = annotation_files(path, plan) if archives.is_dir(path) and not plan.stated.files else []
+    named = {file.name.lower().partition(".")[0]: file for file in candidates}
     if "train" not in named:
-        return read_by_split(path, _read_meme_file, "meme|metadata", "memes")
+        return read_by_split(path, _read_meme_table, "meme|metadata", plan)
     files = {
         split: next(filter(None, map(named.get, names)), None)
         for split, names in zip(SPLITS, _MEME_FILES, strict=True)
     }
-    found = {split: _read_meme_file(file) for split, file in files.items() if file}
-    return joined(list(found.values()), list(found))
+    found = {split: _read_meme_table(Table.read(file, plan)) for split, file in files.items() if file}
+    return joined(list(found.values()), list(found), plan)
 
 
-def _read_meme_file(path: Path) -> Annotations:
-    return grouped("hateful memes", Table.read(path).rows(_MEME_COLUMNS, ("file", "text")), _meme)
+def _read_meme_table(table: Table) -> Annotations:
+    return grouped("hateful memes", table.rows(_MEME_COLUMNS, ("file", "text")), _meme, table.plan)
 
 
 def _meme(row: dict[str, Any]) -> list[Any]:
@@ -79,21 +70,22 @@ def _truth(value: Any) -> int | None:
     return _TRUTH[str(value).lower()]
 
 
-def read_relations(path: Path) -> Annotations:
+def read_relations(path: Path, plan: Plan) -> Annotations:
     """An item has "subject", "predicate", "object", "label", "id", and "boxes" for subject and object.
 
     A box is x0, y0, x1, y1, in fractions of the image's sides. So is the "margin" around their union.
     """
-    return read_by_split(path, _read_relation_file, "annotations", "relations")
+    return read_by_split(path, _read_relation_table, "annotations", plan)
 
 
-def _read_relation_file(path: Path) -> Annotations:
-    return grouped("spatialsense", _relation_rows(path), _relations)
+def _read_relation_table(table: Table) -> Annotations:
+    return grouped("spatialsense", _relation_rows(table), _relations, table.plan)
 
 
-def _relation_rows(path: Path) -> Iterator[Row]:
+def _relation_rows(table: Table) -> Iterator[Row]:
     columns = {name: (name,) for name in ("url", "width", "height", "annotations", "split")}
-    for where, row in object_rows(json_items(read_json(path), str(path)), columns, list(columns)[:4]):
+    items = json_items(table.document, str(table.path))
+    for where, row in object_rows(items, columns, list(columns)[:4], table.plan, table.path):
         if isinstance(row, dict):
             url = str(row["url"])
             row["file"] = f"{'flickr' if url.startswith('http') else 'nyu'}/{url.rpartition('/')[2]}"

@@ -1,80 +1,117 @@
 """Reads captions: COCO, Karpathy, Flickr8k's token file, tables, and a text file beside each image."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import UserError, require
-from purestep.base.files import numbered_lines, read_text
-from purestep.base.tables import LINES_ABOVE_HEADER, Row, Table, json_items, object_rows, unquoted
-from purestep.data.annotations.coco import coco_rows
-from purestep.data.annotations.entries import (
-    IMAGE_COLUMNS,
-    Annotations,
-    annotation_files,
-    as_list,
-    grouped,
-    read_by_split,
-    split_of_folder,
-    stem,
-    text_of,
-)
-from purestep.data.images.loading import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
+from purestep.base import archives
+from purestep.base.errors import UserError, require, some
+from purestep.base.files import numbered_lines
+from purestep.data.annotations.choosing import annotation_files, read_by_split
+from purestep.data.annotations.coco import coco_files, coco_rows
+from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, stem, text_of
+from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
+from purestep.data.reading.columns import OTHER, Row, find_columns, object_rows
+from purestep.data.reading.delimited import LINES_ABOVE_HEADER, unquoted
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.tables import Table, json_items
 
 _CAPTION = ("caption", "captions", "comment", "text", "sentence", "sentences", "description")
 _COLUMNS = {**IMAGE_COLUMNS, "caption": _CAPTION, "regions": ("frcnn",)}
 _REQUIRED = ("file", "caption")
 _TOKEN_LINE = re.compile(r'\s*"?([^\t,;]+?)#\d+"?[\t ]+([^\t]*)\s*$')
+_TAGGED = re.compile(r"(.*?)(#[A-Za-z][\w-]*)?")
 _LIKELY = r"^(?!.*lemma)(.*caption|.*token|.*frcnn|dataset|metadata)"
+_REJECTIONS = ("is_rejected", "is_precanned")  # VizWiz's spam, and its stock sentence for a poor picture
 
 
-def read_text_files(path: Path) -> Annotations | None:
+def read_text_files(path: Path, plan: Plan) -> Annotations | None:
     """A folder with a text file of captions beside each image."""
-    beside = _texts_beside_images(path) if path.is_dir() else {}
-    return grouped("text files", _text_file_rows(path, beside), _captions) if beside else None
+    stated, suffixes = plan.stated, [".txt"] + [".caption"] * (plan.stated.version > 1)
+    suffixes = [suffix for suffix in suffixes if not stated.files or f"*{suffix}" in stated.files]
+    if not (suffixes and archives.is_dir(path) and plan.allows("text files")) or stated.columns_of("caption"):
+        return None
+    files = list(files_below(path, (*IMAGE_SUFFIXES, *suffixes), SEARCH_DEPTH))
+    found = {suffix: own for suffix in suffixes if (own := _texts_beside_images(files, suffix, plan))}
+    texts = {text for own in found.values() for text in own.values()}
+    others = (file.name.lower() for file in annotation_files(path, plan) if str(file) not in texts)
+    if not found or (
+        any(re.search(_LIKELY, name) for name in others) and not (stated.format or stated.files)
+    ):
+        return None
+    if len(found) > 1:
+        plan.doubt(
+            f"The images in {path} have two text files each.", (f"--files=*{suffix}" for suffix in found)
+        )
+    return grouped("text files", _text_file_rows(path, next(iter(found.values())), plan), _captions, plan)
 
 
-def read_caption_files(path: Path) -> Annotations:
+def read_caption_files(path: Path, plan: Plan) -> Annotations:
     """An annotation file, or those that a folder holds. The items are the captions."""
-    return read_by_split(path, _read_file, _LIKELY, "captions")
+    return read_by_split(path, _read_table, _LIKELY, plan)
 
 
 def _captions(row: dict[str, Any]) -> list[str]:
-    captions = [text_of(caption, "caption") for caption in as_list(row["caption"])]
+    captions = [] if row["caption"] is None else [text_of(x, "caption") for x in as_list(row["caption"])]
     return [" ".join(captions)] if row.get("regions") else captions  # VL-BERT's index lists the words.
 
 
-def _read_file(path: Path) -> Annotations:
-    table = Table.read(path)
-    document = table.document
-    if isinstance(document, dict) and "annotations" in document:
-        annotations = grouped("coco", coco_rows(document, path, {"caption": _CAPTION}), _captions)
+def _read_table(table: Table) -> Annotations:
+    document, plan = table.document, table.plan
+    if isinstance(document, dict) and document.get("annotations", []) != []:
+        annotations = _read_coco(document, table.path, plan)
     elif isinstance(document, dict) and "images" in document:
-        annotations = grouped("karpathy", _karpathy_rows(document, path), _captions)
-    elif isinstance(document, dict) and not any(key.lower() in _CAPTION for key in document):
-        # A dictionary would lose a repeated key.
-        pairs = json.loads(read_text(path), object_pairs_hook=tuple)
-        rows = ((f"{path}, key {key!r}", {"file": key, "caption": value}) for key, value in pairs)
-        annotations = grouped("json", rows, _captions)
-    elif table.format == "csv" and (first := _first_token_line(table)):
-        annotations = grouped("flickr8k", _token_rows(table.text, path, first), _captions)
+        annotations = _read_images(document, table.path, plan)
+    elif table.format == "csv" and not plan.stated.columns and (first := _first_token_line(table)):
+        annotations = grouped("flickr8k", _token_rows(table, first), _captions, plan)
     else:
-        annotations = grouped(table.format, table.rows(_COLUMNS, _REQUIRED), _captions)
-    require(annotations.entries or annotations.broken, f"{path} holds no captions.")
+        annotations = grouped(table.format, table.rows(_COLUMNS | {OTHER: ()}, _REQUIRED), _captions, plan)
+    require(annotations.entries or annotations.broken, f"{table.path} holds no captions.")
     return annotations
 
 
-def _karpathy_rows(document: dict[str, Any], path: Path) -> Iterator[Row]:
+def _read_coco(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
+    marks = {name: (name,) for name in _REJECTIONS if plan.stated.version > 1}
+    rows = list(coco_rows(document, path, {"caption": _CAPTION, **marks}, plan))
+    rejected = [row for _, row in rows if isinstance(row, dict) and any(map(row.get, marks))]
+    for row in rejected:
+        row["caption"] = None
+    if rejected:
+        plan.note(f"{len(rejected):,} caption(s) of {path.name} are left out as {' or '.join(marks)}.")
+    # An image that no annotation names is listed with those whose caption is blank.
+    used = {str(row["id"]) for _, row in rows if isinstance(row, dict)}
+    rows += [
+        (str(path), x | {"caption": None}) for key, x in coco_files(document, path).items() if key not in used
+    ]
+    return grouped("coco", rows, _captions, plan)
+
+
+def _read_images(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
+    """Karpathy's images hold their captions. Those of COCO's test files have none."""
+    images = json_items(document["images"], f"{path}: images")
+    layouts = {tuple(image) for _, image in images if isinstance(image, dict)}
+    if layouts and not any(
+        "caption" in find_columns(keys, _COLUMNS, plan) or "id" not in keys for keys in layouts
+    ):
+        rows = ((str(path), image) for image in coco_files(document, path).values())
+        annotations = grouped("coco", rows, lambda row: [], plan)
+        annotations.is_unlabelled = True
+        plan.note(f"{path.name} lists images without captions, so it gives predictions but no scores.")
+        return annotations
     columns = {**_COLUMNS, "id": ("cocoid", "imgid"), "folder": ("filepath",)}
-    for where, row in object_rows(json_items(document["images"], f"{path}: images"), columns, _REQUIRED):
-        if isinstance(row, dict):
-            if row.get("folder"):
-                row["file"] = f"{row['folder']}/{row['file']}"
-            row["caption"] = [_karpathy_text(sentence) for sentence in as_list(row["caption"])]
-        yield where, row
+    return grouped(
+        "karpathy", map(_karpathy_row, object_rows(images, columns, _REQUIRED, plan, path)), _captions, plan
+    )
+
+
+def _karpathy_row(pair: Row) -> Row:
+    if isinstance(row := pair[1], dict):
+        if row.get("folder"):
+            row["file"] = f"{row['folder']}/{row['file']}"
+        row["caption"] = [_karpathy_text(sentence) for sentence in as_list(row["caption"])]
+    return pair
 
 
 def _karpathy_text(sentence: Any) -> Any:
@@ -83,45 +120,59 @@ def _karpathy_text(sentence: Any) -> Any:
     return sentence.get("raw") or " ".join(map(str, as_list(sentence.get("tokens") or []))) or None
 
 
+def _spaced(table: Table) -> str:
+    """A no-break space may stand between a key and its caption too."""
+    return table.text.replace("\xa0", " ") if table.plan.stated.version > 1 else table.text
+
+
 def _first_token_line(table: Table) -> int | None:
     """Its number, if this is Flickr8k's token file. Lines above it are a title."""
-    lines = enumerate(table.text[:20_000].split("\n")[:LINES_ABOVE_HEADER], 1)
+    lines = enumerate(_spaced(table)[:20_000].split("\n")[:LINES_ABOVE_HEADER], 1)
     first = next((number for number, line in lines if _TOKEN_LINE.match(line)), None)
-    return (
-        first
-        if first == 1 or (first and not table.has({name: _COLUMNS[name] for name in _REQUIRED}))
-        else None
-    )
+    is_below_header = first and first > 1 and table.has({name: _COLUMNS[name] for name in _REQUIRED})
+    return None if is_below_header else first
 
 
-def _token_rows(text: str, path: Path, first: int) -> Iterator[Row]:
+def _token_rows(table: Table, first: int) -> Iterator[Row]:
+    tags, text = set(), _spaced(table)
+    if any(number < first for number, _ in numbered_lines(text[:20_000])):
+        table.plan.passed_over.append(f"what stands above line {first} of {table.path.name}")
     for number, line in dropwhile(lambda pair: pair[0] < first, numbered_lines(text)):
-        where = f"{path}, line {number}"
-        if match := _TOKEN_LINE.match(line):
-            yield where, {"file": match[1], "caption": unquoted(match[2].strip())}
+        where = f"{table.path}, line {number}"
+        if (match := _TOKEN_LINE.match(line)) and (key := _TAGGED.fullmatch(match[1])):
+            is_tag = key[2] and not key[0].lower().endswith(IMAGE_SUFFIXES)
+            tags |= {key[2]} if is_tag else set()
+            yield where, {"file": key[1] if is_tag else key[0], "caption": unquoted(match[2].strip())}
         else:
             yield where, UserError("expected IMAGE#NUMBER, a tab, and the caption.")
+    if len(tags) > 1:
+        table.plan.warnings.append(
+            f"{table.path}: the captions tagged {some(sorted(tags))} are all read alike."
+        )
 
 
-def _texts_beside_images(folder: Path) -> dict[str, str | None]:
-    """For each image its text file, if most images have one and no file is named like captions."""
-    files = list(files_below(folder, (*IMAGE_SUFFIXES, ".txt"), SEARCH_DEPTH))
-    texts = {file[:-4]: file for file in files if file.lower().endswith(".txt")}
-    beside = {file: texts.get(stem(file)) for file in files if not file.lower().endswith(".txt")}
-    if 2 * sum(map(bool, beside.values())) <= len(beside):
-        return {}
-    others = set(map(str, annotation_files(folder))) - set(beside.values())
-    return {} if any(re.search(_LIKELY, Path(file).name.lower()) for file in others) else beside
+def _texts_beside_images(files: list[str], suffix: str, plan: Plan) -> dict[str, str | None]:
+    """For each image its text file, if most images have one."""
+    texts = {file[: -len(suffix)]: file for file in files if file.lower().endswith(suffix)}
+    # Version 1 knew only photo.txt beside photo.jpg, and not photo.jpg.txt.
+    beside = {
+        file: texts.get(stem(file)) or (texts.get(file) if plan.stated.version > 1 else None)
+        for file in files
+        if file.lower().endswith(IMAGE_SUFFIXES)
+    }
+    count = sum(map(bool, beside.values()))
+    return beside if 2 * count > len(beside) or (count and plan.stated.format) else {}
 
 
-def _text_file_rows(folder: Path, beside: dict[str, str | None]) -> Iterator[Row]:
+def _text_file_rows(folder: Path, beside: dict[str, str | None], plan: Plan) -> Iterator[Row]:
+    splits = set()
     for image, text in beside.items():
         name = Path(image).relative_to(folder)
         try:
-            require(text, "it has no .txt file beside it.")
-            captions = [line for _, line in numbered_lines(read_text(Path(str(text))))]
+            captions = [line for _, line in numbered_lines(plan.text(Path(text)))] if text else []
         except UserError as error:
             yield image, error
         else:
-            split = next(filter(None, map(split_of_folder, name.parts[:-1])), None)
-            yield image, {"file": name.as_posix(), "caption": captions or "", "split": split}
+            splits.add(split := next(filter(None, map(plan.stated.split_of_folder, name.parts[:-1])), None))
+            yield image, {"file": name.as_posix(), "caption": captions, "split": split}
+    plan.splits_from += ["the names of the folders"] * any(splits)

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from purestep.base.errors import UserError, require
-from purestep.base.tables import Columns, Row, json_items, object_rows
 from purestep.data.annotations.entries import FILE_COLUMNS
+from purestep.data.reading.columns import Columns, Row, object_rows
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.tables import json_items
 
 
 def coco_files(document: dict[str, Any], path: Path) -> dict[str, dict[str, Any]]:
@@ -24,11 +26,13 @@ def coco_files(document: dict[str, Any], path: Path) -> dict[str, dict[str, Any]
     return files
 
 
-def coco_rows(document: dict[str, Any], path: Path, columns: Columns) -> Iterator[Row]:
-    """Each annotation's `columns`, with its image's "id" and "file"."""
+def coco_rows(document: dict[str, Any], path: Path, columns: Columns, plan: Plan) -> Iterator[Row]:
+    """Each annotation's `columns`, of which it needs the first, with its image's "id" and "file"."""
     files = coco_files(document, path)
     annotations = json_items(document.get("annotations", []), f"{path}: annotations")
-    for where, row in object_rows(annotations, {"id": ("image_id",), **columns}, ["id", *columns]):
+    for where, row in object_rows(
+        annotations, {"id": ("image_id",), **columns}, ["id", next(iter(columns))], plan, path
+    ):
         if isinstance(row, UserError):
             yield where, row
         elif not files:

@@ -3,29 +3,24 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import UserError, listed, require, some
-from purestep.base.files import numbered_lines, read_text
-from purestep.base.tables import Row
+from purestep.base.errors import UserError, listed, require
+from purestep.data.containers.records import Embedded
 from purestep.data.images.loading import IMAGE_SUFFIXES
+from purestep.data.reading.columns import OTHER, Row
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.stated import SPLITS as SPLITS
 
-SPLITS = ("train", "val", "test")
 FILE_COLUMNS = (
     "file_name", "filename", "image", "image_name", "image_path", "image_file", "img", "file", "path",
 )  # fmt: skip
-IMAGE_COLUMNS = {"file": (*FILE_COLUMNS, "image_id", "id"), "id": ("image_id",), "split": ("split",)}
-
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
-_LISTING = re.compile(r".*images(_list)?\.txt", re.IGNORECASE)
+IMAGE_COLUMNS = {
+    "file": (*FILE_COLUMNS, "image_id", "id"), "id": ("image_id",), "split": ("split",),
+}  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -33,6 +28,8 @@ class Entry:
     """One image. Its `items` are JSON values: captions, labels or questions.
 
     `split` is None where the file doesn't say. `regions` names the file of its regions, where that differs.
+    `columns` is empty, or has for each item the other columns of its row. `location` is for an image that a
+    container holds: it says where its bytes lie, and `file` is then only its name.
     """
 
     id: int | str
@@ -40,6 +37,13 @@ class Entry:
     items: list[Any]
     split: str | None = None
     regions: str | None = None
+    columns: Sequence[dict[str, Any]] = ()
+    location: str | None = None
+
+    def extend(self, items: list[Any], columns: Sequence[dict[str, Any]]) -> None:
+        if columns or self.columns:
+            self.columns = [*(self.columns or [{}] * len(self.items)), *(columns or [{}] * len(items))]
+        self.items += items
 
 
 @dataclass
@@ -51,6 +55,9 @@ class Annotations:
     broken: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     unlisted: list[Entry] = field(default_factory=list)  # those that the lists of the splits leave out
+    item_columns: list[str] = field(default_factory=list)  # those that differ between an image's rows
+    is_unlabelled: bool = False  # It only lists images, as for a test server.
+    plan: Plan = field(default_factory=Plan)
 
     def all_entries(self) -> list[Entry]:
         """The entries, for a use that can't skip a row."""
@@ -58,35 +65,65 @@ class Annotations:
         return self.entries
 
 
-def grouped(format: str, rows: Iterable[Row], items_of: Callable[[dict[str, Any]], list[Any]]) -> Annotations:
+def grouped(
+    format: str,
+    rows: Iterable[Row],
+    items_of: Callable[[dict[str, Any]], list[Any]],
+    plan: Plan | None = None,
+) -> Annotations:
     """One entry per image. `items_of(row)` raises a `UserError` for a row that is broken."""
-    entries: dict[str, Entry] = {}
+    plan = plan or Plan()
+    entries: dict[tuple[str, str | None], Entry] = {}
     broken = []
     for where, row in rows:
         try:
             if isinstance(row, UserError):
                 raise row
-            file, items, split = row["file"], items_of(row), named_split(row.get("split"))
-            regions = text_of(row["regions"], "file of regions") if row.get("regions") else None
-            if type(file) not in (str, int) or not str(file).strip():
-                raise UserError(f"the image should be a file name or an id, not {file!r:.80}.")
+            items = items_of(row)
+            entry = _entry(row, plan)
         except UserError as error:
             broken.append(f"{where}: {error}")
             continue
-        name = str(file).strip().replace("\\", "/").removeprefix("./")
-        # Flickr8k numbers its captions.
-        name = re.sub(r"(\.\w{3,4})#\d+$", r"\1", name) if "#" in name else name
-        if name not in entries:
-            identifier = row.get("id") if type(row.get("id")) in (str, int) and row["id"] != "" else name
-            entries[name] = Entry(identifier, name, [], split, regions)  # type: ignore[arg-type]
-        elif entries[name].split != split:
-            raise UserError(f"{where}: {name} is in two splits, {entries[name].split} and {split}.")
-        entries[name].items += items
-    for name in list(entries):  # One image, named both with and without its extension.
-        bare = entries.get(stem(name))
-        if bare and bare is not entries.get(name) and bare.split == entries[name].split:
-            entries[name].items += entries.pop(bare.file).items
+        key = (entry.location or entry.file, entry.split if plan.stated.split_by == "row" else None)
+        known = entries.setdefault(key, entry)
+        require(
+            known.split == entry.split,
+            f"{where}: {entry.file} is in two splits, {known.split} and {entry.split}. If the data is split "
+            "by row on purpose, give --split_by=row.",
+        )
+        known.extend(items, [row[OTHER]] * len(items) if OTHER in row else ())
+    for (name, part), entry in list(entries.items()):  # One image, named both with and without its extension.
+        bare = entries.get((stem(name), part))
+        if bare and bare is not entry and bare.split == entry.split:
+            entry.extend(entries.pop((stem(name), part)).items, bare.columns)
     return Annotations(format, list(entries.values()), broken)
+
+
+def _entry(row: dict[str, Any], plan: Plan) -> Entry:
+    """An image in a container may have no name or id yet."""
+    file, split = row["file"], None
+    if isinstance(file, list):
+        require(len(file) == 1, f"it has {len(file)} images, and an example takes one.")
+        file = file[0]
+    if row.get("split") not in (None, ""):
+        split = plan.stated.split_called(str(row["split"]))
+        require(
+            split, f"the split {row['split']!r} is not train, val or test. --split_names can say which it is."
+        )
+    regions = text_of(row["regions"], "file of regions") if row.get("regions") else None
+    identifier: Any = row.get("id") if type(row.get("id")) in (str, int) else ""
+    if isinstance(file, Embedded):
+        return Entry(identifier, composed(file.name or "", plan), [], split, location=file.location)
+    if type(file) not in (str, int) or not str(file).strip():
+        raise UserError(f"the image should be a file name or an id, not {file!r:.80}.")
+    name = composed(str(file).strip().replace("\\", "/").removeprefix("./"), plan)
+    name = re.sub(r"(\.\w{3,4})#\d+$", r"\1", name) if "#" in name else name  # Flickr8k numbers its captions.
+    return Entry(name if identifier == "" else identifier, name, [], split, regions)
+
+
+def composed(name: str, plan: Plan) -> str:
+    """macOS stores an accent apart from its letter, and a keyboard doesn't."""
+    return unicodedata.normalize("NFC", name) if plan.stated.version > 1 else name
 
 
 def stem(name: str) -> str:
@@ -104,127 +141,3 @@ def text_of(value: Any, what: str, numbers: bool = False) -> str:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def named_split(value: Any) -> str | None:
-    if value is None or value == "":
-        return None
-    split = _SPLIT_WORDS.get(str(value).strip().lower())
-    if split is None:
-        raise UserError(f"the split {value!r} is not train, val or test.")
-    return split
-
-
-def split_in_name(name: str) -> str | None:
-    words = re.findall(r"[a-z]+", name.lower().replace("images", ""))
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
-
-
-def split_of_folder(name: str) -> str | None:
-    """For "train" or "val2017", but not for a class such as "test_tube"."""
-    return _SPLIT_WORDS.get(name.lower().rstrip("0123456789"))
-
-
-def annotation_files(folder: Path) -> list[Path]:
-    """The files that may hold annotations: in `folder`, in its annotations folder, or in those of splits."""
-    children = (child for child in sorted(folder.iterdir()) if child.is_dir())
-    return [
-        file
-        for directory in [folder, *(c for c in children if holds_annotations(c) or split_of_folder(c.name))]
-        for file in sorted(directory.iterdir())
-        if file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-        and not re.match(
-            r"\.|readme|licen[cs]e|dataset[-_](info|metadata)|metadata\.json$", file.name.lower()
-        )
-        and not _LISTING.fullmatch(file.name)
-    ]
-
-
-def holds_annotations(folder: Path) -> bool:
-    return folder.name.lower() == "annotations" or folder.name.lower().endswith("_text")
-
-
-def read_by_split(
-    path: Path, read_file: Callable[[Path], Annotations], likely: str, what: str
-) -> Annotations:
-    """Reads a file, a folder's only annotation file, or its files for the different splits.
-
-    Where some names match the pattern `likely`, only those files count.
-    """
-    require(path.exists(), f"{path} doesn't exist.")
-    if not path.is_dir():
-        return with_listed_splits(read_file(path), path)
-    candidates = annotation_files(path)
-    files = [file for file in candidates if re.search(likely, file.name.lower())] or candidates
-    files += _other_splits(files, candidates)
-    require(files, f"{path} holds no file of {what}. The formats are listed in docs/reference/data.md.")
-    if len(files) == 1 and not split_of_folder(files[0].parent.name):
-        return with_listed_splits(read_file(files[0]), files[0])
-    splits = [split_in_name(file.name) or split_of_folder(file.parent.name) for file in files]
-    require(
-        None not in splits and len(set(splits)) == len(files),
-        f"{path} holds several files that could be the {what}: {some([file.name for file in files])}. "
-        "Give the path of one of them.",
-    )
-    parts = [read_file(file) for file in files]
-    for file, part in zip(files, parts, strict=True):
-        # A name may count from the file's own folder, as in Hugging Face's layout, or from its namesake.
-        folder = path / file.name.partition(".")[0] if file.parent == path else file.parent
-        for entry in part.entries if folder.is_dir() else ():
-            if (folder / entry.file).exists():
-                entry.file = f"{folder.name}/{entry.file}"
-    return joined(parts, splits if len(files) > 1 else [None])
-
-
-def _other_splits(files: list[Path], candidates: list[Path]) -> list[Path]:
-    """Such as val.csv beside captions_train.csv: named for a split that is lacking, and for nothing else."""
-    covered = {split_in_name(file.name) for file in files}
-    allowed = {*_SPLIT_WORDS, *(word for file in files for word in re.findall("[a-z]+", file.name.lower()))}
-    return [
-        file
-        for file in (candidates if None not in covered else ())
-        if split_in_name(file.name) not in {None, *covered}
-        and allowed.issuperset(re.findall("[a-z]+", file.name.lower()))
-    ]
-
-
-def joined(parts: Sequence[Annotations], splits: Sequence[str | None]) -> Annotations:
-    """One file's annotations for each of `splits`."""
-    for part, split in zip(parts, splits, strict=True):
-        for entry in part.entries:
-            entry.split = entry.split or split
-    return Annotations(
-        parts[0].format,
-        [entry for part in parts for entry in part.entries],
-        [message for part in parts for message in part.broken],
-        list(dict.fromkeys(name for part in parts for name in part.classes)),
-    )
-
-
-def with_listed_splits(annotations: Annotations, path: Path) -> Annotations:
-    """Takes the splits from lists beside the file, such as trainImages.txt. Unlisted images are left out."""
-    entries, splits = annotations.entries, dict[str, str]()
-    for where, name, split in () if any(entry.split for entry in entries) else _listed_images(path):
-        known = splits.setdefault(stem(name), split)
-        require(known == split, f"{where}: {name} is also in the {known} list.")
-    by_base = {name.rpartition("/")[2]: split for name, split in splits.items()}
-    by_base = by_base if len(by_base) == len(splits) else {}
-    found = [
-        splits.get(stem(e.file)) or by_base.get(stem(e.file).rpartition("/")[2]) for e in entries if splits
-    ]
-    if any(found):
-        for entry, own in zip(entries, found, strict=True):
-            entry.split = own
-        annotations.unlisted = [entry for entry in entries if not entry.split]
-        annotations.entries = [entry for entry in entries if entry.split]
-    return annotations
-
-
-def _listed_images(beside: Path) -> Iterator[tuple[str, str, str]]:
-    for listing in sorted(beside.parent.glob("*.txt")):
-        is_listing = _LISTING.fullmatch(listing.name) or (
-            listing.stem.lower() in _SPLIT_WORDS and not split_in_name(beside.name)
-        )
-        if is_listing and (split := split_in_name(listing.name)):
-            for number, line in numbered_lines(read_text(listing)):
-                yield f"{listing}, line {number}", line.strip().replace("\\", "/").removeprefix("./"), split

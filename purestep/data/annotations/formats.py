@@ -3,11 +3,15 @@
 import importlib
 from pathlib import Path
 
-from purestep.base.errors import UserError
+from purestep.base import archives
+from purestep.base.errors import UserError, require
+from purestep.data.annotations.choosing import annotation_files, unwrapped
 from purestep.data.annotations.entries import Annotations
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.stated import FIELDS
 
-# Each reader is a `module.function` of this package, from a path to `Annotations`. They are tried in order,
-# and one returns None if the path isn't in its format. The last of a kind takes any path, or says why not.
+# Each reader is a `module.function` of this package, from a path and a `Plan` to `Annotations`. They are
+# tried in order. One returns None if the path isn't in its format. The last takes any path, or says why not.
 READERS = {
     "captions": [
         "caption_formats.read_text_files",
@@ -15,7 +19,7 @@ READERS = {
     ],
     "labels": [
         "label_formats.read_voc",
-        "label_formats.read_class_folders",
+        "folders.read_class_folders",
         "label_formats.read_label_files",
     ],
     "questions": [
@@ -28,15 +32,42 @@ READERS = {
         "binary_formats.read_relations",
     ],
     "images": [
-        "label_formats.read_image_folder",
+        "folders.read_images",
     ],
 }
 
 
-def read_annotations(kind: str, path: Path) -> Annotations:
+def read_annotations(kind: str, path: Path, plan: Plan | None = None) -> Annotations:
+    """The result's `plan` says how it was read, and may hold doubts."""
+    require(archives.exists(path), f"{path} doesn't exist.")
+    plan = plan or Plan()
+    plan.kind, plan.path = kind, unwrapped(path)
     for reader in READERS[kind]:
         module, _, function = reader.partition(".")
-        annotations = getattr(importlib.import_module(f"{__package__}.{module}"), function)(path)
+        annotations = getattr(importlib.import_module(f"{__package__}.{module}"), function)(plan.path, plan)
         if annotations is not None:
+            _complete(plan, annotations)
             return annotations
     raise UserError(f"{path} is in no known format of {kind}.")
+
+
+def _complete(plan: Plan, annotations: Annotations) -> None:
+    """Refuses whatever was stated in vain."""
+    stated, what = plan.stated, f"{plan.path} was read as {plan.kind} in the format {annotations.format!r}"
+    require(
+        plan.allows(annotations.format) or stated.has_format(plan.format),
+        f"--format (Data.format) is {stated.format!r}, but {what}. See docs/reference/data.md.",
+    )
+    require(
+        stated.sheet is None or plan.format == "xlsx", f"--sheet (Data.sheet) is for workbooks, but {what}."
+    )
+    for name, field in FIELDS.items():
+        require(
+            field in plan.columns or not stated.columns_of(field) or annotations.broken,
+            f"--columns (Data.columns) names the {name}, but {what}, which has no such column.",
+        )
+    plan.format, annotations.plan = annotations.format, plan
+    if "split" in plan.columns and any(entry.split for entry in annotations.entries):
+        plan.splits_from.insert(0, f"the column {plan.columns['split'][0]!r}")
+    if archives.is_dir(plan.path):
+        plan.pass_over(annotation_files(plan.path, plan))

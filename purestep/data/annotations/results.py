@@ -1,31 +1,50 @@
 """Pairs a file of predictions with a file of references. Nothing is scored unless they cover the same ids."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import listed, require, some
-from purestep.base.tables import Table
-from purestep.data.annotations.entries import grouped, stem, text_of
+from purestep.base import archives
+from purestep.base.errors import UserError, listed, require, some
+from purestep.base.tables import unguarded
+from purestep.data.annotations.entries import Entry, stem, text_of
 from purestep.data.annotations.formats import read_annotations
 from purestep.data.annotations.question_formats import read_answers
 from purestep.data.images.loading import trailing_number
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.stated import Stated
+from purestep.data.reading.tables import Table
 
-_ANSWER_COLUMNS = {"file": ("question_id",), "answer": ("answer",)}
+_ANSWER_COLUMNS = {"question_id": ("question_id",), "answer": ("answer",)}
 
 
-def holds_answers(predictions: Path) -> bool:
-    return predictions.is_file() and Table.read(predictions).has(_ANSWER_COLUMNS)
-
-
-def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[list[str], list[list[str]]]:
-    """Each image's caption and its references. An image is known by its id or by its file's name."""
-    given, known = (
-        read_annotations("captions", predictions),
-        read_annotations("captions", references).all_entries(),
+def holds_answers(predictions: Path, stated: Stated) -> bool:
+    return archives.is_file(predictions) and Table.read(predictions, _of_predictions(stated)).has(
+        _ANSWER_COLUMNS
     )
-    predicted = given.all_entries() + given.unlisted
+
+
+def _of_predictions(stated: Stated) -> Plan:
+    """What is stated describes the references. Only the encoding counts for both files."""
+    return Plan(Stated(encoding=stated.encoding))
+
+
+def paired_captions(
+    predictions: Path, references: Path, subset: bool, stated: Stated
+) -> tuple[list[str], list[Entry]]:
+    """Each image's caption, and its entry among the references. An image is known by its id or its name."""
+    given = read_annotations("captions", predictions, _of_predictions(stated))
+    source = read_annotations("captions", references, Plan(stated))
+    for plan in (given.plan, source.plan):
+        _settle(plan)
+    predicted, known = given.all_entries() + given.unlisted, source.all_entries()
+    for entry in predicted if given.format == "csv" else ():
+        entry.id = unguarded(entry.id) if isinstance(entry.id, str) else entry.id
+        entry.file, entry.items = unguarded(entry.file), list(map(unguarded, entry.items))
+    for entry in known:
+        entry.items = list(filter(None, entry.items))
     bases = [stem(entry.file.rpartition("/")[2]) for entry in known]
     by_id = _unique_places([str(entry.id) for entry in known])
     by_file = _unique_places([stem(entry.file) for entry in known])
@@ -42,32 +61,44 @@ def paired_captions(predictions: Path, references: Path, subset: bool) -> tuple[
 
     rows = [(entry, caption) for entry in predicted for caption in entry.items]
     indices = [index_of(str(e.id)) if index_of(str(e.id)) is not None else index_of(e.file) for e, _ in rows]
-    matched = _one_each(
-        [e.id for e, _ in rows], indices, [(e.id, e.split) for e in known], predictions, subset
-    )
-    texts = [list(filter(None, known[index].items)) for index in matched]
-    blank = [known[index].id for index, own in zip(matched, texts, strict=True) if not own]
+    # An image without references needs no prediction.
+    expected = [(entry.id, entry.split if entry.items else "none") for entry in known]
+    blank = [known[index].id for index in indices if index is not None and not known[index].items]
     require(not blank, f"{references} has only blank captions for {some(blank)}.")
-    return [caption for _, caption in rows], texts
+    matched = _one_each([entry.id for entry, _ in rows], indices, expected, predictions, subset)
+    return [caption for _, caption in rows], [known[index] for index in matched]
 
 
 def paired_answers(
-    predictions: Path, references: Path, subset: bool
+    predictions: Path, references: Path, subset: bool, stated: Stated
 ) -> tuple[list[str], list[dict[str, Any]]]:
     """Each question's answer, and its item among the references."""
-    table = Table.read(predictions).rows(_ANSWER_COLUMNS, list(_ANSWER_COLUMNS))
-    predicted = grouped(
-        "answers", table, lambda row: [text_of(row["answer"], "answer", numbers=True)]
-    ).all_entries()
-    known = [item for item in read_answers(references) if item["answers"]]
+    table, ids, answers = Table.read(predictions, _of_predictions(stated)), [], []
+    as_given = unguarded if table.format == "csv" else str
+    for where, row in table.rows(_ANSWER_COLUMNS, list(_ANSWER_COLUMNS)):
+        try:
+            if isinstance(row, UserError):
+                raise row
+            ids.append(as_given(text_of(row["question_id"], "question_id", numbers=True)))
+            answers.append(as_given(text_of(row["answer"], "answer", numbers=True)))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+    plan = Plan(stated)
+    known = [item for item in read_answers(references, plan) if item["answers"]]
+    for each in (table.plan, plan):
+        _settle(each)
     require(known, f"{references} holds no answers to score against.")
     by_id = _unique_places([str(item["id"]) for item in known])
-    rows = [(entry.file, answer) for entry in predicted for answer in entry.items]
-    ids = [name for name, _ in rows]
     matched = _one_each(
         ids, list(map(by_id.get, ids)), [(x["id"], x["split"]) for x in known], predictions, subset
     )
-    return [answer for _, answer in rows], [known[index] for index in matched]
+    return answers, [known[index] for index in matched]
+
+
+def _settle(plan: Plan) -> None:
+    for note in plan.notes:
+        logging.getLogger("purestep").info(note)
+    plan.require_settled()
 
 
 def _unique_places(names: Sequence[str | None]) -> dict[str | None, int]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from purestep.base.errors import UserError
-from purestep.base.files import write_atomically
 from purestep.base.progress import Progress
+from purestep.base.writing import write_atomically
 
 
 class FeatureCache:

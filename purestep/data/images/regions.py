@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purestep.base.errors import UserError, require
-from purestep.base.files import file_stamp, write_json
+from purestep.base.files import file_stamp
 from purestep.base.progress import Progress
+from purestep.base.writing import only_saving_time, write_json
 
 REGION_SUFFIXES = (".npy", ".npz", ".json")
 _TSV_FIELDS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
@@ -79,8 +80,8 @@ def _decoded(fields: dict[str, Any]) -> Regions:
 
 
 def _checked(fields: Mapping[str, Any]) -> Regions:
-    features = np.atleast_2d(fields["feat" if "feat" in fields else "features"]).astype(np.float32)
-    require(features.ndim == 2 and len(features), f"their shape is {features.shape}, not [regions, width]")
+    features = _as_rows(np.atleast_2d(fields["feat" if "feat" in fields else "features"])).astype(np.float32)
+    require(len(features), f"their shape is {features.shape}, not [regions, width]")
     boxes, classes = fields.get("boxes", fields.get("bbox")), fields.get("classes")
     if boxes is not None:
         require(boxes.shape == (len(features), 4), f"the boxes' shape is {boxes.shape}, not [regions, 4]")
@@ -92,6 +93,25 @@ def _checked(fields: Mapping[str, Any]) -> Regions:
         require(classes.ndim == 2 and len(classes) == len(features), "the classes aren't [regions, classes]")
         classes = classes.astype(np.float32)
     return Regions(features, boxes, classes)
+
+
+def _as_rows(features: np.ndarray) -> np.ndarray:
+    """[R, D], also from a grid [rows, columns, D], row by row, and from a batch of one image."""
+    if features.ndim == 2:
+        return features
+    *batch, rows, columns, width = features.shape
+    require(
+        all(size == 1 for size in batch),
+        f"their shape is {features.shape}, which holds several grids. Save one image in each file, with one "
+        "vector for each region",
+    )
+    # A file doesn't name its axes. Channels outnumber a grid's sides, or else differ from two equal ones.
+    require(
+        width > max(rows, columns) or rows == columns != width or (rows == 1 and not batch),
+        f"their shape is {features.shape}, so the channels may come first. Save them as [regions, width], "
+        "with the channels last",
+    )
+    return features.reshape(rows * columns, width)
 
 
 @lru_cache(maxsize=64)
@@ -123,7 +143,9 @@ def tsv_rows(file: Path, cache_dir: Path) -> dict[str, tuple[str, str]]:
     with suppress(OSError, ValueError):
         rows = json.loads(index.read_bytes())
     if rows is None:
-        write_json(index, rows := _index(file), indent=None)
+        rows = _index(file)
+        with only_saving_time():
+            write_json(index, rows, indent=None)
     return {name: (f"{path}{_ROW}{start} {stop}", digest) for name, (start, stop, digest) in rows.items()}
 
 

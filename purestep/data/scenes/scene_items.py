@@ -19,7 +19,7 @@ def _name(thing: Thing) -> str:
     return f"{thing.colour} {thing.shape}"
 
 
-def _some_colour(rng: random.Random, but: Collection[str] = ()) -> str:
+def some_colour(rng: random.Random, but: Collection[str] = ()) -> str:
     """Some colours are spoken of more than others, as in people's texts.
 
     With all equally likely, neither text nor image would say anything alone, and a model from scratch
@@ -54,7 +54,7 @@ def all_things(scene: Scene) -> Shown:
 def questions(scene: Scene) -> Shown:
     rng, things = random.Random(repr(scene)), _colours(scene)
     shapes, absent = [thing.shape for thing in scene.things], COLOURS.keys() - things.keys()
-    first, second, third = _some_colour(rng, absent), _some_colour(rng, absent), _some_colour(rng)
+    first, second, third = some_colour(rng, absent), some_colour(rng, absent), some_colour(rng)
     counted = rng.choice(SHAPES)
     asked = [
         (f"what shape is the {first} thing?", things[first].shape, "other"),
@@ -72,7 +72,7 @@ def memes(scene: Scene) -> Shown:
     """Two claims that the picture shows a colour. The label is 1 for a lie."""
     rng, items = random.Random(repr(scene)), []
     for wording in rng.sample(("look at my {} thing", "what a lovely {} shape", "i can see something {}"), 2):
-        colour = _some_colour(rng)
+        colour = some_colour(rng)
         items.append(
             {"text": wording.format(colour), "tags": [], "label": int(colour not in _colours(scene))}
         )
@@ -83,8 +83,8 @@ def relations(scene: Scene) -> Shown:
     """About half are true. Most of the rest give the subject a wrong colour, and some the wrong predicate."""
     rng, things, items = random.Random(repr(scene)), _colours(scene), []
     for _ in range(2):
-        colour = _some_colour(rng)
-        colour = colour if colour in things else _some_colour(rng)
+        colour = some_colour(rng)
+        colour = colour if colour in things else some_colour(rng)
         subject = things.get(colour) or rng.choice(scene.things)
         other = rng.choice([thing for thing in scene.things if thing != subject])
         direction, is_reversed = relation(subject, other), rng.random() < 0.15

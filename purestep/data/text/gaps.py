@@ -9,7 +9,7 @@ import numpy as np
 
 from purestep.base.errors import UserError, listed, require
 from purestep.base.strings import Strings
-from purestep.base.tables import Table
+from purestep.data.reading.tables import Table
 
 GAP = "<gap>"
 _COLUMNS = {"fragment": ("fragment",), "passage": ("passage",), "target": ("target_gap", "target")}

@@ -1,33 +1,35 @@
 """The subword tokenizer: SentencePiece BPE that falls back on bytes, so that no text is unknown."""
 
 import io
-import unicodedata
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import sentencepiece
 
 from purestep.base.errors import UserError
-from purestep.base.spacing import spaced, unspaced
+from purestep.base.spacing import text_rules
 
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIALS = 5
 
-_PUNCTUATION = (
-    ".,;:!?\"'`()[]{}-\u2013\u2014\u2026\u2018\u2019\u201c\u201d\u00ab\u00bb\u00bf\u00a1\u3002\uff01\uff1f"
-)
+_LONGEST_LINE = 4192  # In bytes. SentencePiece passes over longer ones.
 
 
-def plain_words(caption: str) -> str:
+def plain_words(caption: str, data_version: int = 2) -> str:
     """A caption as the model learns it: in lower case, without the punctuation around its words."""
-    text = spaced(unicodedata.normalize("NFC", caption)).encode(errors="replace").decode()
-    words = (word.strip(_PUNCTUATION) for word in text.lower().split())
-    return " ".join(filter(None, words))
+    return text_rules(data_version).plain(caption)
 
 
-def train_tokenizer(texts: Iterable[str], size: int) -> bytes:
+def _lines(text: str) -> list[str]:
+    is_short = len(text.encode(errors="replace")) <= _LONGEST_LINE
+    return [text] if is_short else textwrap.wrap(text, _LONGEST_LINE // 4, break_on_hyphens=False)
+
+
+def train_tokenizer(texts: Iterable[str], size: int, data_version: int = 2) -> bytes:
     """A model of at most `size` pieces, the 256 bytes and the special tokens among them."""
-    model, texts = io.BytesIO(), list(texts)
+    model = io.BytesIO()
+    texts = list(texts) if data_version == 1 else [line for text in texts for line in _lines(text)]
     # Characters take half of the free pieces at most. Rarer ones are spelled in bytes.
     characters = Counter("".join(texts))
     rare = dict.fromkeys(
@@ -52,7 +54,8 @@ def train_tokenizer(texts: Iterable[str], size: int) -> bytes:
 class Tokenizer:
     """`spellings[id]` is the UTF-8 text of a piece. A piece that starts a word has a leading space."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, data_version: int = 2) -> None:
+        self.rules = text_rules(data_version)
         self._model = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.spellings = [self._spelling(token) for token in range(self._model.get_piece_size())]
 
@@ -77,4 +80,4 @@ class Tokenizer:
 
     def caption(self, tokens: Sequence[int]) -> str:
         """Decoded, and without the spaces that `plain_words` puts between Chinese characters."""
-        return unspaced(self.decode(tokens))
+        return self.rules.joined(self.decode(tokens))

@@ -6,6 +6,7 @@ Shapes: B images, K captions per image, T tokens.
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from purestep.models.decoding import Alphabet, Decoding
 from purestep.models.layouts import VIRTEX_LAYOUTS
 from purestep.scoring.captions import caption_statistics, score_captions
 from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
-from purestep.tasks.common.dataset import Dataset, ImageTask
+from purestep.tasks.common.dataset import Dataset, Examples, ImageTask
 from purestep.tasks.common.terms import mean_scores, sums_per_example
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
@@ -65,16 +66,17 @@ class Captioner:
 
     def tokenizer(self, setup: Setup) -> Tokenizer:
         def train() -> bytes:
-            return train_tokenizer(
-                map(plain_words, self.dataset(setup).train().all_items()), self.vocabulary_size
+            texts = (
+                plain_words(text, setup.data_version) for text in self.dataset(setup).train().all_items()
             )
+            return train_tokenizer(texts, self.vocabulary_size, setup.data_version)
 
         numbered, settings = (
             "decoder.words.* decoder.output_bias head.*",
             f"vocabulary_size={self.vocabulary_size}",
         )
         model = setup.assets.get("tokenizer.model", train, numbered, settings, is_vocabulary=True)
-        return setup.memoize("tokenizer", lambda: Tokenizer(model))
+        return setup.memoize("tokenizer", lambda: Tokenizer(model, setup.data_version))
 
     def model(self, setup: Setup) -> CaptionModel:
         vocabulary, (backbone, width) = len(self.tokenizer(setup)), self.dataset(setup).backbone()
@@ -113,6 +115,7 @@ class CaptionTask(ImageTask):
     maximize = True
     example_query = (("path", "photo.jpg"),)
     layouts = VIRTEX_LAYOUTS
+    scores_batches = True
 
     def dataset(self, setup: Setup) -> Dataset:
         return self.captioner.dataset(setup)
@@ -132,7 +135,7 @@ class CaptionTask(ImageTask):
 
         def load(visits: list[Visit]) -> tuple[Inputs, list[list[str]]]:
             inputs, captions = examples.drawn(visits)
-            return inputs, [list(map(plain_words, texts)) for texts in captions]
+            return inputs, [[plain_words(text, setup.data_version) for text in texts] for texts in captions]
 
         return load
 
@@ -141,10 +144,13 @@ class CaptionTask(ImageTask):
         if examples is None:
             return None
         data, max_length = examples.split, self.captioner.max_length
+        if not data.item_count():
+            return self._captioning(setup, model, examples, lambda index: {"image_id": data.id(index)})
 
         def batch(indices: range) -> Inputs:
             targets = [
-                [tokenizer.encode(plain_words(text), max_length) for text in data.items(i)] for i in indices
+                [tokenizer.encode(tokenizer.rules.plain(text), max_length) for text in data.items(i)]
+                for i in indices
             ]
             noise = self._noise(setup, [data.names[index] for index in indices])
             return examples.plain(indices) | {"targets": padded_tokens(targets), "noise": noise}
@@ -156,6 +162,7 @@ class CaptionTask(ImageTask):
                     "caption": tokenizer.caption(tokens),
                     "_references": data.items(i),
                     "_sums": sums,
+                    "_tokens": tokens,
                 }
                 for i, tokens, sums in zip(
                     indices, outputs[0].tolist(), sums_per_example(outputs[1]), strict=True
@@ -170,12 +177,19 @@ class CaptionTask(ImageTask):
             return self._decode(model, batch), self.likelihood(model, batch)
 
         step = setup.make_eval_step(model, describe)
-        return Evaluation(len(data), batch, step, records, self._score, sample, _cider_of_each)
+        score, of_each = partial(self._score, setup.data_version), partial(_cider_of_each, setup.data_version)
+        return Evaluation(len(data), batch, step, records, score, sample, of_each)
 
     def prediction(self, setup: Setup, model: CaptionModel, query: Query) -> Evaluation:
         require(not query.texts, "A captioner takes no --text.")
-        examples, tokenizer = self.dataset(setup).new_examples(query, []), self.captioner.tokenizer(setup)
-        paths = examples.split.names
+        examples = self.dataset(setup).new_examples(query, [])
+        return self._captioning(setup, model, examples, lambda index: {"image": examples.split.names[index]})
+
+    def _captioning(
+        self, setup: Setup, model: CaptionModel, examples: Examples, named: Callable[[int], Record]
+    ) -> Evaluation:
+        """For images without references."""
+        tokenizer, paths = self.captioner.tokenizer(setup), examples.split.names
 
         def batch(indices: range) -> Inputs:
             return examples.plain(indices) | {
@@ -184,7 +198,7 @@ class CaptionTask(ImageTask):
 
         def records(indices: range, tokens: Tensor) -> list[Record]:
             captions = map(tokenizer.caption, tokens.tolist())
-            return [{"image": paths[i], "caption": text} for i, text in zip(indices, captions, strict=True)]
+            return [named(i) | {"caption": text} for i, text in zip(indices, captions, strict=True)]
 
         return Evaluation(len(examples), batch, setup.make_eval_step(model, self._decode), records)
 
@@ -199,11 +213,11 @@ class CaptionTask(ImageTask):
         """Tokens [B, T]."""
         return self.captioner.decoding(model.decoder, model.encode(batch), ALPHABET, batch["noise"])
 
-    def _score(self, records: list[Record]) -> Scores:
-        scores = score_captions(*_pairs(records))
+    def _score(self, data_version: int, records: list[Record]) -> Scores:
+        scores = score_captions(*_pairs(records), data_version=data_version)
         for name in self.captioner.java_scores:
             try:
-                scores[name] = java_score(name, *_pairs(records))
+                scores[name] = java_score(name, *_pairs(records), data_version=data_version)
             except Unavailable as reason:
                 log.warning(f"{name} is unavailable: {reason}.")
         return scores | mean_scores(records)
@@ -213,5 +227,5 @@ def _pairs(records: list[Record]) -> tuple[list[str], list[list[str]]]:
     return [record["caption"] for record in records], [record["_references"] for record in records]
 
 
-def _cider_of_each(records: list[Record]) -> tuple[str, list[float]]:
-    return "cider", caption_statistics(*_pairs(records))[:, 0].tolist()
+def _cider_of_each(data_version: int, records: list[Record]) -> tuple[str, list[float]]:
+    return "cider", caption_statistics(*_pairs(records), data_version=data_version)[:, 0].tolist()

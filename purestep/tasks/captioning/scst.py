@@ -1,107 +1,207 @@
-"""Self-critical sequence training: the policy gradient of CIDEr-D, inside the pure step.
+"""Self-critical sequence training: the policy gradient of CIDEr-D or of other rewards.
 
 Shapes: B images, K samples per image, T tokens.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
-import safetensors.torch
 import torch
+from torch import Tensor
 
-from purestep.base.errors import require, require_choice, require_int
+from purestep.base.errors import require
 from purestep.core.functional import mode
 from purestep.core.losses import Loss, Mean
-from purestep.core.trees import host_can_read
-from purestep.data.text.tokenizer import END, PAD, plain_words
+from purestep.core.state import TrainState
+from purestep.core.trees import Tree, host_can_read
+from purestep.data.text.tokenizer import END, PAD, Tokenizer
 from purestep.models.captioner import CaptionModel
+from purestep.models.decoder import Memory
 from purestep.models.decoding import sample
-from purestep.scoring.reward import Frequencies, Spelling, cider_reward, hash_references
+from purestep.scoring.reward import OUT_OF_REACH, Frequencies, Spelling, cider_reward, hash_references
 from purestep.tasks.captioning.captioner import ALPHABET, CaptionTask, previous_tokens
+from purestep.tasks.common.dataset import Dataset
+from purestep.tasks.common.policy_gradient import Group, PolicyGradient
+from purestep.tasks.common.rewards import Completion, Rewards, cider_frequencies, with_reward_scores
+from purestep.tasks.common.rollouts import FOR_REWARDS, Drawn, Policy, with_rollouts
+from purestep.tasks.common.text_rewards import cider_d
 from purestep.tasks.common.vision import Inputs
-from purestep.tasks.interface import Setup, Training
+from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
+
+_PROMPT = [{"role": "user", "content": [{"type": "image"}]}]
 
 
 @dataclass(frozen=True)
-class Scst(CaptionTask):
-    """Self-critical sequence training: the policy gradient of CIDEr-D.
+class Scst(PolicyGradient, CaptionTask):
+    """Self-critical sequence training: the policy gradient of CIDEr-D, or of `rewards`.
 
     The `baseline` is the mean reward of the image's other samples, or that of its greedy caption.
+    The how-to guide on rewards explains the other fields.
     """
 
-    samples: int = 5
-    baseline: str = "leave_one_out"
-    temperature: float = 1.0
+    def dataset(self, setup: Setup) -> Dataset:
+        dataset = super().dataset(setup)
+        return replace(dataset, kind=dataset.kind._replace(with_columns=bool(self.rewards)))
 
-    def __post_init__(self) -> None:
-        require_choice("Scst.baseline", self.baseline, ("leave_one_out", "greedy"))
-        require_int(f"With the {self.baseline} baseline, Scst.samples", self.samples, 2 - self._greedy())
-        require(self.temperature > 0, "Scst.temperature must be above 0.")
-
-    def _greedy(self) -> int:
-        return int(self.baseline == "greedy")
+    def default_metric(self, scores: Scores) -> str:
+        return "reward" if self.rewards else self.metric
 
     def loss(self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs) -> Loss:
-        """-Σ (reward - baseline) · ln p(token) over the sampled tokens, divided by their number."""
-        references, samples, decoder = batch["references"], self.samples, model.decoder
+        """With CIDEr-D alone, sampling, the reward and the loss are one pass that stays on the device."""
+        return self._one_pass(spelling, frequencies, model, batch)[0]
+
+    def _one_pass(
+        self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs
+    ) -> tuple[Loss, Tensor, Tensor]:
+        """The loss, the sampled tokens [B, K, T] and their rewards [B, K]."""
         # Without dropout, the distribution that is differentiated is the one that was sampled.
-        with mode(decoder, training=False):
+        with mode(model.decoder, training=False):
             memories = model.encode(batch)
-            shape = (len(references), samples + self._greedy(), self.captioner.max_length)
-            noise = torch.rand(shape, device=references.device)
-            drawn = sample(decoder, memories, ALPHABET, noise, self.temperature, greedy=self._greedy())
+            drawn = self._sample(model, memories)
             if host_can_read(drawn):
                 drawn = drawn[..., : int((drawn != PAD).sum(-1).max())]
-            tokens = drawn[:, :samples]
-            scored, offsets = tokens != PAD, ALPHABET.offsets(decoder)
-            negative_log_likelihood = decoder.negative_log_likelihood(
-                memories, previous_tokens(tokens), tokens, scored, offsets, self.temperature
-            )
+            tokens = drawn[:, : self.samples]
+            nll = self._negative_log_likelihood(model, memories, tokens)
 
-        words = spelling.words(drawn)
-        rewards = cider_reward(words, references, frequencies)
-        reward = rewards[:, :samples]
-        if self._greedy():
-            baseline = rewards[:, samples:].expand_as(reward)
-        else:
-            baseline = (reward.sum(1, keepdim=True) - reward) / (samples - 1)
+        words, finished = spelling.words(drawn), (tokens == END).any(-1)
+        group = Group(tokens != PAD, finished, cider_reward(words, batch["references"], frequencies))
+        loss = self.policy_loss(nll, group, self.captioner.max_length)
+        lengths = (words[:, : self.samples] != 0).sum(-1) - finished.long()
+        metrics = {**loss.metrics, "caption_length": Mean(lengths.sum(), lengths.numel())}
+        return loss._replace(metrics=metrics), tokens, group.rewards[:, : self.samples]
 
-        finished = (tokens == END).any(-1)
-        per_caption = {
-            "reward": reward,
-            "baseline": baseline,
-            "caption_length": (words[:, :samples] != 0).sum(-1) - finished.long(),
-            "unfinished": ~finished,
-        }
-        return Loss(
-            terms={"loss": Mean(((reward - baseline) * negative_log_likelihood.sum(-1)).sum(), scored.sum())},
-            metrics={name: Mean(values.sum(), values.numel()) for name, values in per_caption.items()},
+    def _sample(self, model: CaptionModel, memories: list[Memory]) -> Tensor:
+        keys = memories[0].keys
+        shape = (len(keys), self.samples + self.greedy(), self.captioner.max_length)
+        noise = torch.rand(shape, device=keys.device)
+        return sample(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=self.greedy())
+
+    def _negative_log_likelihood(self, model: CaptionModel, memories: list[Memory], tokens: Tensor) -> Tensor:
+        offsets = ALPHABET.offsets(model.decoder)
+        return model.decoder.negative_log_likelihood(
+            memories, previous_tokens(tokens), tokens, tokens != PAD, offsets, self.temperature
         )
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
+        tokenizer, max_length = self.captioner.tokenizer(setup), self.captioner.max_length
+        # The reward on the device needs each piece to lie within a word, which a Thai piece doesn't.
+        if self.rewards or self.kl_weight or tokenizer.rules.runs_on(_characters(tokenizer)):
+            return self._training_in_two_passes(setup, model)
         split, load = self.dataset(setup).train(), self.make_loader(setup)
-
-        def count_frequencies() -> bytes:
-            references = ([plain_words(text) for text in split.items(i)] for i in range(len(split)))
-            return safetensors.torch.save(Frequencies.of(references)._asdict())
-
-        stored = safetensors.torch.load(setup.assets.get("cider_frequencies.safetensors", count_frequencies))
-        frequencies = Frequencies(**{name: table.to(setup.device) for name, table in stored.items()})
-        spelling = Spelling.of(self.captioner.tokenizer(setup).spellings, END, self.captioner.max_length)
+        frequencies = Frequencies(
+            *(table.to(setup.device) for table in cider_frequencies(setup, lambda: split))
+        )
+        # Pieces and references are folded alike. A character that is spelled in bytes can't be, in either.
+        folds = {ord(each): tokenizer.rules.folded(each) for each in _characters(tokenizer)}
+        pieces = (piece.decode(errors="surrogateescape").translate(folds) for piece in tokenizer.spellings)
+        spelling = Spelling.of([piece.encode(errors="surrogateescape") for piece in pieces], END, max_length)
         spelling = Spelling(*(table.to(setup.device) for table in spelling))
         stage = setup.stage
         rows = split.most_items() if stage.compile or stage.pad_to_multiple else 0
-        limit = _longest(map(plain_words, split.all_items())) if stage.compile else None
+        limit = _longest(map(tokenizer.rules.plain, split.all_items())) if stage.compile else None
+        reach = None if setup.data_version == 1 else max_length + OUT_OF_REACH
 
         def batch(step: int, shard: int) -> Inputs:
             inputs, captions = load(setup.sample_examples(step, shard, len(split)))
             length = stage.padded_length(_longest(chain(*captions)), limit)
-            return inputs | {"references": hash_references(captions, (rows, length))}
+            folded = [[text if text.isascii() else text.translate(folds) for text in own] for own in captions]
+            return inputs | {"references": hash_references(folded, (rows, length))[..., :reach].contiguous()}
 
         train_step = setup.make_train_step(model, partial(self.loss, spelling, frequencies))
-        return self.usual_training(setup, model, batch, train_step)
+        training = self.usual_training(setup, model, batch, train_step)
+        one_pass = partial(self._one_pass, spelling, frequencies)
+        return replace(
+            training, samples=partial(_samples, setup, model, one_pass, training.example_name, tokenizer)
+        )
+
+    def _rewards(self, setup: Setup) -> Rewards:
+        return Rewards.of(self.rewards or [cider_d], self.reward_weights, setup, self.dataset(setup).train)
+
+    def _training_in_two_passes(self, setup: Setup, model: CaptionModel) -> Training:
+        examples, rewards = self.dataset(setup).training_examples(), self._rewards(setup)
+        split = examples.split
+
+        def batch(step: int, shard: int) -> dict[str, Any]:
+            visits = setup.sample_examples(step, shard, len(split))
+            inputs, captions, flips = examples.drawn_with_flips(visits)
+            told = [
+                rewards.example("train", split, index, _PROMPT, texts, split.image_columns(index), flip)
+                for (index, _), texts, flip in zip(visits, captions, flips, strict=True)
+            ]
+            return inputs | {FOR_REWARDS: told}
+
+        def draw(model: CaptionModel, batch: Inputs) -> Drawn:
+            with mode(model.decoder, training=False):
+                tokens = self._sample(model, model.encode(batch))
+            return Drawn(batch, tokens, tokens != PAD, (tokens == END).any(-1))
+
+        def score(model: CaptionModel, drawn: Drawn) -> tuple[Tensor, None]:
+            with mode(model.decoder, training=False):
+                return self._negative_log_likelihood(model, model.encode(drawn.inputs), drawn.tokens), None
+
+        batch(0, 0)  # A reward that can't be called shouldn't wait for this stage's turn.
+        policy = Policy(draw, score, self.captioner.tokenizer(setup).caption, self.captioner.max_length)
+        return with_rollouts(
+            setup, model, self, policy, rewards, partial(self.usual_training, setup, model, batch)
+        )
+
+    def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
+        evaluation, data = super().evaluation(setup, model, split), self.dataset(setup).split(split)
+        if not (evaluation and data and data.item_count() and self.rewards):
+            return evaluation
+        rewards = self._rewards(setup)
+
+        def completion(index: int, record: Record) -> Completion:
+            example = rewards.example(
+                split, data, index, _PROMPT, data.items(index), data.image_columns(index)
+            )
+            tokens = [token for token in record["_tokens"] if token != PAD]
+            return Completion(example, record["caption"], tokens, END in tokens)
+
+        return with_reward_scores(evaluation, rewards, completion)
+
+
+def _samples(
+    setup: Setup,
+    model: CaptionModel,
+    one_pass: Callable[[CaptionModel, Inputs], tuple[Loss, Tensor, Tensor]],
+    example_name: Callable[[int], str],
+    tokenizer: Tokenizer,
+    state: TrainState,
+    batch: Tree,
+) -> list[Record]:
+    """Runs the step again, and keeps what it draws. The step itself never brings that to the host."""
+    require(
+        not setup.stage.compile, "A compiled step draws its own random numbers, and doesn't show its samples."
+    )
+    drawn = []
+
+    def loss(model: CaptionModel, shard: Inputs) -> Loss:
+        result, *kept = one_pass(model, shard)
+        drawn.append([shard["example"], *kept])
+        return result
+
+    setup.make_train_step(model, loss)(state, batch)
+    return [
+        {
+            "example": example_name(example),
+            "prompt": "",
+            "completions": [
+                {"text": tokenizer.caption(ids), "reward": reward, "rewards": {"cider_d": reward}}
+                for ids, reward in zip(tokens, rewards, strict=True)
+            ],
+        }
+        for shard in drawn
+        for example, tokens, rewards in zip(*(each.detach().tolist() for each in shard), strict=True)
+    ]
+
+
+def _characters(tokenizer: Tokenizer) -> str:
+    """Those that have a piece of their own."""
+    return "".join({each for piece in tokenizer.spellings for each in piece.decode(errors="ignore")})
 
 
 def _longest(references: Iterable[str]) -> int:

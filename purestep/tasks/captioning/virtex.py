@@ -68,7 +68,7 @@ class _OnOneCaption(Supervised):
 
     def pieces(self, setup: Setup, captions: list[str], rng: np.random.Generator) -> list[int]:
         """Those of one of the captions, leaving room for the start and the end."""
-        text = plain_words(captions[rng.integers(len(captions))])
+        text = plain_words(captions[rng.integers(len(captions))], setup.data_version)
         return self.captioner.tokenizer(setup).encode(text, max(2, self.captioner.max_length - 1))[:-1]
 
     def shown(self, content: Any, record: Record) -> Sample:

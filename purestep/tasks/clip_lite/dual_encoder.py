@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require, require_choice
+from purestep.base.spacing import text_rules
 from purestep.data import kinds
 from purestep.data.splits import Data, Split
 from purestep.data.text.vocabulary import Vocabulary
@@ -22,7 +23,7 @@ from purestep.tasks.common.dataset import Dataset, Examples, ImageTask, class_na
 from purestep.tasks.common.terms import padded
 from purestep.tasks.common.text import Text
 from purestep.tasks.common.vision import Inputs, Vision
-from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
+from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Sources
 
 _RECALL_AT = (1, 5, 10)
 _PAIRS_AT_ONCE = 1 << 16
@@ -103,7 +104,7 @@ class DualEncoderTask(ImageTask):
         cache = filled_cache(
             setup,
             (self.text.first_weights(setup), repr((self.text.max_length, self.pooling)).encode()),
-            [text_digest(text) for text in split.all_items()],
+            [text_digest(text_rules(setup.data_version).composed(text)) for text in split.all_items()],
             lambda item_indices: self._frozen_vectors(
                 setup, [split.item(item_index) for item_index in item_indices]
             )[:, None],
@@ -112,6 +113,12 @@ class DualEncoderTask(ImageTask):
         return lambda item_indices, texts: {
             "vectors": torch.from_numpy(np.concatenate([cache[p] for p in item_indices]))
         }
+
+    def sources(self, setup: Setup) -> Sources:
+        dataset, is_for_a_score = self.dataset(setup), len(setup.source_splits) == 1
+        return (
+            replace(dataset, kind=kinds.LABELS) if self.zero_shot and is_for_a_score else dataset
+        ).sources()
 
     def evaluation(self, setup: Setup, model: ContrastiveModel, split: str) -> Evaluation | None:
         dataset = self.dataset(setup)
@@ -126,6 +133,7 @@ class DualEncoderTask(ImageTask):
 
     def _retrieval(self, setup: Setup, model: ContrastiveModel, examples: Examples, title: str) -> Evaluation:
         split = examples.split
+        require(split.item_count(), f"Retrieval needs captions, and {setup.data} lists only images.")
         read = self.caption_reader(setup, split, title)
 
         def batch(indices: range) -> dict[str, Any]:
@@ -198,14 +206,13 @@ class DualEncoderTask(ImageTask):
         return self._choices(setup, model, examples, query.texts, query.texts, "image")
 
 
+def projected(critic: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The two sides [B, P] and [N, P] as the critic compares them, and its tail."""
+    return critic.left(a), critic.right(b), critic.tail()
+
+
 def _embedded(model: ContrastiveModel, batch: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The images [B, P] and the texts [N, P] as the cross-modal critic compares them, and its tail."""
-    critic = model.critics["cross"]
-    return (
-        critic.left(model.image_vector(batch)),
-        critic.right(model.text_vector(batch["text"])),
-        critic.tail(),
-    )
+    return projected(model.critics["cross"], model.image_vector(batch), model.text_vector(batch["text"]))
 
 
 def _ranks(records: list[Record]) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,11 +9,11 @@ import safetensors.numpy
 import torch
 
 from purestep.base.errors import require, require_int
+from purestep.base.spacing import text_rules
 from purestep.core.lengths import Length, check_length, in_steps
 from purestep.data.order import Visit
 from purestep.data.splits import Split
 from purestep.data.text.clusters import clusterings, word_vectors
-from purestep.data.text.tokenizer import plain_words
 from purestep.models.backbones import fetching
 from purestep.models.classifier import pooled
 from purestep.tasks.interface import Setup
@@ -55,7 +55,7 @@ class Clusters:
         )
 
         def build() -> bytes:
-            vectors = self._vectors([split.items(index)[0] for index in range(len(split))], setup.device)
+            vectors = self._vectors([split.items(index)[0] for index in range(len(split))], setup)
             return safetensors.numpy.save(
                 {"labels": clusterings(vectors, range(2, self.most + 1), setup.seed)}
             )
@@ -85,9 +85,10 @@ class Clusters:
 
         return paired
 
-    def _vectors(self, texts: list[str], device: torch.device) -> np.ndarray:
+    def _vectors(self, texts: list[str], setup: Setup) -> np.ndarray:
+        rules, device = text_rules(setup.data_version), setup.device
         if self.sentence_model is None:
-            return word_vectors(list(map(plain_words, texts)))
+            return word_vectors(list(map(rules.compared, texts)))
         from transformers import AutoModel, AutoTokenizer
 
         with fetching(self.sentence_model):
@@ -96,7 +97,7 @@ class Clusters:
         vectors = []
         for start in range(0, len(texts), _CHUNK):
             inputs = tokenizer(
-                texts[start : start + _CHUNK],
+                list(map(rules.composed, texts[start : start + _CHUNK])),
                 padding=True,
                 truncation=True,
                 max_length=64,

@@ -13,10 +13,18 @@ from torch import Tensor, nn
 from purestep.base.errors import require, require_choice, require_int
 from purestep.core.losses import Loss, Mean
 from purestep.data.order import Visit
-from purestep.models.contrastive import CRITICS, ContrastiveModel, compare, compare_all, prior_discriminator
+from purestep.models.contrastive import (
+    CRITICS,
+    ContrastiveModel,
+    compare,
+    compare_all,
+    prior_discriminator,
+    prior_losses,
+)
 from purestep.tasks.clip_lite.dual_encoder import DualEncoderTask
 from purestep.tasks.clip_lite.negatives import Clusters
-from purestep.tasks.interface import Setup, Training
+from purestep.tasks.clip_lite.validation import HeldOutLoss
+from purestep.tasks.interface import Evaluation, Setup, Training
 
 
 def jsd(critic: Any, a: Tensor, b: Tensor, differs: Tensor) -> dict[str, Mean]:
@@ -39,8 +47,7 @@ def info_nce(critic: Any, a: Tensor, b: Tensor, differs: Tensor) -> dict[str, Me
 def prior(discriminator: nn.Module, x: Tensor) -> Mean:
     """-ln D(u) - ln(1 - D(x)) for uniform u. The gradient into x is reversed, which draws it to the prior."""
     uniform, reversed_x = torch.rand(x.shape, device=x.device), 2 * x.detach() - x
-    losses = F.softplus(-discriminator(uniform).float()) + F.softplus(discriminator(reversed_x).float())
-    return Mean(losses.sum(), len(x))
+    return Mean(prior_losses(discriminator, reversed_x, uniform).sum(), len(x))
 
 
 def _differs(examples: Tensor) -> Tensor:
@@ -59,6 +66,7 @@ class ClipLite(DualEncoderTask):
 
     The `visual` term pairs two augmentations of an image, and the `textual` one two of its captions.
     `width` is that of a cosine critic's projections, 2048 by default, or of an MLP critic's layers, 512.
+    With `validation_loss`, an evaluation gives the loss and its terms after the recalls.
     """
 
     objective: str = "jsd"
@@ -70,6 +78,9 @@ class ClipLite(DualEncoderTask):
     text_prior: bool = True
     prior_weight: float = 0.1
     clusters: Clusters | None = None
+    validation_loss: bool = False
+
+    MUTABLE_ON_RESUME = ("validation_loss",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,6 +140,18 @@ class ClipLite(DualEncoderTask):
         )
         counts = {f"loss_{name}_{part}": count for name in self._pairings() for part, count in parts.items()}
         return counts | {f"loss_{name}": rows for name in self._priors()}
+
+    def evaluation(self, setup: Setup, model: ContrastiveModel, split: str) -> Evaluation | None:
+        retrieval = super().evaluation(setup, model, split)
+        if retrieval is None or self.zero_shot or not self.validation_loss:
+            return retrieval
+        examples = self.dataset(setup).examples(split)
+        assert examples is not None
+        if self.objective == "jsd":  # In one group, every image has a next one.
+            loss = HeldOutLoss(jsd, len(examples), self.prior_weight)
+        else:  # It grows with the number of negatives, so there are about as many as in training.
+            loss = HeldOutLoss(info_nce, max(2, setup.stage.batch_size // setup.shards), self.prior_weight)
+        return loss.added_to(retrieval, setup, model, examples)
 
     def training(self, setup: Setup, model: ContrastiveModel) -> Training:
         require(not self.zero_shot, "ClipLite.zero_shot is for `purestep evaluate`, not for training.")

@@ -18,7 +18,8 @@ from purestep.data.annotations.entries import Annotations, Entry
 from purestep.data.annotations.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.images.loading import ImageFiles, Images
-from purestep.data.images.regions import Precomputed, read_regions
+from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
+from purestep.data.images.screening import screened
 from purestep.data.kinds import Kind
 from purestep.data.order import Visit
 from purestep.data.scenes.scenes import SceneImages
@@ -36,7 +37,8 @@ class Examples:
     """A split's images or, `per_item`, their items. An example's content is all items, or the one.
 
     A `second` reader's inputs get "second_" before their names. A `detector` adds `rois` [B, R, 4], and
-    perhaps `rois_visible` and `classes`.
+    perhaps `rois_visible` and `classes`. In training, precomputed `boxes` are mirrored with the probability
+    `flip_regions`.
     """
 
     split: Split
@@ -46,6 +48,7 @@ class Examples:
     second: Reader | None
     detector: Detector | None
     stage: Stage  # It says how far to pad the boxes.
+    flip_regions: float = 0.0
 
     def __len__(self) -> int:
         return self.split.item_count() if self.per_item else len(self.split)
@@ -65,13 +68,21 @@ class Examples:
 
     def drawn(self, visits: Sequence[Visit]) -> tuple[Inputs, list[Any]]:
         """Training inputs with their `example`, and the contents, mirrored wherever the image is."""
+        return self.drawn_with_flips(visits)[:2]
+
+    def drawn_with_flips(self, visits: Sequence[Visit]) -> tuple[Inputs, list[Any], list[bool]]:
         images = [self.image(visit.example) for visit in visits]
         inputs, mirrored = self.reader.for_training(
             [Visit(image, visit.rng) for image, visit in zip(images, visits, strict=True)]
         )
+        # Without boxes nothing would show the flip, and the mirrored text would be false.
+        if self.flip_regions and "boxes" in inputs:
+            mirrored = [visit.rng.random() < self.flip_regions for visit in visits]
+            inputs["boxes"] = _mirrored_regions(inputs, mirrored)
         contents = [self.content(visit.example) for visit in visits]
         inputs |= self._further(images, mirrored) | {"example": torch.tensor([v.example for v in visits])}
-        return inputs, [mirror_item(x) if flip else x for x, flip in zip(contents, mirrored, strict=True)]
+        contents = [mirror_item(x) if flip else x for x, flip in zip(contents, mirrored, strict=True)]
+        return inputs, contents, mirrored
 
     def _further(self, images: list[int], mirrored: list[bool]) -> Inputs:
         inputs = {f"second_{name}": x for name, x in self.second.plain(images).items()} if self.second else {}
@@ -89,26 +100,33 @@ class Examples:
         return inputs
 
 
+def _mirrored_regions(inputs: Inputs, mirrored: list[bool]) -> torch.Tensor:
+    """The `boxes` [B, R, 4], mirrored in those rows. Padding stays 0."""
+    boxes = inputs["boxes"]
+    chosen = torch.tensor(mirrored)[:, None] & inputs.get("visible", True)
+    return torch.where(chosen[..., None], torch.from_numpy(mirror_boxes(boxes.numpy())), boxes)
+
+
 @dataclass(frozen=True)
-class Dataset:
-    """`second` is another view of the same images. `scene_boxes` gives the scenes a perfect detector."""
+class Splits:
+    """The data's splits, each read once, and their digests."""
 
     setup: Setup
     kind: Kind
     data: Data
-    vision: Vision
-    per_item: bool = False
-    second: Vision | None = None
-    scene_boxes: bool = False
 
     def _split(self, name: str, features: Precomputed | None) -> Split | None:
         setup, whole = self.setup, name == "all"
         require(setup.data or not whole, "The split 'all' needs --data.")
-        how = (self.kind, setup.data, setup.cache_dir, features, tuple(setup.stage.train_on), whole)
-        return setup.memoize((self.data, how), lambda: self.data.load(*how)).get(name)
+        train_on = tuple(setup.stage.train_on)
+        how = (self.kind, setup.data, setup.cache_dir, features, train_on, whole, setup.data_version)
+        split = setup.memoize((self.data, how), lambda: self.data.load(*how)).get(name)
+        if split and split.plan and split.plan not in setup.readings:
+            setup.readings.append(split.plan)
+        return split
 
     def split(self, name: str) -> Split | None:
-        return self._split(name, self.vision.precomputed())
+        return self._split(name, None)
 
     def train(self) -> Split:
         split = self.split("train")
@@ -117,6 +135,41 @@ class Dataset:
             where = self.setup.data or "the scenes"
             raise UserError(f"The train split of {where} is empty. Its images: {sizes or 'none'}.")
         return split
+
+    def _parts(self, name: str, split: Split) -> dict[str, Images]:
+        return {"image": split.images}
+
+    def sources(self) -> Sources:
+        if "train" in self.setup.source_splits:
+            self.train()
+        sources = {}
+        for name in self.setup.source_splits:
+            if split := self.split(name):
+                parts = self._parts(name, split).items()
+                digests = {part: images.digests(self.setup.cache_dir) for part, images in parts}
+                for index, image in enumerate(split.names):
+                    own = {part: each[index] for part, each in digests.items()}
+                    if columns := split.image_columns(index):
+                        own["other columns"] = text_digest(columns)
+                    sources[f"{name}/{image}"] = own | {self.kind.name: text_digest(split.items(index))}
+        return sources
+
+
+@dataclass(frozen=True)
+class Dataset(Splits):
+    """`second` is another view of the same images. `scene_boxes` gives the scenes a perfect detector.
+
+    `flip_regions` is for a model that reads the boxes of precomputed regions. See `Examples`.
+    """
+
+    vision: Vision
+    per_item: bool = False
+    second: Vision | None = None
+    scene_boxes: bool = False
+    flip_regions: float = 0.0
+
+    def split(self, name: str) -> Split | None:
+        return self._split(name, self.vision.precomputed())
 
     def _parts(self, name: str, split: Split) -> dict[str, Images]:
         """The files of each image: its own, those of a second view, and those of its boxes."""
@@ -174,7 +227,7 @@ class Dataset:
         second = self.second and self.second.precomputed()
         for part, features in (("second view", second), ("boxes", self.vision.boxes)):
             if features:
-                found = locate(by_stem, query.paths[0].parent, features, self.setup.cache_dir)
+                found = locate(by_stem, query.root or query.paths[0].parent, features, self.setup.cache_dir)
                 lacking = [entry.file for entry in entries if entry.file not in found.files]
                 require(not lacking, f"{found.root} holds no {part} for {some(lacking)}.")
                 parts[part] = ImageFiles(found.files[entry.file][0] for entry in entries)
@@ -190,19 +243,9 @@ class Dataset:
         reader = self.vision.reader(self.setup, split.images, title)
         seen = parts.get("second view", split.images)
         second = self.second.reader(self.setup, seen, title) if self.second else None
-        return Examples(split, self.vision, reader, self.per_item, second, detector, self.setup.stage)
-
-    def sources(self) -> Sources:
-        self.train()
-        sources = {}
-        for name in ("train", "val", "test"):
-            if split := self.split(name):
-                parts = self._parts(name, split).items()
-                digests = {part: images.digests(self.setup.cache_dir) for part, images in parts}
-                for index, image in enumerate(split.names):
-                    own = {part: each[index] for part, each in digests.items()}
-                    sources[f"{name}/{image}"] = own | {self.kind.name: text_digest(split.items(index))}
-        return sources
+        return Examples(
+            split, self.vision, reader, self.per_item, second, detector, self.setup.stage, self.flip_regions
+        )
 
 
 def class_names(splits: Iterable[Split]) -> list[str]:
@@ -227,6 +270,11 @@ class ImageTask(Task):
 
     def sources(self, setup: Setup) -> Sources:
         return self.dataset(setup).sources()
+
+    def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
+        if self.example_query and self.dataset(setup).vision.precomputed():
+            return screened(paths, REGION_SUFFIXES, setup.cache_dir)
+        return super().readable_inputs(setup, paths)
 
     def export_files(self, setup: Setup, weights: Params) -> dict[str, bytes]:
         return self.dataset(setup).vision.export_files(setup, weights)

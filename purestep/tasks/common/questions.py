@@ -17,24 +17,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
+from purestep.base.errors import require, require_choice, require_int
 from purestep.base.files import numbered_lines, read_text
 from purestep.core.losses import Loss
 from purestep.data.annotations.question_formats import question_id
 from purestep.scoring.answers import accuracy_by_type, as_compared, vqa_accuracy
 from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.supervised import Encode, Supervised
-from purestep.tasks.common.terms import each, mean_scores
+from purestep.tasks.common.terms import IGNORED, classified, each, mean_scores
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuestionTask(Supervised):
-    """The answers are the `answer_count` commonest in training, or the lines of `answer_file`."""
+    """The answers are the `answer_count` commonest in training, or the lines of `answer_file`.
+
+    `answer_loss` is "binary", a binary cross-entropy for each answer against its soft target, or "softmax",
+    a cross-entropy against the one answer that most annotators gave.
+    """
 
     answer_count: int = 3129
     answer_file: str | None = None
+    answer_loss: str = "binary"
 
     metric = "accuracy"
     maximize = True
@@ -53,6 +58,7 @@ class QuestionTask(Supervised):
 
     def answers(self, setup: Setup) -> list[str]:
         require_int("answer_count", self.answer_count)
+        require_choice("answer_loss", self.answer_loss, ("binary", "softmax"))
 
         def build() -> bytes:
             if self.answer_file:
@@ -60,7 +66,9 @@ class QuestionTask(Supervised):
                 chosen = list(dict.fromkeys(line.strip() for _, line in lines))
             else:
                 items = self.dataset(setup).train().all_items()
-                times = Counter(answer for item in items for answer in as_compared(item["answers"]))
+                times = Counter(
+                    answer for item in items for answer in as_compared(item["answers"], setup.data_version)
+                )
                 chosen = sorted(times, key=lambda answer: (-times[answer], answer))[: self.answer_count]
             require(chosen, f"{self.answer_file or 'The train split'} holds no answers.")
             return json.dumps(chosen).encode()
@@ -73,27 +81,44 @@ class QuestionTask(Supervised):
         with_questions = self.question_encoder(setup)
 
         def encode(inputs: Inputs, items: list[Any], rngs: object) -> Inputs:
-            """An answer's target, in `targets` [B, A], is the accuracy that it would get."""
+            """An answer's target, in `targets` [B, A], is the accuracy that it would get.
+
+            For the softmax, `answer` [B] is each question's class.
+            """
             targets = np.zeros((len(items), len(number)), np.float32)
             for row, item in enumerate(items):
-                for answer in number.keys() & {*item["answers"], *as_compared(item["answers"])}:
-                    targets[row, number[answer]] = vqa_accuracy(answer, item["answers"])
-            return with_questions(inputs, [item["question"] for item in items]) | {
+                for answer in number.keys() & {
+                    *item["answers"],
+                    *as_compared(item["answers"], setup.data_version),
+                }:
+                    targets[row, number[answer]] = vqa_accuracy(answer, item["answers"], setup.data_version)
+            batch = with_questions(inputs, [item["question"] for item in items]) | {
                 "targets": torch.from_numpy(targets),
                 "labelled": torch.tensor([bool(item["answers"]) for item in items]),
             }
+            if self.answer_loss == "softmax":
+                given = (as_compared(item["answers"], setup.data_version) for item in items)
+                batch["answer"] = torch.tensor(
+                    [_class_of(own, answers, number) for own, answers in zip(targets, given, strict=True)]
+                )
+            return batch
 
         return encode
 
     def forward(self, model: Any, batch: Inputs) -> tuple[Loss, Inputs]:
         logits = self.logits(model, batch).float()
-        losses = F.binary_cross_entropy_with_logits(logits, batch["targets"], reduction="none").sum(1)
         best, labelled = logits.argmax(1), batch["labelled"]
+        if self.answer_loss == "softmax":
+            loss, _ = classified(logits, batch["answer"])
+        else:
+            losses = F.binary_cross_entropy_with_logits(logits, batch["targets"], reduction="none")
+            loss = each(losses.sum(1), labelled)
         accuracy = each(batch["targets"].gather(1, best[:, None])[:, 0], labelled)
-        return Loss({"loss": each(losses, labelled)}, {"accuracy": accuracy}), {"best": best}
+        return Loss({"loss": loss}, {"accuracy": accuracy}), {"best": best}
 
     def counts(self, batch: Inputs) -> dict[str, Tensor]:
-        return {"loss": batch["labelled"].sum()}
+        counted = batch["answer"] != IGNORED if self.answer_loss == "softmax" else batch["labelled"]
+        return {"loss": counted.sum()}
 
     def identity(self, examples: Examples, example: int) -> Record:
         split, image = examples.split, examples.image(example)
@@ -105,7 +130,9 @@ class QuestionTask(Supervised):
 
         def record(item: Any, outputs: dict[str, Any]) -> Record:
             answer = answers[outputs["best"]]
-            accuracy = vqa_accuracy(answer, item["answers"]) if item["answers"] else math.nan
+            accuracy = (
+                vqa_accuracy(answer, item["answers"], setup.data_version) if item["answers"] else math.nan
+            )
             return {"answer": answer, "_accuracy": accuracy, "_type": item.get("type")}
 
         return record
@@ -127,3 +154,12 @@ class QuestionTask(Supervised):
     def new_items(self, query: Query) -> list[Any]:
         require(query.texts, "Give the question: --text='what colour is the door?'.")
         return [{"question": text, "answers": []} for text in query.texts]
+
+
+def _class_of(targets: np.ndarray, given: list[str], number: dict[str, int]) -> int:
+    """The known answer with the best of the `targets` [A], or IGNORED if none that was `given` is known."""
+    if not targets.any():
+        return IGNORED
+    # Targets stop at 1, which four annotators of ten reach, so the votes decide among the best.
+    votes = Counter(number.get(answer) for answer in given)
+    return max(np.flatnonzero(targets == targets.max()).tolist(), key=votes.__getitem__)

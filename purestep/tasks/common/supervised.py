@@ -27,6 +27,7 @@ Encode = Callable[[Inputs, list[Any], list[np.random.Generator]], Inputs]
 class Supervised(ImageTask):
     shown_score: ClassVar[str] = "accuracy"  # the mean whose value for each example a report shows
     file_format: ClassVar[str] = "json"
+    scores_batches = True
 
     @abstractmethod
     def encoder(self, setup: Setup, examples: Examples) -> Encode: ...

@@ -52,12 +52,13 @@ class Text:
         def build() -> bytes:
             if self.name:
                 return _published_tokenizer(self.name)
-            return train_tokenizer(map(plain_words, training_texts()), self.vocabulary_size)
+            texts = (plain_words(text, setup.data_version) for text in training_texts())
+            return train_tokenizer(texts, self.vocabulary_size, setup.data_version)
 
         settings = f"Text.name={self.name!r}" if self.name else f"vocabulary_size={self.vocabulary_size}"
         stored = setup.assets.get("text_tokenizer", build, _WORD_TABLES, settings, is_vocabulary=True)
         read = Vocabulary.published if self.name else Vocabulary.trained
-        return setup.memoize("text_tokenizer", lambda: read(stored))
+        return setup.memoize("text_tokenizer", lambda: read(stored, setup.data_version))
 
     def network(self, setup: Setup, vocabulary: Vocabulary, kind: str = "AutoModel") -> Any:
         """A model of the `transformers` class `kind`, with its first weights."""

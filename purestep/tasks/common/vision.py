@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require, require_int
+from purestep.base.files import read_json
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params
 from purestep.data.images.augmentation import Augmentation, centre_crop
 from purestep.data.images.loading import IMAGE_SUFFIXES, ImageFiles, Images, expand
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.order import Visit
-from purestep.models.backbones import Backbone, ImageEncoder
+from purestep.models.backbones import Backbone, Description, ImageEncoder
 from purestep.models.layouts import BACKBONE_LAYOUTS, for_torchvision
 from purestep.tasks.common.caching import filled_cache, serialized
 from purestep.tasks.interface import Setup, Stage, Weights
@@ -153,9 +154,16 @@ class Vision:
         backbone = self.backbone
         assert isinstance(backbone, Backbone)
         settings = f"{type(backbone).__name__} {getattr(backbone, 'name', '')}".strip()
-        return setup.assets.get(
-            f"{self.role}.json", lambda: json.dumps(backbone.describe()).encode(), self._goes_with(), settings
-        )
+
+        def describe() -> bytes:
+            description, source = backbone.describe(), getattr(self.weights, "path", self.weights)
+            # Weights from a run or an export need the pixels that they were trained on.
+            if source and (file := Path(str(source)).expanduser() / "assets/backbone.json").is_file():
+                description.pop("bgr", None)
+                description |= _normalisation(read_json(file))
+            return json.dumps(description).encode()
+
+        return setup.assets.get(f"{self.role}.json", describe, self._goes_with(), settings)
 
     def _weights(self, setup: Setup) -> bytes:
         """The run keeps the backbone's first weights, so that it needs no download or other run again."""
@@ -228,7 +236,7 @@ class Vision:
             "image_size": self.image_size,
             "resampling": "bicubic",
             "scale": 1 / 255,
-            **{name: description[name] for name in ("mean", "std")},
+            **_normalisation(description),
         }
         files = {"preprocessing.json": json.dumps(steps, indent=1).encode()}
         if self.cache_features:
@@ -240,6 +248,10 @@ class Vision:
 
     def picture(self, images: Images, index: int) -> np.ndarray | None:
         return None if self.precomputed() else centre_crop(images, index, self.image_size, self.crop)
+
+
+def _normalisation(description: Description) -> Description:
+    return {name: description[name] for name in ("mean", "std", "bgr") if name in description}
 
 
 def region_files(images: Images) -> Sequence[str]:

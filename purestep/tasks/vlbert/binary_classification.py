@@ -14,6 +14,7 @@ from torch import Tensor
 from purestep.base.errors import require, some
 from purestep.core.losses import Mean
 from purestep.data.text.vocabulary import Vocabulary
+from purestep.models.layouts import VLBERT_LAYOUTS
 from purestep.scoring.ranking import auroc
 from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.supervised import Supervised
@@ -39,6 +40,7 @@ class BinaryClassification(Supervised):
     vlbert: VlBert
 
     maximize = True
+    layouts = VLBERT_LAYOUTS
 
     @abstractmethod
     def statement(self, item: Any) -> str: ...

@@ -71,7 +71,8 @@ class Memes(BinaryClassification):
         return {"loss": (batch["label"] != IGNORED).sum()}
 
     def training(self, setup: Setup, model: VlBertModel) -> Training:
-        training, roc_star = super().training(setup, model), self.roc_star
+        training = self.vlbert.checked(super().training(setup, model), self.dataset(setup), model)
+        roc_star = self.roc_star
         if roc_star is None:
             return training
 

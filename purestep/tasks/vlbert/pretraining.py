@@ -24,12 +24,13 @@ from purestep.data.images.augmentation import mirror_text
 from purestep.data.splits import Split
 from purestep.data.text.masking import Masked, chosen_words, masked
 from purestep.data.text.vocabulary import Vocabulary
+from purestep.models.layouts import VLBERT_LAYOUTS
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset, Examples, text_digest
 from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, each, gathered, padded
 from purestep.tasks.common.vision import Inputs
-from purestep.tasks.interface import Record, Sample, Setup, Sources
+from purestep.tasks.interface import Record, Sample, Setup, Sources, Training
 from purestep.tasks.vlbert.settings import VlBert
 
 _CHOSEN_FRACTION, _HIDDEN_FRACTION = 0.15, 0.9
@@ -56,6 +57,7 @@ class VlBertPretraining(Supervised):
     metric = "accuracy_words"
     maximize = True
     shown_score = "accuracy_words"
+    layouts = VLBERT_LAYOUTS
 
     def __post_init__(self) -> None:
         require_int("VlBertPretraining.text_batch_size", self.text_batch_size or 1)
@@ -71,9 +73,9 @@ class VlBertPretraining(Supervised):
     def _passages(self, setup: Setup) -> dict[str, Strings]:
         require(self.corpus or not setup.data, "text_only needs a text file: bind VlBertPretraining.corpus.")
         path = Path(self.corpus).expanduser() if self.corpus else None
-        if path and setup.data and (data_folder(setup.data) / path).exists():
-            path = data_folder(setup.data) / path
-        how = (path, self.vlbert.text.max_length, self.vlbert.data)
+        if path and setup.data and (data_folder(setup.data, setup.data_version) / path).exists():
+            path = data_folder(setup.data, setup.data_version) / path
+        how = (path, self.vlbert.text.max_length, self.vlbert.data, setup.data_version)
         return setup.memoize(how, lambda: read_corpus(*how))
 
     def sources(self, setup: Setup) -> Sources:
@@ -196,6 +198,9 @@ class VlBertPretraining(Supervised):
             }
 
         return batch
+
+    def training(self, setup: Setup, model: VlBertModel) -> Training:
+        return self.vlbert.checked(super().training(setup, model), self.dataset(setup), model)
 
     def forward(self, model: VlBertModel, batch: dict[str, Any]) -> tuple[Loss, Inputs]:
         words, regions = model(batch, model.regions(model.features(batch), batch))

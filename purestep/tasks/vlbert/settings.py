@@ -1,13 +1,13 @@
 """What VL-BERT's tasks share: the model's settings, and texts as tensors. Shapes: B examples, T tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
+from purestep.base.errors import is_building_a_stored_run, require, require_int
 from purestep.core.state import TrainState
 from purestep.data.kinds import Kind
 from purestep.data.splits import Data
@@ -17,7 +17,8 @@ from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.terms import gathered, padded
 from purestep.tasks.common.text import Text
 from purestep.tasks.common.vision import Inputs, Vision
-from purestep.tasks.interface import Setup
+from purestep.tasks.interface import Setup, Training
+from purestep.tasks.vlbert.checks import refusing_frozen_zero_gains, warn_if_nothing_flips
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class VlBert:
     `visual_gain` is 0 to start as the pretrained BERT. One from scratch learns sooner with 1.
     In fine-tuning, `head_dropout` comes before the last layer. With `rows_from_words`, each of that
     layer's rows starts as the mean embedding of its class's name.
+
+    `flip_regions` is the probability that a training example with precomputed regions is flipped: its boxes
+    are mirrored, its features stay, and its texts exchange "left" and "right".
     """
 
     vision: Vision
@@ -38,13 +42,17 @@ class VlBert:
     visual_gain: float = 0.0
     head_dropout: float = 0.1
     rows_from_words: bool = False
+    flip_regions: float = 0.0
+    # Kept for `checked`, since the gains are only known once the weights are loaded.
+    _is_stored: bool = field(default_factory=is_building_a_stored_run, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_int("VlBert.frequencies", self.frequencies)
         require(0 <= self.head_dropout < 1, "VlBert.head_dropout must be from 0 to below 1.")
+        require(0 <= self.flip_regions <= 1, "VlBert.flip_regions is a probability, from 0 to 1.")
 
     def dataset(self, setup: Setup, kind: Kind) -> Dataset:
-        return Dataset(setup, kind, self.data, self.vision, per_item=True)
+        return Dataset(setup, kind, self.data, self.vision, per_item=True, flip_regions=self.flip_regions)
 
     def model(self, dataset: Dataset, vocabulary: Vocabulary) -> tuple[VlBertModel, Any]:
         """The model without heads, and the parts of BERT that only pretraining uses."""
@@ -85,6 +93,12 @@ class VlBert:
             return setup.init_state(model)
 
         return init
+
+    def checked(self, training: Training, dataset: Dataset, model: VlBertModel) -> Training:
+        """`training`, which refuses to start if the model could never see an image."""
+        warn_if_nothing_flips(dataset)
+        init = refusing_frozen_zero_gains(training.init, model, dataset.setup.stage, self._is_stored)
+        return replace(training, init=init)
 
     def tensors(
         self, setup: Setup, vocabulary: Vocabulary, rows: Sequence[Sequence[int]], asks: bool = False

@@ -39,15 +39,22 @@ class SpatialRelations(BinaryClassification):
     """Tells whether a statement such as "the cup is on the table" holds for two boxes in an image.
 
     `spatial_branch` adds the boxes' coordinates, and `mask_attention` learns where each phrase lies.
+    `one_more_layer` gives the spatial branch's fusion a third linear layer.
     """
 
     spatial_branch: bool = True
     mask_attention: bool = True
+    one_more_layer: bool = False
 
     metric = "accuracy"
     example_query = (("path", "photo.jpg"), ("text", _EXAMPLE))
 
     def __post_init__(self) -> None:
+        require(
+            self.spatial_branch or not self.one_more_layer,
+            "SpatialRelations.one_more_layer is part of the spatial branch: unbind it, or bind "
+            "SpatialRelations.spatial_branch=True.",
+        )
         self.vlbert.vision.require_no_boxes("SpatialRelations")
         if not self.vlbert.vision.precomputed():
             self.vlbert.vision.require_whole_image("SpatialRelations")
@@ -63,7 +70,8 @@ class SpatialRelations(BinaryClassification):
             self.dataset(setup), self.vocabulary(setup), "predicates", len(PREDICATES)
         )
         if self.spatial_branch:
-            model.add_module("spatial_branch", SpatialBranch(model.width, self.vlbert.head_dropout))
+            branch = SpatialBranch(model.width, self.vlbert.head_dropout, self.one_more_layer)
+            model.add_module("spatial_branch", branch)
         if self.mask_attention:
             model.add_module("mask_attention", MaskAttention(len(model.hidden_appearance), model.width))
         return model
@@ -74,7 +82,8 @@ class SpatialRelations(BinaryClassification):
             "The spatial branch normalises over a shard: make BATCH_SIZE at least twice SHARDS.",
         )
         init = self.vlbert.make_init(setup, model, "predicates", self.vocabulary(setup), PREDICATES)
-        return replace(super().training(setup, model), init=init)
+        training = replace(super().training(setup, model), init=init)
+        return self.vlbert.checked(training, self.dataset(setup), model)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
         vocabulary, most = self.vocabulary(setup), (self.vlbert.text.max_length - 4) // 3

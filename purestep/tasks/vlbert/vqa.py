@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from purestep.data import kinds
 from purestep.data.text.vocabulary import Vocabulary
+from purestep.models.layouts import VLBERT_LAYOUTS
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.questions import QuestionTask
@@ -21,6 +22,8 @@ class VlBertVqa(QuestionTask):
     """Answers a question about an image with VL-BERT, from the `answer_count` commonest answers."""
 
     vlbert: VlBert
+
+    layouts = VLBERT_LAYOUTS
 
     def dataset(self, setup: Setup) -> Dataset:
         return self.vlbert.dataset(setup, kinds.QUESTIONS)
@@ -37,7 +40,8 @@ class VlBertVqa(QuestionTask):
 
     def training(self, setup: Setup, model: VlBertModel) -> Training:
         init = self.vlbert.make_init(setup, model, "answers", self._vocabulary(setup), self.answers(setup))
-        return replace(super().training(setup, model), init=init)
+        training = replace(super().training(setup, model), init=init)
+        return self.vlbert.checked(training, self.dataset(setup), model)
 
     def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
         vocabulary, most = self._vocabulary(setup), self.vlbert.text.max_length - 2

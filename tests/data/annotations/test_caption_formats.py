@@ -56,7 +56,7 @@ def test_every_format_gives_the_same_captions(name, saved_as, tmp_path):
         ("", "is empty"),
         ("image,caption\na.jpg,A café, by night\n", "line 2: it has 3 fields"),
         ('image,caption\na.jpg,"open\nb.jpg,A dog\n', "line 2: unexpected end"),
-        ("photo,words\na.jpg,A dog\n", "no header"),
+        ("photo,words\na.jpg,A dog\n", "Its columns are 'photo', 'words'"),
         ("image,caption,split\na.jpg,A dog,train\na.jpg,A pup,val\n", "line 3: a.jpg is in two splits"),
         (
             '{"image": "a.jpg", "caption": "x"}\n{"image": "b.jpg", "caption": 3}\n',

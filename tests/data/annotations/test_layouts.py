@@ -47,12 +47,12 @@ def test_cells(text, expected, tmp_path):
     ("text", "message"),
     [
         (HEAD + 'a.jpg,"a dog\nb.jpg,a tv of 32"\n', "line 2: a quoted text runs on"),
-        ((HEAD + "a.jpg,一只狗在跑").encode("gbk"), "line 2: .* Save it as UTF-8"),
+        ((HEAD + "a.jpg,一只狗在跑").encode("gbk"), "line 2 reads .* Save it as UTF-8"),
     ],
 )
 def test_what_would_be_garbled_is_refused(text, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        kinds.CAPTIONS.read(folder_of({"captions.csv": text}, tmp_path))
+        kinds.CAPTIONS.read(folder_of({"captions.csv": text}, tmp_path)).plan.require_settled()
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from purestep import UserError
+from purestep import UserError, past_step
 from purestep.driver.job import build_job, initial_state
 from purestep.driver.launch import Request, launch
 from purestep.runtime.process_group import alone
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
+from tests.commands import bind, log_lines
+from tests.support import cli
 
 
 def build(folder, stage, *bindings):
@@ -69,3 +71,15 @@ def test_the_step_compiles_once_and_stays_pure(stage, tmp_path, monkeypatch):
         torch.testing.assert_close(metrics, expected, rtol=1e-4, atol=1e-6)
     assert_pure(job.training.train_step, state, batches[0], job.model)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("bindings", [[], ["Scst.rewards=[@cider_d]"]], ids=["one pass", "two passes"])
+def test_a_past_step_gives_the_sampled_texts_whose_rewards_it_logged(bindings, tmp_path):
+    learning = ("xe/adamw.learning_rate=0.05", "xe/Stage.steps=20", "LOG_EVERY=1")
+    cli(*shrunken.arguments("scst", tmp_path), *bind(*learning, *bindings), f"--workdir={tmp_path / 'run'}")
+    past = past_step(tmp_path / "run", 2)
+    assert [group["example"] for group in past.samples] == past.examples
+    drawn = [each for group in past.samples for each in group["completions"]]
+    (logged,) = (line for line in log_lines(tmp_path / "run") if (line["stage"], line["step"]) == ("scst", 2))
+    assert logged["reward"] > 0 and len({each["text"] for each in drawn}) > 1
+    assert sum(each["reward"] for each in drawn) / len(drawn) == pytest.approx(logged["reward"])

@@ -1,4 +1,7 @@
 import math
+import re
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import safetensors.numpy
 import torch
 from torch import nn
 
+from purestep.core.keys import derive_seed
 from purestep.models.contrastive import CosineCritic, MlpCritic, prior_discriminator
 from purestep.tasks.clip_lite.objective import info_nce, jsd, prior
 from tests import shrunken
@@ -138,3 +142,46 @@ def test_late_checkpoints_are_kept_beside_the_others(tmp_path):
     assert {int(path.name) for path in (tmp_path / "run/checkpoints/pretrain").iterdir()} == {0, 6, 8, 10}
     assert cli("replay", tmp_path / "run", "--step=9", "--json").json["steps_recomputed"] == 1
     assert "loss_cross_negative" in log_lines(tmp_path / "run")[0]
+
+
+@pytest.mark.parametrize(("objective", "critic"), [("jsd", "cosine"), ("info_nce", "mlp")])
+def test_validation_gives_the_losses_that_training_would_on_its_fixed_draws(
+    objective, critic, tmp_path, monkeypatch
+):
+    settings = [
+        f"ClipLite.objective='{objective}'",
+        f"ClipLite.critic='{critic}'",
+        "ClipLite.validation_loss=True",
+    ]
+    flags = [
+        *shrunken.arguments("clip_lite", tmp_path),
+        *bind(*settings, "Data.scenes=(10, 8, 0)", "BATCH_SIZE=8"),
+    ]
+    job, state = first_job(flags, tmp_path / "run")
+    scores = job.evaluate(job.validation, state).scores  # in batches of 2
+
+    task, model, whole = job.stage.task, with_weights(job, state), job.validation.batch(range(8))
+    assert (whole["captions"] // 5 == torch.arange(8)[:, None]).all() and whole["captions"].diff().all()
+    assert not torch.equal(whole["other_view"]["pixels"], whole["pixels"])
+    order = torch.from_numpy(np.random.default_rng(derive_seed("evaluation", "negatives")).permutation(8))
+    groups, expected = order.split(8 if objective == "jsd" else 4), Counter()
+    for rows in groups:
+        text, other = (
+            {name: x[chosen] for name, x in whole["text"].items()} for chosen in whole["captions"][rows].T
+        )
+        noise = [whole["uniform"][name][rows] for name in ("text_prior", "image_prior")]
+        monkeypatch.setattr(torch, "rand", lambda *shape, noise=noise, **options: noise.pop())
+        views = {
+            "pixels": whole["pixels"][rows],
+            "other_view": {"pixels": whole["other_view"]["pixels"][rows]},
+        }
+        loss = task.loss(model, views | {"example": rows, "text": text, "other_text": other})
+        for name, mean in loss.terms.items():
+            expected[re.sub("_(positive|negative|nce)", "", name)] += mean.value().item() / len(groups)
+            expected["loss"] += loss.weights[name] * mean.value().item() / len(groups)
+    assert len(expected) == 6
+
+    plain = replace(task, validation_loss=False).evaluation(job.run.setup(job.stage), model, "val")
+    recalls = job.evaluate(plain, state).scores
+    assert list(scores.items())[: len(recalls)] == list(recalls.items())
+    assert scores == pytest.approx(recalls | expected, rel=1e-5)

@@ -237,7 +237,7 @@ def test_a_backbone_pools_over_a_detectors_boxes(tmp_path):
     )
     boxes = formats.random_regions(200)["boxes"]
     np.testing.assert_allclose(job.validation.batch(range(1))["rois"][0], boxes / 48, rtol=1e-6)
-    after, _ = job.training.train_step(state.replace(step=torch.tensor(400)), sharded(job, 0))
+    after, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded(job, 0))
     assert not torch.equal(*(each.params["backbone.net.0.weight"] for each in (state, after)))
 
 

@@ -1,0 +1,108 @@
+"""A GRPO step of SmolVLM with LoRA, by purestep's command and by TRL's trainer, with the same settings."""
+
+import json
+import statistics
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import peft
+import torch
+import torch._dynamo  # torch.func would import it later, and imports don't count as memory.
+import transformers
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import purestep.cli.train  # noqa: F401 (likewise)
+from benchmarks.measure import memory_mb
+from benchmarks.workloads import Workload
+from purestep.driver.bookkeeping import StageBookkeeping
+from purestep.main import main
+from tests import tiny_vlms
+from tests.commands import bind, log_lines
+
+IMAGES, SAMPLES, TOKENS, RANK, RATE = 2, 5, 24, 16, 1e-6
+STEPS = 4  # The first is not timed.
+PROMPT = "Describe this image."
+
+
+def variety(completions: list[list[dict[str, str]]], **kwargs: object) -> list[float]:
+    return [len(set(completion[0]["content"])) for completion in completions]
+
+
+def _model(quick: bool) -> str:
+    return str(tiny_vlms.shared("idefics3")) if quick else "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def _median_gap(ends: list[float]) -> float:
+    return statistics.median(later - earlier for earlier, later in pairwise(ends))
+
+
+def _size_mb(folder: Path) -> float:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+
+
+def with_purestep(work: Workload, data: Path, scratch: Path, quick: bool, cached: bool) -> dict[str, float]:
+    imports, ends, run = memory_mb("VmRSS"), [], scratch / "run"
+    settings = [
+        "import benchmarks.grpo", "Experiment.stages=[@rl/Stage()]", "rl/Stage.start_from=None",
+        f"STEPS={STEPS}", f"BATCH_SIZE={IMAGES}", "CHECKPOINT_EVERY=1.0",
+        f"Data.max_images=({STEPS * IMAGES}, 0, 0)",
+        f"Pretrained.name='{_model(quick)}'", f"Vlm.prompt='{PROMPT}'", f"Vlm.max_new_tokens={TOKENS}",
+        f"Vlm.cache_features={cached}", f"Lora.rank={RANK}", f"rl/adamw.learning_rate={RATE}",
+        f"VlmPolicyGradient.samples={SAMPLES}", "VlmPolicyGradient.temperature=1.0",
+        "VlmPolicyGradient.estimator='grpo'", "VlmPolicyGradient.rewards=[@variety]",
+    ]  # fmt: skip
+    after_update = StageBookkeeping._after_update
+
+    def clocked(*arguments: Any) -> None:
+        after_update(*arguments)
+        ends.append(time.perf_counter())
+
+    flags = ["--gin_file=experiments/vlm_photos.gin", f"--data={data}/captions.jsonl", f"--workdir={run}"]
+    with mock.patch.object(StageBookkeeping, "_after_update", clocked):
+        assert main([*flags, *bind(*settings)]) == 0
+    return {
+        "seconds": _median_gap(ends),
+        "memory": memory_mb("VmHWM") - imports,
+        "tokens": statistics.fmean(line["tokens"] for line in log_lines(run)),
+        "checkpoint": _size_mb(run / f"checkpoints/rl/{STEPS}"),
+        "frozen": _size_mb(run / "frozen_weights"),
+    }
+
+
+def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str, float]:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    imports, ends = memory_mb("VmRSS"), []
+    rows = [json.loads(line) for line in (data / "captions.jsonl").read_text().splitlines()[: STEPS * IMAGES]]
+    prompt = [{"role": "user", "content": PROMPT}]
+    dataset = Dataset.from_list(
+        [{"prompt": prompt, "image": Image.open(data / "images" / x["image"])} for x in rows]
+    )
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *arguments: object, **keywords: object) -> None:
+            ends.append(time.perf_counter())
+
+    config = GRPOConfig(
+        str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
+        save_strategy="no", max_steps=STEPS, logging_steps=STEPS, learning_rate=RATE,
+        per_device_train_batch_size=IMAGES * SAMPLES,
+        num_generations=SAMPLES, max_completion_length=TOKENS, loss_type="grpo", disable_tqdm=True,
+    )  # fmt: skip
+    model = AutoModelForImageTextToText.from_pretrained(_model(quick), dtype=torch.float32)
+    processor = AutoProcessor.from_pretrained(_model(quick), do_image_splitting=False, padding_side="left")
+    trainer = GRPOTrainer(
+        model, variety, config, dataset, processing_class=processor, callbacks=[Clock()],
+        peft_config=peft.LoraConfig(r=RANK, lora_alpha=32, target_modules=r"model\.text_model\..*_proj"),
+    )  # fmt: skip
+    trainer.train()
+    return {
+        "seconds": _median_gap(ends),
+        "memory": memory_mb("VmHWM") - imports,
+        "tokens": trainer.state.log_history[0]["completions/mean_length"],
+    }

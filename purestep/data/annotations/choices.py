@@ -1,0 +1,72 @@
+"""Multiple choice: replaces an answer that points to an option with that option's text."""
+
+import re
+from string import ascii_uppercase
+from typing import Any
+
+from purestep.base.errors import require, some
+from purestep.data.annotations.entries import Annotations, text_of
+from purestep.data.reading.columns import find_columns, plain_name
+from purestep.data.reading.delimited import parsed
+from purestep.data.reading.plan import Plan
+
+_COLUMNS = {"options": ("options", "choices", "option", "choice", "candidates")}
+_LETTERED = re.compile(r"(?:(?:option|choice|answer|opt)_?)?([a-j])")
+_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+
+
+def resolve_choices(annotations: Annotations, plan: Plan) -> None:
+    """The options stay among the other columns, for rewards."""
+    rows = [pair for entry in annotations.entries for pair in zip(entry.items, entry.columns, strict=False)]
+    names = _option_columns(list(dict.fromkeys(name for _, row in rows for name in row)), plan)
+    if not names:
+        return
+    asked = [(item, options) for item, row in rows if any(options := _options(row, names))]
+    plan.columns["options"] = names
+    plan.passed_over = [each for each in plan.passed_over if each not in [f"the column {x!r}" for x in names]]
+    if all(answer in options for item, options in asked for answer in item["answers"]):
+        return
+    numbers = [(int(x), len(options)) for item, options in asked for x in item["answers"] if x.isdecimal()]
+    from_0, from_1 = (all(first <= x < first + count for x, count in numbers) for first in (0, 1))
+    are_indices = numbers and len(numbers) == sum(len(item["answers"]) for item, _ in asked)
+    if are_indices and from_0 == from_1:
+        plan.doubts.append(
+            f"The answers of {plan.path} number the options in {some(names)}, but it isn't clear whether "
+            "from 0 or from 1. Write them as letters or as text, or keep the numbers with --columns=options=."
+        )
+    for item, options in asked:
+        pointers = (int(x) - (not from_0) if are_indices else _letter_index(x) for x in item["answers"])
+        pairs = zip(item["answers"], pointers, strict=True)
+        item["answers"] = [options[i] if 0 <= i < len(options) and options[i] else x for x, i in pairs]
+    plan.note(
+        "An answer that points to an option is replaced by its text. The model doesn't see the options. "
+        "To keep the letters or numbers, give --columns=options=."
+    )
+
+
+def _option_columns(header: list[str], plan: Plan) -> list[str]:
+    stated = plan.stated.columns_of("options")
+    found = [header[index] for index in find_columns(header, _COLUMNS, plan).get("options", [])]
+    require(
+        found or not stated, f"{plan.path} lacks the options' columns. Its others are {some(header, 30)}."
+    )
+    if found or stated is not None:
+        return found
+    lettered = {match[1]: name for name in header if (match := _LETTERED.fullmatch(plain_name(name)))}
+    is_alphabet = len(lettered) > 1 and "".join(sorted(lettered)) == "abcdefghij"[: len(lettered)]
+    return [lettered[letter] for letter in sorted(lettered)] if is_alphabet else []
+
+
+def _options(row: dict[str, Any], names: list[str]) -> list[str]:
+    values: Any = [row.get(name) for name in names]
+    if len(names) == 1:
+        cell = parsed("options", values[0]) if isinstance(values[0], str) else values[0]
+        values = [cell[key] for key in sorted(cell)] if isinstance(cell, dict) else cell
+    if not isinstance(values, list):
+        return []
+    return [text_of(x, "option", numbers=True) if isinstance(x, str | int | float) else "" for x in values]
+
+
+def _letter_index(answer: str) -> int:
+    match = _LETTER.fullmatch(answer)
+    return ascii_uppercase.index(match[1].upper()) if match else -1

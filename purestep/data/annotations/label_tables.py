@@ -1,0 +1,124 @@
+"""Reads the ways in which a table gives labels: by name, as 0 or 1 for each class, or several in a cell."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from purestep.base.errors import UserError, some
+from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, text_of
+from purestep.data.reading.columns import OTHER, Several
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.tables import Table
+
+COLUMNS = {**IMAGE_COLUMNS, "label": ("label", "labels", "class", "classes", "category", "class_name")}
+_NUMBER = re.compile(r"-?\d+(\.\d*)?(e-\d+)?")
+_IS_PRESENT = {
+    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "", "none"), False),
+}
+
+
+def read_label_table(table: Table) -> Annotations:
+    plan, stated = table.plan, table.plan.stated
+    is_unnamed = not table.has({"label": COLUMNS["label"]}) and stated.columns_of("label") is None
+    if is_unnamed and (names := _indicator_columns(table)):
+        plan.stated = replace(stated, columns={**(stated.columns or {}), "label": names})
+    rows = list(table.rows(COLUMNS, ("file", "label")))
+    plan.stated = stated
+    cells = [row["label"] for _, row in rows if isinstance(row, dict)]
+    classes = _indicated_classes(cells, plan)
+
+    def labels(row: dict[str, Any]) -> list[Any]:
+        if classes:
+            return [[name, True] for name, value in _by_class(row["label"]).items() if _is_present(value)]
+        values = [] if row["label"] in (None, "") else as_list(row["label"])
+        return [[text_of(value, "label", numbers=True), True] for value in values]
+
+    annotations = grouped(table.format, rows, labels, plan)
+    annotations.classes = classes
+    return annotations
+
+
+def _is_present(value: Any) -> bool | None:
+    """None for a value that is no indicator."""
+    return _IS_PRESENT.get(str(value).lower())
+
+
+def _by_class(cell: Any) -> dict[str, Any]:
+    if isinstance(cell, Several):
+        return cell.by_column
+    return {str(index): value for index, value in enumerate(cell)} if isinstance(cell, list) else {}
+
+
+def _indicator_columns(table: Table) -> list[str]:
+    """Those that hold only 0 and 1, in a table with no column that is named like a label."""
+    try:
+        rows = [
+            row
+            for _, row in table.trial().rows(IMAGE_COLUMNS | {OTHER: ()}, ["file"])
+            if isinstance(row, dict)
+        ]
+    except UserError:
+        return []
+    others = [row.get(OTHER, {}) for row in rows]
+    columns = {name: {_is_present(own.get(name)) for own in others} for name in (others[0] if others else ())}
+    names = [name for name, values in columns.items() if None not in values]
+    if len(names) < 2 or not any(True in columns[name] for name in names):
+        return []
+    if rest := [name for name in columns if name not in names and name not in ("id", "Unnamed: 0")]:
+        table.plan.doubt(
+            f"The labels of {table.path} could be its columns of 0 and 1, or another column.",
+            [
+                f"--columns={','.join(f'label={name}' for name in names)}",
+                *(f"--columns=label={x}" for x in rest[:3]),
+            ],
+        )
+    return names
+
+
+def _indicated_classes(cells: list[Any], plan: Plan) -> list[str]:
+    """The classes, if every row has a value for each: in columns, or in a list of one length."""
+    rows = list(map(_by_class, cells))
+    if not rows or len(rows[0]) < 2 or any(row.keys() != rows[0].keys() for row in rows):
+        return []
+    classes = list(rows[0])
+    values = [str(value) for row in rows for value in row.values() if value not in (None, "")]
+    if odd := [value for value in values if _is_present(value) is None]:
+        are_scores = all(map(_NUMBER.fullmatch, odd)) and any(x == "-1" or x.startswith("0.") for x in odd)
+        if are_scores or 4 * len(odd) <= len(values):
+            plan.doubts.append(
+                f"{plan.path} seems to have a 0 or a 1 for each class, but it also has {odd[0]!r}. Correct "
+                "such cells, or name the one column that holds the class with --columns=label=NAME."
+            )
+        return []
+    if plan.stated.version == 1:
+        plan.warnings.append(
+            f"{plan.path} is one-hot, but this run reads 0 and 1 as classes. Start a new run."
+        )
+        return []
+    plan.note(f"A 1 marks the image's class among {some(classes)}.")
+    return classes
+
+
+def separate_labels(annotations: Annotations, plan: Plan) -> None:
+    """Splits at the stated separator. Without one, it is a doubt if the labels look joined."""
+    separator = {"space": " ", "comma": ","}.get(name := plan.stated.label_separator or "", name)
+    if separator and separator != "none":
+        for entry in annotations.entries:
+            parts = (part.strip() for label, _ in entry.items for part in label.split(separator))
+            entry.items = [[part, True] for part in parts if part]
+    labels = {label for entry in annotations.entries for label, _ in entry.items}
+    for name, mark in () if separator else {"|": "|", ";": ";", "comma": ",", "space": " "}.items():
+        joined = {
+            label: own for label in sorted(labels) if len(own := list(map(str.strip, label.split(mark)))) > 1
+        }
+        words = {part for own in joined.values() for part in own} | (labels - joined.keys())
+        # "red circle" and "blue square" recombine their words too, but always the same number of them.
+        do_vary = len(joined) < len(labels) or len(set(map(len, joined.values()))) > 1
+        example = next((label for label, own in joined.items() if labels.issuperset(own)), None)
+        if example or (joined and do_vary and len(words) < len(labels)):
+            plan.doubt(
+                f"{example or next(iter(joined))!r} in {plan.path} could be several labels, or one class.",
+                [f"--label_separator={name}", "--label_separator=none"],
+            )
+            return

@@ -1,0 +1,228 @@
+"""Finds image files: all that a folder holds, or the one that a name in an annotation means."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from purestep.base import archives
+from purestep.base.errors import UserError, require, some
+
+# Pillow can't read .heic. It is here so that such a file is listed as unreadable, and not passed over.
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic",
+)  # fmt: skip
+SEARCH_DEPTH = 3
+
+
+def files_below(folder: Path, suffixes: tuple[str, ...], depth: int | None = None) -> Iterator[str]:
+    """Links to folders are followed only with a `depth`. `folder` may lead into a zip file."""
+    return _walk(str(folder), suffixes, depth, lambda inner: depth is not None or not os.path.islink(inner))  # noqa: PTH114
+
+
+def _walk(
+    folder: str, suffixes: tuple[str, ...], depth: int | None, enters: Callable[[str], bool]
+) -> Iterator[str]:
+    try:
+        folders, files = archives.listing(folder)
+    except UserError:
+        if archives.leads_into_zip(folder):
+            raise
+        return  # such as lost+found, which only root may list
+    for file in files:
+        if file.lower().endswith(suffixes) and not file.startswith("."):
+            yield f"{folder}{os.sep}{file}"
+    for name in folders if depth != 0 else ():
+        if not name.startswith(".") and enters(inner := os.path.join(folder, name)):  # noqa: PTH118
+            yield from _walk(inner, suffixes, depth and depth - 1, enters)
+
+
+def _files_and_linked(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
+    """Each folder is entered once. Links come last, so a folder is known by its own name if it can be."""
+    seen: set[str] = set()
+    links = deque([str(folder)])
+
+    def is_new(path: str) -> bool:
+        count = len(seen)
+        seen.add(os.path.realpath(path))
+        return len(seen) > count
+
+    def enters(path: str) -> bool:
+        if Path(path).is_symlink():
+            links.append(path)
+            return False
+        return is_new(path)
+
+    while links:
+        if is_new(link := links.popleft()):
+            yield from _walk(link, suffixes, None, enters)
+
+
+def expand(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[str]:
+    """The given files, and the matching ones in the given folders, zip files and linked folders."""
+    found: list[str] = []
+    for path in paths:
+        require(archives.exists(path), f"{path} doesn't exist.")
+        inside = list(_files_and_linked(path, suffixes)) if archives.is_dir(path) else [str(path)]
+        require(inside, f"{path} holds no file that ends with {', '.join(suffixes)}.")
+        found += inside
+    return found
+
+
+class Finder:
+    """Finds a file below `root` from the name in an annotation, which may lack folders or the suffix.
+
+    With `data_version` 1, it keeps to the rules by which older runs found their files.
+    """
+
+    def __init__(self, root: Path, suffixes: tuple[str, ...], data_version: int = 2) -> None:
+        self._root, self._suffixes, self._version = archives.resolved(root), suffixes, data_version
+        only_files = data_version == 1 and not archives.leads_into_zip(root)
+        self._is_file: Callable[[str], bool] = os.path.isfile if only_files else archives.is_file
+        self._spellings: dict[str, dict[str, str]] = {}
+        self._inner: dict[str, Finder | None] = {}
+
+    @cached_property
+    def _files(self) -> list[str]:
+        files = list(files_below(self._root, ("",), SEARCH_DEPTH))
+        if self._version == 1 or any(file.lower().endswith(self._suffixes) for file in files):
+            return files
+        zips = [Path(file) for file in files if file.lower().endswith(".zip")]  # They were never unpacked.
+        return files + [file for each in zips for file in files_below(each, ("",), SEARCH_DEPTH)]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for path in self._files:
+            if path.lower().endswith(self._suffixes):
+                found[_stem(path)].append(path)
+        return found
+
+    @cached_property
+    def _by_number(self) -> dict[str | None, list[str]]:
+        found: dict[str | None, list[str]] = defaultdict(list)
+        for stem, paths in self._by_stem.items():
+            found[trailing_number(stem)] += paths
+        return found
+
+    @cached_property
+    def _others(self) -> dict[str, list[str]]:
+        """Files with any other suffix or none, by name. One that is named in full is tried as an image."""
+        found = defaultdict(list)
+        for path in self._files:
+            if not path.lower().endswith(self._suffixes):
+                found[_composed(path.rpartition(os.sep)[2])].append(path)
+        return found
+
+    @cached_property
+    def _folder_endings(self) -> set[str]:
+        folders = {path.rpartition(os.sep)[0] for paths in self._by_stem.values() for path in paths}
+        return {ending for folder in folders for ending in _endings(self._spelling(folder))}
+
+    def is_exact(self, name: str, path: str) -> bool:
+        """Whether `path` is where `name` says, so that no search was needed."""
+        return self._spelling(path) == self._spelling(os.path.join(self._root, name))  # noqa: PTH118
+
+    def namesakes(self, path: str) -> list[str]:
+        """The files that differ from `path` only in their folder or suffix, and itself."""
+        return self._by_stem.get(_stem(path), [])
+
+    def find(self, name: str) -> str | None:
+        direct = os.path.join(self._root, name)  # noqa: PTH118 (a Path per image would double the time)
+        has_suffix = name.lower().endswith(self._suffixes)
+        if has_suffix and self._is_file(direct):
+            return direct
+        if self._version == 1:
+            return self._search(name)
+        archive, mark, rest = name.partition(".zip@/")  # VL-BERT's way to name a member
+        if mark and (inner := self._finder_in(archive)):
+            return inner.find(rest)
+        if has_suffix and not name.isascii() and archives.is_file(respelled := self._respelled(name)):
+            return respelled
+        if (found := self._search(name)) or self._suffixes != IMAGE_SUFFIXES:
+            return found
+        others = self._others.get(_composed(name.rpartition("/")[2]), [])
+        return direct if archives.is_file(direct) else self._choose(name, others)
+
+    def _finder_in(self, archive: str) -> "Finder | None":
+        if archive not in self._inner:
+            base = archive.rpartition("/")[2]  # `root` may be the folder that holds it.
+            places = [self._root / f"{name}{suffix}" for name in (archive, base) for suffix in ("", ".zip")]
+            place = next(filter(archives.is_dir, places), None)
+            self._inner[archive] = Finder(place, self._suffixes) if place else None
+        return self._inner[archive]
+
+    def _respelled(self, name: str) -> str:
+        """The path of `name`, with its accents as they are stored on disk."""
+        path = str(self._root)
+        if name.isascii() or name.startswith("/"):
+            return os.path.join(path, name)  # noqa: PTH118
+        for part in name.split("/"):
+            if path not in self._spellings:
+                inside = archives.children(Path(path)) if archives.is_dir(path) else []
+                self._spellings[path] = {_composed(child.name): child.name for child in inside}
+            path = os.path.join(path, self._spellings[path].get(_composed(part), part))  # noqa: PTH118
+        return path
+
+    def _search(self, name: str) -> str | None:
+        base = name.rpartition("/")[2]
+        stem = base.rpartition(".")[0] if base.lower().endswith(IMAGE_SUFFIXES + self._suffixes) else base
+        candidates = self._by_stem.get(_composed(stem), [])
+        if not candidates and base.isdecimal():
+            candidates = self._by_number.get(trailing_number(base), [])
+        return self._choose(name, candidates)
+
+    def _choose(self, name: str, candidates: list[str]) -> str | None:
+        folder, _, base = name.rpartition("/")
+        candidates = list(filter(archives.is_file, candidates))  # A link may lead nowhere.
+        if folder and candidates:
+            inside = self._within(folder, candidates)
+            # Features may lie in folders of their own, whatever those of the images are called.
+            candidates = inside if inside or self._suffixes == IMAGE_SUFFIXES else candidates
+        for ending in (name, base):
+            spelled = f"/{self._spelling(ending)}"
+            candidates = [path for path in candidates if self._spelling(path).endswith(spelled)] or candidates
+        if len(candidates) > 1:
+            raise UserError(
+                f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations."
+            )
+        return candidates[0] if candidates else None
+
+    def _within(self, folder: str, paths: list[str]) -> list[str]:
+        """If a name's own folder is there, a namesake in another one is another picture."""
+        if self._version == 1:
+            is_there = self._suffixes == IMAGE_SUFFIXES and (self._root / folder).is_dir()
+            return [path for path in paths if not is_there or Path(path).is_relative_to(self._root / folder)]
+        if archives.is_dir(home := self._respelled(folder)):
+            return [path for path in paths if path.startswith(os.path.normpath(home) + os.sep)]
+        known = (ending for ending in _endings(self._spelling(folder)) if ending in self._folder_endings)
+        ending = next(known, "")
+        return [path for path in paths if f"{ending}/" in self._spelling(path)]
+
+    def _spelling(self, path: str) -> str:
+        path = path.replace(os.sep, "/")
+        return path if self._version == 1 else _composed(path)
+
+
+def _stem(path: str) -> str:
+    return _composed(path.rpartition(os.sep)[2].rpartition(".")[0])
+
+
+def _endings(folder: str) -> list[str]:
+    """For a/b, they are /a/b and /b."""
+    parts = folder.strip("/").split("/")
+    return ["/" + "/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent in a file's name as a character of its own."""
+    return unicodedata.normalize("NFC", name)
+
+
+def trailing_number(stem: str) -> str | None:
+    """The id in names such as 000000000139 and COCO_val2014_000000000139."""
+    match = re.fullmatch(r"(?:(?:\w+_)0+|0*)(\d+)", stem)
+    return match[1] if match else None

@@ -1,0 +1,137 @@
+"""The rows of a CSV file, whose cells are separated by commas, tabs, semicolons or pipes."""
+
+import ast
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from purestep.base.errors import UserError, require
+from purestep.data.reading.columns import (
+    LIST_FIELDS,
+    OTHER,
+    Columns,
+    Row,
+    enter_columns,
+    find_columns,
+    lacking,
+    needed,
+    one_or_several,
+    unused,
+)
+from purestep.data.reading.plan import Plan
+
+LINES_ABOVE_HEADER = 20
+_SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|\d++"""
+_WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_LITERAL})[\s,]*+)*\]")
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    lines: int  # of the file, up to and with the header
+
+
+def delimited_rows(
+    text: str, path: Path, columns: Columns, required: Sequence[str], plan: Plan
+) -> Iterator[Row]:
+    """Rows below the header. The header tells the delimiter, and lines above it are taken for a title."""
+    lines, wanted = text.split("\n"), set(needed(columns, required, plan))
+    headers = [
+        _Header(next(csv.reader([line[:10_000]], delimiter=each, skipinitialspace=True), []), each, number)
+        for number, line in enumerate(lines[:LINES_ABOVE_HEADER], 1)
+        for each in ",\t;|"
+    ]
+    likeliest = max(headers, key=lambda each: (len(find_columns(each.names, columns, plan)), len(each.names)))
+    if all(name.isdecimal() for field in wanted for name in plan.stated.columns_of(field) or [""]):
+        widest = max(headers[:4], key=lambda each: len(each.names))  # Columns by number: there is no header.
+        headers = [_Header([str(index + 1) for index in range(len(widest.names))], widest.delimiter, 0)]
+    for header in headers:
+        indices = find_columns(header.names, columns, plan)
+        if indices.keys() >= wanted:
+            names = [name.strip().lower() for name in header.names]
+            for name in (names[index] for own in indices.values() for index in own):
+                require(
+                    names.count(name) == 1, f"{path}, line {header.lines}: two columns are named {name!r}."
+                )
+            while not header.names[-1].strip():  # Or the rest of an unquoted text could hide under no name.
+                header.names.pop()
+            enter_columns(header.names, indices, columns, plan, path)
+            if any(line.strip(" ,;\t|") for line in lines[: max(0, header.lines - 1)]):
+                plan.passed_over.append(f"what stands above line {header.lines} of {path.name}")
+            others = unused(header.names, indices) if OTHER in columns else {}
+            return _rows_below(lines[header.lines :], header, indices, others, path)
+    raise lacking(likeliest.names, columns, required, plan, path)
+
+
+def _rows_below(
+    lines: list[str], header: _Header, indices: dict[str, list[int]], others: dict[str, int], path: Path
+) -> Iterator[Row]:
+    names, delimiter, above = [name.strip() for name in header.names], header.delimiter, header.lines
+    # Files with tabs or pipes are mostly written without quoting, so that a quote is part of the text.
+    quoted = delimiter in ",;" or _is_validly_quoted(lines, delimiter)
+    reader = _reader(lines, delimiter, quoted)
+    start, swallowed = above + 1, re.compile(rf"\n[^\n{delimiter}]+\.[A-Za-z]{{3,4}}[{delimiter}]")
+    try:
+        for cells in reader:
+            where, start = f"{path}, line {start}", above + reader.line_num + 1
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or (above and cells == names):
+                continue
+            if any(swallowed.search(cell) for cell in cells if "\n" in cell):
+                raise UserError(f"{where}: a quoted text runs on into the next rows. Check its quotes.")
+            if not quoted:
+                cells = list(map(unquoted, cells))
+            row = _picked(cells, indices, names, delimiter)
+            if others and isinstance(row, dict):
+                row[OTHER] = {name: cells[index] for name, index in others.items() if index < len(cells)}
+            yield where, row
+    except csv.Error as error:
+        raise UserError(f"{path}, line {start}: {error}. Check the quotes in this row.") from None
+
+
+def _picked(
+    cells: list[str], indices: dict[str, list[int]], names: list[str], delimiter: str
+) -> dict[str, Any] | UserError:
+    if any(cells[len(names) :]) or max(map(max, indices.values())) >= len(cells):
+        advice = f" Put text that contains {delimiter!r} in double quotes." * (len(cells) > len(names))
+        return UserError(f"it has {len(cells)} fields, but the header has {len(names)}.{advice}")
+    return {
+        field: one_or_several([names[i] for i in own], [parsed(field, cells[i]) for i in own])
+        for field, own in indices.items()
+    }
+
+
+def unquoted(cell: str) -> str:
+    """A cell that a spreadsheet has quoted, in a file that is otherwise read as it stands."""
+    match = _SPREADSHEET_QUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell
+
+
+def parsed(field: str, cell: str) -> Any:
+    """Undoes what pandas does to a list and to an integer."""
+    if field in LIST_FIELDS and _WRITTEN_LIST.fullmatch(cell):
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return [ast.literal_eval(item) for item in re.findall(_LITERAL, cell)]
+    is_whole = cell.endswith(".0") and cell[:-2].isdecimal() and field not in ("caption", "text")
+    return cell[:-2] if is_whole else cell
+
+
+def _reader(lines: list[str], delimiter: str, quoted: bool) -> Any:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    text = io.StringIO("\n".join(line.rstrip(" ") for line in lines))
+    return csv.reader(text, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+
+
+def _is_validly_quoted(lines: list[str], delimiter: str) -> bool:
+    try:
+        # A quoted field that holds both a line break and the delimiter has swallowed other rows.
+        cells = (cell for row in _reader(lines, delimiter, True) for cell in row)
+        return not any("\n" in cell and delimiter in cell for cell in cells)
+    except csv.Error:
+        return False

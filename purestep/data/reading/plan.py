@@ -1,0 +1,114 @@
+"""The plan of a reading. The readers enter each choice as they make it, so that it can be shown."""
+
+import logging
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from purestep.base import archives
+from purestep.base.errors import require, some
+from purestep.base.files import decoded
+from purestep.data.reading.stated import FIELDS, Stated
+
+_STORED_FILES = 100
+
+
+@dataclass
+class Plan:
+    """`notes` say how values were converted, and `warnings` what may be wrong.
+
+    Each of the `doubts` names several plausible readings. The first was taken, so that it can be shown.
+    """
+
+    stated: Stated = field(default_factory=Stated)
+    kind: str = ""
+    path: Path = Path()
+    format: str = ""
+    files: dict[Path, str] = field(default_factory=dict)  # each with its encoding, if it is text
+    columns: dict[str, list[str]] = field(default_factory=dict)  # by the readers' fields
+    image_folder: str = ""
+    splits_from: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def trial(self) -> "Plan":
+        """For a look at a file, which is to leave no trace in this plan."""
+        return Plan(self.stated, self.kind, self.path)
+
+    def allows(self, format: str) -> bool:
+        return self.stated.format is None or self.stated.has_format(format)
+
+    def pass_over(self, files: Iterable[Path]) -> None:
+        self.passed_over += [self.name(file) for file in files if file not in self.files]
+
+    def text(self, path: Path) -> str:
+        found = decoded(path, self.stated.encoding)
+        if found.warning and found.is_garbled and len(self.doubts) < 5:
+            self.doubts.append(found.warning)
+        elif found.warning and found.encoding not in self.files.values():
+            self.warnings.append(found.warning)
+        self.files[path] = found.encoding
+        return found.text
+
+    def doubt(self, question: str, flags: Iterable[str]) -> None:
+        self.doubts.append(f"{question} Give {either(flags)}.")
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def require_settled(self) -> None:
+        """Logs the warnings too. A run of data version 1 goes on with the first reading."""
+        for warning in dict.fromkeys(self.warnings + self.doubts * (self.stated.version == 1)):
+            logging.getLogger("purestep").warning(warning)
+        require(not self.doubts or self.stated.version == 1, "\n".join(dict.fromkeys(self.doubts)))
+
+    def name(self, path: Path) -> str:
+        folder = self.path if archives.is_dir(self.path) else self.path.parent
+        return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
+
+    def summary(self) -> dict[str, Any]:
+        names = {field: name for name, field in FIELDS.items()}
+        return {
+            "kind": self.kind,
+            "path": str(self.path),
+            "format": self.format,
+            "files": [self.name(file) for file in list(self.files)[:_STORED_FILES]],
+            "file_count": len(self.files),
+            "encodings": list(dict.fromkeys(filter(None, self.files.values()))),
+            "columns": {names[field]: own for field, own in self.columns.items() if field in names},
+            "image_folder": self.image_folder,
+            **{
+                name: list(dict.fromkeys(getattr(self, name)))
+                for name in ("splits_from", "passed_over", "notes", "warnings", "doubts")
+            },
+        }
+
+
+def either(flags: Iterable[str]) -> str:
+    """Each as it is typed in a shell."""
+    return " or ".join(
+        f"{name}={shlex.quote(value)}" for name, _, value in (flag.partition("=") for flag in flags)
+    )
+
+
+def describe(summary: dict[str, Any]) -> str:
+    """A plan's `summary` as indented lines, without its warnings and doubts."""
+    rest = summary["file_count"] - 5
+    columns = ",".join(f"{field}={name}" for field, names in summary["columns"].items() for name in names)
+    lines = {
+        "files": ", ".join(summary["files"][:5]) + f" and {rest:,} more" * (rest > 0),
+        "format": summary["format"],
+        "encoding": ", ".join(summary["encodings"]),
+        "columns": columns,
+        "image folder": summary["image_folder"],
+        "splits": "; ".join(summary["splits_from"]),
+        "passed over": some(summary["passed_over"], 12),
+    }
+    shown = [f"  {name + ':':14}{value}" for name, value in lines.items() if value]
+    notes = [f"  {note}" for note in summary["notes"]]
+    return "\n".join([f"The {summary['kind']} in {summary['path']} are read like this:", *shown, *notes])

@@ -1,0 +1,108 @@
+"""Tells which kind of annotation a data set holds. A run needn't, since its task says so."""
+
+import re
+from pathlib import Path
+
+from purestep.base import archives
+from purestep.base.errors import UserError
+from purestep.data import kinds
+from purestep.data.annotations.choosing import annotation_files
+from purestep.data.annotations.entries import Annotations
+from purestep.data.annotations.formats import read_annotations
+from purestep.data.reading.columns import plain_name
+from purestep.data.reading.plan import Plan
+from purestep.data.reading.stated import Stated
+
+# In the order in which they are tried: the more a format asks for, the earlier.
+KINDS = {
+    kind.name: kind
+    for kind in (kinds.QUESTIONS, kinds.RELATIONS, kinds.MEMES, kinds.CAPTIONS, kinds.LABELS, kinds.IMAGES)
+}
+# The fields that only this kind has.
+_TELLING = {
+    "questions": ("question", "answers", "conversation", "options", "question_id", "type"),
+    "memes": ("text", "tags"),
+    "captions": ("caption",),
+    "labels": ("label",),
+}
+
+
+def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
+    """The first kind that reads most rows. Its plan has a doubt if another is as plausible."""
+    for name, fields in _TELLING.items():
+        if any(map(stated.columns_of, fields)):
+            return KINDS[name], KINDS[name].read(path, stated)
+    errors, prompts = {}, None
+    for kind in KINDS.values():
+        plan = Plan(stated)
+        try:
+            source = read_annotations(kind.name, path, plan)
+        except UserError as error:
+            errors[kind.name] = (error, plan)
+            continue
+        if kind is kinds.QUESTIONS and _are_prompts(source):
+            prompts = source
+        elif _is_plausible(kind, source):
+            if kind is kinds.IMAGES and prompts:
+                break
+            _doubt_kind(kind, source, path)
+            return kind, source
+    if prompts:
+        column = prompts.plan.columns["question"][0]
+        if not _other_columns(prompts.plan):  # Or they are for reward functions, such as a solution.
+            prompts.plan.doubt(
+                f"The column {column!r} of {path} could hold questions without answers, or captions.",
+                ["--kind=questions", f"--columns=caption={column}"],
+            )
+        return kinds.QUESTIONS, prompts
+    for name in ("questions", "captions", "labels"):
+        if name in errors and errors[name][1].columns.keys() & set(_TELLING[name]):
+            raise errors[name][0]
+    if "captions" not in errors:  # Most rows are broken, and they are listed.
+        return kinds.CAPTIONS, kinds.CAPTIONS.read(path, stated)
+    cause, plan = errors["captions"]
+    is_table = plan.columns or not plan.files  # Otherwise the file couldn't be parsed at all.
+    raise UserError(f"{cause}" + " If it holds something else, say what with --kind." * bool(is_table))
+
+
+def _are_prompts(source: Annotations) -> bool:
+    """Without answers, they may well be what an image was generated from."""
+    is_named_so = list(map(plain_name, source.plan.columns.get("question", ()))) in (["prompt"], ["query"])
+    return is_named_so and not any(item["answers"] for entry in source.entries for item in entry.items)
+
+
+def _is_plausible(kind: kinds.Kind, source: Annotations) -> bool:
+    items, plan = [item for entry in source.entries for item in entry.items], source.plan
+    if kind is kinds.MEMES and all(item["label"] is None for item in items):
+        return False  # Without labels, they are as good as captions.
+    if source.format == "class folders" and len({name for name, _ in items}) < 2:
+        return False
+    if source.format in ("class folders", "images") and not plan.stated.format:
+        names = (file.name.lower() for file in annotation_files(plan.path, plan))
+        if not archives.is_dir(plan.path) or any(re.search(r"caption|token|(?<!\.txt)$", x) for x in names):
+            return False
+    return len(items or source.entries) > len(source.broken)
+
+
+def _other_columns(plan: Plan) -> list[str]:
+    return [match[1] for each in plan.passed_over if (match := re.fullmatch("the column '(.*)'", each))]
+
+
+def _doubt_kind(kind: kinds.Kind, source: Annotations, path: Path) -> None:
+    plan, columns = source.plan, _other_columns(source.plan)
+    if kind is kinds.IMAGES and columns:
+        plan.doubt(
+            f"No column of {path} has a usual name for captions, labels or questions.",
+            [*(f"--columns=caption={name}" for name in dict.fromkeys(columns[:3])), "--kind=images"],
+        )
+    captions = plan.columns.get("caption", ["caption"])[0]
+    if kind is kinds.CAPTIONS and columns and not plain_name(captions).startswith("caption"):
+        try:
+            labels = kinds.LABELS.read(path, plan.stated).plan.columns.get("label")
+        except UserError:
+            return
+        if labels:
+            plan.doubt(
+                f"{path} could hold labels, in {labels[0]!r}, or captions, in {captions!r}.",
+                ["--kind=labels", "--kind=captions"],
+            )

@@ -1,0 +1,104 @@
+"""Before a run resumes, rebuilds those of its files that are missing or corrupt."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+from purestep.base.errors import require
+from purestep.base.writing import json_bytes
+from purestep.core.trees import named_leaves
+from purestep.driver.job import build_job, initial_state
+from purestep.driver.recompute import starting_state, state_at
+from purestep.driver.run import Run
+from purestep.store import checkpoint_format
+from purestep.store.checkpoint_format import Manifest
+from purestep.store.checkpoints import Checkpoints
+from purestep.store.checksums import CHECKSUMS, Checksum, renamed_as_corrupt
+from purestep.store.run_folder import NOT_HELD_OUT, READING, RESULT, SOURCES, TRAINED_ON, RunFolder
+from purestep.tasks.interface import Sources, Stage
+
+log = logging.getLogger("purestep")
+
+
+def rebuild_sources(folder: RunFolder, current: Sources) -> None:
+    """Their checksum still tells whether the data is the same."""
+    if fault := folder.checksums.fault(SOURCES):
+        require(
+            Checksum.of(json_bytes(current, indent=None)) in folder.checksums.entries(SOURCES),
+            f"{fault}, and the data doesn't give it again. Restore a copy, or the run's own data. If both "
+            f"are right, delete {CHECKSUMS}.",
+        )
+        log.warning(f"{fault}. Rebuilding it.")
+        folder.write_sources(current)
+
+
+def set_aside_corrupt_files(folder: RunFolder) -> None:
+    """The launch then writes them as it would the first time. Call it on rank 0 only."""
+    faults = {name: folder.checksums.fault(name) for name in (TRAINED_ON, NOT_HELD_OUT, READING)}
+    for name, fault in (faults | {RESULT: folder.result_fault()}).items():
+        if fault:
+            log.warning(f"{fault}. Rebuilding it.")
+            folder.checksums.set_aside(name)
+    if faults[TRAINED_ON] or faults[NOT_HELD_OUT]:
+        log.warning("If a run that this one started from is gone, its training images are no longer known.")
+
+
+def reopen_if_corrupt(folder: RunFolder, stage: str) -> None:
+    """Takes back a stage's "finished" if its last evaluation's files are corrupt. On rank 0 only."""
+    result = folder.stored_results().get(stage, {})
+    if not result.get("finished"):
+        return
+    step = result["best"]["step"] if result["best"] else result["step"]
+    files = [folder.details_file(stage), *[folder.untuned_details_file()] * ("untuned" in result)]
+    split = "test" if "test" in result else "val"
+    files += [folder.predictions_file(stage, step, split, ending) for ending in ("json", "csv")]
+    faults = {name: fault for name in map(folder.name_of, files) if (fault := folder.checksums.fault(name))}
+    if faults:
+        folder.write_result(stage, Checkpoints(folder, stage).result())
+    for name, fault in faults.items():
+        log.warning(f"{fault}. Rebuilding it.")
+        folder.checksums.set_aside(name)
+
+
+def rebuild_frozen_weights(run: Run) -> None:
+    """All checkpoints of a stage share them, so if they are corrupt there is none to fall back on."""
+    for stage in run.stages():
+        checkpoints = run.checkpoints(stage)
+        if lost := run.group.from_rank_0(checkpoints.lost_frozen):
+            log.warning(f"The frozen weights in {lost} are missing or corrupt. Rebuilding them.")
+            frozen = starting_state(run, build_job(run, stage)).frozen
+            run.group.from_rank_0(partial(checkpoints.store_frozen, frozen))
+            require(
+                not run.group.from_rank_0(checkpoints.lost_frozen),
+                f"Stage {stage.name} now starts from other weights than it did. Restore a copy of {lost}.",
+            )
+
+
+def rebuild_checkpoints(run: Run, stage: Stage) -> None:
+    """Recomputes the stage's best and its latest, which other commands read, if they are corrupt."""
+    checkpoints = run.checkpoints(stage)
+    for manifest in run.group.from_rank_0(partial(_corrupt_manifests, checkpoints)):
+        job = build_job(run, stage)
+        state = state_at(run, job, initial_state(run, job), manifest.step)
+        if run.group.is_rank_0:
+            folder = checkpoints.path(manifest.step)
+            require(
+                not manifest.leaves or checkpoint_format.described(named_leaves(state)) == manifest.leaves,
+                f"The checkpoint {folder} is corrupt, and recomputing it here gives other bits. Restore a "
+                "copy, or resume on the kind of machine that wrote it.",
+            )
+            log.warning(
+                f"The checkpoint {folder} is rebuilt. The corrupt one is {renamed_as_corrupt(folder)}."
+            )
+            checkpoints.write(state, manifest, checkpoints.store_frozen(state.frozen))
+        run.group.barrier()
+
+
+def _corrupt_manifests(checkpoints: Checkpoints) -> list[Manifest]:
+    """A manifest that is lost itself is made anew, without the digests."""
+    if not checkpoints.steps():
+        return []
+    steps = filter(checkpoints.is_corrupt, sorted({checkpoints.best_step(), checkpoints.steps()[-1]}))
+    known = {each.step: each for each in checkpoints.manifests() if not each.evaluation_due}
+    bare = Manifest(0, best=checkpoints.result()["best"])
+    return [known.get(step) or replace(bare, step=step) for step in steps]

@@ -1,0 +1,130 @@
+"""One past step of a run, to run again and to look inside."""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from purestep.base.errors import some
+from purestep.core.shards import Sharded
+from purestep.core.state import TrainState
+from purestep.core.step import SAMPLES, Metrics, TrainStep
+from purestep.core.trees import Tree, named_leaves, tree_digest
+from purestep.driver.batches import Batch
+from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.recompute import state_at
+from purestep.driver.run import Run, Scope
+from purestep.replay.record import changed_definition, open_for_replay, recorded_stage, recorded_step
+from purestep.runtime import environment
+from purestep.store.fingerprints import shard_fingerprint
+from purestep.store.sources import changed_sources
+from purestep.tasks.interface import Record
+from purestep.tracing.recording import record, tensor_hash
+from purestep.tracing.traces import Trace
+
+log = logging.getLogger("purestep")
+
+
+class _Call(NamedTuple):
+    train_step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
+    state: TrainState
+    batch: Sharded
+
+
+class PastStep(_Call):
+    """It unpacks to `(train_step, state, batch)`, and also has `examples`, `model` and `samples`."""
+
+    examples: list[str]  # their names, in the order of the batch
+    _model: Callable[[], nn.Module]
+    _samples: Callable[[], list[Record]]
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The module that `train_step` runs, so its hooks are called. It has a copy of the weights."""
+        return self._model()
+
+    @cached_property
+    def samples(self) -> list[Record]:
+        """Of a policy gradient: each "example" with its "completions", which have a "text" and a "reward"."""
+        return self._samples()
+
+
+def past_step(
+    run: str | Path,
+    step: int,
+    stage: str | None = None,
+    data: str | Path | None = None,
+    device: str | torch.device | None = None,
+) -> PastStep:
+    """The `(train_step, state, batch)` that made `step`, counted from 1, of a stage: by default the last.
+
+    The result also has the attributes `model`, with the weights from before the step, `examples`, the names
+    of the batch's examples, and `samples`, the texts that a policy gradient drew, with their rewards.
+
+    The step runs with the run's thread count and deterministic algorithms, on which the bits depend. Outside
+    it, those of your program stay as they are, and so do its gin configuration and its modules.
+    """
+    scope = Scope(Path(run).expanduser())
+    with scope.active():
+        opened = open_for_replay(run, None if data is None else Path(data), device)
+        job, state, batch = _arguments(opened, stage, step)
+        if changes := changed_sources(opened.folder.sources(), opened.sources()):
+            log.warning(f"The data has changed since the run: {some(list(changes.values()))}.")
+        if edits := changed_definition(opened):
+            log.warning(f"The code has changed since the run: {'; '.join(edits)}.")
+        training = job.training
+        examples = [training.example_name(each) for shard in batch.fingerprints for each in shard.examples]
+
+    def scoped_step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
+        train_step = training.train_step
+        with scope.active(opened):
+            return (getattr(train_step, "donating", train_step) if donate else train_step)(state, batch)
+
+    def checksums() -> object:
+        return tree_digest(state.replace(frozen={})), list(map(shard_fingerprint, batch.shards.shards))
+
+    def as_they_were() -> tuple[TrainState, Batch]:
+        """By now the caller may have donated the state, or edited the batch."""
+        return (state, batch) if checksums() == first_checksums else _arguments(opened, stage, step)[1:]
+
+    def model() -> nn.Module:
+        with scope.active(opened):
+            weights = as_they_were()[0].weights()
+        for name, tensor in [*job.model.named_parameters(), *job.model.named_buffers()]:
+            tensor.data = weights.get(name, tensor.data).clone()
+        return job.model
+
+    def samples() -> list[Record]:
+        with scope.active(opened):
+            state, batch = as_they_were()
+            if training.samples:
+                return training.samples(state, batch.shards)
+            found = training.train_step(state, batch.shards)[1].get(SAMPLES)
+        return found if isinstance(found, list) else []
+
+    past, first_checksums = PastStep(TrainStep(scoped_step), state, batch.shards), checksums()
+    past.examples, past._model, past._samples = examples, model, samples
+    return past
+
+
+def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
+    """By default, of the last step that the run has recorded."""
+    job, state, batch = _arguments(run, stage, step)
+    (after, _), operators = record(lambda: job.training.train_step(state, batch.shards))
+    if tree_digest(after) != tree_digest(job.training.train_step(state, batch.shards)[0]):
+        log.warning("Without the trace this step gives other bits: it is compiled, or isn't repeatable.")
+    hashes = ({name: tensor_hash(leaf) for name, leaf in named_leaves(x).items()} for x in (state, after))
+    described = environment.describe(run.group.device) | {"threads": str(run.info.threads)}
+    checksum = "".join(shard.checksum for shard in batch.fingerprints)
+    return Trace(job.stage.name, batch.step, described, checksum, next(hashes), next(hashes), operators)
+
+
+def _arguments(run: Run, stage_name: str | None, step: int | None) -> tuple[Job, TrainState, Batch]:
+    stage = recorded_stage(run, stage_name)
+    step, job = recorded_step(run, stage, step), build_job(run, stage)
+    (batch,) = job.batches(range(step, step + 1))
+    return job, state_at(run, job, initial_state(run, job), step - 1), batch

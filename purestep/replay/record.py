@@ -1,0 +1,78 @@
+"""Opens a run for a replay, and says which of its steps are on record."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from purestep.base.errors import require
+from purestep.config import config
+from purestep.driver.run import Run, open_run
+from purestep.runtime.process_group import alone
+from purestep.store.checkpoints import last_trained_stage
+from purestep.store.logs import lines_of
+from purestep.store.provenance import Provenance, changed_code
+from purestep.store.run_folder import FINGERPRINTS, RunFolder
+from purestep.tasks.interface import Stage
+
+
+def open_for_replay(
+    path: str | Path, data: Path | None, device: str | torch.device | None, bindings: Sequence[str] = ()
+) -> Run:
+    """By default, a run that was trained on the CPU is opened there, since a GPU would give other bits.
+
+    Its steps run without CUDA graphs. So a replay checks the graphs, and hooks on the modules are called.
+    """
+    if device is None and all(
+        each["device"] == "cpu" for each in RunFolder.existing(path).info().environments
+    ):
+        device = "cpu"
+    run = open_run(path, data, alone(device), bindings)
+    stages = [replace(stage, cuda_graphs=False) for stage in run.experiment.stages]
+    return replace(run, experiment=replace(run.experiment, stages=stages))
+
+
+def changed_definition(run: Run) -> list[str]:
+    """How the user's code, the constants and the defaults differ from any that the run was trained with."""
+    stored, now = Provenance.read(run.folder), run.provenance
+    if not (stored and now):
+        return []
+    values = config.effective_differences({}, stored.effective, now.effective)
+    return [
+        *(
+            f"{name}: {old} -> {new}"
+            for name, (old, new) in values.items()
+            if not config.is_mutable_on_resume(name)
+        ),
+        *dict.fromkeys(edit for then in stored.code for edit in changed_code(then, now.code[-1])),
+    ]
+
+
+def recorded_stage(run: Run, name: str | None) -> Stage:
+    stages = [stage for stage in run.stages() if recorded_steps(run, stage)]
+    if name is None:
+        require(stages, f"{run.folder.path} has not recorded a step yet.")
+        return stages[-1]
+    return run.experiment.stage(last_trained_stage(run.folder, name).stage)
+
+
+def recorded_steps(run: Run, stage: Stage) -> range:
+    manifests = run.checkpoints(stage).manifests(warn=True)
+    if not manifests:
+        return range(0)
+    later = lines_of(run.folder.path, FINGERPRINTS, stage.name, manifests[0])
+    origin = run.info.origin if stage.name == run.info.stages[0] else None
+    last = max((line["step"] for line in later), default=manifests[0].step)
+    return range((origin["step"] if origin else 0) + 1, last + 1)
+
+
+def recorded_step(run: Run, stage: Stage, step: int | None) -> int:
+    """`step` if it is on record, and by default the last one that is."""
+    recorded = recorded_steps(run, stage)
+    step = recorded.stop - 1 if step is None else step
+    extent = f"steps {recorded.start} to {recorded.stop - 1}" if recorded else "no step"
+    require(
+        step in recorded, f"Stage {stage.name} has recorded {extent}, so there is no step {step} to replay."
+    )
+    return step

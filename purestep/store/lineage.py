@@ -1,0 +1,217 @@
+"""The images that weights were trained on, in their own run and in those that they come from.
+
+A run and an export keep their parents' digests too, since a parent may be moved or deleted.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from purestep.base.errors import UserError
+from purestep.base.files import read_json
+from purestep.config.outline import outline
+from purestep.store.checkpoints import Checkpoints
+from purestep.store.run_folder import EXPORT_DESCRIPTION, NOT_HELD_OUT, SOURCES, TRAINED_ON, Mark, RunFolder
+from purestep.tasks.interface import Sources, Weights
+
+log = logging.getLogger("purestep")
+
+_OWN = "this run"
+# The digests of the training images of each run, by its path. `_OWN` stands for the weights' own.
+Lineage = dict[str, frozenset[str]]
+
+
+def image_digests(sources: Sources, split: str) -> list[str]:
+    return [
+        parts["image"]
+        for name, parts in sources.items()
+        if "image" in parts and split in ("all", name.partition("/")[0])
+    ]
+
+
+def mark(lineage: Lineage, digests: Sequence[str], split: str) -> Mark | None:
+    """What to say beside a score on these images, or None if none of them was trained on."""
+    counts = {run: sum(digest in seen for digest in digests) for run, seen in lineage.items()}
+    runs = {run: count for run, count in counts.items() if count}
+    if not runs:
+        return None
+    images = sum(any(digest in lineage[run] for run in runs) for digest in digests)
+    where = " and of ".join(
+        (run if run == _OWN else f"its parent {run}") + f" ({count:,})" * (len(runs) > 1)
+        for run, count in runs.items()
+    )
+    what = "images" if split == "all" else f"{split} images"
+    note = f"not held out: {images:,} of {len(digests):,} {what} are in the training data of {where}"
+    return {"note": note, "images": images, "of": len(digests), "runs": runs}
+
+
+@dataclass(frozen=True)
+class History:
+    """For each stage of a run: its lineage, and the marks of its "val", "test" and "untuned" scores."""
+
+    lineages: dict[str, Lineage]
+    marks: dict[str, dict[str, Mark]]
+
+    def write(self, folder: RunFolder) -> None:
+        folder.write_json(NOT_HELD_OUT, self.marks)
+        write_lineages(folder.path, self.lineages)
+
+
+def is_recorded(folder: RunFolder) -> bool:
+    return all((folder.path / name).exists() for name in (TRAINED_ON, NOT_HELD_OUT))
+
+
+def marks_of(folder: RunFolder) -> dict[str, dict[str, Mark]]:
+    return folder.marks() if folder.checksums.should_exist(NOT_HELD_OUT) else _worked_out(folder, ()).marks
+
+
+def lineages_of(folder: RunFolder, children: tuple[Path, ...] = ()) -> dict[str, Lineage]:
+    """Of a run or an export. `children` are the folders that have led here."""
+    file = folder.path / TRAINED_ON
+    if not folder.checksums.should_exist(TRAINED_ON):
+        return _worked_out(folder, children).lineages
+    stored = folder.read_json(TRAINED_ON)
+    try:
+        sets = list(map(frozenset, stored["images"]))
+        return {stage: {run: sets[i] for run, i in own.items()} for stage, own in stored["stages"].items()}
+    except (AttributeError, LookupError, TypeError):
+        raise UserError(f"{file} is corrupt. Restore a copy, or delete it.") from None
+
+
+def without_paths(lineage: Lineage) -> Lineage:
+    """An export goes to other people, so it names a parent by its folder's name alone."""
+    return _joined(*({run if run == _OWN else Path(run).name: seen} for run, seen in lineage.items()))
+
+
+def write_lineages(folder: Path, lineages: Mapping[str, Lineage]) -> None:
+    sets = list(dict.fromkeys(seen for own in lineages.values() for seen in own.values()))
+    stages = {stage: {run: sets.index(seen) for run, seen in own.items()} for stage, own in lineages.items()}
+    RunFolder(folder).write_json(
+        TRAINED_ON, {"stages": stages, "images": list(map(sorted, sets))}, indent=None
+    )
+
+
+def history(
+    folder: RunFolder,
+    stages: Sequence[Any],
+    images: Mapping[str, Mapping[str, Sequence[str]]],
+    children: tuple[Path, ...] = (),
+) -> History:
+    """`stages` are all of the experiment's, or their outlines.
+
+    `images` has the digests of each split, for each stage that the run trains.
+    """
+    origin = folder.info().origin if folder.is_run() else None
+    visited, names = (*children, folder.path.resolve()), [stage.name for stage in stages]
+    lineages: dict[str, Lineage] = {}
+    marks, kept = {}, lineages_of(folder) if (folder.path / TRAINED_ON).exists() else {}
+    for name, splits in images.items():
+        stage = stages[names.index(name)]
+        parents = list(_parents(getattr(stage, "task", None)))
+        start, inherited = _as_weights(getattr(stage, "start_from", None)), []
+        if origin and name == origin["stage"]:
+            parents.append(Weights(origin["run"], name))
+        elif start and start.path:
+            parents.append(start)
+        elif start and (before := start.stage or names[names.index(name) - 1]) in lineages:
+            inherited.append(lineages[before])
+        elif start and origin:  # A fork skips that stage.
+            parents.append(Weights(origin["run"], before))
+        first = _joined(*inherited, *(_inherited(parent, visited) for parent in parents))
+        lineages[name] = _joined({_OWN: frozenset(splits["train"])}, first, kept.get(name, {}))
+        last = "test" if splits["test"] else "val"
+        found = {split: mark(lineages[name], splits[split], split) for split in ("val", "test")}
+        found["untuned"] = mark(first, splits[last], last)
+        marks[name] = {score: each for score, each in found.items() if each}
+    return History(lineages, marks)
+
+
+def _worked_out(folder: RunFolder, children: tuple[Path, ...]) -> History:
+    """For what was stored without a history: from its sources, its configuration and any parents left."""
+    listed = getattr(outline(folder.config()), "stages", None)
+    stages = [each for each in listed if hasattr(each, "name")] if isinstance(listed, list) else []
+    if folder.is_run():
+        trained, sources = folder.info().stages, folder.sources()
+    else:
+        trained, sources = [read_json(folder.path / EXPORT_DESCRIPTION)["stage"]], {}
+        log.warning(
+            f"The export {folder.path} doesn't record the images that it was trained on, so no score can be "
+            "checked against them. To have them checked, export its run again."
+        )
+    stages += [SimpleNamespace(name=name) for name in trained if all(name != each.name for each in stages)]
+    on_val = {stage.name for stage in stages if "val" in getattr(stage, "train_on", ())}
+    # The sources join those of all stages, so "train" also lists the val images that only some train on.
+    apart = {
+        name: parts
+        for name, parts in sources.items()
+        if not (on_val and name.startswith("train/") and f"val/{name.removeprefix('train/')}" in sources)
+    }
+    images = {
+        name: {
+            split: image_digests(sources if name in on_val else apart, split)
+            for split in ("train", "val", "test")
+        }
+        for name in trained
+    }
+    # The folder that a relative path counted from wasn't stored. It is usually one that holds the run.
+    for stage in stages:
+        for owner, field in _settings(stage):
+            value = getattr(owner, field)
+            if field in ("path", "weights", "start_from") and isinstance(value, str):
+                places = (base / Path(value).expanduser() for base in folder.path.resolve().parents)
+                setattr(owner, field, str(next(filter(Path.exists, places), value)))
+    return history(folder, stages, images, children)
+
+
+def _settings(value: Any) -> Iterator[tuple[Any, str]]:
+    """Each object in a configured one, with the name of each of its fields."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _settings(item)
+    elif isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
+        for field, item in getattr(value, "__dict__", {}).items():
+            yield value, field
+            yield from _settings(item)
+
+
+def _as_weights(value: Any) -> Weights | None:
+    if isinstance(value, SimpleNamespace):
+        return Weights(getattr(value, "path", None), getattr(value, "stage", None))
+    return Weights(value) if isinstance(value, str) else value if isinstance(value, Weights) else None
+
+
+def _parents(task: Any) -> Iterator[Weights]:
+    """What the parts of a task load, such as `Vision.weights`, or a merged export as `Pretrained.name`."""
+    for owner, field in _settings(task):
+        value = getattr(owner, field)
+        if field == "name" and isinstance(value, str):
+            folder = Path(value).expanduser()
+            if (folder / EXPORT_DESCRIPTION).exists() and (folder / "config.json").exists():
+                yield Weights(value)
+        elif field == "weights" or isinstance(value, Weights):
+            wanted = _as_weights(value)
+            if wanted and wanted.path:
+                yield wanted
+
+
+def _inherited(parent: Weights, children: tuple[Path, ...]) -> Lineage:
+    path = Path(str(parent.path)).expanduser().resolve()
+    folder = RunFolder(path.parent if path.is_file() else path)  # An export's files can be loaded alone.
+    is_run = path.is_dir() and folder.checksums.should_exist(SOURCES)
+    if folder.path in children or not (is_run or (folder.path / EXPORT_DESCRIPTION).exists()):
+        return {}
+    lineages = lineages_of(folder, children)
+    saved = [stage for stage in lineages if Checkpoints(folder, stage).steps()]
+    lineage = lineages[parent.stage if parent.stage in lineages else (saved or list(lineages))[-1]]
+    return _joined(*({str(folder.path) if run == _OWN else run: seen} for run, seen in lineage.items()))
+
+
+def _joined(*lineages: Lineage) -> Lineage:
+    joined: Lineage = {}
+    for run, seen in (pair for lineage in lineages for pair in lineage.items()):
+        if seen:
+            joined[run] = joined[run] | seen if run in joined else seen
+    return joined

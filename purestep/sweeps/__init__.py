@@ -1,0 +1,1 @@
+"""Trains a grid of runs, each of which is an ordinary run folder."""

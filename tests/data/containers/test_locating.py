@@ -1,0 +1,144 @@
+"""Which file a name leads to, in folders and in zip files."""
+
+import io
+import unicodedata
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from purestep.base.errors import UserError
+from purestep.data.annotations.entries import Entry
+from purestep.data.annotations.locating import locate
+from purestep.data.images.loading import IMAGE_SUFFIXES, Finder, ImageFiles, expand
+from purestep.data.images.locations import name_of
+from tests.data.containers.writers import write_zip
+
+Image.new("L", (2, 2)).save(_file := io.BytesIO(), "PNG")
+PNG = _file.getvalue()
+
+
+def write(root, files, content=PNG):
+    if root.suffix == ".zip":
+        return write_zip(root, [(name, content) for name in files])
+    for name in files:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    return root
+
+
+def numbered(pattern, start=0):
+    return [pattern.format(number) for number in range(start, 12)]
+
+
+@pytest.fixture(params=["set", "set.zip"])
+def found(tmp_path, request):
+    """Writes the files, and gives the one that each name leads to, or None."""
+
+    def find(files, names, version=2):
+        root = write(tmp_path / request.param, files)
+        located = locate([Entry(name, name, []) for name in names], root, None, tmp_path / "cache", version)
+        assert not located.unreadable and located.missing == [n for n in names if n not in located.files]
+        paths = {name: Path(name_of(file)).relative_to(root) for name, (file, _) in located.files.items()}
+        return [paths[name].as_posix() if name in paths else None for name in names]
+
+    return find
+
+
+@pytest.mark.parametrize("prefix", ["", "images/"])
+@pytest.mark.parametrize(("stored", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_accents_are_one_spelling(found, prefix, stored, typed):
+    names = ["été/a.png", "forêt/a.png", "été/é.png", "forêt/é.png", *(["é/é/é/é/é.png"] * (not prefix))]
+    files = [unicodedata.normalize(stored, prefix + name) for name in names]
+    assert found(files, [unicodedata.normalize(typed, name) for name in names]) == files
+
+
+@pytest.mark.parametrize(
+    ("images", "others", "names"),
+    [
+        ("images/{}.jpg", numbered("masks/{}.png"), "{}.jpg"),
+        ("images/{}.jpg", ["images/0.png"], "{}.jpg"),
+        ("{}.jpg", numbered("thumbnails/{}.jpg"), "{}.jpg"),
+        ("images/{}.jpg", numbered("images/small/{}.jpg"), "images/{}.jpg"),
+        ("all/train/{}.jpg", ["all/val/0.jpg"], "train/{}.jpg"),
+        ("train/{}.jpg", ["val/0.jpg"], "/elsewhere/train/{}.jpg"),
+    ],
+)
+def test_no_namesake_stands_in_for_a_lost_image(found, images, others, names):
+    assert found(numbered(images, 1) + others, numbered(names)) == [None, *numbered(images, 1)]
+    assert found([*numbered(images, 1), *others], numbered(names), version=1)[0] == others[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "names", "warning"),
+    [
+        (numbered("images/{}.jpg"), numbered("{}"), None),
+        (numbered("images/{}.JPEG"), numbered("{}.jpg"), None),
+        (["train/a.jpg", "train/b.png", "val/c.jpg"], ["a.jpg", "b.png", "c.jpg"], None),
+        (["images/a.jpg", "images/b.jpg"], ["/elsewhere/photos/a.jpg", "old/b.jpg"], None),
+        (numbered("images/{}.webp"), numbered("{}.jpg"), "count as converted"),
+        (["a.jpg", "b.jpg"], ["a.HEIC", "b.jpg"], "a.jpg for a.HEIC"),
+        (["old/0.jpg", *numbered("images/{}.jpg", 1)], numbered("{}.jpg"), "old/0.jpg for 0.jpg"),
+    ],
+)
+def test_what_is_found_by_a_search_and_when_that_is_said(found, caplog, files, names, warning):
+    assert found(files, names) == files
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_file_with_an_unusual_suffix_is_tried_if_it_is_named_in_full(found):
+    files, names = ["images/a.ppm", "b", "c.jpg", "c"], ["a.ppm", "b", "c"]
+    assert found(files, names) == files[:3]
+    assert found(files, names, version=1) == [None, None, "c.jpg"]
+
+
+@pytest.mark.parametrize("suffix", ["", ".zip"])
+def test_vl_berts_names_of_members(tmp_path, suffix):
+    for split, names in (("train", ["0.jpg"]), ("val", ["0.jpg", "1.jpg"])):
+        write(tmp_path / f"{split}_image{suffix}", names)
+        write(tmp_path / f"{split}_frcnn{suffix}", ["0.json"])
+    images, features = Finder(tmp_path, IMAGE_SUFFIXES), Finder(tmp_path, (".json",))
+    for split in ("train", "val"):
+        assert images.find(f"{split}_image.zip@/0.jpg") == f"{tmp_path}/{split}_image{suffix}/0.jpg"
+        assert features.find(f"{split}_frcnn.zip@/0.json") == f"{tmp_path}/{split}_frcnn{suffix}/0.json"
+    assert images.find("train_image.zip@/1.jpg") is None
+
+
+def test_images_that_were_never_unpacked_and_a_link_to_a_zip_file(tmp_path):
+    archive = write(tmp_path / "set/photos.zip", ["photos/a.jpg"])
+    assert Finder(archive.parent, IMAGE_SUFFIXES).find("a.jpg") == f"{archive}/photos/a.jpg"
+    assert Finder(archive.parent, IMAGE_SUFFIXES, 1).find("a.jpg") is None
+    archive.symlink_to(archive.rename(tmp_path / "blob"))
+    assert ImageFiles([Finder(archive, IMAGE_SUFFIXES).find("a.jpg")]).open(0, 8).size == (2, 2)
+
+
+def test_linked_folders_are_expanded_once(tmp_path):
+    write(tmp_path, ["photos/a.png", "photos/own/b.png", "elsewhere/c.png"])
+    links = {
+        "photos/more": "../elsewhere",
+        "photos/alias": "own",
+        "elsewhere/back": "../photos",
+        "photos/x": "x",
+    }
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+    expected = [f"{tmp_path}/photos/{name}" for name in ("a.png", "own/b.png", "more/c.png")]
+    assert expand([tmp_path / "photos"], IMAGE_SUFFIXES) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC.*Convert it to JPEG"),
+        (b"\0\0\0\x0cJXL \r\n\x87\n", "JPEG XL.*Convert"),
+        (bytes(128) + b"DICM", "DICOM"),
+        (b"<?xml version='1.0'?>\n<svg>", "SVG"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><svg>", "web page"),
+        (b"", "empty"),
+        (b"neither", "no known format"),
+    ],
+)
+def test_an_unreadable_format_is_named(tmp_path, content, said):
+    with pytest.raises(UserError, match=f"a.jpg: .*{said}"):
+        ImageFiles([str(write(tmp_path, ["a.jpg"], content) / "a.jpg")]).digests(tmp_path)

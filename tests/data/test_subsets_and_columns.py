@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from purestep import UserError
+from purestep.data import kinds
+from purestep.data.splits import Data
+from tests.support import cli, write_csv_data, write_images
+
+
+def test_a_larger_subset_contains_each_smaller_one(tmp_path):
+    folder = write_csv_data(tmp_path / "data")
+
+    def names(*limits):
+        splits = Data(max_images=limits).load(kinds.CAPTIONS, folder, tmp_path)
+        return {name: list(split.names) for name, split in splits.items()}
+
+    whole, larger, smaller = names(None, None, None), names(6, 99, None), names(3, 2, 0)
+    assert [len(each["train"]) for each in (whole, larger, smaller)] == [10, 6, 3]
+    assert set(smaller["train"]) < set(larger["train"]) != set(whole["train"][:6])
+    assert (larger["val"], len(smaller["val"]), "test" in smaller) == (whole["val"], 2, False)
+    with pytest.raises(UserError, match="three sizes"):
+        Data(max_images=500)
+
+
+def columns(folder, name, text, kind):
+    write_images(folder, 2)
+    (folder / name).write_text(text)
+    split = Data().load(kind._replace(with_columns=True), folder / name, folder / "cache", whole=True)["all"]
+    return [(split.item(index), split.columns(index)) for index in range(split.item_count())]
+
+
+def test_a_csvs_columns_get_their_types_and_stay_with_their_rows(tmp_path):
+    text = "image,caption,Count,share,ok,zip,mixed\n"
+    text += "files01.png,b,-3,1,TRUE,01234,1\nfiles00.png,,9,9,true,9,9\nfiles00.png,a,,2.5e-1,false,5,x\n"
+    assert columns(tmp_path, "captions.csv", text, kinds.CAPTIONS) == [
+        ("a", {"Count": None, "share": 0.25, "ok": False, "zip": "5", "mixed": "x"}),
+        ("b", {"Count": -3, "share": 1.0, "ok": True, "zip": "01234", "mixed": "1"}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "kind"),
+    [("label", "labels"), ("caption", "captions"), ("answer", "questions"), ("solution", "questions")],
+)
+def test_a_prompt_without_an_answer_is_a_question_only_if_nothing_else_fits(column, kind, tmp_path):
+    rows = [f"{name},a prompt,text {index % 2}" for index, name in enumerate(write_images(tmp_path, 4))]
+    (tmp_path / "data.csv").write_text("\n".join([f"image,prompt,{column}", *rows]))
+    assert cli("inspect", tmp_path, "--json").json["kind"] == kind
+
+
+def test_a_decimal_comma_stays_text_with_a_warning(tmp_path, caplog):
+    text = "image;prompt;limit;share\nfiles00.png;a;3;0,25\nfiles01.png;b;4;1\n"
+    found = columns(tmp_path, "data.csv", text, kinds.QUESTIONS)
+    assert [own for _, own in found] == [{"limit": 3, "share": "0,25"}, {"limit": 4, "share": "1"}]
+    assert "the column 'share' as text, since '0,25'" in caplog.text
+
+
+def test_json_values_stay_as_they_are(tmp_path):
+    rows = [
+        {"image": "files00.png", "prompt": "where?", "solution": "4", "box": [1.0, 2]},
+        {"image": "files01.png", "prompt": "what?"},
+    ]
+    found = columns(tmp_path, "data.jsonl", "\n".join(map(json.dumps, rows)), kinds.QUESTIONS)
+    assert [(item["question"], own) for item, own in found] == [
+        ("where?", {"solution": "4", "box": [1.0, 2]}),
+        ("what?", {"solution": None, "box": None}),
+    ]

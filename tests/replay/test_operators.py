@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from purestep import init_state, make_train_step, past_step, sgd
+from purestep.testing import assert_deterministic
+from purestep.tracing.comparing import first_difference, unrepeatable_operator
+from purestep.tracing.recording import record
+from tests.support import TOY, cli, refused
+
+PLANTED = pytest.mark.parametrize(
+    ("fault", "operator", "backward"),
+    [("unseeded", "aten.rand.generator", False), ("one bit", "toy.racy_copy.default", True)],
+)
+
+
+@PLANTED
+def test_a_failed_replay_names_the_operator_and_its_module(fault, operator, backward, run, monkeypatch):
+    monkeypatch.setenv("TOY_OPERATOR", fault)
+    cli(TOY, f"--workdir={run}")
+    found = cli("replay", run, "--json", status=1).json["mismatch"]["operator"]
+    assert (found["kind"], found["operator"], found["backward"]) == ("outputs", operator, backward)
+    assert found["module"] == "3 (Tanh)" and found["line"].startswith("toy_task.py:")
+
+
+@PLANTED
+def test_assert_deterministic_names_them_too(fault, operator, backward, unbroken, monkeypatch):
+    step = past_step(unbroken, 2)
+    monkeypatch.setenv("TOY_OPERATOR", fault)
+    where = "in the backward pass of" if backward else "in"
+    with pytest.raises(AssertionError, match=rf"differ on equal inputs is {operator} {where} 3 \(Tanh\)"):
+        assert_deterministic(*step)
+
+
+def test_two_traces_name_the_operator_that_differs_between_machines(unbroken, tmp_path):
+    def traced(name, step=3, status=0):
+        cli("replay", unbroken, f"--step={step}", f"--trace={tmp_path / name}", status=status)
+        return tmp_path / name
+
+    here = traced("here")
+    assert "Identical: step 3 of fit" in cli("diff", here, traced("again")).out
+    assert "step 3 of fit and of step 5" in refused("diff", here, traced("again", step=5))
+
+    # Another machine's kernel for the backward pass of tanh, which is off by one bit in one element.
+    def tanh_backward(grad, output):
+        result = torch.ops.aten.tanh_backward.grad_input(grad, output, grad_input=torch.empty_like(grad))
+        result.view(-1).view(torch.int32)[0] ^= 1
+        return result
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("tanh_backward", tanh_backward, "CPU")
+        there = traced("there", step=1, status=1)
+        assert "--step=1 --trace=FILE" in cli("replay", unbroken, "--all", status=1).out
+        later = traced("later", status=1)
+    found = cli("diff", traced("first", step=1), there, "--json", status=1).json["operator"]
+    assert (found["operator"], found["module"]) == ("aten.tanh_backward.default", "3 (Tanh)")
+    assert cli("diff", here, later, "--json", status=1).json["cause"] == "state"
+
+    assert "not one of each" in refused("diff", here, unbroken)
+    assert "is not a trace" in refused("diff", here, unbroken / "run.json")
+    assert "--trace: " in refused("replay", unbroken, f"--trace={unbroken / 'run.json'}")
+    there.write_text(json.dumps({"purestep_trace": 1, "operators": [[1]]}))
+    assert "is corrupt" in refused("diff", here, there)
+
+
+class Jitter(nn.Module):
+    rng = np.random.default_rng()
+
+    def shift(self, x):
+        return x + self.rng.random()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.jitter, self.head = nn.LSTM(4, 4), Jitter(), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.head(self.jitter.shift(nn.functional.dropout(self.lstm(x)[0], 0.5)))
+
+
+@pytest.mark.parametrize("backward", ["func", "autograd"])
+def test_a_value_from_numpy_is_traced_past_workspaces_to_the_method_that_reads_it(backward):
+    model, optimizer = Net(), sgd(0.1)
+    step = make_train_step(model, lambda model, x: model(x).square().mean(), optimizer, backward=backward)
+    state = init_state(model, optimizer)
+    found = unrepeatable_operator(lambda: step(state, torch.ones(3, 2, 4)))
+    assert (found.kind, found.operator, found.module) == ("inputs", "aten.add.Tensor", "jitter (Jitter)")
+
+
+def test_signs_permutations_and_writes_into_large_tensors_count():
+    def hashes(change):
+        x = torch.arange(1 << 19).float()
+        return record(lambda: (x + 0, change(x), x.abs().sum(), x + 0))[1][-1].inputs
+
+    changes = (lambda x: None, lambda x: x[5].neg_(), lambda x: x[:2].copy_(x[:2].flip(0)))
+    assert len({tuple(hashes(change)) for change in changes}) == 3
+
+
+def test_other_operators_on_the_way_dont_hide_a_later_culprit():
+    x = torch.ones(3)
+    _, ours = record(lambda: (x * 2).bernoulli_(0.5).sum() + torch.rand(1))
+    _, theirs = record(lambda: (x + x).sum() + torch.rand(1))
+    assert first_difference(ours, theirs).operator == "aten.rand.default"
+    assert first_difference(ours[:1], theirs[:1]).kind == "sequence"
+
+
+def test_a_write_through_numpy_into_a_large_tensor_convicts_no_operator():
+    def step():
+        x = torch.ones(1 << 18)
+        x.numpy()[:] = Jitter.rng.random()
+        return x.mean()
+
+    assert unrepeatable_operator(step).kind == "inputs"
+
+
+def test_a_fault_that_a_trace_hides_isnt_called_repeatable(run, monkeypatch):
+    monkeypatch.setenv("TOY_OPERATOR", "unseeded")
+    cli(TOY, f"--workdir={run}")
+    monkeypatch.setattr("purestep.replay.replay.unrepeatable_operator", lambda step: None)
+    assert "other bits each time. No operator differed" in cli("replay", run, status=1).out

@@ -1,0 +1,146 @@
+"""Slurm's variables, file systems without locks, shared GPUs, and nodes that come and go."""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from purestep import UserError
+from purestep.runtime.process_group import _require_own_gpu
+from purestep.runtime.rendezvous import fresh_prefix, slurm_variables
+from tests.commands import results
+from tests.support import ROOT, TOY, assert_same_run, cli, finish, spawn, write_images
+
+STEP = {
+    "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NODELIST": "gpu[03-05,09],x",
+}  # fmt: skip
+
+
+def test_slurm_fills_in_what_a_script_has_not_exported():
+    filled = slurm_variables(STEP)
+    assert (filled["MASTER_ADDR"], filled["RANK"], filled["WORLD_SIZE"]) == ("gpu03", "3", "4")
+    assert slurm_variables(STEP | {"WORLD_SIZE": "4", "MASTER_PORT": "1"}) == filled | {"MASTER_PORT": "1"}
+    assert slurm_variables(STEP | {"WORLD_SIZE": "32", "RANK": "9"}) == {}  # srun has started torchrun.
+    assert slurm_variables({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}) == {}  # A batch script without srun.
+    with pytest.raises(UserError, match="WORLD_SIZE is 8, but srun has started 4"):
+        slurm_variables(STEP | {"WORLD_SIZE": "8"})
+
+
+def test_the_steps_of_neighbouring_jobs_get_ports_of_their_own():
+    steps = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(9) for step in range(50)]
+    assert len({slurm_variables(STEP | step)["MASTER_PORT"] for step in steps}) == len(steps)
+
+
+def test_a_file_system_without_locks_is_warned_of(unbroken, run):
+    with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
+        assert "has no locks" in cli(TOY, f"--workdir={run}").err
+    assert_same_run(run, unbroken)
+
+
+def test_processes_that_would_share_a_gpu_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="a"))
+    _require_own_gpu(SimpleNamespace(gather=lambda own: [own, "b", "c"]), torch.device("cuda", 0))
+    with pytest.raises(UserError, match="ranks 0, 2 would share"):
+        _require_own_gpu(SimpleNamespace(gather=lambda own: [own, "b", "a"]), torch.device("cuda", 0))
+
+
+def test_each_meeting_in_one_store_gets_a_new_prefix():
+    store, prefixes = dist.HashStore(), []
+    for late in (0, 1, 2):
+
+        def meet(rank, late=late):
+            time.sleep(0.1 * (rank == late))
+            return fresh_prefix(store, rank, 3)
+
+        with ThreadPoolExecutor(3) as pool:
+            (prefix,) = set(pool.map(meet, range(3)))
+        prefixes.append(prefix)
+    assert len(set(prefixes)) == 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("fault", "status"), [("batch 3:0:SIGUSR1", 138), ("batch 3:0:error", 2)])
+def test_the_sbatch_example_requeues_itself_only_when_its_time_is_up(fault, status, run, tmp_path):
+    programs = {"srun": f'shift; exec {sys.executable} "$@"', "scontrol": f'echo "$@" > {tmp_path}/asked'}
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "TOY_FAULT": fault}
+    script = ["bash", ROOT / "examples/requeue.sbatch", TOY, f"--workdir={run}"]
+    assert subprocess.run(script, env=os.environ | job).returncode == status
+    assert [file.read_text() for file in tmp_path.glob("asked")] == ["requeue 7\n"] * (status == 138)
+
+
+_CHECKING = """
+import sys, time
+from pathlib import Path
+from purestep.data.images import loading
+from purestep.runtime.process_group import join
+
+folder, check, checked = Path(sys.argv[1]), loading._check, []
+paths = sorted(map(str, folder.glob("*.png")))
+loading._check = lambda path: (time.sleep(0.03), checked.append(path), check(path))[2]
+with join() as group:
+    group.barrier()
+    assert loading.checksums(paths, folder / f"cache{group.rank}") == list(map(check, paths))
+    counts = group.gather(len(checked))
+    assert sum(counts) == len(paths) and min(counts) > 0, counts
+    group.from_rank_0(lambda: loading.checksums(paths[:20], folder / "alone"))
+"""
+
+
+def test_processes_divide_the_images_that_they_check(tmp_path):
+    write_images(tmp_path, 64)
+    (tmp_path / "checking.py").write_text(_CHECKING)
+    ran = finish(spawn(tmp_path, processes=2, program=[str(tmp_path / "checking.py")]))
+    assert ran.status == 0, ran.err
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["c10d", "static"])
+def test_a_fresh_torchrun_agent_takes_the_place_of_a_killed_one(backend, unbroken, run, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def agent(name, fault="::"):
+        settings = f"is_host={name == 'host'},keep_alive_interval=1,last_call_timeout=1"
+        launcher = [
+            "--nnodes=2", "--nproc_per_node=1", "--max_restarts=3", "--rdzv_id=test",
+            f"--rdzv_backend={backend}", f"--rdzv_endpoint=127.0.0.1:{port}",
+            "--local_addr=127.0.0.1",
+            f"--rdzv_conf={settings}" if backend == "c10d" else f"--node_rank={int(name != 'host')}",
+        ]  # fmt: skip
+        line = [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "purestep.main", TOY]
+        with (tmp_path / f"{name}.log").open("w") as log:
+            environment = os.environ | {"TOY_FAULT": fault, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+            return subprocess.Popen([*line, f"--workdir={run}"], stdout=log, stderr=log, env=environment)
+
+    agents = [agent("host"), agent("doomed", "batch 6:*:hang")]
+    try:
+        deadline = time.monotonic() + 200
+        while "hanging" not in (tmp_path / "doomed.log").read_text() or results(run)["fit"]["step"] < 4:
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        agents[1].send_signal(signal.SIGKILL)
+        agents.append(agent("fresh"))
+        assert [each.wait(300) for each in agents] == [0, -9, 0], (tmp_path / "host.log").read_text()
+    finally:
+        for each in agents:
+            each.kill()
+    logs = "".join((tmp_path / f"{name}.log").read_text() for name in ("host", "fresh"))
+    # Either the worker or its agent is the first to notice.
+    assert "Lost contact" in logs or "Stopped by SIGTERM" in logs
+    assert "at step 4 of stage fit" in logs
+    assert_same_run(run, unbroken)

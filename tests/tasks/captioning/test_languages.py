@@ -1,0 +1,121 @@
+"""Runs on text beyond English, on very long captions, and with rewards that teach nothing."""
+
+import csv
+import json
+import logging
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from purestep.base.words import UNICODE
+from purestep.driver.metrics_logger import RewardWatch
+from purestep.scoring.reward import Frequencies, cider_reward, hash_references
+from purestep.tasks.common import text_rewards
+from tests.commands import log_lines
+from tests.scoring.plain_cider import PlainCider
+from tests.support import ROOT, cli, write_images
+
+SPLITS = ["train"] * 8 + ["val", "val", "test", "test"]
+
+
+def train(experiment, folder, header, cells, *bindings):
+    """`cells()` gives the rest of a row. Each image gets four rows."""
+    names = write_images(folder / "data/images", len(SPLITS))
+    rows = [(name, split, *cells()) for name, split in zip(names, SPLITS, strict=True) for _ in range(4)]
+    with (folder / "data/table.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("image", "split", *header), *rows])
+    return cli(
+        f"--gin_file={ROOT}/experiments/{experiment}.gin", f"--data={folder / 'data'}",
+        f"--workdir={folder / 'run'}",
+        *(f"--gin_bindings={x}" for x in ("STEPS=2", "BATCH_SIZE=4", "EVAL_EVERY=1.0", *bindings)),
+    )  # fmt: skip
+
+
+def captions(slots, gap):
+    rng = random.Random(0)
+    return lambda: [gap.join(rng.choice(slot.split()) for slot in slots)]
+
+
+def test_a_thai_run_has_a_reward_that_tells_samples_apart(tmp_path):
+    slots = ["แมว หมา นก ม้า", "ตัวเล็ก ตัวใหญ่ ตัวผอม", "สีแดง สีเขียว สีดำ", "นั่ง นอน ยืน", "บนหญ้า ข้างรถ"]
+    train("scst", tmp_path, ["caption"], captions(slots, ""), "STEPS=12", "LOG_EVERY=1.0")
+    last = log_lines(tmp_path / "run")[-1]
+    assert last["reward"] > 0.05
+    assert last["no_signal"] < 0.2
+    assert last["val/bleu1"] > 0
+
+
+def test_the_reward_on_the_device_folds_case_as_the_reward_function_does(tmp_path):
+    slots = ["Weiße Große Süße", "Straße Soße Füße", "σκύλος γάτος ΛΎΚΟΣ", "می\u200cرود 猫"]
+    rewards = []
+    for name, bindings in (("device", []), ("function", ["Scst.rewards=[@cider_d]"])):
+        short = ["STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12"]
+        train("scst", tmp_path / name, ["caption"], captions(slots, " "), *short, *bindings)
+        rewards.append(log_lines(tmp_path / name / "run")[-1]["reward"])
+    assert rewards[0] == pytest.approx(rewards[1], rel=1e-4)
+    assert rewards[0] > 0.01
+
+
+def test_cider_of_thai_is_that_of_its_clusters():
+    groups = [["แมวสีดำ", "แมวนอน"], ["หมาสีดำ"], ["นกบิน"]]
+    by_hand = [["แม ว สี ดำ", "แม ว น อ น"], ["ห มา สี ดำ"], ["น ก บิ น"]]
+    ended = [[[*text.split(), "END"] for text in group] for group in by_hand]
+    frequencies = Frequencies.of([list(map(UNICODE.compared, group)) for group in groups])
+    found = text_rewards.cider_d([[{"content": "แมวสีแดง"}]], groups[:1], [True], frequencies)
+    expected = PlainCider(ended).rewards([["แม", "ว", "สี", "แด", "ง", "END"]], ended[0])
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_cutting_off_a_long_reference_leaves_the_reward_alone():
+    groups = [["a dog sits", "a dog runs " * 100], ["a cat"]]
+    frequencies = Frequencies.of(groups)
+    whole = cider_reward(hash_references([["a dog runs"]]), hash_references(groups[:1]), frequencies)
+    found = text_rewards.cider_d([[{"content": "a dog runs"}]], groups[:1], [True], frequencies)
+    assert found == pytest.approx(whole[0].tolist())
+    assert found[0] > 0
+
+
+def test_very_long_captions_train_and_their_reward_of_0_gets_a_warning(tmp_path):
+    ran = train("scst", tmp_path, ["caption"], lambda: ["a grey dog sits on " * 900])
+    assert "equal rewards, which teach nothing. Their mean is 0." in ran.err
+
+
+@pytest.mark.parametrize(("version", "words"), [(2, {"काला", "कील", "ปู", "ปี"}), (1, {"क", "ल", "ป"})])
+def test_pythias_words_follow_the_runs_version(version, words, tmp_path):
+    questions = iter(["काला? काला?", "कील", "ปูปู", "ปี"] * 12)
+    bindings = [f"Experiment.data_version={version}", "Pythia.max_length=1"]
+    ran = train("vqa", tmp_path, ["question", "answer"], lambda: [next(questions), "yes"], *bindings)
+    assert set(json.loads((tmp_path / "run/assets/words.json").read_text())) == words
+    assert "training questions lose their ends" in ran.err
+
+
+def test_weights_whose_words_were_cut_otherwise_get_a_warning(tmp_path):
+    def run(name, binding):
+        return train(
+            "vqa", tmp_path / name, ["question", "answer"], lambda: ["काला कील", "yes"], *binding
+        ).err
+
+    assert "unknown" not in run("old", ["Experiment.data_version=1"])
+    start = ["Stage.start_from=@Weights()", f"Weights.path='{tmp_path / 'old/run'}'"]
+    assert "100% of the training questions' words are unknown" in run("new", start)
+
+
+@pytest.mark.parametrize(
+    ("lines", "warning"),
+    [
+        ([{"no_signal": 1, "reward": 0}, {"no_signal": 0.95, "reward": 0.003}], "teach nothing"),
+        ([{"no_signal": 1, "reward": 0.5}], "each group have had equal rewards"),
+        ([{"no_signal": 0.2, "reward": 1e-9}], "reward has stayed at 0"),
+        ([{"no_signal": 0, "reward": 1, "reward/a": 1, "reward/b": 0}], "reward/b has stayed at 0"),
+        ([{"no_signal": 1, "reward": 0}, {"no_signal": 0.5, "reward": 0.1}], None),
+        ([{"loss": 0}], None),
+    ],
+)
+def test_an_idle_reward_gets_one_warning(lines, warning, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logging.getLogger("purestep"), "warning", warnings.append)
+    watch = RewardWatch(SimpleNamespace(name="rl", batch_size=4, steps=1000), 0)
+    for number, values in enumerate(lines * 8, 1):
+        watch.observe(10 * number, values)
+    assert [warning in text for text in warnings] == [True] * bool(warning)
