@@ -131,7 +131,8 @@ def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> 
     if wanted.path is not None:
         if run.group.is_rank_0:
             vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
-            weights.load_into_(
-                tensors, *weights.read_weights(wanted), wanted, stage.task.layouts, vocabularies
-            )
+            # A rule more would load a tensor more, and so move the bits of a run that was stored without it.
+            later = stage.task.later_layouts if run.experiment.data_version > 1 else ()
+            layouts = (*stage.task.layouts, *later)
+            weights.load_into_(tensors, *weights.read_weights(wanted), wanted, layouts, vocabularies)
         run.group.broadcast_(list(tensors.values()))

@@ -126,6 +126,7 @@ class Task(ABC):
     metric = "loss"  # the validation score that picks the best checkpoint
     maximize = False
     layouts: ClassVar[Sequence[str]] = ()  # "old->new" rules that give other projects' weights our names
+    later_layouts: ClassVar[Sequence[str]] = ()  # further rules, which runs of data version 1 go without
     example_query: ClassVar[Sequence[tuple[str, object]]] = ()  # arguments of predict, for a model card
     starts_pretrained: ClassVar[bool] = False  # Its first weights are scored too, as the untuned model.
     scores_batches: ClassVar[bool] = False  # Its `Evaluation` also works on any range of the examples.

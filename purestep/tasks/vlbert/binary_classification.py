@@ -40,7 +40,7 @@ class BinaryClassification(Supervised):
     vlbert: VlBert
 
     maximize = True
-    layouts = VLBERT_LAYOUTS
+    later_layouts = VLBERT_LAYOUTS
 
     @abstractmethod
     def statement(self, item: Any) -> str: ...

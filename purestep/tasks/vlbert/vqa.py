@@ -23,7 +23,7 @@ class VlBertVqa(QuestionTask):
 
     vlbert: VlBert
 
-    layouts = VLBERT_LAYOUTS
+    later_layouts = VLBERT_LAYOUTS
 
     def dataset(self, setup: Setup) -> Dataset:
         return self.vlbert.dataset(setup, kinds.QUESTIONS)
