@@ -27,9 +27,10 @@ VARIANTS = {
     "vlbert_1_shard": ("vlbert", ["SHARDS=1", "Stage.layer_statistics=True"]),
     "dinov2_trained": ("scst_photos", ["Vision.cache_features=False", "Vision.image_size=24"]),
     "spatialsense_with_gains": ("spatial_spatialsense", ["VlBert.visual_gain=1.0"]),
+    "idle_adapters": ("clip_lite_coco", ["Stage.adapters=@Adapters()", "Adapters.after=['critics.cross.*']"]),
 }
 # The release gave these a wrong result. Its runs go on, but a new one is refused with this message.
-REFUSED = {"spatial_spatialsense": "ignores the images"}
+REFUSED = {"spatial_spatialsense": "ignores the images", "idle_adapters": "would never run"}
 # On CUDA the release didn't repeat its own bits for the first two, and refused the third.
 NOT_ON_CUDA = ("wgan", "wgan_images", "dinov2_trained", "examples")
 

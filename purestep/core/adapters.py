@@ -2,14 +2,21 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from purestep.base.errors import require, require_int
+from purestep.base.errors import (
+    building_a_stored_run,
+    is_building_a_stored_run,
+    refuse_unless_stored,
+    require,
+    require_int,
+    some,
+)
 from purestep.core.patterns import matching
 
 ADAPTER = "adapter"
@@ -28,13 +35,23 @@ class Adapters:
 
     after: Sequence[str]
     width: int = 64
+    # Kept for `add_to`, since the layers are only known once the model is built.
+    _is_stored: bool = field(default_factory=is_building_a_stored_run, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_int("Adapters.width", self.width)
 
     def add_to(self, model: nn.Module) -> None:
         layers = _called_layers(model, (nn.Linear,))
-        for name in _matching_any(self.after, layers, "adapter"):
+        names = _matching_any(self.after, layers, "adapter")
+        if uncalled := [name for name in names if not getattr(layers[name], "is_called", True)]:
+            with building_a_stored_run(self._is_stored):
+                refuse_unless_stored(
+                    f"The adapters after {some(uncalled)} would never run, since the model reads these "
+                    "layers' weights without calling them. Leave them out of Adapters.after, or use "
+                    "Stage.lora."
+                )
+        for name in names:
             layers[name].add_module(ADAPTER, Adapter(layers[name].out_features, self.width))
             layers[name].register_forward_hook(_adapted)
 

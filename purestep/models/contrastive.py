@@ -48,13 +48,19 @@ class CosineCritic(nn.Module):
         return []
 
 
+class _TailLinear(Linear):
+    """`compare` applies its weights, also to projections that were computed earlier."""
+
+    is_called = False  # So no bottleneck adapter can follow it.
+
+
 class MlpCritic(nn.Module):
     """A ReLU MLP on [a; b]. Its first layer is kept in two halves, so that each side runs only once."""
 
     def __init__(self, left_width: int, right_width: int, width: int) -> None:
         super().__init__()
         self.left, self.right = Linear(left_width, width), Linear(right_width, width, bias=False)
-        self.hidden, self.output = Linear(width, width), Linear(width, 1)
+        self.hidden, self.output = _TailLinear(width, width), _TailLinear(width, 1)
 
     def tail(self) -> list[Tensor]:
         return [x for layer in (self.hidden, self.output) for x in (weight_with_lora(layer), layer.bias)]
