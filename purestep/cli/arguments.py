@@ -20,7 +20,7 @@ _SUBCOMMANDS = {
     "report": "write one HTML page or a table about runs",
     "export": "write a checkpoint as a model folder that stands alone",
 }
-_KINDS = ("captions", "labels", "questions", "memes", "relations", "images", "text")
+_KINDS = ("captions", "labels", "questions", "memes", "relations", "images", "text", "spans")
 
 
 class _Parser(argparse.ArgumentParser):

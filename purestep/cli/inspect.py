@@ -19,6 +19,7 @@ _ADVICE = {
     "unreadable images": "A run refuses them, or with Data.skip_broken=True leaves them out.",
     "missing images": "A run leaves out up to 1% (Data.max_missing). If they lie elsewhere, give "
     "--image_dir.",
+    "unanswerable questions": "Training refuses them unless ExtractiveQa.unanswerable=True.",
     "images shared between splits": "They make held-out scores too high.",
 }
 
@@ -64,9 +65,12 @@ def run(arguments: Namespace) -> Output:
 
 
 def _row_line(row: dict[str, Any]) -> str:
-    shown = [json.dumps(item, ensure_ascii=False) for item in row["items"][:2]]
-    items = ", ".join(text if len(text) <= 90 else f"{text[:87]}..." for text in shown)
-    rest = len(row["items"]) - len(shown)
-    return f"  {row['image']} ({row['split'] or 'left out'}) {items}".rstrip() + f" and {rest} more" * (
-        rest > 0
-    )
+    subject = row["image"] if "image" in row else _shortened(row["context"], 40)
+    items = ", ".join(_shortened(item, 90) for item in row["items"][:2])
+    rest = len(row["items"]) - 2
+    return f"  {subject} ({row['split'] or 'left out'}) {items}".rstrip() + f" and {rest} more" * (rest > 0)
+
+
+def _shortened(value: object, width: int) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= width else f"{text[: width - 3]}..."

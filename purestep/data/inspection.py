@@ -18,6 +18,8 @@ from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.annotations.locating import locate
 from purestep.data.corpus import read_corpus
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
+from purestep.data.passages import holds_passages, placed_questions, with_held_out
+from purestep.data.reading.plan import Plan
 from purestep.data.recognition import KINDS, recognised
 from purestep.data.splits import Data, drop_blank_items, repeated_names
 from purestep.data.text.gaps import generated_files, read_generated
@@ -39,6 +41,7 @@ class Inspected:
     """`images` and `items` count what is annotated. `splits` counts the images that a run would use.
 
     `plan` is the summary of the reading's plan, and `rows` are the first images with their items.
+    Questions on passages have no images, so their `splits` count questions, and their `rows` name a context.
     """
 
     format: str
@@ -63,11 +66,14 @@ def inspect(
     vocabulary_size: int,
 ) -> Inspected:
     require(archives.exists(path), f"{path} doesn't exist.")
+    if path.is_file() and tsv_files(path):
+        return Inspected("bottom-up tsv", "regions", len(tsv_rows(path, cache_dir())), 0, {})
+    is_untold = not (kind_name or features or data.image_dir)
+    if kind_name == "spans" or (is_untold and holds_passages(path, data.stated())):
+        return _inspect_passages(path, data)
     if files := generated_files(path):
         sizes = {name: sum(len(read_generated(file)) for file in own) for name, own in files.items()}
         return Inspected("generated epochs", "passages", 0, sum(sizes.values()), sizes)
-    if path.is_file() and tsv_files(path):
-        return Inspected("bottom-up tsv", "regions", len(tsv_rows(path, cache_dir())), 0, {})
     if kind_name == "text":
         sizes = {name: len(texts) for name, texts in read_corpus(path, _PASSAGE_WORDS, data).items()}
         return Inspected("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
@@ -119,6 +125,33 @@ def inspect(
         [Problem(what, len(examples), examples) for what, examples in found.items() if examples],
         source.plan.summary(),
         [_row(entry, kind) for entry in entries[:_SHOWN_ROWS]],
+    )
+
+
+def _inspect_passages(path: Path, data: Data) -> Inspected:
+    plan = Plan(data.stated(), "questions", path)
+    read, broken = placed_questions(plan)
+    placed = [(split, question) for (split, _), question in (read and with_held_out(read, plan, data))]
+    sizes, scored = Counter(split for split, _ in placed), [each for split, each in placed if split != "test"]
+    found = {
+        "broken rows": broken,
+        "examples without a label": [each.question for each in scored if each.answers is None],
+        "unanswerable questions": [each.question for each in scored if each.answers == []],
+    }
+    rows = [
+        {"context": x.context, "split": split, "items": [{"question": x.question, "answers": x.answers}]}
+        for split, x in placed[:_SHOWN_ROWS]
+    ]
+    return Inspected(
+        plan.format,
+        "questions",
+        0,
+        len(placed),
+        {name: sizes[name] for name in SPLITS if sizes[name]},
+        any(split for (split, _), _ in read),
+        problems=[Problem(what, len(examples), examples) for what, examples in found.items() if examples],
+        plan=plan.summary(),
+        rows=rows,
     )
 
 

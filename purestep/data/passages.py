@@ -3,8 +3,10 @@
 import hashlib
 import logging
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,9 @@ from purestep.base.errors import UserError, require, some
 from purestep.base.files import cache_dir
 from purestep.base.strings import Strings
 from purestep.data.annotations.choosing import annotation_files, stated_files
+from purestep.data.annotations.entries import FILE_COLUMNS
 from purestep.data.reading.plan import Plan, describe
-from purestep.data.reading.stated import SPLITS
+from purestep.data.reading.stated import SPLITS, Stated
 from purestep.data.reading.tables import Table
 from purestep.data.scenes.passages import passage_row
 from purestep.data.splits import Data
@@ -25,6 +28,9 @@ log = logging.getLogger("purestep")
 
 # A question's split if one is named, and the epoch whose file holds it, counted from 0.
 _Place = tuple[str | None, int]
+_SUFFIXES = {"json", "jsonl", "csv", "tsv", "xlsx", "parquet"}
+_TELLING_ROWS = 100
+_IMAGE_COLUMNS = (*FILE_COLUMNS, "images", "image_id")
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,11 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
         )
     require(path.exists(), f"{path} doesn't exist.")
     plan = Plan(data.stated(), "questions", path)
-    placed = _questions(_files(path, plan), plan, data)
+    placed, broken = placed_questions(plan)
+    data.skip_or_refuse(broken, f"row(s) of {path}")
     require(placed, f"{path} holds no questions.")
     if not whole:
-        placed = _with_held_out(placed, plan, data)
+        placed = with_held_out(placed, plan, data)
     log.info(describe(plan.summary()))
     plan.require_settled()
     parts: dict[str, dict[int, list[str]]] = {}
@@ -59,6 +66,18 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
         name = "all" if whole else str(split)
         parts.setdefault(name, {}).setdefault(epoch * (name == "train"), []).append(question.packed())
     return Passages({name: list(map(Strings, own.values())) for name, own in parts.items()}, plan.summary())
+
+
+def holds_passages(path: Path, stated: Stated) -> bool:
+    """Whether one of the first rows has a question and a context, and none names an image."""
+    plan = Plan(stated, path=path)
+    with suppress(UserError):
+        file = next(iter(_files(path, plan)))
+        if _SUFFIXES.intersection(file.name.lower().split(".")[1:]):  # An archive may be huge.
+            rows = islice(question_rows(_table(file, plan), {"file": _IMAGE_COLUMNS}), _TELLING_ROWS)
+            whole = [row for _, row in rows if isinstance(row, dict)]
+            return bool(whole) and not any("file" in row for row in whole)
+    return False
 
 
 def _files(path: Path, plan: Plan) -> dict[Path, _Place]:
@@ -89,9 +108,10 @@ def _table(file: Path, plan: Plan) -> Table:
     return Table(file, "parquet", plan, objects=partial(parquet_rows, file, file.name, cache_dir()))
 
 
-def _questions(files: dict[Path, _Place], plan: Plan, data: Data) -> list[tuple[_Place, Question]]:
+def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[str]]:
+    """The questions at the plan's path, and what is wrong with each row that can't be read."""
     placed, broken, moved = [], [], []
-    for file, (split, epoch) in files.items():
+    for file, (split, epoch) in _files(plan.path, plan).items():
         for where, row in question_rows(_table(file, plan)):
             try:
                 if isinstance(row, UserError):
@@ -105,7 +125,6 @@ def _questions(files: dict[Path, _Place], plan: Plan, data: Data) -> list[tuple[
                 placed.append(((own or split, epoch), question))
                 moved += [where] * is_moved
     plan.splits_from += ["a column"] * ("split" in plan.columns)
-    data.skip_or_refuse(broken, f"row(s) of {plan.path}")
     if moved:
         plan.warnings.append(
             f"{len(moved)} answer(s) don't stand at their answer_start, so the nearest place that has them "
@@ -114,10 +133,10 @@ def _questions(files: dict[Path, _Place], plan: Plan, data: Data) -> list[tuple[
     ids = Counter((place, question.id) for place, question in placed if question.id is not None)
     if repeated := [id for (_, id), count in ids.items() if count > 1]:
         plan.warnings.append(f"{plan.path}: several questions of a split have one id: {some(repeated)}.")
-    return placed
+    return placed, broken
 
 
-def _with_held_out(
+def with_held_out(
     placed: list[tuple[_Place, Question]], plan: Plan, data: Data
 ) -> list[tuple[_Place, Question]]:
     """Holds out val if the data names none, and test too if it names no split at all.

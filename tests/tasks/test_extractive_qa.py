@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+import re
 from dataclasses import replace
 
 import pyarrow as pa
@@ -92,6 +93,12 @@ def test_every_layout_gives_the_same_questions(tmp_path):
             ("When?", CONTEXT, ["1990"], (56, 60), "a"),
             ("Who?", CONTEXT, [], None, "b"),
         ], file
+        found = cli("inspect", file, "--json").json
+        assert [(row["context"], *row["items"]) for row in found["rows"]] == [
+            (CONTEXT, {"question": "When?", "answers": ["1990"]}),
+            (CONTEXT, {"question": "Who?", "answers": []}),
+        ], file
+        assert found["problems"] == [{"kind": "unanswerable questions", "count": 1, "examples": ["Who?"]}]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +127,7 @@ def test_broken_rows_are_listed_and_refused_or_left_out(tmp_path):
     with pytest.raises(UserError, match=causes):
         read(tmp_path / "rows.jsonl")
     assert len(read(tmp_path / "rows.jsonl", skip_broken=True)) == 1
+    assert re.search(causes, cli("inspect", tmp_path).out)
 
 
 def test_whole_contexts_are_held_out(tmp_path):
@@ -128,6 +136,27 @@ def test_whole_contexts_are_held_out(tmp_path):
     splits = [read(tmp_path, name, columns={"context": "story"}) for name in ("train", "val", "test")]
     assert list(map(len, splits)) == [24, 3, 3]
     assert [len({each.context for each in split}) for split in splits] == [8, 1, 1]
+    found = cli("inspect", tmp_path, "--columns=context=story", "--json").json
+    assert found["splits"] == {"train": 24, "val": 3, "test": 3} and not found["splits_are_given"]
+
+
+def test_inspect_takes_a_question_with_an_image_for_one_about_that_image(tmp_path):
+    row = {"image": "lost.jpg", "question": "When?", "context": CONTEXT, "answer": "1990"}
+    formats.write_lines(tmp_path / "rows.jsonl", [row])
+    assert cli("inspect", tmp_path, "--json").json["rows"][0]["image"] == "lost.jpg"
+    assert cli("inspect", tmp_path, "--kind=spans", "--json").json["rows"][0]["context"] == CONTEXT
+
+
+def test_inspect_recognises_questions_whose_first_row_is_broken(tmp_path):
+    formats.write_lines(tmp_path / "rows.jsonl", [{"question": "When?"}, {"question": "?", "context": "a"}])
+    found = cli("inspect", tmp_path, "--json").json
+    assert found["items"] == 1 and "line 1: it has no context" in found["problems"][0]["examples"][0]
+
+
+def test_inspect_reads_epoch_files_of_questions(tmp_path):
+    for name in ("epoch_1", "epoch_2", "dev"):
+        formats.write_lines(tmp_path / f"{name}.jsonl", [{"question": name, "context": "a b", "answer": "b"}])
+    assert cli("inspect", tmp_path, "--json").json["splits"] == {"train": 2, "val": 1}
 
 
 def test_the_windows_cover_a_long_context_and_point_at_its_answer():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import regex
 
 from purestep.base.errors import UserError, require
-from purestep.data.reading.columns import Row, object_rows
+from purestep.data.reading.columns import Columns, Row, object_rows
 from purestep.data.reading.tables import Objects, Table, json_items
 
 _COLUMNS = {
@@ -52,13 +52,14 @@ class Question(NamedTuple):
         return Question(question, context, answers, span and tuple(span), id)
 
 
-def question_rows(table: Table) -> Iterator[Row]:
+def question_rows(table: Table, further: Columns | None = None) -> Iterator[Row]:
     """Of a table with a row for each question, or of JSON that nests them in articles and paragraphs."""
+    columns = {**_COLUMNS, **(further or {})}
     if table.format != "json":
-        return table.rows(_COLUMNS, _REQUIRED)
+        return table.rows(columns, _REQUIRED)
     document, where = table.document, str(table.path)
     outermost = json_items(document, where) if isinstance(document, list) else [(where, document)]
-    return object_rows(_flattened(outermost, {}), _COLUMNS, _REQUIRED, table.plan, table.path)
+    return object_rows(_flattened(outermost, {}), columns, _REQUIRED, table.plan, table.path)
 
 
 def _flattened(objects: Objects, above: dict[str, Any]) -> Objects:
