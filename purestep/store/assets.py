@@ -46,6 +46,10 @@ class AssetStore:
             self._building = False
         return self._shared[name, settings]
 
+    def text_rules(self, name: str) -> str:
+        """Returns the name of the rules that cut text into the words of the vocabulary `name`."""
+        return self._index().get(name, {}).get("text_rules", "unicode")
+
     @contextmanager
     def required(self) -> Iterator[None]:
         """For building the model of stored weights, which would talk nonsense with a new tokenizer."""

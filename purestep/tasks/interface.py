@@ -351,6 +351,12 @@ class Assets(Protocol):
         `settings` says what it was made for. Asking for it with others is an error.
         """
 
+    def text_rules(self, name: str) -> str:
+        """Returns the name of the rules that cut text into the words of the vocabulary `name`.
+
+        They are part of the model, and go wherever the asset goes. A new vocabulary has "unicode".
+        """
+
 
 @dataclass(frozen=True)
 class Setup:
