@@ -6,19 +6,17 @@ Names load on first use, so that the command line answers `--help` without impor
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from purestep.base import moved
-
 if TYPE_CHECKING:
     from purestep.api import *  # noqa: F403
 
-__version__ = "0.1.0"
-
-moved.install()
+__version__ = "0.2.0"
+# Raise it with the first change after a release that moves any bit of any run.
+ARITHMETIC_VERSION = 2
 
 # These bring the driver along, or its store, so `from purestep import *` leaves them out.
 _DRIVER = {
     "fit": "purestep.fitting.fit",
-    "load": "purestep.inference.exports",
+    "load": "purestep.inference.loading",
     "past_step": "purestep.replay.past",
     "restore": "purestep.store.states",
     "save": "purestep.store.states",

@@ -1,12 +1,7 @@
 """The error for mistakes that the user can put right."""
 
 import difflib
-import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-
-_is_stored = ContextVar("is_stored", default=False)
+from collections.abc import Iterable, Sequence
 
 
 class UserError(ValueError):
@@ -16,25 +11,6 @@ class UserError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
-
-
-def refuse_unless_stored(message: str) -> None:
-    """For a mistake that a release has let pass. A run that was stored with it must still open."""
-    require(_is_stored.get(), message)
-    logging.getLogger("purestep").warning(message)
-
-
-def is_building_a_stored_run() -> bool:
-    return _is_stored.get()
-
-
-@contextmanager
-def building_a_stored_run(is_stored: bool) -> Iterator[None]:
-    token = _is_stored.set(is_stored)
-    try:
-        yield
-    finally:
-        _is_stored.reset(token)
 
 
 def require_int(name: str, value: object, minimum: int = 1) -> None:

@@ -84,6 +84,9 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     if subcommand in ("train", "sweep", "replay", "evaluate", "predict", "export"):
         default = "the run's own, if it is there" if subcommand == "replay" else "cuda if there is a GPU"
         add("--device", choices=("cpu", "cuda"), help=f"default: {default}")
+    if subcommand in ("train", "replay", "evaluate", "predict", "export"):
+        unknown = "modules that you have neither trained with nor installed"
+        add("--trust_code", action="store_true", help=f"let a stored configuration import {unknown}")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     if subcommand in ("train", "sweep", "inspect", "evaluate", "replay", "score"):
         add_reading_flags(parser, with_images=subcommand != "score")
@@ -146,8 +149,8 @@ def _add_run_flags(parser: argparse.ArgumentParser, subcommand: str) -> None:
     if subcommand == "export":
         add("out", type=Path, help="a new folder")
         add("--merge", action="store_true", help="add a pretrained model's LoRA adapter into its weights")
-        return
-    if subcommand == "replay":
+        add("--trained_on", action="store_true", help="include a digest of each training image")
+    elif subcommand == "replay":
         add(
             "--all",
             action="store_true",

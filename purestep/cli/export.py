@@ -4,20 +4,22 @@ import shlex
 from argparse import Namespace
 
 from purestep.cli.output import Output
-from purestep.driver.run import open_run
 from purestep.inference.exports import export
-from purestep.inference.trained import load_checkpoint
+from purestep.inference.loading import open_checkpoint
 from purestep.runtime.process_group import alone
 
 
 def run(arguments: Namespace) -> Output:
     out = arguments.out.expanduser()
-    opened = open_run(
-        arguments.run, group=alone(arguments.device), bindings=getattr(arguments, "gin_bindings", ())
-    )
-    description = export(load_checkpoint(opened, arguments.stage, arguments.step), out, arguments.merge)
+    source = open_checkpoint(
+        arguments.run, alone(arguments.device), arguments.stage, arguments.step,
+        arguments.gin_bindings, arguments.trust_code,
+    )  # fmt: skip
+    description = export(source, out, arguments.merge, arguments.trained_on)
     text = (
         f"Exported step {description['step']} of stage {description['stage']} to {out}. "
         f"{shlex.quote(str(out / 'README.md'))} says how to use it."
     )
+    if description["untrained"]:
+        text += " These are the weights from before that stage trained."
     return Output({"export": str(out), **description}, text)

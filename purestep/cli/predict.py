@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from purestep.cli.output import Output
-from purestep.inference.exports import open_model
+from purestep.inference.loading import open_model
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import alone
 from purestep.tasks.interface import Query
@@ -17,6 +17,7 @@ def run(arguments: Namespace) -> Output:
         arguments.stage,
         arguments.step,
         arguments.gin_bindings,
+        arguments.trust_code,
     )
     records = model.predict(Query(arguments.inputs, arguments.text, arguments.count))
     rows = (

@@ -12,7 +12,9 @@ from purestep.base.errors import UserError, require
 from purestep.base.markup import plain_table
 from purestep.cli.output import Output
 from purestep.cli.train import summary_of
-from purestep.driver.launch import Request, launch
+from purestep.config import gin_syntax
+from purestep.driver.launch import launch
+from purestep.driver.request import Request
 from purestep.driver.train import train
 from purestep.reports.comparison import compare
 from purestep.reports.summary import summarize
@@ -21,8 +23,10 @@ from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import alone, join
 from purestep.runtime.rendezvous import slurm_variables
 from purestep.runtime.signals import Signals
+from purestep.store.run_folder import RunFolder
 from purestep.sweeps.grid import Member, grid
-from purestep.sweeps.members import Placed, placed
+from purestep.sweeps.handover import handed_over, handing_over
+from purestep.sweeps.members import Placed, Sweep
 from purestep.sweeps.processes import Failure, run_members
 from purestep.sweeps.sharing import sharing_first_stage
 
@@ -30,7 +34,8 @@ log = logging.getLogger("purestep")
 
 
 def run(arguments: Namespace) -> Output | None:
-    shared = Request(arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir)
+    config = handed_over() or gin_syntax.read(arguments.gin_file)
+    shared = Request(arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir, config=config)
     members = grid(arguments.vary, arguments.gin_bindings)
     with Signals().installed() as signals:
         if arguments.index is not None:
@@ -40,7 +45,7 @@ def run(arguments: Namespace) -> Output | None:
             "Under torchrun or srun, the processes train one member together: choose it with --index.",
         )
         group = alone(arguments.device)
-        everyone = [placed(shared, members, index, group) for index in range(len(members))]
+        everyone = list(map(Sweep(shared, members, group).place, range(len(members))))
         if all(each.error for each in everyone):
             raise UserError(everyone[0].error)
         failures = {each.index: Failure(2, each.error) for each in everyone if each.error}
@@ -51,7 +56,8 @@ def run(arguments: Namespace) -> Output | None:
         for index, failure in failures.items():
             log.warning(f"[{index}] {failure.message}")
         _warn_of_crowded_cores(min(arguments.parallel, len(due)), due, group.device)
-        failures |= run_members(due, _flags(arguments), arguments.parallel, group.device, signals)
+        with handing_over(config) as variables:
+            failures |= run_members(due, _flags(arguments), variables, arguments.parallel, group.device, signals)
     return _concluded(shared, everyone, failures)
 
 
@@ -63,7 +69,8 @@ def _run_one(
         f"--index={arguments.index} is past the sweep's {len(members)} members, 0 to {len(members) - 1}.",
     )
     with join(arguments.device) as group, explaining_torch_errors():
-        request = group.from_rank_0(lambda: placed(shared, members, arguments.index, group).request)
+        sweep = Sweep(shared, members, group)
+        request = group.from_rank_0(lambda: sweep.place(arguments.index, with_status=False).request)
         with launch(request, group) as opened, sharing_first_stage(opened) as end_turn:
             output = summary_of(train(opened, signals, after_stage=end_turn)[0], arguments.device)
     return output if group.is_rank_0 else None
@@ -101,6 +108,8 @@ def _concluded(shared: Request, members: Sequence[Placed], failures: dict[int, F
     finished = [each.folder.path for each in members if each.index not in failures]
     # A member that has failed is in the table too, which would otherwise show only the seeds that survived.
     begun = list(dict.fromkeys(each.folder.path for each in members if each.folder.is_run()))
+    # A finished run whose launch was refused answers another question.
+    begun = [path for path in begun if path in finished or not RunFolder(path).is_finished()]
     root, summary = shared.folder().path, summarize(compare(begun, are_members=True)) if finished else None
     lines = [as_text(summary)] if summary else []
     lines += [*_causes(runs), f"{len(finished)} of {len(members)} runs are finished."]

@@ -10,7 +10,8 @@ from pathlib import Path
 from purestep.cli.output import Output
 from purestep.driver.dry_run import Estimate, dry_run
 from purestep.driver.evaluation import format_scores
-from purestep.driver.launch import Request, launch
+from purestep.driver.launch import launch
+from purestep.driver.request import Request
 from purestep.driver.train import Outcome, train
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import join
@@ -20,7 +21,7 @@ from purestep.runtime.signals import Signals
 def run(arguments: Namespace) -> Output | None:
     request = Request(
         arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir,
-        arguments.fork_from, arguments.stage, arguments.step,
+        arguments.fork_from, arguments.stage, arguments.step, arguments.trust_code,
     )  # fmt: skip
     with Signals().installed() as signals, join(arguments.device) as group, explaining_torch_errors():
         if arguments.dry_run:
@@ -45,6 +46,8 @@ def summary_of(outcome: Outcome, device: str | None) -> Output:
                 scores = format_scores(scored["scores"]) + notes.get(split, "")
                 lines.append(f"  {split:4} at step {scored['step']}: {scores}")
         samples += [(index, f"  {name}: {text}") for index, text in enumerate(result.get("samples", []))]
+    if limit := next((x["exact_until"] for x in outcome.stages.values() if "exact_until" in x), None):
+        lines.append(f"The run is exact up to step {limit['step']} of {limit['stage']}: {limit['cause']}.")
     if samples:
         lines += ["Samples:", *(text for _, text in sorted(samples, key=lambda sample: sample[0]))]
     resume = f"It is unfinished. To resume: purestep --workdir={shlex.quote(outcome.workdir)}"

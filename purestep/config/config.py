@@ -1,11 +1,10 @@
-"""Checks a configuration, builds its experiment, and tells how two configurations differ.
+"""Checks a configuration and builds its experiment.
 
 gin is silent about a mistyped macro or scope. Following the references from `Experiment` finds them.
 """
 
 import inspect
-import logging
-import re
+import os
 import types
 import typing
 from collections.abc import Sequence
@@ -13,10 +12,8 @@ from typing import Any
 
 import gin
 
-from purestep.base.errors import UserError, building_a_stored_run, did_you_mean, require, some
-from purestep.base.user_code import users_files
+from purestep.base.errors import UserError, did_you_mean, require
 from purestep.config import gin_registry
-from purestep.config.amendments import for_its_release
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import (
     COMMAND_LINE,
@@ -27,13 +24,12 @@ from purestep.config.gin_syntax import (
     Macro,
     Reference,
     links,
-    render,
+    map_leaves,
 )
 from purestep.tasks.interface import Stage
 
 _EXPERIMENT, _STAGE = gin_registry.selector_of(Experiment), gin_registry.selector_of(Stage)
 _Step = tuple[Key, str]  # a binding, and the scope in which it is read
-_RESOLVED_AT_LAUNCH = ("Experiment.shards", "Experiment.threads")
 _PLAIN_TYPES = {
     bool: "True or False",
     int: "an integer",
@@ -43,9 +39,7 @@ _PLAIN_TYPES = {
 }
 
 
-def build(
-    config: Config, search_paths: Sequence[str] = (), is_stored: bool = False
-) -> tuple[Experiment, Config]:
+def build(config: Config, search_paths: Sequence[str] = ()) -> tuple[Experiment, Config]:
     """The experiment, and the configuration without the bindings that it doesn't use."""
     require(
         Key("", "fit", "model") not in config.values(),
@@ -53,26 +47,41 @@ def build(
         "replay it, add replay=True.",
     )
     gin_registry.register(config.imports, search_paths)
-    if is_stored:
-        _name_outside_code(config.imports)
-    config = _used_part(for_its_release(config))
+    config = _used_part(config)
     gin.clear_config()
     try:
-        gin.parse_config(_with_bound_functions(config).text())
-        with building_a_stored_run(is_stored):
-            return gin.get_configurable(_EXPERIMENT)(), config
+        gin.parse_config(_resolve_names(_with_bound_functions(config)).text())
+        return gin.get_configurable(_EXPERIMENT)(), config
     except UserError as error:
         raise UserError(str(error).partition("\n  In call to configurable")[0]) from None
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The configuration doesn't build: {error}") from error
 
 
-def _name_outside_code(imports: Sequence[str]) -> None:
-    """A stored configuration may be somebody else's."""
-    outside = [name for name in imports if name.partition(".")[0] != "purestep"]
-    files = users_files(outside)
-    if names := [*map(str, files.values()), *(name for name in outside if name not in files)]:
-        logging.getLogger("purestep").info(f"The stored configuration imports and runs {some(names, 20)}.")
+def _resolve_names(config: Config) -> Config:
+    """Writes out each selector, since gin can't choose between namesakes, and fills in `%env/NAME`."""
+    values = config.values()
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Reference):
+            *scope, name = leaf.name.split("/")
+            return Reference("/".join([*scope, gin_registry.full_selector(name, f"@{name}")]), leaf.called)
+        if isinstance(leaf, Macro) and leaf.variable and Key("", leaf.name) not in values:
+            return environment_value(leaf)
+        return leaf
+
+    bindings = [
+        binding._replace(key=_canonical(binding), value=map_leaves(resolve, binding.value))
+        for binding in config.bindings
+    ]
+    return Config(config.imports, bindings)
+
+
+def environment_value(macro: Macro) -> str:
+    """Returns the text that `%env/NAME` stands for. No file of the run ever holds it."""
+    name = str(macro.variable)
+    require(name in os.environ, f"The configuration reads %{macro.name}. Set the environment variable {name}.")
+    return os.environ[name]
 
 
 def _with_bound_functions(config: Config) -> Config:
@@ -87,7 +96,7 @@ def _with_bound_functions(config: Config) -> Config:
     return Config(
         config.imports,
         [
-            each._replace(value=bound(_filled(each.value, values)))
+            each._replace(value=bound(fill_macros(each.value, values)))
             if _is_listed_in("CALLED_IN_STEP", _canonical(each))
             else each
             for each in config.bindings
@@ -106,7 +115,7 @@ def for_prediction(config: Config) -> Config:
     before, after = _walked(latest), _walked(kept)
     bindings = [binding for key, binding in kept.items() if key in after.used or key not in before.used]
     linked = [link for binding in bindings for link in links(binding.value)]
-    if any(isinstance(link, Macro) and Key("", link.name) not in kept for link in linked):
+    if any(isinstance(link, Macro) and not link.variable and Key("", link.name) not in kept for link in linked):
         return Config(config.imports, bindings)  # Any module may have defined that constant.
     needed = {selector for _, selector in after.arguments} | {_canonical(each).selector for each in bindings}
     unneeded = {selector for _, selector in before.arguments} - needed
@@ -127,7 +136,7 @@ def routes(built: Config, chosen: Sequence[Binding]) -> dict[Key, list[tuple[str
         if not calls or steps[0][0] != Key("", _EXPERIMENT, "stages") or calls[0][0].selector != _STAGE:
             return None
         key = walk.arguments[calls[0][1], _STAGE].get("name")
-        name = _filled(walk.bindings[key].value, values) if key else None
+        name = fill_macros(walk.bindings[key].value, values) if key else None
         return name if isinstance(name, str) else None
 
     return {
@@ -140,33 +149,19 @@ def routes(built: Config, chosen: Sequence[Binding]) -> dict[Key, list[tuple[str
     }
 
 
-def settings(config: Config, shards: int, threads: int) -> dict[str, str]:
-    """Each parameter's value, with macros filled in. Of SHARDS and THREADS, it is the value in force."""
-    values = config.values()
-    bound = {str(key): render(_filled(value, values)) for key, value in values.items() if key.parameter}
-    for name, value in (("shards", shards), ("threads", threads)):
-        bound.pop(f"Experiment.{name}", None)
-        bound[name.upper()] = str(value)
-    return bound
+def arguments_in_force(built: Config) -> dict[Key, Any]:
+    """Returns the arguments of each call that a built configuration makes, with their plain defaults.
 
-
-def effective_values(config: Config) -> dict[str, str]:
-    """For each call that a built `config` makes, its arguments as they are in force: with their defaults."""
-    walk, values = _Walk({_canonical(binding): binding for binding in config.bindings}), config.values()
+    The keys have the call's scope and its full selector.
+    """
+    walk, values = _Walk({_canonical(binding): binding for binding in built.bindings}), built.values()
     walk.call(_EXPERIMENT, (), ())
-    effective = {}
+    arguments = {}
     for (scope, selector), keys in walk.arguments.items():
         defaults = {n: x for n, x in gin_registry.defaults_of(selector).items() if _is_literal(x)}
-        bound = {name: _filled(walk.bindings[key].value, values) for name, key in keys.items()}
-        for name, value in (defaults | bound).items():
-            effective[str(Key(scope, selector.rpartition(".")[2], name))] = render(value)
-    for link in (link for value in values.values() for link in links(value)):
-        if isinstance(link, Macro) and Key("", link.name) not in values:
-            # An object's repr may hold its address, which differs from launch to launch.
-            effective[f"%{link.name}"] = re.sub(
-                r" at 0x\w+", "", repr(gin_registry.constant_value(link.name))
-            )
-    return {name: value for name, value in effective.items() if name not in _RESOLVED_AT_LAUNCH}
+        bound = {name: fill_macros(walk.bindings[key].value, values) for name, key in keys.items()}
+        arguments |= {Key(scope, selector, name): value for name, value in (defaults | bound).items()}
+    return arguments
 
 
 def _is_literal(value: Any) -> bool:
@@ -175,55 +170,14 @@ def _is_literal(value: Any) -> bool:
     return type(value) in _PLAIN_TYPES
 
 
-def effective_differences(
-    bound: dict[str, tuple[str, str]], before: dict[str, str], after: dict[str, str]
-) -> dict[str, tuple[str, str]]:
-    """The `bound` differences, with those of constants and defaults, given the `effective_values` of both.
+def fill_macros(value: Any, values: dict[Key, Any]) -> Any:
+    """Returns the value with each macro that `values` binds replaced by what it stands for."""
 
-    To bind a parameter to the value that it had by default is no difference.
-    """
+    def fill(leaf: Any) -> Any:
+        is_bound = isinstance(leaf, Macro) and Key("", leaf.name) in values
+        return fill_macros(values[Key("", leaf.name)], values) if is_bound else leaf
 
-    def parameter(name: str) -> str:
-        return ".".join(name.rpartition("/")[2].split(".")[-2:])
-
-    shared = before.keys() & after.keys()
-    changed = {name: (before[name], after[name]) for name in sorted(shared) if before[name] != after[name]}
-    unchanged = set(map(parameter, shared)) - set(map(parameter, changed))
-    bound = {
-        name: pair for name, pair in bound.items() if "unset" not in pair or parameter(name) not in unchanged
-    }
-    named = set(map(parameter, bound))
-    return bound | {name: pair for name, pair in changed.items() if parameter(name) not in named}
-
-
-def differences(before: dict[str, str], after: dict[str, str]) -> dict[str, tuple[str, str]]:
-    """The old and new value of each of the `settings` that differs."""
-    pairs = {name: (before.get(name, "unset"), after.get(name, "unset")) for name in sorted(before | after)}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def is_mutable_on_resume(parameter: str, modules: Sequence[str] = ()) -> bool:
-    """Whether a parameter, as `differences` names it, is among the MUTABLE_ON_RESUME ones of its class.
-
-    That may be one that is registered, or one of `modules`.
-    """
-    selector, _, name = parameter.rpartition("/")[2].rpartition(".")
-    parts = {
-        gin_registry.selector_of(part): part for part in gin_registry.parts_of(modules)
-    } | gin_registry.registered
-    owners = [part for full, part in parts.items() if f".{full}".endswith(f".{selector}")]
-    spellings = ("MUTABLE_ON_RESUME", "HARMLESS")  # Users' classes may have the released one.
-    return any(name in getattr(owner, each, ()) for owner in owners for each in spellings)
-
-
-def _filled(value: Any, values: dict[Key, Any]) -> Any:
-    if isinstance(value, Macro) and Key("", value.name) in values:
-        return _filled(values[Key("", value.name)], values)
-    if isinstance(value, list | tuple):
-        return type(value)(_filled(item, values) for item in value)
-    if isinstance(value, dict):
-        return {key: _filled(item, values) for key, item in value.items()}
-    return value
+    return map_leaves(fill, value)
 
 
 def _canonical(binding: Binding) -> Key:
@@ -312,6 +266,13 @@ class _Walk:
             elif Key("", link.name) in self.bindings:
                 # gin evaluates a macro in a scope that is named after it.
                 self.follow(Key("", link.name), tuple(link.name.split("/")), path)
+            elif link.variable:
+                # purestep's own parts write their settings into assets and messages, and send names to a hub.
+                receiver = next(key for key, _ in reversed(path) if key.parameter)
+                require(
+                    not gin_registry.is_built_in(receiver.selector),
+                    f"{binding.where()}: %{link.name} is for the parameters of your own functions and classes.",
+                )
             elif not gin_registry.is_constant(link.name):
                 hint = did_you_mean(
                     link.name, (other.selector for other in self.bindings if not other.parameter)

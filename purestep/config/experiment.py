@@ -30,9 +30,7 @@ class Experiment:
     `shards` and `threads` default to the process and thread counts of the first launch. `workers`
     defaults to none on a CPU, and on a GPU to the cores that are to spare.
     From `late_from` on, a checkpoint also comes at each `late_every`, and all of those are kept.
-    `data_version` names the rules by which files are read and text is cut into words. A new run binds the
-    latest, 2, and a stored run keeps its own. A new run also binds `state_checksums`, which adds one to
-    each step's fingerprint.
+    `state_checksums` adds a checksum of the state to each step's fingerprint.
     """
 
     stages: Sequence[Stage]
@@ -49,8 +47,7 @@ class Experiment:
     late_from: Length = 0.8
     late_every: Length = None
     wandb: Wandb | None = None
-    data_version: int = 1
-    state_checksums: bool = False
+    state_checksums: bool = True
 
     # A run may change these when it resumes, since they leave the bits alone.
     MUTABLE_ON_RESUME = (
@@ -66,7 +63,6 @@ class Experiment:
         names = [stage.name for stage in self.stages]
         require(len(set(names)) == len(names), f"Each stage needs a name of its own, not {names}.")
         require(isinstance(self.wandb, Wandb | None), "Experiment.wandb must be @Wandb() or None.")
-        require(self.data_version in (1, 2), "Experiment.data_version must be 1 or 2.")
         require_int("SEED", self.seed, minimum=0)
         require_int("SHARDS", 1 if self.shards is None else self.shards)
         require_int("THREADS", 1 if self.threads is None else self.threads)

@@ -11,7 +11,7 @@ from typing import Any
 import gin
 
 from purestep.base.errors import UserError, did_you_mean
-from purestep.base.moved import MOVED
+from purestep.base.user_code import is_library
 from purestep.config.experiment import Experiment, Wandb
 from purestep.core import scaler, schedules, transforms
 from purestep.core.adapters import Adapters, Lora
@@ -27,19 +27,7 @@ _BUILT_IN: list[Callable[..., Any]] = [
     Adapters, EarlyStopping, Ema, Lora, Plateau, Swa, Wandb,
 ]  # fmt: skip
 
-# gin files may qualify a name with its module, so each part keeps the module that it was released in.
-_RELEASED_MODULES = {now: released for released, now in MOVED.items()}
-_RELEASED_MODULE_OF: dict[object, str] = {Wandb: "purestep.driver.writers"}
-
-# These came after the first release. A user's part of the same name keeps that name to itself.
-ADDED_NAMES = (
-    "ExtractiveQa", "Lora", "Pretrained", "RandomVlm", "Vlm", "VlmCrossEntropy", "VlmPolicyGradient",
-    "cider_d", "exact_match", "regex_match", "vqa_accuracy",
-)  # fmt: skip
-
-# gin has a `constant` of its own, and only a whole selector beats it.
-_CONSTANT = functools.wraps(schedules.constant)(functools.partial(schedules.constant))
-_CONSTANT.__module__ = None  # type: ignore[assignment]
+CATALOGUE = "purestep.tasks.catalogue"
 
 # By full selector. What a user registered with gin's decorators is not among these.
 registered: dict[str, Callable[..., Any]] = {}
@@ -48,8 +36,20 @@ program_constants: dict[str, Any] = {}
 
 
 def selector_of(part: Callable[..., Any]) -> str:
-    module = _RELEASED_MODULE_OF.get(part) or _RELEASED_MODULES.get(part.__module__, part.__module__)
+    """Returns the full gin name. A built-in's is `purestep.NAME`, so moving a file never renames a setting."""
+    module = "purestep" if is_built_in(part.__module__) else part.__module__
     return f"{module}.{part.__name__}"
+
+
+def is_built_in(name: str) -> bool:
+    """Returns whether a full selector, or a module's name, is purestep's."""
+    return name.partition(".")[0] == "purestep"
+
+
+def built_in_parts(imports: Sequence[str]) -> dict[str, Callable[..., Any]]:
+    """Returns purestep's parts by name, with the catalogue's if `imports` has one of purestep's modules."""
+    modules = [CATALOGUE] if any(map(is_built_in, imports)) else []
+    return {part.__name__: part for part in parts_of(modules)}
 
 
 def parts_of(modules: Sequence[str]) -> list[Callable[..., Any]]:
@@ -58,7 +58,7 @@ def parts_of(modules: Sequence[str]) -> list[Callable[..., Any]]:
     for name in modules:
         try:
             with gin.config.interactive_mode():  # Another run's module may have had the same name.
-                parts += _definitions(importlib.import_module(MOVED.get(name, name)))
+                parts += _definitions(importlib.import_module(name))
         except ImportError as error:
             raise UserError(
                 f"The gin file imports {name}, which failed: {error}. Your own module may lie beside the "
@@ -70,25 +70,19 @@ def parts_of(modules: Sequence[str]) -> list[Callable[..., Any]]:
 def selectors_of(module: str) -> set[str]:
     """Those that importing it has registered, also by gin's decorators."""
     decorated = (name for name, each in gin.config._REGISTRY.items() if each.wrapped.__module__ == module)
-    return {*decorated, *map(selector_of, _definitions(importlib.import_module(MOVED.get(module, module))))}
+    return {*decorated, *map(selector_of, _definitions(importlib.import_module(module)))}
 
 
 def register(modules: Sequence[str], search_paths: Sequence[str] = ()) -> None:
-    sys.path.extend(path for path in ("", *search_paths) if path not in sys.path)
+    """Imports the modules, also from the current folder or from `search_paths`, and registers their parts."""
+    if not all(map(is_library, modules)):  # Or a stranger's folder could serve a library's optional import.
+        sys.path.extend(path for path in ("", *search_paths) if path not in sys.path)
     for part in parts_of(modules):
         selector = selector_of(part)
-        if part is schedules.constant:
-            selector, part = "constant", _CONSTANT
         if selector not in gin.config._REGISTRY or registered.get(selector, part) is not part:
             with gin.config.interactive_mode():
-                gin.external_configurable(part, part.__name__, selector.rpartition(".")[0] or None)
+                gin.external_configurable(part, part.__name__, selector.rpartition(".")[0])
             registered[selector] = part
-    for name in ADDED_NAMES:
-        selectors = gin.config._REGISTRY.matching_selectors(name)
-        for selector in selectors if len(selectors) > 1 else ():
-            if selector.startswith("purestep."):
-                gin.config._REGISTRY.pop(selector)
-                del registered[selector]
     for name, value in program_constants.items():
         if not is_constant(name):
             gin.constant(name, value)
@@ -128,13 +122,17 @@ def _definitions(module: ModuleType) -> list[Any]:
 
 
 def full_selector(selector: str, where: str) -> str:
+    """Returns the part that a name stands for. A user's own wins over purestep's, and that over gin's."""
     matches = gin.config._REGISTRY.matching_selectors(selector)
+    for package in ("gin.", "purestep."):
+        matches = [name for name in matches if not name.startswith(package)] or matches
     if len(matches) > 1:
         raise UserError(f"{where}: {selector} could be any of {', '.join(matches)}. Write one of these.")
     if not matches:
-        known = (name.rpartition(".")[2] for name in registered)
+        known = [name.rpartition(".")[2] for name in registered]
         raise UserError(
-            f"{where}: there is nothing named {selector} to configure.{did_you_mean(selector, known)}"
+            f"{where}: there is nothing named {selector} to configure."
+            + did_you_mean(selector.rpartition(".")[2], known)
         )
     return matches[0]
 

@@ -7,7 +7,7 @@ recurses without end on a cycle.
 import io
 import math
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +32,14 @@ class Reference:
 
 @dataclass(frozen=True)
 class Macro:
+    """`%name`: a macro, a Python constant or, as `%env/NAME`, an environment variable."""
+
     name: str
+
+    @property
+    def variable(self) -> str | None:
+        """The name of the environment variable, if it is one."""
+        return self.name.removeprefix("env/") if self.name.startswith("env/") else None
 
 
 class Key(NamedTuple):
@@ -65,6 +72,10 @@ class Config:
 
     def values(self) -> dict[Key, Any]:
         return {binding.key: binding.value for binding in self.bindings}
+
+    def outside_imports(self) -> list[str]:
+        """Returns the imported modules that aren't purestep's."""
+        return [name for name in self.imports if name.partition(".")[0] != "purestep"]
 
     def overridden(self, bindings: Sequence[str]) -> "Config":
         """With bindings from the command line."""
@@ -104,6 +115,15 @@ def links(value: Any) -> Iterator[Reference | Macro]:
     elif isinstance(value, list | tuple | dict):
         for item in value.items() if isinstance(value, dict) else value:
             yield from links(item)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Returns the value with `function` applied to each reference, macro, number and text inside it."""
+    if isinstance(value, list | tuple):
+        return type(value)(map_leaves(function, item) for item in value)
+    if isinstance(value, dict):
+        return {map_leaves(function, key): map_leaves(function, item) for key, item in value.items()}
+    return function(value)
 
 
 def find(name: str | Path, folder: Path = Path()) -> Path:

@@ -1,5 +1,7 @@
 """A stored configuration as plain objects, for reading it without importing or building anything."""
 
+from collections.abc import Iterator
+from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +30,17 @@ def outline(config: Config) -> Any:
         return SimpleNamespace(**{parameter: resolved(x, scope) for parameter, x in arguments.items()})
 
     return resolved(Reference("Experiment", called=True), ())
+
+
+def walk_fields(value: Any) -> Iterator[tuple[Any, str]]:
+    """Yields each object in an outline or in a built part, with the name of each of its fields."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from walk_fields(item)
+    elif isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
+        for field, item in getattr(value, "__dict__", {}).items():
+            yield value, field
+            yield from walk_fields(item)
 
 
 def _last(selector: str) -> str:

@@ -2,21 +2,14 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from purestep.base.errors import (
-    building_a_stored_run,
-    is_building_a_stored_run,
-    refuse_unless_stored,
-    require,
-    require_int,
-    some,
-)
+from purestep.base.errors import require, require_int, some
 from purestep.core.patterns import matching
 
 ADAPTER = "adapter"
@@ -35,25 +28,28 @@ class Adapters:
 
     after: Sequence[str]
     width: int = 64
-    # Kept for `add_to`, since the layers are only known once the model is built.
-    _is_stored: bool = field(default_factory=is_building_a_stored_run, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_int("Adapters.width", self.width)
 
     def add_to(self, model: nn.Module) -> None:
         layers = _called_layers(model, (nn.Linear,))
-        names = _matching_any(self.after, layers, "adapter")
-        if uncalled := [name for name in names if not getattr(layers[name], "is_called", True)]:
-            with building_a_stored_run(self._is_stored):
-                refuse_unless_stored(
-                    f"The adapters after {some(uncalled)} would never run, since the model reads these "
-                    "layers' weights without calling them. Leave them out of Adapters.after, or use "
-                    "Stage.lora."
-                )
-        for name in names:
+        for name in _matching_any(self.after, layers, "adapter"):
             layers[name].add_module(ADAPTER, Adapter(layers[name].out_features, self.width))
             layers[name].register_forward_hook(_adapted)
+
+    def require_called(self, model: nn.Module) -> None:
+        """Raises if one of the adapters that `add_to` has added would never run, and so couldn't learn."""
+        uncalled = [
+            name
+            for name, layer in model.named_modules()
+            if hasattr(layer, ADAPTER) and not getattr(layer, "is_called", True)
+        ]
+        require(
+            not uncalled,
+            f"The adapters after {some(uncalled)} would never run, since the model reads these layers' "
+            "weights without calling them. Leave them out of Adapters.after, or use Stage.lora.",
+        )
 
 
 class Adapter(nn.Module):

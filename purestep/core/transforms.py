@@ -16,7 +16,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import refuse_unless_stored, require, require_int
+from purestep.base.errors import require, require_int
 from purestep.core.contents import contents
 from purestep.core.gating import assign_if_, lerp_if_, update_if_
 from purestep.core.patterns import PerPattern, as_rules, assign
@@ -96,10 +96,10 @@ def chain(transforms: Sequence[Transform]) -> Transform:
     is_clipping = [isinstance(x.update_, Gated) and x.update_.changes_only_gradients for x in transforms]
     # A transform of the user's own might still read the gradients.
     readers = [i for i, x in enumerate(transforms) if x.learning_rates or not isinstance(x.update_, Gated)]
-    if readers and any(is_clipping[readers[-1] :]):
-        refuse_unless_stored(
-            "In this chain, clipping comes after the optimizer and has no effect. Put it first."
-        )
+    require(
+        not (readers and any(is_clipping[readers[-1] :])),
+        "In this chain, clipping comes after the optimizer and has no effect. Put it first.",
+    )
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         for transform, own_state in zip(transforms, state, strict=True):

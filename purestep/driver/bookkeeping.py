@@ -6,7 +6,7 @@ import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,6 +15,7 @@ from purestep.base.progress import Progress
 from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
 from purestep.core.trees import host_can_read
+from purestep.driver.batches import Batch
 from purestep.driver.controls import has_ended, with_candidate
 from purestep.driver.evaluation import (
     Evaluated,
@@ -26,8 +27,10 @@ from purestep.driver.evaluation import (
 from purestep.driver.job import Job
 from purestep.driver.loop import Completed, Updated
 from purestep.driver.metrics_logger import DataWatch, MetricsLogger
+from purestep.driver.model_calls import CallRecorder
 from purestep.driver.run import Run
 from purestep.driver.starts import Start
+from purestep.driver.trials import build_batch, record_trial
 from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.fingerprints import Line, state_checksum
 from purestep.store.saver import Saver
@@ -60,6 +63,9 @@ class StageBookkeeping:
         self._is_marked = "val" in run.folder.marks().get(job.stage.name, {})
         self._signal, self._should_save, self._has_warned = 0, False, False
         self._checksum: Line = {}  # of the state that the next step starts from
+        self._run, self._calls = run, CallRecorder(run, job)
+        self._batch: Batch | None = None  # of the latest step
+        self._evaluations: dict[int, dict[str, Any]] = {}  # the latest, by its step, for its checkpoint
 
     def __enter__(self) -> "StageBookkeeping":
         stage, folder, manifest = self._job.stage, self._checkpoints.run, self._start.manifest
@@ -103,6 +109,7 @@ class StageBookkeeping:
 
     def _after_update(self, event: Updated) -> None:
         step, state = event.batch.step, event.state
+        self._batch = event.batch
         self._saver.check()
         self._logger.add(event.batch, event.metrics, self._checksum)
         self._progress.advance()
@@ -111,6 +118,7 @@ class StageBookkeeping:
         self._should_save = is_last or self._experiment.saves_at(step, self._job.stage)
         # On a GPU, reading the flag makes the host wait, so it is read only when something is written.
         is_written = self._should_save or self._logs_at(step) or self._job.validates_at(step)
+        is_written |= self._follows_checkpoint(step)
         if is_written or host_can_read(state.first_nonfinite):
             self._check_finite(state)
 
@@ -118,12 +126,27 @@ class StageBookkeeping:
         state, step = event.state, int(event.state.step)
         if event.scores is None and self._logs_at(step):
             self._write_line(state, None)
+        elif self._follows_checkpoint(step):
+            self._logger.flush()
         self._take_checksum(state)
-        if self._should_save or has_ended(self._job.stage, state):
+        is_over = has_ended(self._job.stage, state)
+        if self._should_save or is_over:
             # The next step overwrites the state. It keeps its addresses, which CUDA graphs depend on.
             self._save(state, copy=step < self._last_step and not self._signal)
+        if self._signal or is_over or step == self._last_step:
+            self._record_trial(state, self._batch)
         if self._signal:
             self._stop_on_signal(step)
+
+    def _follows_checkpoint(self, step: int) -> bool:
+        """Returns whether a resume would need this step's fingerprint, if the run were killed now."""
+        return self._saved is not None and step - self._saved[0] <= 2
+
+    def _record_trial(self, state: TrainState, batch: Batch | None, evaluation_due: bool = False) -> None:
+        """The checkpoint comes first, since a preempted job may not live through another step."""
+        if batch is not None:
+            self._saver.wait()
+            record_trial(self._run, self._job, state, batch, evaluation_due)
 
     def validate(self, state: TrainState) -> Scores:
         """Scores and logs the state. One that is among the best so far gets a checkpoint."""
@@ -133,7 +156,10 @@ class StageBookkeeping:
             evaluated = job.evaluate(job.validation, state, lambda: self._signals.received)
         except EvaluationInterrupted:
             self._save(state, evaluation_due=True)
+            self._record_trial(state, self._batch, evaluation_due=True)
             self._stop_on_signal(step)
+        checksums = [] if self._run.has_sources else evaluated.batch_checksums
+        self._evaluations = {step: {"outputs": evaluated.first_outputs, "batches": checksums}}
         rank = self._rank(step, evaluated.scores)
         self._should_save |= rank is not None
         if rank == 0:
@@ -144,9 +170,9 @@ class StageBookkeeping:
         return evaluated.scores
 
     def _rank(self, step: int, scores: Scores) -> int | None:
-        """Enters the step among the best, and returns its index there. On a tie the earlier step wins."""
+        """Enters the step among the best, and returns its index there. On a tie the later step wins."""
         score, kept = self._job.stage.signed_score(scores), self._experiment.keep_best
-        index = sum(other >= score for _, other in self._ranking)
+        index = sum(other > score for _, other in self._ranking)
         if not math.isfinite(score) or index >= kept:
             return None
         self._ranking = [*self._ranking[:index], (step, score), *self._ranking[index:]][:kept]
@@ -172,9 +198,12 @@ class StageBookkeeping:
     def _save(self, state: TrainState, evaluation_due: bool = False, copy: bool = False) -> None:
         step = int(state.step)
         self._logger.flush(up_to=step)
-        if self._group.is_rank_0 and self._saved != (step, evaluation_due):
-            manifest = self._logger.manifest(step, self._best, evaluation_due)
-            self._saver.save(state, replace(manifest, ranking=self._ranking), copy)
+        if self._saved != (step, evaluation_due):
+            calls, evaluation = self._calls.record(state), self._evaluations.get(step)
+            if self._group.is_rank_0:
+                manifest = self._logger.manifest(step, self._best, evaluation_due)
+                manifest = replace(manifest, ranking=self._ranking, evaluation=evaluation, calls=calls)
+                self._saver.save(state, manifest, copy)
         self._saved = (step, evaluation_due)
 
     def _check_finite(self, state: TrainState) -> None:
@@ -189,8 +218,10 @@ class StageBookkeeping:
             return
         # Since that step, only the counter and the flag have changed.
         cleared = torch.zeros_like(state.first_nonfinite)
-        self._save(state.replace(step=torch.tensor(step - 1), first_nonfinite=cleared))
+        before = state.replace(step=torch.tensor(step - 1), first_nonfinite=cleared)
+        self._save(before)
         self._logger.flush(up_to=step)
+        self._record_trial(before, build_batch(self._job, step - 1) if step > 1 else None)
         self._stop(Stopped(f"{problem} The state from before it is saved. To see the cause:\n  {command}", 1))
 
     def _stop_on_signal(self, step: int) -> NoReturn:

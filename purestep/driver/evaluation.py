@@ -8,13 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from purestep.base.progress import Progress
+from purestep.core.calls import Sampled, sample_outputs
 from purestep.core.keys import derive_seed, fold_in, key, seeded_with_python_and_numpy
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree
 from purestep.runtime.prefetching import Prefetcher, to_device
+from purestep.store.fingerprints import batch_checksum
 from purestep.tasks.interface import Evaluation, Record, Sample, Scores
 
 _SAMPLES = 4
+_FLIPPED_FRACTION = 0.05  # how far rounding may move a score, through the predictions that it tips
 
 
 class Evaluated(NamedTuple):
@@ -22,6 +25,8 @@ class Evaluated(NamedTuple):
     scores: Scores
     samples: list[Sample]
     figure: np.ndarray | None
+    first_outputs: Sampled  # some of the model's outputs for the first chunk
+    batch_checksums: list[str]  # one for each chunk
 
 
 class EvaluationInterrupted(Exception):
@@ -37,6 +42,35 @@ def format_scores(scores: Scores) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
 
 
+def cut_into_chunks(evaluation: Evaluation, size: int) -> list[range]:
+    """Returns the indices of the examples, `size` at a time."""
+    return [range(start, min(start + size, evaluation.size)) for start in range(0, evaluation.size, size)]
+
+
+def build_chunk(evaluation: Evaluation, chunk: range) -> Tree:
+    """Returns the batch of those examples, on the host."""
+    with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", chunk.start)):
+        return evaluation.batch(chunk)
+
+
+def find_other_score(recorded: Scores, validate: Callable[[], Scores], is_elsewhere: bool) -> str | None:
+    """Validates, and returns a phrase about the first score that isn't as `recorded`, if there is one.
+
+    A score that differs from one call of `validate` to the next never was repeatable, and doesn't count.
+    """
+    scores, tolerance = validate(), _FLIPPED_FRACTION if is_elsewhere else 1e-9
+    differing = [
+        name
+        for name in recorded
+        if name in scores and not math.isclose(recorded[name], scores[name], rel_tol=tolerance, abs_tol=tolerance)
+    ]
+    again = validate() if differing else {}
+    for name in differing:
+        if again.get(name) == scores[name]:
+            return f"{name} is {recorded[name]!r} against {scores[name]!r}"
+    return None
+
+
 def evaluate(
     prefetcher: Prefetcher,
     size: int,
@@ -49,31 +83,34 @@ def evaluate(
     If one process `should_stop`, all raise `EvaluationInterrupted`.
     """
     group, state = prefetcher.group, state.averaged()
-    chunks = [range(start, min(start + size, evaluation.size)) for start in range(0, evaluation.size, size)]
+    chunks = cut_into_chunks(evaluation, size)
     local = chunks[group.rank :: group.size]
 
-    def build(chunk: range) -> Tree:
-        with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", chunk.start)):
-            return evaluation.batch(chunk)
+    def build(chunk: range) -> tuple[Tree, str]:
+        batch = build_chunk(evaluation, chunk)
+        return batch, batch_checksum(batch)
 
-    results: dict[int, list[Record]] = {}
+    results: dict[int, tuple[list[Record], str, Sampled]] = {}
     with Progress("evaluating", len(local), "batches") as progress:
-        for chunk, batch in zip(local, prefetcher.map(build, local), strict=True):
+        for chunk, (batch, checksum) in zip(local, prefetcher.map(build, local), strict=True):
             if should_stop():
                 break
             outputs = evaluation.eval_step(state, to_device(batch, group.device))
-            results[chunk.start] = evaluation.records(chunk, outputs)
+            sampled = [] if chunk.start else sample_outputs(outputs)
+            results[chunk.start] = evaluation.records(chunk, outputs), checksum, sampled
             progress.advance()
-    merged = {start: records for each in group.gather(results) for start, records in each.items()}
+    merged = {start: result for gathered in group.gather(results) for start, result in gathered.items()}
     if len(merged) < len(chunks):
         raise EvaluationInterrupted
-    records = list(chain.from_iterable(merged[chunk.start] for chunk in chunks))
+    records = list(chain.from_iterable(merged[chunk.start][0] for chunk in chunks))
     scores = group.from_rank_0(
         lambda: {name: float(value) for name, value in evaluation.score(records).items()}
     )
     shown = range(min(_SAMPLES, len(records)))
     samples = [evaluation.sample(i, records[i]) for i in shown] if evaluation.sample else []
-    return Evaluated(records, scores, samples, evaluation.figure(records) if evaluation.figure else None)
+    figure = evaluation.figure(records) if evaluation.figure else None
+    checksums = [merged[chunk.start][1] for chunk in chunks]
+    return Evaluated(records, scores, samples, figure, merged[0][2] if chunks else [], checksums)
 
 
 def score_one_batch(evaluation: Evaluation, size: int, state: TrainState) -> Scores:

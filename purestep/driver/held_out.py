@@ -10,18 +10,13 @@ from purestep.tasks.interface import Stage
 
 log = logging.getLogger("purestep")
 
-_SPLITS = ("train", "val", "test")
-
 
 def record_history(run: Run) -> None:
     """Once, while the run's parents are sure to be there. Every launch warns of what it has found."""
     folder, stages = run.folder, run.stages()
     if run.group.from_rank_0(lambda: not lineage.is_recorded(folder)):
-        images = {}
-        for stage in stages:
-            sources = stage.task.sources(run.setup(stage))
-            images[stage.name] = {split: lineage.image_digests(sources, split) for split in _SPLITS}
-        run.group.from_rank_0(lambda: lineage.history(folder, run.experiment.stages, images).write(folder))
+        sources = {stage.name: stage.task.sources(run.setup(stage)) for stage in stages}
+        run.group.from_rank_0(lambda: lineage.history(folder, run.experiment.stages, sources).write(folder))
     marks = folder.marks() if run.group.is_rank_0 else {}
     for stage in stages:
         for split in ("val", "test") if stage.validates() else ("test",):

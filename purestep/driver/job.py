@@ -39,6 +39,8 @@ def build_job(run: Run, stage: Stage) -> Job:
     epoch = stage.task.examples(run.setup(stage))
     stage = replace(stage, steps=Steps.of(stage.steps, stage.batch_size, epoch, stage.max_steps))
     setup, model = run.setup(stage), run.model(stage)
+    if stage.adapters:
+        stage.adapters.require_called(model)
     training = controlled(stage.task.training(setup, model), stage)
     validation = stage.task.evaluation(setup, model, "val") if stage.validates() else None
     require(

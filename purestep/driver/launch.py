@@ -1,143 +1,115 @@
-"""Turns a command line into a run: a new one, a resumed one, or a fork."""
+"""Turns a request into a run: a new one, a resumed one, or a fork."""
 
 import hashlib
 import json
 import logging
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
-from purestep.base.errors import UserError, require, some
+from purestep import ARITHMETIC_VERSION
+from purestep.base.errors import require, some
 from purestep.base.writing import WriteError
-from purestep.config import config, gin_syntax
+from purestep.config import config, gin_syntax, trust
 from purestep.config.experiment import Experiment
+from purestep.config.settings import bound_values, parameter_name
 from purestep.core.shards import local_shards
 from purestep.driver import repair
-from purestep.driver.run import Run, provenance_of
+from purestep.driver.request import Built, Request, refuse
+from purestep.driver.run import Run, provenance_of, trusted_search_paths
 from purestep.driver.starts import copy_assets, require_start_weights
 from purestep.runtime import allocator, environment
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints, last_trained_stage
-from purestep.store.provenance import Provenance, changed_code
-from purestep.store.run_folder import PROVENANCE, RunFolder, RunInfo
-from purestep.store.sources import changed_sources
+from purestep.store.definition import Changes, Definition, compare, list_pairs
+from purestep.store.provenance import Provenance
+from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.tasks.interface import Sources
 
 log = logging.getLogger("purestep")
 
-
-@dataclass(frozen=True)
-class Built:
-    """An experiment that is made of Python objects, with bindings that describe it and its code's modules."""
-
-    experiment: Experiment
-    description: gin_syntax.Config
-    modules: Sequence[str]
-    objects: Mapping[str, str]  # as for `Provenance.of`
-
-    def provenance(self) -> Provenance:
-        owners = {"Experiment": self.experiment, "Stage": self.experiment.stages[0]}
-        effective = {
-            f"{name}.{field}": repr(value)
-            for name, owner in owners.items()
-            for field, value in vars(owner).items()
-            if isinstance(value, int | float | str) and field not in ("shards", "threads")
-        }
-        return Provenance.of(effective, self.modules, self.objects)
+_LENGTHS = ("Stage.steps", "Stage.max_steps", "Experiment.stages")
 
 
 @dataclass(frozen=True)
-class Request:
-    """The arguments of the training command, or else a `built` experiment and its `workdir`."""
+class Plan:
+    """What a request would train. `info` is a stored run's, with the request's paths, if it resumes one."""
 
-    gin_files: Sequence[str] = ()
-    bindings: Sequence[str] = ()
-    data: Path | None = None
-    workdir: Path | None = None
-    fork_from: Path | None = None
-    stage: str | None = None
-    step: int | None = None
-    built: Built | None = None
-
-    def folder(self) -> RunFolder:
-        if self.workdir is not None:
-            return RunFolder(self.workdir.expanduser())
-        require(self.fork_from is None, "A fork needs a folder of its own: give --workdir.")
-        require(self.gin_files, "Give --gin_file to start a run, or --workdir to resume one.")
-        return RunFolder(Path("runs") / Path(self.gin_files[0]).stem)
-
-
-@dataclass(frozen=True)
-class _Plan:
     config: gin_syntax.Config
     info: RunInfo
-    provenance: Provenance
-    is_new: bool
+    definition: Definition
+    search_paths: list[str]
+    is_new: bool = True
 
 
-@dataclass(frozen=True)
-class Preview:
-    """What a request would train as a new run."""
+def plan_run(
+    request: Request, group: ProcessGroup, machine: dict[str, str], base: RunFolder | None = None
+) -> tuple[Experiment, Plan]:
+    """Builds the request's experiment. It reads no data, and writes nothing.
 
-    experiment: Experiment
-    config: gin_syntax.Config
-    provenance: Provenance
-    data: Path | None
-    processes: int
+    Args:
+        machine: the description of the environment.
+        base: the run that is resumed or forked, if any. It gives what the request leaves open.
+    """
+    import_paths: list[str] = []
+    search_paths: list[str] = []
+    if request.built:
+        experiment, used = request.built.experiment, request.built.description
+    else:
+        if request.gin_files or not base:
+            requested = _with_gpu_defaults(request.config or gin_syntax.read(request.gin_files), base, group)
+            search_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
+            import_paths = search_paths
+        else:
+            requested, import_paths = base.config(), base.info().import_paths
+            search_paths = trusted_search_paths(base, request.trust_code)
+        experiment, used = config.build(requested.overridden(request.bindings), search_paths)
 
-    def is_held_by(self, folder: RunFolder, as_new: bool = False) -> bool:
-        """Whether that run has this path to its data, and settings with which the request may resume it.
-
-        `as_new`, it must have all those that a new run would get here.
-        """
-        info, own = folder.info(), self.experiment
-        shards, threads = (self.processes, torch.get_num_threads()) if as_new else (info.shards, info.threads)
-        wanted = replace(info, shards=own.shards or shards, threads=own.threads or threads)
-        changes = _changed_settings(folder, self.config, wanted, self.provenance)
-        if info.origin or any(as_new or not config.is_mutable_on_resume(name) for name in changes):
-            return False
-        return replace(info, data=None).with_data(self.data).data == info.data
-
-
-def preview(request: Request, group: ProcessGroup) -> Preview:
-    """It reads no data, and touches no folder."""
-    experiment, used, _ = _requested(request, None, group.device, is_resumed=False)
-    return Preview(experiment, used, provenance_of(used), request.data, group.size)
+    inherited = base.info() if base else None
+    info = RunInfo(
+        stages=[stage.name for stage in experiment.stages],
+        shards=experiment.shards or (inherited.shards if inherited else group.size),
+        threads=experiment.threads or (inherited.threads if inherited else torch.get_num_threads()),
+        data=inherited.data if inherited else None,
+        import_paths=import_paths,
+        environments=[machine],
+    ).with_data(request.data)
+    provenance = request.built.provenance if request.built else provenance_of(used, with_inputs=True)
+    definition = Definition(bound_values(used, info.shards, info.threads), provenance, [machine])
+    return experiment, Plan(used, info, definition, search_paths)
 
 
 @contextmanager
 def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> Iterator[Run]:
-    """Holds the run's folder. With `into`, the run starts anew there, and its own folder is left alone."""
+    """Holds the run's folder. With `into`, the run starts anew there, and its own folder is left alone.
+
+    A run with other settings or data is refused here. Edits are judged later, by `resuming.resume`, and
+    until then a stored run's definition stays as it is.
+    """
     folder = request.folder() if into is None else RunFolder(into)
+    machine = _describe_machines(group)
     with ExitStack() as stack:
-        plan = group.from_rank_0(lambda: _plan(request, folder, group, stack))
-        built, paths = request.built, plan.info.import_paths
-        experiment = built.experiment if built else config.build(plan.config, paths, not plan.is_new)[0]
+        plan = group.from_rank_0(lambda: _claim_folder(request, folder, group, machine, stack))
+        built = request.built
+        experiment = built.experiment if built else config.build(plan.config, plan.search_paths)[0]
         environment.prepare(plan.info.threads, experiment.deterministic)
         if group.device.type == "cpu":
             allocator.keep_freed_memory()
-        run = Run(folder, experiment, plan.info, group, AssetStore(folder.path, group, writable=True))
+        assets = AssetStore(folder.path, group, writable=True)
+        run = Run(folder, experiment, plan.info, group, assets, plan.config, plan.definition, request=request)
         sources = run.sources()
-        _compare_machines(group, sources)
-        if group.is_rank_0:
-            if plan.is_new:
-                folder.write_sources(sources)
-                copy_assets(run)
-            else:
-                repair.rebuild_sources(folder, sources)
-                if changes := changed_sources(folder.sources(), sources):
-                    _refuse(request, folder, f"was trained on other data: {some(list(changes.values()))}")
-                repair.set_aside_corrupt_files(folder)
-                folder.write_config(plan.config)
-                folder.write_info(plan.info)
-            plan.provenance.write(folder)
-            folder.write_readings(run.readings)
+        _require_same_data_everywhere(group, sources)
+        if plan.is_new:
+            provenance, changes = group.from_rank_0(partial(_start_folder, run, sources)), Changes()
+        else:
+            provenance, changes = group.from_rank_0(partial(_compare_with_folder, run, request, sources))
+        definition = replace(plan.definition, provenance=provenance)
+        run = replace(run, definition=definition, is_new=plan.is_new, changes=changes, has_sources=bool(sources))
         del sources
         try:
             yield run
@@ -147,31 +119,56 @@ def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> I
             ) from None
 
 
+def _start_folder(run: Run, sources: Sources) -> Provenance:
+    provenance = run.define_with(sources).provenance
+    run.folder.write_sources(sources)
+    copy_assets(run)
+    provenance.copy_code(run.folder, run.config.imports)
+    provenance.write(run.folder)
+    run.folder.write_readings(run.readings)
+    return provenance
+
+
+def _compare_with_folder(run: Run, request: Request, sources: Sources) -> tuple[Provenance, Changes]:
+    """Returns the provenance that the run will have if it goes on, and what has changed."""
+    repair.rebuild_sources(run.folder, sources)
+    stored, now = Definition.read(run.folder, is_tolerant=True), run.define_with(sources)
+    changes = compare(stored.as_last_launched(), now)
+    if changes.data:
+        refuse(request, f"was trained on other data: {some(list(changes.data.values()))}")
+    repair.set_aside_corrupt_files(run.folder)
+    return stored.provenance.continued_by(now.provenance), changes
+
+
 def open_built(path: Path, built: Built, group: ProcessGroup) -> Run:
     """Opens a stored run to read it, with the objects that it was trained with."""
-    folder = RunFolder.existing(path)
-    info, provenance = folder.info(), built.provenance()
-    _require_same_settings(Request(workdir=path, built=built), folder, built.description, info, provenance)
-    environment.prepare(info.threads, built.experiment.deterministic)
+    folder, request = RunFolder.existing(path), Request(workdir=path, built=built)
+    experiment, plan = plan_run(request, group, environment.describe(group.device), folder)
+    _require_same_settings(request, plan.definition)
+    environment.prepare(plan.info.threads, experiment.deterministic)
     assets = AssetStore(folder.path, group, writable=False)
-    return Run(folder, built.experiment, info, group, assets, provenance=provenance)
+    return Run(folder, experiment, folder.info(), group, assets, plan.config, plan.definition)
 
 
-def _compare_machines(group: ProcessGroup, sources: Sources) -> None:
+def _describe_machines(group: ProcessGroup) -> dict[str, str]:
+    """Returns rank 0's environment, with how those of the other processes differ from it."""
+    first, *others = group.gather(environment.describe(group.device))
+    unlike = sorted({change for other in others for change in environment.changes(first, other)})
+    return first | ({environment.OTHER_PROCESSES: "; ".join(unlike)} if unlike else {})
+
+
+def _require_same_data_everywhere(group: ProcessGroup, sources: Sources) -> None:
     if group.size == 1:
         return
-    digest = hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).digest()
-    (own_digest, own), *others = group.gather((digest, environment.describe(group.device)))
-    for rank, (other_digest, other) in enumerate(others, 1):
-        require(
-            other_digest == own_digest, f"Process {rank} sees other data than process 0. Make them equal."
-        )
-        if changed := environment.changes(own, other):
-            log.warning(f"Process {rank} runs elsewhere, so a replay may differ: {'; '.join(changed)}.")
+    first, *others = group.gather(hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).digest())
+    for rank, digest in enumerate(others, 1):
+        require(digest == first, f"Process {rank} sees other data than process 0. Make them equal.")
 
 
-def _plan(request: Request, folder: RunFolder, group: ProcessGroup, stack: ExitStack) -> _Plan:
-    """Checks all that it can before it touches the folder."""
+def _claim_folder(
+    request: Request, folder: RunFolder, group: ProcessGroup, machine: dict[str, str], stack: ExitStack
+) -> Plan:
+    """Locks the folder, and starts it if the run is new. It checks all that it can before that."""
     require(
         request.fork_from or (request.stage, request.step) == (None, None),
         "--stage and --step go with --from.",
@@ -186,60 +183,40 @@ def _plan(request: Request, folder: RunFolder, group: ProcessGroup, stack: ExitS
         base = base if base and base.has_trained() else parent
     else:
         base = RunFolder.existing((base or request.folder()).path)
-    experiment, used, import_paths = _requested(
-        request, base, group.device, is_resumed=folder.is_run() and folder.has_trained()
-    )
-    provenance = request.built.provenance() if request.built else provenance_of(used)
-
-    inherited = base.info() if base else None
-    info = RunInfo(
-        stages=[stage.name for stage in experiment.stages],
-        shards=experiment.shards or (inherited.shards if inherited else group.size),
-        threads=experiment.threads or (inherited.threads if inherited else torch.get_num_threads()),
-        data=inherited.data if inherited else None,
-        import_paths=import_paths,
-        environments=[environment.describe(group.device)],
-    ).with_data(request.data)
+    experiment, plan = plan_run(request, group, machine, base)
+    info, inherited = plan.info, base.info() if base else None
     _check_fit(experiment, info, group)
-
     if not (parent or (folder.is_run() and folder.has_trained())):
         require_start_weights(experiment)
+    trust.trust_files(map(Path, plan.definition.provenance.files.values()))
 
     stack.enter_context(folder.locked())
     if folder.is_run() and folder.has_trained():
-        info = _resumed(request, folder, used, info, provenance)
-        return _Plan(used, info, _continued(folder, provenance), is_new=False)
+        _require_resumable(request, folder, plan.definition)
+        info = replace(folder.info(), data=info.data, import_paths=info.import_paths)
+        return replace(plan, info=info, is_new=False)
     if parent:
         info = _forked(request, parent, experiment, info)
     elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
         info = replace(info, stages=inherited.stages, origin=inherited.origin)
-    folder.start(info, used)
-    return _Plan(used, info, provenance, is_new=True)
+    start = {"stage": info.stages[0], "step": info.origin["step"] if info.origin else 0}
+    info = replace(info, launches=[start | {"arithmetic": ARITHMETIC_VERSION, "environment": 0}])
+    if unlike := machine.get(environment.OTHER_PROCESSES):
+        info = replace(info, exact_until=start | {"cause": f"its processes run on unlike machines ({unlike})"})
+    folder.start(info, plan.config)
+    return replace(plan, info=info)
 
 
-def _requested(
-    request: Request, base: RunFolder | None, device: torch.device, is_resumed: bool
-) -> tuple[Experiment, gin_syntax.Config, list[str]]:
-    """The experiment, the bindings that it uses, and the folders in which to look for its modules."""
-    if request.built:
-        return request.built.experiment, request.built.description, []
-    if request.gin_files or not base:
-        requested = _with_new_defaults(gin_syntax.read(request.gin_files), base, device)
-        import_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
-    else:
-        requested, import_paths = base.config(), base.info().import_paths
-    return *config.build(requested.overridden(request.bindings), import_paths, is_resumed), import_paths
-
-
-def _with_new_defaults(
-    requested: gin_syntax.Config, base: RunFolder | None, device: torch.device
+def _with_gpu_defaults(
+    requested: gin_syntax.Config, base: RunFolder | None, group: ProcessGroup
 ) -> gin_syntax.Config:
-    """Puts the defaults of new runs before the bindings. A run that goes on from `base` keeps its own."""
-    names = ["new_run", "gpu"] if base or device.type == "cuda" else ["new_run"]
-    defaults = gin_syntax.read([gin_syntax.CONFIG_ROOT / f"gin/{name}.gin" for name in names]).bindings
+    """Puts a GPU's defaults before the bindings. A run that goes on from `base` keeps its own instead."""
+    if not base and group.device.type != "cuda":
+        return requested
+    defaults = gin_syntax.read([gin_syntax.CONFIG_ROOT / "gin/gpu.gin"]).bindings
     if base:
         stored = base.config().values()
-        defaults = [each._replace(value=stored[each.key]) for each in defaults if each.key in stored]
+        defaults = [binding._replace(value=stored[binding.key]) for binding in defaults if binding.key in stored]
     return gin_syntax.Config(requested.imports, [*defaults, *requested.bindings])
 
 
@@ -258,19 +235,16 @@ def _check_fit(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> No
         )
 
 
-def _resumed(
-    request: Request, folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo, provenance: Provenance
-) -> RunInfo:
-    stored = folder.info()
+def _require_resumable(request: Request, folder: RunFolder, now: Definition) -> None:
     for stage, result in ({} if folder.result_fault() else folder.results()).items():
         require(
             any(Checkpoints(folder, stage).folder.glob("[0-9]*")) or not result["step"],
             f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
             "overwrite its logs. Restore them, or choose another --workdir.",
         )
-    _require_same_settings(request, folder, used, wanted, provenance)
+    _require_same_settings(request, now)
     if request.fork_from:
-        origin = stored.origin or {}
+        origin = folder.info().origin or {}
         asked = {
             "run": str(request.fork_from.expanduser().resolve()),
             "stage": request.stage,
@@ -281,68 +255,16 @@ def _resumed(
             f"{folder.path} holds a run that is not this fork. Choose another --workdir, "
             f"or drop --from to resume it.",
         )
-    environments = stored.environments
-    if wanted.environments[-1] != environments[-1]:
-        if changed := environment.changes(environments[-1], wanted.environments[-1]):
-            log.warning(
-                f"The environment has changed, so bits may differ from an unbroken run's: "
-                f"{'; '.join(changed)}."
-            )
-        environments = environments + wanted.environments
-    return replace(stored, data=wanted.data, import_paths=wanted.import_paths, environments=environments)
 
 
-def _require_same_settings(
-    request: Request, folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo, provenance: Provenance
-) -> None:
-    listed = [
-        f"{name}: {old} -> {new}"
-        for name, (old, new) in _changed_settings(folder, used, wanted, provenance).items()
-        if not config.is_mutable_on_resume(name)
-    ]
-    if listed:
-        _refuse(request, folder, f"holds a different experiment ({some(listed, 8)})")
-
-
-def _changed_settings(
-    folder: RunFolder, used: gin_syntax.Config, wanted: RunInfo, provenance: Provenance
-) -> dict[str, tuple[str, str]]:
-    changes = config.differences(folder.settings(), config.settings(used, wanted.shards, wanted.threads))
-    stored = _stored_provenance(folder)
-    return (
-        config.effective_differences(changes, stored.effective, provenance.effective) if stored else changes
-    )
-
-
-def _stored_provenance(folder: RunFolder) -> Provenance | None:
-    if fault := folder.checksums.fault(PROVENANCE):
-        log.warning(f"{fault}. It starts anew, so a change to the code or to a default may go unnoticed.")
-        return None
-    return Provenance.read(folder)
-
-
-def _continued(folder: RunFolder, now: Provenance) -> Provenance:
-    """An edit may be the very fix that lets the run go on. So it is recorded, and not refused."""
-    stored = _stored_provenance(folder)
-    if stored and (edits := changed_code(stored.code[-1], now.code[-1])):
-        log.warning(f"The code has changed, so bits may differ from an unbroken run's: {'; '.join(edits)}.")
-    return stored.continued_by(now) if stored else now
-
-
-def _refuse(request: Request, folder: RunFolder, problem: str) -> NoReturn:
-    require(not request.built, f"{folder.path} {problem}. Nothing was changed. Choose another workdir.")
-    flags = [
-        *(f"--gin_file={file}" for file in request.gin_files),
-        *(f"--gin_bindings={binding}" for binding in request.bindings),
-        *([f"--data={request.data}"] if request.data else []),
-        f"--from={folder.path}",
-        f"--workdir={folder.path}_fork",
-    ]
-    raise UserError(
-        f"{folder.path} {problem}. Nothing was changed. Choose another --workdir to start afresh. Or fork "
-        "the run with its optimizer state, from its latest checkpoint or from a --stage and --step:\n"
-        f"  purestep {shlex.join(flags)}"
-    )
+def _require_same_settings(request: Request, now: Definition) -> None:
+    """This comes before the data is read, which other settings may do otherwise."""
+    changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), now)
+    if changes.settings:
+        is_longer = any(parameter_name(name) in _LENGTHS for name in changes.settings)
+        refuse(request, f"holds a different experiment ({some(list_pairs(changes.settings), 8)})", is_longer=is_longer)
+    if changes.files:
+        refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
 
 
 def _forked(request: Request, parent: RunFolder, experiment: Experiment, info: RunInfo) -> RunInfo:

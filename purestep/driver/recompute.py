@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from purestep.base.errors import UserError, require
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, named_leaves
+from purestep.core.trees import Params, named_leaves, tree_digest
 from purestep.driver.controls import with_candidate
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
 from purestep.driver.run import Run
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store import weights
-from purestep.store.checkpoint_format import Manifest, described
+from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest, described, read
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.restoring import restored, restored_checkpoint
 from purestep.store.run_folder import RunFolder
@@ -39,6 +40,17 @@ def nearest_state(run: Run, job: Job, template: TrainState, step: int) -> tuple[
         state = with_candidate(own.stage, state, validator(own)(state))
     manifest = run.group.from_rank_0(partial(_manifest_of, checkpoints, state))
     return state, manifest
+
+
+def read_state(run: Run, job: Job, template: TrainState, checkpoint: Manifest) -> TrainState | None:
+    """Returns the state in that very checkpoint, shaped like `template`, or None if it is corrupt."""
+    loaded = None
+    if run.group.is_rank_0:
+        with suppress(CorruptCheckpoint):
+            loaded = read(run.checkpoints(job.stage).path(checkpoint.step, checkpoint.evaluation_due))
+    if run.group.from_rank_0(lambda: loaded is None):
+        return None
+    return restored_checkpoint(template, loaded, run.group)[0]
 
 
 def _manifest_of(checkpoints: Checkpoints, first: TrainState) -> Manifest:
@@ -71,7 +83,13 @@ def starting_state(run: Run, job: Job) -> TrainState:
     stage, wanted = job.stage, job.stage.start_from
     if (origin := run.info.origin) and stage.name == run.info.stages[0]:
         checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
-        return _forked(stage, initial_state(run, job), checkpoints, origin["step"], run.group)
+        fresh = initial_state(run, job)
+        state = _forked(stage, fresh, checkpoints, origin["step"], run.group)
+        require(
+            not (run.request and run.request.built) or wanted or tree_digest(state.frozen) == tree_digest(fresh.frozen),
+            f"The model has other frozen weights than {origin['run']}, and a fork would go on with the old ones.",
+        )
+        return state
     return initial_state(run, job, partial(_load_weights_, run, stage, wanted) if wanted else None)
 
 
@@ -122,6 +140,8 @@ def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> 
         if name in run.info.stages:
             source = run.experiment.stage(name)
             step = run.group.from_rank_0(run.checkpoints(source).best_step)
+            if note := run.group.from_rank_0(run.checkpoints(source).untrained_note):
+                log.warning(f"Stage {stage.name} starts from the best of stage {name}. {note}")
             # If that checkpoint is corrupt, this recomputes it from an earlier one.
             earlier = build_job(run, source)
             stored = state_at(run, earlier, initial_state(run, earlier), step).averaged().weights()
@@ -131,8 +151,6 @@ def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> 
     if wanted.path is not None:
         if run.group.is_rank_0:
             vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
-            # A rule more would load a tensor more, and so move the bits of a run that was stored without it.
-            later = stage.task.later_layouts if run.experiment.data_version > 1 else ()
-            layouts = (*stage.task.layouts, *later)
-            weights.load_into_(tensors, *weights.read_weights(wanted), wanted, layouts, vocabularies)
+            stored, source_name = weights.read_weights(wanted)
+            weights.load_into_(tensors, stored, source_name, wanted, stage.task.layouts, vocabularies)
         run.group.broadcast_(list(tensors.values()))

@@ -6,9 +6,11 @@ from functools import partial
 
 from purestep.base.errors import require
 from purestep.base.writing import json_bytes
-from purestep.core.trees import named_leaves
-from purestep.driver.job import build_job, initial_state
-from purestep.driver.recompute import starting_state, state_at
+from purestep.core.state import TrainState
+from purestep.core.trees import named_leaves, tree_digest
+from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.loop import run_steps
+from purestep.driver.recompute import starting_state, state_at, validator
 from purestep.driver.run import Run
 from purestep.store import checkpoint_format
 from purestep.store.checkpoint_format import Manifest
@@ -80,13 +82,13 @@ def rebuild_checkpoints(run: Run, stage: Stage) -> None:
     for manifest in run.group.from_rank_0(partial(_corrupt_manifests, checkpoints)):
         job = build_job(run, stage)
         state = state_at(run, job, initial_state(run, job), manifest.step)
+        folder = checkpoints.path(manifest.step)
+        require(
+            _is_as_recorded(run, job, state, manifest),
+            f"The checkpoint {folder} is corrupt, and recomputing it here doesn't give its recorded digest. "
+            "Restore a copy, or resume with the version and on the kind of machine that wrote it.",
+        )
         if run.group.is_rank_0:
-            folder = checkpoints.path(manifest.step)
-            require(
-                not manifest.leaves or checkpoint_format.described(named_leaves(state)) == manifest.leaves,
-                f"The checkpoint {folder} is corrupt, and recomputing it here gives other bits. Restore a "
-                "copy, or resume on the kind of machine that wrote it.",
-            )
             log.warning(
                 f"The checkpoint {folder} is rebuilt. The corrupt one is {renamed_as_corrupt(folder)}."
             )
@@ -94,8 +96,25 @@ def rebuild_checkpoints(run: Run, stage: Stage) -> None:
         run.group.barrier()
 
 
+def _is_as_recorded(run: Run, job: Job, state: TrainState, manifest: Manifest) -> bool:
+    """Without its manifest, a state is known by result.json, or by the next checkpoint that it leads to."""
+    checkpoints = run.checkpoints(job.stage)
+    result = run.group.from_rank_0(lambda: run.folder.stored_results().get(job.stage.name, {}))
+    if not manifest.leaves and result.get("step") == manifest.step:
+        return tree_digest(state) == result["state_digest"]
+    if not manifest.leaves:
+        manifests = run.group.from_rank_0(checkpoints.manifests)
+        later = [x for x in manifests if x.step > manifest.step and not x.evaluation_due]
+        if not later:
+            return False
+        manifest, validate = later[-1], validator(job) if job.training.after_eval else None
+        for event in run_steps(job, state, manifest.step, donate=False, validate=validate):
+            state = event.state
+    return checkpoint_format.described(named_leaves(state)) == manifest.leaves
+
+
 def _corrupt_manifests(checkpoints: Checkpoints) -> list[Manifest]:
-    """A manifest that is lost itself is made anew, without the digests."""
+    """A manifest that is lost itself is made anew, without the digests of its leaves."""
     if not checkpoints.steps():
         return []
     steps = filter(checkpoints.is_corrupt, sorted({checkpoints.best_step(), checkpoints.steps()[-1]}))

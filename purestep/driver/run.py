@@ -1,7 +1,7 @@
 """An open run: its folder, its experiment and its processes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any
 from torch import nn
 
 from purestep.base import files
-from purestep.config import config
+from purestep.base.errors import UserError
+from purestep.base.user_code import is_library
+from purestep.config import config, settings, trust
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
@@ -20,12 +22,15 @@ from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
 from purestep.driver.evaluation import Evaluated, evaluate
+from purestep.driver.request import Request
 from purestep.runtime import environment
 from purestep.runtime.prefetching import Prefetcher
 from purestep.runtime.process_group import ProcessGroup, alone
-from purestep.store import weights
+from purestep.store import migrations, weights
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints
+from purestep.store.definition import Changes, Definition
+from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.tasks.interface import Evaluation, Setup, Sources, Stage, Weights
@@ -38,9 +43,14 @@ class Run:
     info: RunInfo
     group: ProcessGroup
     assets: AssetStore
+    config: Config  # the bindings that the experiment uses
+    definition: Definition  # as it is now, which may not be as the folder has it
+    request: Request | None = None  # of a launch
+    is_new: bool = True  # whether that launch has started the folder
+    changes: Changes = field(default_factory=Changes)  # since the last launch
+    has_sources: bool = True  # whether the tasks give digests of their data
     cache_dir: Path = field(default_factory=files.cache_dir)
     new_weights: bool = True
-    provenance: Provenance | None = None  # as it is now, which may not be as the folder has it
     memo: dict[str, Any] = field(default_factory=dict)
     overrides: Overrides = field(default_factory=Overrides)  # of the stored configuration
     readings: list[dict[str, Any]] = field(default_factory=list)
@@ -61,7 +71,6 @@ class Run:
             new_weights=self.new_weights,
             memo=self.memo,
             first_weights=partial(_first_weights, self.folder, self.info),
-            data_version=self.experiment.data_version,
             readings=self.readings,
         )
 
@@ -84,6 +93,18 @@ class Run:
     def sources(self) -> Sources:
         each = (stage.task.sources(self.setup(stage)) for stage in self.stages())
         return {name: dict(parts) for sources in each for name, parts in sources.items()}
+
+    def define_with(self, sources: Sources) -> Definition:
+        """Returns the definition with its data: these `sources` or, if there are none, the data's files."""
+        provenance = self.definition.provenance
+        if not sources and self.info.data:
+            inputs = provenance.inputs | digest_data_files(Path(self.info.data), self.folder.path)
+            provenance = replace(provenance, inputs=inputs)
+        return replace(self.definition, provenance=provenance, sources=sources)
+
+    def environment(self) -> dict[str, str]:
+        """Returns the description of the machine and the libraries that compute now."""
+        return self.definition.environments[-1]
 
     def checkpoints(self, stage: Stage) -> Checkpoints:
         return Checkpoints(self.folder, stage.name)
@@ -123,33 +144,59 @@ def open_run(
     data: Path | None = None,
     group: ProcessGroup | None = None,
     bindings: Sequence[str] = (),
+    trust_code: bool = False,
 ) -> Run:
     """Opens a stored run to read it, and gives torch that run's threads and algorithms."""
-    folder, group = RunFolder.existing(path), group or alone()
-    info = folder.info().with_data(data)
-    experiment, used = config.build(folder.config().overridden(bindings), info.import_paths, is_stored=True)
-    environment.prepare(info.threads, experiment.deterministic)
+    folder = RunFolder.existing(path)
+    run = build_stored(folder, folder.info().with_data(data), group or alone(), bindings, trust_code)
+    environment.prepare(run.info.threads, run.experiment.deterministic)
+    return run
+
+
+def build_stored(
+    folder: RunFolder, info: RunInfo, group: ProcessGroup, bindings: Sequence[str], trust_code: bool
+) -> Run:
+    """Builds the configuration of a run or an export, with `bindings` from the command line."""
+    search_paths = trusted_search_paths(folder, trust_code)
+    experiment, used = config.build(folder.config().overridden(bindings), search_paths)
+    bound = settings.bound_values(used, info.shards, info.threads)
+    definition = Definition(bound, provenance_of(used), [environment.describe(group.device)])
     assets = AssetStore(folder.path, group, writable=False)
-    return Run(
-        folder, experiment, info, group, assets, provenance=provenance_of(used), overrides=Overrides(used)
-    )
+    return Run(folder, experiment, info, group, assets, used, definition, overrides=Overrides(used))
 
 
-def provenance_of(built: Config) -> Provenance:
-    effective = config.effective_values(built)
-    mutable = filter(config.is_mutable_on_resume, {**effective, **config.settings(built, 1, 1)})
-    return replace(Provenance.of(effective, built.imports), mutable=sorted(mutable))
+def trusted_search_paths(folder: RunFolder, trust_code: bool) -> list[str]:
+    """Returns where a stored configuration's modules may lie. It raises unless they may be imported."""
+    paths = _module_folders(folder)
+    if not trust_code:
+        own_folders = migrations.find_training_folders(folder.path, paths)
+        trust.require_trusted(folder.config().outside_imports(), paths, folder.path, own_folders)
+    return paths
+
+
+def _module_folders(folder: RunFolder) -> list[str]:
+    if not folder.is_run() or all(map(is_library, folder.config().outside_imports())):
+        return []
+    imported_from = []
+    with suppress(UserError):
+        imported_from = Provenance.read(folder).folders()
+    return list(dict.fromkeys([*imported_from, *folder.info().import_paths]))
+
+
+def provenance_of(built: Config, with_inputs: bool = False) -> Provenance:
+    """Returns the defaults and the code of a built configuration, and perhaps the files that it names."""
+    effective = settings.effective_values(built)
+    mutable = filter(settings.is_mutable_on_resume, {**effective, **settings.bound_values(built, 1, 1)})
+    arguments = config.arguments_in_force(built) if with_inputs else {}
+    inputs = digest_named_files({settings.short_name(key): value for key, value in arguments.items()})
+    return replace(Provenance.of(effective, built.imports), mutable=sorted(mutable), inputs=inputs)
 
 
 class Scope:
     """Within a user's program, a stored run's code runs under `active`, with the run's own settings."""
 
     def __init__(self, path: Path) -> None:
-        folder, folders = RunFolder(path), []
-        if folder.is_run():  # and not an export
-            provenance = Provenance.read(folder)
-            folders = [*(provenance.folders() if provenance else []), *folder.info().import_paths]
-        self._isolation = Isolation(folders)
+        self._isolation = Isolation(_module_folders(RunFolder(path)))
 
     @contextmanager
     def active(self, run: Run | None = None) -> Iterator[None]:

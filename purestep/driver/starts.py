@@ -1,23 +1,19 @@
 """Where a launch takes up a stage: at its latest checkpoint, or at its start."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from purestep.base.errors import require
 from purestep.config.experiment import Experiment
 from purestep.core.state import TrainState
-from purestep.driver.job import Job, initial_state
+from purestep.driver.job import Job
 from purestep.driver.recompute import is_evaluated_first, starting_state
 from purestep.driver.run import Run
 from purestep.store import weights
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints, Loaded
-from purestep.store.restoring import restored_checkpoint
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
 from purestep.tasks.interface import Stage
-
-log = logging.getLogger("purestep")
 
 
 @dataclass(frozen=True)
@@ -39,15 +35,10 @@ def latest_checkpoint(run: Run) -> tuple[int, Loaded | None]:
     return 0, None
 
 
-def resumed_state(run: Run, job: Job, loaded: Loaded | None) -> tuple[TrainState, Start]:
-    """From the checkpoint that rank 0 has `loaded`. It also brings result.json in line with it."""
-    name = job.stage.name
-    state, manifest = restored_checkpoint(initial_state(run, job), loaded, run.group)
-    log.info(f"Resuming {run.folder.path} at step {manifest.step} of stage {name}.")
-    if run.group.is_rank_0:
-        earlier, result = run.folder.stored_results().get(name, {}), manifest.result()
-        run.folder.write_result(name, earlier if result.items() <= earlier.items() else result)
-    return state, Start(manifest, is_saved=True)
+def align_result(folder: RunFolder, stage: str, manifest: Manifest) -> None:
+    """Brings result.json in line with the checkpoint that a stage resumes from. Call it on rank 0 only."""
+    earlier, result = folder.stored_results().get(stage, {}), manifest.result()
+    folder.write_result(stage, earlier if result.items() <= earlier.items() else result)
 
 
 def first_state(run: Run, job: Job) -> tuple[TrainState, Start]:

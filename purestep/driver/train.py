@@ -21,8 +21,10 @@ from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
 from purestep.driver.recompute import starts_untuned, state_at
+from purestep.driver.resuming import first_step, record_launch, resume
 from purestep.driver.run import Run
 from purestep.runtime.signals import Signals, stopped_by
+from purestep.store.checkpoint_format import Manifest
 from purestep.store.details import details
 from purestep.tasks.interface import Evaluation, Stage
 
@@ -43,23 +45,28 @@ def train(
 ) -> tuple[Outcome, TrainState]:
     """Also returns the latest state. `after_stage` is called whenever a stage's result is written."""
     group, stages = run.group, run.stages()
-    record_history(run)
     repair.rebuild_frozen_weights(run)
     first, loaded = starts.latest_checkpoint(run) if group.is_rank_0 else (0, None)
-    first, resuming = group.from_rank_0(lambda: (first, loaded is not None))
-    for stage in () if resuming else stages[1:]:  # A mistake in a later stage shouldn't wait for its turn.
-        initial_state(run, build_job(run, stage))
-    for stage in stages[: first + 1] if resuming else ():
-        repair.rebuild_checkpoints(run, stage)
-        group.from_rank_0(partial(repair.reopen_if_corrupt, run.folder, stage.name))
-        if stage is not stages[first]:
-            _conclude_again(run, stage, signals)
+    first, is_resumed = group.from_rank_0(lambda: (first, loaded is not None))
+    resumed = [resume(run, stages[first], loaded)] if is_resumed else []
+    del loaded
+    record_history(run)
+    if is_resumed:
+        _repair_stages(run, first, resumed[0][2], signals)
+    else:
+        if group.is_rank_0 and not run.is_new:  # Every checkpoint is corrupt, so it starts over.
+            record_launch(run, stages[0].name, first_step(run, stages[0]), None)
+        for stage in stages[1:]:  # A mistake in a later stage shouldn't wait for its turn.
+            initial_state(run, build_job(run, stage))
 
     budget = math.inf if stop_after is None else stop_after
     for stage in stages[first:]:
-        job = build_job(run, stage)
-        state, start = starts.resumed_state(run, job, loaded) if resuming else starts.first_state(run, job)
-        resuming, loaded = False, None
+        if resumed:
+            job, state, manifest = resumed.pop()
+            start = starts.Start(manifest, is_saved=True)
+        else:
+            job = build_job(run, stage)
+            state, start = starts.first_state(run, job)
         last_step = int(min(job.stage.steps, start.manifest.step + budget))
         if last_step > start.manifest.step and not has_ended(job.stage, state):
             log.info(_overview(run, job, state))
@@ -78,6 +85,17 @@ def train(
             return Outcome(str(run.folder.path), is_finished, group.from_rank_0(run.folder.results)), state
         del job, state, bookkeeping  # The next stage needs their memory.
     raise AssertionError("The last stage returns.")
+
+
+def _repair_stages(run: Run, latest: int, manifest: Manifest, signals: Signals) -> None:
+    """Rebuilds what is corrupt in the stages up to the `latest`, which resumes from `manifest`."""
+    stages = run.stages()
+    for stage in stages[: latest + 1]:
+        repair.rebuild_checkpoints(run, stage)
+        run.group.from_rank_0(partial(repair.reopen_if_corrupt, run.folder, stage.name))
+        if stage is not stages[latest]:
+            _conclude_again(run, stage, signals)
+    run.group.from_rank_0(lambda: starts.align_result(run.folder, stages[latest].name, manifest))
 
 
 def _conclude_again(run: Run, stage: Stage, signals: Signals) -> None:

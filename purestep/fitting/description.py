@@ -1,27 +1,19 @@
 """Describes the arguments of `fit` as gin bindings, by which a resume, `diff` and `report` know them."""
 
-import dis
 import hashlib
-import inspect
 import os
-import re
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
-from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
 from purestep.base.errors import require
-from purestep.base.user_code import is_users
 from purestep.config.gin_syntax import Binding, Config, Key
 from purestep.core.lengths import Steps
 from purestep.core.transforms import Transform
-from purestep.core.trees import tree_digest
 from purestep.tasks.interface import Stage
 
 _PROBE_STEPS, _MOST_SAMPLES = 12, 100_000
@@ -54,45 +46,6 @@ def architecture(model: nn.Module) -> str:
     """Its class, and a digest of its parameters' names, shapes and whether they train."""
     layout = [(name, list(x.shape), x.requires_grad) for name, x in model.named_parameters()]
     return f"{name_of(model)} {hashlib.sha256(repr(layout).encode()).hexdigest()[:8]}"
-
-
-def model_text(model: nn.Module) -> str:
-    """Its layers, any Hugging Face configuration, and a digest of its frozen weights."""
-    configs = (getattr(module, "config", None) for module in model.modules())
-    settings = dict.fromkeys(
-        each.to_json_string() for each in configs if each and hasattr(each, "to_json_string")
-    )
-    frozen = tree_digest({name: x for name, x in model.named_parameters() if not x.requires_grad})
-    return _without_addresses("\n".join([repr(model), *settings, f"frozen weights: {frozen}\n"]))
-
-
-def function_text(function: Any) -> str:
-    """The code of a user's function, and the plain values that it is given or refers to."""
-    lines, values = [name_of(function)], {}
-    if isinstance(function, partial):
-        function, values = function.func, dict(enumerate(function.args)) | function.keywords
-    file = getattr(sys.modules.get(getattr(function, "__module__", None) or ""), "__file__", None)
-    if inspect.isfunction(function) and (file is None or is_users(file)):
-        scope = inspect.getclosurevars(function)
-        values = values | {**scope.globals, **scope.nonlocals, "defaults": function.__defaults__}
-        lines += _instructions(function.__code__)
-    plain = (f"{name} = {x!r}" for name, x in values.items() if isinstance(x, int | float | str | tuple))
-    return _without_addresses("\n".join([*lines, *plain, ""]))
-
-
-def _instructions(code: CodeType) -> Iterator[str]:
-    """Bytecode, since a function that was typed at a prompt has no source."""
-    for instruction in dis.get_instructions(code):
-        if isinstance(instruction.argval, CodeType):
-            yield from _instructions(instruction.argval)
-        else:  # The order of a set's items differs from process to process.
-            is_set = isinstance(instruction.argval, frozenset)
-            argument = sorted(map(repr, instruction.argval)) if is_set else instruction.argrepr
-            yield f"{instruction.opname} {argument}"
-
-
-def _without_addresses(text: str) -> str:
-    return re.sub(r" at 0x\w+", "", text)
 
 
 def schedule_digest(stage: Stage, examples: int) -> str | None:

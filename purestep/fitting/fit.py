@@ -19,14 +19,18 @@ from purestep.core.lengths import Length
 from purestep.core.state import TrainState
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree
-from purestep.driver.launch import Built, Request, launch, open_built
+from purestep.driver.launch import launch, open_built
+from purestep.driver.request import Built, Request
 from purestep.driver.train import train
 from purestep.fitting import description
+from purestep.fitting.code_digests import digest_code, digest_model
 from purestep.fitting.task import DatasetTask, MetricFn
 from purestep.replay.replay import replay_to_state
 from purestep.runtime import environment
 from purestep.runtime.process_group import alone, join
 from purestep.runtime.signals import Signals
+from purestep.store.named_files import digest_named_files
+from purestep.store.provenance import Provenance
 from purestep.tasks.interface import Stage
 
 _NOT_OPTIONS = {
@@ -57,11 +61,14 @@ def fit(
     stop_after: int | None = None,
     device: str | None = None,
     replay: bool = False,
+    resume: bool = False,
+    fork_from: str | Path | None = None,
     **options: Any,
 ) -> TrainState:
     """Trains with the driver's logs, checkpoints and processes, and returns the latest state.
 
-    The same call resumes the run in `workdir`. `model` gives the first weights, and is left as it is:
+    The same call resumes the run in `workdir`. One with other settings, data or first weights, or with code
+    that computes something else, raises a `UserError`. `model` gives the first weights, and is left as it is:
     `state.load_into(model)` gives it the trained ones.
 
     Args:
@@ -74,6 +81,9 @@ def fit(
         stop_after: saves and returns after this many more steps.
         device: "cpu" or "cuda". By default it is CUDA if there is a GPU.
         replay: trains nothing, but recomputes every recorded step, and raises a `UserError` if one differs.
+        resume: goes on from the run in `workdir` even if the model's trainable weights are neither its first
+            nor its latest, as those of a script without a seed are.
+        fork_from: another run, whose latest weights, optimizer state and step count a new run starts from.
         options: fields of `Experiment` and `Stage`, such as `seed`, `shards`, `workers`, `schedule`,
             `precision`, `backward`, `frozen`, `eval_every` and `early_stopping`.
     """
@@ -105,16 +115,16 @@ def fit(
             model, loss_fn, counts, dataset, collate_fn, validation, metric_fn, group.broadcast_
         )
         stage = Stage("fit", task, optimizer, steps, batch_size, **of(Stage))
-        settings: dict[str, Any] = {"state_checksums": True, **of(Experiment)}
-        built = _described(Experiment([stage], **settings), task, options)
+        built = _describe(Experiment([stage], **of(Experiment)), task, options, resume)
         if replay:
             return replay_to_state(open_built(Path(workdir), built, group))
-        run = stack.enter_context(launch(Request(workdir=Path(workdir), built=built), group))
+        request = Request(workdir=Path(workdir), fork_from=Path(fork_from) if fork_from else None, built=built)
+        run = stack.enter_context(launch(request, group))
         with environment.explaining_torch_errors():
             return train(run, signals, stop_after)[1]
 
 
-def _described(experiment: Experiment, task: DatasetTask, options: dict[str, Any]) -> Built:
+def _describe(experiment: Experiment, task: DatasetTask, options: dict[str, Any], resume: bool) -> Built:
     (stage,), params = experiment.stages, dict(task.module.named_parameters())
     trained = {name: param for name, param in params.items() if param.requires_grad}
     functions = {name: getattr(task, name) for name in ("loss_fn", "counts", "collate_fn", "metric_fn")}
@@ -132,9 +142,18 @@ def _described(experiment: Experiment, task: DatasetTask, options: dict[str, Any
     }
     parts = (*task.module.modules(), task.dataset, task.validation, *functions.values())
     modules = {getattr(getattr(part, "func", part), "__module__", None) for part in parts}
-    objects = {name: description.function_text(function) for name, function in functions.items() if function}
-    objects["model"] = description.model_text(task.module)
-    return Built(experiment, description.described(values), sorted(filter(None, modules)), objects)
+    objects = {name: digest_code(function) for name, function in functions.items() if function}
+    objects["model"] = digest_model(task.module)
+    effective = {
+        f"{type(owner).__name__}.{field}": repr(value)
+        for owner in (experiment, stage)
+        for field, value in vars(owner).items()
+        if isinstance(value, int | float | str) and field not in ("shards", "threads")
+    }
+    start = {"Weights.path": stage.start_from.path, "Weights.stage": stage.start_from.stage} if stage.start_from else {}
+    provenance = Provenance.of(effective, sorted(filter(None, modules)), objects)
+    provenance = dataclasses.replace(provenance, inputs=digest_named_files(start))
+    return Built(experiment, description.described(values), provenance, ignores_start=resume)
 
 
 @contextmanager

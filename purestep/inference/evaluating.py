@@ -2,21 +2,23 @@
 
 import json
 import logging
+import math
 import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from purestep.base.errors import UserError, require, some
+from purestep.base.errors import UserError, require
 from purestep.base.os_errors import READ_ONLY, error_number
 from purestep.base.writing import WriteError
 from purestep.driver.held_out import mark_for
 from purestep.driver.run import Run
-from purestep.inference.trained import idle_bindings, load_checkpoint
+from purestep.inference.trained import Trained, idle_bindings
+from purestep.runtime import environment
+from purestep.store.definition import Definition, compare, has_same_examples
 from purestep.store.outputs import require_free, write_output
 from purestep.store.run_folder import Mark, RunFolder, predictions_bytes
-from purestep.store.sources import changed_sources, has_same_examples
 from purestep.tasks.interface import Record, Scores
 
 log = logging.getLogger("purestep")
@@ -34,22 +36,17 @@ class Scored:
     predictions: str | None  # None if the run is read-only
     not_held_out: Mark | None = None
     idle_bindings: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)  # how the run's own data or scores have changed since
 
 
-def score_checkpoint(
-    run: Run,
-    stage_name: str | None,
-    step: int | None,
-    split: str | None,
-    out: Path | None,
-    variant: str | None,
-) -> Scored:
-    """By default: the last stage's best checkpoint, on the test split or, without one, on val.
+def score_checkpoint(source: Trained, split: str | None, out: Path | None) -> Scored:
+    """Scores a split: by default test or, without one, val.
 
-    A `variant` stands for other data or settings than the run's, whose predictions get a file of their own.
+    The predictions for other data or settings than the run's get a file of their own.
     """
-    run, stage, model, state = load_checkpoint(run, stage_name, step)
-    step, (is_own_data, is_unchanged) = int(state.step), _compared_data(run)
+    run, stage, model, state = source
+    step, (is_own_data, changes) = int(state.step), _compare_data(run)
+    is_unchanged = is_own_data and not changes
     # Held-out images of data that the run never saw would be an arbitrary tenth of it.
     split = split or (None if is_own_data else "all")
     with run.overrides.watched():
@@ -64,26 +61,51 @@ def score_checkpoint(
             _require_free(run, out, file if is_unchanged and not run.overrides.given else None)
         evaluated = run.evaluate(stage, evaluation, state)
     idle = idle_bindings(run, stage, "an evaluation")
-    if variant and not (is_unchanged and len(idle) == len(run.overrides.given)):
+    if is_unchanged and len(idle) == len(run.overrides.given):
+        content = predictions_bytes(file, evaluated.records)
+        changes = run.group.from_rank_0(lambda: _compare_with_record(source, name, evaluated.scores, file, content))
+    if changes or not is_own_data or len(idle) < len(run.overrides.given):
+        variant = run.info.data, [(str(x.key), x.value) for x in run.overrides.given], changes
         file = file.with_stem(f"{file.stem}_{zlib.crc32(ascii(variant).encode()):08x}")
+        if out:
+            _require_free(run, out, file)
     written = run.group.from_rank_0(lambda: _write(run.folder, file, out, evaluated.records))
     mark = mark_for(run, stage, name, is_own_data)
-    return Scored(stage.name, step, name, evaluation.size, evaluated.scores, written, mark, idle)
+    return Scored(stage.name, step, name, evaluation.size, evaluated.scores, written, mark, idle, changes)
 
 
-def _compared_data(run: Run) -> tuple[bool, bool]:
-    """Whether the data has the run's own examples, wherever it lies now, and also their annotations."""
-    if run.info.data == run.folder.info().data:
-        return True, True
-    stored, current = run.folder.sources(), {}
+def _compare_data(run: Run) -> tuple[bool, list[str]]:
+    """Returns whether the data is the run's own, wherever it lies now, and if so how it has changed."""
+    stored, sources = Definition.read(run.folder, is_tolerant=True), {}
     with suppress(UserError):  # Other data may have nothing to train on.
-        current = dict(run.sources())
-    if not has_same_examples(stored, current):
-        return False, False
+        sources = dict(run.sources())
+    now = run.define_with(sources)
+    changes = list(compare(stored, now).data.values())
+    if run.info.data == run.folder.info().data:
+        return True, changes
+    has_same_files = bool(stored.provenance.inputs.items() & now.provenance.inputs.items()) and not sources
+    if not (has_same_examples(stored.sources or {}, sources) or (has_same_files and not changes)):
+        return False, []
     log.info(f"{run.info.data} holds the run's own data, so it keeps its splits.")
-    if changes := changed_sources(stored, current):
-        log.warning(f"Since the run, {some(list(changes.values()))}.")
-    return True, not changes
+    return True, changes
+
+
+def _compare_with_record(source: Trained, split: str, scores: Scores, file: Path, content: bytes) -> list[str]:
+    """Returns how an evaluation differs from the run's own of the same step, though no digest has changed."""
+    run, stage, _, state = source
+    recorded = run.folder.stored_results().get(stage.name, {}).get("best" if split == "val" else split) or {}
+    differences = []
+    if recorded.get("step") == int(state.step):
+        tolerance = environment.rounding_error(stage.precision, [*run.info.environments, run.environment()])
+        differences += [
+            f"the run recorded a {name} of {score:.6g}"
+            for name, score in recorded["scores"].items()
+            if not math.isclose(score, scores.get(name, score), rel_tol=tolerance)
+        ]
+    is_intact = file.exists() and not run.folder.checksums.fault(run.folder.name_of(file))
+    if is_intact and file.read_bytes() != content:
+        differences.append(f"the predictions differ from those in {file.name}")
+    return differences
 
 
 def _require_free(run: Run, out: Path, usual: Path | None) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.base.markup import markdown_table, markdown_text
+from purestep.config import config
 from purestep.data.annotations.entries import as_list
 from purestep.inference.trained import Trained
 
@@ -82,11 +83,18 @@ def _use(source: Trained) -> str:
         text = _USE.format(path=path, flags=flags, keywords=keywords)
     else:
         text = "To start a run from it, bind `Stage.start_from` or `Vision.weights` to this folder."
-    modules = [name for name in source.run.folder.config().imports if not name.startswith("purestep.")]
-    return f"{text}\n\nIt needs these Python modules: `{'`, `'.join(modules)}`." if modules else text
+    modules = config.for_prediction(source.run.config).outside_imports()
+    if not modules:
+        return text
+    return (
+        f"{text}\n\nIt needs these Python modules: `{'`, `'.join(modules)}`. Unless they are installed, read "
+        "them, and then give `--trust_code`."
+    )
 
 
 def _caveats(description: Mapping[str, Any]) -> Iterator[str]:
+    if description["untrained"]:
+        yield "These are the weights from before this stage trained: it is step 0."
     for split, mark in description.get("not_held_out", {}).items():
         yield markdown_text(f"The {split} scores are {mark['note']}.")
     if bindings := description.get("bindings"):

@@ -84,6 +84,12 @@ def idle_bindings(run: Run, stage: Stage, use: str) -> list[str]:
     return idle
 
 
+def warn_if_untrained(source: Trained) -> None:
+    """Says so if the best checkpoint, which `source` holds, is the one from before its stage has trained."""
+    if note := source.run.checkpoints(source.stage).untrained_note():
+        log.warning(f"{note} To take another step, give --step.")
+
+
 def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> Trained:
     """By default, the last stage's best."""
     checkpoints = last_trained_stage(run.folder, stage_name)

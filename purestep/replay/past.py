@@ -9,19 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from purestep.base.errors import some
+from purestep.base.errors import require, some
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics, TrainStep
 from purestep.core.trees import Tree, named_leaves, tree_digest
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.judging import judge_step
 from purestep.driver.recompute import state_at
 from purestep.driver.run import Run, Scope
-from purestep.replay.record import changed_definition, open_for_replay, recorded_stage, recorded_step
+from purestep.driver.trials import build_batch, read_step_after
+from purestep.replay.record import changes_since_training, list_edits, open_for_replay, recorded_stage, recorded_step
 from purestep.runtime import environment
+from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import shard_fingerprint
-from purestep.store.sources import changed_sources
+from purestep.store.run_folder import FINGERPRINTS
 from purestep.tasks.interface import Record
 from purestep.tracing.recording import record, tensor_hash
 from purestep.tracing.traces import Trace
@@ -59,6 +62,7 @@ def past_step(
     stage: str | None = None,
     data: str | Path | None = None,
     device: str | torch.device | None = None,
+    trust_code: bool = False,
 ) -> PastStep:
     """The `(train_step, state, batch)` that made `step`, counted from 1, of a stage: by default the last.
 
@@ -67,15 +71,15 @@ def past_step(
 
     The step runs with the run's thread count and deterministic algorithms, on which the bits depend. Outside
     it, those of your program stay as they are, and so do its gin configuration and its modules.
+
+    It raises a `UserError` if today's code and data don't give the step that the run has recorded. With
+    `trust_code`, it also imports modules that you haven't trained with or installed.
     """
     scope = Scope(Path(run).expanduser())
     with scope.active():
-        opened = open_for_replay(run, None if data is None else Path(data), device)
+        opened = open_for_replay(run, None if data is None else Path(data), device, trust_code=trust_code)
         job, state, batch = _arguments(opened, stage, step)
-        if changes := changed_sources(opened.folder.sources(), opened.sources()):
-            log.warning(f"The data has changed since the run: {some(list(changes.values()))}.")
-        if edits := changed_definition(opened):
-            log.warning(f"The code has changed since the run: {'; '.join(edits)}.")
+        _require_as_recorded(opened, job, state, batch.step)
         training = job.training
         examples = [training.example_name(each) for shard in batch.fingerprints for each in shard.examples]
 
@@ -111,6 +115,21 @@ def past_step(
     return past
 
 
+def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> None:
+    changes, where = changes_since_training(run), f"step {step} of stage {job.stage.name}"
+    recorded = read_step_after(run, job, Manifest(0), step - 1)
+    require(recorded, f"{run.folder.path / FINGERPRINTS} has lost {where}, so it can't be checked.")
+    assert recorded is not None
+    verdict = judge_step(run, job, state, recorded, is_edited=bool(list_edits(changes)))
+    causes = [*list_edits(changes), *changes.environment]
+    if changes.data:
+        causes.append(some(list(changes.data.values())))
+    since = f" Since the run, {'; '.join(causes)}." if causes else ""
+    require(not verdict.difference, f"This is not the {where} that the run took: {verdict.difference}.{since}")
+    if verdict.inexact:
+        log.warning(f"Here {where} has other bits than in the run: {verdict.inexact}.{since}")
+
+
 def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
     """By default, of the last step that the run has recorded."""
     job, state, batch = _arguments(run, stage, step)
@@ -126,5 +145,5 @@ def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
 def _arguments(run: Run, stage_name: str | None, step: int | None) -> tuple[Job, TrainState, Batch]:
     stage = recorded_stage(run, stage_name)
     step, job = recorded_step(run, stage, step), build_job(run, stage)
-    (batch,) = job.batches(range(step, step + 1))
+    batch = build_batch(job, step)
     return job, state_at(run, job, initial_state(run, job), step - 1), batch

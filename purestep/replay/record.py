@@ -7,18 +7,17 @@ from pathlib import Path
 import torch
 
 from purestep.base.errors import require
-from purestep.config import config
 from purestep.driver.run import Run, open_run
 from purestep.runtime.process_group import alone
 from purestep.store.checkpoints import last_trained_stage
+from purestep.store.definition import Changes, Definition, compare, list_pairs
 from purestep.store.logs import lines_of
-from purestep.store.provenance import Provenance, changed_code
 from purestep.store.run_folder import FINGERPRINTS, RunFolder
 from purestep.tasks.interface import Stage
 
 
 def open_for_replay(
-    path: str | Path, data: Path | None, device: str | torch.device | None, bindings: Sequence[str] = ()
+    path: str | Path, data: Path | None, device: str | torch.device | None, bindings: Sequence[str] = (), trust_code: bool = False
 ) -> Run:
     """By default, a run that was trained on the CPU is opened there, since a GPU would give other bits.
 
@@ -28,25 +27,19 @@ def open_for_replay(
         each["device"] == "cpu" for each in RunFolder.existing(path).info().environments
     ):
         device = "cpu"
-    run = open_run(path, data, alone(device), bindings)
+    run = open_run(path, data, alone(device), bindings, trust_code)
     stages = [replace(stage, cuda_graphs=False) for stage in run.experiment.stages]
     return replace(run, experiment=replace(run.experiment, stages=stages))
 
 
-def changed_definition(run: Run) -> list[str]:
-    """How the user's code, the constants and the defaults differ from any that the run was trained with."""
-    stored, now = Provenance.read(run.folder), run.provenance
-    if not (stored and now):
-        return []
-    values = config.effective_differences({}, stored.effective, now.effective)
-    return [
-        *(
-            f"{name}: {old} -> {new}"
-            for name, (old, new) in values.items()
-            if not config.is_mutable_on_resume(name)
-        ),
-        *dict.fromkeys(edit for then in stored.code for edit in changed_code(then, now.code[-1])),
-    ]
+def changes_since_training(run: Run) -> Changes:
+    """Returns how the data, the code and the machine differ from any that the run was trained with."""
+    return compare(Definition.read(run.folder), run.define_with(run.sources()))
+
+
+def list_edits(changes: Changes) -> list[str]:
+    """Returns a phrase for each change to the user's code, to a constant or to a default."""
+    return [*list_pairs(changes.settings), *changes.edits]
 
 
 def recorded_stage(run: Run, name: str | None) -> Stage:

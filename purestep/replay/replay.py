@@ -16,13 +16,12 @@ from purestep.driver.loop import Completed, Updated, run_steps
 from purestep.driver.recompute import nearest_state, validator
 from purestep.driver.run import Run
 from purestep.replay.diagnose import Diagnosis, diagnose, is_nonfinite
-from purestep.replay.record import changed_definition, recorded_stage, recorded_step, recorded_steps
-from purestep.runtime import environment
+from purestep.replay.record import changes_since_training, list_edits, recorded_stage, recorded_step, recorded_steps
 from purestep.store.checkpoint_format import Manifest
+from purestep.store.definition import Changes
 from purestep.store.fingerprints import Line, compare, fingerprint, state_checksum, states_differ
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import FINGERPRINTS, METRICS
-from purestep.store.sources import changed_sources
 from purestep.tasks.interface import Record, Stage
 from purestep.tracing.comparing import NO_OPERATOR, Culprit, unrepeatable_operator
 
@@ -75,7 +74,7 @@ def replay_to_state(run: Run) -> TrainState:
     """Replays every step of a run with one stage, and returns its last state. It raises if a step differs."""
     (stage,) = run.stages()
     run = replace(run, experiment=replace(run.experiment, stages=[replace(stage, cuda_graphs=False)]))
-    result, state = _replay_stage(run, run.stages()[0], None, all_steps=True, changes={})
+    result, state = _replay_stage(run, run.stages()[0], None, True, changes_since_training(run))
     require(not result.mismatch, result.mismatch.text() if result.mismatch else "")
     log.info(
         "\n".join(
@@ -95,9 +94,9 @@ def replay(run: Run, stage_name: str | None, step: int | None, all_steps: bool =
     With `all_steps`, the run is replayed from the first checkpoint of each stage.
     """
     stage = recorded_stage(run, stage_name)
-    changes = changed_sources(run.folder.sources(), run.sources())
-    if changes and step is None:
-        mismatch = _first_use(run, changes)
+    changes = changes_since_training(run)
+    if changes.data and step is None and run.folder.sources():
+        mismatch = _first_use(run, changes.data)
         return Replayed(mismatch.stage, 0, mismatch.step or 0, 0, mismatch)
     earlier = run.info.stages[: run.info.stages.index(stage.name)] if all_steps and stage_name is None else []
     steps_before = 0
@@ -107,15 +106,16 @@ def replay(run: Run, stage_name: str | None, step: int | None, all_steps: bool =
         if result.mismatch:
             return replace(result, steps_recomputed=steps_before)
     result, _ = _replay_stage(run, stage, step, all_steps, changes)
-    if changes and not result.mismatch:
-        log.warning(f"These steps don't read it, but the data has changed: {some(list(changes.values()))}.")
-    if not result.mismatch and (edits := changed_definition(run)):
+    if changes.data and not result.mismatch:
+        edited = some(list(changes.data.values()))
+        log.warning(f"These steps don't read it, but the data has changed: {edited}.")
+    if not result.mismatch and (edits := list_edits(changes)):
         log.warning(f"These steps have the same bits, but the code has changed: {'; '.join(edits)}.")
     return replace(result, steps_recomputed=steps_before + result.steps_recomputed)
 
 
 def _replay_stage(
-    run: Run, stage: Stage, step: int | None, all_steps: bool, changes: Mapping[str, str]
+    run: Run, stage: Stage, step: int | None, all_steps: bool, changes: Changes
 ) -> tuple[Replayed, TrainState]:
     last, job = recorded_step(run, stage, step), build_job(run, stage)
     first = recorded_steps(run, stage).start if all_steps else last
@@ -146,13 +146,10 @@ def _replay_stage(
 class _Record:
     """What the run wrote from one checkpoint on."""
 
-    def __init__(self, run: Run, job: Job, start: Manifest, changes: Mapping[str, str]) -> None:
+    def __init__(self, run: Run, job: Job, start: Manifest, changes: Changes) -> None:
         folder, stage = run.folder.path, job.stage.name
-        self._job, self._changes, self._edits = job, changes, changed_definition(run)
-        now = environment.describe(run.group.device)
-        self._environment_changes = sorted(
-            {change for then in run.info.environments for change in environment.changes(then, now)}
-        )
+        self._job, self._changes, self._edits = job, changes.data, list_edits(changes)
+        self._environment_changes = changes.environment
         # Each with the next, which has a checksum of the state that this step has left.
         self._fingerprints = pairwise(chain(lines_of(folder, FINGERPRINTS, stage, start), [{}]))
         self._metrics = {line["step"]: line for line in lines_of(folder, METRICS, stage, start)}

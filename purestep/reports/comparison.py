@@ -6,7 +6,7 @@ import logging
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,10 @@ from typing import Any
 import numpy as np
 
 from purestep.base.errors import UserError, require
-from purestep.base.files import read_json
-from purestep.config import config
-from purestep.reports.diff import mutable_settings
 from purestep.scoring.bootstrap import PairedTest, paired_test
+from purestep.store import definition
+from purestep.store.definition import DATA_FILE, Definition
 from purestep.store.lineage import marks_of
-from purestep.store.provenance import Provenance
 from purestep.store.run_folder import PROVENANCE, SOURCES, Mark, RunFolder, runs_in
 
 _SEED = "Experiment.seed"
@@ -34,12 +32,15 @@ class Reported:
     folder: RunFolder
 
     @cached_property
-    def settings(self) -> dict[str, str]:
+    def definition(self) -> Definition:
         """A fork has had other settings up to its origin, so it is no seed of a run that began with these."""
-        origin = self.folder.info().origin
-        return self.folder.settings() | (
-            {"forked at": f"{origin['stage']} {origin['step']}"} if origin else {}
-        )
+        stored, origin = Definition.read(self.folder, with_sources=False), self.folder.info().origin
+        fork = {"forked at": f"{origin['stage']} {origin['step']}"} if origin else {}
+        return replace(stored, settings=stored.settings | fork)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return self.definition.settings
 
     @cached_property
     def data(self) -> dict[str, str]:
@@ -49,7 +50,9 @@ class Reported:
             splits.setdefault(name.partition("/")[0], hashlib.sha256()).update(
                 json.dumps(parts, sort_keys=True).encode()
             )
-        return {split: digest.hexdigest() for split, digest in splits.items()}
+        digests = {split: digest.hexdigest() for split, digest in splits.items()}
+        files = sorted(x for name, x in self.definition.provenance.inputs.items() if name.startswith(DATA_FILE))
+        return digests or dict.fromkeys(("train", "val", "test") if files else (), " ".join(files))
 
     @cached_property
     def marks(self) -> dict[str, dict[str, Mark]]:
@@ -62,28 +65,20 @@ class Reported:
         return self.marks.get(stage, {}).get(split)
 
     @cached_property
-    def _provenance(self) -> Provenance:
-        return Provenance.read(self.folder) or Provenance({}, [], {})  # Runs of release d4ec304 have none.
-
-    @cached_property
     def code(self) -> str | None:
         """Equal for runs that were trained with the same modules of the user's. None if it isn't known."""
-        return json.dumps(self._provenance.code) if self._provenance.code else None
-
-    @cached_property
-    def _ignored(self) -> set[str]:
-        names = {**self.settings, **self._provenance.effective}
-        return {_SEED, "THREADS", *mutable_settings(self.folder, names)}
+        versions = self.definition.provenance.code
+        return json.dumps(versions) if versions else None
 
     def differences(self, other: "Reported") -> list[str]:
         """The settings that differ, apart from the seed and those that don't change the experiment."""
-        bound = config.differences(self.settings, other.settings)
-        names = config.effective_differences(bound, self._provenance.effective, other._provenance.effective)
-        return [name for name in names if name not in self._ignored and name not in other._ignored]
+        changes = definition.compare(self.definition, other.definition)
+        names = [*changes.settings, *(x for x in changes.opaque if self.value_of(x) != other.value_of(x))]
+        return [name for name in names if name not in (_SEED, "THREADS")]
 
     def value_of(self, name: str) -> str:
         """Of a setting, also if it is in force by default or through a binding with another scope."""
-        effective = self._provenance.effective
+        effective = self.definition.provenance.effective
         if name in self.settings or name in effective:
             return self.settings.get(name) or effective[name]
         values = {value for other, value in effective.items() if other.endswith(f"/{name}")}
@@ -114,7 +109,8 @@ class Reported:
 
     def details(self, stage: str) -> dict[str, Any] | None:
         file = self.folder.untuned_details_file() if stage == UNTUNED else self.folder.details_file(stage)
-        return read_json(file) if self.result(stage).get("finished") and self.can_show(file) else None
+        is_shown = self.result(stage).get("finished") and self.can_show(file)
+        return self.folder.read_details(file) if is_shown else None
 
     def can_show(self, file: Path) -> bool:
         """For a file that a report can do without."""

@@ -1,17 +1,14 @@
 """Compares the records of two runs. It computes nothing, and needs no data."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import dropwhile, zip_longest
 
-from purestep.config import config
-from purestep.runtime import environment
+from purestep.store import definition
 from purestep.store.checkpoints import Checkpoints
+from purestep.store.definition import Definition
 from purestep.store.fingerprints import compare, has_same_state, states_differ
 from purestep.store.logs import lines_of
-from purestep.store.provenance import Provenance, changed_code
 from purestep.store.run_folder import FINGERPRINTS, RunFolder
-from purestep.store.sources import changed_sources
 
 _NO_CHECKSUMS = "one of the runs has no checksums of its states"
 
@@ -45,28 +42,13 @@ class Difference:
 
 def diff(a: RunFolder, b: RunFolder) -> Difference:
     """Identical runs may differ in their code and environment, and in settings that may change on resume."""
-    info_a, info_b = a.info(), b.info()
-    settings = config.differences(a.settings(), b.settings())
-    code, (made_a, made_b) = [], map(Provenance.read, (a, b))
-    if made_a and made_b:
-        settings = config.effective_differences(settings, made_a.effective, made_b.effective)
-        code = list(
-            dict.fromkeys(x for one in made_a.code for other in made_b.code for x in changed_code(one, other))
-        )
-    data = list(changed_sources(a.sources(), b.sources()).values())
-    common = [stage for stage in info_a.stages if stage in info_b.stages]
+    changes = definition.compare(Definition.read(a), Definition.read(b))
+    common = [stage for stage in a.info().stages if stage in b.info().stages]
     first = next(filter(None, (_divergence(a, b, stage) for stage in common)), None)
-    same_settings = settings.keys() <= mutable_settings(a, settings) | mutable_settings(b, settings)
-    environments = environment.changes(info_a.environments[-1], info_b.environments[-1])
-    is_identical = same_settings and not data and first is None
-    return Difference(is_identical, settings, data, environments, first, code, common)
-
-
-def mutable_settings(run: RunFolder, names: Iterable[str]) -> set[str]:
-    """Those that leave the bits alone. It imports no module that the folder names."""
-    stored = Provenance.read(run)
-    built_in = {name for name in names if config.is_mutable_on_resume(name, ["purestep.tasks.catalogue"])}
-    return built_in | set(stored.mutable if stored else ())
+    settings = dict(sorted((changes.settings | changes.opaque | changes.mutable).items()))
+    data = [*changes.data.values(), *changes.files]
+    is_identical = not changes.settings and not data and first is None
+    return Difference(is_identical, settings, data, changes.environment, first, changes.code, common)
 
 
 def _divergence(a: RunFolder, b: RunFolder, stage: str) -> Divergence | None:

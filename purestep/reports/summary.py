@@ -1,5 +1,6 @@
 """The table of a folder of runs: a line for each setting and stage, and the choice among the settings."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from purestep.reports.comparison import Comparison, Reported, Row, Statistics, s
 from purestep.store.checkpoints import Checkpoints
 
 _REWARD_SETTINGS = (".rewards", ".reward_weights")
+_CHOOSES_DATA = re.compile(r"\b(Data\.\w+|Stage\.train_on)$")
 _SOURCES = ("Stage.start_from", "Weights.path", "Vision.weights")
 
 
@@ -57,6 +59,7 @@ def summarize(comparison: Comparison, metric: str | None = None) -> Summary:
         finals.append(lines[-1])
     for split in ("val", "test"):
         _mark_other_data(lines, split)
+    has_other_training = _mark_other_training_data(lines)
     doubts = [*_mark_other_code(lines), *_mark_other_weights(lines)]
 
     known = list(dict.fromkeys(name for line in finals for name in line.val))
@@ -67,13 +70,15 @@ def summarize(comparison: Comparison, metric: str | None = None) -> Summary:
     name = metric or next(iter(signs), None)
     if len(finals) == 1 or not known:
         chosen, verdict = None, []
+    elif has_other_training:
+        chosen, verdict = None, ["Nothing is chosen: the runs were trained on different data."]
     elif name is None:
         chosen, verdict = None, ["Nothing is chosen: the runs share no score to choose by. Give --metric."]
     elif not metric and name == "reward" and any(x.endswith(_REWARD_SETTINGS) for x in settings[0]):
         chosen, verdict = None, ["Nothing is chosen: the rewards differ. Give another score as --metric."]
     else:
         chosen, verdict = _choose(finals, name, signs.get(name, -1 if "loss" in name else 1))
-    if (test := comparison.test) and test.result:
+    if (test := comparison.test) and test.result and not has_other_training:
         if len(settings) == 2:
             test = replace(test, first=label(settings[0]), second=label(settings[1]))
         verdict.append(f"On {'test' if finals[0].test else 'val'}, {test.sentence()}")
@@ -109,6 +114,21 @@ def _mark_other_data(lines: list[Line], split: str) -> None:
     for line in scored:
         if line.runs[0].data.get(split) != usual:
             line.notes.append(f"incomparable: other {split} data")
+
+
+def _mark_other_training_data(lines: list[Line]) -> bool:
+    """Returns whether it has marked a line. Where a setting chooses the training data, it is meant to differ."""
+    alike: dict[object, list[Line]] = {}
+    for line in lines:
+        choice = tuple(value for name, value in line.settings.items() if _CHOOSES_DATA.search(name))
+        alike.setdefault(choice, []).append(line)
+    is_marked = False
+    for group in alike.values():
+        if len({line.runs[0].data.get("train") for line in group}) > 1:
+            is_marked = True
+            for line in group:
+                line.notes.append("not comparable: the training data differs")
+    return is_marked
 
 
 def _mark_other_code(lines: list[Line]) -> list[str]:

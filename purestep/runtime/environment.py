@@ -6,7 +6,7 @@ import platform
 import resource
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 
-from purestep import __version__
+from purestep import ARITHMETIC_VERSION, __version__
 from purestep.base.errors import UserError
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "torchvision", "numpy", "pillow", "sentencepiece", "timm", "transformers")
+OTHER_PROCESSES = "other processes"  # the entry that says how they differ from the first, if they do
+_LABELS = ("purestep", "commit")  # These tell what to install. The "arithmetic" tells whether it matters.
 
 
 def prepare(threads: int, deterministic: bool) -> None:
@@ -82,15 +84,40 @@ def describe(device: torch.device) -> dict[str, str]:
 def cache_key(device: torch.device) -> dict[str, str]:
     """Without purestep's own code, every edit of which would otherwise empty the caches."""
     described = {
-        name: value for name, value in describe(device).items() if name not in ("purestep", "commit")
+        name: value for name, value in describe(device).items() if name not in _LABELS
     }
     settings = {"deterministic": str(torch.are_deterministic_algorithms_enabled()), "purestep": __version__}
     return described | settings | {"threads": str(torch.get_num_threads()) if device.type == "cpu" else ""}
 
 
 def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    names = [name for name in {**old, **new} if old.get(name) != new.get(name) and name != "commit"]
-    return [f"{name}: {old.get(name)} -> {new.get(name)}" for name in names]
+    """Returns a phrase such as "torch: 2.9 -> 2.10" for each difference that can change bits."""
+    phrases = []
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name) and name not in _LABELS:
+            phrases.append(f"{name}: {old.get(name)} -> {new.get(name)}")
+            if name == "arithmetic":
+                commit = f" at commit {old['commit'][:10]}" if "commit" in old else ""
+                phrases[-1] += f" (the former is that of purestep {old.get('purestep')}{commit})"
+    return phrases
+
+
+def differs_in(olds: Iterable[Mapping[str, str]], new: Mapping[str, str], *names: str) -> bool:
+    """Returns whether one of the `olds` has another value than `new` for one of the `names`."""
+    return any(old.get(name) != new.get(name) for old in olds for name in names)
+
+
+def has_other_machine(olds: Iterable[Mapping[str, str]], new: Mapping[str, str]) -> bool:
+    """Returns whether the hardware or a library differs, whatever the version of purestep."""
+    return differs_in(olds, new, OTHER_PROCESSES, *(new.keys() - {*_LABELS, "arithmetic"}))
+
+
+def rounding_error(precision: str, environments: Iterable[Mapping[str, str]]) -> float:
+    """Returns by what fraction a model's results may differ between these machines for rounding alone."""
+    if precision != "fp32":
+        return 5e-2
+    # A GPU's convolutions round their fp32 inputs to 10 bits.
+    return 1e-2 if any(environment.get("device") != "cpu" for environment in environments) else 1e-4
 
 
 def peak_memory_mb(device: torch.device) -> float:
@@ -105,6 +132,7 @@ def peak_memory_mb(device: torch.device) -> float:
 def _software() -> dict[str, str]:
     code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py"))))
     versions = {"python": platform.python_version(), "purestep": f"{__version__}+{code.hexdigest()[:12]}"}
+    versions["arithmetic"] = str(ARITHMETIC_VERSION)
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)

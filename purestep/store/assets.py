@@ -12,6 +12,7 @@ from purestep.base.errors import UserError, require
 from purestep.base.files import read_json
 from purestep.base.writing import json_bytes, write_atomically
 from purestep.runtime.process_group import ProcessGroup
+from purestep.store import migrations
 from purestep.store.checksums import CHECKSUMS, Checksums
 
 _INDEX = "assets/index.json"
@@ -33,6 +34,8 @@ class AssetStore:
         is_vocabulary: bool = False,
     ) -> bytes:
         entry = {"with_weights": with_weights, "settings": settings, "is_vocabulary": is_vocabulary}
+        if is_vocabulary:
+            entry["text_rules"] = "unicode"
         if (name, settings) in self._shared:
             return self._shared[name, settings]
         if self._building:  # One asset is made from another, and only rank 0 is here.
@@ -72,11 +75,23 @@ class AssetStore:
                 )
                 self._store(name, other._read(name), entry)
 
-    def copy_requested(self, folder: Path) -> None:
-        """Copies the assets that have been asked for so far."""
+    def copy_requested(self, folder: Path, rewrite: Callable[[str, bytes], bytes]) -> None:
+        """Copies the assets that have been asked for so far.
+
+        `rewrite(name, content)` may change each, and the text of its settings, whose digest then stays.
+        """
         other = AssetStore(folder, self._group, writable=True)
         for (name, _), content in self._shared.items():
-            other._store(name, content, self._index()[name])
+            entry = self._index()[name]
+            settings = rewrite("settings.txt", entry["settings"].encode()).decode()
+            if settings != entry["settings"]:
+                entry = entry | {"settings": settings, "settings_sha256": _digest(entry["settings"].encode())}
+            other._store(name, rewrite(name, content), entry)
+
+    def rewrite_index(self) -> None:
+        """Writes the index as it is read, which is in today's format."""
+        if index := self._index():
+            self._checksums.write(_INDEX, json_bytes(index))
 
     def agrees_with(self, other_run: Path) -> bool:
         """Whether the assets that both runs have are the same."""
@@ -96,14 +111,14 @@ class AssetStore:
     def _index(self) -> dict[str, Any]:
         file, fault = self._folder / "index.json", self._checksums.fault(_INDEX)
         require(not fault, f"{fault}. Restore a copy or, if it is right, delete {CHECKSUMS}.")
-        return read_json(file) if file.exists() else {}
+        return migrations.migrate_asset_index(read_json(file) if file.exists() else {}, self._folder.parent)
 
     def _read(self, name: str) -> bytes:
         file = self._folder / name
         require(file.is_file(), f"{file} is missing. The run can't be used without it: restore a copy.")
         content = file.read_bytes()
         require(
-            hashlib.sha256(content).hexdigest() == self._index()[name]["sha256"],
+            _digest(content) == self._index()[name]["sha256"],
             f"{file} has changed since the run stored it. Restore a copy.",
         )
         return content
@@ -111,7 +126,8 @@ class AssetStore:
     def _read_or_build(self, name: str, build: Callable[[], bytes], entry: dict[str, Any]) -> bytes:
         if stored := self._index().get(name):
             require(
-                stored["settings"] == entry["settings"],
+                stored["settings"] == entry["settings"]
+                or stored.get("settings_sha256") == _digest(entry["settings"].encode()),
                 f"The weights belong with a {name} for {stored['settings']}, not for {entry['settings']}. "
                 "Keep that setting, or start a new run without these weights.",
             )
@@ -131,7 +147,7 @@ class AssetStore:
             return self._read(name)
         except UserError:
             content = build()
-            if hashlib.sha256(content).hexdigest() != self._index()[name]["sha256"]:
+            if _digest(content) != self._index()[name]["sha256"]:
                 raise
         logging.getLogger("purestep").warning(
             f"{self._folder / name} was missing or corrupt, and is rebuilt."
@@ -142,5 +158,9 @@ class AssetStore:
     def _store(self, name: str, content: bytes, entry: dict[str, Any]) -> None:
         require(Path(name).name == name != "index.json", f"{name!r} can't be the name of an asset.")
         write_atomically(self._folder / name, content)
-        entry = entry | {"sha256": hashlib.sha256(content).hexdigest()}
+        entry = entry | {"sha256": _digest(content)}
         self._checksums.write(_INDEX, json_bytes(self._index() | {name: entry}))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

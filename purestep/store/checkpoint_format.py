@@ -1,15 +1,15 @@
 """One checkpoint: an Orbax tree of each leaf's bytes, and a manifest with a digest for each.
 
 Bytes are stored, not typed arrays, because numpy lacks some of torch's dtypes. Nothing is pickled.
-In format 2 some leaves lie in another such folder, which the checkpoints of a run share.
+The frozen leaves lie in another such folder, which the checkpoints of a run share.
 """
 
 import hashlib
 import json
-import logging
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,10 @@ from torch import Tensor
 from purestep.base.errors import UserError, require
 from purestep.base.writing import atomic, sync, write_json, writing
 from purestep.core.trees import combined_digest, leaf_digest, raw_bytes
+from purestep.store.migrations import FORMAT_VERSION
+from purestep.store.orbax_arrays import read_arrays, write_arrays
 
-logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions.
-
-FORMAT_VERSION = 2
+_TRIAL = "trial.json"
 
 
 class CorruptCheckpoint(UserError):
@@ -45,6 +45,9 @@ class Manifest:
     leaves: dict[str, dict[str, Any]] = field(default_factory=dict)  # "dtype", "shape" and "sha256"
     files: dict[str, int] = field(default_factory=dict)  # the CRC-32 of each file that Orbax wrote
     shared: str | None = None  # the folder of the frozen weights, relative to this one
+    # By these two, a later command tells whether edited code still is the same model.
+    evaluation: dict[str, Any] | None = None  # this step's first "outputs" and checksums of its "batches"
+    calls: list[dict[str, Any]] = field(default_factory=list)  # as in `purestep.core.calls`
 
     def digests(self) -> dict[str, str]:
         return {name: leaf["sha256"] for name, leaf in self.leaves.items()}
@@ -52,18 +55,6 @@ class Manifest:
     def result(self) -> dict[str, Any]:
         """The stage's entry in result.json."""
         return {"step": self.step, "state_digest": combined_digest(self.digests()), "best": self.best}
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # Here, since it brings jax along, which exports and reports don't need.
-
-    # Without a copy, since a state that is being saved is never donated. Weights barely compress.
-    handlers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False))
-    )
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=handlers)
-    )
 
 
 def fields_checksum(fields: Mapping[str, Any]) -> str:
@@ -92,18 +83,11 @@ def write(
     all_leaves = described(leaves) | (read_manifest(shared).leaves if shared else {})
     with atomic(folder, "the checkpoint ", is_only_writer=True) as partial:
         partial.mkdir()
-        with _checkpointer() as checkpointer:
-            # Orbax refuses empty arrays. The manifest alone restores those.
-            checkpointer.save(
-                partial / "state", {name: raw_bytes(x) for name, x in leaves.items() if x.numel()}
-            )
+        # Orbax refuses empty arrays. The manifest alone restores those.
+        write_arrays(partial, {name: raw_bytes(x) for name, x in leaves.items() if x.numel()})
         relative = os.path.relpath(shared, folder) if shared else None
         manifest = replace(manifest, leaves=all_leaves, files=_file_checksums(partial), shared=relative)
         fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
-        if not shared:
-            fields = {name: value for name, value in fields.items() if name != "shared"} | {
-                "format_version": 1
-            }
         write_json(partial / "manifest.json", fields | {"checksum": fields_checksum(fields)}, indent=None)
     with writing(folder):
         sync(folder.parent)
@@ -156,8 +140,7 @@ def verified_manifest(folder: Path) -> Manifest:
 def read(folder: Path) -> tuple[dict[str, Tensor], Manifest]:
     """Every leaf, on the CPU and checked against its digest."""
     manifest = verified_manifest(folder)
-    with _checkpointer() as checkpointer:
-        arrays = checkpointer.restore(folder.resolve() / "state")
+    arrays = read_arrays(folder, manifest.leaves)
     leaves, checked = _read_shared(folder, manifest)
     for name, leaf in manifest.leaves.items():
         if name not in leaves:
@@ -165,6 +148,20 @@ def read(folder: Path) -> tuple[dict[str, Tensor], Manifest]:
         if (checked.get(name) or leaf_digest(leaves[name])) != leaf["sha256"]:
             raise CorruptCheckpoint(f"The checkpoint {folder} is corrupt: {name} doesn't match its checksum.")
     return leaves, manifest
+
+
+def write_trial(folder: Path, trial: Mapping[str, Any]) -> None:
+    """Adds to a checkpoint the fingerprint of a step that was tried from it."""
+    write_json(folder / _TRIAL, {**trial, "checksum": fields_checksum(trial)}, indent=None)
+
+
+def read_trial(folder: Path) -> dict[str, Any] | None:
+    """Returns what `write_trial` has added, if that is intact. A run can do without it."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        trial = json.loads((folder / _TRIAL).read_bytes())
+        if trial.pop("checksum") == fields_checksum(trial):
+            return trial
+    return None
 
 
 def shared_folder(folder: Path, manifest: Manifest) -> Path | None:

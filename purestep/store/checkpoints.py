@@ -127,6 +127,16 @@ class Checkpoints:
         best = self.result()["best"]
         return best["step"] if best else self.steps()[-1]
 
+    def untrained_note(self) -> str | None:
+        """Returns a sentence for people if the stage has trained, and its best weights are still its first."""
+        latest = self.steps()[-1]
+        if self.best_step() or not latest:
+            return None
+        return (
+            f"Training didn't improve stage {self.stage} of {self.run.path}: no later step beat step 0 on "
+            f"validation. So these are the weights from before that stage trained, not those of step {latest}."
+        )
+
     def result(self) -> dict[str, Any]:
         """As of the latest checkpoint. An earlier one would name another best step."""
         newest = self._newest_first()[0]

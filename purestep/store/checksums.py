@@ -1,7 +1,7 @@
 """`checksums.jsonl`: the size and the CRC-32 of each file that a run has written, besides its checkpoints.
 
 A file and its checksum can't be replaced in one atomic step. So the list only grows, and a file is intact
-if it matches any of its entries. One without entries, as in runs of release d4ec304, counts as intact.
+if it matches any of its entries. One without entries counts as intact.
 """
 
 import json

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from purestep.store.run_folder import FORMAT_VERSION
+from purestep.store.migrations import FORMAT_VERSION
 from purestep.tasks.interface import Evaluation, Record
 
 GALLERY_SIZE = 200

@@ -1,6 +1,8 @@
 """A step's fingerprint: its examples, checksums of its batch and state, and the bits of two results."""
 
 import json
+import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from purestep.base.errors import UserError
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics
-from purestep.core.trees import Tree, raw_bytes
+from purestep.core.trees import Tree, raw_bytes, unpacked
 
 Line = dict[str, Any]
 _RESULTS = ("loss", "grad_norm")
@@ -34,16 +36,31 @@ class ShardFingerprint(NamedTuple):
 
 
 def shard_fingerprint(shard: Tree) -> ShardFingerprint:
-    checksum = 0
-    for leaf in optree.tree_leaves(shard):
-        if isinstance(leaf, Tensor):
-            checksum = zlib.crc32(
-                raw_bytes(leaf).data, zlib.crc32(repr(tuple(leaf.shape)).encode(), checksum)
-            )
-        else:
-            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
     examples = shard["example"].tolist() if isinstance(shard, dict) and "example" in shard else []
-    return ShardFingerprint(examples, f"{checksum:08x}")
+    return ShardFingerprint(examples, batch_checksum(shard))
+
+
+def batch_checksum(batch: Tree) -> str:
+    """Returns a CRC-32 of every value in a batch, as 8 hexadecimal digits."""
+    checksum = 0
+    for content in _contents(batch):
+        checksum = zlib.crc32(content, checksum)
+    return f"{checksum:08x}"
+
+
+def _contents(batch: Tree) -> Iterator[bytes | memoryview]:
+    for leaf in optree.tree_leaves(batch):
+        if isinstance(leaf, Tensor):
+            yield repr(tuple(leaf.shape)).encode()
+            yield raw_bytes(leaf).data
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            yield repr(leaf.shape).encode() + leaf.tobytes()
+        elif node := unpacked(leaf):  # such as a `BatchEncoding`
+            yield from _contents(node.children)
+        elif isinstance(leaf, str):
+            yield ascii(leaf).encode()
+        else:  # An object's repr may hold its address, which differs from launch to launch.
+            yield re.sub(r" at 0x\w+", "", ascii(leaf)).encode()
 
 
 def state_checksum(state: TrainState) -> Line:
@@ -127,6 +144,25 @@ def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, s
             values = (float.fromhex(line.get(name, "nan")) for line in (first, second))
             return "computation", f"on the same batch, {name} is {' against '.join(map(repr, values))}"
     return None
+
+
+def results_of(line: Mapping[str, Any]) -> dict[str, float]:
+    """Returns a fingerprint's loss and gradient norm, as far as its step gives them."""
+    return {name: float.fromhex(line[name]) for name in _RESULTS if name in line}
+
+
+def has_other_rewards_alone(first: Mapping[str, Any], second: Mapping[str, Any], tolerance: float) -> bool:
+    """Returns whether both steps have sampled the same texts, up to rounding, and rewarded them otherwise."""
+    if _SAMPLING not in first or _SAMPLING not in second:
+        return False
+    entropies = float.fromhex(first[_SAMPLING]), float.fromhex(second[_SAMPLING])
+    rewards = [name for name in first.keys() & second.keys() if name.startswith(_REWARD)]
+    return math.isclose(*entropies, rel_tol=tolerance) and any(first[x] != second[x] for x in rewards)
+
+
+def state_entry(line: Mapping[str, Any]) -> Line:
+    """Returns the checksum of a state, from `state_checksum` or from a fingerprint, as the latter has it."""
+    return {name: _as_text(line[name]) for name in _STATES if name in line}
 
 
 def read_lines(file: Path, stage: str, offset: int = 0) -> Iterator[Line]:

@@ -1,18 +1,21 @@
 """The images that weights were trained on, in their own run and in those that they come from.
 
-A run and an export keep their parents' digests too, since a parent may be moved or deleted.
+A run keeps its parents' digests too, since a parent may be moved or deleted. Whoever holds the digests can test
+whether an image was trained on, so an export's stay in the exporter's cache unless it is asked to hold them.
 """
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from purestep.base.errors import UserError
-from purestep.base.files import read_json
-from purestep.config.outline import outline
+from purestep.base.files import cache_dir, read_json
+from purestep.config.outline import walk_fields
+from purestep.store import migrations
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import EXPORT_DESCRIPTION, NOT_HELD_OUT, SOURCES, TRAINED_ON, Mark, RunFolder
 from purestep.tasks.interface import Sources, Weights
@@ -70,15 +73,23 @@ def marks_of(folder: RunFolder) -> dict[str, dict[str, Mark]]:
 
 def lineages_of(folder: RunFolder, children: tuple[Path, ...] = ()) -> dict[str, Lineage]:
     """Of a run or an export. `children` are the folders that have led here."""
-    file = folder.path / TRAINED_ON
     if not folder.checksums.should_exist(TRAINED_ON):
-        return _worked_out(folder, children).lineages
+        if folder.is_run() or not (cached_lineage_folder(folder.path) / TRAINED_ON).exists():
+            return _worked_out(folder, children).lineages
+        folder = RunFolder(cached_lineage_folder(folder.path))
+    file = folder.path / TRAINED_ON
     stored = folder.read_json(TRAINED_ON)
     try:
         sets = list(map(frozenset, stored["images"]))
         return {stage: {run: sets[i] for run, i in own.items()} for stage, own in stored["stages"].items()}
     except (AttributeError, LookupError, TypeError):
         raise UserError(f"{file} is corrupt. Restore a copy, or delete it.") from None
+
+
+def cached_lineage_folder(export: Path) -> Path:
+    """Returns where the cache keeps the digests of an export, wherever that is moved."""
+    digest = hashlib.sha256((export / EXPORT_DESCRIPTION).read_bytes()).hexdigest()
+    return cache_dir() / "trained_on" / digest[:32]
 
 
 def without_paths(lineage: Lineage) -> Lineage:
@@ -97,18 +108,19 @@ def write_lineages(folder: Path, lineages: Mapping[str, Lineage]) -> None:
 def history(
     folder: RunFolder,
     stages: Sequence[Any],
-    images: Mapping[str, Mapping[str, Sequence[str]]],
+    sources: Mapping[str, Sources],
     children: tuple[Path, ...] = (),
 ) -> History:
     """`stages` are all of the experiment's, or their outlines.
 
-    `images` has the digests of each split, for each stage that the run trains.
+    `sources` has those of each stage that the run trains.
     """
     origin = folder.info().origin if folder.is_run() else None
     visited, names = (*children, folder.path.resolve()), [stage.name for stage in stages]
     lineages: dict[str, Lineage] = {}
     marks, kept = {}, lineages_of(folder) if (folder.path / TRAINED_ON).exists() else {}
-    for name, splits in images.items():
+    for name, stage_sources in sources.items():
+        splits = {split: image_digests(stage_sources, split) for split in ("train", "val", "test")}
         stage = stages[names.index(name)]
         parents = list(_parents(getattr(stage, "task", None)))
         start, inherited = _as_weights(getattr(stage, "start_from", None)), []
@@ -130,51 +142,17 @@ def history(
 
 
 def _worked_out(folder: RunFolder, children: tuple[Path, ...]) -> History:
-    """For what was stored without a history: from its sources, its configuration and any parents left."""
-    listed = getattr(outline(folder.config()), "stages", None)
-    stages = [each for each in listed if hasattr(each, "name")] if isinstance(listed, list) else []
+    """For a folder without a history: from its sources, its configuration and any parents left."""
     if folder.is_run():
         trained, sources = folder.info().stages, folder.sources()
     else:
         trained, sources = [read_json(folder.path / EXPORT_DESCRIPTION)["stage"]], {}
         log.warning(
             f"The export {folder.path} doesn't record the images that it was trained on, so no score can be "
-            "checked against them. To have them checked, export its run again."
+            "checked against them. To have them checked, export its run again with --trained_on."
         )
-    stages += [SimpleNamespace(name=name) for name in trained if all(name != each.name for each in stages)]
-    on_val = {stage.name for stage in stages if "val" in getattr(stage, "train_on", ())}
-    # The sources join those of all stages, so "train" also lists the val images that only some train on.
-    apart = {
-        name: parts
-        for name, parts in sources.items()
-        if not (on_val and name.startswith("train/") and f"val/{name.removeprefix('train/')}" in sources)
-    }
-    images = {
-        name: {
-            split: image_digests(sources if name in on_val else apart, split)
-            for split in ("train", "val", "test")
-        }
-        for name in trained
-    }
-    # The folder that a relative path counted from wasn't stored. It is usually one that holds the run.
-    for stage in stages:
-        for owner, field in _settings(stage):
-            value = getattr(owner, field)
-            if field in ("path", "weights", "start_from") and isinstance(value, str):
-                places = (base / Path(value).expanduser() for base in folder.path.resolve().parents)
-                setattr(owner, field, str(next(filter(Path.exists, places), value)))
-    return history(folder, stages, images, children)
-
-
-def _settings(value: Any) -> Iterator[tuple[Any, str]]:
-    """Each object in a configured one, with the name of each of its fields."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _settings(item)
-    elif isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
-        for field, item in getattr(value, "__dict__", {}).items():
-            yield value, field
-            yield from _settings(item)
+    stages, stage_sources = migrations.reconstruct_history(folder.config(), trained, sources, folder.path)
+    return history(folder, stages, stage_sources, children)
 
 
 def _as_weights(value: Any) -> Weights | None:
@@ -185,7 +163,7 @@ def _as_weights(value: Any) -> Weights | None:
 
 def _parents(task: Any) -> Iterator[Weights]:
     """What the parts of a task load, such as `Vision.weights`, or a merged export as `Pretrained.name`."""
-    for owner, field in _settings(task):
+    for owner, field in walk_fields(task):
         value = getattr(owner, field)
         if field == "name" and isinstance(value, str):
             folder = Path(value).expanduser()

@@ -17,6 +17,7 @@ from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
 
 log = logging.getLogger("purestep")
 
+_TAIL_BYTES = 1 << 20
 _EMPTY = Checksum(0, 0)
 _LOST = Checksum(-1, 0)  # Stands for good, since lost lines don't come back.
 
@@ -31,6 +32,20 @@ def lines_of(run: Path, name: str, stage: str, since: Manifest | None = None) ->
         offset = since.log_sizes.get(name, 0) if since else 0
         lines = read_lines(run / name, stage, offset if _ends_a_line(run / name, offset) else 0)
     return (line for line in lines if since is None or line["step"] > since.step)
+
+
+def latest_fingerprints(run: Path, stage: str, checkpoint: Manifest) -> list[Line]:
+    """Returns the stage's last lines up to a checkpoint, newest first. It reads only the end of the log."""
+    file, end = run / FINGERPRINTS, checkpoint.log_sizes.get(FINGERPRINTS, 0)
+    if fault(run, FINGERPRINTS, end) or not file.exists():
+        return []
+    start = max(0, end - _TAIL_BYTES)
+    with file.open("rb") as stream:
+        stream.seek(start)
+        texts = stream.read(end - start).splitlines()[1 if start else 0 :]
+    with suppress(ValueError, KeyError):
+        return [line for line in map(json.loads, reversed(texts)) if line["stage"] == stage]
+    return []
 
 
 def fault(run: Path, name: str, size: int | None = None) -> str | None:

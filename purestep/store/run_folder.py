@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ from purestep.base.files import read_json, read_text
 from purestep.base.locks import locked
 from purestep.base.tables import csv_text
 from purestep.base.writing import json_bytes
-from purestep.config import config, gin_syntax
+from purestep.config import gin_syntax
+from purestep.config.settings import bound_values
+from purestep.store import migrations
 from purestep.store.checksums import CHECKSUMS, Checksum, Checksums, CorruptFile
+from purestep.store.migrations import FORMAT_VERSION
 
 log = logging.getLogger("purestep")
 
-FORMAT_VERSION = 1
 INFO, CONFIG, SOURCES, RESULT = "run.json", "config.gin", "sources.json", "result.json"
 METRICS, FINGERPRINTS = "metrics.jsonl", "fingerprints.jsonl"
 PROVENANCE, CODE = "provenance.json", "code_copies"
@@ -68,6 +70,19 @@ class RunInfo:
     import_paths: list[str] = field(default_factory=list)
     origin: dict[str, Any] | None = None  # of a fork: "run", "stage" and "step"
     environments: list[dict[str, str]] = field(default_factory=list)  # a new one whenever a launch differs
+    # Of each launch that trains: its first "stage" and "step", its "arithmetic", and its "environment"'s index.
+    launches: list[dict[str, Any]] = field(default_factory=list)
+    # The "stage" and "step" after which the bits may differ from an unbroken run's, and the "cause".
+    exact_until: dict[str, Any] | None = None
+
+    def environments_of(self, stage: str, step: int) -> list[dict[str, str]]:
+        """Returns the environment in which that step was computed, or all of them if that isn't known."""
+        position = self.stages.index(stage), step
+        for launch in reversed(self.launches):
+            if (self.stages.index(launch["stage"]), launch["step"]) < position:
+                return self.environments[launch["environment"] :][:1]
+        first = self.launches[0]["environment"] if self.launches else len(self.environments)
+        return self.environments[: max(1, first)]
 
     def definition(self) -> Checksum:
         """Of the fields that no launch changes."""
@@ -126,7 +141,7 @@ class RunFolder:
             f"Upgrade it.",
         )
         try:
-            info = RunInfo(**fields)
+            info = RunInfo(**migrations.migrate_info(fields, version))
         except TypeError as error:
             raise UserError(f"{file} is corrupt: {error}.") from None
         require(
@@ -144,16 +159,17 @@ class RunFolder:
 
     def config(self) -> gin_syntax.Config:
         self._warn_if_edited(CONFIG)
-        return gin_syntax.parse(read_text(self.path / CONFIG), str(self.path / CONFIG))
+        stored = gin_syntax.parse(read_text(self.path / CONFIG), str(self.path / CONFIG))
+        return migrations.migrate_config(stored, self.path)
 
     def _warn_if_edited(self, name: str) -> None:
         if (self.path / name).exists() and (fault := self.checksums.fault(name)):
             log.warning(f"{fault}, so it may not be what the run was trained with.")
 
     def settings(self) -> dict[str, str]:
-        """Each gin parameter's value."""
+        """Returns each bound parameter's value, as it may be shown."""
         info = self.info()
-        return config.settings(self.config(), info.shards, info.threads)
+        return bound_values(self.config(), info.shards, info.threads)
 
     def write_config(self, config: gin_syntax.Config) -> None:
         self.checksums.write(CONFIG, config.text().encode())
@@ -201,6 +217,12 @@ class RunFolder:
         file = self.path / RESULT
         return self._read_object(file).get("stages", {}) if file.exists() else {}
 
+    def is_finished(self) -> bool:
+        """Returns whether the last stage has its final result. A run that can't be read has none."""
+        with suppress(UserError):
+            return bool(self.stored_results().get(self.info().stages[-1], {}).get("finished"))
+        return False
+
     def marks(self) -> dict[str, dict[str, Mark]]:
         """For each stage, those of its "val", "test" and "untuned" scores."""
         self.checksums.require_intact(NOT_HELD_OUT)
@@ -210,13 +232,17 @@ class RunFolder:
     def write_result(self, stage: str, result: dict[str, Any]) -> None:
         """Later stages lose their entries, which can only stem from corrupt checkpoints."""
         self.checksums.require_intact(RESULT)
-        order, results = self.info().stages, self.stored_results()
+        info, results = self.info(), self.stored_results()
+        order = info.stages
         earlier = {name: results[name] for name in order[: order.index(stage)] if name in results}
         stages, marks = earlier | {stage: result}, self.marks()
         for name, own in stages.items():
             found = marks.get(name, {}).items()
             if shown := {split: x for split, x in found if own.get("best" if split == "val" else split)}:
                 stages[name] = own | {"not_held_out": shown}
+        if info.exact_until:
+            for name in stages.keys() & order[order.index(info.exact_until["stage"]) :]:
+                stages[name] = stages[name] | {"exact_until": info.exact_until}
         self.write_json(RESULT, {"stages": stages})
 
     def write_predictions(self, file: Path, records: list[dict[str, Any]]) -> None:
@@ -228,6 +254,10 @@ class RunFolder:
 
     def details_file(self, stage: str) -> Path:
         return self.path / "details" / f"{stage}.json"
+
+    def read_details(self, file: Path) -> dict[str, Any]:
+        """Returns the content of a `details_file`."""
+        return migrations.migrate_details(self._read_object(file), self.config(), self.path)
 
     def untuned_details_file(self) -> Path:
         return self.details_file("untuned.model")  # No stage's name has a dot.

@@ -39,6 +39,8 @@ def read_weights(wanted: Weights) -> tuple[Params, str]:
     if path.is_dir() and not (path / EXPORTED_WEIGHTS).exists():
         checkpoints = last_trained_stage(RunFolder.existing(path), wanted.stage)
         step = checkpoints.best_step()
+        if note := checkpoints.untrained_note():
+            log.warning(note)
         weights = state_in(checkpoints.read(step)[0]).averaged().weights()
         return weights, f"{path} (stage {checkpoints.stage}, step {step})"
     require(wanted.stage is None, f"Weights.stage needs a run folder, and {path} is none.")

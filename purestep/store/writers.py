@@ -18,7 +18,7 @@ from purestep.base.writing import append, write_atomically, writing
 from purestep.config.experiment import Wandb
 from purestep.data.images.loading import png_bytes
 from purestep.store.checksums import Checksums
-from purestep.store.run_folder import CONFIG, RunFolder
+from purestep.store.run_folder import RunFolder
 from purestep.tasks.interface import Sample
 
 
@@ -135,5 +135,6 @@ def open_writers(run: RunFolder, stage: str, first_step: int, wandb: Wandb | Non
         writers: list[Writer] = []
         if wandb:
             writers.append(stack.enter_context(closing(WandbWriter(wandb, run.path, stage, run.settings()))))
-        tensorboard = TensorBoardWriter(run.path, stage, first_step, read_text(run.path / CONFIG))
+        settings = "".join(f"{name} = {value}\n" for name, value in run.settings().items())
+        tensorboard = TensorBoardWriter(run.path, stage, first_step, settings)
         yield [*writers, tensorboard, FigureWriter(run.path, stage)]

@@ -17,10 +17,9 @@ from purestep.driver.held_out import record_history
 from purestep.driver.job import build_job, initial_state
 from purestep.driver.recompute import starting_state
 from purestep.driver.run import Run
-from purestep.runtime import environment
 from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.provenance import Provenance
+from purestep.store.definition import Definition, compare
 from purestep.store.run_folder import METRICS, SAMPLED, RunFolder, runs_in
 from purestep.store.writers import Point, grouped, open_writers
 
@@ -43,7 +42,7 @@ def sharing_first_stage(run: Run) -> Iterator[Callable[[], None]]:
     group, folder, stage = run.group, run.folder, run.info.stages[0]
     with ExitStack() as turn:
         if len(run.info.stages) > 1:
-            key = first_stage_key(folder.config(), stage)
+            key = first_stage_key(run.config, stage)
             if not group.from_rank_0(lambda: folder.stored_results().get(stage, {}).get("finished")):
                 _wait_for_turn(run, turn, folder.path.parent / ".locks" / key)
             sources = group.from_rank_0(lambda: [] if folder.has_trained() else _alike(run, key))
@@ -72,27 +71,20 @@ def _wait_for_turn(run: Run, turn: ExitStack, file: Path) -> None:
 
 def _alike(run: Run, key: str) -> list[RunFolder]:
     """The runs that have finished a first stage with this one's settings, data, code and environment."""
-    own, stage, found = run.folder, run.info.stages[0], []
-    definition = _definition(own)
+    own, stage, alike = run.folder, run.info.stages[0], []
+    definition = Definition.read(own)
     for other in map(RunFolder, runs_in(own.path.parent)):
         with suppress(UserError):  # A run that can't be read is no source.
-            if (
-                other.results().get(stage, {}).get("finished")
-                and _definition(other) == definition
-                and first_stage_key(other.config(), stage) == key
-                and not any(
-                    environment.changes(x, run.info.environments[-1]) for x in other.info().environments
-                )
-                and other.sources() == own.sources()
-            ):
-                found.append(other)
-    return found
-
-
-def _definition(folder: RunFolder) -> object:
-    info, provenance = folder.info(), Provenance.read(folder) or Provenance({}, [], {})
-    constants = {name: value for name, value in provenance.effective.items() if name.startswith("%")}
-    return info.definition(), folder.config().imports, provenance.code, constants
+            if not other.results().get(stage, {}).get("finished") or first_stage_key(other.config(), stage) != key:
+                continue
+            changes = compare(Definition.read(other), definition)
+            # The key covers the settings of the first stage, apart from Python's constants.
+            constants = [name for name in (*changes.settings, *changes.opaque) if name.startswith("%")]
+            differences = (changes.code, changes.files, changes.data, changes.environment, constants)
+            is_exact = changes.is_code_known and not other.info().exact_until
+            if is_exact and not any(differences) and other.info().definition() == run.info.definition():
+                alike.append(other)
+    return alike
 
 
 def _adopt(run: Run, sources: list[RunFolder]) -> None:

@@ -126,7 +126,6 @@ class Task(ABC):
     metric = "loss"  # the validation score that picks the best checkpoint
     maximize = False
     layouts: ClassVar[Sequence[str]] = ()  # "old->new" rules that give other projects' weights our names
-    later_layouts: ClassVar[Sequence[str]] = ()  # further rules, which runs of data version 1 go without
     example_query: ClassVar[Sequence[tuple[str, object]]] = ()  # arguments of predict, for a model card
     starts_pretrained: ClassVar[bool] = False  # Its first weights are scored too, as the untuned model.
     scores_batches: ClassVar[bool] = False  # Its `Evaluation` also works on any range of the examples.
@@ -323,8 +322,6 @@ class Stage:
             maximize = self.maximize
         return scores[metric] if maximize else -scores[metric]
 
-    merit, HARMLESS = signed_score, MUTABLE_ON_RESUME  # the released names
-
     def whole_schedule(self) -> Schedule:
         """`schedule`, with SWA's end and the scaling by the batch size."""
         shape = self.schedule or constant()
@@ -382,7 +379,6 @@ class Setup:
     memo: dict[str, Any] = field(default_factory=dict)
     # Those of the run's earliest checkpoint, and then of each run's that it was forked from.
     first_weights: Callable[[], Iterable[Params]] = tuple
-    data_version: int = 2  # `Experiment.data_version`
     source_splits: Sequence[str] = ("train", "val", "test")  # those that `Task.sources` has to cover
     readings: list[dict[str, Any]] = field(default_factory=list)  # how data was read, for reading.json
 
@@ -406,8 +402,6 @@ class Setup:
         rows, first = shard_rows(batch_size, shard, self.shards), step * batch_size
         seed = derive_seed(self.seed, self.stage.name, *filter(None, [stream]))
         return visits(seed, size, range(first + rows.start, first + rows.stop))
-
-    once, visits = memoize, sample_examples  # the released names
 
     def init_state(
         self, model: nn.Module, optimizer: Transform | None = None, share_frozen: bool = False

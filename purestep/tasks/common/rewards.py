@@ -19,6 +19,7 @@ import safetensors.torch
 from PIL import Image, ImageOps
 
 from purestep.base.errors import UserError, require, some
+from purestep.base.private import hide_text
 from purestep.base.spacing import text_rules
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.lengths import Steps
@@ -76,6 +77,8 @@ class Rewards:
         terms = []
         for (name, function), weight in zip(self.functions.items(), self.weights, strict=True):
             bound = ", ".join(f"{own}={x!r}" for own, x in sorted(getattr(function, "keywords", {}).items()))
+            if not getattr(getattr(function, "func", function), "__module__", "").startswith("purestep."):
+                bound = hide_text(bound)  # It may be a service's key.
             terms.append(f"{weight:g} " * (weight != 1) + name + f"({bound})" * bool(bound))
         return re.sub(r" at 0x\w+", "", " + ".join(terms))  # An object's repr may hold its address.
 

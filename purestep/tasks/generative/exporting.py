@@ -1,8 +1,9 @@
 """A tuned model as peft's adapter folder, or as a folder that transformers loads alone."""
 
 import logging
+import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import safetensors.torch
 import torch
 
 from purestep.base.errors import require, some
-from purestep.base.writing import write_atomically
+from purestep.base.files import cache_dir, read_json
+from purestep.base.writing import only_saving_time, write_atomically
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params, tree_digest
 from purestep.models.pretrained.chat import user_turn
 from purestep.models.pretrained.sources import DTYPES, Origin, Pretrained, no_progress_bars
-from purestep.tasks.generative.base_model import parameters
+from purestep.tasks.generative.base_model import BaseModel, parameters
 from purestep.tasks.generative.settings import Vlm
 from purestep.tasks.interface import Setup
 
@@ -65,7 +67,12 @@ class TransformersFormat:
                     f"Load it onto the export's own {_OWN_BASE}/ folder, or export with --merge."
                 )
                 self._save_whole(own, folder / _OWN_BASE)
-                origin, named = Origin(str(destination / _OWN_BASE)), f"'THIS_FOLDER/{_OWN_BASE}'"
+                origin, named = Origin(_OWN_BASE), f"'THIS_FOLDER/{_OWN_BASE}'"
+            elif Path(origin.location).is_absolute():
+                with only_saving_time():
+                    write_atomically(_base_note(base.digest), os.fsencode(origin.location))
+                origin = Origin(_relative_path(Path(origin.location), destination))
+                named = repr(f"THIS_FOLDER/{origin.location}")
             adapter = {_peft_name(name): x for name, x in weights.items() if is_lora(name)}
             write_atomically(folder / _ADAPTER, safetensors.torch.save(adapter, {"format": "pt"}))
             config = lora.peft_config(
@@ -90,7 +97,7 @@ class TransformersFormat:
             origin = Origin(str(folder if adapter is None else folder / _OWN_BASE))
             own = parameters(Pretrained().load(base.config, origin, DTYPES[base.source.dtype]))
         else:
-            own = base.weights(self.setup)
+            own = _with_local_origin(base, folder).weights(self.setup)
         stored = own | (adapter or {})
         if adapter is None:  # It is merged into the other weights.
             stored |= {_peft_name(n): torch.zeros_like(x) for n, x in wanted.items() if is_lora(n)}
@@ -129,6 +136,30 @@ class TransformersFormat:
             model.save_pretrained(folder)
         for file in folder.glob("*.safetensors"):  # Only their owner could read them, whatever the umask.
             shutil.copymode(folder / "config.json", file)
+
+
+def _relative_path(model: Path, export: Path) -> str:
+    """Returns the way from the export to a model's folder, or its name alone if that would spell out its path."""
+    if Path(os.path.commonpath([model, export])) == Path(model.anchor):
+        return f"../{model.name}"
+    return os.path.relpath(model, export)
+
+
+def _base_note(digest: str) -> Path:
+    """Returns the file in which the cache notes where this user keeps a model, so that an export can move."""
+    return cache_dir() / "base_models" / digest
+
+
+def _with_local_origin(base: BaseModel, export: Path) -> BaseModel:
+    """Returns the base with the folder in which it lies now, if it is from a folder and no binding names one."""
+    if base.origin.revision or not base.origin.location or Path(base.origin.location).is_absolute():
+        return base
+    places = [export / read_json(export / "adapter_config.json")["base_model_name_or_path"]]
+    if (note := _base_note(base.digest)).exists():
+        places.append(Path(os.fsdecode(note.read_bytes())))
+    place = next((place for place in places if (place / "config.json").exists()), None)
+    require(place, f"The adapter's base model isn't at {places[0]}. Bind Pretrained.name to its folder.")
+    return replace(base, origin=Origin(str(place)))
 
 
 def _peft_name(name: str) -> str:

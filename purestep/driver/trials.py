@@ -1,0 +1,104 @@
+"""Computes a step without keeping its result, and finds the recorded steps to compare that with.
+
+A checkpoint holds the state after its step, so the step that follows it in the log can be computed again. Where
+a launch ends, none follows. So it then tries its last batch once more, from the checkpoint, and records that.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import optree
+import torch
+
+from purestep.base.errors import UserError
+from purestep.core.state import TrainState
+from purestep.driver.batches import Batch
+from purestep.driver.job import Job
+from purestep.driver.run import Run
+from purestep.store import checkpoint_format, logs
+from purestep.store.checkpoint_format import Manifest
+from purestep.store.fingerprints import Line, fingerprint, read_lines, results_of, state_checksum, state_entry
+from purestep.store.run_folder import FINGERPRINTS
+
+LEAVES = "leaves"  # the entry of a trial's fingerprint with the checksum of the state that the step leaves
+
+
+class RecordedStep(NamedTuple):
+    """The fingerprint of a step that starts from a checkpoint. It isn't `is_kept` if no checkpoint follows."""
+
+    checkpoint: Manifest
+    line: Line
+    is_kept: bool
+
+
+def build_batch(job: Job, step: int) -> Batch:
+    """Returns this process's shards for a step, counted from 1."""
+    (batch,) = job.batches(range(step, step + 1))
+    return batch
+
+
+def fingerprint_batch(run: Run, job: Job, batch: Batch) -> Line:
+    """Returns the part of a step's fingerprint that its batch gives, with the shards of all processes."""
+    return fingerprint(job.stage.name, batch.step, list(chain(*run.group.gather(batch.fingerprints))), {})
+
+
+def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
+    """Returns the fingerprint of a step on `batch`, the same on every process, and leaves `state` as it was."""
+    changing: Any = state.replace(frozen={})
+    leaves, structure = optree.tree_flatten(changing)
+    # The copy is on the host, since a device may have no room for a second state.
+    originals = [leaf.detach().to("cpu", copy=True) for leaf in leaves]
+    start: Any = optree.tree_unflatten(structure, leaves)
+    start = start.replace(frozen=state.frozen, step=torch.full_like(state.step, batch.step - 1))
+    train_step = getattr(job.training.train_step, "donating", job.training.train_step)
+    try:
+        after, metrics = train_step(start, batch.shards)
+        line = fingerprint(job.stage.name, batch.step, [], metrics) | fingerprint_batch(run, job, batch)
+        return run.group.from_rank_0(lambda: line | {LEAVES: state_entry(state_checksum(after))})
+    finally:
+        for leaf, original in zip(leaves, originals, strict=True):
+            leaf.detach().copy_(original)
+
+
+def record_trial(run: Run, job: Job, state: TrainState, batch: Batch, evaluation_due: bool) -> None:
+    """Tries `batch` from the state, whose checkpoint must be written by now, and adds the result to that."""
+    line = try_step(run, job, state, batch)
+    if run.group.is_rank_0:
+        checkpoint_format.write_trial(run.checkpoints(job.stage).path(int(state.step), evaluation_due), line)
+
+
+def find_recorded_steps(run: Run, job: Job) -> Iterator[RecordedStep]:
+    """Yields the stage's steps that can be computed again from a checkpoint, the latest first.
+
+    A step that wasn't finite tells nothing, and may be what an edit is meant to mend.
+    """
+    checkpoints = run.checkpoints(job.stage)
+    manifests = checkpoints.manifests()
+    for manifest in manifests:
+        trial = checkpoint_format.read_trial(checkpoints.path(manifest.step, manifest.evaluation_due))
+        if trial and _is_finite(trial):
+            yield RecordedStep(manifest, trial, is_kept=True)
+        logged = None if manifest.evaluation_due else read_step_after(run, job, manifest, manifest.step)
+        if logged and _is_finite(logged):
+            yield RecordedStep(manifest, logged, is_kept=manifest.step < manifests[0].step)
+
+
+def read_step_after(run: Run, job: Job, checkpoint: Manifest, step: int) -> Line | None:
+    """Returns the logged fingerprint of the step after `step`, which is that of `checkpoint` or a later one."""
+    if logs.fault(run.folder.path, FINGERPRINTS):
+        return None
+    with suppress(UserError):  # The lines after the latest checkpoint have no checksum.
+        lines = read_lines(run.folder.path / FINGERPRINTS, job.stage.name, checkpoint.log_sizes.get(FINGERPRINTS, 0))
+        pair = list(islice((line for line in lines if line["step"] > step), 2))
+        if pair and pair[0]["step"] == step + 1:
+            # The next line has the state that the step leaves, unless an evaluation has fed back in between.
+            leaves = {} if job.validates_at(step + 1) or len(pair) < 2 else state_entry(pair[1])
+            return pair[0] | {LEAVES: leaves}
+    return None
+
+
+def _is_finite(line: Line) -> bool:
+    return all(map(math.isfinite, results_of(line).values()))

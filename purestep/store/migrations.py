@@ -1,0 +1,222 @@
+"""Brings what earlier releases have stored into today's form. No other module knows an earlier layout.
+
+Each function takes something as it was read from a run or an export, and returns it as today's purestep would
+have written it. Commands that only read do so in memory. A resume writes the results, with `run.json` last, so
+each function must also accept what it has returned before.
+
+| Release | Commit  | run.json | Checkpoints | export.json |
+|---------|---------|----------|-------------|-------------|
+| 0.1.0   | d4ec304 | 1        | 1           | 1           |
+| 0.1.0   | ac4c443 | 1        | 1 or 2      | 1 or 2      |
+| 0.2.0   |         | 3        | 3           | 3           |
+
+A file that the first release lacks, such as `checksums.jsonl`, reads as one without entries.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from purestep.base.files import read_text
+from purestep.base.private import find_quoted_texts, hide_text
+from purestep.config import gin_registry, gin_syntax, settings
+from purestep.config.config import fill_macros
+from purestep.config.gin_syntax import Binding, Config, Key, Reference
+from purestep.config.outline import outline, walk_fields
+
+FORMAT_VERSION = 3
+_DATA_VERSION = "Experiment.data_version"
+_CLIPPING = ("clip_by_norm", "clip_by_value")
+
+Fields = dict[str, Any]
+
+
+def is_outdated(folder: Path) -> bool:
+    """Returns whether the folder is a run or an export in an earlier format."""
+    for name in ("run.json", "export.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):  # The file's own reader reports these.
+            return json.loads((folder / name).read_bytes())["format_version"] < FORMAT_VERSION
+    return False
+
+
+def migrate_info(fields: Fields, version: int) -> Fields:
+    """Migrates `run.json`. Both earlier releases had one arithmetic, and recorded no launches."""
+    if version == FORMAT_VERSION:
+        return fields
+    environments = [environment | {"arithmetic": "1"} for environment in fields.get("environments", [])]
+    return fields | {"environments": environments}
+
+
+def migrate_config(config: Config, folder: Path) -> Config:
+    """Migrates `config.gin`: its imports, its names, and the settings that are gone or have a new default."""
+    if not is_outdated(folder):
+        return config
+    imports = [gin_registry.CATALOGUE if gin_registry.is_built_in(name) else name for name in config.imports]
+
+    def rename(leaf: Any) -> Any:
+        if not isinstance(leaf, Reference):
+            return leaf
+        *scope, selector = leaf.name.split("/")
+        return Reference("/".join([*scope, _migrate_selector(selector, config)]), leaf.called)
+
+    bindings = []
+    for binding in config.bindings:
+        key = binding.key
+        if key.parameter:
+            key = key._replace(selector=_migrate_selector(key.selector, config))
+        if settings.parameter_name(str(key)) != _DATA_VERSION:
+            bindings.append(binding._replace(key=key, value=gin_syntax.map_leaves(rename, binding.value)))
+
+    names = {settings.parameter_name(str(binding.key)) for binding in bindings}
+    if "Experiment.stages" in names and "Experiment.state_checksums" not in names:
+        bindings.append(Binding(Key("", "Experiment", "state_checksums"), False, bindings[0].file, 0))
+    return _drop_idle_clipping(Config(list(dict.fromkeys(imports)), bindings))
+
+
+def _migrate_selector(selector: str, config: Config) -> str:
+    """A built-in part's name could be qualified by the module in which it was first released."""
+    module, _, name = selector.rpartition(".")
+    is_users = any(f".{outside}".endswith(f".{module}") for outside in config.outside_imports())
+    if module and not is_users and name in gin_registry.built_in_parts(config.imports):
+        return f"purestep.{name}"
+    return selector
+
+
+def _drop_idle_clipping(config: Config) -> Config:
+    """The first release let clipping follow the optimizer, where it did nothing. Today that doesn't build."""
+
+    def is_clipping(transform: Any) -> bool:
+        return isinstance(transform, Reference) and transform.name.endswith(_CLIPPING)
+
+    def is_optimizer(transform: Any) -> bool:
+        is_wrapper = isinstance(transform, Reference) and transform.name.endswith(("lookahead", "clip_weights"))
+        return not (is_clipping(transform) or is_wrapper)
+
+    values, bindings, has_dropped = config.values(), [], False
+    for binding in config.bindings:
+        is_chain = settings.parameter_name(str(binding.key)) == "chain.transforms"
+        transforms = fill_macros(binding.value, values) if is_chain else None
+        if isinstance(transforms, list | tuple) and any(map(is_optimizer, transforms)):
+            last = max(index for index, transform in enumerate(transforms) if is_optimizer(transform))
+            kept = [*transforms[:last], *(x for x in transforms[last:] if not is_clipping(x))]
+            if len(kept) < len(transforms):
+                binding, has_dropped = binding._replace(value=kept), True
+        bindings.append(binding)
+    if has_dropped:  # As with a shipped file, the bindings that have lost their use are then no mistake.
+        bindings = [binding._replace(file=str(gin_syntax.CONFIG_ROOT / "gin")) for binding in bindings]
+    return Config(config.imports, bindings)
+
+
+def migrate_provenance(fields: Fields | None, config: Config, folder: Path) -> Fields | None:
+    """Migrates `provenance.json`, which held users' texts as they were. The first release wrote none."""
+    if not is_outdated(folder):
+        return fields
+    if fields is None:
+        return {"effective": {}, "code": [] if config.outside_imports() else [{}], "files": {}}
+    effective = {}
+    for name, value in fields["effective"].items():
+        part, _, parameter = settings.parameter_name(name).partition(".")
+        is_built_in = name[0] != "%" and settings.is_built_in_parameter(part, parameter, config.imports)
+        if name != _DATA_VERSION:
+            effective[name] = value if is_built_in else hide_text(value)
+    return fields | {"effective": effective}
+
+
+def migrate_details(details: Fields, config: Config, folder: Path) -> Fields:
+    """Migrates a file in `details/`, whose score's name held the texts that were bound to a reward."""
+    if not is_outdated(folder) or not details.get("score"):
+        return details
+    score, values = details["score"], config.values()
+    for key in settings.find_private_keys(config):
+        for text in find_quoted_texts(gin_syntax.render(fill_macros(values[key], values))):
+            score = score.replace(text, hide_text(text))
+    return details | {"score": score}
+
+
+def migrate_asset_index(index: Fields, folder: Path) -> Fields:
+    """Migrates `assets/index.json`. A setting of the run used to choose how a vocabulary's text is cut."""
+    if not index or not is_outdated(folder):
+        return index
+    values = gin_syntax.parse(read_text(folder / "config.gin"), str(folder / "config.gin")).values()
+    versions = [x for key, x in values.items() if settings.parameter_name(str(key)) == _DATA_VERSION]
+    rules = "unicode" if versions and fill_macros(versions[-1], values) == 2 else "spaces"
+    return {
+        name: {"text_rules": rules} | entry if entry["is_vocabulary"] else entry for name, entry in index.items()
+    }
+
+
+def migrate_export_description(fields: Fields) -> Fields:
+    """Migrates `export.json`. Its version used to tell how the weights are laid out."""
+    if fields["format_version"] == FORMAT_VERSION:
+        return fields
+    # The first release listed its weights alone.
+    files = fields.get("files") or {"model.safetensors": fields.get("sha256")}
+    layout = "state" if fields["format_version"] == 1 else "task"
+    return fields | {"files": files, "weights_layout": layout, "code": None, "calls": [], "environment": {}}
+
+
+def read_unmerged_arrays(state_folder: Path, names: Iterable[str]) -> dict[str, np.ndarray] | None:
+    """Reads a checkpoint that was written under a path with square brackets. None for any other.
+
+    Orbax then left out the index of the whole, though that of its only process is complete.
+    """
+    part = state_folder / "ocdbt.process_0"
+    if (state_folder / "manifest.ocdbt").exists() or not (part / "manifest.ocdbt").exists():
+        return None
+    import tensorstore
+
+    base = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{part}/"}}
+    keys = set(tensorstore.KvStore.open(base).result().list().result())
+    return {
+        name: tensorstore.open({"driver": "zarr", "kvstore": base | {"path": name}}).result().read().result()
+        for name in names
+        if f"{name}/.zarray".encode() in keys
+    }
+
+
+def find_training_folders(folder: Path, recorded: Iterable[str]) -> list[Path]:
+    """Returns the folders whose modules count as trained with, since earlier releases kept no note of those.
+
+    `recorded` are the absolute paths that the run has stored. A stranger's modules arrive at other paths.
+    """
+    if not is_outdated(folder):
+        return []
+    return [path for path in map(Path, recorded) if not path.is_relative_to(folder.resolve())]
+
+
+def reconstruct_history(
+    config: Config, trained: list[str], sources: dict[str, dict[str, str]], folder: Path
+) -> tuple[list[Any], dict[str, dict[str, dict[str, str]]]]:
+    """Returns what `lineage.history` needs for a folder without `trained_on.json`.
+
+    Those are the outlines of the experiment's stages, and the sources of each stage in `trained`.
+    """
+    listed = getattr(outline(config), "stages", None)
+    stages = [stage for stage in listed if hasattr(stage, "name")] if isinstance(listed, list) else []
+    stages += [SimpleNamespace(name=name) for name in trained if all(name != stage.name for stage in stages)]
+    for stage in stages:
+        for owner, field, path in _find_relative_paths(stage, folder):
+            setattr(owner, field, path)
+
+    on_val = {stage.name for stage in stages if "val" in getattr(stage, "train_on", ())}
+    # The sources join those of all stages, so "train" also lists the val images that only some train on.
+    apart = {
+        name: parts
+        for name, parts in sources.items()
+        if not (on_val and name.startswith("train/") and f"val/{name.removeprefix('train/')}" in sources)
+    }
+    return stages, {name: sources if name in on_val else apart for name in trained}
+
+
+def _find_relative_paths(stage: Any, folder: Path) -> Iterator[tuple[Any, str, str]]:
+    """The folder that a relative path counted from wasn't stored. It is usually one that holds the run."""
+    for owner, field in walk_fields(stage):
+        value = getattr(owner, field)
+        if field in ("path", "weights", "start_from") and isinstance(value, str):
+            places = (base / Path(value).expanduser() for base in folder.resolve().parents)
+            yield owner, field, str(next(filter(Path.exists, places), value))

@@ -1,0 +1,64 @@
+"""Writes named arrays as an Orbax tree, and reads them back, under any path."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from purestep.base.errors import require
+from purestep.store import migrations
+
+logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions.
+
+_TREE = "state"
+
+
+def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes the tree into `folder`, and raises unless it then opens with every array in it."""
+    import tensorstore
+
+    with _plain_path(folder) as path, _checkpointer() as checkpointer:
+        checkpointer.save(path / _TREE, dict(arrays))
+        index = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path / _TREE}/"}}
+        keys = set(tensorstore.KvStore.open(index).result().list().result())
+    lost = [name for name in arrays if f"{name}/.zarray".encode() not in keys]
+    require(not lost, f"Orbax has written a checkpoint under {folder.parent} that it can't open.")
+
+
+def read_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Returns the arrays in `folder`, which should be among `names`."""
+    with _plain_path(folder) as path:
+        if (arrays := migrations.read_unmerged_arrays(path / _TREE, names)) is not None:
+            return arrays
+        with _checkpointer() as checkpointer:
+            return checkpointer.restore(path / _TREE)
+
+
+@contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """Gives a path to `folder` without special characters. Orbax reads a path as a glob and as a URL."""
+    folder = folder.resolve()
+    if re.fullmatch(r"[\w./=,+-]+", str(folder), re.ASCII):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "checkpoint")
+        link.symlink_to(folder)
+        yield link
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # Here, since it brings jax along, which exports and reports don't need.
+
+    # Without a copy, since a state that is being saved is never donated. Weights barely compress.
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False))
+    )
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=handlers)
+    )
