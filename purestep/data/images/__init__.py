@@ -1,5 +1,1 @@
 """Decodes and augments images, and reads or caches their features."""
-
-from purestep.base.moved import forwarding
-
-__getattr__ = forwarding(__name__)  # It was released as one module.

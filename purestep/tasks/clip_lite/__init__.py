@@ -1,5 +1,1 @@
 """CLIP-Lite's contrastive pretraining."""
-
-from purestep.base.moved import forwarding
-
-__getattr__ = forwarding(__name__)  # It was released as one module.

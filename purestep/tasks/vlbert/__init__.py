@@ -1,5 +1,1 @@
 """VL-BERT's pretraining and fine-tuning."""
-
-from purestep.base.moved import forwarding
-
-__getattr__ = forwarding(__name__)  # It was released as one module.
