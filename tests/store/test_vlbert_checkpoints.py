@@ -8,7 +8,6 @@ from purestep import UserError
 from purestep.models.layouts import VLBERT_LAYOUTS
 from purestep.store.weights import load_into_
 from purestep.tasks.interface import Weights
-from purestep.testing import assert_trees_equal
 from tests import shrunken
 from tests.commands import bind
 from tests.support import first_job, refused, with_weights
@@ -187,20 +186,6 @@ def test_a_checkpoint_for_vqa_gives_the_originals_answers(tmp_path):
     expected = original.dense("final_mlp.2", original.transform("final_mlp.0", original.encode(**example)[4]))
     assert_close(job.stage.task.logits(model, batch)[0], expected)
     assert torch.equal(model.visual_words[1], new.visual_words[1])  # VQA has no masked regions.
-
-
-def test_a_run_of_the_first_release_loads_only_what_its_own_rules_name(tmp_path):
-    flags = [*shrunken.arguments("vlbert_vqa_v2", tmp_path), *SIZES, *bind("Experiment.data_version=1")]
-    job, new = first_job(flags, tmp_path / "new")
-    weights = original_weights(len(job.model.word_table()), len(job.model.hidden_appearance), answers=3)
-    flags += starting_from(weights, tmp_path / "vqa.model")
-    flags += bind("Weights.rename=['vlbert.encoder.->bert.encoder.']")
-    encoder = {
-        name.removeprefix("vl"): tensor
-        for name, tensor in weights.items()
-        if name.startswith("vlbert.encoder.")
-    }
-    assert_trees_equal(first_job(flags, tmp_path / "run")[1].weights(), new.weights() | encoder)
 
 
 def test_patterns_and_shapes_apply_to_the_rows_of_a_stacked_tensor():

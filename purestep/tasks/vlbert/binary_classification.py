@@ -40,7 +40,7 @@ class BinaryClassification(Supervised):
     vlbert: VlBert
 
     maximize = True
-    later_layouts = VLBERT_LAYOUTS
+    layouts = VLBERT_LAYOUTS
 
     @abstractmethod
     def statement(self, item: Any) -> str: ...

@@ -57,7 +57,7 @@ class VlBertPretraining(Supervised):
     metric = "accuracy_words"
     maximize = True
     shown_score = "accuracy_words"
-    later_layouts = VLBERT_LAYOUTS
+    layouts = VLBERT_LAYOUTS
 
     def __post_init__(self) -> None:
         require_int("VlBertPretraining.text_batch_size", self.text_batch_size or 1)

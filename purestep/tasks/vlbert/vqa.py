@@ -23,7 +23,7 @@ class VlBertVqa(QuestionTask):
 
     vlbert: VlBert
 
-    later_layouts = VLBERT_LAYOUTS
+    layouts = VLBERT_LAYOUTS
 
     def dataset(self, setup: Setup) -> Dataset:
         return self.vlbert.dataset(setup, kinds.QUESTIONS)
