@@ -12,7 +12,7 @@ from purestep.data.scenes.scenes import describe, make_scene
 from purestep.data.splits import Data
 
 
-def read_corpus(path: Path | None, words: int, data: Data, version: int = 2) -> dict[str, Strings]:
+def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]:
     """Passages of `words` consecutive words, from a text file, a folder of them, or else about the scenes.
 
     Files named for a split are that split. Otherwise the end of the text is held out, as one stretch, so
@@ -26,7 +26,7 @@ def read_corpus(path: Path | None, words: int, data: Data, version: int = 2) -> 
     require(path.exists(), f"{path} doesn't exist.")
     files = [Path(file) for file in files_below(path, (".txt", ".txt.gz"))] if path.is_dir() else [path]
     require(files, f"{path} holds no .txt file.")
-    named = [data.stated(version).split_in_name(file.name) for file in files]
+    named = [data.stated().split_in_name(file.name) for file in files]
     if len(files) == 1 or None in named:
         named = ["train"] * len(files)
     passages: dict[str, list[str]] = {name: [] for name in SPLITS}

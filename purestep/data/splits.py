@@ -137,9 +137,8 @@ class Data:
         for limit in self.max_images:
             require_int("Each of Data.max_images", 0 if limit is None else limit, minimum=0)
 
-    def stated(self, version: int = 2) -> Stated:
-        own = {field.name: getattr(self, field.name) for field in fields(Stated) if field.name != "version"}
-        return Stated(**own, version=version)
+    def stated(self) -> Stated:
+        return Stated(**{field.name: getattr(self, field.name) for field in fields(Stated)})
 
     def load(
         self,
@@ -149,7 +148,6 @@ class Data:
         features: Precomputed | None = None,
         train_on: Sequence[str] = ("train",),
         whole: bool = False,
-        version: int = 2,
     ) -> dict[str, Split]:
         """The splits that aren't empty, or the `whole` as one named "all".
 
@@ -160,7 +158,7 @@ class Data:
             require(features is None, "Precomputed features need annotations: give --data.")
             source, made = self._scenes(kind)
         else:
-            source, located = self._read(kind, path, cache_dir, features, version)
+            source, located = self._read(kind, path, cache_dir, features)
 
         if not whole:
             source.entries = self._subset(source.entries)
@@ -205,9 +203,9 @@ class Data:
         return Annotations("scenes", entries), made
 
     def _read(
-        self, kind: Kind, path: Path, cache_dir: Path, features: Precomputed | None, version: int
+        self, kind: Kind, path: Path, cache_dir: Path, features: Precomputed | None
     ) -> tuple[Annotations, Located]:
-        source = kind.read(path, self.stated(version))
+        source = kind.read(path, self.stated())
         root = self.root(source, features)
         log.info(describe(source.plan.summary()))
         source.plan.require_settled()
@@ -230,7 +228,7 @@ class Data:
             "row on purpose, give --split_by=row.",
         )
 
-        located = locate(entries, root, features, cache_dir, version)
+        located = locate(entries, root, features, cache_dir)
         if located.missing:
             problem = (
                 f"{len(located.missing)} of the {len(entries)} images in {path} have no "
@@ -250,11 +248,7 @@ class Data:
     def root(self, source: Annotations, features: Precomputed | None) -> Path:
         """The folder that the images' names count from. It completes the plan."""
         plan = source.plan
-        root = (
-            Path(self.image_dir).expanduser()
-            if self.image_dir
-            else data_folder(plan.path, plan.stated.version)
-        )
+        root = Path(self.image_dir).expanduser() if self.image_dir else data_folder(plan.path)
         if not all(entry.location for entry in source.entries):
             plan.image_folder = str(features.root(root) if features else root)
         named = {entry.split for entry in source.entries}

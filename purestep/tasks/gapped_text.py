@@ -82,12 +82,8 @@ class GappedText(Task):
         def read() -> dict[str, list[Strings]]:
             if files := generated_files(setup.data):
                 return {name: list(map(read_generated, own)) for name, own in files.items()}
-            return {
-                name: [own]
-                for name, own in read_corpus(
-                    setup.data, self.passage_words, self.data, setup.data_version
-                ).items()
-            }
+            corpus = read_corpus(setup.data, self.passage_words, self.data)
+            return {name: [passages] for name, passages in corpus.items()}
 
         require(list(setup.stage.train_on) == ["train"], "GappedText trains on the train split alone.")
         return setup.memoize(("gapped", self.passage_words, self.data), read)

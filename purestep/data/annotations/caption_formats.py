@@ -29,8 +29,8 @@ _REJECTIONS = ("is_rejected", "is_precanned")  # VizWiz's spam, and its stock se
 
 def read_text_files(path: Path, plan: Plan) -> Annotations | None:
     """A folder with a text file of captions beside each image."""
-    stated, suffixes = plan.stated, [".txt"] + [".caption"] * (plan.stated.version > 1)
-    suffixes = [suffix for suffix in suffixes if not stated.files or f"*{suffix}" in stated.files]
+    stated = plan.stated
+    suffixes = [suffix for suffix in (".txt", ".caption") if not stated.files or f"*{suffix}" in stated.files]
     if not (suffixes and archives.is_dir(path) and plan.allows("text files")) or stated.columns_of("caption"):
         return None
     files = list(files_below(path, (*IMAGE_SUFFIXES, *suffixes), SEARCH_DEPTH))
@@ -73,7 +73,7 @@ def _read_table(table: Table) -> Annotations:
 
 
 def _read_coco(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
-    marks = {name: (name,) for name in _REJECTIONS if plan.stated.version > 1}
+    marks = {name: (name,) for name in _REJECTIONS}
     rows = list(coco_rows(document, path, {"caption": _CAPTION, **marks}, plan))
     rejected = [row for _, row in rows if isinstance(row, dict) and any(map(row.get, marks))]
     for row in rejected:
@@ -122,7 +122,7 @@ def _karpathy_text(sentence: Any) -> Any:
 
 def _spaced(table: Table) -> str:
     """A no-break space may stand between a key and its caption too."""
-    return table.text.replace("\xa0", " ") if table.plan.stated.version > 1 else table.text
+    return table.text.replace("\xa0", " ")
 
 
 def _first_token_line(table: Table) -> int | None:
@@ -154,9 +154,9 @@ def _token_rows(table: Table, first: int) -> Iterator[Row]:
 def _texts_beside_images(files: list[str], suffix: str, plan: Plan) -> dict[str, str | None]:
     """For each image its text file, if most images have one."""
     texts = {file[: -len(suffix)]: file for file in files if file.lower().endswith(suffix)}
-    # Version 1 knew only photo.txt beside photo.jpg, and not photo.jpg.txt.
+    # The text of photo.jpg is in photo.txt or in photo.jpg.txt.
     beside = {
-        file: texts.get(stem(file)) or (texts.get(file) if plan.stated.version > 1 else None)
+        file: texts.get(stem(file)) or texts.get(file)
         for file in files
         if file.lower().endswith(IMAGE_SUFFIXES)
     }

@@ -42,7 +42,7 @@ def annotation_files(folder: Path, plan: Plan) -> list[Path]:
     """The files that may hold annotations: in `folder`, in its annotations folder, or in those of splits."""
     children = (folder / name for name in archives.listing(folder)[0])
     inner = (each for each in children if holds_annotations(each) or plan.stated.split_of_folder(each.name))
-    suffixes = _SUFFIXES + (WORKBOOK_SUFFIXES + OTHER_SPREADSHEETS) * (plan.stated.version > 1)
+    suffixes = _SUFFIXES + WORKBOOK_SUFFIXES + OTHER_SPREADSHEETS
     return [
         directory / name
         for directory in [folder, *inner]
@@ -67,7 +67,7 @@ def stated_files(folder: Path, plan: Plan) -> list[Path]:
 def chosen_container(path: Path, plan: Plan, likely: str = "") -> Container | None:
     """An archive or a Parquet file that lies beside loose images and their annotations is passed over."""
     stated = plan.stated
-    container = find_container(path, cache_dir()) if stated.version > 1 else None
+    container = find_container(path, cache_dir())
     if container is None or not archives.is_dir(path):
         return container
     if stated.files:

@@ -113,17 +113,17 @@ def _entry(row: dict[str, Any], plan: Plan) -> Entry:
     regions = text_of(row["regions"], "file of regions") if row.get("regions") else None
     identifier: Any = row.get("id") if type(row.get("id")) in (str, int) else ""
     if isinstance(file, Embedded):
-        return Entry(identifier, composed(file.name or "", plan), [], split, location=file.location)
+        return Entry(identifier, composed(file.name or ""), [], split, location=file.location)
     if type(file) not in (str, int) or not str(file).strip():
         raise UserError(f"the image should be a file name or an id, not {file!r:.80}.")
-    name = composed(str(file).strip().replace("\\", "/").removeprefix("./"), plan)
+    name = composed(str(file).strip().replace("\\", "/").removeprefix("./"))
     name = re.sub(r"(\.\w{3,4})#\d+$", r"\1", name) if "#" in name else name  # Flickr8k numbers its captions.
     return Entry(name if identifier == "" else identifier, name, [], split, regions)
 
 
-def composed(name: str, plan: Plan) -> str:
-    """macOS stores an accent apart from its letter, and a keyboard doesn't."""
-    return unicodedata.normalize("NFC", name) if plan.stated.version > 1 else name
+def composed(name: str) -> str:
+    """Joins accents to their letters. macOS stores them apart, and a keyboard doesn't."""
+    return unicodedata.normalize("NFC", name)
 
 
 def stem(name: str) -> str:

@@ -34,7 +34,7 @@ def read_images(path: Path, plan: Plan) -> Annotations:
 
 def _image_names(path: Path, plan: Plan) -> list[str]:
     files = files_below(path, IMAGE_SUFFIXES, depth=8)
-    names = [composed(Path(file).relative_to(path).as_posix(), plan) for file in files]
+    names = [composed(Path(file).relative_to(path).as_posix()) for file in files]
     require(names, f"{path} holds no image.")
     return names
 

@@ -35,8 +35,8 @@ def read_voc(path: Path, plan: Plan) -> Annotations | None:
 def read_label_files(path: Path, plan: Plan) -> Annotations:
     annotations = read_by_split(path, _read_table, LIKELY, plan)
     for entry in annotations.entries:
-        entry.items = [[composed(name, plan), counts] for name, counts in entry.items]
-    annotations.classes = list(dict.fromkeys(composed(name, plan) for name in annotations.classes))
+        entry.items = [[composed(name), counts] for name, counts in entry.items]
+    annotations.classes = list(dict.fromkeys(composed(name) for name in annotations.classes))
     if not annotations.classes:
         separate_labels(annotations, plan)
     spellings = defaultdict(set)

@@ -91,11 +91,6 @@ def _indicated_classes(cells: list[Any], plan: Plan) -> list[str]:
                 "such cells, or name the one column that holds the class with --columns=label=NAME."
             )
         return []
-    if plan.stated.version == 1:
-        plan.warnings.append(
-            f"{plan.path} is one-hot, but this run reads 0 and 1 as classes. Start a new run."
-        )
-        return []
     plan.note(f"A 1 marks the image's class among {some(classes)}.")
     return classes
 

@@ -22,20 +22,18 @@ class Located(NamedTuple):
     unreadable: list[str]  # a message for each
 
 
-def data_folder(path: Path, data_version: int = 2) -> Path:
+def data_folder(path: Path) -> Path:
     """The folder that the names in an annotation file count from."""
     folder = path if archives.is_dir(path) else path.parent
     real = archives.resolved(folder)
     # Flickr8k_text lies beside its images, but a folder such as alt_text may well hold its own.
-    may_hold_images = data_version > 1 and real.name.lower().endswith("_text")
+    may_hold_images = real.name.lower().endswith("_text")
     if may_hold_images and any(files_below(real, IMAGE_SUFFIXES, SEARCH_DEPTH)):
         return folder
     return real.parent if holds_annotations(real) else folder
 
 
-def locate(
-    entries: Sequence[Entry], root: Path, features: Precomputed | None, cache_dir: Path, data_version: int = 2
-) -> Located:
+def locate(entries: Sequence[Entry], root: Path, features: Precomputed | None, cache_dir: Path) -> Located:
     """With `features`, their files or rows stand in for the images."""
     require(archives.is_dir(root), f"The folder {root} doesn't exist.")
     root = features.root(root) if features else root
@@ -46,9 +44,9 @@ def locate(
     require(archives.is_dir(root), f"{root} is neither a folder nor a bottom-up TSV file.")
 
     if features:
-        found = _feature_files(entries, Finder(root, REGION_SUFFIXES, data_version))
+        found = _feature_files(entries, Finder(root, REGION_SUFFIXES))
     else:
-        found = _image_files(entries, Finder(root, IMAGE_SUFFIXES, data_version), data_version)
+        found = _image_files(entries, Finder(root, IMAGE_SUFFIXES))
     owners: dict[str, str] = {}
     for name, file in found.items():
         owner = owners.setdefault(file, name)
@@ -73,9 +71,9 @@ def _feature_files(entries: Sequence[Entry], finder: Finder) -> dict[str, str]:
     return {name: file for name, file in files if file}
 
 
-def _image_files(entries: Sequence[Entry], finder: Finder, data_version: int) -> dict[str, str]:
+def _image_files(entries: Sequence[Entry], finder: Finder) -> dict[str, str]:
     found = {e.file: file for e in entries if not e.location and (file := finder.find(e.file))}
-    for name in stand_ins(found, finder) if data_version > 1 else ():
+    for name in stand_ins(found, finder):
         del found[name]
     return found
 

@@ -43,8 +43,7 @@ def read_questions(path: Path, plan: Plan) -> Annotations:
         annotations = joined([_read_table(Table.read(file, plan)) for file in official], splits, plan)
     else:
         annotations = read_by_split(official[0] if official else path, _read_table, "question|qa|data", plan)
-    if plan.stated.version > 1:
-        resolve_choices(annotations, plan)
+    resolve_choices(annotations, plan)
     if plan.stated.split_by == "row":
         _number_across_splits(annotations)
     return annotations
@@ -109,7 +108,7 @@ def _read_table(table: Table) -> Annotations:
     def question(row: dict[str, Any]) -> list[Any]:
         if isinstance(row["question"], list):  # TRL's prompts are conversations of one turn.
             row["question"] = exchanges(row["question"])[-1][0]
-        elif isinstance(row["question"], str) and "<" in row["question"] and plan.stated.version > 1:
+        elif isinstance(row["question"], str) and "<" in row["question"]:
             row["question"] = without_placeholder(row["question"])
         return _question(row)
 

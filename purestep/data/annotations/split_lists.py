@@ -21,7 +21,7 @@ def with_listed_splits(annotations: Annotations, path: Path, plan: Plan) -> Anno
     lists = {} if any(entry.split for entry in entries) else _lists_beside(path, plan)
     for file, split in lists.items():
         for number, line in numbered_lines(trial.text(file)):
-            name = composed(line.strip().replace("\\", "/").removeprefix("./"), plan)
+            name = composed(line.strip().replace("\\", "/").removeprefix("./"))
             known = splits.setdefault(stem(name), split)
             require(known == split, f"{file}, line {number}: {name} is also in the {known} list.")
     by_base = {name.rpartition("/")[2]: split for name, split in splits.items()}
@@ -50,7 +50,7 @@ def _lists_beside(path: Path, plan: Plan) -> dict[Path, str]:
         if (IMAGE_LIST.fullmatch(file.name) or (is_whole and stated.split_called(file.stem)))
         and (split := stated.split_in_name(file.name))
     }
-    if found or not is_whole or stated.version == 1:
+    if found or not is_whole:
         return found
     # Lists that are named after the data set come as a family, such as petstrain.txt and petsval.txt.
     families: dict[str, dict[Path, str]] = defaultdict(dict)

@@ -73,22 +73,17 @@ def expand(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[str]:
 
 
 class Finder:
-    """Finds a file below `root` from the name in an annotation, which may lack folders or the suffix.
+    """Finds a file below `root` from the name in an annotation, which may lack folders or the suffix."""
 
-    With `data_version` 1, it keeps to the rules by which older runs found their files.
-    """
-
-    def __init__(self, root: Path, suffixes: tuple[str, ...], data_version: int = 2) -> None:
-        self._root, self._suffixes, self._version = archives.resolved(root), suffixes, data_version
-        only_files = data_version == 1 and not archives.leads_into_zip(root)
-        self._is_file: Callable[[str], bool] = os.path.isfile if only_files else archives.is_file
+    def __init__(self, root: Path, suffixes: tuple[str, ...]) -> None:
+        self._root, self._suffixes = archives.resolved(root), suffixes
         self._spellings: dict[str, dict[str, str]] = {}
         self._inner: dict[str, Finder | None] = {}
 
     @cached_property
     def _files(self) -> list[str]:
         files = list(files_below(self._root, ("",), SEARCH_DEPTH))
-        if self._version == 1 or any(file.lower().endswith(self._suffixes) for file in files):
+        if any(file.lower().endswith(self._suffixes) for file in files):
             return files
         zips = [Path(file) for file in files if file.lower().endswith(".zip")]  # They were never unpacked.
         return files + [file for each in zips for file in files_below(each, ("",), SEARCH_DEPTH)]
@@ -120,11 +115,11 @@ class Finder:
     @cached_property
     def _folder_endings(self) -> set[str]:
         folders = {path.rpartition(os.sep)[0] for paths in self._by_stem.values() for path in paths}
-        return {ending for folder in folders for ending in _endings(self._spelling(folder))}
+        return {ending for folder in folders for ending in _endings(_spelling(folder))}
 
     def is_exact(self, name: str, path: str) -> bool:
         """Whether `path` is where `name` says, so that no search was needed."""
-        return self._spelling(path) == self._spelling(os.path.join(self._root, name))  # noqa: PTH118
+        return _spelling(path) == _spelling(os.path.join(self._root, name))  # noqa: PTH118
 
     def namesakes(self, path: str) -> list[str]:
         """The files that differ from `path` only in their folder or suffix, and itself."""
@@ -133,10 +128,8 @@ class Finder:
     def find(self, name: str) -> str | None:
         direct = os.path.join(self._root, name)  # noqa: PTH118 (a Path per image would double the time)
         has_suffix = name.lower().endswith(self._suffixes)
-        if has_suffix and self._is_file(direct):
+        if has_suffix and archives.is_file(direct):
             return direct
-        if self._version == 1:
-            return self._search(name)
         archive, mark, rest = name.partition(".zip@/")  # VL-BERT's way to name a member
         if mark and (inner := self._finder_in(archive)):
             return inner.find(rest)
@@ -183,8 +176,8 @@ class Finder:
             # Features may lie in folders of their own, whatever those of the images are called.
             candidates = inside if inside or self._suffixes == IMAGE_SUFFIXES else candidates
         for ending in (name, base):
-            spelled = f"/{self._spelling(ending)}"
-            candidates = [path for path in candidates if self._spelling(path).endswith(spelled)] or candidates
+            spelled = f"/{_spelling(ending)}"
+            candidates = [path for path in candidates if _spelling(path).endswith(spelled)] or candidates
         if len(candidates) > 1:
             raise UserError(
                 f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations."
@@ -193,18 +186,16 @@ class Finder:
 
     def _within(self, folder: str, paths: list[str]) -> list[str]:
         """If a name's own folder is there, a namesake in another one is another picture."""
-        if self._version == 1:
-            is_there = self._suffixes == IMAGE_SUFFIXES and (self._root / folder).is_dir()
-            return [path for path in paths if not is_there or Path(path).is_relative_to(self._root / folder)]
         if archives.is_dir(home := self._respelled(folder)):
             return [path for path in paths if path.startswith(os.path.normpath(home) + os.sep)]
-        known = (ending for ending in _endings(self._spelling(folder)) if ending in self._folder_endings)
+        known = (ending for ending in _endings(_spelling(folder)) if ending in self._folder_endings)
         ending = next(known, "")
-        return [path for path in paths if f"{ending}/" in self._spelling(path)]
+        return [path for path in paths if f"{ending}/" in _spelling(path)]
 
-    def _spelling(self, path: str) -> str:
-        path = path.replace(os.sep, "/")
-        return path if self._version == 1 else _composed(path)
+
+def _spelling(path: str) -> str:
+    """Returns the form in which paths are compared: with forward slashes and composed accents."""
+    return _composed(path.replace(os.sep, "/"))
 
 
 def _stem(path: str) -> str:

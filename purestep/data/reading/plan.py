@@ -62,10 +62,10 @@ class Plan:
             self.notes.append(text)
 
     def require_settled(self) -> None:
-        """Logs the warnings too. A run of data version 1 goes on with the first reading."""
-        for warning in dict.fromkeys(self.warnings + self.doubts * (self.stated.version == 1)):
+        """Logs the warnings, and raises a UserError if there are doubts."""
+        for warning in dict.fromkeys(self.warnings):
             logging.getLogger("purestep").warning(warning)
-        require(not self.doubts or self.stated.version == 1, "\n".join(dict.fromkeys(self.doubts)))
+        require(not self.doubts, "\n".join(dict.fromkeys(self.doubts)))
 
     def name(self, path: Path) -> str:
         folder = self.path if archives.is_dir(self.path) else self.path.parent

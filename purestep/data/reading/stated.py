@@ -28,7 +28,7 @@ Names = Mapping[str, str | Sequence[str]]
 
 @dataclass(frozen=True)
 class Stated:
-    """`Data` describes these settings. `version` is `Experiment.data_version`."""
+    """Holds the settings of `Data` that the readers need. `Data` describes them."""
 
     files: Sequence[str] = ()
     format: str | None = None
@@ -38,7 +38,6 @@ class Stated:
     split_names: Names | None = None
     split_by: str = "image"
     label_separator: str | None = None
-    version: int = 2
 
     def __post_init__(self) -> None:
         require(_is_names(self.files) and not isinstance(self.files, str), "Data.files must list file names.")
@@ -68,7 +67,7 @@ class Stated:
         if split := self._stated_split(name):
             return split
         word = name.strip().lower()
-        if word not in SPLIT_WORDS and self.version > 1:
+        if word not in SPLIT_WORDS:
             word = _SET.sub("", unicodedata.normalize("NFKC", word).strip(" ."))
         return SPLIT_WORDS.get(word)
 

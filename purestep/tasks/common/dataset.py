@@ -119,7 +119,7 @@ class Splits:
         setup, whole = self.setup, name == "all"
         require(setup.data or not whole, "The split 'all' needs --data.")
         train_on = tuple(setup.stage.train_on)
-        how = (self.kind, setup.data, setup.cache_dir, features, train_on, whole, setup.data_version)
+        how = (self.kind, setup.data, setup.cache_dir, features, train_on, whole)
         split = setup.memoize((self.data, how), lambda: self.data.load(*how)).get(name)
         if split and split.plan and split.plan not in setup.readings:
             setup.readings.append(split.plan)

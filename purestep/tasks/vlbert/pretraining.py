@@ -73,9 +73,9 @@ class VlBertPretraining(Supervised):
     def _passages(self, setup: Setup) -> dict[str, Strings]:
         require(self.corpus or not setup.data, "text_only needs a text file: bind VlBertPretraining.corpus.")
         path = Path(self.corpus).expanduser() if self.corpus else None
-        if path and setup.data and (data_folder(setup.data, setup.data_version) / path).exists():
-            path = data_folder(setup.data, setup.data_version) / path
-        how = (path, self.vlbert.text.max_length, self.vlbert.data, setup.data_version)
+        if path and setup.data and (data_folder(setup.data) / path).exists():
+            path = data_folder(setup.data) / path
+        how = (path, self.vlbert.text.max_length, self.vlbert.data)
         return setup.memoize(how, lambda: read_corpus(*how))
 
     def sources(self, setup: Setup) -> Sources:

@@ -136,11 +136,6 @@ def test_an_odd_cell_doesnt_turn_a_one_hot_table_into_the_classes_0_and_1(data, 
     assert f"but it also has '{cell}'" in refused("inspect", data)
 
 
-def test_a_run_of_the_first_data_version_keeps_its_reading(data):
-    table(data / "labels.csv", image=NAMES, class_0=[1, 0] * 3, class_1=[0, 1] * 3)
-    assert labels(data, version=1) == [["1", "0"], ["0", "1"]] * 3
-
-
 @pytest.mark.parametrize("answers", ["ABCABC", "abcabc", "012012", "123123"])
 def test_an_answer_that_points_to_an_option_becomes_its_text(data, answers):
     table(data / "q.csv", image=NAMES, question=["who?"] * 6, choices=[ANIMALS[:3]] * 6, answer=answers)

@@ -35,9 +35,9 @@ def numbered(pattern, start=0):
 def found(tmp_path, request):
     """Writes the files, and gives the one that each name leads to, or None."""
 
-    def find(files, names, version=2):
+    def find(files, names):
         root = write(tmp_path / request.param, files)
-        located = locate([Entry(name, name, []) for name in names], root, None, tmp_path / "cache", version)
+        located = locate([Entry(name, name, []) for name in names], root, None, tmp_path / "cache")
         assert not located.unreadable and located.missing == [n for n in names if n not in located.files]
         paths = {name: Path(name_of(file)).relative_to(root) for name, (file, _) in located.files.items()}
         return [paths[name].as_posix() if name in paths else None for name in names]
@@ -66,7 +66,6 @@ def test_accents_are_one_spelling(found, prefix, stored, typed):
 )
 def test_no_namesake_stands_in_for_a_lost_image(found, images, others, names):
     assert found(numbered(images, 1) + others, numbered(names)) == [None, *numbered(images, 1)]
-    assert found([*numbered(images, 1), *others], numbered(names), version=1)[0] == others[0]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,6 @@ def test_what_is_found_by_a_search_and_when_that_is_said(found, caplog, files, n
 def test_a_file_with_an_unusual_suffix_is_tried_if_it_is_named_in_full(found):
     files, names = ["images/a.ppm", "b", "c.jpg", "c"], ["a.ppm", "b", "c"]
     assert found(files, names) == files[:3]
-    assert found(files, names, version=1) == [None, None, "c.jpg"]
 
 
 @pytest.mark.parametrize("suffix", ["", ".zip"])
