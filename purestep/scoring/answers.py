@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from purestep.base.spacing import text_rules
+from purestep.base.words import UNICODE
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBERS = dict(
@@ -35,49 +35,47 @@ _CONTRACTIONS = {
 _FULL_AGREEMENT = 3
 
 
-def _trimmed(answer: str, data_version: int) -> str:
-    return text_rules(data_version).canonical(answer).replace("\n", " ").replace("\t", " ").strip()
+def _trimmed(answer: str) -> str:
+    return UNICODE.canonical(answer).replace("\n", " ").replace("\t", " ").strip()
 
 
 @lru_cache(maxsize=1 << 18)
-def normalised(answer: str, data_version: int = 2) -> str:
+def normalised(answer: str) -> str:
     """In lower case, with digits for numbers, and without punctuation or articles."""
-    rules = text_rules(data_version)
-    text = original = rules.unpunctuated(_trimmed(answer, data_version))
+    text = original = UNICODE.unpunctuated(_trimmed(answer))
     for mark in _PUNCTUATION:
         is_deleted = f"{mark} " in original or f" {mark}" in original or re.search(r"\d,\d", original)
         text = text.replace(mark, "" if is_deleted else " ")
-    words = (str(_NUMBERS.get(word, word)) for word in rules.lower(re.sub(r"\.(?!\d)", "", text)).split())
+    words = (str(_NUMBERS.get(word, word)) for word in UNICODE.lower(re.sub(r"\.(?!\d)", "", text)).split())
     return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the"))
 
 
 @lru_cache(maxsize=1 << 18)
-def _as_typed(answer: str, data_version: int) -> str:
-    rules = text_rules(data_version)
-    return rules.without_full_stop(rules.lower(_trimmed(answer, data_version)))
+def _as_typed(answer: str) -> str:
+    return UNICODE.without_full_stop(UNICODE.lower(_trimmed(answer)))
 
 
-def _form(references: Sequence[str], data_version: int) -> Callable[[str, int], str]:
+def _form(references: Sequence[str]) -> Callable[[str], str]:
     """Officially, answers are normalised only where the references differ."""
-    if len({_trimmed(each, data_version) for each in references}) > 1:
+    if len({_trimmed(each) for each in references}) > 1:
         return normalised
     return _trimmed if len(references) > _FULL_AGREEMENT else _as_typed  # A table that somebody has typed.
 
 
-def as_compared(references: Sequence[str], data_version: int = 2) -> list[str]:
+def as_compared(references: Sequence[str]) -> list[str]:
     """In a spelling that a model can give as its answer."""
-    form = _form(references, data_version)
-    return [form(each, data_version) for each in references]
+    form = _form(references)
+    return [form(each) for each in references]
 
 
-def vqa_accuracy(answer: str, references: Sequence[str], data_version: int = 2) -> float:
+def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
     """The mean of min(1, matches / 3) over the ways to leave one reference out.
 
     Three references or fewer could never give 1, so there any match does.
     """
-    form = _form(references, data_version)
-    forms = [form(each, data_version) for each in (answer, *references)]
-    own, *theirs = forms if form is _trimmed else map(text_rules(data_version).folded, forms)
+    form = _form(references)
+    forms = [form(each) for each in (answer, *references)]
+    own, *theirs = forms if form is _trimmed else map(UNICODE.folded, forms)
     matches, count = theirs.count(own), len(references)
     if count <= _FULL_AGREEMENT:
         return float(matches > 0)
@@ -85,11 +83,10 @@ def vqa_accuracy(answer: str, references: Sequence[str], data_version: int = 2) 
     return (matches * without_a_match + (count - matches) * without_another) / count
 
 
-def free_text_accuracy(answer: str, references: Sequence[str], data_version: int = 2) -> float:
+def free_text_accuracy(answer: str, references: Sequence[str]) -> float:
     """For a model that writes its answers, such as "Two." for "2": both sides are always normalised."""
-    folded = text_rules(data_version).folded
-    own, *theirs = (folded(normalised(each, data_version)) or each for each in (answer, *references))
-    return vqa_accuracy(own, theirs, data_version)
+    own, *theirs = (UNICODE.folded(normalised(each)) or each for each in (answer, *references))
+    return vqa_accuracy(own, theirs)
 
 
 def accuracy_by_type(accuracies: Sequence[float], types: Sequence[str | None]) -> dict[str, float]:

@@ -16,10 +16,9 @@ def score_captions(
     candidates: Sequence[str],
     references: Sequence[Sequence[str]],
     tokenized: bool = False,
-    data_version: int = 2,
 ) -> dict[str, float]:
     """Corpus scores of one caption per image. `tokenized` text is only split at spaces."""
-    statistics = caption_statistics(candidates, references, tokenized, data_version)
+    statistics = caption_statistics(candidates, references, tokenized)
     return corpus_scores(statistics.mean(0), len(candidates))
 
 
@@ -27,11 +26,10 @@ def caption_statistics(
     candidates: Sequence[str],
     references: Sequence[Sequence[str]],
     tokenized: bool = False,
-    data_version: int = 2,
 ) -> np.ndarray:
     """[images, 12]: CIDEr-D, ROUGE-L, and BLEU's counts. The corpus scores follow from their means."""
-    own = [words_of(caption, tokenized, data_version) for caption in candidates]
-    theirs = [[words_of(caption, tokenized, data_version) for caption in group] for group in references]
+    own = [words_of(caption, tokenized) for caption in candidates]
+    theirs = [[words_of(caption, tokenized) for caption in group] for group in references]
     corpus = count_ngrams(own, theirs)
     rouges = [rouge_l(*pair) for pair in zip(own, theirs, strict=True)]
     return np.stack([cider_d(corpus), rouges, *bleu_counts(corpus)], 1)

@@ -24,7 +24,6 @@ def java_score(
     candidates: Sequence[str],
     references: Sequence[Sequence[str]],
     tokenized: bool = False,
-    data_version: int = 2,
 ) -> float:
     package = importlib.util.find_spec("pycocoevalcap")
     if package is None or not package.submodule_search_locations:
@@ -38,7 +37,7 @@ def java_score(
         raise Unavailable("it needs Stanford's models: python -m pycocoevalcap.spice.get_stanford_models")
 
     def joined(text: str) -> str:
-        return " ".join(words_of(text, tokenized, data_version)).replace("|||", "")
+        return " ".join(words_of(text, tokenized)).replace("|||", "")
 
     question = json.dumps(
         [[[joined(text)] for text in candidates], [list(map(joined, group)) for group in references]]

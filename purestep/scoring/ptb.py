@@ -3,8 +3,7 @@
 import re
 from functools import lru_cache
 
-from purestep.base.spacing import text_rules, words_with_marks
-from purestep.base.words import as_letters
+from purestep.base.words import UNICODE, as_letters
 
 _LETTER = r"[^\W\d_]"
 _ALNUM = r"[^\W_]"
@@ -59,23 +58,20 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-def tokenize(caption: str, data_version: int = 2) -> list[str]:
+def tokenize(caption: str) -> list[str]:
     """Beyond ASCII, the rules of `base.words` say what is a letter, what is punctuation, and what is case."""
     if not caption.isascii():
-        rules = text_rules(data_version)
-        caption = rules.cut(rules.unpunctuated(rules.canonical(caption.translate(_TYPOGRAPHY))))
+        caption = UNICODE.cut(UNICODE.unpunctuated(UNICODE.canonical(caption.translate(_TYPOGRAPHY))))
     chunks = caption.replace("&amp;", "&").split()
-    return [token for chunk in chunks for token in _split(chunk, data_version)]
+    return [token for chunk in chunks for token in _split(chunk)]
 
 
 @lru_cache(maxsize=1 << 16)
-def _split(chunk: str, data_version: int) -> tuple[str, ...]:
+def _split(chunk: str) -> tuple[str, ...]:
     """The tokens of a run of characters without a space."""
     if chunk.isalpha():
-        return _lowered(chunk, data_version)
-    if data_version == 1 and (words := words_with_marks(chunk)) is not None:
-        return tuple(words)
-    letters = chunk if data_version == 1 else as_letters(chunk)
+        return _lowered(chunk)
+    letters = as_letters(chunk)
     tokens: list[str] = []
     position = 0
     while position < len(chunk):
@@ -83,19 +79,18 @@ def _split(chunk: str, data_version: int) -> tuple[str, ...]:
         token = chunk[position : position + len(longest.groupdict().get("token") or longest[0])]
         position += len(token)
         if not _PUNCTUATION.fullmatch(token):
-            tokens += _lowered(token, data_version)
+            tokens += _lowered(token)
     return tuple(tokens)
 
 
-def _lowered(token: str, data_version: int) -> tuple[str, ...]:
-    rules = text_rules(data_version)
-    token = _NAMES.get(token) or rules.folded(rules.lower(token)).replace("(", "-lrb-").replace(")", "-rrb-")
+def _lowered(token: str) -> tuple[str, ...]:
+    token = _NAMES.get(token) or UNICODE.folded(UNICODE.lower(token)).replace("(", "-lrb-").replace(
+        ")", "-rrb-"
+    )
     cut = _TWO_WORDS.get(token)
     return (token[:cut], token[cut:]) if cut else (token,)
 
 
-def words_of(caption: str, tokenized: bool, data_version: int) -> list[str]:
+def words_of(caption: str, tokenized: bool) -> list[str]:
     """What the caption scores compare. `tokenized` text is only split at spaces."""
-    return (
-        text_rules(data_version).composed(caption).split() if tokenized else tokenize(caption, data_version)
-    )
+    return UNICODE.composed(caption).split() if tokenized else tokenize(caption)

@@ -6,7 +6,6 @@ import unicodedata
 
 import pytest
 
-from purestep.base.spacing import text_rules
 from purestep.base.words import UNICODE
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 from purestep.scoring.answers import as_compared, free_text_accuracy, vqa_accuracy
@@ -120,14 +119,6 @@ def test_thai_scores_tell_captions_apart():
     )
     assert right == pytest.approx(10)
     assert far < 1 < close < 9
-
-
-def test_version_1_keeps_the_released_rules():
-    """The expected values are what release d4ec304 gives."""
-    assert text_rules(1).question_words("क्या यह काला है?") == ["क", "य", "यह", "क", "ल", "ह"]
-    assert plain_words("„İki“ แมวดำ है। 人々", 1) == "„i\u0307ki แมวดำ है। 人 々"
-    assert tokenize("«Straße» है। แมวดำ 5%का", 1) == ["«", "straße", "»", "है", "แมวดำ", "5", "का"]
-    assert vqa_accuracy(nfd("café"), ["café"], 1) == 0
 
 
 def test_the_tokenizer_learns_from_very_long_texts():

@@ -6,7 +6,6 @@ Shapes: B images, K captions per image, T tokens.
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -177,8 +176,7 @@ class CaptionTask(ImageTask):
             return self._decode(model, batch), self.likelihood(model, batch)
 
         step = setup.make_eval_step(model, describe)
-        score, of_each = partial(self._score, setup.data_version), partial(_cider_of_each, setup.data_version)
-        return Evaluation(len(data), batch, step, records, score, sample, of_each)
+        return Evaluation(len(data), batch, step, records, self._score, sample, _cider_of_each)
 
     def prediction(self, setup: Setup, model: CaptionModel, query: Query) -> Evaluation:
         require(not query.texts, "A captioner takes no --text.")
@@ -213,11 +211,11 @@ class CaptionTask(ImageTask):
         """Tokens [B, T]."""
         return self.captioner.decoding(model.decoder, model.encode(batch), ALPHABET, batch["noise"])
 
-    def _score(self, data_version: int, records: list[Record]) -> Scores:
-        scores = score_captions(*_pairs(records), data_version=data_version)
+    def _score(self, records: list[Record]) -> Scores:
+        scores = score_captions(*_pairs(records))
         for name in self.captioner.java_scores:
             try:
-                scores[name] = java_score(name, *_pairs(records), data_version=data_version)
+                scores[name] = java_score(name, *_pairs(records))
             except Unavailable as reason:
                 log.warning(f"{name} is unavailable: {reason}.")
         return scores | mean_scores(records)
@@ -227,5 +225,5 @@ def _pairs(records: list[Record]) -> tuple[list[str], list[list[str]]]:
     return [record["caption"] for record in records], [record["_references"] for record in records]
 
 
-def _cider_of_each(data_version: int, records: list[Record]) -> tuple[str, list[float]]:
-    return "cider", caption_statistics(*_pairs(records), data_version=data_version)[:, 0].tolist()
+def _cider_of_each(records: list[Record]) -> tuple[str, list[float]]:
+    return "cider", caption_statistics(*_pairs(records))[:, 0].tolist()

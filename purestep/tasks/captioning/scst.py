@@ -102,7 +102,7 @@ class Scst(PolicyGradient, CaptionTask):
         stage = setup.stage
         rows = split.most_items() if stage.compile or stage.pad_to_multiple else 0
         limit = _longest(map(tokenizer.rules.plain, split.all_items())) if stage.compile else None
-        reach = None if setup.data_version == 1 else max_length + OUT_OF_REACH
+        reach = max_length + OUT_OF_REACH
 
         def batch(step: int, shard: int) -> Inputs:
             inputs, captions = load(setup.sample_examples(step, shard, len(split)))

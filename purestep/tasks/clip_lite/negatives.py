@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 
 from purestep.base.errors import require, require_int
-from purestep.base.spacing import text_rules
+from purestep.base.words import UNICODE
 from purestep.core.lengths import Length, check_length, in_steps
 from purestep.data.order import Visit
 from purestep.data.splits import Split
@@ -86,9 +86,9 @@ class Clusters:
         return paired
 
     def _vectors(self, texts: list[str], setup: Setup) -> np.ndarray:
-        rules, device = text_rules(setup.data_version), setup.device
+        device = setup.device
         if self.sentence_model is None:
-            return word_vectors(list(map(rules.compared, texts)))
+            return word_vectors(list(map(UNICODE.compared, texts)))
         from transformers import AutoModel, AutoTokenizer
 
         with fetching(self.sentence_model):
@@ -97,7 +97,7 @@ class Clusters:
         vectors = []
         for start in range(0, len(texts), _CHUNK):
             inputs = tokenizer(
-                list(map(rules.composed, texts[start : start + _CHUNK])),
+                list(map(UNICODE.composed, texts[start : start + _CHUNK])),
                 padding=True,
                 truncation=True,
                 max_length=64,

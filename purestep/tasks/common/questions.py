@@ -66,9 +66,7 @@ class QuestionTask(Supervised):
                 chosen = list(dict.fromkeys(line.strip() for _, line in lines))
             else:
                 items = self.dataset(setup).train().all_items()
-                times = Counter(
-                    answer for item in items for answer in as_compared(item["answers"], setup.data_version)
-                )
+                times = Counter(answer for item in items for answer in as_compared(item["answers"]))
                 chosen = sorted(times, key=lambda answer: (-times[answer], answer))[: self.answer_count]
             require(chosen, f"{self.answer_file or 'The train split'} holds no answers.")
             return json.dumps(chosen).encode()
@@ -89,15 +87,15 @@ class QuestionTask(Supervised):
             for row, item in enumerate(items):
                 for answer in number.keys() & {
                     *item["answers"],
-                    *as_compared(item["answers"], setup.data_version),
+                    *as_compared(item["answers"]),
                 }:
-                    targets[row, number[answer]] = vqa_accuracy(answer, item["answers"], setup.data_version)
+                    targets[row, number[answer]] = vqa_accuracy(answer, item["answers"])
             batch = with_questions(inputs, [item["question"] for item in items]) | {
                 "targets": torch.from_numpy(targets),
                 "labelled": torch.tensor([bool(item["answers"]) for item in items]),
             }
             if self.answer_loss == "softmax":
-                given = (as_compared(item["answers"], setup.data_version) for item in items)
+                given = (as_compared(item["answers"]) for item in items)
                 batch["answer"] = torch.tensor(
                     [_class_of(own, answers, number) for own, answers in zip(targets, given, strict=True)]
                 )
@@ -130,9 +128,7 @@ class QuestionTask(Supervised):
 
         def record(item: Any, outputs: dict[str, Any]) -> Record:
             answer = answers[outputs["best"]]
-            accuracy = (
-                vqa_accuracy(answer, item["answers"], setup.data_version) if item["answers"] else math.nan
-            )
+            accuracy = vqa_accuracy(answer, item["answers"]) if item["answers"] else math.nan
             return {"answer": answer, "_accuracy": accuracy, "_type": item.get("type")}
 
         return record

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 
 from purestep.base.errors import UserError, require, some
 from purestep.base.private import hide_text
-from purestep.base.spacing import text_rules
+from purestep.base.words import UNICODE
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.lengths import Steps
 from purestep.core.trees import Tree
@@ -31,7 +31,7 @@ from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 
 Reward = Callable[..., Any]
 _OF_THE_COMPLETION = ("prompts", "completions", "completion_ids", "finished")
-_OF_THE_CALL = ("trainer_state", "log_extra", "log_metric", "cider_frequencies", "data_version")
+_OF_THE_CALL = ("trainer_state", "log_extra", "log_metric", "cider_frequencies")
 _IMAGES = ("image", "images")
 
 
@@ -64,7 +64,7 @@ class Rewards:
             name = getattr(function, "__name__", getattr(own, "__name__", type(own).__name__))
             named[f"{name}_{len(named) + 1}" if name in named else name] = function
         wanted = any("cider_frequencies" in _parameters(function) for function in functions)
-        constants: dict[str, object] = {"data_version": setup.data_version}
+        constants: dict[str, object] = {}
         if wanted:
             constants["cider_frequencies"] = cider_frequencies(setup, train)
         stage = setup.stage
@@ -266,7 +266,7 @@ def cider_frequencies(setup: Setup, train: Callable[[], Split]) -> Frequencies:
 
     def texts(items: list[Any]) -> list[str]:
         each = (item["answers"] if isinstance(item, dict) else [item] for item in items)
-        return [text_rules(setup.data_version).compared(text) for own in each for text in own] or [""]
+        return [UNICODE.compared(text) for own in each for text in own] or [""]
 
     def count() -> bytes:
         split = train()

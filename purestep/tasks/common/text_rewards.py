@@ -6,7 +6,6 @@ from typing import Any
 import regex
 
 from purestep.base.errors import UserError
-from purestep.base.spacing import text_rules
 from purestep.base.words import UNICODE
 from purestep.scoring import answers
 from purestep.scoring.reward import OUT_OF_REACH, Frequencies, cider_reward, hash_references
@@ -20,18 +19,16 @@ def cider_d(
     references: References,
     finished: Sequence[bool],
     cider_frequencies: Frequencies,
-    data_version: int = 2,
 ) -> list[float | None]:
     """A reward: CIDEr-D against the references, with the training split's document frequencies.
 
     The end of a text counts as a word, so one that stops in mid-phrase or runs out of tokens loses credit.
     """
-    compared = text_rules(data_version).compared
-    words = hash_references([[compared(text)] for text in _texts(completions)])
+    words = hash_references([[UNICODE.compared(text)] for text in _texts(completions)])
     for row, has_ended in zip(words[:, 0], finished, strict=True):
         if not has_ended:
             row[row.count_nonzero() - 1] = 0
-    theirs = hash_references([list(map(compared, group)) or [""] for group in references])
+    theirs = hash_references([list(map(UNICODE.compared, group)) or [""] for group in references])
     theirs = theirs[..., : words.shape[2] + OUT_OF_REACH]
     rewards = cider_reward(words, theirs, cider_frequencies)[:, 0].tolist()
     return [reward if group else None for reward, group in zip(rewards, references, strict=True)]
