@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from purestep.base.errors import building_a_stored_run, refuse_unless_stored
+from purestep.base.errors import UserError
 from purestep.core.state import TrainState
 from purestep.data.images.regions import read_regions
 from purestep.models.vlbert import VlBertModel
@@ -17,9 +17,9 @@ _GAINS = ("text_norm.weight", "region_norm.weight")
 
 
 def refusing_frozen_zero_gains(
-    init: Callable[[], TrainState], model: VlBertModel, stage: Stage, is_stored: bool
+    init: Callable[[], TrainState], model: VlBertModel, stage: Stage
 ) -> Callable[[], TrainState]:
-    """`init`, for a model whose weights are yet to be loaded. A run that `is_stored` only gets a warning."""
+    """Wraps `init` in a check of the gains, which are only known once the model's weights are loaded."""
     as_built = model.get_parameter(_GAINS[0]).detach()
 
     def checked_init() -> TrainState:
@@ -28,8 +28,7 @@ def refusing_frozen_zero_gains(
         is_template = stage.start_from and model.get_parameter(_GAINS[0]).data_ptr() == as_built.data_ptr()
         state = init()
         if not is_template and all(name in state.frozen and not state.frozen[name].any() for name in _GAINS):
-            with building_a_stored_run(is_stored):
-                refuse_unless_stored(_cause_and_fix(stage))
+            raise UserError(_cause_and_fix(stage))
         return state
 
     return checked_init

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import is_building_a_stored_run, require, require_int
+from purestep.base.errors import require, require_int
 from purestep.core.state import TrainState
 from purestep.data.kinds import Kind
 from purestep.data.splits import Data
@@ -43,8 +43,6 @@ class VlBert:
     head_dropout: float = 0.1
     rows_from_words: bool = False
     flip_regions: float = 0.0
-    # Kept for `checked`, since the gains are only known once the weights are loaded.
-    _is_stored: bool = field(default_factory=is_building_a_stored_run, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_int("VlBert.frequencies", self.frequencies)
@@ -97,7 +95,7 @@ class VlBert:
     def checked(self, training: Training, dataset: Dataset, model: VlBertModel) -> Training:
         """`training`, which refuses to start if the model could never see an image."""
         warn_if_nothing_flips(dataset)
-        init = refusing_frozen_zero_gains(training.init, model, dataset.setup.stage, self._is_stored)
+        init = refusing_frozen_zero_gains(training.init, model, dataset.setup.stage)
         return replace(training, init=init)
 
     def tensors(

@@ -1,6 +1,5 @@
 """With both visual gains frozen at 0, VL-BERT can't see an image."""
 
-import shutil
 from unittest import mock
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 
 from tests import shrunken
 from tests.commands import bind, results
-from tests.support import assert_same_run, cli, first_job, refused
+from tests.support import cli, first_job, refused
 
 FROZEN = "Stage.frozen=['text_norm.*', 'region_norm.*']"
 
@@ -57,13 +56,11 @@ def test_it_is_the_loaded_gains_that_count(tmp_path):
     assert results(tmp_path / "trained")["memes"]["step"] == 6
 
 
-def test_a_stored_run_goes_on_with_a_warning(tmp_path):
+def test_a_stored_run_is_evaluated_and_exported_but_trains_no_further(tmp_path):
     flags = [*shrunken.arguments("spatial_spatialsense", tmp_path), *bind(shrunken.FROZEN_GAINS)]
-    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
-    with mock.patch("purestep.tasks.vlbert.checks.refuse_unless_stored"):  # as in the release
-        cli(*flags, f"--workdir={whole}", "--stop_after=2")
-        shutil.copytree(whole, stopped)
-        cli(f"--workdir={whole}")
-    assert "ignores the images" in cli(*flags, f"--workdir={stopped}").err
-    assert_same_run(stopped, whole)
-    assert cli("replay", stopped, "--all", "--json").json["identical"]
+    run = tmp_path / "run"
+    with mock.patch("purestep.tasks.vlbert.settings.refusing_frozen_zero_gains", lambda init, *_: init):
+        cli(*flags, f"--workdir={run}", "--stop_after=2")
+    cli("evaluate", run)
+    cli("export", run, tmp_path / "export")
+    assert "ignores the images" in refused(f"--workdir={run}")
