@@ -120,13 +120,13 @@ def test_changing_the_images_changes_every_term_of_the_loss(jobs):
             assert terms_that_ignore_images(job, state) == set()
 
 
-def test_the_released_spatialsense_recipe_breaks_that_law(tmp_path):
+def test_frozen_zero_gains_break_that_law(tmp_path):
     """Its mask attention sees the image, so its whole loss does change."""
     flags = shrunken.arguments("spatial_spatialsense", tmp_path)
-    with mock.patch("purestep.tasks.vlbert.checks.refuse_unless_stored"):  # as in the release
+    with mock.patch("purestep.tasks.vlbert.settings.refusing_frozen_zero_gains", lambda init, *_: init):
         cli(*flags, *bind(shrunken.FROZEN_GAINS), f"--workdir={tmp_path / 'run'}")
-    run = open_run(tmp_path / "run")
-    assert terms_that_ignore_images(*job_at(run, run.stages()[0], 2)) == {("loss_relation", "pixels")}
+        run = open_run(tmp_path / "run")
+        assert terms_that_ignore_images(*job_at(run, run.stages()[0], 2)) == {("loss_relation", "pixels")}
 
 
 # The gradients of these are mathematically zero, so only rounding decides whether they come out as 0.

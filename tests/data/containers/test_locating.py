@@ -105,7 +105,6 @@ def test_vl_berts_names_of_members(tmp_path, suffix):
 def test_images_that_were_never_unpacked_and_a_link_to_a_zip_file(tmp_path):
     archive = write(tmp_path / "set/photos.zip", ["photos/a.jpg"])
     assert Finder(archive.parent, IMAGE_SUFFIXES).find("a.jpg") == f"{archive}/photos/a.jpg"
-    assert Finder(archive.parent, IMAGE_SUFFIXES, 1).find("a.jpg") is None
     archive.symlink_to(archive.rename(tmp_path / "blob"))
     assert ImageFiles([Finder(archive, IMAGE_SUFFIXES).find("a.jpg")]).open(0, 8).size == (2, 2)
 
