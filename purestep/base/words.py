@@ -1,6 +1,7 @@
 """How text in any script is cut into words, for models to learn and for rewards and scores to compare."""
 
 import unicodedata
+from typing import Protocol
 
 import regex
 
@@ -44,8 +45,24 @@ _FULL_STOPS = _pattern(r"[\p{Sentence_Terminal}--[!?]]+$")
 _QUESTION_WORD = _pattern(r"'?[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 
 
-class TextRules:
-    """Unicode's rules, which are those of `Experiment.data_version` 2."""
+class TextRules(Protocol):
+    """Prepares the text that goes into a vocabulary, and the text that comes out of it."""
+
+    def composed(self, text: str) -> str:
+        """Returns the text that a published tokenizer gets."""
+
+    def plain(self, text: str) -> str:
+        """Returns the text that a trained tokenizer gets: lower-case words with spaces between them."""
+
+    def joined(self, plain: str) -> str:
+        """Removes the spaces that `plain` puts between Chinese characters."""
+
+    def question_words(self, text: str) -> list[str]:
+        """Returns the words of a question, for a table of whole words."""
+
+
+class UnicodeRules:
+    """Cuts text in any script by Unicode's properties. Scores, rewards and new vocabularies use it."""
 
     def composed(self, text: str) -> str:
         """With one encoding for each accented letter."""
@@ -112,4 +129,4 @@ def _stripped(text: str) -> str:
     return " ".join(filter(None, (word.strip(_EDGES) for word in text.split())))
 
 
-UNICODE = TextRules()
+UNICODE = UnicodeRules()

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 
 import safetensors.torch
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require, require_int
-from purestep.base.spacing import text_rules
 from purestep.data import kinds
 from purestep.data.splits import Data
 from purestep.data.text.glove import read_glove
@@ -20,13 +18,14 @@ from purestep.models.pythia import PythiaModel, PythiaSizes
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.questions import QuestionTask
 from purestep.tasks.common.terms import padded
+from purestep.tasks.common.text import vocabulary_rules
 from purestep.tasks.common.vision import Inputs, Vision
-from purestep.tasks.interface import Setup, Training
+from purestep.tasks.interface import Setup
 
 log = logging.getLogger("purestep")
 
 _PAD, _UNKNOWN, _SPECIALS = 0, 1, 2
-_CUT_FRACTION_TO_WARN, _UNKNOWN_FRACTION_TO_WARN = 0.1, 0.25
+_CUT_FRACTION_TO_WARN = 0.1
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,8 @@ class Pythia(QuestionTask):
 
     def words(self, setup: Setup) -> dict[str, int]:
         def build() -> bytes:
-            questions = list(map(text_rules(setup.data_version).question_words, self.questions(setup)))
+            rules = vocabulary_rules(setup, "words.json")
+            questions = list(map(rules.question_words, self.questions(setup)))
             cut = sum(len(words) > self.max_length for words in questions)
             if cut > _CUT_FRACTION_TO_WARN * len(questions):
                 log.warning(
@@ -94,20 +94,8 @@ class Pythia(QuestionTask):
                 model.words.weight.mul_(stored["vectors"].std())[stored["rows"]] = stored["vectors"]
         return model
 
-    def training(self, setup: Setup, model: PythiaModel) -> Training:
-        known, rules = self.words(setup), text_rules(setup.data_version)
-        items = islice(self.dataset(setup).train().all_items(), 1000)
-        unknown = [word not in known for item in items for word in rules.question_words(item["question"])]
-        if sum(unknown) > _UNKNOWN_FRACTION_TO_WARN * len(unknown):
-            log.warning(
-                f"{sum(unknown) / len(unknown):.0%} of the training questions' words are unknown to the "
-                "weights that this run starts from. If those have Experiment.data_version=1, which cuts some "
-                "scripts otherwise, bind that too. Or start without them."
-            )
-        return super().training(setup, model)
-
     def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
-        words, most, rules = self.words(setup), self.max_length, text_rules(setup.data_version)
+        words, most, rules = self.words(setup), self.max_length, vocabulary_rules(setup, "words.json")
 
         def encode(inputs: Inputs, questions: list[str]) -> Inputs:
             rows = [

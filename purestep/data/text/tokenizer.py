@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import sentencepiece
 
 from purestep.base.errors import UserError
-from purestep.base.spacing import text_rules
+from purestep.base.words import UNICODE, TextRules
 
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIALS = 5
@@ -16,9 +16,9 @@ SPECIALS = 5
 _LONGEST_LINE = 4192  # In bytes. SentencePiece passes over longer ones.
 
 
-def plain_words(caption: str, data_version: int = 2) -> str:
-    """A caption as the model learns it: in lower case, without the punctuation around its words."""
-    return text_rules(data_version).plain(caption)
+def plain_words(caption: str) -> str:
+    """Returns a caption as a new model learns it: in lower case, without punctuation around its words."""
+    return UNICODE.plain(caption)
 
 
 def _lines(text: str) -> list[str]:
@@ -26,10 +26,10 @@ def _lines(text: str) -> list[str]:
     return [text] if is_short else textwrap.wrap(text, _LONGEST_LINE // 4, break_on_hyphens=False)
 
 
-def train_tokenizer(texts: Iterable[str], size: int, data_version: int = 2) -> bytes:
+def train_tokenizer(texts: Iterable[str], size: int) -> bytes:
     """A model of at most `size` pieces, the 256 bytes and the special tokens among them."""
     model = io.BytesIO()
-    texts = list(texts) if data_version == 1 else [line for text in texts for line in _lines(text)]
+    texts = [line for text in texts for line in _lines(text)]
     # Characters take half of the free pieces at most. Rarer ones are spelled in bytes.
     characters = Counter("".join(texts))
     rare = dict.fromkeys(
@@ -54,8 +54,8 @@ def train_tokenizer(texts: Iterable[str], size: int, data_version: int = 2) -> b
 class Tokenizer:
     """`spellings[id]` is the UTF-8 text of a piece. A piece that starts a word has a leading space."""
 
-    def __init__(self, model: bytes, data_version: int = 2) -> None:
-        self.rules = text_rules(data_version)
+    def __init__(self, model: bytes, rules: TextRules = UNICODE) -> None:
+        self.rules = rules
         self._model = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.spellings = [self._spelling(token) for token in range(self._model.get_piece_size())]
 
@@ -79,5 +79,5 @@ class Tokenizer:
         return b" ".join(words).decode(errors="replace")
 
     def caption(self, tokens: Sequence[int]) -> str:
-        """Decoded, and without the spaces that `plain_words` puts between Chinese characters."""
+        """Decoded, and without the spaces that `rules.plain` puts between Chinese characters."""
         return self.rules.joined(self.decode(tokens))

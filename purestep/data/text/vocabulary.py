@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import regex
 
-from purestep.base.spacing import text_rules
+from purestep.base.words import UNICODE, TextRules
 from purestep.data.text.tokenizer import END, MASK, PAD, SPECIALS, START, Tokenizer
 
 SPECIAL_ROLES = ("pad", "cls", "sep", "mask")
@@ -54,12 +54,12 @@ class Vocabulary:
         return [self.cls, *self.pieces(text)[: max_length - 2], self.sep]
 
     @staticmethod
-    def trained(model: bytes, data_version: int = 2) -> "Vocabulary":
-        tokenizer = Tokenizer(model, data_version)
+    def trained(model: bytes, rules: TextRules = UNICODE) -> "Vocabulary":
+        tokenizer = Tokenizer(model, rules)
 
         def words(text: str) -> list[list[int]]:
             found: list[list[int]] = []
-            for piece in tokenizer.encode(tokenizer.rules.plain(text))[:-1]:
+            for piece in tokenizer.encode(rules.plain(text))[:-1]:
                 if not found or tokenizer.spellings[piece].startswith(b" "):
                     found.append([])
                 found[-1].append(piece)
@@ -70,10 +70,8 @@ class Vocabulary:
             """This tokenizer reads a changed text, so each piece gets the place of its whole word."""
             found = []
             for word in _WORD.finditer(text):
-                kept = [
-                    n for n, x in enumerate(word[0], word.start()) if x.isalnum() or tokenizer.rules.plain(x)
-                ]
-                tokens = tokenizer.encode(tokenizer.rules.plain(word[0]))[:-1] if kept else []
+                kept = [n for n, x in enumerate(word[0], word.start()) if x.isalnum() or rules.plain(x)]
+                tokens = tokenizer.encode(rules.plain(word[0]))[:-1] if kept else []
                 found += [Piece(token, kept[0], kept[-1] + 1) for token in tokens]
             return found
 
@@ -82,7 +80,7 @@ class Vocabulary:
         )
 
     @staticmethod
-    def published(description: bytes, data_version: int = 2) -> "Vocabulary":
+    def published(description: bytes, rules: TextRules = UNICODE) -> "Vocabulary":
         """From JSON with the "tokenizer", the ids of the `SPECIAL_ROLES`, and "separators"."""
         import tokenizers
 
@@ -100,7 +98,7 @@ class Vocabulary:
             )
 
         def words(text: str) -> list[list[int]]:
-            encoding = encoded(text_rules(data_version).composed(text))
+            encoding = encoded(rules.composed(text))
             pairs = groupby(zip(encoding.word_ids, encoding.ids, strict=True), key=lambda pair: pair[0])
             return [[piece for _, piece in word] for _, word in pairs]
 

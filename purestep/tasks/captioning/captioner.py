@@ -19,7 +19,7 @@ from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
 from purestep.data.order import Visit
 from purestep.data.splits import Data
-from purestep.data.text.tokenizer import END, PAD, SPECIALS, START, Tokenizer, plain_words, train_tokenizer
+from purestep.data.text.tokenizer import END, PAD, SPECIALS, START, Tokenizer, train_tokenizer
 from purestep.models.backbones import image_features
 from purestep.models.captioner import CaptionModel
 from purestep.models.decoder import Decoder, TextDecoder
@@ -29,6 +29,7 @@ from purestep.scoring.captions import caption_statistics, score_captions
 from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
 from purestep.tasks.common.dataset import Dataset, Examples, ImageTask
 from purestep.tasks.common.terms import mean_scores, sums_per_example
+from purestep.tasks.common.text import vocabulary_rules
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
 
@@ -65,17 +66,18 @@ class Captioner:
 
     def tokenizer(self, setup: Setup) -> Tokenizer:
         def train() -> bytes:
-            texts = (
-                plain_words(text, setup.data_version) for text in self.dataset(setup).train().all_items()
-            )
-            return train_tokenizer(texts, self.vocabulary_size, setup.data_version)
+            rules = vocabulary_rules(setup, "tokenizer.model")
+            texts = map(rules.plain, self.dataset(setup).train().all_items())
+            return train_tokenizer(texts, self.vocabulary_size)
 
         numbered, settings = (
             "decoder.words.* decoder.output_bias head.*",
             f"vocabulary_size={self.vocabulary_size}",
         )
         model = setup.assets.get("tokenizer.model", train, numbered, settings, is_vocabulary=True)
-        return setup.memoize("tokenizer", lambda: Tokenizer(model, setup.data_version))
+        return setup.memoize(
+            "tokenizer", lambda: Tokenizer(model, vocabulary_rules(setup, "tokenizer.model"))
+        )
 
     def model(self, setup: Setup) -> CaptionModel:
         vocabulary, (backbone, width) = len(self.tokenizer(setup)), self.dataset(setup).backbone()
@@ -130,11 +132,11 @@ class CaptionTask(ImageTask):
 
     def make_loader(self, setup: Setup) -> Callable[[list[Visit]], tuple[Inputs, list[list[str]]]]:
         """A function that gives training images, and their captions as the model is to learn them."""
-        examples = self.dataset(setup).training_examples()
+        examples, rules = self.dataset(setup).training_examples(), self.captioner.tokenizer(setup).rules
 
         def load(visits: list[Visit]) -> tuple[Inputs, list[list[str]]]:
             inputs, captions = examples.drawn(visits)
-            return inputs, [[plain_words(text, setup.data_version) for text in texts] for texts in captions]
+            return inputs, [[rules.plain(text) for text in texts] for texts in captions]
 
         return load
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require
+from purestep.base.words import UNICODE
 from purestep.core.functional import mode
 from purestep.core.losses import Loss, Mean
 from purestep.core.state import TrainState
@@ -87,25 +88,26 @@ class Scst(PolicyGradient, CaptionTask):
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
         tokenizer, max_length = self.captioner.tokenizer(setup), self.captioner.max_length
-        # The reward on the device needs each piece to lie within a word, which a Thai piece doesn't.
-        if self.rewards or self.kl_weight or tokenizer.rules.runs_on(_characters(tokenizer)):
+        if self.rewards or self.kl_weight or not _spells_the_rewards_words(tokenizer):
             return self._training_in_two_passes(setup, model)
-        split, load = self.dataset(setup).train(), self.make_loader(setup)
+        examples = self.dataset(setup).training_examples()
+        split = examples.split
         frequencies = Frequencies(
             *(table.to(setup.device) for table in cider_frequencies(setup, lambda: split))
         )
         # Pieces and references are folded alike. A character that is spelled in bytes can't be, in either.
-        folds = {ord(each): tokenizer.rules.folded(each) for each in _characters(tokenizer)}
+        folds = {ord(each): UNICODE.folded(each) for each in _characters(tokenizer)}
         pieces = (piece.decode(errors="surrogateescape").translate(folds) for piece in tokenizer.spellings)
         spelling = Spelling.of([piece.encode(errors="surrogateescape") for piece in pieces], END, max_length)
         spelling = Spelling(*(table.to(setup.device) for table in spelling))
         stage = setup.stage
         rows = split.most_items() if stage.compile or stage.pad_to_multiple else 0
-        limit = _longest(map(tokenizer.rules.plain, split.all_items())) if stage.compile else None
+        limit = _longest(map(UNICODE.plain, split.all_items())) if stage.compile else None
         reach = max_length + OUT_OF_REACH
 
         def batch(step: int, shard: int) -> Inputs:
-            inputs, captions = load(setup.sample_examples(step, shard, len(split)))
+            inputs, written = examples.drawn(setup.sample_examples(step, shard, len(split)))
+            captions = [[UNICODE.plain(text) for text in texts] for texts in written]
             length = stage.padded_length(_longest(chain(*captions)), limit)
             folded = [[text if text.isascii() else text.translate(folds) for text in own] for own in captions]
             return inputs | {"references": hash_references(folded, (rows, length))[..., :reach].contiguous()}
@@ -197,6 +199,19 @@ def _samples(
         for shard in drawn
         for example, tokens, rewards in zip(*(each.detach().tolist() for each in shard), strict=True)
     ]
+
+
+def _spells_the_rewards_words(tokenizer: Tokenizer) -> bool:
+    """Returns whether the pieces add up to the words that CIDEr-D compares, as it needs on the device.
+
+    A Thai piece spans several of those words. And a vocabulary's rules may keep punctuation that it drops.
+    """
+    characters = _characters(tokenizer)
+    if UNICODE.runs_on(characters):
+        return False
+    # Each stands within a word, since both rules strip most punctuation from a word's ends.
+    words = (f"a{character}a" for character in characters)
+    return all(tokenizer.rules.plain(word) == UNICODE.plain(word) for word in words)
 
 
 def _characters(tokenizer: Tokenizer) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
 from purestep.data.text.masking import masked
-from purestep.data.text.tokenizer import END, MASK, PAD, SPECIALS, START, plain_words
+from purestep.data.text.tokenizer import END, MASK, PAD, SPECIALS, START
 from purestep.models.captioner import BicaptionModel, CaptionModel
 from purestep.models.classifier import Classifier
 from purestep.models.layers import Packing
@@ -68,8 +68,9 @@ class _OnOneCaption(Supervised):
 
     def pieces(self, setup: Setup, captions: list[str], rng: np.random.Generator) -> list[int]:
         """Those of one of the captions, leaving room for the start and the end."""
-        text = plain_words(captions[rng.integers(len(captions))], setup.data_version)
-        return self.captioner.tokenizer(setup).encode(text, max(2, self.captioner.max_length - 1))[:-1]
+        tokenizer = self.captioner.tokenizer(setup)
+        text = tokenizer.rules.plain(captions[rng.integers(len(captions))])
+        return tokenizer.encode(text, max(2, self.captioner.max_length - 1))[:-1]
 
     def shown(self, content: Any, record: Record) -> Sample:
         return Sample("", references=content)

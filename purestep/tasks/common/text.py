@@ -9,14 +9,21 @@ import safetensors.torch
 import torch
 
 from purestep.base.errors import require, require_int
+from purestep.base.spacing import text_rules
+from purestep.base.words import TextRules
 from purestep.core.keys import key, seeded
-from purestep.data.text.tokenizer import plain_words, train_tokenizer
+from purestep.data.text.tokenizer import train_tokenizer
 from purestep.data.text.vocabulary import SPECIAL_ROLES, Vocabulary
 from purestep.models.backbones import fetching
 from purestep.tasks.common.caching import serialized
 from purestep.tasks.interface import Setup
 
 _WORD_TABLES = "*word_embeddings.* *tok_embeddings.* word_bias"
+
+
+def vocabulary_rules(setup: Setup, asset_name: str) -> TextRules:
+    """Returns the rules for the text that goes into the vocabulary `asset_name`, or comes out of it."""
+    return setup.memoize(("text_rules", asset_name), lambda: text_rules(setup.assets.text_rules(asset_name)))
 
 
 @dataclass(frozen=True)
@@ -52,13 +59,15 @@ class Text:
         def build() -> bytes:
             if self.name:
                 return _published_tokenizer(self.name)
-            texts = (plain_words(text, setup.data_version) for text in training_texts())
-            return train_tokenizer(texts, self.vocabulary_size, setup.data_version)
+            texts = map(vocabulary_rules(setup, "text_tokenizer").plain, training_texts())
+            return train_tokenizer(texts, self.vocabulary_size)
 
         settings = f"Text.name={self.name!r}" if self.name else f"vocabulary_size={self.vocabulary_size}"
         stored = setup.assets.get("text_tokenizer", build, _WORD_TABLES, settings, is_vocabulary=True)
         read = Vocabulary.published if self.name else Vocabulary.trained
-        return setup.memoize("text_tokenizer", lambda: read(stored, setup.data_version))
+        return setup.memoize(
+            "text_tokenizer", lambda: read(stored, vocabulary_rules(setup, "text_tokenizer"))
+        )
 
     def network(self, setup: Setup, vocabulary: Vocabulary, kind: str = "AutoModel") -> Any:
         """A model of the `transformers` class `kind`, with its first weights."""

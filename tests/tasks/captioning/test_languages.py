@@ -81,24 +81,13 @@ def test_very_long_captions_train_and_their_reward_of_0_gets_a_warning(tmp_path)
     assert "equal rewards, which teach nothing. Their mean is 0." in ran.err
 
 
-@pytest.mark.parametrize(("version", "words"), [(2, {"काला", "कील", "ปู", "ปี"}), (1, {"क", "ल", "ป"})])
-def test_pythias_words_follow_the_runs_version(version, words, tmp_path):
+def test_pythias_words_keep_their_vowel_signs(tmp_path):
     questions = iter(["काला? काला?", "कील", "ปูปู", "ปี"] * 12)
-    bindings = [f"Experiment.data_version={version}", "Pythia.max_length=1"]
-    ran = train("vqa", tmp_path, ["question", "answer"], lambda: [next(questions), "yes"], *bindings)
-    assert set(json.loads((tmp_path / "run/assets/words.json").read_text())) == words
+    ran = train(
+        "vqa", tmp_path, ["question", "answer"], lambda: [next(questions), "yes"], "Pythia.max_length=1"
+    )
+    assert set(json.loads((tmp_path / "run/assets/words.json").read_text())) == {"काला", "कील", "ปู", "ปี"}
     assert "training questions lose their ends" in ran.err
-
-
-def test_weights_whose_words_were_cut_otherwise_get_a_warning(tmp_path):
-    def run(name, binding):
-        return train(
-            "vqa", tmp_path / name, ["question", "answer"], lambda: ["काला कील", "yes"], *binding
-        ).err
-
-    assert "unknown" not in run("old", ["Experiment.data_version=1"])
-    start = ["Stage.start_from=@Weights()", f"Weights.path='{tmp_path / 'old/run'}'"]
-    assert "100% of the training questions' words are unknown" in run("new", start)
 
 
 @pytest.mark.parametrize(
