@@ -68,6 +68,11 @@ def as_compared(references: Sequence[str]) -> list[str]:
     return [form(each) for each in references]
 
 
+def compared_spellings(answer: str) -> set[str]:
+    """Returns each spelling that `as_compared` can give `answer`, whatever the other references are."""
+    return {_trimmed(answer), _as_typed(answer), normalised(answer)}
+
+
 def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
     """The mean of min(1, matches / 3) over the ways to leave one reference out.
 

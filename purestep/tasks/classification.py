@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purestep.base.errors import require, some
+from purestep.base.words import UNICODE
 from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
 from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
@@ -24,6 +25,11 @@ from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, each, mean_scores, set_cross_entropy
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
+
+_NEW_HEAD = (
+    "A fork keeps the classes, so start a new run without --from. Leave the weights' head out with "
+    "Weights.exclude=['head.*'], or take their backbone with Vision.weights."
+)
 
 
 @dataclass(frozen=True)
@@ -74,12 +80,19 @@ class Classification(Supervised):
 
     def training(self, setup: Setup, model: Classifier) -> Training:
         split, (names, several) = self.dataset(setup).train(), self.labels(setup)
-        unknown = sorted({name for name, _ in split.all_items()} - set(names))
+        unknown = sorted({name for name, _ in split.all_items()} - _class_indices(names).keys())
         require(
             not unknown,
-            f"The weights that this run starts from know other classes, and not {some(unknown)}. "
-            "Leave their head out with Weights.exclude=['head.*'], or take the backbone with Vision.weights.",
+            f"The weights that this run starts from know other classes ({some(names)}), and not "
+            f"{some(unknown)}. {_NEW_HEAD}",
         )
+        if not several:
+            with_several = [split.names[i] for i in range(len(split)) if len(dict(split.items(i))) > 1]
+            require(
+                not with_several,
+                "The weights that this run starts from choose one class for each image, but these images "
+                f"have several: {some(with_several)}. {_NEW_HEAD}",
+            )
         unlabelled = (
             [] if several else [split.names[i] for i in range(len(split)) if not split.item_indices(i)]
         )
@@ -92,7 +105,7 @@ class Classification(Supervised):
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
         names, several = self.labels(setup)
-        number = {name: index for index, name in enumerate(names)}
+        number = _class_indices(names)
 
         def encode(inputs: Inputs, contents: list[Any], rngs: object) -> Inputs:
             """`label` int64 [B], or `labels` int8 [B, C]. Either may be IGNORED."""
@@ -180,3 +193,9 @@ class InstanceClassification(Classification):
     def is_chosen(self, logits: np.ndarray, index: int) -> bool:
         """The labels of a set share the probability evenly, so those near the highest are chosen."""
         return logits[index] > logits.max() - np.log(4)
+
+
+def _class_indices(names: list[str]) -> dict[str, int]:
+    """Returns each class's index by its name, also with composed accents, as the readers spell it."""
+    indices = {name: index for index, name in enumerate(names)}
+    return {UNICODE.composed(name): index for name, index in indices.items()} | indices

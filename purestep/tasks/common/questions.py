@@ -17,16 +17,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require, require_choice, require_int
+from purestep.base.errors import require, require_choice, require_int, some
 from purestep.base.files import numbered_lines, read_text
+from purestep.base.words import UNICODE
 from purestep.core.losses import Loss
 from purestep.data.annotations.question_formats import question_id
-from purestep.scoring.answers import accuracy_by_type, as_compared, vqa_accuracy
+from purestep.scoring.answers import accuracy_by_type, as_compared, compared_spellings, vqa_accuracy
 from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, each, mean_scores
+from purestep.tasks.common.text import vocabulary_rules
 from purestep.tasks.common.vision import Inputs
-from purestep.tasks.interface import Query, Record, Sample, Scores, Setup
+from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +76,31 @@ class QuestionTask(Supervised):
         settings = self.answer_file or f"answer_count={self.answer_count}"
         return json.loads(setup.assets.get("answers.json", build, "answers.*", settings, is_vocabulary=True))
 
+    def _classes_by_spelling(self, setup: Setup) -> dict[str, list[int]]:
+        """Returns the indices of the model's answers that each spelling in the data may stand for."""
+        has_other_rules = vocabulary_rules(setup, "answers.json") is not UNICODE
+        classes: dict[str, list[int]] = {}
+        for index, answer in enumerate(self.answers(setup)):
+            spellings = {answer}
+            if has_other_rules and not answer.isascii():
+                # Such a list may keep a curly apostrophe or a danda, which `as_compared` changes in the data.
+                spellings |= compared_spellings(answer)
+            for spelling in spellings:
+                classes.setdefault(spelling, []).append(index)
+        return classes
+
+    def training(self, setup: Setup, model: Any) -> Training:
+        classes, items = self._classes_by_spelling(setup), self.dataset(setup).train().all_items()
+        require(
+            any(_known_classes(item["answers"], classes) for item in items),
+            f"No training question has one of the model's answers: {some(self.answers(setup))}. Those come "
+            "from answer_file, or with the weights that this run starts from. Correct that file, or start a "
+            "new run without --from and leave the weights' answers out with Weights.exclude=['answers.*'].",
+        )
+        return super().training(setup, model)
+
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        number = {answer: index for index, answer in enumerate(self.answers(setup))}
+        answers, classes = self.answers(setup), self._classes_by_spelling(setup)
         with_questions = self.question_encoder(setup)
 
         def encode(inputs: Inputs, items: list[Any], rngs: object) -> Inputs:
@@ -83,13 +108,10 @@ class QuestionTask(Supervised):
 
             For the softmax, `answer` [B] is each question's class.
             """
-            targets = np.zeros((len(items), len(number)), np.float32)
+            targets = np.zeros((len(items), len(answers)), np.float32)
             for row, item in enumerate(items):
-                for answer in number.keys() & {
-                    *item["answers"],
-                    *as_compared(item["answers"]),
-                }:
-                    targets[row, number[answer]] = vqa_accuracy(answer, item["answers"])
+                for index in _known_classes(item["answers"], classes):
+                    targets[row, index] = vqa_accuracy(answers[index], item["answers"])
             batch = with_questions(inputs, [item["question"] for item in items]) | {
                 "targets": torch.from_numpy(targets),
                 "labelled": torch.tensor([bool(item["answers"]) for item in items]),
@@ -97,7 +119,10 @@ class QuestionTask(Supervised):
             if self.answer_loss == "softmax":
                 given = (as_compared(item["answers"]) for item in items)
                 batch["answer"] = torch.tensor(
-                    [_class_of(own, answers, number) for own, answers in zip(targets, given, strict=True)]
+                    [
+                        _class_of(row, spellings, classes)
+                        for row, spellings in zip(targets, given, strict=True)
+                    ]
                 )
             return batch
 
@@ -152,10 +177,16 @@ class QuestionTask(Supervised):
         return [{"question": text, "answers": []} for text in query.texts]
 
 
-def _class_of(targets: np.ndarray, given: list[str], number: dict[str, int]) -> int:
+def _known_classes(references: list[str], classes: dict[str, list[int]]) -> set[int]:
+    """Returns the indices of the model's answers that are among a question's `references`."""
+    spellings = {*references, *as_compared(references)}
+    return {index for spelling in spellings for index in classes.get(spelling, ())}
+
+
+def _class_of(targets: np.ndarray, given: list[str], classes: dict[str, list[int]]) -> int:
     """The known answer with the best of the `targets` [A], or IGNORED if none that was `given` is known."""
     if not targets.any():
         return IGNORED
     # Targets stop at 1, which four annotators of ten reach, so the votes decide among the best.
-    votes = Counter(number.get(answer) for answer in given)
+    votes = Counter(index for answer in given for index in classes.get(answer, ()))
     return max(np.flatnonzero(targets == targets.max()).tolist(), key=votes.__getitem__)
