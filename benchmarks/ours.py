@@ -19,7 +19,8 @@ from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.data.text.tokenizer import END, START
 from purestep.driver.job import Job, build_job, initial_state
-from purestep.driver.launch import Request, launch
+from purestep.driver.launch import launch
+from purestep.driver.request import Request
 from purestep.main import main
 from purestep.models.decoding import Decoding
 from purestep.runtime.process_group import alone

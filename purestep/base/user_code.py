@@ -77,7 +77,9 @@ def is_library_file(file: Path) -> bool:
     """Returns whether the file lies where this Python keeps its libraries. A folder's name isn't enough."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     folders += [entry for entry in _FIRST_PATH if Path(entry).name in ("site-packages", "dist-packages")]
-    return any(file.is_relative_to(Path(folder).resolve()) for folder in [*folders, Path(__file__).parents[1]])
+    return any(
+        file.is_relative_to(Path(folder).resolve()) for folder in [*folders, str(Path(__file__).parents[1])]
+    )
 
 
 def import_root(name: str, file: Path) -> Path:
@@ -89,7 +91,9 @@ def imported_names(name: str, file: Path) -> Iterator[str]:
     """Yields the names that the module's source imports anywhere, and that of its package."""
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
     yield from filter(None, [package])
-    with suppress(SyntaxError, ValueError, ImportError):  # Python will report these if the code is ever reached.
+    with suppress(
+        SyntaxError, ValueError, ImportError
+    ):  # Python will report these if the code is ever reached.
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)

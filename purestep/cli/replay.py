@@ -16,7 +16,9 @@ from purestep.tracing.traces import START_OF_A_TRACE
 def run(arguments: Namespace) -> Output:
     if out := arguments.trace and arguments.trace.expanduser():
         require_free(out, flag="--trace")
-    opened = open_for_replay(arguments.run, arguments.data, arguments.device, arguments.gin_bindings, arguments.trust_code)
+    opened = open_for_replay(
+        arguments.run, arguments.data, arguments.device, arguments.gin_bindings, arguments.trust_code
+    )
     result = replay(opened, arguments.stage, arguments.step, arguments.all)
     if result.mismatch:
         lines = [result.mismatch.text(), f"Recomputed {result.steps_recomputed} step(s)."]

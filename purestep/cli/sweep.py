@@ -35,7 +35,9 @@ log = logging.getLogger("purestep")
 
 def run(arguments: Namespace) -> Output | None:
     config = handed_over() or gin_syntax.read(arguments.gin_file)
-    shared = Request(arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir, config=config)
+    shared = Request(
+        arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir, config=config
+    )
     members = grid(arguments.vary, arguments.gin_bindings)
     with Signals().installed() as signals:
         if arguments.index is not None:
@@ -57,7 +59,9 @@ def run(arguments: Namespace) -> Output | None:
             log.warning(f"[{index}] {failure.message}")
         _warn_of_crowded_cores(min(arguments.parallel, len(due)), due, group.device)
         with handing_over(config) as variables:
-            failures |= run_members(due, _flags(arguments), variables, arguments.parallel, group.device, signals)
+            failures |= run_members(
+                due, _flags(arguments), variables, arguments.parallel, group.device, signals
+            )
     return _concluded(shared, everyone, failures)
 
 

@@ -80,7 +80,9 @@ def _resolve_names(config: Config) -> Config:
 def environment_value(macro: Macro) -> str:
     """Returns the text that `%env/NAME` stands for. No file of the run ever holds it."""
     name = str(macro.variable)
-    require(name in os.environ, f"The configuration reads %{macro.name}. Set the environment variable {name}.")
+    require(
+        name in os.environ, f"The configuration reads %{macro.name}. Set the environment variable {name}."
+    )
     return os.environ[name]
 
 
@@ -115,7 +117,9 @@ def for_prediction(config: Config) -> Config:
     before, after = _walked(latest), _walked(kept)
     bindings = [binding for key, binding in kept.items() if key in after.used or key not in before.used]
     linked = [link for binding in bindings for link in links(binding.value)]
-    if any(isinstance(link, Macro) and not link.variable and Key("", link.name) not in kept for link in linked):
+    if any(
+        isinstance(link, Macro) and not link.variable and Key("", link.name) not in kept for link in linked
+    ):
         return Config(config.imports, bindings)  # Any module may have defined that constant.
     needed = {selector for _, selector in after.arguments} | {_canonical(each).selector for each in bindings}
     unneeded = {selector for _, selector in before.arguments} - needed
@@ -156,7 +160,7 @@ def arguments_in_force(built: Config) -> dict[Key, Any]:
     """
     walk, values = _Walk({_canonical(binding): binding for binding in built.bindings}), built.values()
     walk.call(_EXPERIMENT, (), ())
-    arguments = {}
+    arguments: dict[Key, Any] = {}
     for (scope, selector), keys in walk.arguments.items():
         defaults = {n: x for n, x in gin_registry.defaults_of(selector).items() if _is_literal(x)}
         bound = {name: fill_macros(walk.bindings[key].value, values) for name, key in keys.items()}
@@ -271,7 +275,7 @@ class _Walk:
                 receiver = next(key for key, _ in reversed(path) if key.parameter)
                 require(
                     not gin_registry.is_built_in(receiver.selector),
-                    f"{binding.where()}: %{link.name} is for the parameters of your own functions and classes.",
+                    f"{binding.where()}: %{link.name} is only for your own functions and classes.",
                 )
             elif not gin_registry.is_constant(link.name):
                 hint = did_you_mean(

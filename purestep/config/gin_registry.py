@@ -36,7 +36,7 @@ program_constants: dict[str, Any] = {}
 
 
 def selector_of(part: Callable[..., Any]) -> str:
-    """Returns the full gin name. A built-in's is `purestep.NAME`, so moving a file never renames a setting."""
+    """Returns the full gin name. A built-in's is `purestep.NAME`, wherever its file is moved."""
     module = "purestep" if is_built_in(part.__module__) else part.__module__
     return f"{module}.{part.__name__}"
 

@@ -74,9 +74,9 @@ def find_private_keys(config: Config) -> set[Key]:
     for key in values:
         name = _part_name(key.selector)
         is_class = name[:1].isupper()  # Only its name can tell, since its module mustn't be imported.
-        if key.parameter and (name in reward_parts or not is_class):
-            if not is_built_in_parameter(name, key.parameter, config.imports):
-                private.add(key)
+        may_hold_key = key.parameter and (name in reward_parts or not is_class)
+        if may_hold_key and not is_built_in_parameter(name, key.parameter, config.imports):
+            private.add(key)
     return private
 
 

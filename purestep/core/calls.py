@@ -116,7 +116,9 @@ def repeat_calls(model: nn.Module, state: TrainState, precision: str, calls: Seq
     for call in calls:
         eval_step = make_eval_step(model, partial(call_method, call), precision=precision)
         try:
-            outputs = eval_step(state, _make_noise(call["arguments"], np.random.RandomState(0), state.device()))
+            outputs = eval_step(
+                state, _make_noise(call["arguments"], np.random.RandomState(0), state.device())
+            )
         except Exception:
             continue
         repeated.append(call | {"outputs": [x for x in sample_outputs(outputs) if x["is_float"]]})
@@ -133,7 +135,7 @@ def keep_repeatable_calls(
 
 
 def sample_outputs(outputs: Tree) -> Sampled:
-    """Returns evenly spaced values of the first few tensors in `outputs`, with 0 for any that isn't finite."""
+    """Returns evenly spaced values of the first few tensors, with 0 for any that isn't finite."""
     samples = []
     for tensor in _tensors_in(outputs)[:_MOST_TENSORS]:
         flat = tensor.detach().reshape(-1)

@@ -62,7 +62,8 @@ def find_other_score(recorded: Scores, validate: Callable[[], Scores], is_elsewh
     differing = [
         name
         for name in recorded
-        if name in scores and not math.isclose(recorded[name], scores[name], rel_tol=tolerance, abs_tol=tolerance)
+        if name in scores
+        and not math.isclose(recorded[name], scores[name], rel_tol=tolerance, abs_tol=tolerance)
     ]
     again = validate() if differing else {}
     for name in differing:

@@ -58,7 +58,12 @@ def judge_step(run: Run, job: Job, state: TrainState, recorded: Line, is_edited:
     if is_edited and is_exact and not is_elsewhere:
         return differs
     # An edit to the optimizer shows in the state alone, and no tolerance applies to a checksum.
-    if is_edited and is_exact and not compare(recorded, line) and not environment.has_other_machine(olds, new):
+    if (
+        is_edited
+        and is_exact
+        and not compare(recorded, line)
+        and not environment.has_other_machine(olds, new)
+    ):
         return differs
     cause = "its steps round otherwise" if is_repeatable else "its steps aren't repeatable"
     if _is_within(recorded, [line], _UNDESCRIBED_ROUNDING if is_exact and not is_elsewhere else rounding):

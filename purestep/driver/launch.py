@@ -109,7 +109,9 @@ def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> I
         else:
             provenance, changes = group.from_rank_0(partial(_compare_with_folder, run, request, sources))
         definition = replace(plan.definition, provenance=provenance)
-        run = replace(run, definition=definition, is_new=plan.is_new, changes=changes, has_sources=bool(sources))
+        run = replace(
+            run, definition=definition, is_new=plan.is_new, changes=changes, has_sources=bool(sources)
+        )
         del sources
         try:
             yield run
@@ -202,7 +204,9 @@ def _claim_folder(
     start = {"stage": info.stages[0], "step": info.origin["step"] if info.origin else 0}
     info = replace(info, launches=[start | {"arithmetic": ARITHMETIC_VERSION, "environment": 0}])
     if unlike := machine.get(environment.OTHER_PROCESSES):
-        info = replace(info, exact_until=start | {"cause": f"its processes run on unlike machines ({unlike})"})
+        info = replace(
+            info, exact_until=start | {"cause": f"its processes run on unlike machines ({unlike})"}
+        )
     folder.start(info, plan.config)
     return replace(plan, info=info)
 
@@ -216,7 +220,9 @@ def _with_gpu_defaults(
     defaults = gin_syntax.read([gin_syntax.CONFIG_ROOT / "gin/gpu.gin"]).bindings
     if base:
         stored = base.config().values()
-        defaults = [binding._replace(value=stored[binding.key]) for binding in defaults if binding.key in stored]
+        defaults = [
+            binding._replace(value=stored[binding.key]) for binding in defaults if binding.key in stored
+        ]
     return gin_syntax.Config(requested.imports, [*defaults, *requested.bindings])
 
 
@@ -262,7 +268,11 @@ def _require_same_settings(request: Request, now: Definition) -> None:
     changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), now)
     if changes.settings:
         is_longer = any(parameter_name(name) in _LENGTHS for name in changes.settings)
-        refuse(request, f"holds a different experiment ({some(list_pairs(changes.settings), 8)})", is_longer=is_longer)
+        refuse(
+            request,
+            f"holds a different experiment ({some(list_pairs(changes.settings), 8)})",
+            is_longer=is_longer,
+        )
     if changes.files:
         refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
 

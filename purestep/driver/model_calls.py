@@ -16,7 +16,7 @@ _EXAMPLES = 2
 
 
 def has_own_model(run: Run) -> bool:
-    """Returns whether predictions run code from outside purestep, which an edit or an upgrade could change."""
+    """Returns whether predictions run code from outside purestep, which an edit could change."""
     return bool(run.config.outside_imports() and config.for_prediction(run.config).outside_imports())
 
 

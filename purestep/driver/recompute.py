@@ -86,8 +86,10 @@ def starting_state(run: Run, job: Job) -> TrainState:
         fresh = initial_state(run, job)
         state = _forked(stage, fresh, checkpoints, origin["step"], run.group)
         require(
-            not (run.request and run.request.built) or wanted or tree_digest(state.frozen) == tree_digest(fresh.frozen),
-            f"The model has other frozen weights than {origin['run']}, and a fork would go on with the old ones.",
+            not (run.request and run.request.built)
+            or wanted
+            or tree_digest(state.frozen) == tree_digest(fresh.frozen),
+            f"The model has other frozen weights than {origin['run']}, and a fork would keep those.",
         )
         return state
     return initial_state(run, job, partial(_load_weights_, run, stage, wanted) if wanted else None)

@@ -48,7 +48,9 @@ class Request:
         return RunFolder(Path("runs") / Path(self.gin_files[0]).stem)
 
 
-def refuse(request: Request, problem: str, has_other_start: bool = False, is_longer: bool = False) -> NoReturn:
+def refuse(
+    request: Request, problem: str, has_other_start: bool = False, is_longer: bool = False
+) -> NoReturn:
     """Raises a `UserError` that ends with the one command by which the user can go on.
 
     Args:
@@ -60,9 +62,12 @@ def refuse(request: Request, problem: str, has_other_start: bool = False, is_lon
     message = f"{folder.path} {problem}. Nothing was changed."
     is_spent = folder.is_finished() and not is_longer
     if request.built:
-        fork = f" Or fork the run with its optimizer state: fit(..., workdir={str(_free_path(folder, 'fork'))!r}, "
-        fork += f"fork_from={str(folder.path)!r})"
-        raise UserError(f"{message} Choose another workdir." + ("" if is_spent or has_other_start else fork))
+        if is_spent or has_other_start:
+            raise UserError(f"{message} Choose another workdir.")
+        raise UserError(
+            f"{message} Choose another workdir, or fork the run with its optimizer state:\n"
+            f"  fit(..., workdir={str(_free_path(folder, 'fork'))!r}, fork_from={str(folder.path)!r})"
+        )
 
     files, data = request.gin_files, request.data
     if has_other_start:

@@ -179,7 +179,9 @@ def _require_same_validation(run: Run, job: Job, state: TrainState, manifest: Ma
     is_elsewhere = environment.has_other_machine(olds, run.environment()) or not run.experiment.deterministic
     validate = validator(job)
     if difference := find_other_score(manifest.best["scores"], lambda: validate(best_state), is_elsewhere):
-        _refuse(run, f"no longer repeats the validation of step {best.step} of {job.stage.name}: {difference}")
+        _refuse(
+            run, f"no longer repeats the validation of step {best.step} of {job.stage.name}: {difference}"
+        )
 
 
 def _checked_template(run: Run, job: Job) -> TrainState:

@@ -47,7 +47,7 @@ def train(
     group, stages = run.group, run.stages()
     repair.rebuild_frozen_weights(run)
     first, loaded = starts.latest_checkpoint(run) if group.is_rank_0 else (0, None)
-    first, is_resumed = group.from_rank_0(lambda: (first, loaded is not None))
+    first, is_resumed = group.gather((first, loaded is not None))[0]
     resumed = [resume(run, stages[first], loaded)] if is_resumed else []
     del loaded
     record_history(run)

@@ -1,7 +1,8 @@
 """Computes a step without keeping its result, and finds the recorded steps to compare that with.
 
-A checkpoint holds the state after its step, so the step that follows it in the log can be computed again. Where
-a launch ends, none follows. So it then tries its last batch once more, from the checkpoint, and records that.
+A checkpoint holds the state after its step, so the step that follows it in the log can be computed again.
+Where a launch ends, none follows. So it then tries its last batch once more, from the checkpoint, and records
+that trial.
 """
 
 import math
@@ -27,7 +28,7 @@ LEAVES = "leaves"  # the entry of a trial's fingerprint with the checksum of the
 
 
 class RecordedStep(NamedTuple):
-    """The fingerprint of a step that starts from a checkpoint. It isn't `is_kept` if no checkpoint follows."""
+    """The fingerprint of a step that starts from a checkpoint. It `is_kept` unless a resume discards it."""
 
     checkpoint: Manifest
     line: Line
@@ -46,7 +47,7 @@ def fingerprint_batch(run: Run, job: Job, batch: Batch) -> Line:
 
 
 def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
-    """Returns the fingerprint of a step on `batch`, the same on every process, and leaves `state` as it was."""
+    """Returns the fingerprint of a step on `batch`, on every process, and leaves `state` as it was."""
     changing: Any = state.replace(frozen={})
     leaves, structure = optree.tree_flatten(changing)
     # The copy is on the host, since a device may have no room for a second state.
@@ -87,11 +88,13 @@ def find_recorded_steps(run: Run, job: Job) -> Iterator[RecordedStep]:
 
 
 def read_step_after(run: Run, job: Job, checkpoint: Manifest, step: int) -> Line | None:
-    """Returns the logged fingerprint of the step after `step`, which is that of `checkpoint` or a later one."""
+    """Returns the logged fingerprint of the step after `step`. It reads the log from `checkpoint` on."""
     if logs.fault(run.folder.path, FINGERPRINTS):
         return None
     with suppress(UserError):  # The lines after the latest checkpoint have no checksum.
-        lines = read_lines(run.folder.path / FINGERPRINTS, job.stage.name, checkpoint.log_sizes.get(FINGERPRINTS, 0))
+        lines = read_lines(
+            run.folder.path / FINGERPRINTS, job.stage.name, checkpoint.log_sizes.get(FINGERPRINTS, 0)
+        )
         pair = list(islice((line for line in lines if line["step"] > step), 2))
         if pair and pair[0]["step"] == step + 1:
             # The next line has the state that the step leaves, unless an evaluation has fed back in between.

@@ -28,7 +28,7 @@ def digest_code(function: Any) -> str:
 
 
 def digest_model(model: nn.Module) -> str:
-    """Returns a digest of the model's layers, of their classes' code, and of any Hugging Face configuration."""
+    """Returns a digest of the model's layers, their classes' code, and any Hugging Face configuration."""
     configs = (getattr(module, "config", None) for module in model.modules())
     texts = [repr(model), *dict.fromkeys(x.to_json_string() for x in configs if hasattr(x, "to_json_string"))]  # type: ignore[union-attr]
     seen: set[int] = set()

@@ -118,7 +118,9 @@ def fit(
         built = _describe(Experiment([stage], **of(Experiment)), task, options, resume)
         if replay:
             return replay_to_state(open_built(Path(workdir), built, group))
-        request = Request(workdir=Path(workdir), fork_from=Path(fork_from) if fork_from else None, built=built)
+        request = Request(
+            workdir=Path(workdir), fork_from=Path(fork_from) if fork_from else None, built=built
+        )
         run = stack.enter_context(launch(request, group))
         with environment.explaining_torch_errors():
             return train(run, signals, stop_after)[1]
@@ -150,7 +152,11 @@ def _describe(experiment: Experiment, task: DatasetTask, options: dict[str, Any]
         for field, value in vars(owner).items()
         if isinstance(value, int | float | str) and field not in ("shards", "threads")
     }
-    start = {"Weights.path": stage.start_from.path, "Weights.stage": stage.start_from.stage} if stage.start_from else {}
+    start = (
+        {"Weights.path": stage.start_from.path, "Weights.stage": stage.start_from.stage}
+        if stage.start_from
+        else {}
+    )
     provenance = Provenance.of(effective, sorted(filter(None, modules)), objects)
     provenance = dataclasses.replace(provenance, inputs=digest_named_files(start))
     return Built(experiment, description.described(values), provenance, ignores_start=resume)

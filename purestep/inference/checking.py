@@ -24,7 +24,10 @@ Finder = Callable[[Trained], str | None]  # It returns how the model differs fro
 
 
 def open_checked(
-    path: Path, open_with: Callable[[Sequence[str]], Trained], bindings: Sequence[str], find_difference: Finder
+    path: Path,
+    open_with: Callable[[Sequence[str]], Trained],
+    bindings: Sequence[str],
+    find_difference: Finder,
 ) -> Trained:
     """Returns `open_with(bindings)`, unless today's code makes another model of the run or export at `path`.
 
@@ -120,8 +123,14 @@ def _find_other_evaluation(best: Trained, validation: Evaluation) -> str | None:
     olds, new = run.info.environments_of(stage.name, manifest.step), run.environment()
     is_elsewhere = environment.has_other_machine(olds, new) or not run.experiment.deterministic
     if not manifest.evaluation or environment.differs_in(olds, new, "device"):
-        scores = {name: x for name, x in run.checkpoints(stage).result()["best"]["scores"].items() if "reward" not in name}
-        difference = find_other_score(scores, lambda: run.evaluate(stage, validation, state).scores, is_elsewhere)
+        scores = {
+            name: x
+            for name, x in run.checkpoints(stage).result()["best"]["scores"].items()
+            if "reward" not in name
+        }
+        difference = find_other_score(
+            scores, lambda: run.evaluate(stage, validation, state).scores, is_elsewhere
+        )
         return difference and f"at step {manifest.step}, the validation {difference}"
 
     def evaluate_first_chunk() -> Any:

@@ -63,7 +63,9 @@ def score_checkpoint(source: Trained, split: str | None, out: Path | None) -> Sc
     idle = idle_bindings(run, stage, "an evaluation")
     if is_unchanged and len(idle) == len(run.overrides.given):
         content = predictions_bytes(file, evaluated.records)
-        changes = run.group.from_rank_0(lambda: _compare_with_record(source, name, evaluated.scores, file, content))
+        changes = run.group.from_rank_0(
+            lambda: _compare_with_record(source, name, evaluated.scores, file, content)
+        )
     if changes or not is_own_data or len(idle) < len(run.overrides.given):
         variant = run.info.data, [(str(x.key), x.value) for x in run.overrides.given], changes
         file = file.with_stem(f"{file.stem}_{zlib.crc32(ascii(variant).encode()):08x}")
@@ -90,7 +92,9 @@ def _compare_data(run: Run) -> tuple[bool, list[str]]:
     return True, changes
 
 
-def _compare_with_record(source: Trained, split: str, scores: Scores, file: Path, content: bytes) -> list[str]:
+def _compare_with_record(
+    source: Trained, split: str, scores: Scores, file: Path, content: bytes
+) -> list[str]:
     """Returns how an evaluation differs from the run's own of the same step, though no digest has changed."""
     run, stage, _, state = source
     recorded = run.folder.stored_results().get(stage.name, {}).get("best" if split == "val" else split) or {}

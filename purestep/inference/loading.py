@@ -74,8 +74,12 @@ def _open_export(
     stage = run.experiment.stage(description["stage"])
 
     def read_state(setup: Setup, model: torch.nn.Module) -> TrainState:
-        task_format = stage.task.export_format(setup, model) if description["weights_layout"] == "task" else None
-        weights = task_format.read(path) if task_format else safetensors.torch.load_file(path / EXPORTED_WEIGHTS)
+        task_format = (
+            stage.task.export_format(setup, model) if description["weights_layout"] == "task" else None
+        )
+        weights = (
+            task_format.read(path) if task_format else safetensors.torch.load_file(path / EXPORTED_WEIGHTS)
+        )
         return TrainState(step, {}, {}, weights, (), loss_scaler(), rng, torch.tensor(0))
 
     return trained(run, stage, read_state, str(path))
@@ -116,7 +120,12 @@ class Model:
                 return self._trained.predict(Query(files, texts, count), names, unreadable)
 
 
-def load(path: str | Path, device: str | torch.device = "cpu", bindings: str | Sequence[str] = (), trust_code: bool = False) -> Model:
+def load(
+    path: str | Path,
+    device: str | torch.device = "cpu",
+    bindings: str | Sequence[str] = (),
+    trust_code: bool = False,
+) -> Model:
     """Loads a trained model, whose `predict` method takes new inputs.
 
     `path` is an export, or a run, of which it takes the best checkpoint. `bindings` override its settings,

@@ -18,7 +18,9 @@ def find_local_paths(config: Config) -> dict[str, str]:
     """
     values, texts = config.values(), list[Any]()
     for key, value in values.items():
-        if key.parameter and is_built_in_parameter(key.selector.rpartition(".")[2], key.parameter, config.imports):
+        if key.parameter and is_built_in_parameter(
+            key.selector.rpartition(".")[2], key.parameter, config.imports
+        ):
             map_leaves(texts.append, fill_macros(value, values))
 
     names = {}
@@ -27,7 +29,9 @@ def find_local_paths(config: Config) -> dict[str, str]:
         # A prompt may start with a slash too.
         if text.startswith(("/", "~/")) and len(path.parts) > (1 if _exists(path) else 2):
             names[text] = path.name
-        if _exists(path) and (path.expanduser() / "config.json").exists():  # A model records where it was found.
+        if (
+            _exists(path) and (path.expanduser() / "config.json").exists()
+        ):  # A model records where it was found.
             names[str(path.expanduser().resolve())] = path.name
     return dict(sorted(names.items(), key=lambda item: -len(item[0])))  # A path may start with another.
 
@@ -40,7 +44,7 @@ def _exists(path: Path) -> bool:
 
 
 def shorten_config(config: Config, names: dict[str, str]) -> Config:
-    """Returns the configuration with macros filled in where they hold one of these paths, and that shortened."""
+    """Returns the configuration with these paths shortened, apart from those for the user's own parts."""
     values = config.values()
 
     def shorten(leaf: Any) -> Any:

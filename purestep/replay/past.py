@@ -20,7 +20,13 @@ from purestep.driver.judging import judge_step
 from purestep.driver.recompute import state_at
 from purestep.driver.run import Run, Scope
 from purestep.driver.trials import build_batch, read_step_after
-from purestep.replay.record import changes_since_training, list_edits, open_for_replay, recorded_stage, recorded_step
+from purestep.replay.record import (
+    changes_since_training,
+    list_edits,
+    open_for_replay,
+    recorded_stage,
+    recorded_step,
+)
 from purestep.runtime import environment
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import shard_fingerprint
@@ -125,7 +131,9 @@ def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> No
     if changes.data:
         causes.append(some(list(changes.data.values())))
     since = f" Since the run, {'; '.join(causes)}." if causes else ""
-    require(not verdict.difference, f"This is not the {where} that the run took: {verdict.difference}.{since}")
+    require(
+        not verdict.difference, f"This is not the {where} that the run took: {verdict.difference}.{since}"
+    )
     if verdict.inexact:
         log.warning(f"Here {where} has other bits than in the run: {verdict.inexact}.{since}")
 

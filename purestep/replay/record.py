@@ -17,7 +17,11 @@ from purestep.tasks.interface import Stage
 
 
 def open_for_replay(
-    path: str | Path, data: Path | None, device: str | torch.device | None, bindings: Sequence[str] = (), trust_code: bool = False
+    path: str | Path,
+    data: Path | None,
+    device: str | torch.device | None,
+    bindings: Sequence[str] = (),
+    trust_code: bool = False,
 ) -> Run:
     """By default, a run that was trained on the CPU is opened there, since a GPU would give other bits.
 

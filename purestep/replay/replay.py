@@ -16,7 +16,13 @@ from purestep.driver.loop import Completed, Updated, run_steps
 from purestep.driver.recompute import nearest_state, validator
 from purestep.driver.run import Run
 from purestep.replay.diagnose import Diagnosis, diagnose, is_nonfinite
-from purestep.replay.record import changes_since_training, list_edits, recorded_stage, recorded_step, recorded_steps
+from purestep.replay.record import (
+    changes_since_training,
+    list_edits,
+    recorded_stage,
+    recorded_step,
+    recorded_steps,
+)
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.definition import Changes
 from purestep.store.fingerprints import Line, compare, fingerprint, state_checksum, states_differ

@@ -51,7 +51,9 @@ class Reported:
                 json.dumps(parts, sort_keys=True).encode()
             )
         digests = {split: digest.hexdigest() for split, digest in splits.items()}
-        files = sorted(x for name, x in self.definition.provenance.inputs.items() if name.startswith(DATA_FILE))
+        files = sorted(
+            x for name, x in self.definition.provenance.inputs.items() if name.startswith(DATA_FILE)
+        )
         return digests or dict.fromkeys(("train", "val", "test") if files else (), " ".join(files))
 
     @cached_property

@@ -117,7 +117,7 @@ def _mark_other_data(lines: list[Line], split: str) -> None:
 
 
 def _mark_other_training_data(lines: list[Line]) -> bool:
-    """Returns whether it has marked a line. Where a setting chooses the training data, it is meant to differ."""
+    """Returns whether it has marked a line. Data that a varied setting chooses is meant to differ."""
     alike: dict[object, list[Line]] = {}
     for line in lines:
         choice = tuple(value for name, value in line.settings.items() if _CHOOSES_DATA.search(name))

@@ -83,9 +83,7 @@ def describe(device: torch.device) -> dict[str, str]:
 
 def cache_key(device: torch.device) -> dict[str, str]:
     """Without purestep's own code, every edit of which would otherwise empty the caches."""
-    described = {
-        name: value for name, value in describe(device).items() if name not in _LABELS
-    }
+    described = {name: value for name, value in describe(device).items() if name not in _LABELS}
     settings = {"deterministic": str(torch.are_deterministic_algorithms_enabled()), "purestep": __version__}
     return described | settings | {"threads": str(torch.get_num_threads()) if device.type == "cpu" else ""}
 

@@ -128,13 +128,13 @@ class Checkpoints:
         return best["step"] if best else self.steps()[-1]
 
     def untrained_note(self) -> str | None:
-        """Returns a sentence for people if the stage has trained, and its best weights are still its first."""
+        """Returns a sentence for people if the stage has trained, and its best is still step 0."""
         latest = self.steps()[-1]
         if self.best_step() or not latest:
             return None
         return (
             f"Training didn't improve stage {self.stage} of {self.run.path}: no later step beat step 0 on "
-            f"validation. So these are the weights from before that stage trained, not those of step {latest}."
+            f"validation. So these are the weights from before it trained, not those of step {latest}."
         )
 
     def result(self) -> dict[str, Any]:

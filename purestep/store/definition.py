@@ -101,7 +101,9 @@ def compare(then: Definition, now: Definition) -> Changes:
         data |= changed_sources(then.sources, now.sources)
 
     code = [x for old in before.code for new in after.code for x in changed_code(old, new, then.folder)]
-    machine = [x for old in then.environments for new in now.environments for x in environment.changes(old, new)]
+    machine = [
+        x for old in then.environments for new in now.environments for x in environment.changes(old, new)
+    ]
     return Changes(
         settings, files, data, list(dict.fromkeys(code)), opaque, list(dict.fromkeys(machine)), mutable,
         is_code_known=bool(before.code and after.code),
@@ -109,7 +111,7 @@ def compare(then: Definition, now: Definition) -> Changes:
 
 
 def _is_private_file(setting: str, definition: Definition) -> bool:
-    """Returns whether the file is given to one of the user's functions, which may keep a key or a log there."""
+    """Returns whether the file is for one of the user's functions, which may keep a key there."""
     bound = [x for name, x in definition.settings.items() if parameter_name(name) == parameter_name(setting)]
     is_function = not parameter_name(setting)[0].isupper()
     return is_function or any(map(has_hidden_text, bound))

@@ -1,7 +1,7 @@
 """The images that weights were trained on, in their own run and in those that they come from.
 
-A run keeps its parents' digests too, since a parent may be moved or deleted. Whoever holds the digests can test
-whether an image was trained on, so an export's stay in the exporter's cache unless it is asked to hold them.
+A run keeps its parents' digests too, since a parent may be moved or deleted. Whoever holds the digests can
+test whether an image was trained on, so an export's stay in the exporter's cache unless it is to hold them.
 """
 
 import hashlib

@@ -1,8 +1,8 @@
 """Brings what earlier releases have stored into today's form. No other module knows an earlier layout.
 
 Each function takes something as it was read from a run or an export, and returns it as today's purestep would
-have written it. Commands that only read do so in memory. A resume writes the results, with `run.json` last, so
-each function must also accept what it has returned before.
+have written it. Commands that only read do so in memory. A resume writes the results, with `run.json` last,
+so each function must also accept what it has returned before.
 
 | Release | Commit  | run.json | Checkpoints | export.json |
 |---------|---------|----------|-------------|-------------|
@@ -94,7 +94,9 @@ def _drop_idle_clipping(config: Config) -> Config:
         return isinstance(transform, Reference) and transform.name.endswith(_CLIPPING)
 
     def is_optimizer(transform: Any) -> bool:
-        is_wrapper = isinstance(transform, Reference) and transform.name.endswith(("lookahead", "clip_weights"))
+        is_wrapper = isinstance(transform, Reference) and transform.name.endswith(
+            ("lookahead", "clip_weights")
+        )
         return not (is_clipping(transform) or is_wrapper)
 
     values, bindings, has_dropped = config.values(), [], False
@@ -146,7 +148,8 @@ def migrate_asset_index(index: Fields, folder: Path) -> Fields:
     versions = [x for key, x in values.items() if settings.parameter_name(str(key)) == _DATA_VERSION]
     rules = "unicode" if versions and fill_macros(versions[-1], values) == 2 else "spaces"
     return {
-        name: {"text_rules": rules} | entry if entry["is_vocabulary"] else entry for name, entry in index.items()
+        name: {"text_rules": rules} | entry if entry["is_vocabulary"] else entry
+        for name, entry in index.items()
     }
 
 

@@ -28,7 +28,9 @@ class Provenance:
     inputs: dict[str, str] = field(default_factory=dict)  # a digest of each file that a setting names
 
     @staticmethod
-    def of(effective: dict[str, str], modules: Iterable[str], objects: Mapping[str, str] = {}) -> "Provenance":
+    def of(
+        effective: dict[str, str], modules: Iterable[str], objects: Mapping[str, str] = {}
+    ) -> "Provenance":
         """`objects` has a digest of each thing that may have no file, such as a notebook's function."""
         files = users_files(modules)
         digests = {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()}

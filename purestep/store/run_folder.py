@@ -70,7 +70,7 @@ class RunInfo:
     import_paths: list[str] = field(default_factory=list)
     origin: dict[str, Any] | None = None  # of a fork: "run", "stage" and "step"
     environments: list[dict[str, str]] = field(default_factory=list)  # a new one whenever a launch differs
-    # Of each launch that trains: its first "stage" and "step", its "arithmetic", and its "environment"'s index.
+    # Of each launch that trains: its first "stage" and "step", "arithmetic", and "environment" by index.
     launches: list[dict[str, Any]] = field(default_factory=list)
     # The "stage" and "step" after which the bits may differ from an unbroken run's, and the "cause".
     exact_until: dict[str, Any] | None = None

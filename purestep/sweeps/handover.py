@@ -29,5 +29,8 @@ def handed_over() -> Config | None:
     if _VARIABLE not in os.environ:
         return None
     fields = json.loads(Path(os.environ.pop(_VARIABLE)).read_text())
-    bindings = [gin_syntax.parse(text, file).bindings[0]._replace(line=line) for text, file, line in fields["bindings"]]
+    bindings = [
+        gin_syntax.parse(text, file).bindings[0]._replace(line=line)
+        for text, file, line in fields["bindings"]
+    ]
     return Config(fields["imports"], bindings)

@@ -55,7 +55,9 @@ class Sweep:
     def place(self, index: int, with_status: bool = True) -> Placed:
         """Returns a member with its folder, and perhaps with whether that holds its finished run."""
         root, member = self.request.folder().path, self.members[index]
-        require(not RunFolder(root).is_run(), f"{root} is a run folder. Give the sweep a --workdir of its own.")
+        require(
+            not RunFolder(root).is_run(), f"{root} is a run folder. Give the sweep a --workdir of its own."
+        )
         bindings = [*self.request.bindings, *member.bindings]
         request = replace(self.request, bindings=bindings, workdir=root / member.name)
         try:
@@ -85,9 +87,13 @@ class Sweep:
             if stored.origin or plan.info.data != stored.data:
                 return False
             assets = AssetStore(folder.path, self.group, writable=False)
-            run = Run(folder, experiment, stored, self.group, assets, plan.config, plan.definition, memo=self._memo)
+            run = Run(
+                folder, experiment, stored, self.group, assets, plan.config, plan.definition, memo=self._memo
+            )
             changes = compare(Definition.read(folder).as_last_launched(), run.define_with(run.sources()))
-            return changes.is_code_known and not (changes.settings or changes.files or changes.data or changes.edits)
+            return changes.is_code_known and not (
+                changes.settings or changes.files or changes.data or changes.edits
+            )
         return False
 
 

@@ -62,7 +62,12 @@ class _Process:
 
 
 def run_members(
-    members: Sequence[Placed], flags: Sequence[str], variables: Mapping[str, str], parallel: int, device: torch.device, signals: Signals
+    members: Sequence[Placed],
+    flags: Sequence[str],
+    variables: Mapping[str, str],
+    parallel: int,
+    device: torch.device,
+    signals: Signals,
 ) -> dict[int, Failure]:
     """Returns the failures by the member's index. A signal makes every running member save, and then raises.
 
@@ -83,7 +88,9 @@ def run_members(
                     if slot not in running and (member := _next(waiting, list(running.values()))):
                         waiting.remove(member)
                         log.info(f"[{member.index}] Starting {member.folder.path}")
-                        running[slot] = _Process(member, flags, {**variables, **_variables(slot, parallel, device)})
+                        running[slot] = _Process(
+                            member, flags, {**variables, **_variables(slot, parallel, device)}
+                        )
                 time.sleep(_POLL_SECONDS)
             for process in running.values():
                 process.child.terminate()

@@ -75,7 +75,10 @@ def _alike(run: Run, key: str) -> list[RunFolder]:
     definition = Definition.read(own)
     for other in map(RunFolder, runs_in(own.path.parent)):
         with suppress(UserError):  # A run that can't be read is no source.
-            if not other.results().get(stage, {}).get("finished") or first_stage_key(other.config(), stage) != key:
+            if (
+                not other.results().get(stage, {}).get("finished")
+                or first_stage_key(other.config(), stage) != key
+            ):
                 continue
             changes = compare(Definition.read(other), definition)
             # The key covers the settings of the first stage, apart from Python's constants.

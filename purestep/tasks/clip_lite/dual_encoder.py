@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require, require_choice
-from purestep.base.spacing import text_rules
 from purestep.data import kinds
 from purestep.data.splits import Data, Split
 from purestep.data.text.vocabulary import Vocabulary
@@ -21,7 +20,7 @@ from purestep.models.layouts import CLASSIFIER_LAYOUTS
 from purestep.tasks.common.caching import filled_cache
 from purestep.tasks.common.dataset import Dataset, Examples, ImageTask, class_names, text_digest
 from purestep.tasks.common.terms import padded
-from purestep.tasks.common.text import Text
+from purestep.tasks.common.text import Text, vocabulary_rules
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Sources
 
@@ -104,7 +103,10 @@ class DualEncoderTask(ImageTask):
         cache = filled_cache(
             setup,
             (self.text.first_weights(setup), repr((self.text.max_length, self.pooling)).encode()),
-            [text_digest(text_rules(setup.data_version).composed(text)) for text in split.all_items()],
+            [
+                text_digest(vocabulary_rules(setup, "text_tokenizer").composed(text))
+                for text in split.all_items()
+            ],
             lambda item_indices: self._frozen_vectors(
                 setup, [split.item(item_index) for item_index in item_indices]
             )[:, None],

@@ -139,7 +139,7 @@ class TransformersFormat:
 
 
 def _relative_path(model: Path, export: Path) -> str:
-    """Returns the way from the export to a model's folder, or its name alone if that would spell out its path."""
+    """Returns the way from the export to the model's folder, unless that would spell out its whole path."""
     if Path(os.path.commonpath([model, export])) == Path(model.anchor):
         return f"../{model.name}"
     return os.path.relpath(model, export)
@@ -151,7 +151,7 @@ def _base_note(digest: str) -> Path:
 
 
 def _with_local_origin(base: BaseModel, export: Path) -> BaseModel:
-    """Returns the base with the folder in which it lies now, if it is from a folder and no binding names one."""
+    """Returns the base with the folder in which it lies now, unless a binding or the Hub has it."""
     if base.origin.revision or not base.origin.location or Path(base.origin.location).is_absolute():
         return base
     places = [export / read_json(export / "adapter_config.json")["base_model_name_or_path"]]

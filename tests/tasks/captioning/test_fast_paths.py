@@ -8,7 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from purestep import UserError, past_step
 from purestep.driver.job import build_job, initial_state
-from purestep.driver.launch import Request, launch
+from purestep.driver.launch import launch
+from purestep.driver.request import Request
 from purestep.runtime.process_group import alone
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
