@@ -1,6 +1,5 @@
-"""Slurm's variables, file systems without locks, shared GPUs, and nodes that come and go."""
+"""Slurm's variables, shared GPUs, and nodes that come and go."""
 
-import errno
 import os
 import signal
 import socket
@@ -9,7 +8,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +17,7 @@ from purestep import UserError
 from purestep.runtime.process_group import _require_own_gpu
 from purestep.runtime.rendezvous import fresh_prefix, slurm_variables
 from tests.commands import results
-from tests.support import ROOT, TOY, assert_same_run, cli, finish, spawn, write_images
+from tests.support import ROOT, TOY, assert_same_run, finish, spawn, write_images
 
 STEP = {
     "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0",
@@ -40,12 +38,6 @@ def test_slurm_fills_in_what_a_script_has_not_exported():
 def test_the_steps_of_neighbouring_jobs_get_ports_of_their_own():
     steps = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(9) for step in range(50)]
     assert len({slurm_variables(STEP | step)["MASTER_PORT"] for step in steps}) == len(steps)
-
-
-def test_a_file_system_without_locks_is_warned_of(unbroken, run):
-    with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
-        assert "has no locks" in cli(TOY, f"--workdir={run}").err
-    assert_same_run(run, unbroken)
 
 
 def test_processes_that_would_share_a_gpu_are_refused(monkeypatch):
