@@ -33,7 +33,7 @@ def parquet_rows(path: Path, name: str, cache_dir: Path) -> Rows:
         if not any(holds_bytes(schema.field(column).type) for column in _columns(schema)):
             yield from _rows(_batches(path), schema, path, None)
             return
-    yield from arrow_rows(derived(path, ".arrow", cache_dir, partial(_convert, path, schema)), path, name)
+    yield from arrow_rows(derived(path, ".arrow", cache_dir, partial(_convert, path)), path, name)
 
 
 def arrow_rows(file: Path, source: Path, name: str) -> Rows:
@@ -112,7 +112,9 @@ def _batches(path: Path) -> Iterator[Any]:
             raise ValueError("it doesn't have as many rows as it says")
 
 
-def _convert(path: Path, schema: Any, copy: BinaryIO) -> None:
+def _convert(path: Path, copy: BinaryIO) -> None:
+    with _explained(path), _open(path) as file:
+        schema = file.schema_arrow
     with pa.ipc.new_stream(copy, schema) as writer:
         for batch in _batches(path):
             writer.write_batch(batch)

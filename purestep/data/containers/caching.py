@@ -1,29 +1,35 @@
-"""Keeps what was derived from a file in the cache, until that file changes."""
+"""Keeps what was derived from a file in the cache, under a key of that file's content."""
 
-import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from purestep.base.files import file_stamp
+from purestep.base.cache import entry_path, hold, remove_if_unused
+from purestep.base.digests import file_digest, last_digest, require_digest
+from purestep.base.errors import UserError
 from purestep.base.writing import atomic
 
 
 def derived(source: Path, suffix: str, cache_dir: Path, write: Callable[[BinaryIO], None]) -> Path:
-    """The file that `write` fills. It is written once, and replaces those of the source's earlier states."""
-    folder = cache_dir.absolute() / "containers" / _hash(str(source.resolve()))
-    target = folder / f"{_hash(file_stamp(str(source)))}{suffix}"
+    """Returns the file that `write` fills. It is written once for each content that the source has."""
+    earlier_digest = last_digest(source, cache_dir)
+    try:
+        digest = file_digest(source, cache_dir)
+    except OSError as error:
+        raise UserError(f"Can't read {source}: {error.strerror}.") from None
+    if earlier_digest not in (None, digest):
+        with suppress(OSError):  # What can't be removed only takes room.
+            remove_if_unused(entry_path(cache_dir, "containers", (earlier_digest, suffix)))
+
+    folder = hold(entry_path(cache_dir, "containers", (digest, suffix)))
+    target = folder / f"{digest[:32]}{suffix}"
     if target.exists():
         return target
     with atomic(target, f"the index of {source} to ") as partial:
         with partial.open("wb") as file:
             write(file)
+        require_digest(source, digest, cache_dir)
         if target.exists():  # Another process was quicker, and may be reading its file.
             partial.unlink()
-    for outdated in set(folder.glob(f"*{suffix}")) - {target}:
-        outdated.unlink(missing_ok=True)
     return target
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]

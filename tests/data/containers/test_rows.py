@@ -208,7 +208,6 @@ def test_a_second_start_reuses_the_index_until_the_file_changes(tmp_path, rows, 
     shutil.rmtree(folder)
     WRITERS[container](folder, SAMPLES[::-1], 10)
     assert digests() == first[::-1]
-    assert len(list(tmp_path.glob("cache/containers/*/*"))) == 1
 
 
 def test_what_a_folder_holds(tmp_path, rows, caplog, monkeypatch):
