@@ -8,12 +8,15 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import PIL
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from purestep.base.cache import entry_path, hold
 from purestep.base.errors import UserError, require
 from purestep.base.progress import Progress
 from purestep.base.sharing import shared
@@ -21,13 +24,13 @@ from purestep.base.strings import Strings
 from purestep.base.writing import only_saving_time, write_atomically, write_json
 from purestep.data.images import locations
 from purestep.data.images.finding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from purestep.data.images.finding import SEARCH_DEPTH as SEARCH_DEPTH
 from purestep.data.images.finding import Finder as Finder
 from purestep.data.images.finding import expand as expand
 from purestep.data.images.finding import files_below as files_below
 from purestep.data.images.finding import trailing_number as trailing_number
 from purestep.data.images.regions import REGION_SUFFIXES, read_regions
 from purestep.data.images.signatures import why_unreadable
+from purestep.data.images.stamps import remember_readings
 
 MAX_PIXELS = 150_000_000
 FULL_SIZE = 1 << 16  # a `short_side` at which no image is scaled down
@@ -70,13 +73,45 @@ class ImageFiles:
         return digests
 
 
+@dataclass(frozen=True)
+class _VerifiedFiles:
+    files: ImageFiles
+    expected_digests: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def open(self, index: int, short_side: int) -> Image.Image:
+        location = self.files.paths[index]
+        content = _read(location)
+        require(
+            content_digest(content) == self.expected_digests[index],
+            f"{locations.name_of(location)} was rewritten after this command had checked it, so its features "
+            "aren't cached. Run the command again once nothing writes to the images.",
+        )
+        return _decode(content, location, short_side)
+
+    def digests(self, cache_dir: Path) -> Sequence[str]:
+        return self.expected_digests
+
+
+def verified(images: Images, digests: Sequence[str]) -> Images:
+    """Returns the same images, but opening one is refused unless the bytes just read have its digest."""
+    return _VerifiedFiles(images, digests) if isinstance(images, ImageFiles) else images
+
+
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def checksums(paths: Sequence[str], cache_dir: Path) -> list[str]:
     """Each file's digest, or UNREADABLE and the cause. It decodes them, so that no step meets a broken one.
 
     Afterwards a file is read again only if its size or one of its time stamps has changed.
     """
     listing = hashlib.sha256("\n".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
-    memo_file = cache_dir / "digests" / f"{listing}.json"
+    # The memo also says that the files can be decoded, which depends on Pillow.
+    memo_file = hold(entry_path(cache_dir, "digests", ("images", listing, PIL.__version__), ".json"))
     try:
         known = json.loads(memo_file.read_bytes())
     except (OSError, ValueError):
@@ -87,6 +122,7 @@ def checksums(paths: Sequence[str], cache_dir: Path) -> list[str]:
     ]
     for index, digest in zip(stale, _checked([(paths[i], stamps[i]) for i in stale]), strict=True):
         known[index] = [stamps[index], digest]
+    remember_readings((path, stamp, digest) for path, (stamp, digest) in zip(paths, known, strict=True))
     if stale:
         with only_saving_time():
             write_json(memo_file, known, indent=None)
@@ -121,7 +157,7 @@ def _check(location: str) -> str:
             _decode(content, location, 8)
     except UserError as error:
         return f"{UNREADABLE}{error}"
-    return hashlib.sha256(content).hexdigest()[:16]
+    return content_digest(content)
 
 
 def _read(location: str) -> bytes:

@@ -24,6 +24,11 @@ def direct(path: str) -> str:
     return _SEPARATOR.join((archive, " ".join(map(str, member)), path[len(archive) :]))
 
 
+def file_of(location: str) -> str:
+    """Returns the file on disk that holds a location's bytes."""
+    return direct(location).partition(_SEPARATOR)[0]
+
+
 def name_of(location: str) -> str:
     if _SEPARATOR not in location:
         return location

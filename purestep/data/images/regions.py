@@ -16,10 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from purestep.base.cache import entry_path, hold
+from purestep.base.digests import file_digest, require_digest
 from purestep.base.errors import UserError, require
 from purestep.base.files import file_stamp
 from purestep.base.progress import Progress
 from purestep.base.writing import only_saving_time, write_json
+from purestep.data.images.stamps import remember_readings
 
 REGION_SUFFIXES = (".npy", ".npz", ".json")
 _TSV_FIELDS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
@@ -134,19 +137,39 @@ def _is_bottom_up(file: Path) -> bool:
 
 
 def tsv_rows(file: Path, cache_dir: Path) -> dict[str, tuple[str, str]]:
-    """For each image id, its row's reference and digest. The file is read through only once."""
+    """For each image id, its row's reference and digest. Only the first call reads the file through."""
     path = str(file.resolve())
-    index = (
-        cache_dir / "indexes" / f"{hashlib.sha256(ascii((path, file_stamp(path))).encode()).hexdigest()}.json"
-    )
+    stamp, table_digest = file_stamp(path), file_digest(file, cache_dir)
+    index = hold(entry_path(cache_dir, "indexes", table_digest, ".json"))
     rows = None
     with suppress(OSError, ValueError):
         rows = json.loads(index.read_bytes())
     if rows is None:
         rows = _index(file)
+        require_digest(file, table_digest, cache_dir)
         with only_saving_time():
             write_json(index, rows, indent=None)
-    return {name: (f"{path}{_ROW}{start} {stop}", digest) for name, (start, stop, digest) in rows.items()}
+    located = {name: (f"{path}{_ROW}{start} {stop}", digest) for name, (start, stop, digest) in rows.items()}
+    remember_readings((reference, stamp, digest) for reference, digest in located.values())
+    return located
+
+
+def is_row(reference: str) -> bool:
+    """Tells a row from `tsv_rows` from a file's path, and from an image's place in a container."""
+    return reference.count(_ROW) == 1
+
+
+def read_row_digest(reference: str) -> str:
+    """Returns the digest of what now stands where `tsv_rows` has found a row."""
+    path, _, span = reference.partition(_ROW)
+    start, stop = map(int, span.split())
+    with Path(path).open("rb") as file:
+        file.seek(start)
+        return _row_digest(file.read(stop - start))
+
+
+def _row_digest(line: bytes) -> str:
+    return hashlib.sha256(line.strip()).hexdigest()[:16]
 
 
 def _index(file: Path) -> dict[str, tuple[int, int, str]]:
@@ -166,7 +189,7 @@ def _index(file: Path) -> dict[str, tuple[int, int, str]]:
                     f"Is the file cut off?",
                 )
                 name = cells[0].decode("utf-8-sig", "replace")
-                rows[name] = (start, start + len(line), hashlib.sha256(line.strip()).hexdigest()[:16])
+                rows[name] = (start, start + len(line), _row_digest(line))
             start += len(line)
             progress.advance(len(line))
     return rows
