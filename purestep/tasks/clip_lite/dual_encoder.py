@@ -5,6 +5,7 @@ Shapes: B images, N texts, T tokens, H text width, P projection width.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -84,15 +85,28 @@ class DualEncoderTask(ImageTask):
         return {"tokens": tokens, "visible": tokens != vocabulary.pad}
 
     def _frozen_vectors(self, setup: Setup, texts: Sequence[str]) -> Tensor:
-        # Runs share the cached vectors, so their bits mustn't depend on how one of them pads its steps.
-        setup = replace(setup, stage=replace(setup.stage, pad_to_multiple=None))
+        setup = _unpadded(setup)
         network = setup.memoize(
-            (self.text, self.pooling), lambda: self.text_network(setup).to(setup.device).eval()
+            (self.text, self.pooling, setup.stage.precision),
+            lambda: self.text_network(setup).to(setup.device).eval(),
         )
         with torch.no_grad():
             return sentence_vector(
                 network, **{n: x.to(setup.device) for n, x in self.tokens(setup, texts).items()}
             )
+
+    def _frozen_identity(self, setup: Setup) -> list[bytes]:
+        """Returns all that a text's frozen vector depends on, apart from the text."""
+        vocabulary = self.vocabulary(setup)
+        # The line above has stored the tokenizer, so nothing is built here.
+        tokenizer = setup.assets.get("text_tokenizer", bytes, settings=f"Text.name={self.text.name!r}")
+        with torch.device("meta"):  # Only its config is needed.
+            config = self.text.network(replace(_unpadded(setup), new_weights=False), vocabulary).config
+        conditions = (
+            config.to_json_string(use_diff=False), config._attn_implementation, self.text.max_length,
+            self.pooling, metadata.version("tokenizers"),
+        )  # fmt: skip
+        return [self.text.first_weights(setup), tokenizer, repr(conditions).encode()]
 
     def caption_reader(
         self, setup: Setup, split: Split, title: str
@@ -102,7 +116,10 @@ class DualEncoderTask(ImageTask):
             return lambda item_indices, texts: self.tokens(setup, texts)
         cache = filled_cache(
             setup,
-            (self.text.first_weights(setup), repr((self.text.max_length, self.pooling)).encode()),
+            setup.memoize(
+                (self.text, self.pooling, setup.stage.precision, "identity"),
+                lambda: self._frozen_identity(setup),
+            ),
             [
                 text_digest(vocabulary_rules(setup, "text_tokenizer").composed(text))
                 for text in split.all_items()
@@ -206,6 +223,11 @@ class DualEncoderTask(ImageTask):
         require(len(query.texts) > 1, "Give the texts to choose among: --text='a dog' --text='a cat'.")
         examples = self.dataset(setup).new_examples(query, [])
         return self._choices(setup, model, examples, query.texts, query.texts, "image")
+
+
+def _unpadded(setup: Setup) -> Setup:
+    """Returns the setup for frozen vectors. Runs share them, so they mustn't depend on a run's padding."""
+    return replace(setup, stage=replace(setup.stage, pad_to_multiple=None))
 
 
 def projected(critic: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:

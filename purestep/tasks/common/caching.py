@@ -2,14 +2,28 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from purestep.base.cache import entry_path, hold
 from purestep.data.images.features import FeatureCache
 from purestep.tasks.interface import Setup
+
+
+def features_folder(setup: Setup, identity: Sequence[bytes]) -> Path:
+    """Returns the cache's entry for the encoder that `identity` stands for, and holds it."""
+    # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
+    backends: Any = torch.backends
+    precisions = [backend.fp32_precision for backend in (backends.cuda.matmul, backends.cudnn.conv)]
+    parts = [hashlib.sha256(part).hexdigest() for part in identity]
+    return hold(
+        entry_path(setup.cache_dir, "features", (sorted(setup.environment.items()), precisions, parts))
+    )
 
 
 def filled_cache(
@@ -20,13 +34,7 @@ def filled_cache(
     title: str,
 ) -> FeatureCache:
     """`identity` stands for the encoder, and `digests` for the examples. `encode` gives [examples, R, D]."""
-    # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
-    digest = hashlib.sha256(repr(sorted(setup.environment.items())).encode())
-    for part in identity:
-        digest.update(part)
-    cache = FeatureCache(
-        setup.cache_dir / "features" / digest.hexdigest()[:32], digests, setup.stage.cache_batch_size
-    )
+    cache = FeatureCache(features_folder(setup, identity), digests, setup.stage.cache_batch_size)
 
     @torch.inference_mode()
     def encoded(indices: range) -> np.ndarray:

@@ -19,9 +19,10 @@ from torch import Tensor
 from purestep.base.errors import require, require_int
 from purestep.base.files import read_json
 from purestep.core.keys import key, seeded
-from purestep.core.trees import Params
+from purestep.core.trees import Params, raw_bytes
 from purestep.data.images.augmentation import Augmentation, centre_crop
-from purestep.data.images.loading import IMAGE_SUFFIXES, ImageFiles, Images, expand
+from purestep.data.images.finding import IMAGE_SUFFIXES, expand
+from purestep.data.images.loading import ImageFiles, Images, verified
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.order import Visit
 from purestep.models.backbones import Backbone, Description, ImageEncoder
@@ -196,21 +197,7 @@ class Vision:
                 lambda indices: padded_regions([files[index] for index in indices], width, setup.stage)
             )
         if self.cache_features:
-            encoder = setup.memoize((self, "encoder"), lambda: self.encoder(setup).to(setup.device).eval())
-            conditions = repr((self.image_size, self.crop, self.backbone.grid)).encode()
-
-            def encode(indices: range) -> Tensor:
-                with ThreadPoolExecutor() as pool:  # One thread can't decode as fast as a GPU encodes.
-                    return encoder(self._pixels(images, indices, pool.map).to(setup.device))
-
-            cache = filled_cache(
-                setup,
-                (self._weights(setup), self._description(setup), conditions),
-                images.digests(setup.cache_dir),
-                encode,
-                title,
-            )
-            return Reader(lambda indices: {"features": _stacked([cache[index] for index in indices])})
+            return self._cached_reader(setup, images, title)
 
         def augmented(visits: Sequence[Visit]) -> tuple[Inputs, list[bool]]:
             assert self.augmentation is not None
@@ -221,6 +208,32 @@ class Vision:
             lambda indices: {"pixels": self._pixels(images, indices)},
             augmented if self.augmentation else None,
         )
+
+    def _cached_reader(self, setup: Setup, images: Images, title: str) -> Reader:
+        encoder, probe = setup.memoize((self, "encoder"), lambda: self._probed_encoder(setup))
+        conditions = repr((self.image_size, self.crop)).encode()
+        digests = images.digests(setup.cache_dir)
+        verified_images = verified(images, digests)
+
+        def encode(indices: range) -> Tensor:
+            with ThreadPoolExecutor() as pool:  # One thread can't decode as fast as a GPU encodes.
+                return encoder(self._pixels(verified_images, indices, pool.map).to(setup.device))
+
+        identity = (self._weights(setup), self._description(setup), conditions, probe)
+        cache = filled_cache(setup, identity, digests, encode, title)
+        return Reader(lambda indices: {"features": _stacked([cache[index] for index in indices])})
+
+    def _probed_encoder(self, setup: Setup) -> tuple[ImageEncoder, bytes]:
+        """Returns the frozen encoder on the device, and its features for one image of noise.
+
+        Those tell apart networks with equal weights: another activation, stride or grid, or edited code.
+        They are computed on the CPU, which repeats them even if the run isn't deterministic.
+        """
+        encoder = self.encoder(setup).eval()
+        noise = np.random.default_rng(0).integers(256, size=(1, self.image_size, self.image_size, 3))
+        with torch.no_grad(), seeded(key(0)):
+            probe = raw_bytes(encoder(torch.from_numpy(noise.astype(np.uint8)))).tobytes()
+        return encoder.to(setup.device), probe
 
     def _pixels(self, images: Images, indices: Sequence[int], mapped: Callable[..., Any] = map) -> Tensor:
         return _stacked(list(mapped(lambda i: centre_crop(images, i, self.image_size, self.crop), indices)))

@@ -3,7 +3,6 @@
 Shapes: R image tokens, H width, n tokens that stand for the image in a prompt.
 """
 
-import hashlib
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,9 +19,10 @@ from purestep.base.progress import Progress
 from purestep.base.writing import write_atomically
 from purestep.core.functional import functional
 from purestep.core.trees import map_tensors, raw_bytes
-from purestep.data.images.loading import FULL_SIZE, Images
+from purestep.data.images.loading import FULL_SIZE, Images, verified
 from purestep.models.pretrained.answering import Pixels, image_features
 from purestep.models.pretrained.chat import Chat
+from purestep.tasks.common.caching import features_folder
 from purestep.tasks.generative.base_model import BaseModel
 from purestep.tasks.interface import Setup
 
@@ -48,13 +48,10 @@ def feature_reader(
     setup: Setup, base: BaseModel, chat: Chat, images: Images, title: str
 ) -> Callable[[int], Seen]:
     """Fills the cache first. An image has a file of its own, since the number of its features varies."""
-    # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
-    conditions = (
-        sorted(setup.environment.items()), base.identity(), chat.processor.image_processor.to_json_string(),
-        setup.stage.precision,
-    )  # fmt: skip
-    folder = setup.cache_dir / "features" / hashlib.sha256(repr(conditions).encode()).hexdigest()[:32]
-    digests, pixels = images.digests(setup.cache_dir), pixel_reader(chat, images)
+    conditions = (base.identity(), chat.processor.image_processor.to_json_string(), setup.stage.precision)
+    folder = features_folder(setup, [repr(conditions).encode()])
+    digests = images.digests(setup.cache_dir)
+    pixels = pixel_reader(chat, verified(images, digests))
 
     def file(index: int) -> Path:
         return folder / digests[index][:2] / f"{digests[index]}.safetensors"
