@@ -41,6 +41,7 @@ nav:
       - reference/tasks.md
       - reference/data.md
       - reference/containers.md
+      - reference/cache.md
       - reference/scores.md
       - reference/run-folder.md
   - Explanation:

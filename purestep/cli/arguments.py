@@ -19,6 +19,7 @@ _SUBCOMMANDS = {
     "score": "score a file of captions or answers against references",
     "report": "write one HTML page or a table about runs",
     "export": "write a checkpoint as a model folder that stands alone",
+    "cache": "show what the cache holds, or prune it",
 }
 _KINDS = ("captions", "labels", "questions", "memes", "relations", "images", "text", "spans")
 
@@ -69,6 +70,8 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
             help="tokens, for the fraction of captions cut (default: 30)",
         )
         add("--vocabulary_size", type=_count, default=10_000, metavar="N", help="likewise (default: 10000)")
+    elif subcommand == "cache":
+        add("--prune", action="store_true", help="delete the entries that no live process is using")
     elif subcommand == "report":
         add("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
         add("--metric", metavar="SCORE", help="the validation score that chooses (default: the runs' own)")
