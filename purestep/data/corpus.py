@@ -7,7 +7,7 @@ from purestep.base.errors import require
 from purestep.base.files import read_text
 from purestep.base.strings import Strings
 from purestep.data.annotations.entries import SPLITS
-from purestep.data.images.loading import files_below
+from purestep.data.images.finding import files_below
 from purestep.data.scenes.scenes import describe, make_scene
 from purestep.data.splits import Data
 

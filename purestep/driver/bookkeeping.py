@@ -77,7 +77,12 @@ class StageBookkeeping:
             writers = stack.enter_context(opened) if self._group.is_rank_0 else []
             self._logger = MetricsLogger(folder.path, self._group, stage, writers, manifest, self._data_watch)
             self._saver = stack.enter_context(
-                Saver(self._checkpoints, self._experiment.keep_checkpoints, is_late)
+                Saver(
+                    self._checkpoints,
+                    self._experiment.keep_checkpoints,
+                    is_late,
+                    self._run.file_watch.require_unchanged,
+                )
             )
             self._progress = stack.enter_context(Progress(stage.name, stage.steps, "steps", manifest.step))
             self._stack = stack.pop_all()

@@ -21,6 +21,7 @@ from purestep.core.keys import fold_in, key, seeded
 from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
+from purestep.data.images.watching import FileWatch
 from purestep.driver.evaluation import Evaluated, evaluate
 from purestep.driver.request import Request
 from purestep.runtime import environment
@@ -54,6 +55,7 @@ class Run:
     memo: dict[str, Any] = field(default_factory=dict)
     overrides: Overrides = field(default_factory=Overrides)  # of the stored configuration
     readings: list[dict[str, Any]] = field(default_factory=list)
+    file_watch: FileWatch = field(default_factory=FileWatch)
 
     def setup(self, stage: Stage) -> Setup:
         return Setup(
@@ -72,6 +74,7 @@ class Run:
             memo=self.memo,
             first_weights=partial(_first_weights, self.folder, self.info),
             readings=self.readings,
+            file_watch=self.file_watch,
         )
 
     def model(self, stage: Stage) -> nn.Module:

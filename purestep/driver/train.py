@@ -152,6 +152,7 @@ def _score_step(
     except EvaluationInterrupted:
         raise stopped_by(run.group.maximum(signals.received)) from None
     if run.group.is_rank_0:
+        run.file_watch.require_unchanged()
         run.folder.write_json(
             run.folder.name_of(file), details(evaluation, evaluated.records, split, step), None
         )

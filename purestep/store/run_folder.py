@@ -120,7 +120,7 @@ class RunFolder:
         top, is_exported = name.partition("/")[0], name in (EXPORT_DESCRIPTION, EXPORTED_WEIGHTS)
         return (
             is_exported
-            or name in (INFO, ".lock", *_CONTENTS)
+            or name in (INFO, ".lock", ".lock.lease", *_CONTENTS)
             or top in ("assets", "checkpoints", FROZEN, CODE)
         )
 

@@ -18,12 +18,17 @@ from purestep.store.checkpoints import Checkpoints
 
 
 class Saver:
-    """Writes one checkpoint at a time in a thread."""
+    """Writes one checkpoint at a time in a thread. `check_data` raises if the state mustn't be kept."""
 
     def __init__(
-        self, checkpoints: Checkpoints, keep: int, is_kept: Callable[[int], bool] = lambda step: False
+        self,
+        checkpoints: Checkpoints,
+        keep: int,
+        is_kept: Callable[[int], bool] = lambda step: False,
+        check_data: Callable[[], object] = bool,
     ) -> None:
         self._checkpoints, self._keep, self._is_kept = checkpoints, keep, is_kept
+        self._check_data = check_data
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
         self._staging: list[Tensor] = []
@@ -52,6 +57,7 @@ class Saver:
 
     def _write(self, state: TrainState, manifest: Manifest) -> None:
         checkpoints, frozen = self._checkpoints, state.frozen
+        self._check_data()
         allocator.release_freed_memory()
         logs.record_checksums(checkpoints.run.path, manifest.log_sizes)
         if frozen.keys() != self._frozen.keys() or any(x is not self._frozen[n] for n, x in frozen.items()):

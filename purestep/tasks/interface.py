@@ -27,8 +27,9 @@ from purestep.core.state import TrainState, init_state
 from purestep.core.step import EvalStep, Metrics, TrainStep, make_eval_step, make_train_step
 from purestep.core.transforms import Transform
 from purestep.core.trees import Params, Tree
-from purestep.data.images.loading import IMAGE_SUFFIXES
+from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
+from purestep.data.images.watching import FileWatch
 from purestep.data.order import Visit, visits
 
 __all__ = [
@@ -381,6 +382,7 @@ class Setup:
     first_weights: Callable[[], Iterable[Params]] = tuple
     source_splits: Sequence[str] = ("train", "val", "test")  # those that `Task.sources` has to cover
     readings: list[dict[str, Any]] = field(default_factory=list)  # how data was read, for reading.json
+    file_watch: FileWatch = field(default_factory=FileWatch)  # Each checkpoint checks the images added here.
 
     def memoize(self, what: object, compute: Callable[[], T]) -> T:
         """Shares a result among the stages. The `repr` of `what` identifies it."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from purestep.base.errors import UserError, listed, require
 from purestep.data.containers.records import Embedded
-from purestep.data.images.loading import IMAGE_SUFFIXES
+from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.reading.columns import OTHER, Row
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.stated import SPLITS as SPLITS

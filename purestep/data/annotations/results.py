@@ -12,7 +12,7 @@ from purestep.base.tables import unguarded
 from purestep.data.annotations.entries import Entry, stem, text_of
 from purestep.data.annotations.formats import read_annotations
 from purestep.data.annotations.question_formats import read_answers
-from purestep.data.images.loading import trailing_number
+from purestep.data.images.finding import trailing_number
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.stated import Stated
 from purestep.data.reading.tables import Table

@@ -23,11 +23,6 @@ from purestep.base.sharing import shared
 from purestep.base.strings import Strings
 from purestep.base.writing import only_saving_time, write_atomically, write_json
 from purestep.data.images import locations
-from purestep.data.images.finding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from purestep.data.images.finding import Finder as Finder
-from purestep.data.images.finding import expand as expand
-from purestep.data.images.finding import files_below as files_below
-from purestep.data.images.finding import trailing_number as trailing_number
 from purestep.data.images.regions import REGION_SUFFIXES, read_regions
 from purestep.data.images.signatures import why_unreadable
 from purestep.data.images.stamps import remember_readings

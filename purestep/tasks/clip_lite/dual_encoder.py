@@ -97,9 +97,7 @@ class DualEncoderTask(ImageTask):
 
     def _frozen_identity(self, setup: Setup) -> list[bytes]:
         """Returns all that a text's frozen vector depends on, apart from the text."""
-        vocabulary = self.vocabulary(setup)
-        # The line above has stored the tokenizer, so nothing is built here.
-        tokenizer = setup.assets.get("text_tokenizer", bytes, settings=f"Text.name={self.text.name!r}")
+        vocabulary, tokenizer = self.vocabulary(setup), self.text.stored_tokenizer(setup, tuple)
         with torch.device("meta"):  # Only its config is needed.
             config = self.text.network(replace(_unpadded(setup), new_weights=False), vocabulary).config
         conditions = (

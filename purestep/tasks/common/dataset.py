@@ -145,8 +145,10 @@ class Splits:
         sources = {}
         for name in self.setup.source_splits:
             if split := self.split(name):
-                parts = self._parts(name, split).items()
-                digests = {part: images.digests(self.setup.cache_dir) for part, images in parts}
+                digests = {}
+                for part, images in self._parts(name, split).items():
+                    digests[part] = images.digests(self.setup.cache_dir)
+                    self.setup.file_watch.add(images, digests[part])
                 for index, image in enumerate(split.names):
                     own = {part: each[index] for part, each in digests.items()}
                     if columns := split.image_columns(index):

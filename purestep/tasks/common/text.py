@@ -56,6 +56,15 @@ class Text:
         )
 
     def vocabulary(self, setup: Setup, training_texts: Callable[[], Iterable[str]]) -> Vocabulary:
+        stored = self.stored_tokenizer(setup, training_texts)
+        read = Vocabulary.published if self.name else Vocabulary.trained
+        return setup.memoize(
+            "text_tokenizer", lambda: read(stored, vocabulary_rules(setup, "text_tokenizer"))
+        )
+
+    def stored_tokenizer(self, setup: Setup, training_texts: Callable[[], Iterable[str]]) -> bytes:
+        """Returns the tokenizer as the run keeps it. Only one without a `name` is trained on the texts."""
+
         def build() -> bytes:
             if self.name:
                 return _published_tokenizer(self.name)
@@ -63,11 +72,7 @@ class Text:
             return train_tokenizer(texts, self.vocabulary_size)
 
         settings = f"Text.name={self.name!r}" if self.name else f"vocabulary_size={self.vocabulary_size}"
-        stored = setup.assets.get("text_tokenizer", build, _WORD_TABLES, settings, is_vocabulary=True)
-        read = Vocabulary.published if self.name else Vocabulary.trained
-        return setup.memoize(
-            "text_tokenizer", lambda: read(stored, vocabulary_rules(setup, "text_tokenizer"))
-        )
+        return setup.assets.get("text_tokenizer", build, _WORD_TABLES, settings, is_vocabulary=True)
 
     def network(self, setup: Setup, vocabulary: Vocabulary, kind: str = "AutoModel") -> Any:
         """A model of the `transformers` class `kind`, with its first weights."""

@@ -17,7 +17,8 @@ from purestep.core.state import TrainState, frozen_names
 from purestep.core.step import TrainStep
 from purestep.core.trees import Params, tree_digest
 from purestep.data.annotations.question_formats import question_id
-from purestep.data.images.loading import IMAGE_SUFFIXES, ImageFiles, expand
+from purestep.data.images.finding import IMAGE_SUFFIXES, expand
+from purestep.data.images.loading import ImageFiles
 from purestep.models.pretrained.answering import Answers, prepare_for_answers_, sample
 from purestep.models.pretrained.families import in_vision_tower
 from purestep.scoring.answers import accuracy_by_type, free_text_accuracy

@@ -7,7 +7,7 @@ from PIL import Image
 
 from purestep import UserError
 from purestep.data import kinds
-from purestep.data.images.loading import IMAGE_SUFFIXES
+from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.scoring.ptb import tokenize
 from tests.support import cli, refused
 

@@ -10,7 +10,8 @@ from PIL import Image
 from purestep.base.errors import UserError
 from purestep.data.annotations.entries import Entry
 from purestep.data.annotations.locating import locate
-from purestep.data.images.loading import IMAGE_SUFFIXES, Finder, ImageFiles, expand
+from purestep.data.images.finding import IMAGE_SUFFIXES, Finder, expand
+from purestep.data.images.loading import ImageFiles
 from purestep.data.images.locations import name_of
 from tests.data.containers.writers import write_zip
 
