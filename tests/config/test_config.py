@@ -1,6 +1,7 @@
 import pytest
 
 from purestep.config import config, gin_syntax
+from purestep.config.isolation import Isolation
 from tests.commands import bind
 from tests.support import TOY, refused
 
@@ -73,3 +74,19 @@ def test_includes_are_relative_and_the_flat_file_builds_the_same(tmp_path):
 def test_a_mistake_in_a_file_is_named(text, message, tmp_path, run):
     (tmp_path / "own.gin").write_text(text)
     assert message in refused(f"--gin_file={tmp_path / 'own.gin'}", f"--workdir={run}", *bind("SEED=1"))
+
+
+def test_a_built_in_part_is_named_without_its_file():
+    bindings = ["purestep.Vision.image_size=40", "Stage.schedule=@constant()", "purestep.constant.warmup=2"]
+    experiment, _ = config.build(gin_syntax.read(["experiments/scst.gin"]).overridden(bindings))
+    assert experiment.stages[0].task.captioner.vision.image_size == 40
+    assert experiment.stages[0].schedule(0, 10) < experiment.stages[0].schedule(5, 10) == 1
+
+
+@pytest.mark.parametrize("name", ["Lora", "sgd"])
+def test_a_users_own_name_wins(name, tmp_path):
+    (tmp_path / "namesake.py").write_text(f"def {name}(size=1):\n    return size\n")
+    bindings = ["import namesake", f"{name}.size=7", f"Experiment.keep_best=@{name}()"]
+    with Isolation([str(tmp_path)]).active():
+        experiment, _ = config.build(gin_syntax.read(["experiments/scst.gin"]).overridden(bindings))
+    assert experiment.keep_best == 7

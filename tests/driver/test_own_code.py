@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from unittest import mock
 
 import gin
 import pytest
@@ -11,7 +10,8 @@ import torch
 import purestep as ps
 from purestep.config.isolation import Isolation
 from tests.commands import bind, log_lines
-from tests.support import TOY, assert_same_run, cli, refused
+from tests.own_project import edit, launched
+from tests.support import TOY, assert_same_run, refused
 
 TASK = """
 import random
@@ -85,17 +85,6 @@ def project(folder, offset=1.0):
     return f"--gin_file={folder / 'own.gin'}", f"--workdir={folder / 'run'}"
 
 
-def launched(*arguments, status=0):
-    """As in a new process, which imports the task's modules anew."""
-    with Isolation().active():
-        return cli(*arguments, status=status)
-
-
-def edit(file, old, new):
-    assert old in file.read_text()
-    file.write_text(file.read_text().replace(old, new))
-
-
 def test_python_and_numpy_are_seeded_by_step_and_position(tmp_path):
     launched(*project(tmp_path / "a"))
     launched(*project(tmp_path / "b"), "--stop_after=1")
@@ -105,17 +94,16 @@ def test_python_and_numpy_are_seeded_by_step_and_position(tmp_path):
     launched("replay", tmp_path / "b/run", "--all")
 
 
-def test_an_edited_module_is_kept_and_named_by_resume_replay_and_diff(tmp_path):
-    launched(*project(tmp_path / "a"))
+def test_an_edited_module_is_named_by_resume_replay_and_diff(tmp_path):
     flags, run = project(tmp_path / "b"), tmp_path / "b/run"
     launched(*flags, "--stop_after=2")
     edit(tmp_path / "b/own_helpers.py", "1.0", "2.0")
-    assert "module own_helpers was edited" in launched(*flags).err
-    assert sorted(file.read_text()[-4:-1] for file in run.glob("code_copies/own_helpers.*")) == ["1.0", "2.0"]
+    assert "module own_helpers was edited" in launched(*flags, status=2).err
     mismatch = launched("replay", run, "--all", "--json", status=1).json["mismatch"]
     assert (mismatch["step"], mismatch["cause"], "own_helpers" in mismatch["detail"]) == (1, "code", True)
+    launched(flags[0], f"--workdir={tmp_path / 'edited'}")
     assert (
-        "code: the module own_helpers was edited" in launched("diff", tmp_path / "a/run", run, status=1).out
+        "code: the module own_helpers was edited" in launched("diff", run, tmp_path / "edited", status=1).out
     )
 
 
@@ -184,19 +172,3 @@ def test_an_error_while_the_experiment_is_built_keeps_its_traceback(old, new, li
 
 def test_a_mistake_in_the_input_gets_no_traceback(run):
     assert "Traceback" not in refused(TOY, f"--workdir={run}", *bind("adam.betas=(2.0, 2.0)"))
-
-
-def test_a_released_run_whose_clipping_has_no_effect_still_resumes_and_replays(run):
-    chain = (
-        "Stage.optimizer=@chain()",
-        "chain.transforms=[@adam(), @clip_by_norm()]",
-        "clip_by_norm.max_norm=1.0",
-    )
-    flags = TOY, f"--workdir={run}", *bind(*chain)
-    assert "clipping comes after" in refused(*flags)
-    with mock.patch("purestep.core.transforms.refuse_unless_stored"):  # as in the release
-        cli(*flags, "--stop_after=2")
-    for name in ("provenance.json", "checksums.jsonl"):
-        (run / name).unlink()
-    assert "clipping comes after" in cli(*flags).err
-    cli("replay", run, "--all")

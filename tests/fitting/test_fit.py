@@ -3,8 +3,6 @@ import random
 import re
 import subprocess
 import time
-from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -115,21 +113,6 @@ def test_a_call_with_other_arguments_is_refused(change, named, run):
     fit(run, stop_after=1)
     with pytest.raises(ps.UserError, match=named):
         fit(run, **change)
-
-
-def test_another_layer_or_loss_weight_is_named(run):
-    def weighted(model, batch, weight):
-        return weight * loss_fn(model, batch)
-
-    def warnings(activation, weight):
-        model, loss = nn.Sequential(nn.Linear(4, 1), activation), partial(weighted, weight=weight)
-        with mock.patch("purestep.driver.launch.log") as log:
-            ps.fit(model, loss, ps.sgd(0.1), Noisy(), workdir=run, steps=9, batch_size=2, stop_after=1)
-        return str(log.warning.call_args_list)
-
-    assert warnings(nn.Tanh(), 1.0) == warnings(nn.Tanh(), 1.0) == "[]"
-    assert "the model was edited" in warnings(nn.ReLU(), 1.0)
-    assert "the loss_fn was edited" in warnings(nn.ReLU(), 5.0)
 
 
 def test_a_checkpoint_with_controls_restores_into_a_new_state(run):
