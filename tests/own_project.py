@@ -48,6 +48,10 @@ def classify(model, points):
     return model(points).softmax(1)[:, 1]
 
 
+def records(rows, probabilities):
+    return [{"p": p} for p in probabilities.tolist()]
+
+
 @dataclass(frozen=True)
 class Points(Task):
     notes: str | None = None
@@ -79,7 +83,7 @@ class Points(Task):
 
     def over(self, setup, model, x, score):
         step = setup.make_eval_step(model, classify)
-        return Evaluation(len(x), lambda rows: x[rows], step, lambda _, p: [{"p": x} for x in p.tolist()], score)
+        return Evaluation(len(x), lambda rows: x[rows], step, records, score)
 """
 GIN = """
 include 'gin/base.gin'

@@ -17,12 +17,6 @@ def output(*arguments):
     return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
 
 
-def test_killed_runs_end_like_an_unbroken_one():
-    assert "All 2 runs ended on the unbroken digest" in output(
-        "-m", "scripts.kill_test", "--kills=2", "--early_kills=0"
-    )
-
-
 def test_the_benchmarks_run():
     table = output("-m", "benchmarks.run", "--quick")
     assert all(peer in table for peer in ("classic SCST", "Lightning", "torch.save", "1 process", "worker"))

@@ -33,7 +33,8 @@ from purestep.tasks.interface import Sources
 
 log = logging.getLogger("purestep")
 
-_LENGTHS = ("Stage.steps", "Stage.max_steps", "Experiment.stages")
+_LENGTHS = {"Stage.steps", "Stage.max_steps", "Experiment.stages"}
+_STARTS = {"Stage.start_from", "Weights.path", "Vision.weights"}
 
 
 @dataclass(frozen=True)
@@ -267,12 +268,9 @@ def _require_same_settings(request: Request, now: Definition) -> None:
     """This comes before the data is read, which other settings may do otherwise."""
     changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), now)
     if changes.settings:
-        is_longer = any(parameter_name(name) in _LENGTHS for name in changes.settings)
-        refuse(
-            request,
-            f"holds a different experiment ({some(list_pairs(changes.settings), 8)})",
-            is_longer=is_longer,
-        )
+        names = set(map(parameter_name, changes.settings))
+        problem = f"holds a different experiment ({some(list_pairs(changes.settings), 8)})"
+        refuse(request, problem, has_other_start=bool(names & _STARTS), is_longer=bool(names & _LENGTHS))
     if changes.files:
         refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
 

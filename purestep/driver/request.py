@@ -71,7 +71,7 @@ def refuse(
 
     files, data = request.gin_files, request.data
     if has_other_start:
-        advice = "To train from the new ones:"
+        advice = "A fork would keep the old starting weights, so start afresh:"
         files, data = files or [str(folder.path / CONFIG)], data or _stored_data(folder)
         place = [f"--workdir={_free_path(folder, 'new')}"]
     else:

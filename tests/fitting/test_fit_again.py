@@ -160,11 +160,15 @@ def test_data_in_a_mapping_of_a_library_is_compared_whole(run):
 
     def collate(examples):
         x, y = torch.utils.data.default_collate(examples)
-        return BatchEncoding({0: x.repeat(200, 1), 1: y.repeat(200, 1)})
+        return BatchEncoding({"x": x.repeat(200, 1), "y": y.repeat(200, 1)})
 
-    fit(run, collate_fn=collate)
-    with pytest.raises(ps.UserError, match="other content"):
-        fit(run, collate_fn=collate, dataset=[(x, y + 1e-6 * (i == 17)) for i, (x, y) in enumerate(rows())])
+    cells = notebook()
+    cells.loss_fn = lambda model, batch: F.mse_loss(model(batch["x"]), batch["y"])
+    options = {"collate_fn": collate, "validation": None, "metric_fn": None}
+    fit(run, cells, **options)
+    for index in (3, 17):
+        with pytest.raises(ps.UserError, match="other content"):
+            fit(run, cells, dataset=[(x, y + 1e-6 * (i == index)) for i, (x, y) in enumerate(rows())], **options)
 
 
 def test_a_dataset_with_a_generator_of_its_own_still_resumes(run):

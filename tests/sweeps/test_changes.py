@@ -74,7 +74,7 @@ def test_members_with_different_training_rows_are_not_comparable(captioning, tmp
 
 def test_a_sweep_over_the_training_data_is_still_chosen_among(captioning, tmp_path):
     for index in range(2):
-        cli("sweep", *captioning, "--vary=Data.max_images=[4, 8]", f"--index={index}")
+        cli("sweep", *captioning, "--vary=Data.max_images=[(4, 3, 3), (8, 3, 3)]", f"--index={index}")
     assert "Chosen by" in cli("report", tmp_path / "sweep", f"--out={tmp_path / 'table.md'}").out
 
 
