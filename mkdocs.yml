@@ -25,6 +25,7 @@ nav:
       - how-to/gapped-text-and-wgan.md
       - how-to/weights.md
       - how-to/resume-and-fork.md
+      - how-to/share.md
       - how-to/replay.md
       - how-to/find-a-difference.md
       - how-to/several-processes.md
