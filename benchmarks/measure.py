@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 WARM_UP = 3
 
@@ -12,6 +13,17 @@ WARM_UP = 3
 def memory_mb(field: str, process: int | str = "self", file: str = "status") -> float:
     lines = Path(f"/proc/{process}/{file}").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
+
+
+def clocked(function: Callable[..., Any], spans: list[tuple[float, float]]) -> Callable[..., Any]:
+    """Returns the function with a clock around it, which adds each call's start and end to `spans`."""
+
+    def call(*arguments: Any) -> Any:
+        started, result = time.perf_counter(), function(*arguments)
+        spans.append((started, time.perf_counter()))
+        return result
+
+    return call
 
 
 def median_gap(moments: Sequence[float]) -> float:

@@ -1,7 +1,5 @@
 """purestep's side of the training benchmarks, and the check that both sides compute the same."""
 
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ import torch.nn.functional as F
 import torchvision
 
 import purestep.cli.train  # noqa: F401 (likewise)
-from benchmarks.measure import WARM_UP, median_gap, median_seconds, memory_mb
+from benchmarks.measure import WARM_UP, clocked, median_gap, median_seconds, memory_mb
 from benchmarks.workloads import Workload
 from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
@@ -34,14 +32,6 @@ def through_driver(work: Workload, data: Path, scratch: Path, *bindings: str) ->
     """Runs the real command, with a clock around each step and each batch."""
     imports, steps, batches = memory_mb("VmRSS"), [], []
 
-    def clocked(function: Callable[..., Any], spans: list[tuple[float, float]]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            started, result = time.perf_counter(), function(*arguments)
-            spans.append((started, time.perf_counter()))
-            return result
-
-        return call
-
     def clocked_training(init: Any, batch: Any, *rest: Any) -> Training:
         return Training(init, clocked(batch, batches), *rest)
 
@@ -51,6 +41,7 @@ def through_driver(work: Workload, data: Path, scratch: Path, *bindings: str) ->
         mock.patch("purestep.tasks.common.dataset.Training", clocked_training),
     ):
         assert main([*flags, f"--workdir={scratch / 'run'}"]) == 0
+    steps.pop()  # The launch ends with a trial, after its checkpoint.
     first, last = steps[WARM_UP][0], steps[-1][0]
     in_steps, in_batches = (
         sum(end - start for start, end in spans if first <= start < last) for spans in (steps, batches)

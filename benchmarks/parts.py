@@ -4,7 +4,9 @@ import itertools
 import multiprocessing
 import random
 import statistics
+import subprocess
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,13 @@ from unittest import mock
 import torch
 
 import purestep.cli.train  # noqa: F401 (imports are not what is timed)
-from benchmarks.measure import median_seconds, memory_mb
+from benchmarks.measure import clocked, median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
-from purestep import adamw, init_state, make_train_step
+from purestep import TrainStep, adamw, init_state, make_train_step
 from purestep.data.text.tokenizer import END, Tokenizer, plain_words, train_tokenizer
+from purestep.driver import bookkeeping, launch
+from purestep.driver import resuming as resuming_module
 from purestep.driver.batches import Batch
 from purestep.driver.metrics_logger import MetricsLogger
 from purestep.main import main
@@ -28,6 +32,7 @@ from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
 from purestep.store.saver import Saver
 from purestep.tasks.captioning.captioner import padded_tokens
+from tests.commands import command
 from tests.scoring.plain_cider import PlainCider
 
 _STEPS_BESIDE_A_SAVE = 25  # They outlast the writer.
@@ -125,6 +130,35 @@ def resuming(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
         )
     assert RunFolder(scratch / "far").results()["xe"]["step"] == far + 4
     return seconds
+
+
+def resume_checks(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
+    """Resumes once, as a new process does, and times the checks, the steps and the trial at the launch's end."""
+    parts = {
+        "checks": [
+            (launch, "_require_same_settings"),
+            (launch, "_compare_with_folder"),
+            (resuming_module, "_check_stage"),
+        ],
+        "trial": [(bookkeeping, "record_trial")],
+        "steps": [(TrainStep, "donating")],
+    }
+    spans: dict[str, list[tuple[float, float]]] = {name: [] for name in parts}
+    flags = [*work.flags(data, XE_ALONE, "STEPS=1000"), f"--workdir={scratch / 'run'}"]
+    subprocess.run(command(*flags, "--stop_after=2"), check=True, capture_output=True)
+    with ExitStack() as stack:
+        for name, functions in parts.items():
+            for owner, function in functions:
+                stack.enter_context(
+                    mock.patch.object(owner, function, clocked(getattr(owner, function), spans[name]))
+                )
+        assert main([*flags, f"--stop_after={max(3, work.steps)}"]) == 0
+    seconds = {name: [end - start for start, end in calls] for name, calls in spans.items()}
+    return {
+        "checks": sum(seconds["checks"]),
+        "trial": sum(seconds["trial"]),
+        "step": statistics.median(seconds["steps"][1:-1]),
+    }
 
 
 def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[str, float]:

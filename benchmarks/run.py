@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -151,6 +152,14 @@ def processes(bench: Bench) -> Iterator[Row]:
         )
 
 
+def resume(bench: Bench) -> Iterator[Row]:
+    for model in MODELS[1:] if bench.quick else MODELS:
+        times = [bench.case("parts.resume_checks", bench.work(model)) for _ in range(1 if bench.quick else 3)]
+        checks, trial, step = (1000 * statistics.median(x[name] for x in times) for name in times[0])
+        yield amount(f"A resume's checks, {model}", checks, "a step", step, "ms")
+        yield amount(f"The trial that ends a launch, {model}", trial, "a step", step, "ms")
+
+
 def parts(bench: Bench) -> Iterator[Row]:
     work = bench.work("features")
     reward, saving, resuming = (
@@ -257,7 +266,7 @@ def _starts(bench: Bench, container: str, count: int, image_bytes: int) -> list[
 
 SECTIONS = {
     section.__name__: section
-    for section in (check, scst, xe, grpo, compiled, processes, parts, score, scale, containers, rows)
+    for section in (check, scst, xe, grpo, compiled, processes, parts, resume, score, scale, containers, rows)
 }
 
 

@@ -168,7 +168,12 @@ def test_data_in_a_mapping_of_a_library_is_compared_whole(run):
     fit(run, cells, **options)
     for index in (3, 17):
         with pytest.raises(ps.UserError, match="other content"):
-            fit(run, cells, dataset=[(x, y + 1e-6 * (i == index)) for i, (x, y) in enumerate(rows())], **options)
+            fit(
+                run,
+                cells,
+                dataset=[(x, y + 1e-6 * (i == index)) for i, (x, y) in enumerate(rows())],
+                **options,
+            )
 
 
 def test_a_dataset_with_a_generator_of_its_own_still_resumes(run):
