@@ -1,0 +1,36 @@
+"""The changelog's upgrade steps, as edits that `check_release` makes to a release's programs."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class UpgradeStep(NamedTuple):
+    """Replaces the text `old` by `new`. CHANGELOG.md must tell users to do so, in words with `phrase`."""
+
+    old: str
+    new: str
+    phrase: str
+
+
+UPGRADE_STEPS = (
+    UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),
+)
+
+
+def upgrade_text(program: str) -> str:
+    """Returns the program as it is once its author has followed the changelog."""
+    for step in UPGRADE_STEPS:
+        program = program.replace(step.old, step.new)
+    return program
+
+
+def upgrade_folder(folder: Path) -> None:
+    """Edits the folder's Python and gin files in place."""
+    for file in [*folder.glob("*.py"), *folder.glob("*.gin")]:
+        file.write_text(upgrade_text(file.read_text()))
+
+
+def find_missing_phrases(changelog: str) -> list[str]:
+    """Returns the phrases of the steps that the changelog doesn't give. Its lines may break anywhere."""
+    words = " ".join(changelog.split())
+    return [step.phrase for step in UPGRADE_STEPS if step.phrase not in words]
