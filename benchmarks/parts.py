@@ -133,7 +133,7 @@ def resuming(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
 
 
 def resume_checks(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
-    """Resumes once, as a new process does, and times the checks, the steps and the trial at the launch's end."""
+    """Resumes once, as a new process does, and times its checks, its steps and its closing trial."""
     parts = {
         "checks": [
             (launch, "_require_same_settings"),

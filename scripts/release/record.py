@@ -84,7 +84,7 @@ def record_fit(folder: Path) -> Record:
 
 
 def record_manual(tree: Path, folder: Path) -> Record:
-    """Writes the files that the manual calls by name, and returns the bindings that shrink its experiments."""
+    """Writes the files that the manual names, and returns the bindings that shrink its experiments."""
     files = folder / "files"
     support.write_csv_data(files / "my_photos")
     support.write_images(files / "new_photos", 2)

@@ -12,9 +12,7 @@ class UpgradeStep(NamedTuple):
     phrase: str
 
 
-UPGRADE_STEPS = (
-    UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),
-)
+UPGRADE_STEPS = (UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),)
 
 
 def upgrade_text(program: str) -> str:
