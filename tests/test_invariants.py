@@ -311,7 +311,7 @@ RESNET_50, RESNET_101 = 23_508_032, 42_500_160  # without their heads
 def test_a_recipe_builds_at_full_size(name, part, parameters, train, tmp_path):
     """A new BERT of the base size stands in for each published text encoder."""
     small = open_run(train(name).run)
-    recipe = gin_syntax.read(["gin/new_run.gin", f"experiments/{name}.gin"])
+    recipe = gin_syntax.read([f"experiments/{name}.gin"])
     unnamed = ["Text.name=None"] * ("Text.name" in recipe.text()) + ["Precomputed.path='regions'"] * (
         name == "vlbert_vqa_v2"
     )

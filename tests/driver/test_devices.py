@@ -32,7 +32,7 @@ def test_the_gpu_checks_pass_with_a_recorder(case, capsys):
 
 def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(fake_gpu, run):
     cli(TOY, f"--workdir={run}", *bind("Stage.cuda_graphs=True", "Stage.metric='loss'"))
-    assert [graph.replays for graph in fake_gpu] == [4 * 8]  # shards times steps
+    assert [graph.replays for graph in fake_gpu] == [4 * (8 + 1)]  # shards times steps, with the last trial
     cli("replay", run, "--all")
     assert len(fake_gpu) == 1
 
@@ -47,7 +47,8 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
 def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):
     def settings(base, device, *bindings):
         requested = gin_syntax.read([ROOT / "tests/toy/toy.gin"])
-        config = launch._with_new_defaults(requested, base and RunFolder(base), device).overridden(bindings)
+        group = mock.Mock(device=device)
+        config = launch._with_gpu_defaults(requested, base and RunFolder(base), group).overridden(bindings)
         values = {key.parameter: value for key, value in config.values().items()}
         return values.get("pad_to_multiple"), values["eval_batch_size"]
 

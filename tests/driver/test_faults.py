@@ -85,7 +85,7 @@ def test_a_failed_write_stops_the_run_and_earlier_checkpoints_stay_intact(unbrok
     [
         ("batch 3", "SIGTERM", 3),
         ("batch 5", "SIGINT", 5),
-        ("val 0", "SIGUSR1", 4),
+        ("val 4", "SIGUSR1", 4),
         ("val 8", "SIGTERM", 4),
         ("test 0", "SIGINT", 8),
     ],

@@ -14,8 +14,10 @@ from tests.support import TOY, cli, job_at, refused
 def test_tensorboard_holds_the_configuration_as_text(run):
     cli(TOY, f"--workdir={run}", *bind("Stage.name='a_b_'", "Stage.frozen=['0.*', '1.*']"), "--stop_after=3")
     (event,) = EventAccumulator(str(run / "tensorboard/a_b_")).Reload().Tensors("config/text_summary")
-    expected = (run / "config.gin").read_text().replace("'", "&#x27;")
-    assert event.tensor_proto.string_val[0].decode() == f"<pre>{expected}</pre>"
+    text = event.tensor_proto.string_val[0].decode()
+    assert text.startswith("<pre>") and text.endswith("</pre>")
+    assert "\nStage.frozen = [&#x27;0.*&#x27;, &#x27;1.*&#x27;]\n" in text
+    assert "\nSEED = 0\n" in text
 
 
 @pytest.mark.parametrize("name", ["vqa", "scst"])

@@ -91,7 +91,7 @@ def test_a_grandparent_counts_through_an_export_and_in_a_released_run(parent, tm
     monkeypatch.chdir(tmp_path / "data")
     assert evaluated("../second") == (1, 2, {str(tmp_path / "first"): 1})
     assert f"parent {tmp_path / 'first'}" in cli("report", "../second", "--out=r.md").out.replace("\\", "")
-    cli("export", "../second", tmp_path / "model")
+    cli("export", "../second", tmp_path / "model", "--trained_on")
     assert str(tmp_path) not in (tmp_path / "model/trained_on.json").read_text()
     for name in ("first", "second"):
         shutil.rmtree(tmp_path / name)

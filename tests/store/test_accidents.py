@@ -34,7 +34,7 @@ def test_moved_data_keeps_its_splits(original, run, tmp_path):
     table.write_text(table.read_text().replace("circle", "disc"))
     edited = cli("evaluate", run, f"--data={moved}", "--json")
     assert (edited.json["split"], edited.json["examples"]) == ("test", 3)
-    assert "Since the run, the captions of" in edited.err
+    assert "the captions of" in edited.json["changes"][0]
     shutil.copy(original / "new/files00.png", moved / "images/test00.png")
     other = cli("evaluate", run, f"--data={moved}", "--json").json
     assert (other["split"], other["not_held_out"]["images"]) == ("all", 10)
@@ -99,8 +99,9 @@ def test_report_and_diff_import_nothing_that_a_folder_names(unbroken, tmp_path):
     cli("report", *runs, f"--out={tmp_path / 'report.html'}")
     cli("diff", *runs)
     refused("inspect", runs[0])
+    assert f"would import and run {module}" in refused("evaluate", runs[0])
     assert not trace.exists()
-    assert f"imports and runs {module}, {ROOT}/tests/toy/toy_task.py." in cli("evaluate", runs[0]).err
+    cli("evaluate", runs[0], "--trust_code")
     assert trace.exists()
 
 

@@ -43,9 +43,10 @@ def test_a_link_to_a_checkpoint_finds_the_frozen_weights(adapted, tmp_path):
     assert_trees_equal(ps.restore(state, tmp_path / "best"), state)
 
 
-def test_a_run_without_frozen_weights_keeps_format_1(unbroken):
+def test_a_run_without_frozen_weights_stores_none(unbroken):
     manifest = json.loads((unbroken / "checkpoints/fit/8/manifest.json").read_text())
-    assert manifest["format_version"] == 1 and "shared" not in manifest
+    assert not manifest.get("shared")
+    assert not (unbroken / "frozen_weights").exists()
 
 
 def flip_a_byte(folder):
@@ -70,7 +71,7 @@ def test_frozen_weights_that_cannot_be_rebuilt_cost_no_checkpoint(unbroken, run,
     kept = (run / "frozen_weights").rename(tmp_path / "kept")
     shutil.rmtree(source)
     cli(TOY, *bind("SEED=1"), f"--workdir={source}")
-    assert "now starts from other weights than it did" in refused(f"--workdir={run}")
+    assert "was started from other files" in refused(f"--workdir={run}")
     shutil.copytree(kept, run / "frozen_weights", dirs_exist_ok=True)
     assert "at step 3" in cli(f"--workdir={run}").err
 

@@ -73,9 +73,13 @@ def test_a_copied_first_stage_leaves_the_run_that_one_would_start_by_hand(tmp_pa
 
     def files(run):
         timed = ("checkpoints", "frozen_weights", "tensorboard", "metrics", "checksums")
-        return {name: content for name, content in contents(run).items() if not name.startswith(timed)}
+        files = {name: content for name, content in contents(run).items() if not name.startswith(timed)}
+        info = json.loads(files["run.json"])
+        return info.pop("launches"), files | {"run.json": info}
 
-    assert files(copy) == files(tmp_path / "alone")
+    (launches, copied_files), (first_launch, own_files) = files(copy), files(tmp_path / "alone")
+    assert copied_files == own_files
+    assert launches == [*first_launch, first_launch[0] | {"step": 6}]
     replayed = cli("replay", copy, "--all")
     assert "Identical" in replayed.out and "checksum" not in replayed.err
 

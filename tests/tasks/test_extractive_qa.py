@@ -280,7 +280,7 @@ def test_evaluate_scores_other_questions_and_answers_those_without_references(tu
 def test_the_recipe_builds_at_full_size(tuned, tmp_path):
     """A new BERT of the base size stands in for RoBERTa."""
     small = open_run(tuned[3] / "run")
-    recipe = gin_syntax.read(["gin/new_run.gin", "experiments/extractive_qa_squad.gin"])
+    recipe = gin_syntax.read(["experiments/extractive_qa_squad.gin"])
     experiment, _ = config.build(recipe.overridden(["Text.name=None"]))
     run = replace(small, experiment=experiment, assets=AssetStore(tmp_path, small.group, writable=False))
     (stage,) = experiment.stages

@@ -158,7 +158,9 @@ def _with_local_origin(base: BaseModel, export: Path) -> BaseModel:
     if (note := _base_note(base.digest)).exists():
         places.append(Path(os.fsdecode(note.read_bytes())))
     place = next((place for place in places if (place / "config.json").exists()), None)
-    require(place, f"The adapter's base model isn't at {places[0]}. Bind Pretrained.name to its folder.")
+    require(
+        place, f"The adapter's base model isn't at {places[0].resolve()}. Bind Pretrained.name to its folder."
+    )
     return replace(base, origin=Origin(str(place)))
 
 
