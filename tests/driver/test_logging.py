@@ -17,7 +17,7 @@ def test_tensorboard_holds_the_configuration_as_text(run):
     text = event.tensor_proto.string_val[0].decode()
     assert text.startswith("<pre>") and text.endswith("</pre>")
     assert "\nStage.frozen = [&#x27;0.*&#x27;, &#x27;1.*&#x27;]\n" in text
-    assert "\nSEED = 0\n" in text
+    assert "\nExperiment.seed = 0\n" in text
 
 
 @pytest.mark.parametrize("name", ["vqa", "scst"])

@@ -23,9 +23,6 @@ def data(folder, **copies):
 def as_released(folder):
     for name in ("trained_on.json", "not_held_out.json", "checksums.jsonl"):
         (folder / name).unlink(missing_ok=True)
-    if (file := folder / "export.json").exists():
-        fields = json.loads(file.read_text())
-        file.write_text(json.dumps({name: fields[name] for name in fields.keys() - {"files", "checksum"}}))
 
 
 def counts(mark):
@@ -92,13 +89,14 @@ def test_a_grandparent_counts_through_an_export_and_in_a_released_run(parent, tm
     assert evaluated("../second") == (1, 2, {str(tmp_path / "first"): 1})
     assert f"parent {tmp_path / 'first'}" in cli("report", "../second", "--out=r.md").out.replace("\\", "")
     cli("export", "../second", tmp_path / "model", "--trained_on")
+    cli("export", "../second", tmp_path / "without_record")
+    monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "somebody_elses_cache"))
     assert str(tmp_path) not in (tmp_path / "model/trained_on.json").read_text()
     for name in ("first", "second"):
         shutil.rmtree(tmp_path / name)
     third = cli(*XE, flag, *bind(f"Vision.weights='{tmp_path}/model'"), "--workdir=third", "--json").json
     assert counts(third["stages"]["xe"]["not_held_out"]["test"]) == (1, 2, {"first": 1})
-    as_released(tmp_path / "model")
-    fourth = cli(*XE, flag, *bind(f"Vision.weights='{tmp_path}/model'"), "--workdir=fourth")
+    fourth = cli(*XE, flag, *bind(f"Vision.weights='{tmp_path}/without_record'"), "--workdir=fourth")
     assert "doesn't record the images" in fourth.err
 
 

@@ -72,6 +72,8 @@ def test_frozen_weights_that_cannot_be_rebuilt_cost_no_checkpoint(unbroken, run,
     shutil.rmtree(source)
     cli(TOY, *bind("SEED=1"), f"--workdir={source}")
     assert "was started from other files" in refused(f"--workdir={run}")
+    shutil.rmtree(source)
+    assert str(source) in refused(f"--workdir={run}")
     shutil.copytree(kept, run / "frozen_weights", dirs_exist_ok=True)
     assert "at step 3" in cli(f"--workdir={run}").err
 
