@@ -138,7 +138,7 @@ def resume_checks(work: Workload, data: Path, scratch: Path) -> dict[str, float]
         "checks": [
             (launch, "_require_same_settings"),
             (launch, "_compare_with_folder"),
-            (resuming_module, "_check_stage"),
+            (resuming_module, "check_stage"),
         ],
         "trial": [(bookkeeping, "record_trial")],
         "steps": [(TrainStep, "donating")],

@@ -55,6 +55,11 @@ def judge_step(run: Run, job: Job, state: TrainState, recorded: Line, is_edited:
         return Verdict(None, "its steps aren't repeatable", has_same_batch)
 
     is_exact = is_repeatable and run.experiment.deterministic
+    if is_edited and is_repeatable and not is_exact and state.device().type == "cpu":
+        # Most steps repeat on a CPU anyway. A GPU may choose other kernels in each process.
+        is_exact = all(
+            try_step(run, job, state, build_batch(job, step)) == line for _ in range(_NOISY_SAMPLES)
+        )
     if is_edited and is_exact and not is_elsewhere:
         return differs
     # An edit to the optimizer shows in the state alone, and no tolerance applies to a checksum.

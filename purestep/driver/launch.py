@@ -19,13 +19,14 @@ from purestep.config.experiment import Experiment
 from purestep.config.settings import bound_values, parameter_name
 from purestep.core.shards import local_shards
 from purestep.driver import repair
+from purestep.driver.forks import require_same_origin, with_origin
 from purestep.driver.request import Built, Request, refuse
 from purestep.driver.run import Run, provenance_of, trusted_search_paths
 from purestep.driver.starts import copy_assets, require_start_weights
 from purestep.runtime import allocator, environment
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.assets import AssetStore
-from purestep.store.checkpoints import Checkpoints, last_trained_stage
+from purestep.store.checkpoints import Checkpoints
 from purestep.store.definition import Changes, Definition, compare, list_pairs
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
@@ -34,7 +35,16 @@ from purestep.tasks.interface import Sources
 log = logging.getLogger("purestep")
 
 _LENGTHS = {"Stage.steps", "Stage.max_steps", "Experiment.stages"}
-_STARTS = {"Stage.start_from", "Weights.path", "Vision.weights"}
+# A fork takes its origin's state, so these would have no effect on it, or make the state unfit.
+_STARTS = {
+    "Experiment.seed",
+    "Stage.start_from",
+    "Weights.path",
+    "Vision.weights",
+    "Stage.optimizer",
+    "Stage.frozen",
+    "fit.model",
+}
 
 
 @dataclass(frozen=True)
@@ -199,7 +209,7 @@ def _claim_folder(
         info = replace(folder.info(), data=info.data, import_paths=info.import_paths)
         return replace(plan, info=info, is_new=False)
     if parent:
-        info = _forked(request, parent, experiment, info)
+        info = with_origin(request, parent, experiment, info)
     elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
         info = replace(info, stages=inherited.stages, origin=inherited.origin)
     start = {"stage": info.stages[0], "step": info.origin["step"] if info.origin else 0}
@@ -251,17 +261,7 @@ def _require_resumable(request: Request, folder: RunFolder, now: Definition) -> 
         )
     _require_same_settings(request, now)
     if request.fork_from:
-        origin = folder.info().origin or {}
-        asked = {
-            "run": str(request.fork_from.expanduser().resolve()),
-            "stage": request.stage,
-            "step": request.step,
-        }
-        require(
-            all(value in (None, origin.get(name)) for name, value in asked.items()),
-            f"{folder.path} holds a run that is not this fork. Choose another --workdir, "
-            f"or drop --from to resume it.",
-        )
+        require_same_origin(request, folder)
 
 
 def _require_same_settings(request: Request, now: Definition) -> None:
@@ -273,21 +273,3 @@ def _require_same_settings(request: Request, now: Definition) -> None:
         refuse(request, problem, has_other_start=bool(names & _STARTS), is_longer=bool(names & _LENGTHS))
     if changes.files:
         refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
-
-
-def _forked(request: Request, parent: RunFolder, experiment: Experiment, info: RunInfo) -> RunInfo:
-    checkpoints = last_trained_stage(parent, request.stage)
-    step = checkpoints.steps()[-1] if request.step is None else request.step
-    checkpoints.require_step(step)
-    require(
-        checkpoints.stage in info.stages, f"This configuration has no stage {checkpoints.stage} to continue."
-    )
-    last = experiment.stages[-1]
-    require(
-        checkpoints.stage != last.name or isinstance(last.steps, str) or step < last.steps,
-        f"A fork from step {step} of {last.name} would have no steps left. Raise STEPS, or start earlier "
-        f"with --stage and --step. That stage has checkpoints at: {some(checkpoints.steps(), 20)}.",
-    )
-    log.info(f"Forking from step {step} of stage {checkpoints.stage}. No setting changes what came before.")
-    origin = {"run": str(parent.path.resolve()), "stage": checkpoints.stage, "step": step}
-    return replace(info, stages=info.stages[info.stages.index(checkpoints.stage) :], origin=origin)

@@ -124,11 +124,13 @@ def _forked(
     try:
         state = restored(fresh, leaves, group, f"The state in {checkpoints.path(step)}")
     except UserError as error:
-        raise UserError(f"{error} To take only the weights, bind Weights.path instead of --from.") from None
+        raise UserError(
+            f"{error} Or don't fork: start afresh, or from the weights alone with Stage.start_from."
+        ) from None
     # What the new configuration says about the seed and the loss scale's limits counts.
     scale = state.scaler.scale.clamp(fresh.scaler.minimum, fresh.scaler.maximum)
     scaler = fresh.scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
-    if stage.early_stopping:  # A fork picks its controls best, and its patience starts anew.
+    if stage.early_stopping:  # A fork picks its own best, and its patience starts anew.
         stopping = stage.early_stopping.init(step)
         state = state.replace(controls=state.controls | {"early_stopping": stopping})
     return state.replace(rng=fresh.rng, scaler=scaler, first_nonfinite=fresh.first_nonfinite)

@@ -55,15 +55,20 @@ def refuse(
 
     Args:
         problem: what is wrong with the request's folder, such as "was trained on other data".
-        has_other_start: whether the starting weights differ, which a fork would not take up.
+        has_other_start: whether the first state differs, which a fork would not take up.
         is_longer: whether the request may leave a finished run more steps to train.
     """
     folder = request.folder()
     message = f"{folder.path} {problem}. Nothing was changed."
     is_spent = folder.is_finished() and not is_longer
+    if request.config:  # A fork of one member would leave the sweep as it is.
+        sweep = _free_path(RunFolder(folder.path.parent), "new")
+        raise UserError(f"{message} To start the sweep afresh, repeat its command with --workdir={sweep}")
     if request.built:
         if is_spent or has_other_start:
-            raise UserError(f"{message} Choose another workdir.")
+            raise UserError(
+                f"{message} Start afresh:\n  fit(..., workdir={str(_free_path(folder, 'new'))!r})"
+            )
         raise UserError(
             f"{message} Choose another workdir, or fork the run with its optimizer state:\n"
             f"  fit(..., workdir={str(_free_path(folder, 'fork'))!r}, fork_from={str(folder.path)!r})"
@@ -71,9 +76,13 @@ def refuse(
 
     files, data = request.gin_files, request.data
     if has_other_start:
-        advice = "A fork would keep the old starting weights, so start afresh:"
-        files, data = files or [str(folder.path / CONFIG)], data or _stored_data(folder)
+        advice = "A fork of it would keep the old first state, so start afresh:"
         place = [f"--workdir={_free_path(folder, 'new')}"]
+        if request.fork_from:
+            origin = {"from": request.fork_from, "stage": request.stage, "step": request.step}
+            place += [f"--{name}={value}" for name, value in origin.items() if value is not None]
+        else:
+            files, data = files or [str(folder.path / CONFIG)], data or _stored_data(folder)
     else:
         advice = "Choose another --workdir to start afresh. Or fork the run with its optimizer state"
         place = [f"--from={folder.path}", f"--workdir={_free_path(folder, 'fork')}"]

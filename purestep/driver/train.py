@@ -20,8 +20,9 @@ from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
 from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
+from purestep.driver.rechecking import first_step
 from purestep.driver.recompute import starts_untuned, state_at
-from purestep.driver.resuming import first_step, record_launch, resume
+from purestep.driver.resuming import record_launch, resume
 from purestep.driver.run import Run
 from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.checkpoint_format import Manifest

@@ -16,6 +16,7 @@ import torch
 
 from purestep.base.errors import UserError
 from purestep.core.state import TrainState
+from purestep.core.step import Metrics
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job
 from purestep.driver.run import Run
@@ -46,6 +47,11 @@ def fingerprint_batch(run: Run, job: Job, batch: Batch) -> Line:
     return fingerprint(job.stage.name, batch.step, list(chain(*run.group.gather(batch.fingerprints))), {})
 
 
+def fingerprint_step(run: Run, job: Job, batch: Batch, metrics: Metrics) -> Line:
+    """Returns a step's fingerprint without a state's checksum."""
+    return fingerprint(job.stage.name, batch.step, [], metrics) | fingerprint_batch(run, job, batch)
+
+
 def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
     """Returns the fingerprint of a step on `batch`, on every process, and leaves `state` as it was."""
     changing: Any = state.replace(frozen={})
@@ -57,7 +63,7 @@ def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
     train_step = getattr(job.training.train_step, "donating", job.training.train_step)
     try:
         after, metrics = train_step(start, batch.shards)
-        line = fingerprint(job.stage.name, batch.step, [], metrics) | fingerprint_batch(run, job, batch)
+        line = fingerprint_step(run, job, batch, metrics)
         return run.group.from_rank_0(lambda: line | {LEAVES: state_entry(state_checksum(after))})
     finally:
         for leaf, original in zip(leaves, originals, strict=True):
@@ -80,28 +86,34 @@ def find_recorded_steps(run: Run, job: Job) -> Iterator[RecordedStep]:
     manifests = checkpoints.manifests()
     for manifest in manifests:
         trial = checkpoint_format.read_trial(checkpoints.path(manifest.step, manifest.evaluation_due))
-        if trial and _is_finite(trial):
+        if trial and is_finite(trial):
             yield RecordedStep(manifest, trial, is_kept=True)
         logged = None if manifest.evaluation_due else read_step_after(run, job, manifest, manifest.step)
-        if logged and _is_finite(logged):
+        if logged and is_finite(logged):
             yield RecordedStep(manifest, logged, is_kept=manifest.step < manifests[0].step)
 
 
-def read_step_after(run: Run, job: Job, checkpoint: Manifest, step: int) -> Line | None:
-    """Returns the logged fingerprint of the step after `step`. It reads the log from `checkpoint` on."""
+def read_steps_after(run: Run, job: Job, checkpoint: Manifest, step: int) -> Iterator[Line]:
+    """Yields the logged fingerprints of the steps after `step`. It reads the log from `checkpoint` on."""
     if logs.fault(run.folder.path, FINGERPRINTS):
-        return None
+        return
+    offset = checkpoint.log_sizes.get(FINGERPRINTS, 0)
     with suppress(UserError):  # The lines after the latest checkpoint have no checksum.
-        lines = read_lines(
-            run.folder.path / FINGERPRINTS, job.stage.name, checkpoint.log_sizes.get(FINGERPRINTS, 0)
-        )
-        pair = list(islice((line for line in lines if line["step"] > step), 2))
-        if pair and pair[0]["step"] == step + 1:
-            # The next line has the state that the step leaves, unless an evaluation has fed back in between.
-            leaves = {} if job.validates_at(step + 1) or len(pair) < 2 else state_entry(pair[1])
-            return pair[0] | {LEAVES: leaves}
-    return None
+        for line in read_lines(run.folder.path / FINGERPRINTS, job.stage.name, offset):
+            if line["step"] > step:
+                yield line
 
 
-def _is_finite(line: Line) -> bool:
+def read_step_after(run: Run, job: Job, checkpoint: Manifest, step: int) -> Line | None:
+    """Returns the logged fingerprint of the step after `step`, with the state that it leaves."""
+    pair = list(islice(read_steps_after(run, job, checkpoint, step), 2))
+    if not pair or pair[0]["step"] != step + 1:
+        return None
+    # The next line has the state that the step leaves, unless an evaluation has fed back in between.
+    leaves = {} if job.validates_at(step + 1) or len(pair) < 2 else state_entry(pair[1])
+    return pair[0] | {LEAVES: leaves}
+
+
+def is_finite(line: Line) -> bool:
+    """Returns whether the fingerprint's loss and gradient norm are."""
     return all(map(math.isfinite, results_of(line).values()))

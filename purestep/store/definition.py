@@ -14,8 +14,7 @@ from purestep.store.run_folder import PROVENANCE, RunFolder
 from purestep.tasks.interface import Sources
 
 DATA_FILE = "--data"  # It starts the names of `Provenance.inputs` that are files of the data.
-# These settings hold only a function's name, which says nothing of what the function does.
-_NAMES_OF_FUNCTIONS = ("fit.loss_fn", "fit.counts", "fit.collate_fn", "fit.metric_fn")
+_MEANINGS = {"fit.optimizer_signature": ", so the optimizer, its settings or its parameters differ"}
 
 Pairs = dict[str, tuple[str, str]]  # the old and the new value, by the setting's name
 
@@ -82,7 +81,7 @@ def compare(then: Definition, now: Definition) -> Changes:
         is_moved_file = name in before.inputs and before.inputs[name] == after.inputs.get(name)
         if is_listed or is_moved_file or is_mutable_on_resume(name, imports):
             mutable[name] = old, new
-        elif has_hidden_text(old) or has_hidden_text(new) or name in _NAMES_OF_FUNCTIONS:
+        elif has_hidden_text(old) or has_hidden_text(new) or _is_name_alone(name, old, new):
             opaque[name] = old, new
         else:
             settings[name] = old, new
@@ -110,6 +109,13 @@ def compare(then: Definition, now: Definition) -> Changes:
     )  # fmt: skip
 
 
+def _is_name_alone(setting: str, old: str, new: str) -> bool:
+    """Returns whether only a function's or a class's name differs, which says nothing of what it does."""
+    if setting == "fit.model":  # The class's name is followed by a digest of the parameters' shapes.
+        return old.split()[-1] == new.split()[-1]
+    return setting in ("fit.loss_fn", "fit.counts", "fit.collate_fn", "fit.metric_fn")
+
+
 def _is_private_file(setting: str, definition: Definition) -> bool:
     """Returns whether the file is for one of the user's functions, which may keep a key there."""
     bound = [x for name, x in definition.settings.items() if parameter_name(name) == parameter_name(setting)]
@@ -135,7 +141,7 @@ def _changed_values(then: Definition, now: Definition) -> Pairs:
 
 def list_pairs(pairs: Mapping[str, tuple[str, str]]) -> list[str]:
     """Returns a phrase for each setting, such as "Stage.steps: 8 -> 10"."""
-    return [f"{name}: {old} -> {new}" for name, (old, new) in pairs.items()]
+    return [f"{name}: {old} -> {new}{_MEANINGS.get(name, '')}" for name, (old, new) in pairs.items()]
 
 
 def changed_sources(stored: Sources, current: Sources) -> dict[str, str]:

@@ -68,7 +68,7 @@ class RunInfo:
     threads: int
     data: str | None = None
     import_paths: list[str] = field(default_factory=list)
-    origin: dict[str, Any] | None = None  # of a fork: "run", "stage" and "step"
+    origin: dict[str, Any] | None = None  # of a fork: "run", "stage", "step" and that step's "digest"
     environments: list[dict[str, str]] = field(default_factory=list)  # a new one whenever a launch differs
     # Of each launch that trains: its first "stage" and "step", "arithmetic", and "environment" by index.
     launches: list[dict[str, Any]] = field(default_factory=list)

@@ -166,6 +166,30 @@ def test_a_parent_that_was_trained_anew_is_refused(unbroken, run, tmp_path):
     assert follow(message)["stages"]["fit"]["state_digest"] != results(run)["fit"]["state_digest"]
 
 
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_fork_whose_origin_was_trained_anew_is_refused(step, run, tmp_path):
+    parent = tmp_path / "parent"
+    cli(TOY, f"--workdir={parent}", "--stop_after=3")
+    flags = f"--from={parent}", f"--step={step}", f"--workdir={run}"
+    cli(*flags, "--stop_after=2")
+    cli(f"--workdir={parent}")  # It may train on.
+    cli(*flags)
+
+    shutil.rmtree(parent)
+    cli(TOY, f"--workdir={parent}", *bind("SEED=1"), "--stop_after=3")
+    message = refused(*flags)
+    assert "trained anew" in message and f"--from={parent}" in message
+    assert follow(message)["stages"]["fit"]["state_digest"] != results(run)["fit"]["state_digest"]
+
+
+@pytest.mark.parametrize("binding", ["SEED=1", "Stage.frozen=['0.*']"])
+def test_a_change_that_a_fork_would_not_take_up_gets_the_command_that_starts_afresh(binding, run, tmp_path):
+    cli(TOY, f"--workdir={run}", "--stop_after=3")
+    cli(TOY, f"--workdir={tmp_path / 'fresh'}", *bind(binding))
+    followed = follow(refused(TOY, f"--workdir={run}", *bind(binding)))["stages"]["fit"]
+    assert followed["state_digest"] == results(tmp_path / "fresh")["fit"]["state_digest"]
+
+
 def test_a_file_of_weights_is_known_by_its_content(run, tmp_path):
     file = tmp_path / "weights.safetensors"
     flags = TOY, f"--workdir={run}", *bind("Stage.start_from=@Weights()", f"Weights.path='{file}'")

@@ -69,7 +69,7 @@ def test_a_fork_keeps_the_optimizer_state_and_resumes_with_the_same_command(unbr
     cli("replay", run, "--all")
     assert "It has: 0, 4, 6, 8" in refused(f"--from={unbroken}", "--step=5", f"--workdir={run}2")
     assert "no steps left" in refused(f"--from={unbroken}", f"--workdir={run}2")
-    assert "Weights.path" in refused(
+    assert "Stage.start_from" in refused(
         f"--from={unbroken}",
         "--step=6",
         f"--workdir={run}3",

@@ -116,6 +116,7 @@ def test_edited_code_is_refused(old, new, stop_after, run):
     [
         ("def loss_fn", "# A comment.\ndef loss_fn"),
         ("hidden", "activations"),
+        ("class Net(nn.Module):", "def Net():\n    return Renamed()\nclass Renamed(nn.Module):"),
         ("    assert TOKEN", "    print(len(batch))"),
         ("hf_not_a_real_token", "hf_a_rotated_token"),
         (
@@ -129,6 +130,34 @@ def test_an_edit_without_effect_resumes_without_a_word(old, new, run, straight, 
     assert_trees_equal(fit(run, notebook(old, new), workers=2), straight)
     assert not [text for level, text in said if level == "warning"]
     assert "exact_until" not in results(run)["fit"]
+
+
+def test_an_edit_to_a_branch_that_the_latest_step_does_not_take_is_refused(run):
+    rare = rows()[0][1].item()
+
+    def with_weight(weight):
+        return notebook("args.alpha *", f"(batch[1] == {rare}).sum() * {weight} *")
+
+    for steps in (1, 2, 3, 4, 5):  # The row is in one of an epoch's five batches.
+        fit(run / str(steps), with_weight(1), steps=5 + steps, validation=None, metric_fn=None)
+        with pytest.raises(ps.UserError, match="no longer repeats step"):
+            fit(run / str(steps), with_weight(2), steps=5 + steps, validation=None, metric_fn=None)
+
+
+def test_a_small_edit_is_refused_also_without_deterministic_algorithms(run):
+    fit(run, deterministic=False, stop_after=7)
+    with pytest.raises(ps.UserError, match="no longer repeats"):
+        fit(run, notebook("alpha=0.1", "alpha=0.10001"), deterministic=False)
+    assert fit(run, notebook("hidden", "activations"), deterministic=False).step == 12
+
+
+def test_a_finished_runs_refusal_gives_the_call_that_starts_afresh(run, tmp_path):
+    edited = notebook("nn.MSELoss", "nn.L1Loss")
+    fit(run)
+    with pytest.raises(ps.UserError) as refusal:
+        fit(run, edited)
+    call = eval(str(refusal.value).splitlines()[-1].strip(), {"fit": lambda _, **options: options})
+    assert_trees_equal(fit(cells=edited, **call), fit(tmp_path / "fresh", edited))
 
 
 def test_a_refusal_gives_the_call_that_forks(run):
@@ -194,6 +223,14 @@ def test_other_first_weights_are_refused_unless_the_call_says_resume(stop_after,
     with pytest.raises(ps.UserError, match=r"other weights.*manual_seed.*resume=True"):
         fit(run, model_seed=1)
     assert_trees_equal(fit(run, model_seed=1, resume=True), straight)
+
+
+def test_statistics_that_a_call_of_the_model_has_moved_are_named(run):
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))
+    fit(run, model=model, stop_after=2)
+    model(torch.randn(4, 3))
+    with pytest.raises(ps.UserError, match=r"running_mean.*training mode"):
+        fit(run, model=model)
 
 
 def test_a_model_that_holds_the_latest_weights_resumes(run, straight):

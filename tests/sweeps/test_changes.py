@@ -31,6 +31,7 @@ def test_a_finished_sweep_whose_labels_have_changed_prints_no_table(captioning, 
     edit(tmp_path / "data/captions.csv", "train00.png,a", "train00.png,one")
     ran = cli("sweep", *flags, "--json", status=2).json
     assert ran["summary"] is None and "trained on other data" in ran["runs"][0]["error"]
+    assert ran["runs"][0]["error"].endswith(f"repeat its command with --workdir={tmp_path / 'sweep_new'}")
 
 
 @pytest.mark.parametrize(("change", "status"), [(HARMLESS_EDITS["a comment"], 0), (OTHER_LOSS, 2)])
