@@ -4,11 +4,11 @@ Text for a user's own code may be a secret, so it appears there only as a digest
 """
 
 import inspect
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from purestep.base.private import hide_text
+from purestep.base.reprs import strip_addresses
 from purestep.config import gin_registry
 from purestep.config.config import arguments_in_force, environment_value, fill_macros
 from purestep.config.gin_syntax import Config, Key, Macro, Reference, links, render
@@ -43,8 +43,7 @@ def effective_values(built: Config) -> dict[str, str]:
     for link in (link for value in values.values() for link in links(value)):
         if isinstance(link, Macro) and Key("", link.name) not in values:
             value = environment_value(link) if link.variable else gin_registry.constant_value(link.name)
-            # An object's repr may hold its address, which differs from launch to launch.
-            effective[f"%{link.name}"] = hide_text(re.sub(r" at 0x\w+", "", repr(value)))
+            effective[f"%{link.name}"] = hide_text(strip_addresses(repr(value)))
     return {name: value for name, value in effective.items() if name not in _RESOLVED_AT_LAUNCH}
 
 

@@ -212,7 +212,7 @@ def _claim_folder(
         info = with_origin(request, parent, experiment, info)
     elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
         info = replace(info, stages=inherited.stages, origin=inherited.origin)
-    start = {"stage": info.stages[0], "step": info.origin["step"] if info.origin else 0}
+    start = {"stage": info.stages[0], "step": info.first_step(info.stages[0])}
     info = replace(info, launches=[start | {"arithmetic": ARITHMETIC_VERSION, "environment": 0}])
     if unlike := machine.get(environment.OTHER_PROCESSES):
         info = replace(

@@ -8,8 +8,8 @@ from purestep.core.state import TrainState
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
 from purestep.driver.job import Job
 from purestep.driver.judging import Verdict, judge_step
-from purestep.driver.loop import Updated, run_steps
-from purestep.driver.recompute import read_state, state_at, validator
+from purestep.driver.loop import Updated
+from purestep.driver.recompute import read_state, repeat_steps, state_at, validator
 from purestep.driver.request import refuse
 from purestep.driver.run import Run
 from purestep.driver.trials import (
@@ -25,7 +25,6 @@ from purestep.runtime import environment
 from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import Line, batch_checksum, compare
-from purestep.tasks.interface import Stage
 
 T = TypeVar("T")
 _SECONDS_FOR_BATCHES, _SECONDS_FOR_STEPS = 1.0, 5.0
@@ -37,11 +36,6 @@ def has_edits(run: Run) -> bool:
     return bool(run.changes.edits) or not run.changes.is_code_known
 
 
-def first_step(run: Run, stage: Stage) -> int:
-    """Returns the step at which this run took up the stage, which for a fork isn't 0."""
-    return run.info.origin["step"] if run.info.origin and stage.name == run.info.stages[0] else 0
-
-
 def _refuse(run: Run, problem: str) -> NoReturn:
     assert run.request is not None
     changes = [*run.changes.edits, *run.changes.environment]
@@ -50,7 +44,7 @@ def _refuse(run: Run, problem: str) -> NoReturn:
 
 def check_stage(run: Run, job: Job, state: TrainState, manifest: Manifest) -> str | None:
     """Refuses unless the stage's record repeats. Returns why it doesn't bit for bit, if so."""
-    if manifest.step == first_step(run, job.stage):
+    if manifest.step == run.info.first_step(job.stage.name):
         return None  # Nothing that it has trained is kept.
     verdict = _repeat_latest_step(run, job, state, manifest)
     if verdict.has_same_batch and not run.has_sources:
@@ -89,9 +83,9 @@ def _repeat_latest_step(run: Run, job: Job, state: TrainState, manifest: Manifes
 
 def _require_same_first_steps(run: Run, job: Job, template: TrainState, latest: Manifest) -> None:
     """Replays the stage for a while, since an edit to a rare branch may not show in a single step."""
-    first = run.group.from_rank_0(lambda: run.checkpoints(job.stage).manifests()[-1])
     if environment.has_other_machine(run.info.environments, run.environment()):
         return  # Rounding errors would add up from step to step.
+    first = run.group.from_rank_0(lambda: run.checkpoints(job.stage).manifests()[-1])
     recorded = _find_other_step(run, job, template, first, latest.step)
     if recorded is None:
         return
@@ -108,8 +102,7 @@ def _find_other_step(
     if state is None:
         return None
     lines = read_steps_after(run, job, first, first.step)
-    validate = validator(job) if job.training.after_eval else None
-    events = run_steps(job, state, last_step, donate=True, validate=validate)
+    events = repeat_steps(job, state, last_step, donate=True)
     updates = (event for event in events if isinstance(event, Updated))
     for update in _for_a_while(run, updates, _SECONDS_FOR_STEPS):
         recorded = run.group.from_rank_0(lambda: next(lines, None))

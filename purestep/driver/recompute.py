@@ -1,7 +1,7 @@
 """Computes a state from a stage's start or from the nearest checkpoint. It writes nothing."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from purestep.core.state import TrainState
 from purestep.core.trees import Params, named_leaves, tree_digest
 from purestep.driver.controls import with_candidate
 from purestep.driver.job import Job, build_job, initial_state
-from purestep.driver.loop import run_steps
+from purestep.driver.loop import Completed, Updated, run_steps
 from purestep.driver.run import Run
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store import weights
@@ -66,12 +66,19 @@ def _manifest_of(checkpoints: Checkpoints, first: TrainState) -> Manifest:
 
 
 def state_at(run: Run, job: Job, template: TrainState, step: int) -> TrainState:
-    """The state after `step`. The steps on the way are validated only if their scores feed back."""
+    """The state after `step`."""
     state, _ = nearest_state(run, job, template, step)
-    validate = validator(job) if job.training.after_eval else None
-    for event in run_steps(job, state, step, donate=True, validate=validate):
+    for event in repeat_steps(job, state, step, donate=True):
         state = event.state
     return state
+
+
+def repeat_steps(
+    job: Job, state: TrainState, last_step: int, *, donate: bool
+) -> Iterator[Updated | Completed]:
+    """Runs the steps after `state` again, and validates them only if their scores feed back."""
+    validate = validator(job) if job.training.after_eval else None
+    return run_steps(job, state, last_step, donate=donate, validate=validate)
 
 
 def validator(job: Job) -> Callable[[TrainState], Scores]:

@@ -9,8 +9,7 @@ from purestep.base.writing import json_bytes
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves, tree_digest
 from purestep.driver.job import Job, build_job, initial_state
-from purestep.driver.loop import run_steps
-from purestep.driver.recompute import starting_state, state_at, validator
+from purestep.driver.recompute import repeat_steps, starting_state, state_at
 from purestep.driver.run import Run
 from purestep.store import checkpoint_format
 from purestep.store.checkpoint_format import Manifest
@@ -107,8 +106,8 @@ def _is_as_recorded(run: Run, job: Job, state: TrainState, manifest: Manifest) -
         later = [x for x in manifests if x.step > manifest.step and not x.evaluation_due]
         if not later:
             return False
-        manifest, validate = later[-1], validator(job) if job.training.after_eval else None
-        for event in run_steps(job, state, manifest.step, donate=False, validate=validate):
+        manifest = later[-1]
+        for event in repeat_steps(job, state, manifest.step, donate=False):
             state = event.state
     return checkpoint_format.described(named_leaves(state)) == manifest.leaves
 

@@ -12,7 +12,7 @@ from purestep.core.state import TrainState
 from purestep.core.trees import leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
 from purestep.driver.job import Job, build_job, initial_state
-from purestep.driver.rechecking import check_stage, first_step, has_edits
+from purestep.driver.rechecking import check_stage, has_edits
 from purestep.driver.recompute import starting_state
 from purestep.driver.request import refuse
 from purestep.driver.run import Run
@@ -35,7 +35,7 @@ def resume(run: Run, stage: Stage, loaded: Loaded | None) -> tuple[Job, TrainSta
     step = run.group.from_rank_0(lambda: loaded[1].step if loaded else 0)
     earlier = run.stages()[: run.info.stages.index(stage.name)]
     if not has_edits(run):  # An edit that left no trace still shows in the latest stage that has trained.
-        earlier = earlier[-1:] if step == first_step(run, stage) else []
+        earlier = earlier[-1:] if step == run.info.first_step(stage.name) else []
     causes = [_check_earlier_stage(run, other) for other in earlier]
 
     job = build_job(run, stage)
@@ -104,7 +104,7 @@ def _find_other_weights(run: Run, job: Job, state: TrainState, is_elsewhere: boo
         if digests.items() <= stored.items() or digests.items() <= averaged.items():
             return []
     first = manifests[-1]
-    if first.step != first_step(run, job.stage):
+    if first.step != run.info.first_step(job.stage.name):
         return []  # Its checkpoint is lost. The step that is computed again still uses the model.
     names = sorted(name for name, _ in digests.items() - first.digests().items())
     if not is_elsewhere:

@@ -20,7 +20,6 @@ from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
 from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
-from purestep.driver.rechecking import first_step
 from purestep.driver.recompute import starts_untuned, state_at
 from purestep.driver.resuming import record_launch, resume
 from purestep.driver.run import Run
@@ -56,7 +55,7 @@ def train(
         _repair_stages(run, first, resumed[0][2], signals)
     else:
         if group.is_rank_0 and not run.is_new:  # Every checkpoint is corrupt, so it starts over.
-            record_launch(run, stages[0].name, first_step(run, stages[0]), None)
+            record_launch(run, stages[0].name, run.info.first_step(stages[0].name), None)
         for stage in stages[1:]:  # A mistake in a later stage shouldn't wait for its turn.
             initial_state(run, build_job(run, stage))
 

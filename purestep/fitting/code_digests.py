@@ -5,7 +5,6 @@ They only tell when to look closely: a resume judges an edit by what a recorded 
 
 import hashlib
 import inspect
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from purestep.base.reprs import strip_addresses
 from purestep.base.user_code import is_users
 from purestep.core.trees import leaf_digest
 
@@ -38,8 +38,7 @@ def digest_model(model: nn.Module) -> str:
 
 
 def _digest(texts: Iterator[str]) -> str:
-    # An object's repr may hold its address, which differs from launch to launch.
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", "\n".join(texts)).encode(errors="replace")).hexdigest()
+    return hashlib.sha256(strip_addresses("\n".join(texts)).encode(errors="replace")).hexdigest()
 
 
 def _describe(value: Any, depth: int, seen: set[int]) -> Iterator[str]:

@@ -20,29 +20,27 @@ from purestep.store.provenance import changed_code
 from purestep.store.run_folder import CONFIG, RunFolder
 from purestep.tasks.interface import Evaluation
 
-Finder = Callable[[Trained], str | None]  # It returns how the model differs from the stored one, if it does.
-
 
 def open_checked(
     path: Path,
     open_with: Callable[[Sequence[str]], Trained],
     bindings: Sequence[str],
-    find_difference: Finder,
+    find_difference: Callable[[Trained], str | None],
 ) -> Trained:
     """Returns `open_with(bindings)`, unless today's code makes another model of the run or export at `path`.
 
-    Bindings may be meant to change what the model does, or to restore a default. So the model may agree with
-    its record either without them or with them.
+    `find_difference` returns how a model differs from the stored one, if it does. Bindings may be meant to
+    change what the model does, or to restore a default. So it may agree either without them or with them.
     """
-    folder, difference = RunFolder(path), None
+    folder = RunFolder(path)
     if not (folder.config().outside_imports() or folder.checksums.fault(CONFIG)):
         return open_with(bindings)
-    with suppress(UserError):  # It may not build without them.
-        if bindings and not find_difference(open_with(())):
-            difference = ""
+    agrees_without_bindings = False
+    if bindings:
+        with suppress(UserError):  # It may not build without them.
+            agrees_without_bindings = not find_difference(open_with(()))
     source = open_with(bindings)
-    if difference is None:
-        difference = find_difference(source)
+    difference = None if agrees_without_bindings else find_difference(source)
     require(
         not source.run.group.from_rank_0(lambda: difference),
         f"The weights in {path} belong to another model than today's code builds: {difference}. Restore the "

@@ -59,9 +59,8 @@ def recorded_steps(run: Run, stage: Stage) -> range:
     if not manifests:
         return range(0)
     later = lines_of(run.folder.path, FINGERPRINTS, stage.name, manifests[0])
-    origin = run.info.origin if stage.name == run.info.stages[0] else None
     last = max((line["step"] for line in later), default=manifests[0].step)
-    return range((origin["step"] if origin else 0) + 1, last + 1)
+    return range(run.info.first_step(stage.name) + 1, last + 1)
 
 
 def recorded_step(run: Run, stage: Stage, step: int | None) -> int:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import UserError
+from purestep.base.reprs import strip_addresses
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics
@@ -59,8 +59,8 @@ def _contents(batch: Tree) -> Iterator[bytes | memoryview]:
             yield from _contents(node.children)
         elif isinstance(leaf, str):
             yield ascii(leaf).encode()
-        else:  # An object's repr may hold its address, which differs from launch to launch.
-            yield re.sub(r" at 0x\w+", "", ascii(leaf)).encode()
+        else:
+            yield strip_addresses(ascii(leaf)).encode()
 
 
 def state_checksum(state: TrainState) -> Line:

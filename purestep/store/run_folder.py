@@ -75,6 +75,10 @@ class RunInfo:
     # The "stage" and "step" after which the bits may differ from an unbroken run's, and the "cause".
     exact_until: dict[str, Any] | None = None
 
+    def first_step(self, stage: str) -> int:
+        """Returns the step at which this run took up the stage, which for a fork isn't 0."""
+        return self.origin["step"] if self.origin and stage == self.stages[0] else 0
+
     def environments_of(self, stage: str, step: int) -> list[dict[str, str]]:
         """Returns the environment in which that step was computed, or all of them if that isn't known."""
         position = self.stages.index(stage), step

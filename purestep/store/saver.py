@@ -25,7 +25,7 @@ class Saver:
         checkpoints: Checkpoints,
         keep: int,
         is_kept: Callable[[int], bool] = lambda step: False,
-        check_data: Callable[[], object] = bool,
+        check_data: Callable[[], object] = lambda: None,
     ) -> None:
         self._checkpoints, self._keep, self._is_kept = checkpoints, keep, is_kept
         self._check_data = check_data

@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-import re
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from PIL import Image, ImageOps
 
 from purestep.base.errors import UserError, require, some
 from purestep.base.private import hide_text
+from purestep.base.reprs import strip_addresses
 from purestep.base.words import UNICODE
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.lengths import Steps
@@ -80,7 +80,7 @@ class Rewards:
             if not getattr(getattr(function, "func", function), "__module__", "").startswith("purestep."):
                 bound = hide_text(bound)  # It may be a service's key.
             terms.append(f"{weight:g} " * (weight != 1) + name + f"({bound})" * bool(bound))
-        return re.sub(r" at 0x\w+", "", " + ".join(terms))  # An object's repr may hold its address.
+        return strip_addresses(" + ".join(terms))
 
     def example(
         self,
