@@ -23,6 +23,7 @@ class Verdict(NamedTuple):
     difference: str | None = None  # what differs by more than rounding or the step's own noise
     inexact: str | None = None  # or else, why the bits differ
     has_same_batch: bool = True
+    is_within_noise_alone: bool = False  # Beyond rounding, so it may have started from another state.
 
 
 def judge_step(run: Run, job: Job, state: TrainState, recorded: Line, is_edited: bool) -> Verdict:
@@ -51,8 +52,9 @@ def judge_step(run: Run, job: Job, state: TrainState, recorded: Line, is_edited:
         return differs
     if not is_edited and has_other_rewards_alone(recorded, line, rounding if is_elsewhere else 0):
         return Verdict(None, "a reward isn't repeatable", has_same_batch)
+    is_beyond_rounding = not _is_within(recorded, [line], rounding)
     if not is_edited and not _is_within(line, [again], rounding):
-        return Verdict(None, "its steps aren't repeatable", has_same_batch)
+        return Verdict(None, "its steps aren't repeatable", has_same_batch, is_beyond_rounding)
 
     is_exact = is_repeatable and run.experiment.deterministic
     if is_edited and is_repeatable and not is_exact and state.device().type == "cpu":
@@ -84,7 +86,9 @@ def judge_step(run: Run, job: Job, state: TrainState, recorded: Line, is_edited:
     for number in range(1, _NOISY_SAMPLES):
         start = state.replace(rng=fold_in(state.rng, "trial", number)) if draws_otherwise else state
         samples.append(try_step(run, job, start, build_batch(job, step)))
-    return Verdict(None, cause, has_same_batch) if _is_within(recorded, samples, rounding) else differs
+    if _is_within(recorded, samples, rounding):
+        return Verdict(None, cause, has_same_batch, is_beyond_rounding)
+    return differs
 
 
 def _describe_difference(recorded: Line, line: Line) -> str | None:

@@ -134,6 +134,16 @@ def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> No
     require(
         not verdict.difference, f"This is not the {where} that the run took: {verdict.difference}.{since}"
     )
+    require(
+        verdict.has_same_batch or (changes.environment and not verdict.is_within_noise_alone),
+        f"The batch of {where} can't be built again as the run had it: {verdict.inexact}.{since}",
+    )
+    checkpoints = run.checkpoints(job.stage).steps()
+    require(
+        not verdict.is_within_noise_alone or step - 1 in checkpoints,
+        f"The state before {where} can't be computed again as the run had it: {verdict.inexact}.{since} "
+        f"Take a step that follows a checkpoint. Those are at: {some(checkpoints, 20)}.",
+    )
     if verdict.inexact:
         log.warning(f"Here {where} has other bits than in the run: {verdict.inexact}.{since}")
 

@@ -353,6 +353,24 @@ def test_past_step_gives_only_the_step_that_the_run_took(edit, project, monkeypa
             ps.past_step(project.run, 6)
 
 
+def test_past_step_of_a_noisy_run_gives_only_a_state_that_a_checkpoint_holds(project, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    project.edit("point_task.py", "def loss(", "CALLS = iter(range(1000))\n\n\ndef loss(")
+    project.edit("point_task.py", "+ penalty(model)", "+ next(CALLS) * (1 + penalty(model))")
+    project.train(*bind("CHECKPOINT_EVERY=4"))
+    with pytest.raises(ps.UserError, match=r"state before step 7 .* follows a checkpoint"):
+        ps.past_step(project.run, 7)
+    assert ps.past_step(project.run, 5).state.step == 4
+
+
+def test_past_step_gives_no_batch_that_the_run_never_saw(project, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    project.edit("point_task.py", '"x": x[rows],', '"x": x[rows] + int.from_bytes(os.urandom(4)) / 2**32,')
+    project.train()
+    with pytest.raises(ps.UserError, match="step 1 of stage fit"):
+        ps.past_step(project.run, 1)
+
+
 @pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "what? *#%41 é"])
 def test_any_path_holds_a_run_or_a_saved_state(name, unbroken, tmp_path):
     run = tmp_path / name / name
