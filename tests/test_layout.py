@@ -36,9 +36,21 @@ MAY_IMPORT = {
     "replay": [*_DRIVER, "driver", "tracing"],
     "inference": [*_DRIVER, "driver", "data.annotations"],
     "fitting": [*_DRIVER, "driver", "replay"],
+    "tuning": [*_DRIVER, "data.annotations", "driver", "fitting", "inference"],
     "sweeps": [*_DRIVER, "driver"],
     "reports": ["store", "config", "runtime", "scoring"],
-    "cli": [*_DRIVER, "data", "scoring", "driver", "replay", "inference", "reports", "sweeps", "tracing"],
+    "cli": [
+        *_DRIVER,
+        "data",
+        "scoring",
+        "driver",
+        "replay",
+        "inference",
+        "reports",
+        "sweeps",
+        "tracing",
+        "tasks.generative",
+    ],
 }
 ONLY_IMPORTED_BY = {"gin": "config", "orbax": "store", "clu": "driver", "jax": None}
 MODULES = {

@@ -21,7 +21,7 @@ _SUBCOMMANDS = {
     "export": "write a checkpoint as a model folder that stands alone",
     "cache": "show what the cache holds, or prune it",
 }
-_KINDS = ("captions", "labels", "questions", "memes", "relations", "images", "text", "spans")
+_KINDS = ("captions", "labels", "questions", "conversations", "memes", "relations", "images", "text", "spans")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,6 +61,7 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     elif subcommand == "inspect":
         add("path", type=Path, help="a folder or an annotation file, as for --data")
         add("--kind", choices=_KINDS, help="what it holds (default: told from the content)")
+        add("--model", metavar="NAME", help="show the first example as this pretrained model gets it")
         add("--features", metavar="PATH", help="precomputed features to look for instead of images")
         add(
             "--max_length",
@@ -93,7 +94,7 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     if subcommand in ("train", "sweep", "inspect", "evaluate", "replay", "score"):
         add_reading_flags(parser, with_images=subcommand != "score")
-    arguments = parser.parse_args(rest)
+    arguments = parser.parse_intermixed_args(rest) if subcommand == "predict" else parser.parse_args(rest)
     if hasattr(arguments, "gin_bindings"):
         arguments.gin_bindings += reading_bindings(arguments)
     return subcommand, arguments
@@ -171,7 +172,11 @@ def _add_run_flags(parser: argparse.ArgumentParser, subcommand: str) -> None:
         add("--out", type=Path, metavar="FILE", help="for the predictions (default: in the run folder)")
     else:
         add(
-            "inputs", type=Path, nargs="+", metavar="PATH", help="images or folders; for a GAN, where to draw"
+            "inputs",
+            type=Path,
+            nargs="*",
+            metavar="PATH",
+            help="images, folders or files of conversations; for a GAN, where to draw",
         )
         add("--text", action="append", default=[], help="a question, a meme's words or a class; repeatable")
         add("--count", type=_count, metavar="N", help="how many samples a GAN draws (default: 25)")

@@ -16,7 +16,7 @@ from purestep.cli.reading import reading_settings
 from purestep.data.annotations.entries import stem
 from purestep.data.annotations.results import holds_answers, paired_answers, paired_captions
 from purestep.data.reading.stated import Stated
-from purestep.scoring.answers import accuracy_by_type, vqa_accuracy
+from purestep.scoring.answers import accuracy_by_type, answer_accuracy
 from purestep.scoring.bootstrap import RESAMPLES, intervals
 from purestep.scoring.captions import caption_statistics, corpus_scores
 from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
@@ -78,14 +78,17 @@ def _answers(arguments: Namespace, stated: Stated) -> dict[str, Any]:
         not flags, f"{' and '.join(flags)}: that is for captions, and {arguments.predictions} holds answers."
     )
     answers, items = paired_answers(arguments.predictions, arguments.references, arguments.subset, stated)
-    accuracies = [vqa_accuracy(answer, item["answers"]) for answer, item in zip(answers, items, strict=True)]
+    accuracies = [
+        answer_accuracy(answer, item["answers"], item.get("options", ()))
+        for answer, item in zip(answers, items, strict=True)
+    ]
     digest = _digest((item["id"], item["answers"]) for item in items)
     return {
         "questions": len(answers),
         "scores": accuracy_by_type(accuracies, [item.get("type") for item in items]),
         "intervals": intervals(np.array(accuracies)[:, None], lambda means: {"accuracy": means[0]}),
         "unavailable": {},
-        "signature": f"questions:{len(answers)}|digest:{digest}|tokens:unicode|accuracy:official",
+        "signature": f"questions:{len(answers)}|digest:{digest}|tokens:unicode|accuracy:exact+vqa",
     }
 
 

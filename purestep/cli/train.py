@@ -57,7 +57,8 @@ def summary_of(outcome: Outcome, device: str | None) -> Output:
 
 
 def _estimated(estimates: dict[str, Estimate]) -> Output:
-    lines = [
+    lines = [f"{name}: {each.example}" for name, each in estimates.items() if each.example]
+    lines += [
         f"{name}: {each.steps} steps of {each.seconds_per_step:.3g} s, evaluations of "
         f"{each.seconds_per_evaluation:.3g} s, checkpoints of {each.checkpoint_mb:.0f} MB"
         for name, each in estimates.items()

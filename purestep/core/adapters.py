@@ -14,7 +14,9 @@ from purestep.core.patterns import matching
 
 ADAPTER = "adapter"
 # peft names an adapted layer's tensors LAYER.base_layer.weight and LAYER.lora_A.default.weight.
-_BASE_LAYER, _LORA = ".base_layer.", ".lora_"
+# It wraps a module that an adapter replaces, in whole or in some rows, in the same way.
+_WRAPPED = re.compile(r"(\.(base_layer|original_module|token_adapter))+\.")
+_OF_THE_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ class Lora:
     Each linear or convolutional layer whose name matches a pattern in `modules` gives
     Wx + (alpha / rank) · B(A(dropout(x))). B starts at 0, so the model starts as it was.
     All other parameters are frozen, except those that match a pattern in `also_train`.
+    Without `modules`, it takes the linear layers of a transformers model's language model.
     """
 
-    modules: Sequence[str]
+    modules: Sequence[str] | None = None
     rank: int = 16
     alpha: float = 32
     dropout: float = 0.0
@@ -96,19 +99,46 @@ class Lora:
 
     def add_to(self, model: nn.Module) -> None:
         from peft import inject_adapter_in_model
+        from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer
 
-        names = _matching_any(self.modules, _called_layers(model, (nn.Linear, nn.Conv2d)), "LoRA")
+        layers = _called_layers(model, (nn.Linear, nn.Conv2d, Conv1D))
+        if self.modules is None:
+            names = _language_layers(model, layers)
+        else:
+            names = _matching_any(self.modules, layers, "LoRA")
         require(names, "Lora.modules names no layer.")
         params = dict(model.named_parameters(remove_duplicate=False))
         further = {id(params[name]) for name in _matching_any(self.also_train, params, "Lora.also_train")}
         # peft would take a list of names for suffixes.
-        inject_adapter_in_model(self.peft_config("|".join(map(re.escape, names))), model)
+        is_transposed = all(isinstance(layers[name], Conv1D) for name in names)
+        targets = "|".join(map(re.escape, names))
+        inject_adapter_in_model(self.peft_config(targets, fan_in_fan_out=is_transposed), model)
         for name in names:
             # Without a hook, nn.TransformerEncoderLayer evaluates by a fused kernel on the base weights.
             model.get_submodule(name).register_forward_hook(_unchanged)
         for name, param in model.named_parameters():
             if is_lora(name) or id(param) in further:
                 param.requires_grad_().data = param.data.float()  # Updates would be lost in bf16.
+
+
+def language_model(model: Any) -> Any:
+    """Returns the decoder of a transformers model, without its vision tower and its output layer."""
+    while hasattr(model, "get_decoder") and (inner := model.get_decoder()) is not model:
+        model = inner
+    return model
+
+
+def _language_layers(model: Any, layers: dict[str, Any]) -> list[str]:
+    require(hasattr(model, "get_decoder"), "Give Lora.modules: only a transformers model has a default.")
+    inside = set(language_model(model).modules()) - {model.get_output_embeddings()}
+    # A Mamba mixer reads its layers' weights without calling them, and a router isn't tuned as a rule.
+    return [
+        name
+        for name, layer in layers.items()
+        if layer in inside
+        and not isinstance(layer, nn.Conv2d)
+        and not re.search(r"(mixer|mamba)\.(out|dt)_proj$|\.(gate|router)(\.\w+)?$", name)
+    ]
 
 
 def _unchanged(layer: nn.Module, inputs: Any, output: Tensor) -> None:
@@ -121,12 +151,12 @@ def weight_with_lora(layer: Any) -> Tensor:
 
 
 def is_lora(name: str) -> bool:
-    return _LORA in name
+    return bool(_OF_THE_ADAPTER.search(name))
 
 
 def without_lora(name: str) -> str:
     """The name that a layer's own tensor had before LoRA was added."""
-    return name.replace(_BASE_LAYER, ".")
+    return _WRAPPED.sub(".", name)
 
 
 def _called_layers(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:

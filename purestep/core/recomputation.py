@@ -57,6 +57,11 @@ def recomputing(modules: Sequence[nn.Module], backward: str) -> Iterator[None]:
             del module.forward
 
 
+def call_recomputed(module: nn.Module, *args: Any) -> Any:
+    """Returns `module(*args)`, and keeps only the arguments for the backward pass. Both kinds of it work."""
+    return _forward(module, "func", *args)
+
+
 def _forward(module: nn.Module, backward: str, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return type(module).forward(module, *args, **kwargs)

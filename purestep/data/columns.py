@@ -1,4 +1,4 @@
-"""The columns of a table that no reader has a use for. Reward functions receive them."""
+"""The columns of a table, as reward functions receive them."""
 
 import logging
 import re
@@ -21,8 +21,9 @@ def complete_columns(source: Annotations) -> None:
     for row in (row for entry in source.entries for row in entry.columns):
         for name, value in row.items():
             cells[name].append(value)
-    is_text = source.format in ("csv", "xlsx")
-    parsers = {name: _parser(name, own) if is_text else None for name, own in sorted(cells.items())}
+    # A question or an answer is text, even if it is a number in every row.
+    untyped = cells.keys() - source.plan.used_columns if source.format in ("csv", "xlsx") else ()
+    parsers = {name: _parser(name, own) if name in untyped else None for name, own in sorted(cells.items())}
 
     def typed(row: dict[str, Any], name: str) -> Any:
         parse = parsers[name]

@@ -13,9 +13,10 @@ from purestep.base import archives
 from purestep.base.errors import require
 from purestep.base.files import cache_dir
 from purestep.data import kinds
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry
+from purestep.data.annotations.entries import SPLITS, Annotations, Entry, list_images
 from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.annotations.locating import locate
+from purestep.data.annotations.turns import is_trained
 from purestep.data.corpus import read_corpus
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
 from purestep.data.passages import holds_passages, placed_questions, with_held_out
@@ -79,20 +80,23 @@ def inspect(
         return Inspected("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
 
     if kind_name:
-        kind, source = KINDS[kind_name], KINDS[kind_name].read(path, data.stated())
+        kind = KINDS.get(kind_name, kinds.CONVERSATIONS)
+        source = kind.read(path, data.stated())
     else:
         kind, source = recognised(path, data.stated())
     root = data.root(source, features)
     blank = drop_blank_items(source, kind)
     entries = sorted(source.entries, key=lambda entry: entry.file)
-    by_name = list({entry.file: entry for entry in [*entries, *source.unlisted]}.values())
+    by_name = list({image.file: image for image in list_images([*entries, *source.unlisted])}.values())
     located = locate(by_name, root, features, cache_dir())
-    usable = [entry for entry in entries if entry.file in located.files]
+    usable = [entry for entry in entries if located.has_images_of(entry)]
     are_given = any(entry.split for entry in entries)
     if entries:
         data.complete_splits(usable or entries, path)
 
-    same_content = _alike(usable, lambda entry: located.files[entry.file][1])
+    same_content = _alike(
+        usable, lambda x: tuple(located.files[i.file][1] for i in x.image_entries()) or x.file
+    )
     same_id = _alike(entries, lambda entry: str(entry.id))
     same_name = _alike(entries, lambda entry: entry.file) if repeated_names(entries) else []
     if data.split_by == "row":
@@ -116,7 +120,7 @@ def inspect(
     return Inspected(
         source.format,
         kind.name,
-        len({entry.file for entry in entries}),
+        len({image.file for image in list_images(entries)}),
         len(items),
         {name: sizes[name] for name in SPLITS if sizes[name]},
         are_given,
@@ -156,15 +160,26 @@ def _inspect_passages(path: Path, data: Data) -> Inspected:
 
 
 def _row(entry: Entry, kind: kinds.Kind) -> dict[str, Any]:
-    items = [name for name, _ in entry.items] if kind is kinds.LABELS else entry.items
+    items = [name for name, _ in entry.items] if kind is kinds.LABELS else list(map(_content, entry.items))
     return {"image": entry.file, "split": entry.split, "items": items}
+
+
+def _content(item: Any) -> Any:
+    """Returns the item without what only says how it was stored."""
+    return (
+        {key: x for key, x in item.items() if key not in ("row", "is_chat")}
+        if isinstance(item, dict)
+        else item
+    )
 
 
 def _lacks_label(entry: Entry, kind: kinds.Kind, source: Annotations) -> bool:
     if kind is kinds.LABELS:
         return not entry.items and source.format not in MULTI_LABEL_FORMATS
     return any(
-        isinstance(item, dict) and item.get("answers", item.get("label")) in (None, [])
+        isinstance(item, dict)
+        and item.get("answers", item.get("label")) in (None, [])
+        and not any(map(is_trained, item.get("turns", ())))
         for item in entry.items
     )
 
@@ -186,7 +201,8 @@ def _named(groups: list[list[Entry]]) -> list[str]:
 
 def _repeats(entries: Sequence[Entry]) -> list[str]:
     times = (
-        (entry.file, Counter(json.dumps(x, ensure_ascii=False) for x in entry.items)) for entry in entries
+        (entry.file, Counter(json.dumps(_content(x), ensure_ascii=False) for x in entry.items))
+        for entry in entries
     )
     return [f"{name}: {item}" for name, own in times for item, count in own.items() if count > 1]
 

@@ -16,16 +16,21 @@ class Kind(NamedTuple):
     name: str
     of_scene: Callable[[Scene], scene_items.Shown]
     needs_items: bool = True  # An image with none is left out.
-    with_columns: bool = False  # The splits keep a table's other columns.
+    with_columns: bool = False  # The splits keep a table's columns.
+    as_written: bool = False  # Text keeps its white space, and a conversation stays whole.
+
+    def plan(self, stated: Stated) -> Plan:
+        return Plan(stated, as_written=self.as_written, keeps_all_columns=self.with_columns)
 
     def read(self, path: Path, stated: Stated | None = None) -> Annotations:
-        return read_annotations(self.name, path, Plan(stated or Stated()))
+        return read_annotations(self.name, path, self.plan(stated or Stated()))
 
 
 CAPTIONS = Kind("captions", scene_items.captions)
 LABELS = Kind("labels", scene_items.one_thing, needs_items=False)
 INSTANCES = Kind("labels", scene_items.all_things)
 QUESTIONS = Kind("questions", scene_items.questions)
+CONVERSATIONS = Kind("conversations", scene_items.questions, as_written=True)
 MEMES = Kind("memes", scene_items.memes)
 RELATIONS = Kind("relations", scene_items.relations)
 IMAGES = Kind("images", scene_items.unlabelled, needs_items=False)

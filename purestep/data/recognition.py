@@ -16,11 +16,14 @@ from purestep.data.reading.stated import Stated
 # In the order in which they are tried: the more a format asks for, the earlier.
 KINDS = {
     kind.name: kind
-    for kind in (kinds.QUESTIONS, kinds.RELATIONS, kinds.MEMES, kinds.CAPTIONS, kinds.LABELS, kinds.IMAGES)
-}
+    for kind in (
+        kinds.QUESTIONS._replace(as_written=True), kinds.RELATIONS, kinds.MEMES, kinds.CAPTIONS, kinds.LABELS,
+        kinds.IMAGES,
+    )
+}  # fmt: skip
 # The fields that only this kind has.
 _TELLING = {
-    "questions": ("question", "answers", "conversation", "options", "question_id", "type"),
+    "questions": ("question", "answers", "conversation", "completion", "options", "question_id", "type"),
     "memes": ("text", "tags"),
     "captions": ("caption",),
     "labels": ("label",),
@@ -28,19 +31,33 @@ _TELLING = {
 
 
 def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
-    """The first kind that reads most rows. Its plan has a doubt if another is as plausible."""
+    """Returns the first kind that reads most rows. Its plan has a doubt if another is as plausible."""
+    try:
+        kind, source = _recognised_with_images(path, stated)
+    except UserError as error:
+        try:
+            kind, source = kinds.CONVERSATIONS, kinds.CONVERSATIONS.read(path, stated)
+        except UserError:
+            raise error from None
+        if not source.entries or source.plan.columns.keys() & {"caption", "file"}:
+            raise
+    is_chat = kind.name == "questions" and any(x.get("is_chat") for e in source.entries for x in e.items)
+    return kinds.CONVERSATIONS if is_chat else kind, source
+
+
+def _recognised_with_images(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
     for name, fields in _TELLING.items():
         if any(map(stated.columns_of, fields)):
             return KINDS[name], KINDS[name].read(path, stated)
     errors, prompts = {}, None
     for kind in KINDS.values():
-        plan = Plan(stated)
+        plan = kind.plan(stated)
         try:
             source = read_annotations(kind.name, path, plan)
         except UserError as error:
             errors[kind.name] = (error, plan)
             continue
-        if kind is kinds.QUESTIONS and _are_prompts(source):
+        if kind.name == "questions" and _are_prompts(source):
             prompts = source
         elif _is_plausible(kind, source):
             if kind is kinds.IMAGES and prompts:
@@ -54,7 +71,7 @@ def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
                 f"The column {column!r} of {path} could hold questions without answers, or captions.",
                 ["--kind=questions", f"--columns=caption={column}"],
             )
-        return kinds.QUESTIONS, prompts
+        return KINDS["questions"], prompts
     for name in ("questions", "captions", "labels"):
         if name in errors and errors[name][1].columns.keys() & set(_TELLING[name]):
             raise errors[name][0]
@@ -68,7 +85,8 @@ def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
 def _are_prompts(source: Annotations) -> bool:
     """Without answers, they may well be what an image was generated from."""
     is_named_so = list(map(plain_name, source.plan.columns.get("question", ()))) in (["prompt"], ["query"])
-    return is_named_so and not any(item["answers"] for entry in source.entries for item in entry.items)
+    items = (item for entry in source.entries for item in entry.items)
+    return is_named_so and not any(item["answers"] or item.get("is_chat") for item in items)
 
 
 def _is_plausible(kind: kinds.Kind, source: Annotations) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from purestep.base.errors import listed, require, require_int, some
 from purestep.base.strings import Strings
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry
+from purestep.data.annotations.entries import SPLITS, Annotations, Entry, list_images
 from purestep.data.annotations.locating import Located, data_folder, locate
 from purestep.data.columns import complete_columns
 from purestep.data.images.loading import ImageFiles, Images
@@ -33,6 +33,7 @@ class Split:
     """Images in the order of their names, so that the order of an annotation file's rows doesn't matter.
 
     An `index` counts images. An `item_index` counts the items of all images, one after another.
+    With conversations, an `index` counts entries of any number of images, which `image_indices` gives.
     """
 
     def __init__(self, entries: Sequence[Entry], images: Images, source: Annotations) -> None:
@@ -44,12 +45,18 @@ class Split:
         self._columns = Strings(json.dumps(row) for entry in entries for row in entry.columns)
         self._item_columns = source.item_columns
         self._starts = np.cumsum([0, *(len(entry.items) for entry in entries)])
+        self.used_columns = source.plan.used_columns
+        self.image_names = Strings(image.file for entry in entries for image in entry.image_entries())
+        self._image_starts = np.cumsum([0, *(len(entry.image_entries()) for entry in entries)])
 
     def __len__(self) -> int:
         return len(self.names)
 
     def id(self, index: int) -> int | str:
         return json.loads(self._ids[index])
+
+    def image_indices(self, index: int) -> range:
+        return range(self._image_starts[index], self._image_starts[index + 1])
 
     def item_indices(self, index: int) -> range:
         return range(self._starts[index], self._starts[index + 1])
@@ -61,7 +68,7 @@ class Split:
         return json.loads(self._items[item_index])
 
     def columns(self, item_index: int) -> dict[str, Any]:
-        """The other columns of an item's row."""
+        """Returns the columns of an item's row."""
         return json.loads(self._columns[item_index]) if len(self._columns) else {}
 
     def image_columns(self, index: int) -> dict[str, Any]:
@@ -164,12 +171,13 @@ class Data:
             source.entries = self._subset(source.entries)
 
         def split(members: list[Entry]) -> Split:
-            names = [entry.file for entry in members]
+            names = [image.file for entry in members for image in entry.image_entries()]
             if self.shuffle_images:
                 names = [names[i] for i in np.random.default_rng(self.split_seed).permutation(len(names))]
             if path is None:
                 return Split(members, SceneImages([made[name] for name in names]), source)
-            return Split(members, ImageFiles(*zip(*map(located.files.get, names), strict=True)), source)
+            files = [located.files[name] for name in names]
+            return Split(members, ImageFiles((x for x, _ in files), (digest for _, digest in files)), source)
 
         members = {name: [e for e in source.entries if e.split in parts] for name, parts in groups.items()}
         return {name: split(entries) for name, entries in members.items() if entries}
@@ -228,20 +236,21 @@ class Data:
             "row on purpose, give --split_by=row.",
         )
 
-        located = locate(entries, root, features, cache_dir)
+        images = list_images(entries)
+        located = locate(images, root, features, cache_dir)
         if located.missing:
             problem = (
-                f"{len(located.missing)} of the {len(entries)} images in {path} have no "
+                f"{len(located.missing)} of the {len(images)} images in {path} have no "
                 f"{'features in' if features else 'file below'} {located.root}: {some(located.missing)}."
             )
             setting = "Precomputed.path" if features else "Data.image_dir"
             require(
-                len(located.missing) <= self.max_missing * len(entries),
+                len(located.missing) <= self.max_missing * len(images),
                 f"{problem} Bind {setting} to their folder, or raise Data.max_missing.",
             )
             log.warning(f"{problem} They are left out.")
         self.skip_or_refuse(located.unreadable, "image(s)")
-        source.entries = [entry for entry in entries if entry.file in located.files]
+        source.entries = [entry for entry in entries if located.has_images_of(entry)]
         self.complete_splits(source.entries, path)
         return source, located
 
@@ -249,7 +258,7 @@ class Data:
         """The folder that the images' names count from. It completes the plan."""
         plan = source.plan
         root = Path(self.image_dir).expanduser() if self.image_dir else data_folder(plan.path)
-        if not all(entry.location for entry in source.entries):
+        if not all(image.location for entry in source.entries for image in entry.image_entries()):
             plan.image_folder = str(features.root(root) if features else root)
         named = {entry.split for entry in source.entries}
         if "val" not in named:

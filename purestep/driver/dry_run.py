@@ -31,6 +31,7 @@ class Estimate:
     seconds: float
     peak_memory_mb: float
     checkpoint_mb: float
+    example: str | None  # as the model gets it, if the task shows one
 
 
 def dry_run(run: Run, signals: Signals) -> dict[str, Estimate]:
@@ -63,6 +64,7 @@ def _estimate(run: Run, job: Job, signals: Signals) -> Estimate:
         seconds=steps * per_step + evaluations * per_evaluation,
         peak_memory_mb=environment.peak_memory_mb(run.group.device),
         checkpoint_mb=sum(leaf.nbytes for leaf in named_leaves(state.replace(frozen={})).values()) / 1e6,
+        example=job.training.show_example() if job.training.show_example else None,
     )
 
 

@@ -83,10 +83,7 @@ class Run:
             if stage.adapters:
                 stage.adapters.add_to(model)
             if stage.lora:
-                stage.lora.add_to(model)
-                # The scale is no tensor, so weights that were trained with another would load without a word.
-                scale = f"Lora.alpha / Lora.rank = {stage.lora.alpha / stage.lora.rank}"
-                self.assets.get("lora_scale.txt", scale.encode, "*.lora_B.*", settings=scale)
+                stage.task.add_lora_(self.setup(stage), model, stage.lora)
         return model.to(self.group.device)
 
     def stages(self) -> list[Stage]:

@@ -46,7 +46,7 @@ def export(source: Trained, out: Path, merge: bool = False, with_trained_on: boo
     )
     files = stage.task.export_files(run.setup(stage), weights)
     needed = config.for_prediction(run.config)
-    local_paths = find_local_paths(needed)
+    local_paths = find_local_paths(needed, stage.task.local_paths(run.setup(stage)))
     exported = shorten_config(needed, local_paths)
     checkpoints = run.checkpoints(stage)
     description: dict[str, Any] = {

@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from purestep.base.errors import require
+from purestep.data.annotations.turns import holds_turns
 from purestep.tasks.interface import Record
 
-Input: TypeAlias = str | os.PathLike[str] | Image.Image
-
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+Input: TypeAlias = str | os.PathLike[str] | Image.Image | Mapping[str, Any]
 
 
 class Predictions(list[Record]):
@@ -29,21 +27,16 @@ class Predictions(list[Record]):
 
 
 def flattened(inputs: Iterable[object]) -> Iterator[Input]:
-    for each in inputs:
-        if isinstance(each, str | os.PathLike | Image.Image):
-            yield each
-            continue
-        require(
-            isinstance(each, list | tuple | Iterator),
-            f"predict takes paths, PIL images and lists of them, not {type(each).__name__}. "
-            "PIL.Image.fromarray makes an image of an array.",
-        )
-        yield from flattened(each)  # type: ignore[arg-type]
-
-
-def saved(image: Image.Image, folder: Path, position: int) -> Path:
-    """As a file without loss, so that it is then read by the same rules as any other."""
-    upright = ImageOps.exif_transpose(image)
-    file = folder / f"{position}.{'png' if upright.mode in _PNG_MODES else 'tiff'}"
-    upright.save(file, compress_level=0)
-    return file
+    """Yields each path, image and row. A list of turns becomes a row with "messages"."""
+    for item in inputs:
+        if isinstance(item, list) and holds_turns(item):
+            yield {"messages": item}
+        elif isinstance(item, str | os.PathLike | Image.Image | Mapping):
+            yield item
+        else:
+            require(
+                isinstance(item, list | tuple | Iterator) or hasattr(item, "column_names"),
+                f"predict takes paths, PIL images, conversations and lists of them, not {type(item).__name__}. "
+                "PIL.Image.fromarray makes an image of an array.",
+            )
+            yield from flattened(item)  # type: ignore[arg-type]

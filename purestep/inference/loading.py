@@ -1,7 +1,7 @@
 """Opens a run's checkpoint or an export as a model. Loading an export imports neither Orbax nor jax."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,10 @@ from PIL import Image
 from purestep.base.errors import require
 from purestep.core.scaler import loss_scaler
 from purestep.core.state import TrainState
+from purestep.data.annotations.writing import write_image, write_rows
 from purestep.driver.run import Scope, build_stored, open_run
 from purestep.inference.checking import find_difference_in_export, find_difference_in_run, open_checked
-from purestep.inference.inputs import Input, Predictions, flattened, saved
+from purestep.inference.inputs import Input, Predictions, flattened
 from purestep.inference.trained import Trained, load_checkpoint, trained, warn_if_untrained
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.export_format import verified_description
@@ -100,19 +101,28 @@ class Model:
         It takes files, folders, PIL images and lists of these. A PIL image is named by its position among
         them, as "<image 0>". What can't be read gets a warning and no record, and the result's attribute
         `skipped` maps its name to the cause.
+
+        A pretrained model also takes a `text` alone, or conversations: lists of turns, or rows as in its data.
+        It gives one record for each, with the "answer" to its last question.
         """
-        inputs = list(flattened(paths))
-        require(inputs, "Give predict the path of an image or a folder, or a PIL image.")
-        texts = [text] if isinstance(text, str) else text
+        inputs, texts = list(flattened(paths)), [text] if isinstance(text, str) else text
         run, files, names, unreadable = self._trained.run, [], {}, {}
         with tempfile.TemporaryDirectory() as folder:
+            if rows := [item for item in inputs if isinstance(item, Mapping)]:
+                require(len(rows) == len(inputs), "Give predict either conversations, or paths and images.")
+                require(
+                    self._trained.stage.task.predicts_for_text_alone, "This model takes no conversations."
+                )
+                files, inputs = [Path(folder, "conversations.jsonl")], []
+                write_rows(rows, files[0])
+                names = {f"{files[0].name}, line {i + 1}": f"<conversation {i}>" for i in range(len(rows))}
             for position, each in enumerate(inputs):
                 if not isinstance(each, Image.Image):
-                    files.append(Path(each).expanduser())
+                    files.append(Path(each).expanduser())  # type: ignore[arg-type]
                     continue
                 name = f"<image {position}>"
                 try:
-                    files.append(saved(each, Path(folder), position))
+                    files.append(write_image(each, Path(folder), str(position)))
                     names[str(files[-1])] = name
                 except (OSError, SyntaxError, ValueError) as error:  # Pillow reads a file only now.
                     unreadable[name] = f"Can't read the image {name}: {str(error).rstrip('.')}."

@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from purestep.config.gin_syntax import Config, map_leaves
 from purestep.config.settings import is_built_in_parameter
 
 
-def find_local_paths(config: Config) -> dict[str, str]:
+def find_local_paths(config: Config, further: Sequence[str]) -> dict[str, str]:
     """Returns the last name of each absolute path that the configuration gives to one of purestep's parts.
 
-    What a user's own part does with a path is unknown, so that stays.
+    `further` are treated alike. What a user's own part does with a path is unknown, so that stays.
     """
-    values, texts = config.values(), list[Any]()
+    values, texts = config.values(), list[Any](further)
     for key, value in values.items():
         if key.parameter and is_built_in_parameter(
             key.selector.rpartition(".")[2], key.parameter, config.imports

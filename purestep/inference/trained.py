@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from purestep.base.errors import UserError, listed
+from purestep.base.errors import UserError, listed, require
 from purestep.core.state import TrainState
 from purestep.core.trees import map_tensors
 from purestep.driver.run import Run
@@ -38,7 +38,11 @@ class Trained(NamedTuple):
         # Features of passing inputs aren't worth keeping.
         with tempfile.TemporaryDirectory() as cache_dir, self.run.overrides.watched():
             run = replace(self.run, cache_dir=Path(cache_dir))
-            prediction, causes = self._prediction(run.setup(self.stage), query)
+            prediction, causes = (
+                self._prediction(run.setup(self.stage), query)
+                if query.paths or not unreadable
+                else (None, {})
+            )
             skipped = dict(unreadable)
             for path, cause in causes.items():
                 skipped[names.get(path, path)] = cause.replace(path, names.get(path, path))
@@ -59,6 +63,11 @@ class Trained(NamedTuple):
         def prediction(paths: Sequence[Path]) -> Evaluation:
             return task.prediction(setup, self.model, query._replace(paths=paths, root=root))
 
+        if not query.paths:
+            require(
+                task.predicts_for_text_alone, "Give predict the path of an image or a folder, or a PIL image."
+            )
+            return prediction([]), {}
         paths, causes = task.readable_inputs(setup, query.paths)
         try:
             return prediction(paths) if paths else None, causes

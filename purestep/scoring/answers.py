@@ -1,4 +1,4 @@
-"""The official VQA accuracy."""
+"""Says whether an answer is right: by exact match, or for VQA's data by its official accuracy."""
 
 import math
 import re
@@ -33,6 +33,8 @@ _CONTRACTIONS = {
     for gap in re.finditer("'", word)
 }
 _FULL_AGREEMENT = 3
+_ANNOTATORS = 10  # VQA's rules are for a question with so many answers.
+_LETTER = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
 
 
 def _trimmed(answer: str) -> str:
@@ -55,11 +57,19 @@ def _as_typed(answer: str) -> str:
     return UNICODE.without_full_stop(UNICODE.lower(_trimmed(answer)))
 
 
+def _exact_form(answer: str) -> str:
+    """Signs, operators, digits, line breaks and indentation count. Case and a final full stop don't."""
+    text = UNICODE.folded(UNICODE.lower(UNICODE.canonical(answer))).strip()
+    lines = (re.sub(r"(?<=\S)\s+", " ", line.rstrip()) for line in text.splitlines())
+    text = UNICODE.without_full_stop("\n".join(lines)) or text
+    return text if text == "none" else str(_NUMBERS.get(text, text))
+
+
 def _form(references: Sequence[str]) -> Callable[[str], str]:
     """Officially, answers are normalised only where the references differ."""
-    if len({_trimmed(each) for each in references}) > 1:
-        return normalised
-    return _trimmed if len(references) > _FULL_AGREEMENT else _as_typed  # A table that somebody has typed.
+    if len(references) != _ANNOTATORS:
+        return _as_typed
+    return normalised if len({_trimmed(each) for each in references}) > 1 else _trimmed
 
 
 def as_compared(references: Sequence[str]) -> list[str]:
@@ -73,25 +83,36 @@ def compared_spellings(answer: str) -> set[str]:
     return {_trimmed(answer), _as_typed(answer), normalised(answer)}
 
 
-def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
-    """The mean of min(1, matches / 3) over the ways to leave one reference out.
+def answer_accuracy(answer: str, references: Sequence[str], options: Sequence[str] = ()) -> float:
+    """Returns 1 if the answer is any of the references, and otherwise 0. A letter stands for its option.
 
-    Three references or fewer could never give 1, so there any match does.
+    Ten references are annotators' answers. They give VQA's accuracy: the mean of min(1, matches / 3) over the
+    ways to leave one of them out.
     """
+    answer, *references = (chosen_option(text, options) for text in (answer, *references))
+    if len(references) != _ANNOTATORS:
+        return float(_exact_form(answer) in map(_exact_form, references))
     form = _form(references)
     forms = [form(each) for each in (answer, *references)]
     own, *theirs = forms if form is _trimmed else map(UNICODE.folded, forms)
-    matches, count = theirs.count(own), len(references)
-    if count <= _FULL_AGREEMENT:
-        return float(matches > 0)
+    matches = theirs.count(own)
     without_a_match, without_another = (min(1, found / _FULL_AGREEMENT) for found in (matches - 1, matches))
-    return (matches * without_a_match + (count - matches) * without_another) / count
+    return (matches * without_a_match + (_ANNOTATORS - matches) * without_another) / _ANNOTATORS
 
 
-def free_text_accuracy(answer: str, references: Sequence[str]) -> float:
-    """For a model that writes its answers, such as "Two." for "2": both sides are always normalised."""
-    own, *theirs = (UNICODE.folded(normalised(each)) or each for each in (answer, *references))
-    return vqa_accuracy(own, theirs)
+def chosen_option(answer: str, options: Sequence[str]) -> str:
+    """Returns the option that "B", "(b)" or "B. star" points to, and any other answer as it is."""
+    match = _LETTER.fullmatch(answer.strip())
+    if not match or answer.strip() in options:
+        return answer
+    index = ord(match[1].upper()) - ord("A")
+    option = options[index] if index < len(options) else ""
+    return option if option and _exact_form(match[2] or option) == _exact_form(option) else answer
+
+
+def as_submitted(answer: str, references: Sequence[str]) -> str:
+    """Returns a model's own text as it is scored. VQA's rules may take "Yes." for another answer than "yes"."""
+    return _as_typed(answer) if len(references) == _ANNOTATORS else answer
 
 
 def accuracy_by_type(accuracies: Sequence[float], types: Sequence[str | None]) -> dict[str, float]:

@@ -51,6 +51,7 @@ class Training:
     If a batch is a dictionary with "example", int64 [B], the run records these indices, and
     `example_name` turns one into its name in `Task.sources`. `after_eval` feeds validation scores back.
     `samples(state, batch)` gives `past_step` the texts that a step draws, if its metrics don't hold them.
+    `show_example()` gives `--dry_run` an example as the model gets it.
     """
 
     init: Callable[[], TrainState]
@@ -59,6 +60,7 @@ class Training:
     example_name: Callable[[int], str] = str
     after_eval: Callable[[TrainState, Scores], TrainState] | None = None
     samples: Callable[[TrainState, Tree], list[Record]] | None = None
+    show_example: Callable[[], str] | None = None
 
 
 class Sample(NamedTuple):
@@ -129,6 +131,7 @@ class Task(ABC):
     layouts: ClassVar[Sequence[str]] = ()  # "old->new" rules that give other projects' weights our names
     example_query: ClassVar[Sequence[tuple[str, object]]] = ()  # arguments of predict, for a model card
     starts_pretrained: ClassVar[bool] = False  # Its first weights are scored too, as the untuned model.
+    predicts_for_text_alone: ClassVar[bool] = False  # A `Query` needs no path.
     scores_batches: ClassVar[bool] = False  # Its `Evaluation` also works on any range of the examples.
 
     @abstractmethod
@@ -142,6 +145,13 @@ class Task(ABC):
     @abstractmethod
     def training(self, setup: "Setup", model: Any) -> Training:
         """The first state, the batches and the step for the module that `model` has made."""
+
+    def add_lora_(self, setup: "Setup", model: Any, lora: Lora) -> None:
+        """Adds the stage's LoRA layers to the module that `model` has made."""
+        lora.add_to(model)
+        # The scale is no tensor, so weights that were trained with another would load without a word.
+        scale = f"Lora.alpha / Lora.rank = {lora.alpha / lora.rank}"
+        setup.assets.get("lora_scale.txt", scale.encode, "*.lora_B.*", settings=scale)
 
     def evaluation(self, setup: "Setup", model: Any, split: str) -> Evaluation | None:
         """How to score the split "train", "val", "test" or "all". None if the data has no such split."""
@@ -166,6 +176,10 @@ class Task(ABC):
     def export_format(self, setup: "Setup", model: Any) -> ExportFormat | None:
         """None for the usual one."""
         return None
+
+    def local_paths(self, setup: "Setup") -> list[str]:
+        """Returns the paths that its assets hold though no setting names them. An export shortens them."""
+        return []
 
     def default_metric(self, scores: Scores) -> str:
         """Returns `metric`. Override it if the choice depends on the data."""

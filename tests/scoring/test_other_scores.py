@@ -7,7 +7,7 @@ import pytest
 import scipy
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from purestep.scoring.answers import normalised, vqa_accuracy
+from purestep.scoring.answers import answer_accuracy, normalised
 from purestep.scoring.bootstrap import intervals, paired_test
 from purestep.scoring.captions import score_captions
 from purestep.scoring.frechet import frechet_distance
@@ -41,7 +41,7 @@ def test_the_frechet_distance_follows_the_formula():
 def test_vqa_accuracy_leaves_each_annotator_out(matches):
     references = ["cat"] * matches + ["dog"] * (10 - matches)
     expected = np.mean([min(1, others.count("cat") / 3) for others in combinations(references, 9)])
-    assert vqa_accuracy("cat", references) == pytest.approx(expected)
+    assert answer_accuracy("cat", references) == pytest.approx(expected)
 
 
 def test_answers_are_normalised_only_where_the_references_differ():
@@ -54,7 +54,7 @@ def test_answers_are_normalised_only_where_the_references_differ():
         "red, blue": "red blue",
     }
     assert {answer: normalised(answer) for answer in expected} == expected
-    assert (vqa_accuracy("Two", ["2"] * 10), vqa_accuracy("Two", ["2"] * 9 + ["3"])) == (0, 1)
+    assert (answer_accuracy("Two", ["2"] * 10), answer_accuracy("Two", ["2"] * 9 + ["3"])) == (0, 1)
 
 
 def test_score_reads_vqa_v2(real_data, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from purestep.base.words import UNICODE
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
-from purestep.scoring.answers import as_compared, free_text_accuracy, vqa_accuracy
+from purestep.scoring.answers import answer_accuracy, as_compared
 from purestep.scoring.captions import score_captions
 from purestep.scoring.ptb import tokenize
 from purestep.tasks.common import text_rewards
@@ -60,16 +60,16 @@ def test_spellings_and_punctuation_leave_the_words_alone(written, plain):
 
 @pytest.mark.parametrize(("written", "plain"), ONE_SPELLING)
 def test_answers_match_in_any_spelling(written, plain):
-    assert vqa_accuracy(written, [plain]) == 1
-    assert vqa_accuracy(written, [plain] * 2 + ["other"] * 8) == pytest.approx(0.6)
-    assert free_text_accuracy(f"«{written}»", [plain] * 10) == 1
+    assert answer_accuracy(written, [plain]) == 1
+    assert answer_accuracy(written, [plain] * 2 + ["other"] * 8) == pytest.approx(0.6)
+    assert answer_accuracy(f"«{written}»", [plain] * 9 + ["other"]) == 1
     assert text_rewards.exact_match(said(written), [[plain]], ignore_case=True) == [1]
 
 
 def test_answers_keep_the_official_rule_and_their_spelling():
-    assert vqa_accuracy(nfd("café"), ["café"] * 5 + [nfd("café")] * 5) == 1
-    assert vqa_accuracy("Café", ["café"] * 10) == 0
-    assert (vqa_accuracy("काला।", ["काला"]), vqa_accuracy("कील", ["काला"])) == (1, 0)
+    assert answer_accuracy(nfd("café"), ["café"] * 5 + [nfd("café")] * 5) == 1
+    assert answer_accuracy("Café", ["café"] * 10) == 0
+    assert (answer_accuracy("काला।", ["काला"]), answer_accuracy("कील", ["काला"])) == (1, 0)
     assert as_compared(["Weiß", "ΣΚΎΛΟΣ"]) == ["weiß", "σκύλος"]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,9 @@ def read_text_files(path: Path, plan: Plan) -> Annotations | None:
         plan.doubt(
             f"The images in {path} have two text files each.", (f"--files=*{suffix}" for suffix in found)
         )
-    return grouped("text files", _text_file_rows(path, next(iter(found.values())), plan), _captions, plan)
+    return grouped(
+        "text files", _text_file_rows(path, next(iter(found.values())), plan), partial(_captions, plan), plan
+    )
 
 
 def read_caption_files(path: Path, plan: Plan) -> Annotations:
@@ -53,8 +56,9 @@ def read_caption_files(path: Path, plan: Plan) -> Annotations:
     return read_by_split(path, _read_table, _LIKELY, plan)
 
 
-def _captions(row: dict[str, Any]) -> list[str]:
-    captions = [] if row["caption"] is None else [text_of(x, "caption") for x in as_list(row["caption"])]
+def _captions(plan: Plan, row: dict[str, Any]) -> list[str]:
+    given = [] if row["caption"] is None else as_list(row["caption"])
+    captions = [text_of(caption, "caption", as_written=plan.as_written) for caption in given]
     return [" ".join(captions)] if row.get("regions") else captions  # VL-BERT's index lists the words.
 
 
@@ -65,9 +69,11 @@ def _read_table(table: Table) -> Annotations:
     elif isinstance(document, dict) and "images" in document:
         annotations = _read_images(document, table.path, plan)
     elif table.format == "csv" and not plan.stated.columns and (first := _first_token_line(table)):
-        annotations = grouped("flickr8k", _token_rows(table, first), _captions, plan)
+        annotations = grouped("flickr8k", _token_rows(table, first), partial(_captions, plan), plan)
     else:
-        annotations = grouped(table.format, table.rows(_COLUMNS | {OTHER: ()}, _REQUIRED), _captions, plan)
+        annotations = grouped(
+            table.format, table.rows(_COLUMNS | {OTHER: ()}, _REQUIRED), partial(_captions, plan), plan
+        )
     require(annotations.entries or annotations.broken, f"{table.path} holds no captions.")
     return annotations
 
@@ -85,7 +91,7 @@ def _read_coco(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
     rows += [
         (str(path), x | {"caption": None}) for key, x in coco_files(document, path).items() if key not in used
     ]
-    return grouped("coco", rows, _captions, plan)
+    return grouped("coco", rows, partial(_captions, plan), plan)
 
 
 def _read_images(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
@@ -102,7 +108,10 @@ def _read_images(document: dict[str, Any], path: Path, plan: Plan) -> Annotation
         return annotations
     columns = {**_COLUMNS, "id": ("cocoid", "imgid"), "folder": ("filepath",)}
     return grouped(
-        "karpathy", map(_karpathy_row, object_rows(images, columns, _REQUIRED, plan, path)), _captions, plan
+        "karpathy",
+        map(_karpathy_row, object_rows(images, columns, _REQUIRED, plan, path)),
+        partial(_captions, plan),
+        plan,
     )
 
 

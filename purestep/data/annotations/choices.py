@@ -1,4 +1,4 @@
-"""Multiple choice: replaces an answer that points to an option with that option's text."""
+"""Multiple choice: finds each question's options, and the one that its answer points to."""
 
 import re
 from string import ascii_uppercase
@@ -16,14 +16,23 @@ _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 
 
 def resolve_choices(annotations: Annotations, plan: Plan) -> None:
-    """The options stay among the other columns, for rewards."""
+    """Replaces an answer that points to an option by that option's text.
+
+    Read as written, a letter stays, and the question lists the options, which the item also gets.
+    """
     rows = [pair for entry in annotations.entries for pair in zip(entry.items, entry.columns, strict=False)]
-    names = _option_columns(list(dict.fromkeys(name for _, row in rows for name in row)), plan)
+    header = dict.fromkeys(name for _, row in rows for name in row if name not in plan.used_columns)
+    names = _option_columns(list(header), plan)
     if not names:
         return
-    asked = [(item, options) for item, row in rows if any(options := _options(row, names))]
+    asked = [(item, options) for item, row in rows if any(options := _options(row, names, plan.as_written))]
     plan.columns["options"] = names
     plan.passed_over = [each for each in plan.passed_over if each not in [f"the column {x!r}" for x in names]]
+    if plan.as_written:
+        for item, options in asked:
+            _add_options(item, options)
+        plan.note("Each question lists its options. A letter is scored against its option.")
+        asked = [(item, options) for item, options in asked if not item.get("is_chat")]
     if all(answer in options for item, options in asked for answer in item["answers"]):
         return
     numbers = [(int(x), len(options)) for item, options in asked for x in item["answers"] if x.isdecimal()]
@@ -34,14 +43,31 @@ def resolve_choices(annotations: Annotations, plan: Plan) -> None:
             f"The answers of {plan.path} number the options in {some(names)}, but it isn't clear whether "
             "from 0 or from 1. Write them as letters or as text, or keep the numbers with --columns=options=."
         )
+    if plan.as_written and not are_indices:
+        return
     for item, options in asked:
         pointers = (int(x) - (not from_0) if are_indices else _letter_index(x) for x in item["answers"])
         pairs = zip(item["answers"], pointers, strict=True)
         item["answers"] = [options[i] if 0 <= i < len(options) and options[i] else x for x, i in pairs]
+    unseen = "" if plan.as_written else " The model doesn't see the options."
     plan.note(
-        "An answer that points to an option is replaced by its text. The model doesn't see the options. "
-        "To keep the letters or numbers, give --columns=options=."
+        f"An answer that points to an option is replaced by its text.{unseen} To keep the letters or numbers, "
+        "give --columns=options=."
     )
+
+
+def _add_options(item: dict[str, Any], options: list[str]) -> None:
+    """Lists them below the question, unless that does so already or is a conversation's own text."""
+    item["options"] = options
+    lettered = [(letter, option) for letter, option in zip(ascii_uppercase, options, strict=False) if option]
+    is_listed = all(re.search(rf"\b{x}[.):]\s*{re.escape(text)}", item["question"]) for x, text in lettered)
+    if is_listed or item.get("is_chat"):
+        return
+    require(len(options) <= len(ascii_uppercase), f"A question has {len(options)} options, and 26 letters.")
+    listing = "".join(f"\n{letter}. {option}" for letter, option in lettered)
+    item["question"] += listing
+    if "turns" in item:
+        item["turns"][-1]["content"].append({"type": "text", "text": listing})
 
 
 def _option_columns(header: list[str], plan: Plan) -> list[str]:
@@ -57,14 +83,17 @@ def _option_columns(header: list[str], plan: Plan) -> list[str]:
     return [lettered[letter] for letter in sorted(lettered)] if is_alphabet else []
 
 
-def _options(row: dict[str, Any], names: list[str]) -> list[str]:
+def _options(row: dict[str, Any], names: list[str], as_written: bool) -> list[str]:
     values: Any = [row.get(name) for name in names]
     if len(names) == 1:
         cell = parsed("options", values[0]) if isinstance(values[0], str) else values[0]
         values = [cell[key] for key in sorted(cell)] if isinstance(cell, dict) else cell
     if not isinstance(values, list):
         return []
-    return [text_of(x, "option", numbers=True) if isinstance(x, str | int | float) else "" for x in values]
+    return [
+        text_of(x, "option", numbers=True, as_written=as_written) if isinstance(x, str | int | float) else ""
+        for x in values
+    ]
 
 
 def _letter_index(answer: str) -> int:

@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from purestep.base.errors import UserError
 from purestep.base.files import cache_dir, numbered_lines
+from purestep.data.annotations.conversations import CONVERSATION_COLUMNS
 from purestep.data.annotations.entries import FILE_COLUMNS, Annotations, Entry, as_list
 from purestep.data.containers.records import Container, Embedded, Part
 from purestep.data.images.loading import UNREADABLE, checksums
@@ -14,6 +16,8 @@ from purestep.data.images.locations import name_of
 from purestep.data.reading.columns import Columns
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Objects, Table
+
+_FIRST_ROWS = 100
 
 
 def read_container(
@@ -29,9 +33,11 @@ def read_container(
             for where, row in part.rows():
                 if split and not has_split_column and not row.get("split"):
                     row["split"] = split
-                yield where, _with_text(row, plan) if container.format == "webdataset" else row
+                is_sample = container.format == "webdataset"
+                yield where, _with_text(_with_image_list(row), plan) if is_sample else row
 
-    first = next((row for _, row in objects() if isinstance(row, dict)), {})
+    rows = [row for _, row in islice(objects(), _FIRST_ROWS) if isinstance(row, dict)]
+    first = next(filter(_holds_image, rows), {})  # A conversation may have none.
     renamed = _image_columns(first, plan)
     annotations = read_table(Table(plan.path, container.format, plan, objects=objects, renamed=renamed))
     if any(split for _, split in parts) and "split" not in next(parts[0][0].rows(), ("", {}))[1]:
@@ -70,6 +76,17 @@ def _with_splits(parts: list[Part], plan: Plan) -> list[tuple[Part, str | None]]
             [f"--split_names=train={word}", "--files=PATTERN,PATTERN"],
         )
     return pairs
+
+
+def _with_image_list(row: dict[str, Any]) -> dict[str, Any]:
+    """Gives a conversation's sample the column "images": in the order that it lists, or else by name."""
+    if not row.keys() & {*CONVERSATION_COLUMNS, "prompt"}:
+        return row
+    members = [row.pop(name) for name, value in list(row.items()) if isinstance(value, Embedded)]
+    members.sort(key=lambda image: (len(image.name), image.name))
+    listed = as_list(row.pop("images", None) or row.pop("json.image", None) or [])
+    named = [image for name in listed for image in members if f".{image.name}".endswith(f".{name}")]
+    return row | {"images": named if len(named) == len(listed) >= len(members) else members or listed}
 
 
 def _with_text(row: dict[str, Any], plan: Plan) -> dict[str, Any] | UserError:

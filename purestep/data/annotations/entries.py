@@ -30,6 +30,8 @@ class Entry:
     `split` is None where the file doesn't say. `regions` names the file of its regions, where that differs.
     `columns` is empty, or has for each item the other columns of its row. `location` is for an image that a
     container holds: it says where its bytes lie, and `file` is then only its name.
+
+    A conversation may have no image or several. Then `pictures` lists them, and `file` names the whole.
     """
 
     id: int | str
@@ -39,6 +41,11 @@ class Entry:
     regions: str | None = None
     columns: Sequence[dict[str, Any]] = ()
     location: str | None = None
+    pictures: list["Entry"] | None = None
+
+    def image_entries(self) -> list["Entry"]:
+        """Returns an entry for each of its images."""
+        return [self] if self.pictures is None else self.pictures
 
     def extend(self, items: list[Any], columns: Sequence[dict[str, Any]]) -> None:
         if columns or self.columns:
@@ -121,6 +128,11 @@ def _entry(row: dict[str, Any], plan: Plan) -> Entry:
     return Entry(name if identifier == "" else identifier, name, [], split, regions)
 
 
+def list_images(entries: Iterable[Entry]) -> list[Entry]:
+    """Returns an entry for each image of the entries, once for each name and content."""
+    return list({(x.file, x.location): x for entry in entries for x in entry.image_entries()}.values())
+
+
 def composed(name: str) -> str:
     """Joins accents to their letters. macOS stores them apart, and a keyboard doesn't."""
     return unicodedata.normalize("NFC", name)
@@ -130,13 +142,16 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
 
 
-def text_of(value: Any, what: str, numbers: bool = False) -> str:
-    """With single spaces. With `numbers`, a number or a truth value counts as it is written in JSON."""
+def text_of(value: Any, what: str, numbers: bool = False, as_written: bool = False) -> str:
+    """Returns the text with single spaces, or else `as_written`. One that is only white space is "".
+
+    With `numbers`, a number or a truth value counts as it is written in JSON.
+    """
     if numbers and isinstance(value, int | float) and math.isfinite(value):
         return json.dumps(value)
     if not isinstance(value, str):
         raise UserError(f"the {what} should be text, not {value!r:.80}.")
-    return " ".join(value.split())
+    return value if as_written and not value.isspace() else " ".join(value.split())
 
 
 def as_list(value: Any) -> list[Any]:

@@ -25,6 +25,9 @@ READERS = {
     "questions": [
         "question_formats.read_questions",
     ],
+    "conversations": [
+        "question_formats.read_conversations",
+    ],
     "memes": [
         "binary_formats.read_memes",
     ],

@@ -21,6 +21,9 @@ class Located(NamedTuple):
     missing: list[str]
     unreadable: list[str]  # a message for each
 
+    def has_images_of(self, entry: Entry) -> bool:
+        return all(image.file in self.files for image in entry.image_entries())
+
 
 def data_folder(path: Path) -> Path:
     """The folder that the names in an annotation file count from."""

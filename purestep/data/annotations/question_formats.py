@@ -1,6 +1,7 @@
 """Reads questions about images: VQA v2, tables of image, question and answer, and conversations.
 
-An item has "question", "answers" (none in a split without labels), and perhaps "id" and "type".
+An item has "question", "answers" (none in a split without labels), and perhaps "id", "type" and "options".
+`conversations` describes what else it may have.
 """
 
 import re
@@ -11,25 +12,46 @@ from typing import Any
 
 from purestep.base import archives
 from purestep.base.errors import UserError, require, some
+from purestep.data.annotations.bad_answers import leave_out_bad_answers
+from purestep.data.annotations.caption_formats import read_caption_files, read_text_files
 from purestep.data.annotations.choices import resolve_choices
 from purestep.data.annotations.choosing import annotation_files, joined, read_by_split
-from purestep.data.annotations.conversations import exchanges, images_in, without_placeholder
-from purestep.data.annotations.entries import IMAGE_COLUMNS, SPLITS, Annotations, as_list, grouped, text_of
+from purestep.data.annotations.conversations import (
+    ANSWER_COLUMNS,
+    QUESTION_COLUMNS,
+    doubt_lost_images,
+    join_images,
+    read_question,
+    read_rows,
+)
+from purestep.data.annotations.entries import SPLITS, Annotations, grouped
 from purestep.data.annotations.formats import read_annotations
-from purestep.data.reading.columns import OTHER, Row, object_rows
+from purestep.data.reading.columns import Row, object_rows
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table, json_items
 
-_ANSWER_COLUMNS = {
-    "question_id": ("question_id",),
-    "answers": ("answers", "answer"),
-    "type": ("answer_type",),
-}
-_FILE = (*IMAGE_COLUMNS["file"][:-2], "images", "image_id")
-_COLUMNS = {
-    **IMAGE_COLUMNS, "file": (*_FILE, "id"), **_ANSWER_COLUMNS, "question": ("question", "query", "prompt"),
-}  # fmt: skip
-_CONVERSATION = {"conversation": ("conversations", "conversation", "messages", "texts")}
+CAPTION_PROMPT = "Describe this image in one short sentence."
+
+
+def read_conversations(path: Path, plan: Plan) -> Annotations:
+    """Reads conversations or questions, with or without images. Captions become answers to one prompt."""
+    attempt = plan.trial()
+    try:
+        annotations = read_questions(path, attempt)
+    except UserError as error:
+        attempt = plan.trial()
+        try:
+            annotations = read_text_files(path, attempt) or read_caption_files(path, attempt)
+        except UserError:
+            raise error from None
+        attempt.note(f"The captions are the answers to the prompt {CAPTION_PROMPT!r}.")
+        for entry in annotations.entries:
+            captions = list(filter(None, entry.items))
+            has_item = captions or annotations.is_unlabelled
+            entry.items = [{"question": CAPTION_PROMPT, "answers": captions}] if has_item else []
+            entry.columns = entry.columns[: len(entry.items)]
+    vars(plan).update(vars(attempt))
+    return annotations
 
 
 def read_questions(path: Path, plan: Plan) -> Annotations:
@@ -43,7 +65,11 @@ def read_questions(path: Path, plan: Plan) -> Annotations:
         annotations = joined([_read_table(Table.read(file, plan)) for file in official], splits, plan)
     else:
         annotations = read_by_split(official[0] if official else path, _read_table, "question|qa|data", plan)
+    join_images(annotations)
+    doubt_lost_images(annotations, plan)
+    leave_out_bad_answers(annotations, plan)
     resolve_choices(annotations, plan)
+    _drop_repeated_ids(annotations, plan)
     if plan.stated.split_by == "row":
         _number_across_splits(annotations)
     return annotations
@@ -55,10 +81,14 @@ def read_answers(path: Path, plan: Plan) -> list[dict[str, Any]]:
     document = Table.read(path, plan.trial()).document if is_json else None
     if isinstance(document, dict) and "annotations" in document:
         items = json_items(document["annotations"], f"{path}: annotations")
-        rows = object_rows(items, {**_ANSWER_COLUMNS, "file": ("question_id",)}, ("question_id", "answers"))
-        annotations = grouped("vqa v2", rows, lambda row: _question({"question": "?"} | row))
+        rows = object_rows(items, {**ANSWER_COLUMNS, "file": ("question_id",)}, ("question_id", "answers"))
+        annotations = grouped("vqa v2", rows, lambda row: [read_question({"question": "?"} | row, plan)])
     else:
-        annotations = read_annotations("questions", path, plan)
+        try:
+            annotations = read_annotations("questions", path, attempt := plan.trial())
+        except UserError:  # The questions may have no images.
+            annotations = read_annotations("conversations", path, attempt := plan.trial())
+        vars(plan).update(vars(attempt))
     return [
         {"id": question_id(entry.id, index, item), "split": entry.split} | item
         for entry in annotations.all_entries()
@@ -71,20 +101,16 @@ def question_id(image_id: int | str, index: int, item: dict[str, Any]) -> int | 
     return item.get("id", f"{image_id}#{index}")
 
 
-def _question(row: dict[str, Any]) -> list[Any]:
-    given = [] if row.get("answers") in (None, "") else as_list(row["answers"])
-    answers = (answer.get("answer") if isinstance(answer, dict) else answer for answer in given)
-    item: dict[str, Any] = {
-        "question": text_of(row["question"], "question"),
-        "answers": [text_of(answer, "answer", numbers=True) for answer in answers],
-    }
-    require(item["question"], "the question is blank.")
-    if row.get("question_id") not in (None, ""):
-        require(type(row["question_id"]) in (str, int), "the question_id should be a number or text.")
-        item["id"] = row["question_id"]
-    if row.get("type"):
-        item["type"] = text_of(row["type"], "answer_type")
-    return [item]
+def _drop_repeated_ids(annotations: Annotations, plan: Plan) -> None:
+    """Predictions are matched with their questions by id, so within a split no two may share one."""
+    items = [(entry.split, item) for entry in annotations.entries for item in entry.items if "id" in item]
+    times = Counter((split, str(item["id"])) for split, item in items)
+    if repeated := [name for (_, name), count in times.items() if count > 1]:
+        plan.note(
+            f"Ids such as {repeated[0]} are repeated, so each question is known as IMAGE#NUMBER instead."
+        )
+        for _, item in items:
+            del item["id"]
 
 
 def _number_across_splits(annotations: Annotations) -> None:
@@ -99,33 +125,10 @@ def _number_across_splits(annotations: Annotations) -> None:
 def _read_table(table: Table) -> Annotations:
     document, plan = table.document, table.plan
     if isinstance(document, dict) and document.keys() & {"questions", "annotations"}:
-        return grouped("vqa v2", _official_rows(table.path, document, plan), _question, plan)
-    if plan.stated.columns_of("conversation") or (
-        table.has(_CONVERSATION) and not table.has({"question": _COLUMNS["question"]})
-    ):
-        return _read_conversations(table)
-
-    def question(row: dict[str, Any]) -> list[Any]:
-        if isinstance(row["question"], list):  # TRL's prompts are conversations of one turn.
-            row["question"] = exchanges(row["question"])[-1][0]
-        elif isinstance(row["question"], str) and "<" in row["question"]:
-            row["question"] = without_placeholder(row["question"])
-        return _question(row)
-
-    return grouped(table.format, table.rows(_COLUMNS | {OTHER: ()}, ("file", "question")), question, plan)
-
-
-def _read_conversations(table: Table) -> Annotations:
-    def questions(row: dict[str, Any]) -> list[Any]:
-        pairs = exchanges(row["conversation"])
-        row["file"] = row.get("file") or images_in(row["conversation"])
-        return [item for text, answers in pairs for item in _question({"question": text, "answers": answers})]
-
-    columns = {**IMAGE_COLUMNS, "file": _FILE, **_CONVERSATION, OTHER: ()}
-    table.plan.note(
-        "Each of the user's turns is a question by itself, without earlier turns or a system prompt."
-    )
-    return grouped(table.format, table.rows(columns, ["conversation"]), questions, table.plan)
+        return grouped(
+            "vqa v2", _official_rows(table.path, document, plan), lambda row: [read_question(row, plan)], plan
+        )
+    return read_rows(table)
 
 
 def _official_rows(path: Path, document: dict[str, Any], plan: Plan) -> Iterator[Row]:
@@ -142,13 +145,13 @@ def _official_rows(path: Path, document: dict[str, Any], plan: Plan) -> Iterator
         )
     answers = {}
     items = json_items(document.get("annotations", []), f"{path}: annotations")
-    for where, row in object_rows(items, _ANSWER_COLUMNS, ("question_id", "answers")):
+    for where, row in object_rows(items, ANSWER_COLUMNS, ("question_id", "answers")):
         if isinstance(row, UserError):
             yield where, row
         else:
             answers[str(row["question_id"])] = row
     # Some copies of VQA v2 give each question a "split", which would part those about one image.
-    columns = {name: known for name, known in _COLUMNS.items() if name != "split" or not answers}
+    columns = {name: known for name, known in QUESTION_COLUMNS.items() if name != "split" or not answers}
     items = json_items(document["questions"], f"{path}: questions")
     for where, row in object_rows(items, columns, ("file", "question", "question_id"), plan, path):
         if isinstance(row, dict) and answers:

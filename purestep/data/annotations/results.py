@@ -80,10 +80,10 @@ def paired_answers(
             if isinstance(row, UserError):
                 raise row
             ids.append(as_given(text_of(row["question_id"], "question_id", numbers=True)))
-            answers.append(as_given(text_of(row["answer"], "answer", numbers=True)))
+            answers.append(as_given(text_of(row["answer"], "answer", numbers=True, as_written=True)))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-    plan = Plan(stated)
+    plan = Plan(stated, as_written=True)
     known = [item for item in read_answers(references, plan) if item["answers"]]
     for each in (table.plan, plan):
         _settle(each)

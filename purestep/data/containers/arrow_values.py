@@ -1,5 +1,6 @@
 """Turns an Arrow column into JSON values, with an `Embedded` in the place of each image's bytes."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -35,6 +36,9 @@ def holds_bytes(kind: Any) -> bool:
 def plain_values(array: Any, feature: Any, place: Place) -> list[Any]:
     """`feature` is what `datasets` says of the column, or None."""
     kind = array.type
+    is_json = isinstance(feature, dict) and feature.get("_type") == "Json"
+    if is_json or getattr(kind, "extension_name", None) == "arrow.json":  # as for turns of mixed types
+        return [None if text is None else json.loads(text) for text in array.to_pylist()]
     if isinstance(kind, pa.BaseExtensionType):
         return plain_values(array.storage, feature, place)
     if types.is_dictionary(kind):

@@ -78,6 +78,11 @@ def unused(header: Sequence[str], indices: Mapping[str, list[int]]) -> dict[str,
     return {name.strip(): index for index, name in enumerate(header) if index not in used and name.strip()}
 
 
+def other_columns(header: Sequence[str], indices: Mapping[str, list[int]], plan: Plan) -> dict[str, int]:
+    """Returns the index of each column that a row keeps under the field `OTHER`."""
+    return unused(header, {} if plan.keeps_all_columns else indices)
+
+
 def enter_columns(
     header: Sequence[str], indices: Mapping[str, list[int]], columns: Columns, plan: Plan, path: Path
 ) -> None:
@@ -86,8 +91,9 @@ def enter_columns(
     for field, own in indices.items():
         chosen = [header[index].strip() for index in own]
         plan.columns[field] = list(dict.fromkeys([*plan.columns.get(field, []), *chosen]))
+        plan.used_columns.update(chosen)
         require(
-            len(own) == 1 or field in LIST_FIELDS,
+            len(own) == 1 or field in LIST_FIELDS or (field == "file" and plan.kind == "conversations"),
             f"--columns gives the {_NAMES.get(field)} several columns of {path}: {some(chosen)}. "
             "It takes one.",
         )
@@ -152,7 +158,11 @@ def object_rows(
             indices = find_columns(layout, columns, own_plan)
             layouts[layout] = (
                 {field: [layout[index] for index in own] for field, own in indices.items()},
-                [layout[index] for index in unused(layout, indices).values() if OTHER in columns],
+                [
+                    layout[index]
+                    for index in other_columns(layout, indices, own_plan).values()
+                    if OTHER in columns
+                ],
                 [_NAMES.get(field, field) for field in wanted if field not in indices],
             )
             if not layouts[layout][2]:

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from purestep.data.reading.columns import (
     lacking,
     needed,
     one_or_several,
-    unused,
+    other_columns,
 )
 from purestep.data.reading.plan import Plan
 
@@ -64,7 +65,7 @@ def delimited_rows(
             enter_columns(header.names, indices, columns, plan, path)
             if any(line.strip(" ,;\t|") for line in lines[: max(0, header.lines - 1)]):
                 plan.passed_over.append(f"what stands above line {header.lines} of {path.name}")
-            others = unused(header.names, indices) if OTHER in columns else {}
+            others = other_columns(header.names, indices, plan) if OTHER in columns else {}
             return _rows_below(lines[header.lines :], header, indices, others, path)
     raise lacking(likeliest.names, columns, required, plan, path)
 
@@ -80,7 +81,7 @@ def _rows_below(
     try:
         for cells in reader:
             where, start = f"{path}, line {start}", above + reader.line_num + 1
-            cells = [cell.strip() for cell in cells]
+            cells = [cell if "\n" in cell.strip() else cell.strip() for cell in cells]  # Code is indented.
             if not any(cells) or (above and cells == names):
                 continue
             if any(swallowed.search(cell) for cell in cells if "\n" in cell):
@@ -124,7 +125,12 @@ def parsed(field: str, cell: str) -> Any:
 
 def _reader(lines: list[str], delimiter: str, quoted: bool) -> Any:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    text = io.StringIO("\n".join(line.rstrip(" ") for line in lines))
+    # Spaces after a closing quote would be an error. Within quotes they are text, as in Markdown.
+    open_quotes = accumulate(quoted * line.count('"') for line in lines)
+    trimmed = (
+        line if count % 2 else line.rstrip(" ") for line, count in zip(lines, open_quotes, strict=True)
+    )
+    text = io.StringIO("\n".join(trimmed))
     return csv.reader(text, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
 
 

@@ -20,11 +20,17 @@ class Plan:
     """`notes` say how values were converted, and `warnings` what may be wrong.
 
     Each of the `doubts` names several plausible readings. The first was taken, so that it can be shown.
+
+    Text is put on one line, unless it is read `as_written`. A row's other columns are those that aren't among
+    the `used_columns`, or with `keeps_all_columns` all.
     """
 
     stated: Stated = field(default_factory=Stated)
     kind: str = ""
     path: Path = Path()
+    as_written: bool = False
+    keeps_all_columns: bool = False
+    used_columns: set[str] = field(default_factory=set)
     format: str = ""
     files: dict[Path, str] = field(default_factory=dict)  # each with its encoding, if it is text
     columns: dict[str, list[str]] = field(default_factory=dict)  # by the readers' fields
@@ -37,7 +43,7 @@ class Plan:
 
     def trial(self) -> "Plan":
         """For a look at a file, which is to leave no trace in this plan."""
-        return Plan(self.stated, self.kind, self.path)
+        return Plan(self.stated, self.kind, self.path, self.as_written, self.keeps_all_columns)
 
     def allows(self, format: str) -> bool:
         return self.stated.format is None or self.stated.has_format(format)

@@ -14,7 +14,8 @@ FIELDS = {
     "image": "file", "image_id": "id", "split": "split", "caption": "caption", "label": "label",
     "question": "question", "answer": "answers", "options": "options", "question_id": "question_id",
     "answer_type": "type", "conversation": "conversation", "text": "text", "tags": "tags",
-    "context": "context", "answer_start": "answer_start",
+    "context": "context", "answer_start": "answer_start", "completion": "completion", "system": "system",
+    "desirable": "desirable",
 }  # fmt: skip
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "restval"), "train"),

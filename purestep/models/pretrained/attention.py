@@ -9,6 +9,7 @@ G key/value heads, D width of a head.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from purestep.base.errors import require
 from purestep.models.layers import Packing
 
-NAME = "purestep_shared_prompt"
+_NAME = "purestep_shared_prompt"
 
 
 @dataclass
@@ -31,8 +32,11 @@ class KeyValueCache:
     def extended(self, layer: int, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Writes keys and values [B, G, new, D] at `start`, and returns all up to their end."""
         if layer not in self.layers:
-            shape = (*keys.shape[:2], self.size, keys.shape[3])
-            self.layers[layer] = values.new_empty(shape), values.new_empty(shape)
+            shape = (*keys.shape[:2], self.size)
+            self.layers[layer] = (
+                values.new_empty(*shape, keys.shape[3]),
+                values.new_empty(*shape, values.shape[3]),
+            )
         all_keys, all_values = (x[:, :, : start + keys.shape[2]] for x in self.layers[layer])
         all_keys[:, :, start:], all_values[:, :, start:] = keys, values
         return all_keys, all_values
@@ -46,10 +50,6 @@ class WholeAnswers(NamedTuple):
     answers: int
     cache: KeyValueCache | None = None  # receives the prompt
 
-    def longest(self) -> int:
-        prompt = self.visible.shape[1]
-        return prompt + (self.packing.shape[2] - prompt) // self.answers
-
     def mix(self, layer: int, attention: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Queries [B, A, P + K · T, D], and keys and values [B, G, P + K · T, D], to outputs like queries."""
         prompt, count = self.visible.shape[1], self.answers
@@ -58,7 +58,7 @@ class WholeAnswers(NamedTuple):
             self.cache.extended(layer, 0, keys, values)
         repeated = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
         mixed = attention(queries, *repeated, is_causal=True)
-        if not (length := self.longest() - prompt):
+        if not (length := (self.packing.shape[2] - prompt) // count):
             return mixed
 
         own_queries, *own = (x[:, :, prompt:].unflatten(2, (count, length)).transpose(1, 2) for x in tensors)
@@ -83,9 +83,6 @@ class NextTokens(NamedTuple):
     position: int
     cache: KeyValueCache
 
-    def longest(self) -> int:
-        return self.prompt + self.position + 1
-
     def mix(self, layer: int, attention: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Decoding is bound by memory, so all K queries read the cache in one pass, under a mask."""
         queries, keys, values = tensors
@@ -104,32 +101,33 @@ def _grouped(
     """The query heads of one key/value head count as further queries, so that no key is copied for them."""
     repeats = queries.shape[1] // keys.shape[1]
     folded = queries.reshape(len(queries), keys.shape[1], -1, queries.shape[3])
-    return attention(folded, keys, values, mask.repeat(1, repeats, 1)[:, None]).reshape(queries.shape)
+    return attention(folded, keys, values, mask.repeat(1, repeats, 1)[:, None]).reshape(
+        *queries.shape[:3], -1
+    )
+
+
+def switch_on_(config: Any) -> None:
+    """Makes a language model call `attend`. Calls without a layout get the attention that it had."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    require(config._attn_implementation in ("sdpa", _NAME), "the model doesn't use torch's attention")
+    AttentionInterface.register(_NAME, attend)
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+    config._attn_implementation = _NAME
 
 
 def attend(
-    module: Any,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    attention_mask: None,
-    *,
-    layout: Layout,
-    scaling: float,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    **_: object,
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """Queries [1, A, N, D], and keys and values [1, G, N, D], to outputs [1, N, A, D]."""
-    require(
-        layout.longest() <= (sliding_window or layout.longest()),
-        f"A prompt with its answer has {layout.longest()} tokens, but this model attends to a sliding window "
-        f"of {sliding_window}, which isn't supported. Use smaller images or shorter answers.",
+    layout: Layout | None = options.get("layout")
+    if layout is None:
+        from transformers import AttentionInterface
+
+        return AttentionInterface()["sdpa"](module, queries, keys, values, attention_mask, **options)
+    attention = partial(
+        F.scaled_dot_product_attention, dropout_p=options.get("dropout", 0.0), scale=options.get("scaling")
     )
-
-    def attention(*tensors: Tensor, is_causal: bool = False) -> Tensor:
-        return F.scaled_dot_product_attention(*tensors, dropout_p=dropout, is_causal=is_causal, scale=scaling)  # type: ignore[misc,arg-type]
-
     packing = layout.packing
     padded = (packing.unpack(x[0].transpose(0, 1))[:, 0].transpose(1, 2) for x in (queries, keys, values))
     mixed = layout.mix(module.layer_idx, attention, *padded)

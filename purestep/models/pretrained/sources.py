@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from purestep.base.errors import require, require_choice, require_int, some
+from purestep.base.errors import UserError, require, require_choice, require_int, some
+from purestep.base.files import read_json
 from purestep.models.backbones import fetching
-from purestep.models.pretrained.families import require_supported
 
+ADAPTER_CONFIG = "adapter_config.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:"
@@ -34,6 +35,10 @@ class Source(ABC):
     def origin(self) -> Origin:
         return Origin()
 
+    def adapter_folder(self) -> Path | None:
+        """Returns the folder of the LoRA adapter that a run starts from, if there is one."""
+        return None
+
     def settings(self) -> str:
         """What a run's stages, forks and exports must have in common. A digest guards the rest."""
         return repr(self)
@@ -49,8 +54,10 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Pretrained(Source):
-    """A Hugging Face image-text-to-text model, by name or folder.
+    """A Hugging Face image-text-to-text or causal language model, by name or folder.
 
+    `name` may also be the folder of a LoRA adapter, which the run then trains on. Its model is the one that
+    it names, or else `base`.
     `revision` is a branch, a tag or a commit. A run records the commit that it has found.
     `dtype` is that of the weights in memory. "bf16" halves it, and is for frozen weights only.
     """
@@ -58,6 +65,7 @@ class Pretrained(Source):
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     revision: str | None = None
     dtype: str = "fp32"
+    base: str | None = field(default=None, repr=False)  # A run knows its source by the `repr`.
 
     def __post_init__(self) -> None:
         require_choice("Pretrained.dtype", self.dtype, DTYPES)
@@ -65,37 +73,52 @@ class Pretrained(Source):
     def settings(self) -> str:
         return f"Pretrained.dtype={self.dtype!r}"
 
+    def adapter_folder(self) -> Path | None:
+        folder = Path(self.name).expanduser()
+        return folder if (folder / ADAPTER_CONFIG).exists() else None
+
     def origin(self) -> Origin:
         from transformers.utils import cached_file
 
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
+        name, revision = self.name, self.revision
+        if adapter := self.adapter_folder():
+            fields = read_adapter_config(adapter)
+            name = self.base or fields.get("base_model_name_or_path") or ""
+            require(name, f"{adapter} doesn't name its base model. Bind Pretrained.base to it.")
+            if not self.base:
+                revision = revision or fields.get("revision")
+                name = str(adapter / name) if (adapter / name).is_dir() else name
+        else:
             require(
-                not (folder / "adapter_config.json").exists(),
-                f"{folder} holds an adapter. Give Pretrained.name its base model, or a merged export.",
+                not self.base, f"Pretrained.base is for an adapter, and {self.name} isn't the folder of one."
             )
+        if (folder := Path(name).expanduser()).is_dir():
             return Origin(str(folder.resolve()))
-        with fetching(self.name):
-            return Origin(
-                self.name, Path(cached_file(self.name, "config.json", revision=self.revision)).parent.name
-            )
+        try:
+            with fetching(name):
+                return Origin(name, Path(cached_file(name, "config.json", revision=revision)).parent.name)
+        except UserError as error:
+            advice = f"\nIt is the base of the adapter {adapter}. If it lies elsewhere, bind Pretrained.base."
+            raise UserError(f"{error}{advice if adapter else ''}") from error
 
     def describe(self, texts: Callable[[], Iterable[str]]) -> tuple[Any, Any, Origin]:
         from transformers import AutoConfig, AutoProcessor
 
-        origin = self.origin()
+        origin, adapter = self.origin(), self.adapter_folder()
         options = {"revision": origin.revision, "trust_remote_code": False}
-        with fetching(self.name):
+        with fetching(str(origin.location)):
             config = AutoConfig.from_pretrained(origin.location, **options)
-        require_supported(self.name, config)
+        _require_trainable(self.name, config)
         with fetching(self.name):
-            return config, AutoProcessor.from_pretrained(origin.location, **options), origin
+            processor = AutoProcessor.from_pretrained(origin.location, **options)
+            if adapter and any((adapter / name).exists() for name in _files_of(processor)):
+                # The adapter was trained with this one, whose template or image size may differ.
+                processor = type(processor).from_pretrained(adapter)
+        return config, processor, origin
 
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        from transformers import AutoModelForImageTextToText
-
         with fetching(str(origin.location)), no_progress_bars():
-            model, report = AutoModelForImageTextToText.from_pretrained(
+            model, report = auto_class(config).from_pretrained(
                 origin.location, revision=origin.revision, dtype=dtype, output_loading_info=True
             )
         # transformers would only warn, and draw them at random.
@@ -155,9 +178,50 @@ class RandomVlm(Source):
         return config, processor, Origin()
 
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        from transformers import AutoModelForImageTextToText
+        return auto_class(config).from_config(config, dtype=dtype)
 
-        return AutoModelForImageTextToText.from_config(config, dtype=dtype)
+
+def auto_class(config: Any) -> Any:
+    """Returns the class of transformers that builds a model of this config with its output layer."""
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _require_trainable(name: str, config: Any) -> None:
+    import transformers
+
+    require(
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        f"{name} has the type {config.model_type!r}, which is neither a causal language model nor an "
+        "image-text-to-text model.",
+    )
+    require(
+        not getattr(config, "quantization_config", None),
+        f"{name} is quantized, which isn't supported. Use the model that it was made from.",
+    )
+    require(
+        not getattr(config.get_text_config(), "output_router_logits", False),
+        f"{name} adds a loss for its routers, which purestep doesn't. To tune it without that loss, set "
+        "output_router_logits to false in its config.json.",
+    )
+
+
+def _files_of(processor: Any) -> tuple[str, ...]:
+    """Returns the names of the files by which a folder is known to hold a processor of this kind."""
+    if hasattr(processor, "tokenizer"):
+        return "processor_config.json", "preprocessor_config.json"
+    return ("tokenizer_config.json",)
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    fields = read_json(folder / ADAPTER_CONFIG)
+    kind = fields.get("peft_type") if isinstance(fields, dict) else None
+    require(kind == "LORA", f"{folder} holds an adapter of the type {kind!r}, and only LoRA is supported.")
+    return fields
 
 
 def train_byte_pairs(texts: Iterable[str], size: int, specials: list[str]) -> Any:

@@ -142,19 +142,29 @@ class Splits:
     def sources(self) -> Sources:
         if "train" in self.setup.source_splits:
             self.train()
-        sources = {}
+        sources: dict[str, dict[str, str]] = {}
         for name in self.setup.source_splits:
             if split := self.split(name):
                 digests = {}
                 for part, images in self._parts(name, split).items():
                     digests[part] = images.digests(self.setup.cache_dir)
                     self.setup.file_watch.add(images, digests[part])
-                for index, image in enumerate(split.names):
-                    own = {part: each[index] for part, each in digests.items()}
-                    if columns := split.image_columns(index):
-                        own["other columns"] = text_digest(columns)
-                    sources[f"{name}/{image}"] = own | {self.kind.name: text_digest(split.items(index))}
+                for index, image in enumerate(split.image_names):
+                    sources[f"{name}/{image}"] = {part: own[index] for part, own in digests.items()}
+                for index, entry in enumerate(split.names):
+                    sources.setdefault(f"{name}/{entry}", {}).update(self._digest_texts(split, index))
         return sources
+
+    def _digest_texts(self, split: Split, index: int) -> dict[str, str]:
+        items = split.items(index)
+        for item in items:
+            if isinstance(item, dict):
+                item.pop("row", None)  # To move a row changes nothing.
+        columns = {
+            name: x for name, x in split.image_columns(index).items() if name not in split.used_columns
+        }
+        digests = {"other columns": text_digest(columns)} if columns else {}
+        return digests | {self.kind.name: text_digest(items)}
 
 
 @dataclass(frozen=True)

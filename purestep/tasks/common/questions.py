@@ -22,7 +22,7 @@ from purestep.base.files import numbered_lines, read_text
 from purestep.base.words import UNICODE
 from purestep.core.losses import Loss
 from purestep.data.annotations.question_formats import question_id
-from purestep.scoring.answers import accuracy_by_type, as_compared, compared_spellings, vqa_accuracy
+from purestep.scoring.answers import accuracy_by_type, answer_accuracy, as_compared, compared_spellings
 from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, each, mean_scores
@@ -111,7 +111,7 @@ class QuestionTask(Supervised):
             targets = np.zeros((len(items), len(answers)), np.float32)
             for row, item in enumerate(items):
                 for index in _known_classes(item["answers"], classes):
-                    targets[row, index] = vqa_accuracy(answers[index], item["answers"])
+                    targets[row, index] = answer_accuracy(answers[index], item["answers"])
             batch = with_questions(inputs, [item["question"] for item in items]) | {
                 "targets": torch.from_numpy(targets),
                 "labelled": torch.tensor([bool(item["answers"]) for item in items]),
@@ -153,7 +153,7 @@ class QuestionTask(Supervised):
 
         def record(item: Any, outputs: dict[str, Any]) -> Record:
             answer = answers[outputs["best"]]
-            accuracy = vqa_accuracy(answer, item["answers"]) if item["answers"] else math.nan
+            accuracy = answer_accuracy(answer, item["answers"]) if item["answers"] else math.nan
             return {"answer": answer, "_accuracy": accuracy, "_type": item.get("type")}
 
         return record

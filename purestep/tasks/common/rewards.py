@@ -36,7 +36,7 @@ _IMAGES = ("image", "images")
 
 
 class Completion(NamedTuple):
-    """`example` has a "name", the "prompt" as a conversation, its "columns", and perhaps "pixels"."""
+    """`example` has a "name", the "prompt" as a conversation, its "columns", and its images' "pixels"."""
 
     example: Record
     text: str
@@ -93,9 +93,10 @@ class Rewards:
         mirrored: bool = False,
     ) -> Record:
         """What a batch holds for the functions of the image at `index`. It checks that they can be called."""
-        reserved = sorted(columns.keys() & {*_OF_THE_COMPLETION, *_OF_THE_CALL, "references"})
+        taken = columns.keys() & {*_OF_THE_COMPLETION, *_OF_THE_CALL, "references"}
+        reserved = sorted(taken - split.used_columns)
         require(not reserved, f"Rename the data's column {some(reserved)}: rewards have such an argument.")
-        columns = {"references": references, **columns}
+        columns = {**columns, "references": references}
         example: Record = {"name": f"{split_name}/{split.names[index]}", "prompt": prompt, "columns": columns}
         for name, function in self.functions.items():
             parameters = _parameters(function)
@@ -112,8 +113,8 @@ class Rewards:
                 f"data. The columns are: {', '.join(columns)}.",
             )
             if "pixels" not in example and parameters.keys() & set(_IMAGES):
-                image = split.images.open(index, FULL_SIZE)
-                example["pixels"] = np.asarray(ImageOps.mirror(image) if mirrored else image)
+                images = [split.images.open(image, FULL_SIZE) for image in split.image_indices(index)]
+                example["pixels"] = [np.asarray(ImageOps.mirror(x) if mirrored else x) for x in images]
         return example
 
     def __call__(self, completions: Sequence[Completion], step: int) -> list[Record]:
@@ -159,8 +160,8 @@ class Rewards:
         }
         named = _parameters(function)
         if named.keys() & set(_IMAGES):
-            images = [Image.fromarray(each.example["pixels"]) for each in completions]
-            on_request = {"image": images, "images": [[image] for image in images], **self.constants}
+            images = [list(map(Image.fromarray, each.example["pixels"])) for each in completions]
+            on_request = {"image": [next(iter(x), None) for x in images], "images": images, **self.constants}
         else:
             on_request = dict(self.constants)
         takes_all = any(x.kind is x.VAR_KEYWORD for x in inspect.signature(function).parameters.values())

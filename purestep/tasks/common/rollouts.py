@@ -141,8 +141,12 @@ def _groups(examples: list[Record], records: list[Record], samples: int) -> list
     return [
         {
             "example": example["name"],
-            "prompt": example["prompt"][-1]["content"][-1].get("text", ""),
+            "prompt": _text_of(example["prompt"][-1]["content"]),
             "completions": records[index * size :][:samples],
         }
         for index, example in enumerate(examples)
     ]
+
+
+def _text_of(content: str | list[Record]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

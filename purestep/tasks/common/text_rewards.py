@@ -34,23 +34,34 @@ def cider_d(
     return [reward if group else None for reward, group in zip(rewards, references, strict=True)]
 
 
-def vqa_accuracy(completions: Completions, references: References) -> list[float | None]:
-    """A reward: the official VQA accuracy, from 0 to 1."""
-    pairs = zip(_texts(completions), references, strict=True)
-    return [answers.free_text_accuracy(text, group) if group else None for text, group in pairs]
+def vqa_accuracy(
+    completions: Completions, references: References, answer_options: References = ()
+) -> list[float | None]:
+    """A reward: the accuracy that a run and `purestep score` report, from 0 to 1."""
+    rows = zip(_texts(completions), references, answer_options or [()] * len(references), strict=True)
+    return [
+        answers.answer_accuracy(answers.as_submitted(text, group), group, options) if group else None
+        for text, group, options in rows
+    ]
 
 
 def exact_match(
-    completions: Completions, references: References, ignore_case: bool = False
+    completions: Completions,
+    references: References,
+    ignore_case: bool = False,
+    answer_options: References = (),
 ) -> list[float | None]:
     """A reward: 1 if the text is one of the references, apart from white space, and otherwise 0."""
 
-    def form(text: str) -> str:
-        text = UNICODE.canonical(text)
+    def form(text: str, options: Sequence[str]) -> str:
+        text = UNICODE.canonical(answers.chosen_option(text, options))
         return " ".join((UNICODE.folded(UNICODE.lower(text)) if ignore_case else text).split())
 
-    pairs = zip(_texts(completions), references, strict=True)
-    return [float(form(text) in map(form, group)) if group else None for text, group in pairs]
+    rows = zip(_texts(completions), references, answer_options or [()] * len(references), strict=True)
+    return [
+        float(form(text, options) in [form(x, options) for x in group]) if group else None
+        for text, group, options in rows
+    ]
 
 
 def regex_match(completions: Completions, pattern: str) -> list[float]:

@@ -15,7 +15,7 @@ from purestep.base.errors import did_you_mean, require, some
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, tree_digest
-from purestep.models.pretrained.sources import DTYPES, Origin, Source
+from purestep.models.pretrained.sources import DTYPES, Origin, Source, auto_class, read_adapter_config
 from purestep.tasks.interface import Setup
 
 _RECORD = "origin.json"
@@ -23,7 +23,10 @@ _RECORD = "origin.json"
 
 @dataclass(frozen=True)
 class BaseModel:
-    """`files` is a zip of what `save_pretrained` writes, apart from the weights."""
+    """`files` is a zip of what `save_pretrained` writes, apart from the weights.
+
+    `adapter` is the config of the LoRA adapter that the run starts from, if there is one.
+    """
 
     source: Source
     seed: int
@@ -32,6 +35,7 @@ class BaseModel:
     generation_config: Any
     origin: Origin
     digest: str
+    adapter: dict[str, Any] | None
 
     @staticmethod
     def of(source: Source, setup: Setup, texts: Callable[[], Iterable[str]]) -> "BaseModel":
@@ -44,12 +48,14 @@ class BaseModel:
         files = setup.assets.get(
             "base_model.zip", lambda: _described(source, setup.seed, texts), "*", source.settings()
         )
-        with _unzipped(files) as folder:
+        with unzipped(files) as folder:
             record = json.loads((folder / _RECORD).read_bytes())
             configs = AutoConfig.from_pretrained(folder), GenerationConfig.from_pretrained(folder)
         # Under another name, such as that of a folder which has moved, the digest must still match.
         origin = Origin(*record["origin"]) if record["source"] == repr(source) else source.origin()
-        return BaseModel(source, record["seed"], files, *configs, origin, record["digest"])
+        return BaseModel(
+            source, record["seed"], files, *configs, origin, record["digest"], record.get("adapter")
+        )
 
     def identity(self) -> tuple[str, list[tuple[str, int]]]:
         """Equal for equal models, wherever they are from."""
@@ -59,28 +65,33 @@ class BaseModel:
     def processor(self, image_options: Mapping[str, Any]) -> Any:
         from transformers import AutoImageProcessor, AutoProcessor
 
-        with _unzipped(self.files) as folder:
+        with unzipped(self.files) as folder:
             processor = AutoProcessor.from_pretrained(folder)
-            known = processor.image_processor.valid_kwargs.__annotations__
-            for name in image_options:  # transformers would pass over it.
-                hint = did_you_mean(name, known)
-                require(name in known, f"Vlm.image_options: this model's processor has no {name!r}.{hint}")
-            processor.image_processor = AutoImageProcessor.from_pretrained(folder, **image_options)
+            if image_options:
+                require(
+                    hasattr(processor, "image_processor"), "Vlm.image_options: this model takes no images."
+                )
+                known = processor.image_processor.valid_kwargs.__annotations__
+                for name in image_options:  # transformers would pass over it.
+                    hint = did_you_mean(name, known)
+                    require(
+                        name in known, f"Vlm.image_options: this model's processor has no {name!r}.{hint}"
+                    )
+                processor.image_processor = AutoImageProcessor.from_pretrained(folder, **image_options)
         return processor
 
     def build(self, weights: Params | None = None) -> Any:
         """The module, on the CPU. It empties `weights`, and without any its parameters are uninitialised."""
-        from transformers import AutoModelForImageTextToText
         from transformers.initialization import no_init_weights
 
         with no_init_weights():
-            model = AutoModelForImageTextToText.from_config(
+            model = auto_class(self.config).from_config(
                 copy.deepcopy(self.config), dtype=DTYPES[self.source.dtype]
             )
         model.tie_weights()
         model.generation_config = copy.deepcopy(self.generation_config)
         if weights is not None:
-            params = dict(model.named_parameters())
+            params = stored_tensors(model)
             odd = sorted(params.keys() ^ weights.keys())
             require(not odd, f"The weights don't fit the model's config: only one of them has {some(odd)}.")
             for name, param in params.items():
@@ -94,7 +105,7 @@ class BaseModel:
             if stored and tree_digest(stored) == self.digest:
                 return stored
             stored.clear()  # It frees their memory.
-        weights = parameters(_loaded(self.source, self.config, self.origin, self.seed))
+        weights = weights_of(_loaded(self.source, self.config, self.origin, self.seed))
         require(
             not self.origin.location or tree_digest(weights) == self.digest,
             f"{self.origin.location} doesn't hold the weights that this model was trained from, whose "
@@ -103,13 +114,19 @@ class BaseModel:
         return weights
 
     def own_part(self, weights: Params) -> Params:
-        """A state's weights without LoRA's and without buffers, under the names that transformers has."""
-        names = dict(self.build().named_parameters()).keys() if weights else ()
+        """Returns a state's weights without an adapter's, under the names that transformers has."""
+        names = stored_tensors(self.build()).keys() if weights else ()
         return {without_lora(n): x for n, x in weights.items() if not is_lora(n) and without_lora(n) in names}
 
 
-def parameters(model: Any) -> Params:
-    return {name: param.detach() for name, param in model.named_parameters()}
+def stored_tensors(model: Any) -> Params:
+    """Returns the parameters, and the buffers that a checkpoint of transformers holds."""
+    saved = model.state_dict().keys()
+    return dict(model.named_parameters()) | {name: x for name, x in model.named_buffers() if name in saved}
+
+
+def weights_of(model: Any) -> Params:
+    return {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
 
 
 def _loaded(source: Source, config: Any, origin: Origin, seed: int) -> Any:
@@ -124,15 +141,28 @@ def _described(source: Source, seed: int, texts: Callable[[], Iterable[str]]) ->
         "source": repr(source),
         "origin": origin,
         "seed": seed,
-        "digest": tree_digest(parameters(model)),
+        "digest": tree_digest(weights_of(model)),
     }
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    if adapter := source.adapter_folder():
+        record["adapter"] = read_adapter_config(adapter) | {"base_model_name_or_path": None}
+    with tempfile.TemporaryDirectory() as folder:
         for part in (model.config, processor):
             part.save_pretrained(folder)
         # Its own save_pretrained refuses the sampling settings of many published models.
-        model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+        generation_config_of(model).to_json_file(Path(folder, "generation_config.json"))
         Path(folder, _RECORD).write_text(json.dumps(record))
-        for file in sorted(path for path in Path(folder).rglob("*") if path.is_file()):
+        return zip_folder(Path(folder), [path for path in Path(folder).rglob("*") if path.is_file()])
+
+
+def generation_config_of(model: Any) -> Any:
+    from transformers import GenerationConfig
+
+    return getattr(model, "generation_config", None) or GenerationConfig.from_model_config(model.config)
+
+
+def zip_folder(folder: Path, files: Iterable[Path]) -> bytes:
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for file in sorted(files):
             # A ZipInfo has a fixed date, so that equal models give equal bytes.
             entry = zipfile.ZipInfo(file.relative_to(folder).as_posix())
             archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
@@ -140,7 +170,7 @@ def _described(source: Source, seed: int, texts: Callable[[], Iterable[str]]) ->
 
 
 @contextmanager
-def _unzipped(files: bytes) -> Iterator[Path]:
+def unzipped(files: bytes) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         zipfile.ZipFile(io.BytesIO(files)).extractall(folder)
         yield Path(folder)

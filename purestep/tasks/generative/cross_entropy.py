@@ -1,7 +1,4 @@
-"""Tunes a pretrained model to give the references.
-
-Shapes: B prompts, K answers to each, T answer tokens.
-"""
+"""Tunes a pretrained model to give the references."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,22 +6,25 @@ from typing import Any
 import torch
 
 from purestep.base.errors import require, require_int
-from purestep.base.words import UNICODE
 from purestep.core.losses import Mean
-from purestep.models.pretrained.answering import Answers, log_probabilities
-from purestep.tasks.generative.settings import Batch, Examples, prompts_of
+from purestep.data.annotations.turns import is_trained
+from purestep.models.pretrained.answering import log_probabilities
+from purestep.models.pretrained.prompts import pad_answers
+from purestep.tasks.generative.evaluating import Batch, sum_losses
 from purestep.tasks.generative.task import VlmTask
-from purestep.tasks.interface import Setup, Training
+from purestep.tasks.interface import Scores, Setup, Training
 
 
 @dataclass(frozen=True)
 class VlmCrossEntropy(VlmTask):
-    """Supervised fine-tuning of a pretrained model, by the cross-entropy of the answer's tokens and its end.
+    """Supervised fine-tuning of a pretrained model, by the cross-entropy of the assistant's turns and their ends.
 
-    Each use of an example trains on up to `answers_per_prompt` of its references, which share the prompt.
+    Each use of a caption's image or of a question trains on up to `answers_per_prompt` of its references.
+    Without `generate`, an evaluation gives only the loss, which is much faster for long answers.
     """
 
     answers_per_prompt: int = 5
+    generate: bool = True
 
     def __post_init__(self) -> None:
         require_int("VlmCrossEntropy.answers_per_prompt", self.answers_per_prompt)
@@ -35,33 +35,43 @@ class VlmCrossEntropy(VlmTask):
             "need no references.",
         )
 
-    def loss(self, model: Any, batch: Batch) -> Mean:
-        answers = Answers(batch["targets"], batch["scored"])
-        log_probs, _ = log_probabilities(model, prompts_of(model, batch), answers)
-        return Mean(-log_probs.sum(), answers.scored.sum())
+    @property
+    def maximize(self) -> bool:  # type: ignore[override]
+        return self.default_metric({}) != "loss"
+
+    def default_metric(self, scores: Scores) -> str:
+        return "cider" if self.generate and not self.vlm.has_questions() else "loss"
+
+    def generates(self) -> bool:
+        return self.generate
 
     def training(self, setup: Setup, model: Any) -> Training:
-        examples, chat = Examples(self.vlm, self.vlm.splits(setup).train()), self.vlm.chat(setup, model)
+        vlm, examples = self.vlm, self.vlm.training_examples(setup)
         require(
-            any(map(examples.references, range(len(examples)))),
-            "Cross-entropy needs answers, and no question of the train split has one.",
+            any(x.separate_answers() or any(map(is_trained, x.conversation.turns)) for x in examples),
+            "Cross-entropy needs answers, and no example of the train split has one. If they stand in a column "
+            "of another name, give --columns=answer=NAME.",
         )
-        load = self.prompt_loader(setup, model, "train")
+        chat, paths, limit = vlm.chat(setup), vlm.fast_paths(setup), vlm.limit(setup)
+        encode = self.encoder(setup, model, "train")
 
         def batch(step: int, shard: int) -> Batch:
-            visits = setup.sample_examples(step, shard, len(examples))
-            chosen = []
+            visits, rows = setup.sample_examples(step, shard, len(examples)), []
             for index, rng in visits:
-                texts = list(map(UNICODE.composed, examples.references(index)))
-                chosen.append(
-                    [chat.answer(texts[i]) for i in rng.permutation(len(texts))[: self.answers_per_prompt]]
-                )
-            length = setup.stage.padded_length(max((len(x) for group in chosen for x in group), default=1))
-            targets = torch.full((len(chosen), max(1, *map(len, chosen)), length), -1)
-            for row, group in zip(targets, chosen, strict=True):
-                for target, tokens in zip(row, group, strict=False):
-                    target[: len(tokens)] = torch.tensor(tokens)
-            prompts = load([visit.example for visit in visits])
-            return prompts | {"targets": targets.clamp(min=0), "scored": targets >= 0}
+                example = examples[index]
+                texts = example.separate_answers()
+                chosen = [texts[i] for i in rng.permutation(len(texts))[: self.answers_per_prompt]]
+                answers = chat.encode_answers(example.conversation, chosen)
+                rows.append(limit.apply(example, encode(example, example.conversation), answers))
+            return {
+                "example": torch.tensor([visit.example for visit in visits]),
+                "prompts": [prompt for prompt, _ in rows],
+                "answers": pad_answers([answers for _, answers in rows], setup.stage.padded_length),
+            }
 
-        return self.usual_training(setup, model, batch, setup.make_train_step(model, self.loss))
+        def loss(model: Any, batch: Batch) -> Mean:
+            log_probs = log_probabilities(model, paths, batch["prompts"], batch["answers"])
+            totals, counts = sum_losses(log_probs, batch["answers"])
+            return Mean(totals.sum(), counts.sum())
+
+        return self.usual_training(setup, model, batch, setup.make_train_step(model, loss))

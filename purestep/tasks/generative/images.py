@@ -1,101 +1,132 @@
-"""An image as a pretrained model takes it: its processor's pixels, or its vision tower's cached features.
+"""Encodes an example: with its processor's pixels, or with its vision tower's cached features."""
 
-Shapes: R image tokens, H width, n tokens that stand for the image in a prompt.
-"""
-
+import hashlib
+import io
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from purestep.base.errors import UserError
 from purestep.base.progress import Progress
-from purestep.base.writing import write_atomically
-from purestep.core.functional import functional
-from purestep.core.trees import map_tensors, raw_bytes
-from purestep.data.images.loading import FULL_SIZE, Images, verified
-from purestep.models.pretrained.answering import Pixels, image_features
-from purestep.models.pretrained.chat import Chat
+from purestep.base.writing import only_saving_time, write_atomically
+from purestep.core.functional import functional, mode
+from purestep.core.trees import map_tensors
+from purestep.data.images.loading import Images, verified
+from purestep.models.pretrained.parts import image_features, without_pixels
+from purestep.models.pretrained.prompts import Inputs, Prompt
 from purestep.tasks.common.caching import features_folder
 from purestep.tasks.generative.base_model import BaseModel
+from purestep.tasks.generative.chat import Chat, Conversation
+from purestep.tasks.generative.examples import Example, Examples, open_images
 from purestep.tasks.interface import Setup
 
-
-class Seen(NamedTuple):
-    """It has either `pixels` or `features` [R, H]."""
-
-    tokens: Tensor  # int64 [n]
-    grid: Tensor | None  # int64 [1, 3]: the patches in time, height and width, if positions depend on them
-    pixels: Pixels | None = None
-    features: Tensor | None = None
+# Gives the prompt of a conversation that has the example's images.
+Encoder = Callable[[Example, Conversation], Prompt]
 
 
-def pixel_reader(chat: Chat, images: Images) -> Callable[[int], Seen]:
-    def read(index: int) -> Seen:
-        pixels, tokens = chat.image_inputs(images.open(index, FULL_SIZE))
-        return Seen(tokens, pixels.inputs.get("image_grid_thw"), pixels)
+def pixel_encoder(chat: Chat, images: Images) -> Encoder:
+    def encode(example: Example, conversation: Conversation) -> Prompt:
+        with example.named_in_errors():
+            return chat.encode_with(conversation, open_images(images, example))
 
-    return read
+    return encode
 
 
-def feature_reader(
-    setup: Setup, base: BaseModel, chat: Chat, images: Images, title: str
-) -> Callable[[int], Seen]:
-    """Fills the cache first. An image has a file of its own, since the number of its features varies."""
+@dataclass(frozen=True)
+class _Cache:
+    """Holds a file of features for each list of images, and one of tokens for each text about them."""
+
+    folder: Path
+    chat: Chat
+    images: Images
+    digests: Sequence[str]
+
+    def file(self, example: Example, text: str = "") -> Path:
+        key = ascii([[self.digests[index] for index in example.images], text])
+        name = hashlib.sha256(key.encode()).hexdigest()[:32]
+        return self.folder / name[:2] / f"{name}.{'tokens' if text else 'features'}"
+
+    def process(self, example: Example, text: str) -> Inputs:
+        """Returns the processor's outputs, and keeps those that aren't pixels."""
+        inputs = self.chat.process(text, open_images(self.images, example))
+        with only_saving_time():
+            _write(self.file(example, text), without_pixels(inputs))
+        return inputs
+
+    def add(self, example: Example, tower: Callable[[Inputs], Inputs]) -> None:
+        def process(text: str) -> tuple[Inputs, None]:
+            inputs = self.process(example, text)
+            if not self.file(example).exists():
+                _write(self.file(example), tower(inputs))
+            return inputs, None
+
+        with example.named_in_errors():
+            self.chat.encode(example.conversation, process)
+
+    def encode(self, example: Example, conversation: Conversation) -> Prompt:
+        def process(text: str) -> tuple[Inputs, Inputs | None]:
+            if not example.images:
+                return self.chat.process(text, []), None
+            if (features := _read(self.file(example))) is None:
+                raise UserError(
+                    f"The cached features {self.file(example)} are corrupt or gone. Delete the file and run again."
+                )
+            return _read(self.file(example, text)) or without_pixels(self.process(example, text)), features
+
+        with example.named_in_errors():
+            return self.chat.encode(conversation, process)
+
+
+def feature_encoder(
+    setup: Setup, base: BaseModel, chat: Chat, model: Any, examples: Examples, title: str
+) -> Encoder:
+    """Fills the cache first. `model` gives the vision tower, if it has the base's weights."""
     conditions = (base.identity(), chat.processor.image_processor.to_json_string(), setup.stage.precision)
-    folder = features_folder(setup, [repr(conditions).encode()])
-    digests = images.digests(setup.cache_dir)
-    pixels = pixel_reader(chat, verified(images, digests))
-
-    def file(index: int) -> Path:
-        return folder / digests[index][:2] / f"{digests[index]}.safetensors"
+    digests = examples.split.images.digests(setup.cache_dir)
+    folder = features_folder(setup, [b"conversations", repr(conditions).encode()])
+    stored = _Cache(folder, chat, verified(examples.split.images, digests), digests)
 
     @cache
-    def tower() -> Callable[[Any], Tensor]:
-        model = base.build(base.weights(setup)).to(setup.device)
-        weights = dict([*model.named_parameters(), *model.named_buffers()])
-        apply = functional(model, image_features, setup.stage.precision)
-        return lambda pixels: apply(weights, [map_tensors(lambda x: x.to(setup.device), pixels)])[0].cpu()
+    def loaded_model() -> Any:
+        return model if setup.new_weights else base.build(base.weights(setup)).to(setup.device)
 
-    def missing(indices: range) -> list[int]:
-        return [index for index in indices if not file(index).exists()]
+    def tower(inputs: Inputs) -> Inputs:
+        weights = dict([*loaded_model().named_parameters(), *loaded_model().named_buffers()])
+        apply = functional(loaded_model(), image_features, setup.stage.precision)
+        with torch.no_grad(), mode(loaded_model(), training=False):
+            features = apply(weights, map_tensors(lambda x: x.to(setup.device), inputs))
+        return map_tensors(lambda x: x.to("cpu", copy=True), features)
 
-    def fill(indices: list[int]) -> None:
-        with Progress(f"{title} features", len(indices), "images") as progress, torch.no_grad():
-            for index in indices:
-                seen = pixels(index)
-                _write(file(index), seen._replace(pixels=None, features=tower()(seen.pixels)))
+    def fill(rank: int, processes: int) -> None:
+        indices = (index for index in range(len(examples)) if examples.entry(index) % processes == rank)
+        missing = [i for i in indices if examples[i].images and not stored.file(examples[i]).exists()]
+        with Progress(f"{title} features", len(missing), "examples") as progress:
+            for index in missing:
+                stored.add(examples[index], tower)
                 progress.advance()
 
-    fill(missing(range(setup.reduce.rank, len(digests), setup.reduce.processes)))
+    fill(setup.reduce.rank, setup.reduce.processes)
     setup.barrier()
-    fill(missing(range(len(digests))))  # Machines may not share their cache folder.
-    tower.cache_clear()
-    return lambda index: _read(file(index))
+    if setup.reduce.processes > 1:
+        fill(0, 1)  # Machines may not share their cache folder.
+    return stored.encode
 
 
-def _checksum(tensors: dict[str, Tensor]) -> int:
-    parts = (
-        repr((name, x.dtype, x.shape)).encode() + raw_bytes(x).tobytes()
-        for name, x in sorted(tensors.items())
-    )
-    return zlib.crc32(b"".join(parts))
+def _write(file: Path, tensors: Inputs) -> None:
+    torch.save(tensors, buffer := io.BytesIO())
+    write_atomically(file, zlib.crc32(buffer.getvalue()).to_bytes(4) + buffer.getvalue())
 
 
-def _write(file: Path, seen: Seen) -> None:
-    tensors = {name: x.contiguous() for name, x in seen._asdict().items() if x is not None}
-    write_atomically(file, safetensors.torch.save(tensors | {"crc32": torch.tensor(_checksum(tensors))}))
-
-
-def _read(file: Path) -> Seen:
-    with suppress(OSError, KeyError, safetensors.SafetensorError):
-        tensors = safetensors.torch.load(file.read_bytes())
-        if int(tensors.pop("crc32")) == _checksum(tensors):
-            return Seen(tensors["tokens"], tensors.get("grid"), features=tensors["features"])
-    raise UserError(f"The cached features {file} are corrupt or gone. Delete the file and run again.")
+def _read(file: Path) -> Inputs | None:
+    """Returns None if the file is corrupt or gone."""
+    with suppress(OSError):
+        content = file.read_bytes()
+        if content[4:] and zlib.crc32(content[4:]).to_bytes(4) == content[:4]:
+            return torch.load(io.BytesIO(content[4:]), weights_only=True)
+    return None

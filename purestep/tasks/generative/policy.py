@@ -1,5 +1,6 @@
 """Tunes a pretrained model by the policy gradient of rewards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from purestep.base.errors import require
 from purestep.core.functional import mode
-from purestep.models.pretrained.answering import Answers, log_probabilities, sample
-from purestep.models.pretrained.chat import user_turn
+from purestep.models.pretrained.answering import encode_images, is_among, log_probabilities, sample
+from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.tasks.common.policy_gradient import PolicyGradient
 from purestep.tasks.common.rewards import Completion, Rewards, with_reward_scores
 from purestep.tasks.common.rollouts import FOR_REWARDS, Drawn, Policy, with_rollouts
-from purestep.tasks.generative.settings import Batch, Examples, prompts_of
+from purestep.tasks.generative.evaluating import Batch
+from purestep.tasks.generative.examples import Example
 from purestep.tasks.generative.task import VlmTask
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
 
@@ -31,25 +33,31 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
     def default_metric(self, scores: Scores) -> str:
         return "reward"
 
+    def fewest_new_tokens(self) -> int:
+        """A conversation's reference may be only the result of a long answer, or there may be none."""
+        return 256 if self.vlm.kind == "conversations" else super().fewest_new_tokens()
+
     def policy(self, setup: Setup, model: Any) -> Policy:
         """Dropout is off, so that the distribution that is differentiated is the one that was sampled."""
-        chat, length = self.vlm.chat(setup, model), self.vlm.max_new_tokens
+        chat, paths, length = self.vlm.chat(setup), self.vlm.fast_paths(setup), self.new_tokens(setup)
         trains_tower = bool(self.trained_in_tower(setup, model))
 
         def draw(model: Any, batch: Batch) -> Drawn:
             with mode(model, training=False):
-                prompts = prompts_of(model, batch)
-                shape = (len(prompts.tokens), self.samples + self.greedy(), length)
-                noise = torch.rand(shape, device=prompts.tokens.device)
-                tokens, scored = sample(model, prompts, chat.ends, noise, self.temperature, self.greedy())
-            finished = (torch.stack([tokens == end for end in chat.ends]).any(0) & scored).any(-1)
-            return Drawn(batch if trains_tower else prompts._asdict(), tokens, scored, finished)
+                prompts = encode_images(model, paths, batch["prompts"])
+                shape = (len(prompts), self.samples + self.greedy(), length)
+                noise = torch.rand(shape, device=batch["example"].device)
+                # `forward` can't read an image's token without an image, so that ends a text as unfinished.
+                stops = [*chat.ends, *chat.media]
+                tokens, scored = sample(model, paths, prompts, stops, noise, self.temperature, self.greedy())
+            finished = (is_among(tokens, chat.ends) & scored).any(-1)
+            return Drawn(batch["prompts"] if trains_tower else prompts, tokens, scored, finished)
 
         def score(model: Any, drawn: Drawn) -> tuple[Tensor, Tensor | None]:
+            answers = Answers(drawn.tokens, drawn.scored)
             with mode(model, training=False):
-                prompts, answers = prompts_of(model, drawn.inputs), Answers(drawn.tokens, drawn.scored)
-                log_probs, entropy = log_probabilities(model, prompts, answers, self.temperature, True)
-            return -log_probs, entropy
+                log_probs = log_probabilities(model, paths, drawn.inputs, answers, self.temperature, True)
+            return -log_probs.answers, log_probs.entropy
 
         return Policy(draw, score, chat.decode, length)
 
@@ -57,37 +65,49 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         require(self.rewards, "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d].")
         return Rewards.of(self.rewards, self.reward_weights, setup, self.vlm.splits(setup).train)
 
-    def _example(self, rewards: Rewards, split: str, examples: Examples, index: int) -> Record:
-        prompt, image = user_turn(examples.prompt(index), self.vlm.system), examples.image(index)
-        return rewards.example(
-            split, examples.split, image, prompt, examples.references(index), examples.columns(index)
-        )
+    def _for_rewards(self, setup: Setup, rewards: Rewards, split: str) -> Callable[[int], Record]:
+        examples, chat = self.vlm.examples(setup, split), self.vlm.chat(setup)
+        assert examples is not None
+
+        def describe(index: int) -> Record:
+            example, entry = examples[index], examples.entry(index)
+            prompt = chat.messages(example.conversation.unanswered().turns)
+            return rewards.example(
+                split, examples.split, entry, prompt, example.references, examples.columns(index)
+            )
+
+        return describe
 
     def training(self, setup: Setup, model: Any) -> Training:
-        examples, rewards = Examples(self.vlm, self.vlm.splits(setup).train()), self._rewards(setup)
-        example = partial(self._example, rewards, "train", examples)
-        example(0)  # A reward that can't be called shouldn't wait for this stage's turn.
-        load = self.prompt_loader(setup, model, "train")
+        examples, rewards = self.vlm.training_examples(setup), self._rewards(setup)
+        for_rewards = self._for_rewards(setup, rewards, "train")
+        for_rewards(0)  # A reward that can't be called shouldn't wait for this stage's turn.
+        encode, limit = self.encoder(setup, model, "train"), self.vlm.limit(setup)
+
+        def ask(example: Example) -> Prompt:
+            turns = [turn | {"loss": False} for turn in example.conversation.unanswered().turns]
+            return limit.apply(example, encode(example, example.conversation._replace(turns=turns)), [])[0]
 
         def batch(step: int, shard: int) -> Batch:
             indices = [visit.example for visit in setup.sample_examples(step, shard, len(examples))]
-            return load(indices) | {FOR_REWARDS: list(map(example, indices))}
+            return {
+                "example": torch.tensor(indices),
+                "prompts": [ask(examples[index]) for index in indices],
+                FOR_REWARDS: list(map(for_rewards, indices)),
+            }
 
         training = partial(self.usual_training, setup, model, batch)
         return with_rollouts(setup, model, self, self.policy(setup, model), rewards, training)
 
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
-        evaluation, data = super().evaluation(setup, model, split), self.vlm.splits(setup).split(split)
-        if not (evaluation and data):
+        evaluation = super().evaluation(setup, model, split)
+        if evaluation is None:
             return None
-        rewards, examples, ends = (
-            self._rewards(setup),
-            Examples(self.vlm, data),
-            self.vlm.chat(setup, model).ends,
-        )
+        rewards, ends = self._rewards(setup), self.vlm.chat(setup).ends
+        for_rewards = self._for_rewards(setup, rewards, split)
 
         def completion(index: int, record: Record) -> Completion:
-            example, tokens = self._example(rewards, split, examples, index), record["_tokens"]
-            return Completion(example, record["_text"], tokens, tokens[-1] in ends)
+            tokens = record["_tokens"]
+            return Completion(for_rewards(index), record["_text"], tokens, tokens[-1] in ends)
 
         return with_reward_scores(evaluation, rewards, completion)

@@ -1,45 +1,41 @@
-"""A pretrained model together with its data, which the stages that tune it share.
+"""A pretrained model together with its data, which the stages that tune it share."""
 
-Shapes: B prompts, P prompt tokens, R image tokens, H width.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-
 from purestep.base.errors import require, require_choice, require_int
-from purestep.base.words import UNICODE
 from purestep.data import kinds
-from purestep.data.images.augmentation import centre_crop
+from purestep.data.annotations.question_formats import CAPTION_PROMPT
+from purestep.data.annotations.turns import text_of_turn
 from purestep.data.splits import Data, Split
-from purestep.models.pretrained.answering import Prompts, image_features
-from purestep.models.pretrained.chat import Chat
-from purestep.models.pretrained.families import family_of
+from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.parts import position_limit
 from purestep.models.pretrained.sources import Pretrained, Source
 from purestep.tasks.common.dataset import Splits
 from purestep.tasks.generative.base_model import BaseModel
-from purestep.tasks.generative.images import Seen, feature_reader, pixel_reader
-from purestep.tasks.interface import Record, Setup, Stage
+from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.examples import QUESTION, Examples, Wording, require_readable
+from purestep.tasks.generative.images import Encoder, feature_encoder, pixel_encoder
+from purestep.tasks.generative.lengths import TOO_LONG, Limit, fit_to_limit, longest_reference
+from purestep.tasks.generative.probing import probe_model
+from purestep.tasks.interface import Setup
 
-Batch = dict[str, Any]
-
-_KINDS = {"captions": kinds.CAPTIONS, "questions": kinds.QUESTIONS, "images": kinds.IMAGES}
-_QUESTION = "{question}"
-_PICTURE_SIDE = 160
+KINDS = {
+    kind.name: kind._replace(with_columns=True, as_written=True)
+    for kind in (kinds.CAPTIONS, kinds.QUESTIONS, kinds.CONVERSATIONS, kinds.IMAGES)
+}
 
 
 @dataclass(frozen=True)
 class Vlm:
-    """A pretrained vision-language model and its data.
+    """A pretrained model and its data.
 
-    `kind` is "captions", "questions", or "images" for a folder without annotations.
-    `prompt` is the user's turn, in which "{question}" stands for the question. `system` comes before it.
-    `max_new_tokens` limits a generated text with its end token. Training on a reference never cuts it.
+    `kind` is "conversations", "questions", "captions", or "images" for a folder without annotations.
+    `prompt` is the user's turn, in which "{question}" stands for the data's. `system` comes before it.
+    `max_new_tokens` limits a generated text with its end token. Unset, it fits the references.
+    `max_length` limits a conversation, by default to the model's positions. `too_long` says what to do with
+    a longer one: "refuse", "cut" or "leave_out".
     `image_options` go to the image processor, such as {'do_image_splitting': False}.
     With `cache_features`, the frozen vision tower runs once per image instead of in every step.
     """
@@ -48,126 +44,109 @@ class Vlm:
     kind: str = "captions"
     prompt: str | None = None
     system: str | None = None
-    max_new_tokens: int = 32
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    too_long: str = "refuse"
     image_options: Mapping[str, Any] = field(default_factory=dict)
     cache_features: bool = False
     data: Data = field(default_factory=Data)
 
     def __post_init__(self) -> None:
         require(isinstance(self.model, Source), "Vlm.model must be @Pretrained() or @RandomVlm().")
-        require_choice("Vlm.kind", self.kind, _KINDS)
-        require_int("Vlm.max_new_tokens", self.max_new_tokens, minimum=2)
+        require_choice("Vlm.kind", self.kind, KINDS)
+        require_choice("Vlm.too_long", self.too_long, TOO_LONG)
+        for name in ("max_new_tokens", "max_length"):
+            if getattr(self, name) is not None:
+                require_int(f"Vlm.{name}", getattr(self, name), minimum=2)
         require(isinstance(self.image_options, Mapping), "Vlm.image_options must be a dictionary.")
         require(
-            (_QUESTION in self.template()) == self.has_questions(),
-            f"Vlm.prompt must contain {_QUESTION} if Vlm.kind is 'questions', and only then. It is "
-            f"{self.prompt!r}, and the kind is {self.kind!r}.",
+            (QUESTION in self.wording().prompt) == self.has_questions(),
+            f"Vlm.prompt must contain {QUESTION} if Vlm.kind is 'questions' or 'conversations', and only then. "
+            f"It is {self.prompt!r}, and the kind is {self.kind!r}.",
         )
 
     def has_questions(self) -> bool:
-        return self.kind == "questions"
+        return self.kind in ("questions", "conversations")
 
-    def template(self) -> str:
-        default = _QUESTION if self.has_questions() else "Describe this image in one short sentence."
-        return default if self.prompt is None else self.prompt
-
-    def asking(self, question: str) -> str:
-        return self.template().replace(_QUESTION, question)
+    def wording(self) -> Wording:
+        default = QUESTION if self.has_questions() else CAPTION_PROMPT
+        return Wording(default if self.prompt is None else self.prompt, self.system)
 
     def splits(self, setup: Setup) -> Splits:
-        return Splits(setup, _KINDS[self.kind]._replace(with_columns=True), self.data)
+        return Splits(setup, KINDS[self.kind], self.data)
 
     def base(self, setup: Setup) -> BaseModel:
         def texts() -> Iterator[str]:
-            examples = Examples(self, self.splits(setup).train())
-            for index in range(len(examples)):
-                yield from (examples.prompt(index), *examples.references(index))
+            for example in Examples(self.splits(setup).train(), self.has_questions(), self.wording()):
+                yield from (*map(text_of_turn, example.conversation.turns), *example.separate_answers())
 
         return setup.memoize((self.model, "base"), lambda: BaseModel.of(self.model, setup, texts))
 
-    def chat(self, setup: Setup, model: Any) -> Chat:
+    def chat(self, setup: Setup) -> Chat:
         def build() -> Chat:
-            chat = Chat(self.base(setup).processor(self.image_options), model, self.system)
-            chat.require_plain(self.template(), "Vlm.prompt")
+            base = self.base(setup)
+            chat = Chat(base.processor(self.image_options), base.config, base.generation_config)
+            for name in ("prompt", "system"):
+                chat.require_plain(getattr(self, name) or "", f"Vlm.{name}")
             return chat
 
         return setup.memoize((self, "chat"), build)
 
-    def reader(self, setup: Setup, model: Any, name: str) -> Callable[[int], Seen]:
-        """For the images of a split. It checks that split's questions first."""
-        split, chat = self.splits(setup).split(name), self.chat(setup, model)
-        assert split is not None
+    def fast_paths(self, setup: Setup) -> FastPaths:
+        """Returns those that the run has stored. Its first launch finds them by a probe."""
+        base, chat = self.base(setup), self.chat(setup)
 
-        def build() -> Callable[[int], Seen]:
-            for index, item in enumerate(split.all_items()) if self.has_questions() else ():
-                chat.require_plain(item["question"], f"A question about {split.names[split.image_of(index)]}")
-            if not self.cache_features:
-                return pixel_reader(chat, split.images)
-            return feature_reader(setup, self.base(setup), chat, split.images, name)
+        def probe() -> bytes:
+            if not setup.new_weights:
+                return FastPaths().to_json()  # There is nothing to probe, and the reference is always right.
+            return probe_model(base.build(base.weights(setup)), chat, setup.device).to_json()
 
-        return setup.memoize((self, name, setup.stage.train_on, setup.stage.precision), build)
+        return FastPaths.from_json(setup.assets.get("fast_paths.json", probe))
 
-
-@dataclass(frozen=True)
-class Examples:
-    """A split's questions, or else its images."""
-
-    vlm: Vlm
-    split: Split
-
-    def __len__(self) -> int:
-        return self.split.item_count() if self.vlm.has_questions() else len(self.split)
-
-    def image(self, index: int) -> int:
-        return self.split.image_of(index) if self.vlm.has_questions() else index
-
-    def prompt(self, index: int) -> str:
-        return self.vlm.asking(self.split.item(index)["question"] if self.vlm.has_questions() else "")
-
-    def references(self, index: int) -> list[str]:
-        return self.split.item(index)["answers"] if self.vlm.has_questions() else self.split.items(index)
-
-    def columns(self, index: int) -> Record:
-        """What reward functions get of an example, besides its references."""
-        if not self.vlm.has_questions():
-            return self.split.image_columns(index)
-        item = self.split.item(index)
-        answer = max(item["answers"], key=item["answers"].count, default=None)
-        return {"question": item["question"], "answer": answer} | self.split.columns(index)
-
-    def picture(self, index: int) -> np.ndarray:
-        return centre_crop(self.split.images, self.image(index), _PICTURE_SIDE, 1.0)
-
-
-def prompt_batch(model: Any, chat: Chat, stage: Stage, images: Sequence[Seen], texts: Sequence[str]) -> Batch:
-    """The fields of `Prompts`, or "images", each one's pixels, in place of "features"."""
-    tokens = [
-        chat.prompt(UNICODE.composed(text), seen.tokens) for seen, text in zip(images, texts, strict=True)
-    ]
-    positions = [
-        family_of(model).positions(model, own, x.grid) for own, x in zip(tokens, images, strict=True)
-    ]
-    limit = model.config.text_config.max_position_embeddings
-    for own, text in zip(positions, texts, strict=True):
+    def limit(self, setup: Setup) -> Limit:
+        positions = position_limit(self.base(setup).config)
         require(
-            own.max() < limit,
-            f"With its image, the prompt {text!r:.80} is longer than the model's {limit} positions. "
-            "Shorten it, or make the image smaller with Vlm.image_options.",
+            not (positions and self.max_length and self.max_length > positions),
+            f"Vlm.max_length is {self.max_length}, but the model has only {positions} positions.",
         )
-    columns = {"tokens": tokens, "visible": [torch.ones_like(x, dtype=torch.bool) for x in tokens]}
-    columns |= {"positions": positions}
-    if images[0].pixels is None:
-        columns["features"] = [seen.features for seen in images]  # type: ignore[misc]
-    batch: Batch = {name: padded(rows, stage) for name, rows in columns.items()}
-    return batch if "features" in batch else batch | {"images": [seen.pixels for seen in images]}
+        return Limit(self.max_length or positions, self.too_long)
 
+    def examples(self, setup: Setup, name: str) -> Examples | None:
+        """Returns a split's examples, once it has checked that the model can take each as it is written."""
+        split = self.splits(setup).train() if name == "train" else self.splits(setup).split(name)
+        if split is None:
+            return None
+        chat, limit = self.chat(setup), self.limit(setup)
+        return setup.memoize((self, name, setup.stage.train_on), lambda: self.check(split, chat, limit, name))
 
-def padded(rows: Sequence[Tensor], stage: Stage) -> Tensor:
-    """Rows [length, ...] as one tensor [B, length, ...], with 0 on the right."""
-    longest = rows[0].new_zeros(stage.padded_length(max(map(len, rows))), *rows[0].shape[1:])
-    return pad_sequence([*rows, longest], batch_first=True)[:-1]
+    def check(self, split: Split, chat: Chat, limit: Limit, title: str) -> Examples:
+        examples = Examples(split, self.has_questions(), self.wording())
+        require_readable(chat, examples)
+        return fit_to_limit(chat, examples, limit, title)
 
+    def training_examples(self, setup: Setup) -> Examples:
+        examples = self.examples(setup, "train")
+        assert examples is not None
+        return examples
 
-def prompts_of(model: Any, batch: Batch) -> Prompts:
-    features = batch["features"] if "features" in batch else image_features(model, batch["images"])
-    return Prompts(batch["tokens"], batch["visible"], batch["positions"], features)
+    def longest_training_reference(self, setup: Setup) -> int:
+        """Returns its tokens. The run keeps the number, since a prediction has no data."""
+
+        def measure() -> bytes:
+            return str(longest_reference(self.chat(setup), self.training_examples(setup))).encode()
+
+        return int(setup.assets.get("longest_reference.txt", measure))
+
+    def uses_cache(self, setup: Setup) -> bool:
+        return self.cache_features and self.fast_paths(setup).tower_once
+
+    def encoder(self, setup: Setup, model: Any, name: str) -> Encoder:
+        """Returns the function that gives the prompts of a split's examples."""
+        examples, chat = self.examples(setup, name), self.chat(setup)
+        assert examples is not None
+        if not self.uses_cache(setup):
+            return pixel_encoder(chat, examples.split.images)
+        return setup.memoize(
+            (self, "features", name, setup.stage.train_on, setup.stage.precision),
+            lambda: feature_encoder(setup, self.base(setup), chat, model, examples, name),
+        )

@@ -1,32 +1,34 @@
-"""What the objectives for a pretrained model share: the model, its batches, evaluation and prediction.
+"""What the objectives for a pretrained model share: the model, its state, evaluation and prediction."""
 
-Shapes: B prompts, K answers to each, T answer tokens.
-"""
-
-import math
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from purestep.base.errors import require, some
-from purestep.core.adapters import is_lora
+from purestep.core.adapters import Lora, is_lora
 from purestep.core.state import TrainState, frozen_names
 from purestep.core.step import TrainStep
 from purestep.core.trees import Params, tree_digest
-from purestep.data.annotations.question_formats import question_id
-from purestep.data.images.finding import IMAGE_SUFFIXES, expand
-from purestep.data.images.loading import ImageFiles
-from purestep.models.pretrained.answering import Answers, prepare_for_answers_, sample
-from purestep.models.pretrained.families import in_vision_tower
-from purestep.scoring.answers import accuracy_by_type, free_text_accuracy
-from purestep.scoring.captions import caption_statistics, score_captions
+from purestep.data.images.finding import IMAGE_SUFFIXES
+from purestep.data.images.screening import screened
+from purestep.models.pretrained.answering import prepare_model_
+from purestep.models.pretrained.parts import position_limit, vision_tower_names
+from purestep.models.pretrained.prompts import Answers, Prompt
+from purestep.tasks.generative.adapters import add_first_adapter_
+from purestep.tasks.generative.evaluating import Batch, Scorer, answer_greedily, list_tokens
 from purestep.tasks.generative.exporting import TransformersFormat
-from purestep.tasks.generative.images import pixel_reader
-from purestep.tasks.generative.settings import Batch, Examples, Vlm, prompt_batch, prompts_of
-from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Sources, Task, Training
+from purestep.tasks.generative.images import Encoder, pixel_encoder
+from purestep.tasks.generative.lengths import longest_reference
+from purestep.tasks.generative.predicting import holds_conversations, list_questions
+from purestep.tasks.generative.settings import Vlm
+from purestep.tasks.generative.showing import describe_example, format_example
+from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
+
+log = logging.getLogger("purestep")
 
 # A leaf of the state. Forks and evaluations don't call `init`, and this tells them that it has checked.
 _TOWER_CHECKED = "vision_tower_matches_cache"
@@ -40,69 +42,88 @@ class VlmTask(Task):
     maximize = True
     starts_pretrained = True
     scores_batches = True
+    predicts_for_text_alone = True
 
     @property
     def example_query(self) -> Sequence[tuple[str, object]]:  # type: ignore[override]
+        if self.vlm.kind == "conversations":
+            return (("path", "conversations.jsonl"),)
         return (("path", "photo.jpg"), *[("text", "What colour is the door?")] * self.vlm.has_questions())
 
-    def default_metric(self, scores: Scores) -> str:
-        return "accuracy" if self.vlm.has_questions() else "cider"
+    def generates(self) -> bool:
+        """Returns whether an evaluation has the model answer."""
+        return True
+
+    def fewest_new_tokens(self) -> int:
+        return 32
+
+    def new_tokens(self, setup: Setup, longest_scored: int = 0) -> int:
+        """Returns `Vlm.max_new_tokens`, or else a quarter more than the longest reference has."""
+        if self.vlm.max_new_tokens:
+            return self.vlm.max_new_tokens
+        longest = max(longest_scored, self.vlm.longest_training_reference(setup))
+        return max(self.fewest_new_tokens(), longest + longest // 4)
 
     def examples(self, setup: Setup) -> int:
-        return len(Examples(self.vlm, self.vlm.splits(setup).train()))
+        return len(self.vlm.training_examples(setup))
 
     def sources(self, setup: Setup) -> Sources:
         return self.vlm.splits(setup).sources()
 
     def model(self, setup: Setup) -> Any:
-        base = self.vlm.base(setup)
+        base, paths = self.vlm.base(setup), self.vlm.fast_paths(setup)
+        require(
+            setup.stage.lora or not base.adapter,
+            f"Stage {setup.stage.name} would lose the adapter that Pretrained.name gives. Bind Stage.lora=@Lora().",
+        )
+        self.new_tokens(setup)  # An export holds the assets that are asked for here.
         model = base.build(base.weights(setup) if setup.new_weights else None)
-        prepare_for_answers_(model)
+        prepare_model_(model, paths, self.vlm.chat(setup).pad_token)
         return model
 
+    def add_lora_(self, setup: Setup, model: Any, lora: Lora) -> None:
+        if self.vlm.base(setup).adapter:
+            add_first_adapter_(setup, self.vlm.base(setup), model, lora)
+        else:
+            super().add_lora_(setup, model, lora)
+
     def export_format(self, setup: Setup, model: Any) -> TransformersFormat:
-        return TransformersFormat(self.vlm, setup, model)
+        return TransformersFormat(self.vlm, setup, model, self.new_tokens(setup))
+
+    def local_paths(self, setup: Setup) -> list[str]:
+        return [self.vlm.base(setup).origin.location or ""]
 
     def trained_in_tower(self, setup: Setup, model: Any) -> list[str]:
-        fixed = frozen_names(model, setup.stage.frozen, setup.stage.train_last)
-        return [
-            name for name, _ in model.named_parameters() if name not in fixed and in_vision_tower(model, name)
-        ]
+        return sorted(
+            vision_tower_names(model) - set(frozen_names(model, setup.stage.frozen, setup.stage.train_last))
+        )
 
-    def prompt_loader(self, setup: Setup, model: Any, split: str) -> Callable[[Sequence[int]], Batch]:
-        """A function from the indices of a split's examples to their prompts."""
-        data = self.vlm.splits(setup).split(split)
-        assert data is not None
-        examples, chat = Examples(self.vlm, data), self.vlm.chat(setup, model)
-        if self.vlm.cache_features:
-            trained = self.trained_in_tower(setup, model)
-            trained += [
-                name for name, _ in model.named_parameters() if is_lora(name) and in_vision_tower(model, name)
-            ]
+    def encoder(self, setup: Setup, model: Any, split: str) -> Encoder:
+        if self.vlm.uses_cache(setup):
+            trained = self.trained_in_tower(setup, model) + sorted(filter(is_lora, vision_tower_names(model)))
             require(
                 not trained,
                 f"Cached features need a frozen vision tower and projector, but stage {setup.stage.name} "
                 f"trains {some(trained, 2)}. Freeze them with Stage.frozen, or {_NO_CACHE}",
             )
-        reader = self.vlm.reader(setup, model, split)
-
-        def load(indices: Sequence[int]) -> Batch:
-            read = cache(reader)  # An image may have several questions.
-            images, texts = [read(examples.image(i)) for i in indices], list(map(examples.prompt, indices))
-            return prompt_batch(model, chat, setup.stage, images, texts) | {"example": torch.tensor(indices)}
-
-        return load
+        return self.vlm.encoder(setup, model, split)
 
     def usual_training(
         self, setup: Setup, model: Any, batch: Callable[[int, int], Batch], train_step: TrainStep
     ) -> Training:
-        stage, examples = setup.stage, Examples(self.vlm, self.vlm.splits(setup).train())
+        vlm, stage, examples = self.vlm, setup.stage, self.vlm.training_examples(setup)
         require(not stage.compile, "Stage.compile isn't supported for pretrained models, whose shapes vary.")
+        require(
+            vlm.model.dtype in ("fp32", stage.precision),
+            f"Pretrained.dtype={vlm.model.dtype!r} needs Stage.precision={vlm.model.dtype!r}.",
+        )
+        uses_cache = vlm.uses_cache(setup)
+        setup.memoize((vlm, "announced"), lambda: self._announce(setup))
 
         def tower() -> Params:
-            return {name: x for name, x in model.named_parameters() if in_vision_tower(model, name)}
+            return {name: model.get_parameter(name) for name in vision_tower_names(model)}
 
-        may_change = self.vlm.cache_features and stage.start_from
+        may_change = uses_cache and stage.start_from
         cached_tower = tree_digest(tower()) if may_change else None
 
         def init() -> TrainState:
@@ -119,118 +140,97 @@ class VlmTask(Task):
                 "train only through Stage.lora.",
             )
             mark = torch.ones((), dtype=torch.bool, device=setup.device)
-            return state.replace(extras={_TOWER_CHECKED: mark}) if self.vlm.cache_features else state
+            return state.replace(extras={_TOWER_CHECKED: mark}) if vlm.cache_features else state
 
-        require(
-            self.vlm.model.dtype in ("fp32", stage.precision),
-            f"Pretrained.dtype={self.vlm.model.dtype!r} needs Stage.precision={self.vlm.model.dtype!r}.",
-        )
-        return Training(init, batch, train_step, lambda i: f"train/{examples.split.names[examples.image(i)]}")
+        def show_example() -> str:
+            encode = vlm.encoder(setup, model, "train")
+            return format_example(describe_example(vlm.chat(setup), encode, vlm.limit(setup), examples[0]))
 
-    def greedy_answers(self, ends: Sequence[int], model: Any, batch: Batch) -> Answers:
-        shape = (len(batch["tokens"]), 1, self.vlm.max_new_tokens)
-        return sample(
-            model, prompts_of(model, batch), ends, torch.zeros(shape, device=batch["tokens"].device), greedy=1
-        )
+        def example_name(index: int) -> str:
+            return f"train/{examples.split.names[examples.entry(index)]}"
+
+        return Training(init, batch, train_step, example_name, show_example=show_example)
+
+    def _announce(self, setup: Setup) -> None:
+        log.info(self.vlm.fast_paths(setup).describe())
+        if self.vlm.cache_features and not self.vlm.uses_cache(setup):
+            log.info("No features are cached, since this model doesn't take them in the place of pixels.")
+        if not self.vlm.chat(setup).has_template:
+            log.info(
+                "This model has no chat template, so each completion follows its prompt as it is written."
+            )
 
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
-        data = self.vlm.splits(setup).split(split)
-        if data is None:
+        vlm, examples = self.vlm, self.vlm.examples(setup, split)
+        if examples is None:
             return None
-        examples, chat, asks = Examples(self.vlm, data), self.vlm.chat(setup, model), self.vlm.has_questions()
-        load = self.prompt_loader(setup, model, split)
-        has_captions = self.vlm.kind == "captions" and data.item_count()
-        answer = setup.make_eval_step(
-            model, lambda model, batch: self.greedy_answers(chat.ends, model, batch)
-        )
+        chat, new_tokens = vlm.chat(setup), vlm.max_new_tokens if self.generates() else None
+        if self.generates() and not new_tokens:
+            new_tokens = self.new_tokens(setup, longest_reference(chat, examples))
+        encode, uses_cache = self.encoder(setup, model, split), vlm.uses_cache(setup)
+        scorer = Scorer(examples, chat, vlm.fast_paths(setup), encode, vlm.limit(setup), new_tokens)
+        compute = setup.make_eval_step(model, scorer.compute)
 
-        def eval_step(state: TrainState, batch: Batch) -> Answers:
-            is_checked = _TOWER_CHECKED in (state.extras or {})
+        def eval_step(state: TrainState, batch: Batch) -> dict[str, Any]:
             require(
-                is_checked or "images" in batch,
+                not uses_cache or _TOWER_CHECKED in (state.extras or {}),
                 f"This stage was trained without cached features, so {_NO_CACHE}",
             )
-            return answer(state, batch)
+            return compute(state, batch)
 
-        def record(index: int, tokens: list[int]) -> Record:
-            image, text = examples.image(index), chat.decode(tokens)
-            private = {"_text": text, "_tokens": tokens, "_references": examples.references(index)}
-            if not asks:
-                return {"image_id": data.id(image), "caption": text} | private
-            item = data.item(index)
-            identifier = question_id(data.id(image), index - int(data.item_indices(image).start), item)
-            return {"question_id": identifier, "answer": text, "_type": item.get("type")} | private
-
-        def shown(index: int, record: Record) -> Sample:
-            references = list(dict.fromkeys(record["_references"]))
-            return Sample(record["_text"], examples.picture(index), references, examples.prompt(index) * asks)
-
+        has_scores = new_tokens and (vlm.has_questions() or examples.split.item_count())
         return Evaluation(
             len(examples),
-            lambda indices: load(list(indices)),
+            scorer.batch,
             eval_step,
-            lambda indices, answers: list(map(record, indices, _token_lists(answers))),
-            _accuracies if asks else _caption_scores,
-            shown,
-            _accuracy_of_each if asks else _cider_of_each if has_captions else None,
+            scorer.records,
+            scorer.score,
+            scorer.sample,
+            scorer.example_scores if has_scores else None,
         )
+
+    def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
+        readable, causes = [], {}
+        for path in paths:
+            files, own = (
+                ([path], {})
+                if holds_conversations(path)
+                else screened([path], IMAGE_SUFFIXES, setup.cache_dir)
+            )
+            readable += files
+            causes |= own
+        return readable, causes
 
     def prediction(self, setup: Setup, model: Any, query: Query) -> Evaluation:
-        """A `--text` is the question or, for a model that was tuned without any, the whole prompt."""
-        vlm, chat = self.vlm, self.vlm.chat(setup, model)
-        require(
-            query.texts or not vlm.has_questions(), "Give the question: --text='What colour is the door?'."
-        )
-        paths = expand(query.paths, IMAGE_SUFFIXES)
-        texts = [vlm.asking(text) if vlm.has_questions() else text for text in query.texts] or [
-            vlm.template()
-        ]
-        reader = pixel_reader(chat, ImageFiles(paths))
+        chat, paths, length = self.vlm.chat(setup), self.vlm.fast_paths(setup), self.new_tokens(setup)
+        questions, limit = list_questions(self.vlm, setup, query), position_limit(model.config)
+        for question in questions:
+            with question.example.named_in_errors():
+                chat.require_readable(question.example.conversation)
 
-        def batch(indices: range) -> Batch:
-            read = cache(reader)
-            images, prompts = (
-                [read(i // len(texts)) for i in indices],
-                [texts[i % len(texts)] for i in indices],
+        def encode(index: int) -> Prompt:
+            example = questions[index].example
+            prompt = pixel_encoder(chat, questions[index].images)(example, example.conversation)
+            count = len(prompt.tokens())
+            require(
+                not limit or count < limit,
+                f"{example.name} has {count:,} tokens, and the model takes {limit}.",
             )
-            return prompt_batch(model, chat, setup.stage, images, prompts)
+            return prompt
 
-        def record(index: int, tokens: list[int]) -> Record:
-            image, text = paths[index // len(texts)], chat.decode(tokens)
-            if query.texts:
-                return {"image": image, "text": query.texts[index % len(texts)], "answer": text}
-            return {"image": image, "caption": text}
+        def records(indices: range, answers: Answers) -> list[Record]:
+            said = dict(zip(indices, list_tokens(answers), strict=True))
+            if cut := [
+                questions[i].example.name for i, tokens in said.items() if tokens[-1] not in chat.ends
+            ]:
+                log.warning(f"Vlm.max_new_tokens={length} has cut the text for {some(cut)}.")
+            return [questions[i].identity | {questions[i].field: chat.decode(x)} for i, x in said.items()]
 
         return Evaluation(
-            len(paths) * len(texts),
-            batch,
-            setup.make_eval_step(model, lambda model, batch: self.greedy_answers(chat.ends, model, batch)),
-            lambda indices, answers: list(map(record, indices, _token_lists(answers))),
+            len(questions),
+            lambda indices: list(map(encode, indices)),
+            setup.make_eval_step(
+                model, lambda model, prompts: answer_greedily(model, paths, chat, prompts, length)
+            ),
+            records,
         )
-
-
-def _token_lists(answers: Answers) -> list[list[int]]:
-    lengths = answers.scored[:, 0].sum(1).tolist()
-    return [tokens[:length] for tokens, length in zip(answers.tokens[:, 0].tolist(), lengths, strict=True)]
-
-
-def _pairs(records: list[Record]) -> tuple[list[str], list[list[str]]]:
-    return [record["_text"] for record in records], [record["_references"] for record in records]
-
-
-def _caption_scores(records: list[Record]) -> Scores:
-    return score_captions(*_pairs(records)) if records[0]["_references"] else {}
-
-
-def _cider_of_each(records: list[Record]) -> tuple[str, list[float]]:
-    return "cider", caption_statistics(*_pairs(records))[:, 0].tolist()
-
-
-def _accuracy_of_each(records: list[Record]) -> tuple[str, list[float]]:
-    pairs = zip(*_pairs(records), strict=True)
-    return "accuracy", [free_text_accuracy(text, group) if group else math.nan for text, group in pairs]
-
-
-def _accuracies(records: list[Record]) -> Scores:
-    labelled = [record for record in records if record["_references"]]
-    return accuracy_by_type(_accuracy_of_each(labelled)[1], [record["_type"] for record in labelled])

@@ -1,0 +1,55 @@
+"""Leaves out the rows that are marked as bad answers, as those for KTO are."""
+
+from itertools import compress
+from typing import Any
+
+from purestep.base.errors import require
+from purestep.data.annotations.entries import Annotations
+from purestep.data.reading.plan import Plan
+
+_USUAL_COLUMNS = ("kto_tag", "label", "desirable")
+_CHAT_FIELDS = {"conversation", "completion"}
+_MARKS = {"true": True, "false": False, "1": True, "0": False}
+
+
+def leave_out_bad_answers(annotations: Annotations, plan: Plan) -> None:
+    """The marks are in the column that is stated as `desirable`, or else in a usual one.
+
+    A `label` may also be a class. That is certainly not so only for truth values beside a conversation.
+    """
+    rows = [row for entry in annotations.entries for row in entry.columns]
+    stated = plan.stated.columns_of("desirable")
+    names = [name for name in _USUAL_COLUMNS if name not in plan.used_columns] if stated is None else stated
+    name = next((name for name in names if any(name in row for row in rows)), None)
+    if name is None:
+        return
+    marks = {_spell(row.get(name)) for row in rows} - {"none", ""}
+    if not marks <= _MARKS.keys():
+        require(not stated, f"The column {name!r} of {plan.path} should hold true or false.")
+        return
+    are_truth_values, is_chat = marks <= {"true", "false"}, bool(plan.columns.keys() & _CHAT_FIELDS)
+    if not stated and name == "label" and not (are_truth_values and is_chat):
+        if (are_truth_values or is_chat) and marks & {"false", "0"}:
+            plan.doubt(
+                f"The column {name!r} of {plan.path} could mark which answers are good and which are bad.",
+                [f"--columns=desirable={name}", "--columns=desirable="],
+            )
+        return
+
+    plan.columns["desirable"], count = [name], 0
+    for entry in annotations.entries:
+        are_good = [_MARKS.get(_spell(row.get(name)), True) for row in entry.columns]
+        if not all(are_good):
+            count += are_good.count(False)
+            entry.items, entry.columns = (list(compress(x, are_good)) for x in (entry.items, entry.columns))
+    annotations.entries = [entry for entry in annotations.entries if entry.items]
+    plan.passed_over = [what for what in plan.passed_over if what != f"the column {name!r}"]
+    if count:
+        plan.warnings.append(
+            f"{count:,} row(s) of {plan.path} are left out, since the column {name!r} marks their answers as "
+            "bad. If it means something else, give --columns=desirable=."
+        )
+
+
+def _spell(mark: Any) -> str:
+    return str(mark).lower()

@@ -1,0 +1,339 @@
+"""Turns conversations into a model's inputs and targets, through its own chat template and processor."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from jinja2 import TemplateError
+from PIL import Image
+
+from purestep.base.errors import UserError, require
+from purestep.data.annotations.turns import Turn, count_images, is_trained, make_turn, text_of_turn
+from purestep.models.pretrained.prompts import Inputs, Prompt, append_answer, select_tokens
+from purestep.tasks.generative.control_tokens import ControlTokens
+
+_MARKER = "purestepmarker"
+_MEDIA_SETTING = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token(_id|_index)?$")
+_NO_TOKENS = torch.zeros(0, dtype=torch.int64)
+
+# From a rendered conversation to the processor's outputs, and any features that stand for their pixels.
+Process = Callable[[str], tuple[Inputs, Inputs | None]]
+
+
+class Conversation(NamedTuple):
+    turns: list[Turn]
+    template: Mapping[str, Any] = {}  # further arguments of the chat template, such as "tools"
+
+    def is_answered(self) -> bool:
+        return self.turns[-1]["role"] == "assistant"
+
+    def unanswered(self) -> "Conversation":
+        """Returns it without the assistant's last turn, if it ends with one."""
+        return self._replace(turns=self.turns[:-1]) if self.is_answered() else self
+
+
+class Chat:
+    """A model's way to write a conversation. For a model of text alone, the `processor` is its tokenizer.
+
+    Attributes:
+        ends: the tokens at which an answer stops.
+        media: the tokens that stand for images, videos or sounds.
+    """
+
+    def __init__(self, processor: Any, config: Any, generation_config: Any) -> None:
+        self.processor, self.tokenizer = processor, getattr(processor, "tokenizer", processor)
+        self.takes_images = hasattr(processor, "image_processor")
+        self.has_template = bool(processor.chat_template) and not config.is_encoder_decoder
+        self._is_encoder_decoder = config.is_encoder_decoder
+        # Such a processor marks the answer, since its model reads all that isn't marked in both directions.
+        self._answer_type = int("suffix" in inspect.signature(processor.__call__).parameters)
+        self._added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        settings = [
+            x for part in (config, processor) for n, x in vars(part).items() if _MEDIA_SETTING.search(n)
+        ]
+        self.media = [index for index, token in self._added.items() if index in settings or token in settings]
+        self._placeholder = self._find_placeholder() if self.takes_images and not self.has_template else ""
+
+        ends = generation_config.eos_token_id
+        self.ends: list[int] = list(ends) if isinstance(ends, list) else [ends] * (ends is not None)
+        self._answer_start, closing = self._surround_an_answer()
+        usual_ends = (closing, *self.ends[:1], self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
+        end = next((token for token in usual_ends if token is not None), None)
+        if end is None:
+            raise UserError("Neither this model's generation config nor its tokenizer has an end token.")
+        self._end, self.pad_token = end, self.tokenizer.pad_token_id or 0
+        self.ends += [end] * (end not in self.ends)
+
+        self._control_ids = self._find_control_tokens()
+        spellings = [self._added[index] for index in self._control_ids]
+        self._controls = ControlTokens(
+            self.tokenizer, [*spellings, *(x for x in settings if isinstance(x, str))]
+        )
+
+    def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """Returns the turns as this model's template takes them: with parts, or with one text each."""
+        return [
+            {key: value for key, value in turn.items() if key != "loss"}
+            | {"content": turn["content"] if self.takes_images else text_of_turn(turn)}
+            for turn in turns
+        ]
+
+    def require_plain(self, text: str, setting: str) -> None:
+        """Raises if a setting spells a control token, which its author can't have meant as text."""
+        if match := self._controls.pattern.search(text):
+            raise UserError(
+                f"{setting} contains {match[0]!r}, which is a control token of this model. Remove it: the "
+                "chat template places the images and ends each turn."
+            )
+
+    def require_readable(self, conversation: Conversation) -> None:
+        """Raises if the model would get less than the conversation says. Only its outline matters."""
+        turns, images = conversation.turns, count_images(conversation.turns)
+        require(self.takes_images or not images, "it has an image, and this model takes only text.")
+        if not self.has_template:
+            require(
+                [turn["role"] for turn in conversation.unanswered().turns] == ["user"]
+                and not conversation.template,
+                "this model has no chat template, so it takes only a prompt and a completion.",
+            )
+            require(images or not self.takes_images, "this model needs an image.")
+            return
+        marked = [make_turn(x["role"], f"{_MARKER}{i}.", count_images([x])) for i, x in enumerate(turns)]
+        text = self.render(conversation._replace(turns=marked))
+        for index, turn in enumerate(turns):
+            require(
+                f"{_MARKER}{index}." in text, f"this model's chat template drops its {turn['role']} turn."
+            )
+        require(
+            "tools" not in conversation.template or text != self.render(Conversation(marked)),
+            "this model's chat template drops its tools.",
+        )
+        for index, turn in enumerate(turns):
+            with_calls = [*marked[:index], turn | {"content": marked[index]["content"]}, *marked[index + 1 :]]
+            require(
+                "tool_calls" not in turn or text != self.render(conversation._replace(turns=with_calls)),
+                "this model's chat template drops its tool calls.",
+            )
+
+    def process(self, text: str, images: Sequence[Image.Image]) -> Inputs:
+        """Returns the processor's outputs for a rendered conversation, as a batch of one."""
+        inputs = self._controls.tokenize(text, partial(self._call_processor, images=images))
+        is_closed = int(inputs["input_ids"][0, -1]) in (
+            self.tokenizer.eos_token_id,
+            self.tokenizer.sep_token_id,
+        )
+        if is_closed and not (self.has_template or self._is_encoder_decoder):
+            return select_tokens(inputs, slice(-1))  # The answer is yet to come.
+        return inputs
+
+    def encode(self, conversation: Conversation, process: Process) -> Prompt:
+        """Returns the conversation with its trained turns as targets. One that is unanswered asks for more."""
+        conversation = Conversation(
+            self._escape(conversation.turns), self._controls.escape(dict(conversation.template))
+        )
+        text = self.render(conversation if self.has_template else conversation.unanswered())
+        inputs, features = process(text)
+        prompt = Prompt(inputs, _NO_TOKENS, _NO_TOKENS, features, self._answer_type)
+        if not any(map(is_trained, conversation.turns)):
+            return prompt
+        if not self.has_template:
+            answer = self._tokenize_answer(text, text_of_turn(conversation.turns[-1]))
+            return append_answer(prompt, torch.tensor(answer), self._is_encoder_decoder)
+        places, targets = self._find_targets(conversation, text, prompt.tokens().tolist())
+        if self._answer_type:
+            inputs["token_type_ids"][:, places[0] + 1 :] = self._answer_type
+        return prompt._replace(places=torch.tensor(places), targets=torch.tensor(targets))
+
+    def encode_with(self, conversation: Conversation, images: Sequence[Image.Image]) -> Prompt:
+        return self.encode(conversation, lambda text: (self.process(text, images), None))
+
+    def encode_answers(self, conversation: Conversation, texts: Sequence[str]) -> list[list[int]]:
+        """Returns each text's tokens, with the end token, as the answer to an unanswered conversation."""
+        if not texts:
+            return []
+        text = self.render(conversation._replace(turns=self._escape(conversation.turns)))
+        return [self._tokenize_answer(text, self._controls.escape(answer)) for answer in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Returns an answer's text. The model's tokens for answers, such as those around a box, stay."""
+        return self.tokenizer.decode([token for token in tokens if token not in self._control_ids]).strip()
+
+    def _escape(self, turns: Sequence[Turn]) -> list[Turn]:
+        escaped = self._controls.escape(list(turns))
+        for turn in escaped:
+            if self._controls.pattern.search(text_of_turn(turn)):  # It is spelled across two parts.
+                parts = []
+                for kind, run in groupby(turn["content"], lambda part: part["type"]):
+                    neighbours = list(run)
+                    text = self._controls.escape(text_of_turn({"content": neighbours}))
+                    parts += [{"type": "text", "text": text}] if kind == "text" else neighbours
+                turn["content"] = parts
+        return escaped
+
+    def render(self, conversation: Conversation) -> str:
+        """Returns the template's text, which for an unanswered conversation ends with the generation prompt."""
+        if not self.has_template:
+            return "".join(
+                part.get("text", self._placeholder) for x in conversation.turns for part in x["content"]
+            )
+        try:
+            return self.processor.apply_chat_template(
+                self.messages(conversation.turns),
+                add_generation_prompt=not conversation.is_answered(),
+                tokenize=False,
+                **conversation.template,
+            )
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"this model's chat template refuses it: {str(error).rstrip('.')}.") from None
+
+    def adds_special_tokens(self, text: str) -> bool:
+        """Returns what `apply_chat_template` does for a rendered text, which differs for a bare tokenizer."""
+        if not self.has_template:
+            return True
+        return self.takes_images and not (
+            self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        )
+
+    def _call_processor(self, text: str, images: Sequence[Image.Image]) -> Inputs:
+        options: dict[str, Any] = {} if self.adds_special_tokens(text) else {"add_special_tokens": False}
+        if images:
+            options["images"] = [list(images)] if self.has_template or len(images) > 1 else list(images)
+        outputs = self.processor(text=[text], return_tensors="pt", **options)
+        return {name: value for name, value in outputs.items() if name != "labels" and value is not None}
+
+    def _tokenize(self, text: str) -> list[int]:
+        """Returns the tokenizer's own tokens, in which each image is still a placeholder."""
+
+        def tokenize(text: str) -> Inputs:
+            tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            return {"input_ids": torch.tensor([tokens], dtype=torch.int64)}
+
+        return self._controls.tokenize(text, tokenize)["input_ids"][0].tolist()
+
+    def _tokenize_answer(self, prompt: str, answer: str) -> list[int]:
+        # A tokenizer may cut the start of a text otherwise than the same words after the prompt.
+        is_apart = self._answer_type or self._is_encoder_decoder
+        context = "" if is_apart else self._controls.pattern.split(prompt)[-1]
+        before, joined = self._tokenize(context), self._tokenize(context + self._answer_start + answer)
+        if joined[: len(before)] == before:
+            return [*joined[len(before) :], self._end]
+        return [*self._tokenize(self._answer_start + answer), self._end]
+
+    def _find_targets(
+        self, conversation: Conversation, text: str, tokens: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """Returns the positions in `tokens` that predict a trained turn or its end, and what they predict."""
+        bare, places, targets = self._tokenize(text), [], []
+        for index in (index for index, turn in enumerate(conversation.turns) if is_trained(turn)):
+            start, stop, has_end = self._find_turn(conversation, index, text)
+            first = _count_shared(self._tokenize(text[:start]), bare)
+            count = len(self._tokenize(text[:stop])) - first
+            first = _find_same_span(bare, first, count, tokens)
+            # Where the template writes no end token, the model still learns to say one.
+            targets += tokens[first : first + count] + [self._end] * (not has_end)
+            places += range(first - 1, first - 1 + count + (not has_end))
+        return places, targets
+
+    def _find_turn(self, conversation: Conversation, index: int, text: str) -> tuple[int, int, bool]:
+        """Returns where an assistant's turn starts and stops in the text, and whether an end token closes it.
+
+        Few templates mark these turns, so a marker is put in its place to see what stands around it.
+        """
+        turns = conversation.turns
+        marker = _MARKER + "x" * (1 + text.count("x"))  # The text can't hold it.
+        marked = [*turns[:index], make_turn("assistant", marker), *turns[index + 1 :]]
+        before, _, after = self.render(conversation._replace(turns=marked)).partition(marker)
+        start = _count_shared(before, text)
+        stop = max(start, len(text) - _count_shared(after[::-1], text[::-1]))
+        if index and turns[index - 1]["role"] != "assistant":
+            # All that follows the generation prompt is the model's to say, such as a space or empty thoughts.
+            asking = self.render(conversation._replace(turns=turns[:index]))
+            start = len(asking) if text.startswith(asking) else start
+        closing = self._controls.pattern.search(text, stop)
+        is_end = closing and self.tokenizer.convert_tokens_to_ids(closing[0]) in self.ends
+        if closing and is_end and not text[stop : closing.start()].strip():
+            return start, closing.end(), True
+        return start, stop, False
+
+    def _surround_an_answer(self) -> tuple[str, int | None]:
+        """Returns the text between the generation prompt and an answer, and the token that closes the turn."""
+        if not self.has_template:
+            return "", self.tokenizer.eos_token_id
+        asking = Conversation([make_turn("user", "?")])
+        answered = Conversation([*asking.turns, make_turn("assistant", _MARKER)])
+        prompt, (before, _, after) = self.render(asking), self.render(answered).partition(_MARKER)
+        following = self.tokenizer.encode(after.strip(), add_special_tokens=False)
+        closing = next((x for x in following if x in self.ends), next(iter(following), None))
+        is_closing = closing in self.ends or closing in self._added
+        return before.removeprefix(prompt) if before.startswith(
+            prompt
+        ) else "", closing if is_closing else None
+
+    def _find_placeholder(self) -> str:
+        """Returns what stands for an image in a plain prompt. Some processors add that by themselves."""
+        placeholder, counts = str(getattr(self.processor, "image_token", None) or ""), []
+        for text in (f"{placeholder}?", "?"):
+            try:
+                tokens = self._call_processor(text, [_blank_image()])["input_ids"][0].tolist()
+            except (ValueError, IndexError):
+                tokens = []
+            counts.append(sum(token in self.media for token in tokens))
+        return "" if counts[1] and counts[0] != counts[1] else placeholder
+
+    def _find_control_tokens(self) -> set[int]:
+        """Returns the added tokens with which the template and the processor make turns and images."""
+        user, images = make_turn("user", "?", self.takes_images), [_blank_image()] * self.takes_images
+        tokens = self._call_processor(self.render(Conversation([user])), images)["input_ids"][0].tolist()
+        # A generation prompt may open the model's thoughts, whose tokens belong to its answers.
+        seen = set(tokens) - set(self.tokenizer.encode(self.render(Conversation([user]))))
+        exchange = [user, make_turn("assistant", "!")]
+        for turns in (
+            exchange,
+            [make_turn("system", "."), *exchange],
+            [*exchange, make_turn("tool", "."), exchange[1]],
+        ):
+            with suppress(UserError):  # Not every template knows every role.
+                seen.update(
+                    self.tokenizer.encode(
+                        self.render(Conversation([*turns, user, exchange[1]])).rpartition("?")[0]
+                    )
+                )
+        seen.update(self.media, self.ends, [self.tokenizer.pad_token_id, self.tokenizer.bos_token_id])
+        # A larger image has further tiles, whose tokens differ only in their numbers.
+        shapes = {re.sub(r"\d+", "0", self._added[index]) for index in seen if index in self._added}
+        return {
+            i for i, token in self._added.items() if token.strip() and re.sub(r"\d+", "0", token) in shapes
+        }
+
+
+def _count_shared(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns the length of the start that both have."""
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _blank_image() -> Image.Image:
+    return Image.new("RGB", (96, 64), "grey")
+
+
+def _find_same_span(bare: list[int], first: int, count: int, expanded: list[int]) -> int:
+    """Returns where a span of `bare` starts in `expanded`, which has more tokens for each image.
+
+    The span is its n-th occurrence in both, once it is long enough not to occur within an image's tokens.
+    """
+    if bare == expanded:
+        return first
+    for context in range(not count, first + 1):
+        span = re.escape("".join(map(chr, bare[first - context : first + count])))
+        in_bare, in_expanded = (
+            [match.start() for match in re.finditer(f"(?={span})", "".join(map(chr, tokens)))]
+            for tokens in (bare, expanded)
+        )
+        if len(in_bare) == len(in_expanded):
+            return in_expanded[in_bare.index(first - context)] + context
+    raise UserError("this model's processor rewrites the text of an answer.")

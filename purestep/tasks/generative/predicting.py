@@ -1,0 +1,79 @@
+"""What `predict` asks a pretrained model: about images, about a text alone, or a file's conversations."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from purestep.base.errors import require
+from purestep.data.annotations.turns import make_turn
+from purestep.data.images.finding import IMAGE_SUFFIXES, expand
+from purestep.data.images.loading import ImageFiles, Images
+from purestep.data.splits import Data
+from purestep.tasks.generative.chat import Conversation
+from purestep.tasks.generative.examples import QUESTION, Example, Examples, Wording
+from purestep.tasks.generative.settings import KINDS, Vlm
+from purestep.tasks.interface import Query, Record, Setup
+
+_TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".tar", ".xlsx")
+
+
+class Question(NamedTuple):
+    """The prediction's record is `identity`, with the model's text under `field`."""
+
+    example: Example
+    images: Images
+    identity: Record
+    field: str = "answer"
+
+
+def holds_conversations(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
+
+
+def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:
+    """A `--text` is the question or, for a model that was tuned without any, the whole prompt."""
+    wording = vlm.wording() if vlm.has_questions() else Wording(QUESTION, vlm.system)
+    if not query.paths:
+        require(query.texts, "Give an image, a file of conversations, or a question: --text='What is it?'.")
+        conversations = (Conversation(wording.apply([make_turn("user", text)])) for text in query.texts)
+        pairs = zip(query.texts, conversations, strict=True)
+        return [
+            Question(Example(repr(text), x, range(0)), ImageFiles([]), {"text": text}) for text, x in pairs
+        ]
+
+    questions: list[Question] = []
+    for path in query.paths:
+        if holds_conversations(path):
+            require(not query.texts, f"{path} holds its own questions, so --text doesn't apply.")
+            questions += _read_conversations(setup, path, wording)
+        else:
+            require(
+                query.texts or not vlm.has_questions(),
+                "Give the question: --text='What colour is the door?'.",
+            )
+            questions += _ask_about_images(path, query, wording if query.texts else vlm.wording())
+    return questions
+
+
+def _ask_about_images(path: Path, query: Query, wording: Wording) -> Iterator[Question]:
+    for file in expand([path], IMAGE_SUFFIXES):
+        for text in query.texts or [""]:
+            example = Example(file, Conversation(wording.apply([make_turn("user", text, 1)])), range(1))
+            if query.texts:
+                yield Question(example, ImageFiles([file]), {"image": file, "text": text})
+            else:
+                yield Question(example, ImageFiles([file]), {"image": file}, "caption")
+
+
+def _read_conversations(setup: Setup, path: Path, wording: Wording) -> list[Question]:
+    """Returns them in the order of the file, each without the assistant's last turn if it ends with one."""
+    data = Data(max_missing=0, split_by="row", columns={"split": "", "desirable": ""})
+    splits = data.load(KINDS["conversations"], path, setup.cache_dir, whole=True)
+    require(splits, f"{path} holds no conversations.")
+    examples, questions = Examples(splits["all"], True, wording), []
+    for index, example in enumerate(examples):
+        row = examples.split.item(index).get("row", example.name)
+        unanswered = Example(example.name, example.conversation.unanswered(), example.images)
+        questions.append(Question(unanswered, examples.split.images, {"conversation": row}))
+    return sorted(questions, key=lambda x: list(map(int, re.findall(r"\d+", x.identity["conversation"]))))

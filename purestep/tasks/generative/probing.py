@@ -1,0 +1,53 @@
+"""Chooses a run's fast paths, by a probe of its model on a few made-up conversations."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from purestep.core.keys import key, seeded
+from purestep.core.trees import map_tensors
+from purestep.data.annotations.turns import make_turn
+from purestep.models.pretrained.answering import prepare_model_
+from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.probe import SHARED_TOKENS, find_fast_paths
+from purestep.models.pretrained.prompts import Answers, Prompt, pad_answers
+from purestep.tasks.generative.chat import Chat, Conversation
+
+log = logging.getLogger("purestep")
+
+# Up to this size a model is probed in float32 whatever its dtype, since bf16 would hide a small error.
+_MOST_PARAMETERS_IN_FLOAT32 = 10**9
+
+
+def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
+    """Returns the fast paths that equal the model's own `forward`. The model is of no use afterwards."""
+    log.info("Comparing the fast paths with the model's own forward pass.")
+    if model.num_parameters() <= _MOST_PARAMETERS_IN_FLOAT32:
+        model.float()
+    prepare_model_(model.to(device), FastPaths(), chat.pad_token)
+    with seeded(key(0), device):
+        return find_fast_paths(model, *map_tensors(lambda x: x.to(device), _make_examples(chat)))
+
+
+def _make_examples(chat: Chat) -> tuple[list[Prompt], Answers]:
+    rng, count = np.random.default_rng(0), int(chat.takes_images)
+    images = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in ((32, 128), (96, 32))]
+    asked = [
+        (Conversation([make_turn("user", "What is this?", count)]), images[:count]),
+        (Conversation([make_turn("user", "Say what you see at the top.", count)]), images[1 : 1 + count]),
+    ]
+    if chat.has_template:
+        turns = [
+            make_turn("user", "Hello."),
+            make_turn("assistant", "Good day."),
+            make_turn("user", "And now?"),
+        ]
+        asked.append((Conversation(turns), []))
+    prompts = [chat.encode_with(*pair) for pair in asked]
+
+    words = chat.encode_answers(asked[0][0], ["one red kite flies over two small boats by the shore"])[0]
+    long, short = words[: SHARED_TOKENS + 4], [*words[:SHARED_TOKENS], *words[-4:-1]]
+    return prompts, pad_answers([[long, short] for _ in prompts])
