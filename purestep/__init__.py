@@ -20,6 +20,7 @@ _DRIVER = {
     "past_step": "purestep.replay.past",
     "restore": "purestep.store.states",
     "save": "purestep.store.states",
+    "tune": "purestep.tuning.tune",
 }
 
 

@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "replay": [*_DRIVER, "driver", "tracing"],
     "inference": [*_DRIVER, "driver", "data.annotations"],
     "fitting": [*_DRIVER, "driver", "replay"],
-    "tuning": [*_DRIVER, "data.annotations", "driver", "fitting", "inference"],
+    "tuning": [*_DRIVER, "data.annotations", "models.pretrained", "driver", "fitting", "inference"],
     "sweeps": [*_DRIVER, "driver"],
     "reports": ["store", "config", "runtime", "scoring"],
     "cli": [

@@ -23,6 +23,7 @@ class Built:
     description: Config
     provenance: Provenance
     ignores_start: bool = False  # The user has said that the run goes on, whatever the model's weights.
+    function: str = "fit"  # the one that the user has called
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,11 @@ def refuse(
     if request.built:
         if is_spent or has_other_start:
             raise UserError(
-                f"{message} Start afresh:\n  fit(..., workdir={str(_free_path(folder, 'new'))!r})"
+                f"{message} Start afresh:\n  {request.built.function}(..., workdir={str(_free_path(folder, 'new'))!r})"
             )
         raise UserError(
             f"{message} Choose another workdir, or fork the run with its optimizer state:\n"
-            f"  fit(..., workdir={str(_free_path(folder, 'fork'))!r}, fork_from={str(folder.path)!r})"
+            f"  {request.built.function}(..., workdir={str(_free_path(folder, 'fork'))!r}, fork_from={str(folder.path)!r})"
         )
 
     files, data = request.gin_files, request.data

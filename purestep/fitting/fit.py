@@ -107,7 +107,11 @@ def fit(
         return {name: value for name, value in options.items() if _OWNERS[name] is owner}
 
     with ExitStack() as stack:
-        for scope in (environment.preserved(), _unchanged(model), _as_python_errors()):
+        for scope in (
+            environment.preserved(),
+            _unchanged(model),
+            as_python_errors("call fit again with replay=True"),
+        ):
             stack.enter_context(scope)
         signals = stack.enter_context(Signals().installed())
         group = alone(device) if replay else stack.enter_context(join(device))
@@ -178,7 +182,8 @@ def _unchanged(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _as_python_errors() -> Iterator[None]:
+def as_python_errors(way_to_replay: str) -> Iterator[None]:
+    """Turns the driver's stop at a signal or at a NaN into the exception that a program expects."""
     try:
         yield
     except Stopped as stop:
@@ -186,4 +191,4 @@ def _as_python_errors() -> Iterator[None]:
             logging.getLogger("purestep").warning(stop)
             raise SystemExit(stop.status) from None
         problem = str(stop).partition(" To see the cause")[0]
-        raise FloatingPointError(f"{problem} To see the cause, call fit again with replay=True.") from None
+        raise FloatingPointError(f"{problem} To see the cause, {way_to_replay}.") from None

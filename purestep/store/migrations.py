@@ -75,7 +75,34 @@ def migrate_config(config: Config, folder: Path) -> Config:
     names = {settings.parameter_name(str(binding.key)) for binding in bindings}
     if "Experiment.stages" in names and "Experiment.state_checksums" not in names:
         bindings.append(Binding(Key("", "Experiment", "state_checksums"), False, bindings[0].file, 0))
-    return _drop_idle_clipping(Config(list(dict.fromkeys(imports)), bindings))
+    migrated = Config(list(dict.fromkeys(imports)), bindings)
+    return _drop_idle_clipping(Config(migrated.imports, [*_former_defaults(migrated), *bindings]))
+
+
+def _former_defaults(config: Config) -> list[Binding]:
+    """Returns bindings that keep a pretrained model's limit of 32 tokens, and its choice by accuracy.
+
+    A run's best checkpoints so far were ranked by accuracy, which can't be compared with a loss.
+    """
+    bound = {settings.parameter_name(str(key)): key for key in config.values() if not key.scope}
+    stages = [stage for stage in _outline_stages(config) if hasattr(getattr(stage, "task", None), "vlm")]
+    if not stages:
+        return []
+    defaults: list[tuple[Key, object]] = []
+    if "Vlm.max_new_tokens" not in bound and not all(hasattr(x.task.vlm, "max_new_tokens") for x in stages):
+        defaults.append((Key("", "Vlm", "max_new_tokens"), 32))
+    asks = any(getattr(stage.task.vlm, "kind", None) == "questions" for stage in stages)
+    for key, value in config.values().items():
+        is_tuned = isinstance(value, Reference) and value.name.endswith("VlmCrossEntropy")
+        metric = key._replace(parameter="metric")
+        if asks and is_tuned and "Stage.metric" not in bound and metric not in config.values():
+            defaults.append((metric, "accuracy"))
+    return [Binding(key, value, config.bindings[0].file, 0) for key, value in defaults]
+
+
+def _outline_stages(config: Config) -> list[Any]:
+    listed = getattr(outline(config), "stages", None)
+    return [stage for stage in listed if hasattr(stage, "name")] if isinstance(listed, list) else []
 
 
 def _migrate_selector(selector: str, config: Config) -> str:
@@ -124,7 +151,8 @@ def migrate_provenance(fields: Fields | None, config: Config, folder: Path) -> F
     for name, value in fields["effective"].items():
         part, _, parameter = settings.parameter_name(name).partition(".")
         is_built_in = name[0] != "%" and settings.is_built_in_parameter(part, parameter, config.imports)
-        if name != _DATA_VERSION:
+        # `_former_defaults` may have bound the metric. It is then compared as a binding.
+        if name != _DATA_VERSION and (part, parameter, value) != ("Stage", "metric", "None"):
             effective[name] = value if is_built_in else hide_text(value)
     return fields | {"effective": effective}
 
@@ -199,8 +227,7 @@ def reconstruct_history(
 
     Those are the outlines of the experiment's stages, and the sources of each stage in `trained`.
     """
-    listed = getattr(outline(config), "stages", None)
-    stages = [stage for stage in listed if hasattr(stage, "name")] if isinstance(listed, list) else []
+    stages = _outline_stages(config)
     stages += [SimpleNamespace(name=name) for name in trained if all(name != stage.name for stage in stages)]
     for stage in stages:
         for owner, field, path in _find_relative_paths(stage, folder):

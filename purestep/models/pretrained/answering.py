@@ -42,7 +42,8 @@ def encode_images(model: Any, paths: FastPaths, prompts: Sequence[Prompt]) -> li
     return [with_features(model, prompt) if paths.tower_once else prompt for prompt in prompts]
 
 
-def _can_pack(model: Any, paths: FastPaths, prompts: Sequence[Prompt], answer_tokens: int) -> bool:
+def can_pack(model: Any, paths: FastPaths, prompts: Sequence[Prompt], answer_tokens: int) -> bool:
+    """Returns whether a batch takes the packed path. `answer_tokens` are those of all answers to a prompt."""
     if not paths.packing:
         return False
     return sum(len(x.tokens()) + answer_tokens for x in prompts) <= plain_attention_limit(model.config)
@@ -58,7 +59,7 @@ def log_probabilities(
 ) -> LogProbs:
     """Returns ln p of the answers' tokens, and of the prompts' own targets."""
     prompts = encode_images(model, paths, prompts)
-    if _can_pack(model, paths, prompts, answers.tokens[0].numel()):
+    if can_pack(model, paths, prompts, answers.tokens[0].numel()):
         return packed.log_probabilities(model, paths.squashing, prompts, answers, temperature, with_entropy)
     return unpacked.log_probabilities(model, paths, prompts, answers, temperature, with_entropy)
 
@@ -75,7 +76,7 @@ def decode(
 ) -> Tensor:
     """Returns `count` answers to each prompt, int64 [B, K, T], with the tokens that `choose` picks."""
     prompts = encode_images(model, paths, prompts)
-    if _can_pack(model, paths, prompts, count * length):
+    if can_pack(model, paths, prompts, count * length):
         return packed.decode(model, paths.squashing, prompts, stops, choose, count, length)
     return unpacked.decode(model, paths, prompts, stops, choose, count, length)
 

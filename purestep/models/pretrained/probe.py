@@ -11,7 +11,7 @@ from torch import Tensor
 from purestep.base.errors import UserError, require
 from purestep.core.adapters import language_model
 from purestep.models.pretrained import attention
-from purestep.models.pretrained.answering import decode, encode_images, log_probabilities
+from purestep.models.pretrained.answering import can_pack, decode, encode_images, log_probabilities
 from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
 from purestep.models.pretrained.logits import measure_squashing
 from purestep.models.pretrained.prompts import Answers, Prompt, append_answer, collate
@@ -91,6 +91,7 @@ def _try_path(
             paths = replace(paths, squashing=measure_squashing(model, collate([sequence])))
     if name == "packing":
         require(paths.answer_logits, "it needs the model's last hidden states")
+        require(can_pack(model, paths, prompts, answers.tokens[0].numel()), "its window is too short")
         attention.switch_on_(language_model(model).config)
         # A batch that is too long for packing takes the other paths, through the attention that is on now.
         _require_equal(

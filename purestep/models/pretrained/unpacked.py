@@ -91,7 +91,7 @@ def _score(
 
 def _at_places(outputs: Tensor, inputs: Inputs, members: list[Prompt]) -> Tensor:
     """Returns [N, ...] of outputs [rows, positions, ...], in which a model may have put its image first."""
-    offset = outputs.shape[1] - inputs.get("labels", inputs["input_ids"]).shape[1]
+    offset = outputs.shape[1] - inputs["labels" if "labels" in inputs else "input_ids"].shape[1]
     places = [member.places + offset + row * outputs.shape[1] for row, member in enumerate(members)]
     return outputs.flatten(0, 1).index_select(0, torch.cat(places))
 

@@ -167,7 +167,7 @@ class Chat:
         escaped = self._controls.escape(list(turns))
         for turn in escaped:
             if self._controls.pattern.search(text_of_turn(turn)):  # It is spelled across two parts.
-                parts = []
+                parts: list[dict[str, Any]] = []
                 for kind, run in groupby(turn["content"], lambda part: part["type"]):
                     neighbours = list(run)
                     text = self._controls.escape(text_of_turn({"content": neighbours}))
@@ -228,7 +228,7 @@ class Chat:
         self, conversation: Conversation, text: str, tokens: list[int]
     ) -> tuple[list[int], list[int]]:
         """Returns the positions in `tokens` that predict a trained turn or its end, and what they predict."""
-        bare, places, targets = self._tokenize(text), [], []
+        bare, places, targets = self._tokenize(text), list[int](), list[int]()
         for index in (index for index, turn in enumerate(conversation.turns) if is_trained(turn)):
             start, stop, has_end = self._find_turn(conversation, index, text)
             first = _count_shared(self._tokenize(text[:start]), bare)
@@ -277,6 +277,8 @@ class Chat:
     def _find_placeholder(self) -> str:
         """Returns what stands for an image in a plain prompt. Some processors add that by themselves."""
         placeholder, counts = str(getattr(self.processor, "image_token", None) or ""), []
+        if self._answer_type:  # It would only warn of a missing one.
+            return placeholder
         for text in (f"{placeholder}?", "?"):
             try:
                 tokens = self._call_processor(text, [_blank_image()])["input_ids"][0].tolist()

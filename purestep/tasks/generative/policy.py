@@ -62,7 +62,10 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         return Policy(draw, score, chat.decode, length)
 
     def _rewards(self, setup: Setup) -> Rewards:
-        require(self.rewards, "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d].")
+        require(
+            self.rewards,
+            "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d]. If purestep.tune started this run, call that again.",
+        )
         return Rewards.of(self.rewards, self.reward_weights, setup, self.vlm.splits(setup).train)
 
     def _for_rewards(self, setup: Setup, rewards: Rewards, split: str) -> Callable[[int], Record]:
@@ -101,8 +104,8 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
 
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
         evaluation = super().evaluation(setup, model, split)
-        if evaluation is None:
-            return None
+        if evaluation is None or not self.rewards:  # A run of `tune` has its rewards only during that call.
+            return evaluation
         rewards, ends = self._rewards(setup), self.vlm.chat(setup).ends
         for_rewards = self._for_rewards(setup, rewards, split)
 

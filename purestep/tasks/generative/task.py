@@ -190,7 +190,7 @@ class VlmTask(Task):
         )
 
     def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
-        readable, causes = [], {}
+        readable, causes = list[Path](), dict[str, str]()
         for path in paths:
             files, own = (
                 ([path], {})
