@@ -68,6 +68,19 @@ def write_rows(folder, rows):
     return folder / "rows.jsonl"
 
 
+def write_data(folder):
+    """Returns a folder of 16 conversations in three splits. Every third has two images."""
+    rows = []
+    for index, split in enumerate(["train"] * 10 + ["val"] * 3 + ["test"] * 3):
+        images = [noise(10 * index + number) for number in range(1 + (index % 3 == 0))]
+        messages = [
+            turn("user", "What is it?"), turn("assistant", f"Number\n  {index}"),
+            turn("user", "Sure?"), turn("assistant", "yes"),
+        ]  # fmt: skip
+        rows.append({"images": images, "messages": messages, "split": split})
+    return write_rows(folder, rows).parent
+
+
 def apply_template(processor, messages, images, ask=False):
     """Returns the inputs of `apply_chat_template`, for the turns as TRL prepares them."""
     from trl.data_utils import prepare_multimodal_messages

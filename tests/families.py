@@ -23,7 +23,9 @@ def check_family(model_folder, folder):
 
     processor, config = AutoProcessor.from_pretrained(model_folder), AutoConfig.from_pretrained(model_folder)
     images = hasattr(processor, "image_processor")
-    rows = conversations.chat_rows(2 * images) if processor.chat_template else conversations.plain_rows(images)
+    rows = (
+        conversations.chat_rows(2 * images) if processor.chat_template else conversations.plain_rows(images)
+    )
     data = conversations.write_rows(folder / "data", rows)
     settings = bind(
         f"Pretrained.name='{model_folder}'", "STEPS=2", f"BATCH_SIZE={len(rows)}", "SHARDS=2", "THREADS=1",
@@ -42,8 +44,12 @@ def check_family(model_folder, folder):
         base = auto_class(config).from_pretrained(model_folder)
     theirs = PeftModel.from_pretrained(base, export, is_trainable=True, strict_adapter_check="error")
     assert any(param.any() for name, param in theirs.named_parameters() if "lora_B" in name)
-    ends = json.loads((export / "README.md").read_text().partition("eos_token_id=")[2].partition("]")[0] + "]")
-    totals, counts = zip(*(conversations.summed_loss(theirs, processor, row, ends) for row in rows), strict=True)
+    ends = json.loads(
+        (export / "README.md").read_text().partition("eos_token_id=")[2].partition("]")[0] + "]"
+    )
+    totals, counts = zip(
+        *(conversations.summed_loss(theirs, processor, row, ends) for row in rows), strict=True
+    )
     loss = sum(totals) / sum(counts)
     loss.backward()
     norm = torch.stack([x.grad.norm() for x in theirs.parameters() if x.grad is not None]).norm()
@@ -65,6 +71,10 @@ def _generate(model, processor, row, ends):
     output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=ends)
     tokens = output[0, 1:] if model.config.is_encoder_decoder else output[0, inputs["input_ids"].shape[1] :]
     tokenizer = getattr(processor, "tokenizer", processor)
-    controls = [index for index in tokenizer.all_special_ids + list(tokenizer.added_tokens_decoder)]
-    for_answers = [index for index in controls if tokenizer.convert_ids_to_tokens(index).startswith(("<|box", "<loc", "<seg", "<|python"))]
+    controls = list(tokenizer.added_tokens_decoder)
+    for_answers = [
+        index
+        for index in controls
+        if tokenizer.convert_ids_to_tokens(index).startswith(("<|box", "<loc", "<seg", "<|python"))
+    ]
     return tokenizer.decode([x for x in tokens.tolist() if x not in controls or x in for_answers]).strip()

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from tests import formats, tiny_vlms
+from tests import conversations, formats, tiny_vlms
 from tests.commands import bind
 from tests.support import write_coco_data, write_csv_data, write_images
 
@@ -56,6 +56,7 @@ EXPERIMENTS = {
         ],
         write_coco_data,
     ),
+    "chat": (["Pretrained.name='{qwen}'", "Lora.rank=2", "Vlm.max_new_tokens=6"], conversations.write_data),
     "vlm": ([*_SCENES, *_RANDOM_VLM, *_SHORT_TEXTS], None),
     "vlm_photos": (["Pretrained.name='{smolvlm}'", *_SHORT_TEXTS], write_csv_data),
     "vlm_coco": (
@@ -150,6 +151,8 @@ def new_inputs(task, folder, scratch):
     vision = getattr(task, "vision", None) or getattr(getattr(task, "vlbert", None), "vision", None)
     if path == "passage.txt":
         (scratch / path).write_text("a red circle <gap> a blue square <gap> and a cross")
+    elif path == "conversations.jsonl":
+        conversations.write_rows(scratch, conversations.chat_rows()).rename(scratch / path)
     elif path and vision and vision.precomputed():
         np.savez(scratch / (path := "100.npz"), **formats.random_regions(0))
         if getattr(task, "second", None):

@@ -79,7 +79,7 @@ def test_steps_are_pure_and_donating_keeps_the_bits(jobs):
 
 
 TASKS_WITHOUT_IMAGES = ("GappedText", "ExtractiveQa")
-IMAGE_INPUTS = ("pixels", "features", "second_features", "images")
+IMAGE_INPUTS = ("pixels", "features", "second_features", "prompts")
 # These are defined on text alone: VL-BERT's plain passages, and CLIP-Lite's textual term and text prior.
 TERMS_OF_TEXT_ALONE = ("loss_text_only", "loss_textual_positive", "loss_textual_negative", "loss_text_prior")
 

@@ -23,7 +23,7 @@ _KEY = "[0-9a-f]{16,64}"
 KINDS = {
     "containers": re.compile(rf"{_KEY}/{_KEY}\.(arrow|jsonl)"),
     "digests": re.compile(rf"{_KEY}\.json"),
-    "features": re.compile(rf"{_KEY}/({_KEY}\.npy|[0-9a-f]{{2}}/{_KEY}\.safetensors)"),
+    "features": re.compile(rf"{_KEY}/({_KEY}\.npy|[0-9a-f]{{2}}/{_KEY}\.(features|tokens|safetensors))"),
     "indexes": re.compile(rf"{_KEY}\.json"),
 }
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{16}\.partial")  # how `atomic` names a file until it is whole

@@ -34,7 +34,7 @@ def read_weights(wanted: Weights) -> tuple[Params, str]:
         not any((path / name).exists() for name in ("adapter_config.json", "generation_config.json"))
         or not (path / "export.json").exists(),
         f"{path} is an export for transformers. To start from it, give Weights.path its run, or give "
-        "Pretrained.name an export that was made with --merge.",
+        "Pretrained.name the export.",
     )
     if path.is_dir() and not (path / EXPORTED_WEIGHTS).exists():
         checkpoints = last_trained_stage(RunFolder.existing(path), wanted.stage)

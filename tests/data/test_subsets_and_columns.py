@@ -33,9 +33,10 @@ def columns(folder, name, text, kind):
 def test_a_csvs_columns_get_their_types_and_stay_with_their_rows(tmp_path):
     text = "image,caption,Count,share,ok,zip,mixed\n"
     text += "files01.png,b,-3,1,TRUE,01234,1\nfiles00.png,,9,9,true,9,9\nfiles00.png,a,,2.5e-1,false,5,x\n"
+    first, second = ({"image": f"files0{index}.png", "caption": "ab"[index]} for index in range(2))
     assert columns(tmp_path, "captions.csv", text, kinds.CAPTIONS) == [
-        ("a", {"Count": None, "share": 0.25, "ok": False, "zip": "5", "mixed": "x"}),
-        ("b", {"Count": -3, "share": 1.0, "ok": True, "zip": "01234", "mixed": "1"}),
+        ("a", first | {"Count": None, "share": 0.25, "ok": False, "zip": "5", "mixed": "x"}),
+        ("b", second | {"Count": -3, "share": 1.0, "ok": True, "zip": "01234", "mixed": "1"}),
     ]
 
 
@@ -52,7 +53,7 @@ def test_a_prompt_without_an_answer_is_a_question_only_if_nothing_else_fits(colu
 def test_a_decimal_comma_stays_text_with_a_warning(tmp_path, caplog):
     text = "image;prompt;limit;share\nfiles00.png;a;3;0,25\nfiles01.png;b;4;1\n"
     found = columns(tmp_path, "data.csv", text, kinds.QUESTIONS)
-    assert [own for _, own in found] == [{"limit": 3, "share": "0,25"}, {"limit": 4, "share": "1"}]
+    assert [(own["limit"], own["share"]) for _, own in found] == [(3, "0,25"), (4, "1")]
     assert "the column 'share' as text, since '0,25'" in caplog.text
 
 
@@ -63,6 +64,6 @@ def test_json_values_stay_as_they_are(tmp_path):
     ]
     found = columns(tmp_path, "data.jsonl", "\n".join(map(json.dumps, rows)), kinds.QUESTIONS)
     assert [(item["question"], own) for item, own in found] == [
-        ("where?", {"solution": "4", "box": [1.0, 2]}),
-        ("what?", {"solution": None, "box": None}),
+        ("where?", rows[0]),
+        ("what?", rows[1] | {"solution": None, "box": None}),
     ]

@@ -1,84 +1,85 @@
-"""The shared prompt, against transformers' own forward pass and `generate` for one example at a time."""
+"""Scoring and sampling by each set of fast paths, against transformers' own forward pass and `generate`."""
 
-import json
-import shutil
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoProcessor
 
-from purestep import UserError
-from purestep.models.pretrained import answering
-from purestep.models.pretrained.answering import Answers, log_probabilities, prepare_for_answers_, sample
-from purestep.models.pretrained.chat import Chat, user_turn
+import purestep as ps
+from purestep.data.annotations.turns import make_turn
+from purestep.models.pretrained import answering, logits
+from purestep.models.pretrained.answering import log_probabilities, prepare_model_, sample
+from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.prompts import Answers
 from purestep.models.pretrained.sources import Pretrained
-from purestep.tasks.generative.images import pixel_reader
-from purestep.tasks.generative.settings import prompt_batch, prompts_of
+from purestep.tasks.generative.chat import Chat, Conversation
 from tests import tiny_vlms
+from tests.conversations import apply_template, noise, turn
 
 TEXTS = ["what?", "what is to the left of the red circle?", "a square"]
-IMAGES = [
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (*size, 3), np.uint8))
-    for size in ((40, 40), (16, 64), (24, 16))
-]
-STAGE = SimpleNamespace(padded_length=lambda longest: longest + 3)
+IMAGES = [noise(0, size) for size in ((40, 40), (16, 64), (24, 16))]
+ALL = FastPaths(tower_once=True, answer_logits=True, batching=True, key_value_cache=True, packing=True)
+PATHS = {"all": ALL, "unpacked": replace(ALL, packing=False), "none": FastPaths()}
 
 
 class Pair(NamedTuple):
     ours: object
     theirs: object
     chat: Chat
+    paths: FastPaths
 
     def prompts(self, images=IMAGES, texts=TEXTS):
-        read = pixel_reader(self.chat, SimpleNamespace(open=lambda index, side: images[index]))
-        batch = prompt_batch(self.ours, self.chat, STAGE, list(map(read, range(len(texts)))), texts)
-        return prompts_of(self.ours, batch)
+        count = int(self.chat.takes_images)
+        pairs = zip(images, texts, strict=True)
+        return [
+            self.chat.encode_with(Conversation([make_turn("user", x, count)]), [i] * count) for i, x in pairs
+        ]
 
     def their_inputs(self, image, text):
-        turns = user_turn(text)
-        turns[0]["content"][0]["image"] = image
-        return self.chat.processor.apply_chat_template(
-            turns, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
+        return apply_template(self.chat.processor, [turn("user", text)], [image], ask=True)
 
     def their_log_probs(self, image, text, answer):
-        inputs = dict(self.their_inputs(image, text))
+        inputs = self.their_inputs(image, text)
         for name, more in (("input_ids", answer), ("attention_mask", 1), ("mm_token_type_ids", 0)):
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], torch.zeros_like(answer[None]) + more], 1)
-        logits = self.theirs(**inputs).logits[0, -len(answer) - 1 : -1]
-        return logits.log_softmax(-1).gather(1, answer[:, None])[:, 0]
+        scores = self.theirs(**inputs).logits[0, -len(answer) - 1 : -1]
+        return scores.log_softmax(-1).gather(1, answer[:, None])[:, 0]
 
 
-def load_pair(name, **image_options):
-    ours, theirs = (AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32) for _ in range(2))
-    prepare_for_answers_(ours)
-    return Pair(ours, theirs, Chat(AutoProcessor.from_pretrained(name, **image_options), ours))
+def load_pair(name, paths=ALL, **image_options):
+    source = Pretrained(str(name))
+    config, _, origin = source.describe(list)
+    ours, theirs = (source.load(config, origin, torch.float32) for _ in range(2))
+    chat = Chat(AutoProcessor.from_pretrained(name, **image_options), config, theirs.generation_config)
+    prepare_model_(ours, paths, chat.pad_token)
+    return Pair(ours, theirs, chat, paths)
 
 
-@pytest.fixture(scope="module", params=tiny_vlms.FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=["idefics3 all", "llava all", "qwen2_5_vl all", "llama all", "qwen3_vl unpacked", "llava none"],
+)
 def pair(request):
-    return load_pair(tiny_vlms.shared(request.param))
+    family, paths = request.param.split()
+    return load_pair(tiny_vlms.shared(family), PATHS[paths])
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_the_shared_prompt_has_the_log_probabilities_and_gradient_of_the_unshared(pair, on_gpu, monkeypatch):
-    if on_gpu:
-        monkeypatch.setattr("purestep.models.layers.host_can_read", lambda tensor: False)
+def assert_scored_as_by_forward(pair, texts=TEXTS):
     generator, lengths = torch.Generator().manual_seed(0), torch.tensor([[5, 1], [2, 4], [3, 0]])
     tokens = torch.randint(50, 300, (3, 2, 5), generator=generator)
     scored, weights = torch.arange(5) < lengths[..., None], torch.randn(3, 2, 5, generator=generator)
-    prompts = pair.prompts()
-    assert len(set(prompts.visible.sum(1).tolist())) == 3
-    ours, _ = log_probabilities(pair.ours, prompts, Answers(tokens, scored))
+    ours = log_probabilities(
+        pair.ours, pair.paths, pair.prompts(texts=texts), Answers(tokens, scored)
+    ).answers
     theirs = torch.zeros(3, 2, 5)
     for row, column in lengths.nonzero().tolist():
         answer = tokens[row, column, : lengths[row, column]]
-        theirs[row, column, : len(answer)] = pair.their_log_probs(IMAGES[row], TEXTS[row], answer)
+        theirs[row, column, : len(answer)] = pair.their_log_probs(IMAGES[row], texts[row], answer)
     torch.testing.assert_close(ours, theirs)
     grads = [
         torch.autograd.grad((log_probs * weights).sum(), list(model.parameters()), materialize_grads=True)
@@ -89,87 +90,111 @@ def test_the_shared_prompt_has_the_log_probabilities_and_gradient_of_the_unshare
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_log_probabilities_and_the_gradient_are_those_of_forward(pair, on_gpu, monkeypatch):
+    if on_gpu:
+        monkeypatch.setattr("purestep.models.layers.host_can_read", lambda tensor: False)
+        monkeypatch.setattr(logits, "LOGITS_IN_A_CHUNK", 1000)
+    assert_scored_as_by_forward(pair)
+
+
+def test_a_text_past_the_sliding_window_leaves_the_packed_path():
+    pair, long_text = load_pair(tiny_vlms.shared("mistral")), "z" * 200
+    assert len(pair.prompts(texts=[long_text] * 3)[0].tokens()) > pair.ours.config.sliding_window
+    assert_scored_as_by_forward(pair, [long_text, *TEXTS[1:]])
+
+
+@pytest.mark.parametrize("backward", ["func", "autograd"])
+@pytest.mark.parametrize("paths", ["all", "unpacked"])
+def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
+    pair, rows, alive = load_pair(tiny_vlms.shared("llama"), PATHS[paths]), 16, []
+    vocabulary = pair.ours.config.vocab_size
+    answers = Answers(torch.randint(50, 300, (3, 1, 100)), torch.ones(3, 1, 100, dtype=torch.bool))
+
+    class Watching(TorchDispatchMode):
+        most = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[1:] == (vocabulary,) and len(result) != 32:
+                alive.append(
+                    (torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage()), len(result))
+                )
+            self.most = max(
+                self.most, sum({x.cdata: count for x, count in alive if not x.expired()}.values())
+            )
+            return result
+
+    def loss(model, prompts):
+        return -log_probabilities(model, pair.paths, prompts, answers).answers.mean()
+
+    optimizer = ps.sgd(1.0, momentum=0.0)
+    step, state = (
+        ps.make_train_step(pair.ours, loss, optimizer, backward=backward),
+        ps.init_state(pair.ours, optimizer),
+    )
+    whole = step(state, pair.prompts())[0].params
+    monkeypatch.setattr(logits, "LOGITS_IN_A_CHUNK", rows * vocabulary)
+    with Watching() as watching:
+        chunked = step(state, pair.prompts())[0].params
+    assert rows <= watching.most <= 5 * rows
+    torch.testing.assert_close(chunked, whole)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
 def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu, monkeypatch):
     """Ends are frequent here, so the answers finish at different lengths."""
-    for module in ("layers", "pretrained.answering") if on_gpu else ():
+    for module in ("layers", "pretrained.packed") if on_gpu else ():
         monkeypatch.setattr(f"purestep.models.{module}.host_can_read", lambda tensor: False)
     drawn, draw = {}, answering.draw
 
-    def recording(logits, noise, temperature):
-        tokens = draw(logits, noise, temperature)
-        log_probs = (logits / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-        drawn.update(zip(noise.tolist(), log_probs.tolist(), strict=True))
+    def recording(scores, uniform, temperature):
+        tokens = draw(scores, uniform, temperature)
+        log_probs = (scores / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        drawn.update(zip(uniform.tolist(), log_probs.tolist(), strict=True))
         return tokens
 
     monkeypatch.setattr(answering, "draw", recording)
-    noise, prompts = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0)), pair.prompts()
-    answers = sample(pair.ours, prompts, range(100, 160), noise, temperature=0.7)
+    uniform, prompts = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0)), pair.prompts()
+    answers = sample(pair.ours, pair.paths, prompts, [*pair.chat.media, *range(100, 160)], uniform, 0.7)
     assert len(set(answers.scored.sum(-1).flatten().tolist())) > 3
-    log_probs, _ = log_probabilities(pair.ours, prompts, answers, temperature=0.7)
-    sampling = torch.tensor([drawn[each] for each in noise[answers.scored].tolist()])
+    log_probs = log_probabilities(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
+    sampling = torch.tensor([drawn[each] for each in uniform[answers.scored].tolist()])
     torch.testing.assert_close(log_probs[answers.scored], sampling, rtol=0, atol=2e-5)
 
 
 def greedy_texts_equal_generates(pair, images, texts, length):
+    prompts = pair.prompts(images, texts)
     ours = sample(
-        pair.ours, pair.prompts(images, texts), pair.chat.ends, torch.zeros(len(texts), 1, length), greedy=1
+        pair.ours, pair.paths, prompts, pair.chat.ends, torch.zeros(len(texts), 1, length), greedy=1
     )
-    found = []
+    said = []
     for image, text, tokens, scored in zip(images, texts, *ours, strict=True):
         inputs = pair.their_inputs(image, text)
         generated = pair.theirs.generate(**inputs, max_new_tokens=length, do_sample=False)
         assert tokens[scored].tolist() == generated[0, inputs["input_ids"].shape[1] :].tolist()
-        found.append(pair.chat.decode(tokens[scored]))
-    return found
+        said.append(pair.chat.decode(tokens[scored].tolist()))
+    return said
 
 
 def test_greedy_answers_equal_generates(pair):
     assert len(set(greedy_texts_equal_generates(pair, IMAGES, TEXTS, 10))) > 1
 
 
-def test_smolvlm_answers_as_generate_does_and_learns_its_templates_tokens(hub, real_data):
-    pair = load_pair(hub("HuggingFaceTB/SmolVLM-256M-Instruct"), do_image_splitting=False)
+@pytest.mark.parametrize("paths", ["all", "unpacked"])
+def test_an_answer_ends_at_the_last_position_and_leaves_the_others_whole(paths):
+    pair = load_pair(tiny_vlms.shared("gpt2"), replace(PATHS[paths], tower_once=False))
+    prompts = pair.prompts(IMAGES[:2], ["z" * 250, "what?"])
+    answers = sample(pair.ours, pair.paths, prompts, [1], torch.zeros(2, 1, 20), greedy=1)
+    assert answers.scored.sum((1, 2)).tolist() == [7, 20]
+    assert log_probabilities(pair.ours, pair.paths, prompts, answers).answers.isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct"])
+def test_smolvlm_answers_as_generate_does_and_learns_its_templates_tokens(name, hub, real_data):
+    pair = load_pair(hub(f"HuggingFaceTB/{name}"), do_image_splitting=False)
     image = Image.open(min((real_data / "flickr8k/images").iterdir()))
     with torch.no_grad():
         (answer,) = greedy_texts_equal_generates(pair, [image], ["What colour is her dress?"], 12)
     assert "pink" in answer.lower()
-    pieces = pair.chat.processor.tokenizer.convert_ids_to_tokens(pair.chat.answer("A dog"))
-    assert pieces == ["ĠA", "Ġdog", "<end_of_utterance>"]
-
-
-def test_an_answer_has_the_tokens_that_it_has_in_the_template(pair):
-    tokenizer, text = pair.chat.processor.tokenizer, "a red circle"
-    turns = [*user_turn("what?"), {"role": "assistant", "content": [{"type": "text", "text": text}]}]
-    whole = tokenizer(pair.chat.processor.apply_chat_template(turns))["input_ids"]
-    prompt = pair.chat.prompt("what?", torch.tensor([2])).tolist()
-    *words, end = pair.chat.answer(text)
-    assert whole[: len(prompt) + len(words)] == prompt + words
-    assert (end, pair.chat.decode([*words, end])) == (1, text)
-
-
-def test_text_that_spells_a_control_token_stays_text_or_is_refused(pair):
-    for control in pair.chat.processor.tokenizer.convert_ids_to_tokens([1, 2]):
-        assert pair.chat.decode(pair.chat.answer(f"a {control} b")) == f"a {control} b"
-        with pytest.raises(UserError, match="control token"):
-            pair.prompts(texts=[f"{control} what?"])
-
-
-def test_a_sampled_image_token_is_an_ordinary_token(pair):
-    answers = Answers(torch.full((3, 1, 4), 2), torch.ones(3, 1, 4, dtype=torch.bool))
-    assert log_probabilities(pair.ours, pair.prompts(), answers)[0].isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"model_type": "llava_next"}, "of the type 'llava_next'.*idefics3, smolvlm, llava"),
-        ({"text_config": {"model_type": "gemma2"}}, "language model of the type 'gemma2'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantized"),
-    ],
-)
-def test_what_is_not_supported_is_refused_by_name(change, message, tmp_path):
-    folder = shutil.copytree(tiny_vlms.shared("llava"), tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | change))
-    with pytest.raises(UserError, match=message):
-        Pretrained(str(folder)).describe(list)
+    (tokens,) = pair.chat.encode_answers(Conversation([make_turn("user", "?")]), ["A dog"])
+    assert pair.chat.tokenizer.convert_ids_to_tokens(tokens) == ["ĠA", "Ġdog", "<end_of_utterance>"]

@@ -32,7 +32,8 @@ def test_a_stored_run_and_its_export_still_work(name, tmp_path):
     then = json.loads((export / "export.json").read_text())
     at_its_step = (f"--stage={then['stage']}", f"--step={then['step']}", "--json")
     scores = cli("evaluate", run, "--split=val", *at_its_step).json["scores"]
-    assert scores == pytest.approx(then["scores"]["val"], abs=1e-4)
+    recorded = then["scores"]["val"]
+    assert {name: scores[name] for name in recorded} == pytest.approx(recorded, abs=1e-4)
     write_images(photos, 2)
     expected = ps.load(export).predict(photos)
     assert cli("predict", run, photos, *at_its_step).json["predictions"] == expected

@@ -27,7 +27,7 @@ _IMAGE_KEYS = ("image", "path", "url", "image_url")
 _PLACEHOLDER = re.compile(
     r"<image(?:[ _]?(?P<number>\d+))?>|<\|image(?:_(?P<phi_number>\d+)|_pad)?\|>|<img>(?P<file>.*?)</img>"
 )
-_PLACEHOLDER_AT_AN_EDGE = re.compile(r"\A\s*<image(?:[ _]?\d+)?>(?!\s+\w)|\n<image(?:[ _]?\d+)?>\s*\Z")
+_PLACEHOLDER_AT_AN_EDGE = re.compile(r"\A\s*<image(?:[ _]?\d+)?>|<image(?:[ _]?\d+)?>\s*\Z")
 
 
 def make_turn(role: str, text: str, images: int = 0) -> Turn:

@@ -162,7 +162,7 @@ def test_an_answer_that_points_to_an_option_becomes_its_text(data, answers):
 )  # fmt: skip
 def test_a_conversation_gives_questions(data, row):
     (data / "data.json").write_text(json.dumps([row]))
-    assert first_items(data) == [{"question": "who?", "answers": ["fox"]}]
+    assert items(kinds.QUESTIONS, data) == [[{"question": "who?", "answers": ["fox"]}]]
 
 
 def test_a_workbook_is_a_table_and_its_sheets_may_be_splits(data):

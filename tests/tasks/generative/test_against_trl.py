@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from purestep.core.adapters import is_lora
-from purestep.tasks.generative.settings import Examples
 from tests import tiny_vlms
 from tests.commands import bind
 from tests.support import first_job, sharded
@@ -57,8 +56,7 @@ def our_step(model, estimator, kl_weight, mask_truncated, workdir):
     after, metrics = job.training.train_step(state.replace(params=moved), batch)
     grads = {name: (moved[name] - x) / RATE for name, x in after.params.items()}
     indices = [index for shard in batch.shards for index in shard["example"].tolist()]
-    vlm = job.stage.task.vlm
-    return job, Examples(vlm, vlm.splits(job.run.setup(job.stage)).train()), indices, moved, metrics, grads
+    return job, job.stage.task.vlm.training_examples(job.run.setup(job.stage)), indices, moved, metrics, grads
 
 
 def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indices, moved, tokens, out):
@@ -75,8 +73,8 @@ def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indic
     )  # fmt: skip
     rows = [
         {
-            "prompt": [{"role": "user", "content": examples.prompt(index)}],
-            "image": examples.split.images.open(examples.image(index), 1),
+            "prompt": [{"role": "user", "content": examples[index].question()}],
+            "image": examples.split.images.open(examples.entry(index), 1),
         }
         for index in indices
     ]
@@ -108,6 +106,7 @@ def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indic
         *(("llava", estimator, 0.0, False) for estimator in TRL),
         *(("qwen2_5_vl", estimator, 0.3, estimator != "grpo") for estimator in TRL),
         ("idefics3", "grpo", 0.3, True),
+        ("qwen3_vl", "dapo", 0.3, False),  # It has no packing.
     ],
 )
 def test_the_loss_and_the_gradient_are_trls(family, estimator, kl_weight, mask_truncated, folder, tmp_path):

@@ -41,7 +41,9 @@ def plant_wrong_decoding(monkeypatch):
 
 def plant_wrong_padding(monkeypatch):
     collate = unpacked.collate
-    monkeypatch.setattr(unpacked, "collate", lambda prompts, side="left", pad_token=0: collate(prompts, "left", pad_token))
+    monkeypatch.setattr(
+        unpacked, "collate", lambda prompts, side="left", pad_token=0: collate(prompts, "left", pad_token)
+    )
 
 
 def plant_wrong_logits(monkeypatch):
@@ -59,6 +61,8 @@ def plant_wrong_logits(monkeypatch):
         (plant_wrong_logits, {"answer_logits", "packing"}),
     ],
 )
-def test_the_probe_turns_a_wrong_fast_path_off_and_the_run_stays_right(plant, turned_off, monkeypatch, tmp_path):
+def test_the_probe_turns_a_wrong_fast_path_off_and_the_run_stays_right(
+    plant, turned_off, monkeypatch, tmp_path
+):
     plant(monkeypatch)
     assert set(MEANINGS) - set(check_family(tiny_vlms.shared("idefics3"), tmp_path)) == turned_off

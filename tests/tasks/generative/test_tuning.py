@@ -126,7 +126,7 @@ def test_a_frozen_tower_runs_once_for_each_image_and_logits_only_for_answers(tmp
     batch = sharded(job, 0)
     job.training.train_step(state, batch)
     assert len(seen["model.vision_tower"]) == 4
-    prompts, answers = batch.shards[0]["tokens"].numel(), 2 * 4 * 6
+    prompts, answers = sum(len(prompt.tokens()) for prompt in batch.shards[0]["prompts"]), 2 * 4 * 6
     assert (
         max(seen["lm_head"])
         <= answers
@@ -150,7 +150,7 @@ def test_the_cross_entropy_is_transformers_own_on_the_answer_and_its_end(tmp_pat
     split = vlm.splits(job.run.setup(job.stage)).train()
     for index in torch.cat([shard["example"] for shard in batch.shards]).tolist():
         for caption in split.items(index):
-            prompt = f"user: <image>{vlm.template()}<end_of_utterance>\nassistant:"
+            prompt = f"user: <image>{vlm.wording().prompt}<end_of_utterance>\nassistant:"
             inputs, alone = (
                 processor(text=text, images=[Image.open(split.images.paths[index])], return_tensors="pt")
                 for text in (f"{prompt} {caption}<end_of_utterance>", prompt)
@@ -201,7 +201,7 @@ def test_questions_and_images_without_annotations(tmp_path):
     assert (
         list(result["untuned"]["scores"])
         == list(result["test"]["scores"])
-        == ["reward", "reward/regex_match"]
+        == ["reward", "reward/regex_match", "cut_by_max_new_tokens"]
     )
 
 
@@ -228,7 +228,7 @@ def test_full_fine_tuning_trains_every_weight_that_is_used(tmp_path):
         (["Vlm.image_options={'do_resise': False}"], "has no 'do_resise'. Did you mean do_resize?"),
         (["Vlm.prompt='<image> Describe it.'"], "Vlm.prompt contains '<image>', which is a control token"),
         (["Vlm.system='See <image>.'"], "Vlm.system contains '<image>', which is a control token"),
-        (["Vlm.prompt='{question}'"], "if Vlm.kind is 'questions', and only then"),
+        (["Vlm.prompt='{question}'"], "or 'conversations', and only then"),
         (["Pretrained.dtype='bf16'"], "needs Stage.precision='bf16'"),
         (["Pretrained.name='./nowhere/at/all'"], "Can't load the model './nowhere/at/all'"),
         (["rl/Stage.lora=None", "Vlm.cache_features=False"], "LoRA weights that this model has no place for"),

@@ -1,0 +1,228 @@
+"""Conversations in each layout and container, as they are read for a pretrained model."""
+
+import csv
+import io
+import json
+
+import pytest
+
+from purestep import UserError
+from purestep.data import kinds
+from purestep.data.annotations.turns import is_trained
+from purestep.data.splits import Data
+from tests.conversations import CODE, IMAGE, chat_rows, noise, turn, write_rows
+from tests.data.containers.writers import write_tar, write_zip
+from tests.support import cli, refused, write_images
+
+
+def outline(item):
+    """Each turn as one text, with # for an image, and with ! for the role of a trained turn."""
+    return [
+        ("!" if is_trained(x) else x["role"], "".join(part.get("text", "#") for part in x["content"]))
+        for x in item["turns"]
+    ]
+
+
+def load(path, cache, **settings):
+    kind = kinds.CONVERSATIONS._replace(with_columns=True)
+    return Data(**settings).load(kind, path, cache, whole=True)["all"]
+
+
+def read_one(folder, row):
+    """Writes the row twice, and returns its item and the names of its images."""
+    write_images(folder, 2)
+    (folder / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    split = load(folder / "rows.jsonl", folder / "cache")
+    return split.item(0), [name[6] for name in split.image_names]
+
+
+FIRST, SECOND = "files00.png", "files01.png"
+
+
+@pytest.mark.parametrize(
+    ("row", "expected", "images"),
+    [
+        (
+            {"image": FIRST, "conversations": [{"from": "human", "value": "<image>\nWho?"}, {"from": "gpt", "value": CODE}]},
+            [("user", "#\nWho?"), ("!", CODE)], "0",
+        ),
+        (
+            {"system": "Be brief.", "conversations": [
+                {"from": "human", "value": "What is the <image> tag?"}, {"from": "gpt", "value": "no", "weight": 0},
+            ]},
+            [("system", "Be brief."), ("user", "What is the <image> tag?"), ("assistant", "no")], "",
+        ),
+        (
+            {"images": [FIRST, SECOND], "messages": [turn("user", "Is <image 2> like <image 1>?"), turn("assistant", "no")]},
+            [("user", "Is # like #?"), ("!", "no")], "10",
+        ),
+        (
+            {"messages": [turn("user", "See ", {"type": "image_url", "image_url": {"url": SECOND}}, "<image>")]},
+            [("user", "See #<image>")], "1",
+        ),
+        (
+            {"image": FIRST, "prompt": [turn("system", "Use [ ]."), turn("user", "How many?")], "answer": "[3]"},
+            [("system", "Use [ ]."), ("user", "#How many?")], "0",
+        ),
+        (
+            {"images": [FIRST], "completion": [turn("assistant", *["re", "d"])],
+             "prompt": [turn("user", "Hi"), turn("assistant", "Hello"), turn("user", IMAGE, "Colour?")]},
+            [("user", "Hi"), ("assistant", "Hello"), ("user", "#Colour?"), ("!", "red")], "0",
+        ),
+        ({"id": 7, "prompt": "The sky is", "completion": " blue."}, [("user", "The sky is"), ("!", " blue.")], ""),
+        ({"prompt": "Hi", "messages": [turn("user", "Hi"), turn("assistant", "Ho")]}, [("user", "Hi"), ("!", "Ho")], ""),
+        ({"image": FIRST, "question": "<image1>", "answer": "4"}, [("user", "#")], "0"),
+        ({"question": "2 + 2?", "answer": "4"}, [("user", "2 + 2?")], ""),
+    ],
+)  # fmt: skip
+def test_each_layout_gives_its_turns_and_images(row, expected, images, tmp_path):
+    item, names = read_one(tmp_path, row)
+    assert (outline(item), "".join(names)) == (expected, images)
+    assert cli("inspect", tmp_path / "rows.jsonl", "--json").json["items"] == 2
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"images": [FIRST], "messages": [turn("user", "<image><image>?")]}, "1 image.*places for 2"),
+        ({"messages": [turn("user", "<image>\nWho?")]}, "0 image.*places for 1"),
+        ({"messages": [turn("user", {"type": "video"})]}, "of the type 'video'"),
+        (
+            {"messages": [turn("user", "?"), turn("assistant", "a", weight=0.5)]},
+            "should be true, false, 1 or 0",
+        ),
+        ({"prompt": [turn("user", "?"), turn("assistant", "It is")]}, "ends with a turn of the assistant"),
+        (
+            {"img_path": FIRST, "question": "Who?", "answer": "a"},
+            "--columns=image=img_path or --columns=image=",
+        ),
+        ({"id": "files00", "question": "Who?", "answer": "a"}, "--columns=image=id or"),
+    ],
+)
+def test_what_would_lose_something_is_refused(row, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read_one(tmp_path, row)
+
+
+def png(image):
+    image.save(content := io.BytesIO(), "png")
+    return content.getvalue()
+
+
+def as_csv(folder, rows, spell=json.dumps):
+    stored = map(json.loads, write_rows(folder, rows).read_text().splitlines())
+    with (folder / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["images", "messages"], *([spell(x["images"]), spell(x["messages"])] for x in stored)]
+        )
+    return folder / "rows.csv"
+
+
+def as_zip(folder, rows):
+    files = write_rows(folder / "files", rows).parent.iterdir()
+    return write_zip(folder / "rows.zip", [(file.name, file.read_bytes()) for file in files])
+
+
+def as_tar(folder, rows):
+    members = []
+    for number, row in enumerate(rows):
+        members += [(f"{number}.{index}.png", png(image)) for index, image in enumerate(row["images"])]
+        members.append((f"{number}.json", json.dumps({"messages": row["messages"]}).encode()))
+    return write_tar(folder / "0.tar", members)
+
+
+def as_dataset(rows):
+    import datasets
+
+    features = datasets.Features(
+        images=datasets.List(datasets.Image()), messages=datasets.List(datasets.Json())
+    )
+    return datasets.Dataset.from_list(rows, features)
+
+
+def as_parquet(folder, rows):
+    as_dataset(rows).to_parquet(folder / "rows.parquet")
+    return folder / "rows.parquet"
+
+
+def as_saved_dataset(folder, rows):
+    as_dataset(rows).save_to_disk(folder / "saved")
+    return folder / "saved"
+
+
+@pytest.mark.parametrize(
+    "write", [as_csv, lambda *x: as_csv(*x, spell=repr), as_zip, as_tar, as_parquet, as_saved_dataset]
+)
+def test_every_container_gives_the_same_conversations(write, tmp_path):
+    def contents(path):
+        split = load(path, tmp_path / "cache")
+        return sorted(
+            (outline(item), [split.images.open(image, 999).tobytes() for image in split.image_indices(index)])
+            for index in range(len(split))
+            for item in split.items(index)
+        )
+
+    (tmp_path / "other").mkdir()
+    expected = contents(write_rows(tmp_path / "plain", chat_rows()))
+    assert sorted(len(images) for _, images in expected) == [0, 0, 1, 1, 2]
+    assert contents(write(tmp_path / "other", chat_rows())) == expected
+
+
+def test_a_cell_keeps_its_lines_and_a_box_is_one_answer(tmp_path):
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        answers = [f"  {CODE}", "[10, 20, 110, 220]"]
+        csv.writer(file).writerows([["question", "answer"], *([f"Q{i}", x] for i, x in enumerate(answers))])
+    items = sorted(
+        load(tmp_path / "rows.csv", tmp_path / "cache").all_items(), key=lambda item: item["question"]
+    )
+    assert [item["answers"] for item in items] == [[answer] for answer in answers]
+
+
+def test_captions_and_options_become_conversations(tmp_path):
+    item, _ = read_one(tmp_path, {"image": FIRST, "captions": ["a  dog", "a\ncat"]})
+    assert (item["question"], item["answers"]) == (
+        "Describe this image in one short sentence.",
+        ["a  dog", "a\ncat"],
+    )
+    item, _ = read_one(
+        tmp_path, {"image": FIRST, "question": "Which?", "options": ["ring", "star"], "answer": "B"}
+    )
+    assert (item["question"], item["answers"]) == ("Which?\nA. ring\nB. star", ["B"])
+
+
+@pytest.mark.parametrize("kind", [kinds.CONVERSATIONS, kinds.QUESTIONS])
+def test_bad_answers_are_never_targets(kind, tmp_path):
+    def write(marks):
+        pairs = zip(("good", "bad"), marks, strict=True)
+        rows = [{"images": [noise(0)], "prompt": "Who?", "completion": text, "label": x} for text, x in pairs]
+        corrected = [
+            turn("user", "?"),
+            turn("assistant", "bad", loss=False),
+            turn("user", "?"),
+            turn("assistant", "fine"),
+        ]
+        rows.append(
+            {"images": [noise(1)], "prompt": corrected[:1], "completion": corrected[1:], "label": marks[0]}
+        )
+        return write_rows(tmp_path, rows)
+
+    split = Data().load(kind, write((True, False)), tmp_path / "cache", whole=True)["all"]
+    assert [item["answers"] for item in split.all_items()] == [["good"], ["fine"]]
+    assert "--columns=desirable=label or --columns=desirable=" in refused("inspect", write((1, 0)))
+    counts = (
+        cli("inspect", tmp_path, f"--columns=desirable={x}", "--json").json["items"] for x in ("label", "")
+    )
+    assert list(counts) == [2, 3]
+
+
+def test_copies_of_a_text_share_a_split_wherever_they_stand(tmp_path):
+    rows = [{"prompt": f"Say {index % 20}.", "completion": "no"} for index in range(40)]
+
+    def splits(order):
+        loaded = Data().load(kinds.CONVERSATIONS, write_rows(tmp_path, order), tmp_path / "cache")
+        return {
+            name: sorted(item["question"] for item in split.all_items()) for name, split in loaded.items()
+        }
+
+    assert splits(rows) == splits(rows[::-1])
+    assert [len(set(questions)) for questions in splits(rows).values()] == [16, 2, 2]
