@@ -18,6 +18,7 @@ nav:
   - How-to guides:
       - how-to/own-model.md
       - how-to/captioning.md
+      - how-to/conversations.md
       - how-to/pretrained-models.md
       - how-to/rewards.md
       - how-to/pretraining.md
@@ -40,6 +41,7 @@ nav:
       - reference/gin.md
       - reference/api.md
       - reference/tasks.md
+      - reference/models.md
       - reference/data.md
       - reference/containers.md
       - reference/cache.md

@@ -32,12 +32,38 @@ def variety(completions: list[list[dict[str, str]]], **kwargs: object) -> list[f
     return [len(set(completion[0]["content"])) for completion in completions]
 
 
-def _model(quick: bool) -> str:
+def model_name(quick: bool) -> str:
     return str(tiny_vlms.shared("idefics3")) if quick else "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def _median_gap(ends: list[float]) -> float:
-    return statistics.median(later - earlier for earlier, later in pairwise(ends))
+class Clock(transformers.TrainerCallback):
+    """Notes when each step ends."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *arguments: object, **keywords: object) -> None:
+        self.ends.append(time.perf_counter())
+
+    def median_step(self) -> float:
+        return statistics.median(later - earlier for earlier, later in pairwise(self.ends))
+
+
+def time_command(flags: list[str]) -> dict[str, float]:
+    """Trains with purestep's command, and returns a step's seconds and the peak memory."""
+    imports, clock, after_update = memory_mb("VmRSS"), Clock(), StageBookkeeping._after_update
+
+    def clocked(*arguments: Any) -> None:
+        after_update(*arguments)
+        clock.on_step_end()
+
+    with mock.patch.object(StageBookkeeping, "_after_update", clocked):
+        assert main(flags) == 0
+    return {"seconds": clock.median_step(), "memory": memory_mb("VmHWM") - imports}
+
+
+def lora_config() -> peft.LoraConfig:
+    return peft.LoraConfig(r=RANK, lora_alpha=32, target_modules=r"model\.text_model\..*_proj")
 
 
 def _size_mb(folder: Path) -> float:
@@ -45,28 +71,18 @@ def _size_mb(folder: Path) -> float:
 
 
 def with_purestep(work: Workload, data: Path, scratch: Path, quick: bool, cached: bool) -> dict[str, float]:
-    imports, ends, run = memory_mb("VmRSS"), [], scratch / "run"
+    run = scratch / "run"
     settings = [
         "import benchmarks.grpo", "Experiment.stages=[@rl/Stage()]", "rl/Stage.start_from=None",
         f"STEPS={STEPS}", f"BATCH_SIZE={IMAGES}", "CHECKPOINT_EVERY=1.0",
         f"Data.max_images=({STEPS * IMAGES}, 0, 0)",
-        f"Pretrained.name='{_model(quick)}'", f"Vlm.prompt='{PROMPT}'", f"Vlm.max_new_tokens={TOKENS}",
+        f"Pretrained.name='{model_name(quick)}'", f"Vlm.prompt='{PROMPT}'", f"Vlm.max_new_tokens={TOKENS}",
         f"Vlm.cache_features={cached}", f"Lora.rank={RANK}", f"rl/adamw.learning_rate={RATE}",
         f"VlmPolicyGradient.samples={SAMPLES}", "VlmPolicyGradient.temperature=1.0",
         "VlmPolicyGradient.estimator='grpo'", "VlmPolicyGradient.rewards=[@variety]",
     ]  # fmt: skip
-    after_update = StageBookkeeping._after_update
-
-    def clocked(*arguments: Any) -> None:
-        after_update(*arguments)
-        ends.append(time.perf_counter())
-
     flags = ["--gin_file=experiments/vlm_photos.gin", f"--data={data}/captions.jsonl", f"--workdir={run}"]
-    with mock.patch.object(StageBookkeeping, "_after_update", clocked):
-        assert main([*flags, *bind(*settings)]) == 0
-    return {
-        "seconds": _median_gap(ends),
-        "memory": memory_mb("VmHWM") - imports,
+    return time_command([*flags, *bind(*settings)]) | {
         "tokens": statistics.fmean(line["tokens"] for line in log_lines(run)),
         "checkpoint": _size_mb(run / f"checkpoints/rl/{STEPS}"),
         "frozen": _size_mb(run / "frozen_weights"),
@@ -77,16 +93,12 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    imports, ends = memory_mb("VmRSS"), []
+    imports, clock = memory_mb("VmRSS"), Clock()
     rows = [json.loads(line) for line in (data / "captions.jsonl").read_text().splitlines()[: STEPS * IMAGES]]
     prompt = [{"role": "user", "content": PROMPT}]
     dataset = Dataset.from_list(
         [{"prompt": prompt, "image": Image.open(data / "images" / x["image"])} for x in rows]
     )
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *arguments: object, **keywords: object) -> None:
-            ends.append(time.perf_counter())
 
     config = GRPOConfig(
         str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
@@ -94,15 +106,15 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str
         per_device_train_batch_size=IMAGES * SAMPLES,
         num_generations=SAMPLES, max_completion_length=TOKENS, loss_type="grpo", disable_tqdm=True,
     )  # fmt: skip
-    model = AutoModelForImageTextToText.from_pretrained(_model(quick), dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(_model(quick), do_image_splitting=False, padding_side="left")
+    model = AutoModelForImageTextToText.from_pretrained(model_name(quick), dtype=torch.float32)
+    processor = AutoProcessor.from_pretrained(model_name(quick), do_image_splitting=False, padding_side="left")
     trainer = GRPOTrainer(
-        model, variety, config, dataset, processing_class=processor, callbacks=[Clock()],
-        peft_config=peft.LoraConfig(r=RANK, lora_alpha=32, target_modules=r"model\.text_model\..*_proj"),
+        model, variety, config, dataset, processing_class=processor, callbacks=[clock],
+        peft_config=lora_config(),
     )  # fmt: skip
     trainer.train()
     return {
-        "seconds": _median_gap(ends),
+        "seconds": clock.median_step(),
         "memory": memory_mb("VmHWM") - imports,
         "tokens": trainer.state.log_history[0]["completions/mean_length"],
     }

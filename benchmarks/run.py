@@ -131,6 +131,16 @@ def grpo(bench: Bench) -> Iterator[Row]:
     yield amount("A checkpoint of that run", ours["checkpoint"], "its frozen weights", ours["frozen"])
 
 
+def sft(bench: Bench) -> Iterator[Row]:
+    work = bench.work("features")
+    theirs = bench.case("sft.with_trl", work, bench.quick)
+    for cached, title in ((True, "with cached features"), (False, "from pixels")):
+        ours = bench.case("sft.with_purestep", work, bench.quick, cached)
+        step = f"Cross-entropy step, SmolVLM, {title} ({theirs['tokens']:.0f} tokens a conversation)"
+        yield speed(step, ours["seconds"], "TRL", theirs["seconds"])
+        yield amount(f"Peak memory, cross-entropy, {title}", ours["memory"], "TRL", theirs["memory"])
+
+
 def compiled(bench: Bench) -> Iterator[Row]:
     for model in MODELS:
         work, title = bench.work(model), f"Cross-entropy step, {model}"
@@ -266,7 +276,7 @@ def _starts(bench: Bench, container: str, count: int, image_bytes: int) -> list[
 
 SECTIONS = {
     section.__name__: section
-    for section in (check, scst, xe, grpo, compiled, processes, parts, resume, score, scale, containers, rows)
+    for section in (check, scst, xe, grpo, sft, compiled, processes, parts, resume, score, scale, containers, rows)
 }
 
 

@@ -34,7 +34,8 @@ from tests.support import assert_same_run, cli
 
 Checks = Iterator[tuple[str, Callable[[], object]]]
 _GRAPHS = bind("Stage.cuda_graphs=True")
-_TOWER_IN_STEP = ("vlm", "vlm_coco")  # transformers' vision towers read their inputs on the host.
+# transformers' own forward pass reads its inputs on the host.
+_PRETRAINED = ("chat", "vlm", "vlm_bf16", "vlm_coco", "vlm_photos")
 
 
 def device_flags(name: str, folder: Path, device: str) -> list[str]:
@@ -61,14 +62,14 @@ def experiment(name: str, folder: Path, device: str) -> Checks:
     def with_graphs() -> None:
         """They are switched on in the middle of a stage, and meet saves, evaluations and the next stage."""
         ran = cli(*flags, f"--workdir={folder / 'stopped'}", *_GRAPHS, *bind("CHECKPOINT_EVERY=2"))
-        assert name in _TOWER_IN_STEP or "without CUDA graphs" not in ran.err, ran.err
+        assert name in _PRETRAINED or "without CUDA graphs" not in ran.err, ran.err
         assert_same_run(folder / "stopped", straight)
 
     yield "trains", lambda: cli(*flags, f"--workdir={straight}")
     yield "resumes with the same bits", resumed
     yield "replays with the same bits", lambda: cli("replay", straight, "--all", f"--device={device}")
     yield "has the same bits with graphs", with_graphs
-    if name not in _TOWER_IN_STEP:
+    if name not in _PRETRAINED:
         yield "has no host wait in a step", lambda: assert_no_host_wait(straight, device)
 
 

@@ -110,9 +110,12 @@ def label_turns(processor, row, ends):
             apply_template(processor, messages[:stop], images, ask=stop == index)["input_ids"][0].tolist()
             for stop in (index, index + 1)
         )
-        start = next((i for i, token in enumerate(asking) if token != tokens[i]), len(asking))
+        start = next((i for i, token in enumerate(asking) if token != answered[i]), len(asking))
         closings = [i for i in range(start, len(answered)) if answered[i] in ends]
         said = answered[start : closings[0] + 1] if closings else [*answered[start:-1], ends[0]]
+        if closings:  # An image may have other tokens once a second one follows.
+            earlier = sum(token in ends for token in answered[: closings[0]])
+            start = [i for i, token in enumerate(tokens) if token in ends][earlier] + 1 - len(said)
         targets[start - 1 : start - 1 + len(said)] = said
     return inputs, torch.tensor(targets)
 

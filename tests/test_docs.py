@@ -14,7 +14,7 @@ import torch
 
 from purestep.config import config, gin_syntax
 from scripts import write_reference
-from tests import formats, shrunken
+from tests import conversations, formats, shrunken, tiny_vlms
 from tests.commands import results
 from tests.support import ROOT, cli, write_csv_data, write_images
 
@@ -32,6 +32,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     write_csv_data(folder / "my_photos")
     write_images(folder / "new_photos", 2)
+    conversations.write_data(folder / "my_chats")
     formats.class_folders(folder / "my_classes")
     formats.prose(folder / "book.txt")
     (folder / "passage.txt").write_text("a red circle <gap> a blue square")
@@ -75,7 +76,7 @@ def test_a_pages_commands_and_code_run(page, folder, tmp_path, monkeypatch):
             Path(saved_as[1]).write_text(code)
             importlib.invalidate_caches()
         elif language == "python":
-            exec(code, names)
+            exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_vlms.shared("llama"))), names)
             weights += [names["weights"]] if "weights" in names else []
         elif language == "gin":
             Path("variant.gin").write_text(code)

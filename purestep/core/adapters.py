@@ -109,10 +109,12 @@ class Lora:
         require(names, "Lora.modules names no layer.")
         params = dict(model.named_parameters(remove_duplicate=False))
         further = {id(params[name]) for name in _matching_any(self.also_train, params, "Lora.also_train")}
-        # peft would take a list of names for suffixes.
+        # peft takes each name for a suffix, and would widen a regular expression to a mixture's experts.
+        suffixes = tuple(f".{name}" for name in names)
+        namesakes = [name for name, _ in model.named_modules() if name.endswith(suffixes) and name not in names]
         is_transposed = all(isinstance(layers[name], Conv1D) for name in names)
-        targets = "|".join(map(re.escape, names))
-        inject_adapter_in_model(self.peft_config(targets, fan_in_fan_out=is_transposed), model)
+        config = self.peft_config(names, exclude_modules=namesakes or None, fan_in_fan_out=is_transposed)
+        inject_adapter_in_model(config, model)
         for name in names:
             # Without a hook, nn.TransformerEncoderLayer evaluates by a fused kernel on the base weights.
             model.get_submodule(name).register_forward_hook(_unchanged)
@@ -131,13 +133,15 @@ def language_model(model: Any) -> Any:
 def _language_layers(model: Any, layers: dict[str, Any]) -> list[str]:
     require(hasattr(model, "get_decoder"), "Give Lora.modules: only a transformers model has a default.")
     inside = set(language_model(model).modules()) - {model.get_output_embeddings()}
-    # A Mamba mixer reads its layers' weights without calling them, and a router isn't tuned as a rule.
+    # peft can't adapt a grouped layer, or those of a Mamba mixer that are never called. A mixture's routers
+    # and experts stay as they are.
     return [
         name
         for name, layer in layers.items()
         if layer in inside
         and not isinstance(layer, nn.Conv2d)
-        and not re.search(r"(mixer|mamba)\.(out|dt)_proj$|\.(gate|router)(\.\w+)?$", name)
+        and not hasattr(layer, "n_groups")
+        and not re.search(r"(mixer|mamba)\.(out|dt)_proj$|expert|\.(gate|router)(\.\w+)?$", name)
     ]
 
 

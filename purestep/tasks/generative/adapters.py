@@ -1,6 +1,9 @@
 """Starts a run from a LoRA adapter in peft's format, and names a model's adapter weights as peft does."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -60,6 +63,21 @@ def add_first_adapter_(setup: Setup, base: BaseModel, model: Any, lora: Lora) ->
     for param in model.parameters():
         if param.requires_grad:
             param.data = param.data.float()  # Updates would be lost in bf16.
+    for module in model.modules():
+        if hasattr(module, "_activate_lora"):
+            module._activate_lora = partial(_adding_delta, module)
+
+
+@contextmanager
+def _adding_delta(wrapper: Any, adapters: list[str]) -> Iterator[None]:
+    """Adapts a bare parameter, such as a mixture's experts. peft's own way would write to the state's tensor."""
+    params, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
+    weight = params[name]
+    params[name] = weight + sum(map(wrapper.get_delta_weight, adapters)).to(weight.dtype)
+    try:
+        yield
+    finally:
+        params[name] = weight
 
 
 def _zip_weights(base: BaseModel) -> bytes:

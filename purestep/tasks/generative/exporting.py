@@ -79,13 +79,13 @@ class TransformersFormat:
         else:
             stored = _with_local_origin(base, folder).weights(self.setup)
         wanted = stored_tensors(self.model)
-        names = {name: without_lora(name) for name in wanted}
+        names = {name: name if is_lora(name) else without_lora(name) for name in wanted}
         if has_adapter:
             stored |= safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
             names |= {name: saved for name, saved in peft_names(self.model).items() if is_lora(name)}
         elif self.setup.stage.lora:  # It is merged into the other weights.
             self._switch_adapter_off()
-            stored |= {names[name]: torch.zeros_like(x) for name, x in wanted.items() if is_lora(name)}
+            stored |= {name: torch.zeros_like(x) for name, x in wanted.items() if is_lora(name)}
         lacking = sorted(set(names.values()) - stored.keys())
         require(not lacking, f"{folder} doesn't fit this configuration: it lacks {some(lacking, 3)}.")
         weights = {name: stored[names[name]].to(tensor.dtype) for name, tensor in wanted.items()}
