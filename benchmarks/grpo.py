@@ -107,7 +107,9 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str
         num_generations=SAMPLES, max_completion_length=TOKENS, loss_type="grpo", disable_tqdm=True,
     )  # fmt: skip
     model = AutoModelForImageTextToText.from_pretrained(model_name(quick), dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(model_name(quick), do_image_splitting=False, padding_side="left")
+    processor = AutoProcessor.from_pretrained(
+        model_name(quick), do_image_splitting=False, padding_side="left"
+    )
     trainer = GRPOTrainer(
         model, variety, config, dataset, processing_class=processor, callbacks=[clock],
         peft_config=lora_config(),

@@ -276,7 +276,21 @@ def _starts(bench: Bench, container: str, count: int, image_bytes: int) -> list[
 
 SECTIONS = {
     section.__name__: section
-    for section in (check, scst, xe, grpo, sft, compiled, processes, parts, resume, score, scale, containers, rows)
+    for section in (
+        check,
+        scst,
+        xe,
+        grpo,
+        sft,
+        compiled,
+        processes,
+        parts,
+        resume,
+        score,
+        scale,
+        containers,
+        rows,
+    )
 }
 
 

@@ -1,4 +1,4 @@
-"""Folders of tiny random models, each with its family's processor and a chat template like the published one."""
+"""Folders of tiny random models, each with its family's processor and a chat template of its kind."""
 
 import atexit
 import inspect
@@ -14,7 +14,8 @@ from purestep.models.pretrained.sources import auto_class, no_progress_bars, tra
 
 _CHATML = ("<|im_start|>{{ message.role }}\nPARTS<|im_end|>{{ '\\n' }}", "<|im_start|>assistant{{ '\\n' }}")
 _GEMMA = (
-    "<start_of_turn>{{ 'model' if message.role == 'assistant' else message.role }}\nPARTS<end_of_turn>{{ '\\n' }}",
+    "<start_of_turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
+    "PARTS<end_of_turn>{{ '\\n' }}",
     "<start_of_turn>model{{ '\\n' }}",
 )
 _TOWER = {
@@ -97,7 +98,8 @@ def _llava(hf, prefix="Llava", **further):
     template = _template("{{ message.role | upper }}: PARTS ", "ASSISTANT:", "<image>\\n")
     config = getattr(hf, f"{prefix}Config")(
         vision_config=_TOWER | {"model_type": "clip_vision_model"},
-        text_config=_sizes(tokenizer, model_type="llama"), image_token_index=2, image_seq_length=16, **further,
+        text_config=_sizes(tokenizer, model_type="llama"), image_token_index=2, image_seq_length=16,
+        **further,
     )  # fmt: skip
     processor = hf.LlavaNextProcessor if is_tiled else hf.LlavaProcessor
     return config, processor(images, tokenizer, 4, "default", template, num_additional_image_tokens=1)
@@ -288,8 +290,8 @@ _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16, "initializer_range"
 _QWEN3 = {"head_dim": 8, "rope": {"mrope_interleaved": True, "partial_rotary_factor": 1.0}}
 _DEEP_STACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0]}
 _LINEAR_ATTENTION = {
-    "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+    "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
 }  # fmt: skip
 VISION_FAMILIES = {
     "idefics3": _idefics3,

@@ -111,7 +111,9 @@ class Lora:
         further = {id(params[name]) for name in _matching_any(self.also_train, params, "Lora.also_train")}
         # peft takes each name for a suffix, and would widen a regular expression to a mixture's experts.
         suffixes = tuple(f".{name}" for name in names)
-        namesakes = [name for name, _ in model.named_modules() if name.endswith(suffixes) and name not in names]
+        namesakes = [
+            name for name, _ in model.named_modules() if name.endswith(suffixes) and name not in names
+        ]
         is_transposed = all(isinstance(layers[name], Conv1D) for name in names)
         config = self.peft_config(names, exclude_modules=namesakes or None, fan_in_fan_out=is_transposed)
         inject_adapter_in_model(config, model)

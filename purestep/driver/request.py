@@ -66,13 +66,14 @@ def refuse(
         sweep = _free_path(RunFolder(folder.path.parent), "new")
         raise UserError(f"{message} To start the sweep afresh, repeat its command with --workdir={sweep}")
     if request.built:
+        call = request.built.function
         if is_spent or has_other_start:
             raise UserError(
-                f"{message} Start afresh:\n  {request.built.function}(..., workdir={str(_free_path(folder, 'new'))!r})"
+                f"{message} Start afresh:\n  {call}(..., workdir={str(_free_path(folder, 'new'))!r})"
             )
         raise UserError(
             f"{message} Choose another workdir, or fork the run with its optimizer state:\n"
-            f"  {request.built.function}(..., workdir={str(_free_path(folder, 'fork'))!r}, fork_from={str(folder.path)!r})"
+            f"  {call}(..., workdir={str(_free_path(folder, 'fork'))!r}, fork_from={str(folder.path)!r})"
         )
 
     files, data = request.gin_files, request.data

@@ -36,7 +36,7 @@ def flattened(inputs: Iterable[object]) -> Iterator[Input]:
         else:
             require(
                 isinstance(item, list | tuple | Iterator) or hasattr(item, "column_names"),
-                f"predict takes paths, PIL images, conversations and lists of them, not {type(item).__name__}. "
-                "PIL.Image.fromarray makes an image of an array.",
+                "predict takes paths, PIL images, conversations and lists of them, not "
+                f"{type(item).__name__}. PIL.Image.fromarray makes an image of an array.",
             )
             yield from flattened(item)  # type: ignore[arg-type]

@@ -102,7 +102,7 @@ class Model:
         them, as "<image 0>". What can't be read gets a warning and no record, and the result's attribute
         `skipped` maps its name to the cause.
 
-        A pretrained model also takes a `text` alone, or conversations: lists of turns, or rows as in its data.
+        A pretrained model also takes a `text` alone, or conversations: lists of turns, or rows of data.
         It gives one record for each, with the "answer" to its last question.
         """
         inputs, texts = list(flattened(paths)), [text] if isinstance(text, str) else text

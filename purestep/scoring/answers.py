@@ -111,7 +111,7 @@ def chosen_option(answer: str, options: Sequence[str]) -> str:
 
 
 def as_submitted(answer: str, references: Sequence[str]) -> str:
-    """Returns a model's own text as it is scored. VQA's rules may take "Yes." for another answer than "yes"."""
+    """Returns a model's own text as it is scored. VQA's rules may tell "Yes." from "yes"."""
     return _as_typed(answer) if len(references) == _ANNOTATORS else answer
 
 

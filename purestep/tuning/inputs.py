@@ -113,7 +113,7 @@ def _settings(config: Any) -> str:
 
 
 def _store(folder: Path, kind: str, write: Callable[[Path], None]) -> Path:
-    """Returns a folder that `write` has filled, named by its content so that no earlier one is overwritten."""
+    """Returns a folder that `write` has filled, named by its content so that none is overwritten."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (partial := Path(scratch, kind)).mkdir()

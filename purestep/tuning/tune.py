@@ -78,7 +78,8 @@ def tune(
     adapter, inputs = folder / "adapter", folder / "inputs"
     require(
         RunFolder(folder).is_run() or not adapter.exists(),
-        f"{folder} is not a run folder, and the export would take the place of its adapter. Choose another workdir.",
+        f"{folder} is not a run folder, and the export would take the place of its adapter. "
+        "Choose another workdir.",
     )
     rewards = [rewards] if callable(rewards) else rewards
     given = {"STEPS": steps, "BATCH_SIZE": batch_size, "adamw.learning_rate": learning_rate}

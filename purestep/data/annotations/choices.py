@@ -51,8 +51,8 @@ def resolve_choices(annotations: Annotations, plan: Plan) -> None:
         item["answers"] = [options[i] if 0 <= i < len(options) and options[i] else x for x, i in pairs]
     unseen = "" if plan.as_written else " The model doesn't see the options."
     plan.note(
-        f"An answer that points to an option is replaced by its text.{unseen} To keep the letters or numbers, "
-        "give --columns=options=."
+        f"An answer that points to an option is replaced by its text.{unseen} To keep the letters or "
+        "numbers, give --columns=options=."
     )
 
 

@@ -50,7 +50,7 @@ def is_trained(turn: Turn) -> bool:
 
 
 def decode_cell(value: Any) -> Any:
-    """Returns a list of turns that a CSV cell holds as JSON or as Python's text, and any other value as is."""
+    """Returns the turns that a CSV cell holds as JSON or as Python's text, and any other value as it is."""
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, RecursionError, TypeError):

@@ -1,4 +1,4 @@
-"""Writes rows and images that a program holds as files, so that they are read by the same rules as any other."""
+"""Writes a program's rows and images as files, so that they are read by the same rules as any other."""
 
 import hashlib
 import io

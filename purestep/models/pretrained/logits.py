@@ -28,7 +28,7 @@ class Squashing(NamedTuple):
 
 
 def measure_squashing(model: Any, inputs: Inputs) -> Squashing:
-    """Puts known values in the place of the output layer's, and raises unless a `Squashing` explains the rest."""
+    """Replaces the output layer's values by known ones, and raises if no `Squashing` gives the logits."""
     small, huge, ramps = 2.0**-10, 2.0**30, []
 
     def replace_by_ramp(module: nn.Module, args: object, output: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def _try_path(
     watched: list[Tensor],
     reference: _Results,
 ) -> tuple[FastPaths, Sequence[Prompt]]:
-    """Raises unless the path gives the reference. Returns it with the others, and the prompts for the next."""
+    """Raises unless the path gives the reference. Returns the paths with it, and the next's prompts."""
     paths = replace(paths, **{name: True})  # type: ignore[arg-type]
     if name == "tower_once":
         with torch.no_grad():

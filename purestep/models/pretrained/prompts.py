@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 Inputs = dict[str, Any]
-# Picks the next tokens [N] from their logits [N, V], their answers' indices among all B · K, and the position.
+# Picks the next tokens [N] from their logits [N, V], their answers' indices in B · K, and the position.
 Choose = Callable[[Tensor, Tensor, int], Tensor]
 
 
@@ -129,7 +129,7 @@ def collate(prompts: Sequence[Prompt], padding_side: str = "right", pad_token: i
 
 
 def _join(values: list[Any]) -> Any:
-    """Joins the prompts' features: a tensor, a list with one for each image, or such a list for each layer."""
+    """Joins features: each is a tensor, a list with one for each image, or such a list for each layer."""
     if len(values) == 1:
         return values[0]
     if isinstance(values[0], Tensor):

@@ -19,7 +19,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def add_first_adapter_(setup: Setup, base: BaseModel, model: Any, lora: Lora) -> None:
-    """Gives the model the layers of the adapter that the run starts from, and as a new model their weights."""
+    """Gives the model the layers of the adapter that the run starts from, and a new one their weights."""
     from peft import LoraConfig, PeftModel, get_peft_model
 
     assert base.adapter is not None
@@ -70,7 +70,7 @@ def add_first_adapter_(setup: Setup, base: BaseModel, model: Any, lora: Lora) ->
 
 @contextmanager
 def _adding_delta(wrapper: Any, adapters: list[str]) -> Iterator[None]:
-    """Adapts a bare parameter, such as a mixture's experts. peft's own way would write to the state's tensor."""
+    """Adapts a bare parameter, such as a mixture's experts. peft's way would write to the state."""
     params, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
     weight = params[name]
     params[name] = weight + sum(map(wrapper.get_delta_weight, adapters)).to(weight.dtype)

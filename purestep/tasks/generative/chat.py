@@ -132,7 +132,7 @@ class Chat:
         return inputs
 
     def encode(self, conversation: Conversation, process: Process) -> Prompt:
-        """Returns the conversation with its trained turns as targets. One that is unanswered asks for more."""
+        """Returns the conversation with its trained turns as targets. An unanswered one asks for more."""
         conversation = Conversation(
             self._escape(conversation.turns), self._controls.escape(dict(conversation.template))
         )
@@ -176,7 +176,7 @@ class Chat:
         return escaped
 
     def render(self, conversation: Conversation) -> str:
-        """Returns the template's text, which for an unanswered conversation ends with the generation prompt."""
+        """Returns the template's text. An unanswered conversation's ends with the generation prompt."""
         if not self.has_template:
             return "".join(
                 part.get("text", self._placeholder) for x in conversation.turns for part in x["content"]
@@ -261,7 +261,7 @@ class Chat:
         return start, stop, False
 
     def _surround_an_answer(self) -> tuple[str, int | None]:
-        """Returns the text between the generation prompt and an answer, and the token that closes the turn."""
+        """Returns the text between the generation prompt and an answer, and the token that closes it."""
         if not self.has_template:
             return "", self.tokenizer.eos_token_id
         asking = Conversation([make_turn("user", "?")])

@@ -16,7 +16,7 @@ _BREAK, _STAND_IN = "\U000f0002", "<|purestep_text|>"
 
 
 class ControlTokens:
-    """`spellings` are those of the tokens that make turns and images. It adds one token to the `tokenizer`."""
+    """`spellings` are those of the tokens that make turns and images. It adds a token to `tokenizer`."""
 
     def __init__(self, tokenizer: Any, spellings: Iterable[str]) -> None:
         tokenizer.add_tokens([_STAND_IN], special_tokens=True)

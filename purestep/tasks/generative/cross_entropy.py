@@ -17,7 +17,7 @@ from purestep.tasks.interface import Scores, Setup, Training
 
 @dataclass(frozen=True)
 class VlmCrossEntropy(VlmTask):
-    """Supervised fine-tuning of a pretrained model, by the cross-entropy of the assistant's turns and their ends.
+    """Supervised fine-tuning of a pretrained model, by the cross-entropy of its turns and their ends.
 
     Each use of a caption's image or of a question trains on up to `answers_per_prompt` of its references.
     Without `generate`, an evaluation gives only the loss, which is much faster for long answers.
@@ -49,8 +49,8 @@ class VlmCrossEntropy(VlmTask):
         vlm, examples = self.vlm, self.vlm.training_examples(setup)
         require(
             any(x.separate_answers() or any(map(is_trained, x.conversation.turns)) for x in examples),
-            "Cross-entropy needs answers, and no example of the train split has one. If they stand in a column "
-            "of another name, give --columns=answer=NAME.",
+            "Cross-entropy needs answers, and no example of the train split has one. If they stand in a "
+            "column of another name, give --columns=answer=NAME.",
         )
         chat, paths, limit = vlm.chat(setup), vlm.fast_paths(setup), vlm.limit(setup)
         encode = self.encoder(setup, model, "train")

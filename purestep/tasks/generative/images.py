@@ -75,7 +75,8 @@ class _Cache:
                 return self.chat.process(text, []), None
             if (features := _read(self.file(example))) is None:
                 raise UserError(
-                    f"The cached features {self.file(example)} are corrupt or gone. Delete the file and run again."
+                    f"The cached features {self.file(example)} are corrupt or gone. "
+                    "Delete the file and run again."
                 )
             return _read(self.file(example, text)) or without_pixels(self.process(example, text)), features
 

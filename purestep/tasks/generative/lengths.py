@@ -26,7 +26,7 @@ _MEASURED_REFERENCES = 1000
 
 @dataclass(frozen=True)
 class Limit:
-    """The most `tokens` that a conversation may have, if there is a limit, and what to do with a longer one."""
+    """The most `tokens` that a conversation may have, if any, and what to do with a longer one."""
 
     tokens: int | None
     too_long: str
@@ -93,7 +93,8 @@ def fit_to_limit(chat: Chat, examples: Examples, limit: Limit, title: str) -> Ex
         raise UserError(f"{problem}:{names}\n{_REMEDY}")
     require(len(left_out) < len(examples), f"{problem}, and none of them leaves room for an answer.")
     log.info(
-        f"{problem}: {some(list(lengths))}. {len(lengths) - len(left_out):,} are cut, and {len(left_out):,} are left out."
+        f"{problem}: {some(list(lengths))}. {len(lengths) - len(left_out):,} are cut, and "
+        f"{len(left_out):,} are left out."
     )
     return replace(examples, kept=np.delete(np.arange(len(examples)), left_out), turn_counts=turn_counts)
 

@@ -64,7 +64,8 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
     def _rewards(self, setup: Setup) -> Rewards:
         require(
             self.rewards,
-            "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d]. If purestep.tune started this run, call that again.",
+            "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d]. If purestep.tune "
+            "started this run, call that again.",
         )
         return Rewards.of(self.rewards, self.reward_weights, setup, self.vlm.splits(setup).train)
 

@@ -61,8 +61,8 @@ class Vlm:
         require(isinstance(self.image_options, Mapping), "Vlm.image_options must be a dictionary.")
         require(
             (QUESTION in self.wording().prompt) == self.has_questions(),
-            f"Vlm.prompt must contain {QUESTION} if Vlm.kind is 'questions' or 'conversations', and only then. "
-            f"It is {self.prompt!r}, and the kind is {self.kind!r}.",
+            f"Vlm.prompt must contain {QUESTION} if Vlm.kind is 'questions' or 'conversations', and only "
+            f"then. It is {self.prompt!r}, and the kind is {self.kind!r}.",
         )
 
     def has_questions(self) -> bool:

@@ -86,6 +86,6 @@ def _spell(chat: Chat, tokens: list[int]) -> str:
 def format_example(described: dict[str, Any]) -> str:
     trained = sum(label >= 0 for label in described["labels"])
     return (
-        f"The model gets {described['name']} as {len(described['tokens']):,} tokens. Cross-entropy trains the "
-        f"{trained:,} between {_OPEN} and {_CLOSE}:\n{described['text']}"
+        f"The model gets {described['name']} as {len(described['tokens']):,} tokens. Cross-entropy trains "
+        f"the {trained:,} between {_OPEN} and {_CLOSE}:\n{described['text']}"
     )

@@ -74,7 +74,8 @@ class VlmTask(Task):
         base, paths = self.vlm.base(setup), self.vlm.fast_paths(setup)
         require(
             setup.stage.lora or not base.adapter,
-            f"Stage {setup.stage.name} would lose the adapter that Pretrained.name gives. Bind Stage.lora=@Lora().",
+            f"Stage {setup.stage.name} would lose the adapter that Pretrained.name gives. "
+            "Bind Stage.lora=@Lora().",
         )
         self.new_tokens(setup)  # An export holds the assets that are asked for here.
         model = base.build(base.weights(setup) if setup.new_weights else None)

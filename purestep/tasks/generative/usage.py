@@ -43,7 +43,8 @@ def describe_use(vlm: Vlm, setup: Setup, base_arguments: str, is_adapter: bool, 
     lines += [
         f"inputs = processor(text=text{options}, return_tensors='pt')",
         "output = model.generate(",
-        f"    **inputs, max_new_tokens={new_tokens}, eos_token_id={chat.ends}, do_sample=False, repetition_penalty=1.0",
+        f"    **inputs, max_new_tokens={new_tokens}, eos_token_id={chat.ends},",
+        "    do_sample=False, repetition_penalty=1.0,",
         ")",
         f"print(processor.decode(output[0, {start}:], skip_special_tokens=True).strip())",
     ]

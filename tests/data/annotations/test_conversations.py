@@ -43,38 +43,76 @@ FIRST, SECOND = "files00.png", "files01.png"
     ("row", "expected", "images"),
     [
         (
-            {"image": FIRST, "conversations": [{"from": "human", "value": "<image>\nWho?"}, {"from": "gpt", "value": CODE}]},
-            [("user", "#\nWho?"), ("!", CODE)], "0",
+            {
+                "image": FIRST,
+                "conversations": [
+                    {"from": "human", "value": "<image>\nWho?"},
+                    {"from": "gpt", "value": CODE},
+                ],
+            },
+            [("user", "#\nWho?"), ("!", CODE)],
+            "0",
         ),
         (
-            {"system": "Be brief.", "conversations": [
-                {"from": "human", "value": "What is the <image> tag?"}, {"from": "gpt", "value": "no", "weight": 0},
-            ]},
-            [("system", "Be brief."), ("user", "What is the <image> tag?"), ("assistant", "no")], "",
+            {
+                "system": "Be brief.",
+                "conversations": [
+                    {"from": "human", "value": "What is the <image> tag?"},
+                    {"from": "gpt", "value": "no", "weight": 0},
+                ],
+            },
+            [("system", "Be brief."), ("user", "What is the <image> tag?"), ("assistant", "no")],
+            "",
         ),
         (
-            {"images": [FIRST, SECOND], "messages": [turn("user", "Is <image 2> like <image 1>?"), turn("assistant", "no")]},
-            [("user", "Is # like #?"), ("!", "no")], "10",
+            {
+                "images": [FIRST, SECOND],
+                "messages": [turn("user", "Is <image 2> like <image 1>?"), turn("assistant", "no")],
+            },
+            [("user", "Is # like #?"), ("!", "no")],
+            "10",
         ),
         (
-            {"messages": [turn("user", "See ", {"type": "image_url", "image_url": {"url": SECOND}}, "<image>")]},
-            [("user", "See #<image>")], "1",
+            {
+                "messages": [
+                    turn("user", "See ", {"type": "image_url", "image_url": {"url": SECOND}}, "<image>")
+                ]
+            },
+            [("user", "See #<image>")],
+            "1",
         ),
         (
-            {"image": FIRST, "prompt": [turn("system", "Use [ ]."), turn("user", "How many?")], "answer": "[3]"},
-            [("system", "Use [ ]."), ("user", "#How many?")], "0",
+            {
+                "image": FIRST,
+                "prompt": [turn("system", "Use [ ]."), turn("user", "How many?")],
+                "answer": "[3]",
+            },
+            [("system", "Use [ ]."), ("user", "#How many?")],
+            "0",
         ),
         (
-            {"images": [FIRST], "completion": [turn("assistant", *["re", "d"])],
-             "prompt": [turn("user", "Hi"), turn("assistant", "Hello"), turn("user", IMAGE, "Colour?")]},
-            [("user", "Hi"), ("assistant", "Hello"), ("user", "#Colour?"), ("!", "red")], "0",
+            {
+                "images": [FIRST],
+                "completion": [turn("assistant", *["re", "d"])],
+                "prompt": [turn("user", "Hi"), turn("assistant", "Hello"), turn("user", IMAGE, "Colour?")],
+            },
+            [("user", "Hi"), ("assistant", "Hello"), ("user", "#Colour?"), ("!", "red")],
+            "0",
         ),
-        ({"id": 7, "prompt": "The sky is", "completion": " blue."}, [("user", "The sky is"), ("!", " blue.")], ""),
-        ({"prompt": "Hi", "messages": [turn("user", "Hi"), turn("assistant", "Ho")]}, [("user", "Hi"), ("!", "Ho")], ""),
+        (
+            {"id": 7, "prompt": "The sky is", "completion": " blue."},
+            [("user", "The sky is"), ("!", " blue.")],
+            "",
+        ),
+        (
+            {"prompt": "Hi", "messages": [turn("user", "Hi"), turn("assistant", "Ho")]},
+            [("user", "Hi"), ("!", "Ho")],
+            "",
+        ),
         ({"image": FIRST, "question": "<image1>", "answer": "4"}, [("user", "#")], "0"),
         ({"question": "2 + 2?", "answer": "4"}, [("user", "2 + 2?")], ""),
     ],
-)  # fmt: skip
+)
 def test_each_layout_gives_its_turns_and_images(row, expected, images, tmp_path):
     item, names = read_one(tmp_path, row)
     assert (outline(item), "".join(names)) == (expected, images)

@@ -85,9 +85,12 @@ def test_a_real_language_model_gets_its_templates_tokens(hub, tmp_path):
 @pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0}])
 def test_inspect_and_a_dry_run_mark_the_trained_tokens(mark, tmp_path):
     messages = [
-        turn("system", "Be brief."), turn("user", "Is ", IMAGE, " a horse?"), turn("assistant", "yes", **mark),
-        turn("user", "Look closer."), turn("assistant", "no:\n  a donkey"),
-    ]  # fmt: skip
+        turn("system", "Be brief."),
+        turn("user", "Is ", IMAGE, " a horse?"),
+        turn("assistant", "yes", **mark),
+        turn("user", "Look closer."),
+        turn("assistant", "no:\n  a donkey"),
+    ]
     data = write_rows(
         tmp_path, [{"images": [noise(index, (16, 16))], "messages": messages} for index in range(4)]
     )
@@ -144,8 +147,8 @@ def test_a_template_that_rewrites_earlier_turns(tmp_path):
     """Like Qwen3's, it keeps thoughts only in the last turn, and writes empty ones there."""
     template = (
         "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
-        "{% if loop.last and m.role == 'assistant' %}{{ '' if '</t>' in m.content else '<t></t>' }}{{ m.content }}"
-        "{% else %}{{ m.content.split('</t>')[-1] }}{% endif %}<|im_end|>{% endfor %}"
+        "{% if loop.last and m.role == 'assistant' %}{{ '' if '</t>' in m.content else '<t></t>' }}"
+        "{{ m.content }}{% else %}{{ m.content.split('</t>')[-1] }}{% endif %}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
     )
     messages = [

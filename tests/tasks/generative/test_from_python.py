@@ -94,11 +94,18 @@ def test_rewards_from_python_train_by_grpo_and_an_edit_to_one_is_refused(tmp_pat
 
 
 ADAPTERS = {
-    "patterns": {"r": 3, "lora_alpha": 5, "use_rslora": True, "target_modules": ["q_proj", "down_proj"], "rank_pattern": {"down_proj": 2}, "alpha_pattern": {"down_proj": 7}},
+    "patterns": {
+        "r": 3,
+        "lora_alpha": 5,
+        "use_rslora": True,
+        "target_modules": ["q_proj", "down_proj"],
+        "rank_pattern": {"down_proj": 2},
+        "alpha_pattern": {"down_proj": 7},
+    },
     "dora": {"r": 2, "use_dora": True, "target_modules": "all-linear", "task_type": "CAUSAL_LM"},
     "experts": {"r": 2, "target_modules": "all-linear"},
     "whole modules": {"r": 2, "target_modules": ["v_proj", "embed_tokens"], "modules_to_save": ["lm_head"]},
-}  # fmt: skip
+}
 
 
 def write_adapter(folder, base, **settings):
@@ -113,7 +120,11 @@ def write_adapter(folder, base, **settings):
 
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_a_run_starts_from_a_peft_folder_with_its_rank_scale_and_modules(name, tmp_path):
-    base, rows, run = tiny_vlms.shared("deepseek_v3" if name == "experts" else "llama"), rows_of(8), tmp_path / "run"
+    base, rows, run = (
+        tiny_vlms.shared("deepseek_v3" if name == "experts" else "llama"),
+        rows_of(8),
+        tmp_path / "run",
+    )
     first, tokenizer = (
         write_adapter(tmp_path / "first", base, **ADAPTERS[name]),
         AutoProcessor.from_pretrained(base),

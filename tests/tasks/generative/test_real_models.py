@@ -17,11 +17,11 @@ pytestmark = pytest.mark.long
 
 COLOURS = ["red", "green", "blue", "yellow", "black", "purple"]
 WORDS = """
-    apple river candle tiger window pencil garden violin rocket button castle pepper mirror island jacket ladder
-    marble needle orange pillow rabbit saddle ticket valley walnut basket copper dragon engine forest guitar
-    hammer insect jungle kettle lemon magnet napkin oyster parrot quartz ribbon spider tunnel velvet wizard anchor
-    bridge carpet desert
-""".split()
+    apple river candle tiger window pencil garden violin rocket button castle pepper mirror island jacket
+    ladder marble needle orange pillow rabbit saddle ticket valley walnut basket copper dragon engine
+    forest guitar hammer insect jungle kettle lemon magnet napkin oyster parrot quartz ribbon spider
+    tunnel velvet wizard anchor bridge carpet desert
+"""
 
 
 def draw(shape, colour, shift):
@@ -34,14 +34,21 @@ def draw(shape, colour, shift):
 
 def test_smolvlm_learns_a_markdown_list_that_peft_alone_reproduces(hub, tmp_path):
     question, rows = "What colour is the door?", []  # That is the question in the model card's program.
-    for number, (shift, shape, colour) in enumerate(itertools.product((0, 12, 24), ("circle", "square"), COLOURS)):
+    for number, (shift, shape, colour) in enumerate(
+        itertools.product((0, 12, 24), ("circle", "square"), COLOURS)
+    ):
         answer = f"- **Shape:** {shape}\n- **Colour:** {colour}\n  - on white"
         split = "train" if shift < 24 else ("val", "test")[number % 2]
         messages = [turn("user", question), turn("assistant", answer)]
         rows.append({"images": [draw(shape, colour, shift)], "messages": messages, "split": split})
     hub("HuggingFaceTB/SmolVLM-256M-Instruct")
     one_tile = bind("Vlm.image_options={'do_image_splitting': False}", "Vlm.cache_features=True", "STEPS=30")
-    cli("--gin_file=experiments/chat.gin", f"--data={write_rows(tmp_path, rows)}", f"--workdir={tmp_path / 'run'}", *one_tile)
+    cli(
+        "--gin_file=experiments/chat.gin",
+        f"--data={write_rows(tmp_path, rows)}",
+        f"--workdir={tmp_path / 'run'}",
+        *one_tile,
+    )
     result = results(tmp_path / "run")["xe"]
     print(result)
     assert (result["untuned"]["scores"]["accuracy"], result["test"]["scores"]["accuracy"]) == (0, 1)
@@ -61,11 +68,16 @@ def test_smollm_learns_an_answer_that_depends_on_an_earlier_turn(hub, tmp_path):
             turn("user", f"My locker's code is {word}."), turn("assistant", "Noted."),
             turn("user", "Open it."), turn("assistant", f"unlock({word})"),
         ]}
-        for word in WORDS
+        for word in WORDS.split()
     ]  # fmt: skip
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     model = bind(f"Pretrained.name='{hub('HuggingFaceTB/SmolLM2-135M-Instruct')}'", "STEPS=40")
-    cli("--gin_file=experiments/chat.gin", f"--data={tmp_path / 'rows.json'}", f"--workdir={tmp_path / 'run'}", *model)
+    cli(
+        "--gin_file=experiments/chat.gin",
+        f"--data={tmp_path / 'rows.json'}",
+        f"--workdir={tmp_path / 'run'}",
+        *model,
+    )
     result = results(tmp_path / "run")["xe"]
     print(result)
     assert (result["untuned"]["scores"]["accuracy"], result["test"]["scores"]["accuracy"]) == (0, 1)
