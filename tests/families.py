@@ -59,19 +59,26 @@ def check_family(model_folder, folder):
 
     said = [record["answer"] for record in purestep.load(export).predict(data)]
     paths = FastPaths.from_json((run / "assets/fast_paths.json").read_bytes())
-    assert len(said) == len(rows)
-    if paths.key_value_cache:  # Otherwise transformers' `generate` disagrees with its own `forward`.
-        assert said == [_generate(theirs.eval(), processor, row, ends) for row in rows]
+    assert said == [_generate(theirs.eval(), processor, row, ends, paths.key_value_cache) for row in rows]
     return paths.names()
 
 
-def _generate(model, processor, row, ends):
+def _generate(model, processor, row, ends, by_generate):
+    """Where the probe finds that `generate` differs from `forward`, the latter is the reference."""
     if "messages" in row:
         inputs = conversations.apply_template(processor, row["messages"][:-1], row["images"], ask=True)
     else:
         inputs = conversations.plain_prompt(processor, row)
     inputs.pop("labels", None)
-    output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=ends)
+    if by_generate:
+        output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=ends)
+    else:
+        output = inputs["input_ids"]
+        for _ in range(NEW_TOKENS):
+            longer = inputs | {"input_ids": output, "attention_mask": torch.ones_like(output)}
+            output = torch.cat([output, model(**longer, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+            if int(output[0, -1]) in ends:
+                break
     tokens = output[0, 1:] if model.config.is_encoder_decoder else output[0, inputs["input_ids"].shape[1] :]
     tokenizer = getattr(processor, "tokenizer", processor)
     controls = list(tokenizer.added_tokens_decoder)

@@ -39,11 +39,11 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
         answers: two to each prompt, which part after `SHARED_TOKENS` tokens.
     """
     model.requires_grad_(False)
-    # Each layer's gains and biases show the gradient that reaches it, and need almost no memory.
+    # Each layer's gains and biases show the gradient that reaches it, and need almost no memory. One matrix
+    # stands in for them in a model that has none.
     params = list(language_model(model).parameters())
-    watched = [
-        x.requires_grad_() for x in [x for x in params if x.ndim == 1] or [min(params, key=torch.numel)]
-    ]
+    last_matrix = [x for x in params if x.ndim == 2][-1:]
+    watched = [x.requires_grad_() for x in [*(x for x in params if x.ndim == 1), *last_matrix]]
     paths = FastPaths()
     try:
         reference = _compute(model, paths, prompts, answers, watched)

@@ -42,7 +42,7 @@ def test_smolvlm_learns_a_markdown_list_that_peft_alone_reproduces(hub, tmp_path
         messages = [turn("user", question), turn("assistant", answer)]
         rows.append({"images": [draw(shape, colour, shift)], "messages": messages, "split": split})
     hub("HuggingFaceTB/SmolVLM-256M-Instruct")
-    one_tile = bind("Vlm.image_options={'do_image_splitting': False}", "Vlm.cache_features=True", "STEPS=30")
+    one_tile = bind("Vlm.image_options={'do_image_splitting': False}", "Vlm.cache_features=True", "STEPS=60")
     cli(
         "--gin_file=experiments/chat.gin",
         f"--data={write_rows(tmp_path, rows)}",
