@@ -9,6 +9,7 @@ from purestep.data import kinds
 from purestep.data.annotations.choosing import annotation_files
 from purestep.data.annotations.entries import Annotations
 from purestep.data.annotations.formats import read_annotations
+from purestep.data.annotations.image_lists import has_images_beside
 from purestep.data.reading.columns import plain_name
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.stated import Stated
@@ -39,8 +40,14 @@ def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
             kind, source = kinds.CONVERSATIONS, kinds.CONVERSATIONS.read(path, stated)
         except UserError:
             raise error from None
-        if not source.entries or source.plan.columns.keys() & {"caption", "file"}:
+        fields = source.plan.columns.keys()
+        if not fields & {"conversation", "completion"} and (
+            not source.entries or fields & {"caption", "file"}
+        ):
             raise
+    is_named_by_id = kind.name == "questions" and source.plan.columns.get("file") == ["id"]
+    if is_named_by_id and stated.columns_of("file") is None and not has_images_beside(source.plan.path):
+        kind, source = kinds.CONVERSATIONS, kinds.CONVERSATIONS.read(path, stated)
     is_chat = kind.name == "questions" and any(x.get("is_chat") for e in source.entries for x in e.items)
     return kinds.CONVERSATIONS if is_chat else kind, source
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from purestep.base.words import UNICODE
 
+END_OF_THOUGHTS = "</think>"
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBERS = dict(
     zip(
@@ -86,10 +87,13 @@ def compared_spellings(answer: str) -> set[str]:
 def answer_accuracy(answer: str, references: Sequence[str], options: Sequence[str] = ()) -> float:
     """Returns 1 if the answer is any of the references, and otherwise 0. A letter stands for its option.
 
+    Thoughts before an answer don't count.
+
     Ten references are annotators' answers. They give VQA's accuracy: the mean of min(1, matches / 3) over the
     ways to leave one of them out.
     """
-    answer, *references = (chosen_option(text, options) for text in (answer, *references))
+    conclusions = (text.rpartition(END_OF_THOUGHTS)[2] for text in (answer, *references))
+    answer, *references = (chosen_option(text, options) for text in conclusions)
     if len(references) != _ANNOTATORS:
         return float(_exact_form(answer) in map(_exact_form, references))
     form = _form(references)
@@ -103,7 +107,7 @@ def answer_accuracy(answer: str, references: Sequence[str], options: Sequence[st
 def chosen_option(answer: str, options: Sequence[str]) -> str:
     """Returns the option that "B", "(b)" or "B. star" points to, and any other answer as it is."""
     match = _LETTER.fullmatch(answer.strip())
-    if not match or answer.strip() in options:
+    if not match or (answer.islower() and answer.strip() in options):  # The listed letters are capitals.
         return answer
     index = ord(match[1].upper()) - ord("A")
     option = options[index] if index < len(options) else ""

@@ -15,6 +15,7 @@ from purestep.base.errors import require
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params
 from purestep.data.annotations.writing import write_rows
+from purestep.data.reading.stated import Stated
 from purestep.models.pretrained.sources import ADAPTER_CONFIG, auto_class, no_progress_bars
 
 _ROWS = "rows.jsonl"
@@ -33,8 +34,9 @@ def store_rows(rows: Any, validation: Any, folder: Path) -> Path:
         if validation is not None:
             splits = {**splits, "val": validation}
         for name, members in splits.items():
+            split = Stated().split_in_name(name) or name  # such as "train_sft"
             for row in members:
-                yield {**row, "split": name} if len(splits) > 1 and isinstance(row, Mapping) else row
+                yield {**row, "split": split} if len(splits) > 1 and isinstance(row, Mapping) else row
 
     return _store(folder, "data", lambda target: write_rows(rows_with_splits(), target / _ROWS)) / _ROWS
 
@@ -51,10 +53,17 @@ def store_model(model: Any, processor: Any, folder: Path) -> dict[str, str]:
     if not hasattr(model, "peft_config"):
         return {"name": _store_base(model, model.state_dict(), processor, folder)}
 
+    require(
+        not any(getattr(module, "merged", False) for module in model.modules()),
+        "This model's adapter is merged into its weights, so it would count twice. Call unmerge_adapter() "
+        "or merge_and_unload() first.",
+    )
+
     def write_adapter(target: Path) -> None:
         model.save_pretrained(target)
         require((target / ADAPTER_CONFIG).exists(), "tune takes a model with one adapter, named 'default'.")
         config = json.loads((target / ADAPTER_CONFIG).read_bytes())
+        config["init_lora_weights"] = True  # PiSSA and its like have changed the base already.
         if isinstance(config["target_modules"], list):  # peft writes a set, in another order each time.
             config["target_modules"].sort()
         (target / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True))
@@ -81,6 +90,8 @@ def _store_base(model: Any, weights: Params, processor: Any, folder: Path) -> st
         if _is_unchanged(model, weights):
             return name
         processor = AutoProcessor.from_pretrained(name)
+        if auto_class(model.config).__name__ == "AutoModelForCausalLM":
+            processor = getattr(processor, "tokenizer", processor)
 
     def write(target: Path) -> None:
         with no_init_weights():  # The model itself may have an adapter's layers.
@@ -96,7 +107,11 @@ def _store_base(model: Any, weights: Params, processor: Any, folder: Path) -> st
 
 
 def _is_unchanged(model: Any, weights: Params) -> bool:
+    from transformers import AutoConfig
+
     with suppress(OSError, ValueError), no_progress_bars():
+        if type(AutoConfig.from_pretrained(model.name_or_path)) is not type(model.config):
+            return False  # It is one part of that model, such as its language model.
         published = auto_class(model.config).from_pretrained(model.name_or_path, dtype=model.dtype)
         theirs = published.state_dict()
         return (

@@ -109,9 +109,12 @@ def tune(
                 data=data, workdir=folder, fork_from=Path(fork_from) if fork_from else None, built=built
             )
             run = stack.enter_context(launch(request, group))
-        except UserError:
+        except UserError as error:
             for unused in set(inputs.glob("*")) - earlier_inputs if group.is_rank_0 else ():
                 shutil.rmtree(unused)
+            if "--columns" in str(error):
+                example = "--columns=image=NAME is bindings=\"Data.columns={'image': 'NAME'}\""
+                raise UserError(f"{error}\nFor tune, {example}.") from error
             raise
         with environment.explaining_torch_errors():
             train(run, signals)

@@ -1,5 +1,7 @@
 """Scoring and sampling by each set of fast paths, against transformers' own forward pass and `generate`."""
 
+import json
+import shutil
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ from purestep.models.pretrained.answering import log_probabilities, prepare_mode
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.prompts import Answers
 from purestep.models.pretrained.sources import Pretrained
-from purestep.tasks.generative.chat import Chat, Conversation
+from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.template import Conversation
 from tests import tiny_vlms
 from tests.conversations import apply_template, noise, turn
 
@@ -101,6 +104,17 @@ def test_a_text_past_the_sliding_window_leaves_the_packed_path():
     pair, long_text = load_pair(tiny_vlms.shared("mistral")), "z" * 200
     assert len(pair.prompts(texts=[long_text] * 3)[0].tokens()) > pair.ours.config.sliding_window
     assert_scored_as_by_forward(pair, [long_text, *TEXTS[1:]])
+
+
+def test_a_long_text_does_not_rescale_the_positions_of_its_batch(tmp_path):
+    folder = shutil.copytree(tiny_vlms.shared("llama"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] |= {
+        "rope_type": "longrope", "original_max_position_embeddings": 150, "factor": 4.0,
+        "short_factor": [1.0] * 4, "long_factor": [4.0] * 4,
+    }  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_scored_as_by_forward(load_pair(folder), ["z" * 200, *TEXTS[1:]])
 
 
 @pytest.mark.parametrize("backward", ["func", "autograd"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from purestep.base.errors import require
 from purestep.data.annotations.entries import Annotations
+from purestep.data.reading.columns import plain_name
 from purestep.data.reading.plan import Plan
 
 _USUAL_COLUMNS = ("kto_tag", "label", "desirable")
@@ -19,8 +20,10 @@ def leave_out_bad_answers(annotations: Annotations, plan: Plan) -> None:
     """
     rows = [row for entry in annotations.entries for row in entry.columns]
     stated = plan.stated.columns_of("desirable")
-    names = [name for name in _USUAL_COLUMNS if name not in plan.used_columns] if stated is None else stated
-    name = next((name for name in names if any(name in row for row in rows)), None)
+    header = {plain_name(name): name for name in dict.fromkeys(name for row in rows for name in row)}
+    usual = [x for x in _USUAL_COLUMNS if header.get(x) not in plan.used_columns]
+    wanted = map(plain_name, usual if stated is None else stated)
+    name = next((header[x] for x in wanted if x in header), None)
     if name is None:
         return
     marks = {_spell(row.get(name)) for row in rows} - {"none", ""}
@@ -28,7 +31,7 @@ def leave_out_bad_answers(annotations: Annotations, plan: Plan) -> None:
         require(not stated, f"The column {name!r} of {plan.path} should hold true or false.")
         return
     are_truth_values, is_chat = marks <= {"true", "false"}, bool(plan.columns.keys() & _CHAT_FIELDS)
-    if not stated and name == "label" and not (are_truth_values and is_chat):
+    if not stated and plain_name(name) == "label" and not (are_truth_values and is_chat):
         if (are_truth_values or is_chat) and marks & {"false", "0"}:
             plan.doubt(
                 f"The column {name!r} of {plan.path} could mark which answers are good and which are bad.",
@@ -52,4 +55,4 @@ def leave_out_bad_answers(annotations: Annotations, plan: Plan) -> None:
 
 
 def _spell(mark: Any) -> str:
-    return str(mark).lower()
+    return str(mark).strip().lower().removesuffix(".0")  # pandas writes 1.0 if any mark is missing.

@@ -5,21 +5,20 @@ image, the item also has all its "turns". "row" says where it stands, and "templ
 of the chat template. For a model that takes one short question, each exchange is an item by itself instead.
 """
 
-import hashlib
 import json
-import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 from purestep.base import archives
 from purestep.base.errors import UserError, require
-from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, Entry, as_list, grouped, text_of
+from purestep.data.annotations.choices import list_pictured_options
+from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, text_of
+from purestep.data.annotations.image_lists import Place
 from purestep.data.annotations.turns import (
     Turn,
+    count_images,
     decode_cell,
     holds_turns,
     is_trained,
@@ -28,7 +27,6 @@ from purestep.data.annotations.turns import (
     place_images,
     text_of_turn,
 )
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.reading.columns import OTHER, Columns, Row
 from purestep.data.reading.delimited import parsed
 from purestep.data.reading.plan import Plan
@@ -51,15 +49,6 @@ _CHAT_COLUMNS = {
 _PROMPT_COLUMNS = {"question": ("prompt", "question", "query"), "completion": ("completion",)}
 _ANNOTATORS = 10
 _BLANK = "the question is blank."
-
-
-@dataclass(frozen=True)
-class _Place:
-    """Stands among an image's items until the files are joined, since only then has each image its name."""
-
-    item: dict[str, Any]
-    index: int
-    images: int  # of the whole conversation
 
 
 def read_rows(table: Table) -> Annotations:
@@ -104,7 +93,8 @@ def _choose_columns(table: Table) -> tuple[Columns, list[str]]:
     if "completion" in asked or holds_turns(decode_cell(asked.get("question"))):
         return in_two_parts, ["question"]
     if table.plan.kind == "conversations":
-        return {**QUESTION_COLUMNS, "file": _FILE, "system": ()}, ["question"]
+        names = {"file": _FILE, "question_id": _CHAT_COLUMNS["question_id"], "system": ()}
+        return {**QUESTION_COLUMNS, **names}, ["question"]
     return {**QUESTION_COLUMNS, "system": ()}, ["file", "question"]
 
 
@@ -112,7 +102,13 @@ def _read_row(where: str, row: dict[str, Any], plan: Plan) -> list[dict[str, Any
     """Returns a row for each image, or one for a conversation without any."""
     turns, is_chat = _read_turns(row)
     cell = parsed("options", row["file"]) if isinstance(row.get("file"), str) else row.get("file")
-    images = place_images(turns, [image for image in as_list(cell) if image not in (None, "")])
+    images = [image for image in as_list(cell) if image not in (None, "")]
+    if len(images) > 1 and not is_chat:
+        turns[-1]["content"][-1]["text"] += list_pictured_options(row.get(OTHER, {}), plan)
+    is_text_alone = plan.stated.columns_of("file") == []
+    if not is_text_alone or count_images(turns):
+        images = place_images(turns, images)
+        _require_no_other_media(row.get(OTHER, {}), turns, bool(images))
     last = turns[-1]
     if last["role"] == "assistant":
         row["answers"] = [text_of_turn(last)] if is_trained(last) and "tool_calls" not in last else []
@@ -130,9 +126,21 @@ def _read_row(where: str, row: dict[str, Any], plan: Plan) -> list[dict[str, Any
     if len(images) == 1:
         return [row | {"file": images[0], "items": [item]}]
     return [
-        row | {"file": image, "id": "", "items": [_Place(item, index, len(images))]}
+        row | {"file": image, "id": "", "items": [Place(item, index, len(images))]}
         for index, image in enumerate(images or [f"{where} {id(item)}"])
     ]
+
+
+def _require_no_other_media(columns: dict[str, Any], turns: list[Turn], has_images: bool) -> None:
+    """Beside an image, such a column may only say where a frame is from."""
+    for name, value in columns.items():
+        medium = name.lower().removesuffix("s")
+        if medium in ("video", "audio") and value not in (None, "", []):
+            require(
+                has_images and not any(f"<{medium}>" in text_of_turn(turn) for turn in turns),
+                f"it has a {name!r}, and only text and images are read. For its text alone, give "
+                "--columns=image=.",
+            )
 
 
 def _read_turns(row: dict[str, Any]) -> tuple[list[Turn], bool]:
@@ -180,6 +188,8 @@ def read_question(row: dict[str, Any], plan: Plan, may_be_blank: bool = False) -
     is_one_value = plan.columns.get("answers") == ["answer"] and 1 < len(given) != _ANNOTATORS
     if is_one_value and all(type(answer) in (int, float) for answer in given):
         given = [json.dumps(given)]  # such as a box
+    elif plan.kind == "conversations" and any(map(_is_structure, given)):
+        given = [json.dumps(row["answers"], ensure_ascii=False)]
     answers = (answer.get("answer") if isinstance(answer, dict) else answer for answer in given)
     item: dict[str, Any] = {
         "question": text_of(row["question"], "question", as_written=plan.as_written),
@@ -192,6 +202,10 @@ def read_question(row: dict[str, Any], plan: Plan, may_be_blank: bool = False) -
     if row.get("type"):
         item["type"] = text_of(row["type"], "answer_type")
     return item
+
+
+def _is_structure(answer: Any) -> bool:
+    return isinstance(answer, list) or (isinstance(answer, dict) and "answer" not in answer)
 
 
 def _separate_questions(turns: list[Turn], last: dict[str, Any]) -> list[dict[str, Any]]:
@@ -209,72 +223,3 @@ def _separate_questions(turns: list[Turn], last: dict[str, Any]) -> list[dict[st
         items.append(last | {"question": one_line(turns[-1])})
     require(all(item["question"] for item in items), _BLANK)
     return items
-
-
-def join_images(annotations: Annotations) -> None:
-    """Replaces the places that `read_rows` has left by one entry for each list of images, or each text."""
-    places: dict[int, list[tuple[_Place, Entry, dict[str, Any]]]] = {}
-    plain_entries = []
-    for entry in annotations.entries:
-        if not any(isinstance(item, _Place) for item in entry.items):
-            plain_entries.append(entry)
-            continue
-        rest = replace(entry, items=[], columns=())
-        for item, columns in zip(entry.items, entry.columns or [{}] * len(entry.items), strict=True):
-            if isinstance(item, _Place):
-                places.setdefault(id(item.item), []).append((item, entry, columns))
-            else:
-                rest.extend([item], [columns])
-        if rest.items:
-            plain_entries.append(rest)
-
-    joined: dict[tuple[str, str | None], Entry] = {}
-    for members in places.values():
-        members.sort(key=lambda member: member[0].index)
-        place, first, columns = members[0]
-        if len(members) < place.images:
-            continue  # One of its images is listed as broken, or as in no split's list.
-        pictures = [replace(entry, items=[], columns=()) for _, entry, _ in members[: place.images]]
-        name = " + ".join(picture.file for picture in pictures) or _name_of_text(place.item)
-        entry = joined.setdefault((name, first.split), Entry(name, name, [], first.split, pictures=pictures))
-        entry.extend([place.item], [columns])
-    times = Counter(name for name, _ in joined)
-    for (name, split), entry in joined.items():
-        if times[name] > 1 and not entry.pictures:
-            entry.id = entry.file = f"{name}-{split}"
-    annotations.entries = [*plain_entries, *joined.values()]
-
-
-def _name_of_text(item: dict[str, Any]) -> str:
-    """Copies get one name, and so one split, wherever they stand in the file."""
-    content = json.dumps([item["turns"], item["answers"]], sort_keys=True)
-    return f"text-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
-
-
-def doubt_lost_images(annotations: Annotations, plan: Plan) -> None:
-    """Data whose images stand in a column of an unusual name mustn't pass for text alone."""
-    entries = annotations.entries
-    if plan.stated.columns_of("file") is not None or any(entry.image_entries() for entry in entries):
-        return
-    rows = [row for entry in entries[:100] for row in entry.columns]
-    suspects = [
-        name
-        for row in rows
-        for name, value in row.items()
-        if value not in (None, "", [])
-        and name not in plan.used_columns
-        and (re.search("ima?g|photo|picture", name.lower()) or _names_an_image(value))
-    ]
-    folder = plan.path if archives.is_dir(plan.path) else plan.path.parent
-    has_idle_id = "id" not in plan.used_columns and any("id" in row for row in rows)
-    if has_idle_id and any(files_below(folder, IMAGE_SUFFIXES, SEARCH_DEPTH)):
-        suspects.append("id")
-    if suspects:
-        plan.doubt(
-            f"No row of {plan.path} has an image, unless its column {suspects[0]!r} names them.",
-            [f"--columns=image={suspects[0]}", "--columns=image="],
-        )
-
-
-def _names_an_image(value: Any) -> bool:
-    return any(isinstance(name, str) and name.lower().endswith(IMAGE_SUFFIXES) for name in as_list(value))

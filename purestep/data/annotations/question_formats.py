@@ -19,13 +19,12 @@ from purestep.data.annotations.choosing import annotation_files, joined, read_by
 from purestep.data.annotations.conversations import (
     ANSWER_COLUMNS,
     QUESTION_COLUMNS,
-    doubt_lost_images,
-    join_images,
     read_question,
     read_rows,
 )
 from purestep.data.annotations.entries import SPLITS, Annotations, grouped
 from purestep.data.annotations.formats import read_annotations
+from purestep.data.annotations.image_lists import doubt_lost_images, join_images, name_texts
 from purestep.data.reading.columns import Row, object_rows
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table, json_items
@@ -69,26 +68,45 @@ def read_questions(path: Path, plan: Plan) -> Annotations:
     doubt_lost_images(annotations, plan)
     leave_out_bad_answers(annotations, plan)
     resolve_choices(annotations, plan)
+    name_texts(annotations)
     _drop_repeated_ids(annotations, plan)
     if plan.stated.split_by == "row":
         _number_across_splits(annotations)
     return annotations
 
 
-def read_answers(path: Path, plan: Plan) -> list[dict[str, Any]]:
-    """The items of any file of questions, or of VQA v2 annotations alone."""
+def read_answers(path: Path, plan: Plan, predicted_id: str | None = None) -> list[dict[str, Any]]:
+    """Returns the items of any file of questions or conversations, or of VQA v2 annotations alone.
+
+    A column "id" may name the image or the question. The id of any prediction tells which.
+    """
     is_json = archives.is_file(path) and ".json" in path.suffixes
     document = Table.read(path, plan.trial()).document if is_json else None
     if isinstance(document, dict) and "annotations" in document:
         items = json_items(document["annotations"], f"{path}: annotations")
         rows = object_rows(items, {**ANSWER_COLUMNS, "file": ("question_id",)}, ("question_id", "answers"))
-        annotations = grouped("vqa v2", rows, lambda row: [read_question({"question": "?"} | row, plan)])
-    else:
+        return _list_items(
+            grouped("vqa v2", rows, lambda row: [read_question({"question": "?"} | row, plan)])
+        )
+
+    readings, errors = [], []
+    for kind in ("questions", "conversations"):
         try:
-            annotations = read_annotations("questions", path, attempt := plan.trial())
-        except UserError:  # The questions may have no images.
-            annotations = read_annotations("conversations", path, attempt := plan.trial())
-        vars(plan).update(vars(attempt))
+            known = _list_items(read_annotations(kind, path, attempt := plan.trial()))
+        except UserError as error:
+            errors.append(error)
+            continue
+        readings.append((attempt, known))
+        if any(str(item["id"]) == predicted_id for item in known):
+            readings.reverse()
+            break
+    if not readings:
+        raise errors[-1]
+    vars(plan).update(vars(readings[0][0]))
+    return readings[0][1]
+
+
+def _list_items(annotations: Annotations) -> list[dict[str, Any]]:
     return [
         {"id": question_id(entry.id, index, item), "split": entry.split} | item
         for entry in annotations.all_entries()

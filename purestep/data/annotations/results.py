@@ -84,7 +84,7 @@ def paired_answers(
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
     plan = Plan(stated, as_written=True)
-    known = [item for item in read_answers(references, plan) if item["answers"]]
+    known = [item for item in read_answers(references, plan, next(iter(ids), None)) if item["answers"]]
     for each in (table.plan, plan):
         _settle(each)
     require(known, f"{references} holds no answers to score against.")

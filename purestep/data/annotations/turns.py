@@ -12,20 +12,25 @@ from contextlib import suppress
 from typing import Any
 
 from purestep.base.errors import UserError, require
+from purestep.data.images.finding import IMAGE_SUFFIXES
 
 Turn = dict[str, Any]
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "model", "bot"), "assistant"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
-    "system": "system",
+    **dict.fromkeys(("gpt", "assistant", "model", "bot", "chatgpt", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function"), "tool"),
+    **dict.fromkeys(("system", "developer"), "system"),
 }
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value")
 _LOSS_KEYS = ("loss", "weight", "loss_scale", "train")
 _IMAGE_KEYS = ("image", "path", "url", "image_url")
 _PLACEHOLDER = re.compile(
-    r"<image(?:[ _]?(?P<number>\d+))?>|<\|image(?:_(?P<phi_number>\d+)|_pad)?\|>|<img>(?P<file>.*?)</img>"
+    r"<image(?:[ _]?(?P<number>\d+))?>|<\|image(?:_(?P<phi_number>\d+)|_pad)?\|>|"
+    rf"<img>(?P<file>[^<>]*(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))</img>"
+)
+_QUOTED_OR_NUMPY_SYNTAX = re.compile(
+    r"""(?P<quoted>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?P<gap>(?<=\})\s+(?=\{))|array\(|,\s*dtype=object\)"""
 )
 _PLACEHOLDER_AT_AN_EDGE = re.compile(r"\A\s*<image(?:[ _]?\d+)?>|<image(?:[ _]?\d+)?>\s*\Z")
 
@@ -52,11 +57,18 @@ def is_trained(turn: Turn) -> bool:
 def decode_cell(value: Any) -> Any:
     """Returns the turns that a CSV cell holds as JSON or as Python's text, and any other value as it is."""
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _parse_python):
             with suppress(ValueError, SyntaxError, RecursionError, TypeError):
                 if holds_turns(decoded := parse(value)):
                     return decoded
     return value
+
+
+def _parse_python(text: str) -> Any:
+    """Reads a list as Python prints it, or as NumPy does: without commas, and within array()."""
+    return ast.literal_eval(
+        _QUOTED_OR_NUMPY_SYNTAX.sub(lambda match: match["quoted"] or ("," if match["gap"] else ""), text)
+    )
 
 
 def holds_turns(value: Any) -> bool:
@@ -86,6 +98,8 @@ def _parse_turn(stored: Any) -> Iterator[Turn]:
 
     name = str(fields.get("role", fields.get("from"))).strip()
     require(name.lower() in _ROLES, f"the role {name!r} is none of {', '.join(_ROLES)}.")
+    if name.lower() == "function_call":  # ShareGPT's text for it is the call as JSON.
+        fields["tool_calls"] = _parse_calls(fields.pop("content", fields.pop("value", None)))
     content = fields.get("content", fields.get("value", "" if fields.get("tool_calls") else None))
     turn: Turn = {"role": _ROLES[name.lower()], "content": _parse_content(content)}
     turn |= {key: x for key, x in fields.items() if key not in (*_ROLE_KEYS, *_CONTENT_KEYS, *_LOSS_KEYS)}
@@ -94,6 +108,14 @@ def _parse_turn(stored: Any) -> Iterator[Turn]:
         if not all(_read_mark(key, fields[key]) for key in _LOSS_KEYS if key in fields):
             turn["loss"] = False
     yield turn
+
+
+def _parse_calls(text: Any) -> list[dict[str, Any]]:
+    try:
+        calls = json.loads(text)
+    except (ValueError, TypeError):
+        raise UserError(f"a function_call should hold JSON, not {text!r:.60}.") from None
+    return [{"type": "function", "function": call} for call in (calls if type(calls) is list else [calls])]
 
 
 def _read_mark(key: str, value: Any) -> bool:
@@ -117,7 +139,9 @@ def _parse_part(part: Any) -> dict[str, Any]:
     image = next((part[key] for key in _IMAGE_KEYS if part.get(key)), None)
     kind = part.get("type") or ("image" if image else "text")
     if kind in ("image", "image_url"):
-        return {"type": "image", "image": image.get("url") if isinstance(image, dict) else image}
+        image = image.get("url") if isinstance(image, dict) else image
+        require(not str(image).startswith("data:"), "its image is a data: URL. Save it as a file.")
+        return {"type": "image", "image": image}
     require(kind == "text", f"a turn holds a part of the type {kind!r}. Only text and images are read.")
     require(isinstance(part.get("text"), str), f"a part of a turn should hold text, not {part!r:.60}.")
     return _text_part(part["text"])
@@ -129,6 +153,10 @@ def _text_part(text: str) -> dict[str, Any]:
 
 def _image_parts(turns: Sequence[Turn]) -> list[dict[str, Any]]:
     return [part for turn in turns for part in turn["content"] if part["type"] == "image"]
+
+
+def strip_placeholders(text: str) -> str:
+    return _PLACEHOLDER.sub("", text)
 
 
 def place_images(turns: list[Turn], images: list[Any]) -> list[Any]:
@@ -154,7 +182,10 @@ def place_images(turns: list[Turn], images: list[Any]) -> list[Any]:
         if set(indices) == set(range(len(images))):
             return [images[index] for index in indices]
     places = sum(not image for image in named)
-    require(places == len(images), f"it has {len(images)} image(s), but its text has places for {places}.")
+    advice = "" if images else " If the data is text alone, give --columns=image=."
+    require(
+        places == len(images), f"it has {len(images)} image(s), but its text has places for {places}.{advice}"
+    )
     waiting = iter(images)
     return [image or next(waiting) for image in named]
 
@@ -162,7 +193,8 @@ def place_images(turns: list[Turn], images: list[Any]) -> list[Any]:
 def _cut_at_placeholders(part: dict[str, Any], images: list[Any]) -> Iterator[dict[str, Any]]:
     text, start = part["text"], 0
     # In a row without images, "the <image> tag" is text. At the text's edge it stands for a lost image.
-    if not (images or "<img>" in text or _PLACEHOLDER_AT_AN_EDGE.search(text)):
+    names_a_file = any(match["file"] for match in _PLACEHOLDER.finditer(text))
+    if not (images or names_a_file or _PLACEHOLDER_AT_AN_EDGE.search(text)):
         yield part
         return
     for match in _PLACEHOLDER.finditer(text):

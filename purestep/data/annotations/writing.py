@@ -1,5 +1,6 @@
 """Writes a program's rows and images as files, so that they are read by the same rules as any other."""
 
+import datetime
 import hashlib
 import io
 import json
@@ -59,4 +60,6 @@ def _as_json(value: Any, key: str, folder: Path) -> Any:
         key in _IMAGE_KEYS and isinstance(value, str) and Path(value).is_file()
     ):
         return str(Path(value).absolute())  # It counts from the current folder, and not from the file's.
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     return value.tolist() if hasattr(value, "tolist") else value

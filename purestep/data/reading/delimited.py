@@ -27,6 +27,8 @@ from purestep.data.reading.columns import (
 from purestep.data.reading.plan import Plan
 
 LINES_ABOVE_HEADER = 20
+# In the text of a sheet, a real one would make the line numbers in messages differ from the rows.
+LINE_BREAK_IN_SHEET = "\N{LINE SEPARATOR}"
 _SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|\d++"""
 _WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_LITERAL})[\s,]*+)*\]")
@@ -66,26 +68,42 @@ def delimited_rows(
             if any(line.strip(" ,;\t|") for line in lines[: max(0, header.lines - 1)]):
                 plan.passed_over.append(f"what stands above line {header.lines} of {path.name}")
             others = other_columns(header.names, indices, plan) if OTHER in columns else {}
-            return _rows_below(lines[header.lines :], header, indices, others, path)
+            # A completion goes on where its prompt ends, so a space between them is text, unless the
+            # header shows that this file has one after each delimiter.
+            is_padded = header.lines and f"{header.delimiter} " in lines[header.lines - 1]
+            is_exact = plan.as_written and "completion" in indices and not is_padded
+            exact = [*indices["question"], *indices["completion"]] if is_exact else []
+            return _rows_below(lines[header.lines :], header, indices, others, exact, path, plan)
     raise lacking(likeliest.names, columns, required, plan, path)
 
 
 def _rows_below(
-    lines: list[str], header: _Header, indices: dict[str, list[int]], others: dict[str, int], path: Path
+    lines: list[str],
+    header: _Header,
+    indices: dict[str, list[int]],
+    others: dict[str, int],
+    exact: list[int],
+    path: Path,
+    plan: Plan,
 ) -> Iterator[Row]:
+    """The cells in the `exact` columns keep the spaces around them."""
     names, delimiter, above = [name.strip() for name in header.names], header.delimiter, header.lines
     # Files with tabs or pipes are mostly written without quoting, so that a quote is part of the text.
     quoted = delimiter in ",;" or _is_validly_quoted(lines, delimiter)
-    reader = _reader(lines, delimiter, quoted)
+    reader = _reader(lines, delimiter, quoted, keeps_spaces=bool(exact))
     start, swallowed = above + 1, re.compile(rf"\n[^\n{delimiter}]+\.[A-Za-z]{{3,4}}[{delimiter}]")
     try:
         for cells in reader:
             where, start = f"{path}, line {start}", above + reader.line_num + 1
-            cells = [cell if "\n" in cell.strip() else cell.strip() for cell in cells]  # Code is indented.
-            if not any(cells) or (above and cells == names):
+            trimmed = [cell.strip() for cell in cells]
+            if not any(trimmed) or (above and trimmed == names):
                 continue
             if any(swallowed.search(cell) for cell in cells if "\n" in cell):
                 raise UserError(f"{where}: a quoted text runs on into the next rows. Check its quotes.")
+            if plan.format == "xlsx":
+                cells = [cell.replace(LINE_BREAK_IN_SHEET, "\n") for cell in cells]
+            # A cell of several lines may be indented code.
+            cells = [x if i in exact or "\n" in x.strip() else x.strip() for i, x in enumerate(cells)]
             if not quoted:
                 cells = list(map(unquoted, cells))
             row = _picked(cells, indices, names, delimiter)
@@ -123,15 +141,18 @@ def parsed(field: str, cell: str) -> Any:
     return cell[:-2] if is_whole else cell
 
 
-def _reader(lines: list[str], delimiter: str, quoted: bool) -> Any:
+def _reader(lines: list[str], delimiter: str, quoted: bool, keeps_spaces: bool = False) -> Any:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     # Spaces after a closing quote would be an error. Within quotes they are text, as in Markdown.
     open_quotes = accumulate(quoted * line.count('"') for line in lines)
     trimmed = (
-        line if count % 2 else line.rstrip(" ") for line, count in zip(lines, open_quotes, strict=True)
+        line if count % 2 or (keeps_spaces and not line.rstrip(" ").endswith('"')) else line.rstrip(" ")
+        for line, count in zip(lines, open_quotes, strict=True)
     )
     text = io.StringIO("\n".join(trimmed))
-    return csv.reader(text, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+    return csv.reader(
+        text, delimiter=delimiter, quoting=quoting, skipinitialspace=not keeps_spaces, strict=True
+    )  # type: ignore[arg-type]
 
 
 def _is_validly_quoted(lines: list[str], delimiter: str) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from purestep.base import archives
 from purestep.base.errors import UserError
+from purestep.data.reading.delimited import LINE_BREAK_IN_SHEET
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
@@ -51,5 +53,4 @@ def _as_csv(sheet: Any) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
-    # A line break would make the line numbers in messages differ from the sheet's rows.
-    return "" if value is None else " ".join(str(value).splitlines())
+    return "" if value is None else re.sub(r"\r\n?|\n", LINE_BREAK_IN_SHEET, str(value))

@@ -40,6 +40,12 @@ def plain_attention_limit(config: Any) -> float:
     return min(lengths, default=float("inf"))
 
 
+def rescaling_length(config: Any) -> float:
+    """Returns the length from which one long sequence changes how its whole batch rotates, as in Phi-3."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
+
+
 @contextmanager
 def keeping_attributes(model: Any) -> Iterator[None]:
     """Takes back what a call leaves on the model, as Qwen's `rope_deltas`, so that no later one reads it."""

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.logits import chunked_log_probs, pick_log_probs
-from purestep.models.pretrained.parts import arguments_of, call_forward, in_dtype_of, keeping_attributes
+from purestep.models.pretrained.parts import (
+    arguments_of,
+    call_forward,
+    in_dtype_of,
+    keeping_attributes,
+    rescaling_length,
+)
 from purestep.models.pretrained.prompts import (
     Answers,
     Choose,
@@ -63,8 +69,12 @@ def log_probabilities(
     return LogProbs(log_probs, entropy.detach() if with_entropy else None, of_prompts)
 
 
-def _batches(paths: FastPaths, sequences: Sequence[Prompt]) -> list[list[int]]:
-    return group_alike(sequences) if paths.batching else [[index] for index in range(len(sequences))]
+def _batches(model: Any, paths: FastPaths, sequences: Sequence[Prompt], growth: int = 0) -> list[list[int]]:
+    """Returns the indices of the sequences in each batch. Each may get `growth` further tokens."""
+    longest = max(len(sequence.tokens()) for sequence in sequences) + growth
+    if paths.batching and longest <= rescaling_length(model.config):
+        return group_alike(sequences)
+    return [[index] for index in range(len(sequences))]
 
 
 def _score(
@@ -72,7 +82,7 @@ def _score(
 ) -> list[Tensor]:
     """Returns for each sequence [2, n]: its targets' log-probabilities, and the entropies."""
     results: dict[int, Tensor] = {}
-    for indices in _batches(paths, sequences):
+    for indices in _batches(model, paths, sequences):
         members = [sequences[index] for index in indices]
         inputs, targets = (
             collate(members, pad_token=_pad_token(model)),
@@ -113,7 +123,7 @@ def decode(
     sequences, device = [prompt for prompt in prompts for _ in range(count)], prompts[0].places.device
     tokens = torch.zeros(len(sequences), length, dtype=torch.int64, device=device)
     if paths.key_value_cache:
-        for indices in _batches(paths, sequences):
+        for indices in _batches(model, paths, sequences, length):
             rows = torch.tensor(indices, device=device)
             generated = _generate(model, [sequences[index] for index in indices], rows, stops, choose, length)
             tokens[rows, : generated.shape[1]] = generated

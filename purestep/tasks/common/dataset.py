@@ -133,7 +133,7 @@ class Splits:
         if split is None:
             sizes = some([f"{len(s)} in {name}" for name in ("val", "test") if (s := self.split(name))])
             where = self.setup.data or "the scenes"
-            raise UserError(f"The train split of {where} is empty. Its images: {sizes or 'none'}.")
+            raise UserError(f"The train split of {where} is empty. The others hold: {sizes or 'none'}.")
         return split
 
     def _parts(self, name: str, split: Split) -> dict[str, Images]:

@@ -36,7 +36,7 @@ _IMAGES = ("image", "images")
 
 
 class Completion(NamedTuple):
-    """`example` has a "name", the "prompt" as a conversation, its "columns", and its images' "pixels"."""
+    """`example` has a "name", a "prompt" of turns or text, its "columns", and its images' "pixels"."""
 
     example: Record
     text: str
@@ -87,7 +87,7 @@ class Rewards:
         split_name: str,
         split: Split,
         index: int,
-        prompt: list[Record],
+        prompt: list[Record] | str,
         references: list[str],
         columns: Record,
         mirrored: bool = False,
@@ -151,7 +151,7 @@ class Rewards:
             name: [each["columns"][name] for each in examples] for name in examples[0]["columns"]
         } | {
             "prompts": [each["prompt"] for each in examples],
-            "completions": [[{"role": "assistant", "content": each.text}] for each in completions],
+            "completions": [_like_its_prompt(each) for each in completions],
             "completion_ids": [list(each.tokens) for each in completions],
             "finished": [each.finished for each in completions],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self.total_steps),
@@ -182,6 +182,12 @@ class Rewards:
             except Exception:
                 return f"{group[0].example['name']}, with the texts {some([repr(x.text) for x in group], 8)}"
         return _names(completions)
+
+
+def _like_its_prompt(completion: Completion) -> list[Record] | str:
+    if isinstance(completion.example["prompt"], str):
+        return completion.text
+    return [{"role": "assistant", "content": completion.text}]
 
 
 def _parameters(function: Reward) -> dict[str, bool]:

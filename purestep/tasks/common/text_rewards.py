@@ -10,7 +10,7 @@ from purestep.base.words import UNICODE
 from purestep.scoring import answers
 from purestep.scoring.reward import OUT_OF_REACH, Frequencies, cider_reward, hash_references
 
-Completions = Sequence[Sequence[dict[str, Any]]]
+Completions = Sequence[Sequence[dict[str, Any]] | str]
 References = Sequence[Sequence[str]]
 
 
@@ -74,4 +74,4 @@ def regex_match(completions: Completions, pattern: str) -> list[float]:
 
 
 def _texts(completions: Completions) -> list[str]:
-    return [completion[0]["content"] for completion in completions]
+    return [x if isinstance(x, str) else x[0]["content"] for x in completions]

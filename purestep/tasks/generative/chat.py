@@ -2,39 +2,29 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import date
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from PIL import Image
 
 from purestep.base.errors import UserError, require
-from purestep.data.annotations.turns import Turn, count_images, is_trained, make_turn, text_of_turn
+from purestep.data.annotations.turns import count_images, is_trained, make_turn, text_of_turn
 from purestep.models.pretrained.prompts import Inputs, Prompt, append_answer, select_tokens
+from purestep.scoring.answers import END_OF_THOUGHTS
 from purestep.tasks.generative.control_tokens import ControlTokens
+from purestep.tasks.generative.template import Conversation, Template, count_shared
 
-_MARKER = "purestepmarker"
+_THOUGHT_TOKEN = re.compile("think|thought|reason", re.IGNORECASE)
 _MEDIA_SETTING = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token(_id|_index)?$")
 _NO_TOKENS = torch.zeros(0, dtype=torch.int64)
 
 # From a rendered conversation to the processor's outputs, and any features that stand for their pixels.
 Process = Callable[[str], tuple[Inputs, Inputs | None]]
-
-
-class Conversation(NamedTuple):
-    turns: list[Turn]
-    template: Mapping[str, Any] = {}  # further arguments of the chat template, such as "tools"
-
-    def is_answered(self) -> bool:
-        return self.turns[-1]["role"] == "assistant"
-
-    def unanswered(self) -> "Conversation":
-        """Returns it without the assistant's last turn, if it ends with one."""
-        return self._replace(turns=self.turns[:-1]) if self.is_answered() else self
 
 
 class Chat:
@@ -45,7 +35,9 @@ class Chat:
         media: the tokens that stand for images, videos or sounds.
     """
 
-    def __init__(self, processor: Any, config: Any, generation_config: Any) -> None:
+    def __init__(
+        self, processor: Any, config: Any, generation_config: Any, today: date | None = None
+    ) -> None:
         self.processor, self.tokenizer = processor, getattr(processor, "tokenizer", processor)
         self.takes_images = hasattr(processor, "image_processor")
         self.has_template = bool(processor.chat_template) and not config.is_encoder_decoder
@@ -57,11 +49,15 @@ class Chat:
             x for part in (config, processor) for n, x in vars(part).items() if _MEDIA_SETTING.search(n)
         ]
         self.media = [index for index, token in self._added.items() if index in settings or token in settings]
-        self._placeholder = self._find_placeholder() if self.takes_images and not self.has_template else ""
+        placeholder = self._find_placeholder() if self.takes_images and not self.has_template else ""
+        self.template = Template(
+            processor, self.has_template, self.takes_images, placeholder, today or date.today()
+        )
 
         ends = generation_config.eos_token_id
         self.ends: list[int] = list(ends) if isinstance(ends, list) else [ends] * (ends is not None)
-        self._answer_start, closing = self._surround_an_answer()
+        before_answer, after_answer = self.template.surround_answer(Conversation([make_turn("user", "?")]))
+        closing = self._find_closing(after_answer)
         usual_ends = (closing, *self.ends[:1], self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
         end = next((token for token in usual_ends if token is not None), None)
         if end is None:
@@ -74,14 +70,9 @@ class Chat:
         self._controls = ControlTokens(
             self.tokenizer, [*spellings, *(x for x in settings if isinstance(x, str))]
         )
-
-    def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-        """Returns the turns as this model's template takes them: with parts, or with one text each."""
-        return [
-            {key: value for key, value in turn.items() if key != "loss"}
-            | {"content": turn["content"] if self.takes_images else text_of_turn(turn)}
-            for turn in turns
-        ]
+        end_spellings = [re.escape(self._added[index]) for index in self.ends if index in self._added]
+        self._ends_pattern = re.compile("|".join(end_spellings) or "(?!)")
+        self._lead = self._tokenize(before_answer.strip())
 
     def require_plain(self, text: str, setting: str) -> None:
         """Raises if a setting spells a control token, which its author can't have meant as text."""
@@ -93,50 +84,35 @@ class Chat:
 
     def require_readable(self, conversation: Conversation) -> None:
         """Raises if the model would get less than the conversation says. Only its outline matters."""
-        turns, images = conversation.turns, count_images(conversation.turns)
+        images = count_images(conversation.turns)
         require(self.takes_images or not images, "it has an image, and this model takes only text.")
-        if not self.has_template:
-            require(
-                [turn["role"] for turn in conversation.unanswered().turns] == ["user"]
-                and not conversation.template,
-                "this model has no chat template, so it takes only a prompt and a completion.",
-            )
-            require(images or not self.takes_images, "this model needs an image.")
+        if self.has_template:
+            self.template.require_whole(conversation)
             return
-        marked = [make_turn(x["role"], f"{_MARKER}{i}.", count_images([x])) for i, x in enumerate(turns)]
-        text = self.render(conversation._replace(turns=marked))
-        for index, turn in enumerate(turns):
-            require(
-                f"{_MARKER}{index}." in text, f"this model's chat template drops its {turn['role']} turn."
-            )
+        asking = conversation.unanswered()
         require(
-            "tools" not in conversation.template or text != self.render(Conversation(marked)),
-            "this model's chat template drops its tools.",
+            [turn["role"] for turn in asking.turns] == ["user"] and not conversation.template,
+            "this model has no chat template, so it takes only a prompt and a completion.",
         )
-        for index, turn in enumerate(turns):
-            with_calls = [*marked[:index], turn | {"content": marked[index]["content"]}, *marked[index + 1 :]]
-            require(
-                "tool_calls" not in turn or text != self.render(conversation._replace(turns=with_calls)),
-                "this model's chat template drops its tool calls.",
-            )
+        require(images or not self.takes_images, "this model needs an image.")
+        require(
+            self.template.render(asking) or images or self.process("", [])["input_ids"].numel(),
+            "its prompt is empty, and this model has no start token from which to predict.",
+        )
 
     def process(self, text: str, images: Sequence[Image.Image]) -> Inputs:
         """Returns the processor's outputs for a rendered conversation, as a batch of one."""
         inputs = self._controls.tokenize(text, partial(self._call_processor, images=images))
-        is_closed = int(inputs["input_ids"][0, -1]) in (
-            self.tokenizer.eos_token_id,
-            self.tokenizer.sep_token_id,
-        )
+        closings = [self.tokenizer.eos_token_id], [self.tokenizer.sep_token_id]
+        is_closed = inputs["input_ids"][0, -1:].tolist() in closings
         if is_closed and not (self.has_template or self._is_encoder_decoder):
             return select_tokens(inputs, slice(-1))  # The answer is yet to come.
         return inputs
 
     def encode(self, conversation: Conversation, process: Process) -> Prompt:
         """Returns the conversation with its trained turns as targets. An unanswered one asks for more."""
-        conversation = Conversation(
-            self._escape(conversation.turns), self._controls.escape(dict(conversation.template))
-        )
-        text = self.render(conversation if self.has_template else conversation.unanswered())
+        conversation = self._escape(conversation)
+        text = self.template.render(conversation if self.has_template else conversation.unanswered())
         inputs, features = process(text)
         prompt = Prompt(inputs, _NO_TOKENS, _NO_TOKENS, features, self._answer_type)
         if not any(map(is_trained, conversation.turns)):
@@ -156,15 +132,23 @@ class Chat:
         """Returns each text's tokens, with the end token, as the answer to an unanswered conversation."""
         if not texts:
             return []
-        text = self.render(conversation._replace(turns=self._escape(conversation.turns)))
-        return [self._tokenize_answer(text, self._controls.escape(answer)) for answer in texts]
+        asking = self._escape(conversation)
+        prompt, (lead, _) = self.template.render(asking), self.template.surround_answer(asking)
+        return [self._tokenize_answer(prompt, _follow(prompt, lead, self._controls.escape(x))) for x in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Returns an answer's text. The model's tokens for answers, such as those around a box, stay."""
-        return self.tokenizer.decode([token for token in tokens if token not in self._control_ids]).strip()
+        """Returns an answer's text, without what the template writes before each, such as empty thoughts.
 
-    def _escape(self, turns: Sequence[Turn]) -> list[Turn]:
-        escaped = self._controls.escape(list(turns))
+        The model's tokens for answers, such as those around a box, stay.
+        """
+        said, length = list(tokens), len(self._lead)
+        # A lead with control tokens opens the final one of several channels.
+        starts = range(len(said)) if self._control_ids.intersection(self._lead) else [0]
+        stop = max((i + length for i in starts if said[i : i + length] == self._lead), default=0)
+        return self.tokenizer.decode([x for x in said[stop:] if x not in self._control_ids]).strip()
+
+    def _escape(self, conversation: Conversation) -> Conversation:
+        escaped = self._controls.escape(conversation.turns)
         for turn in escaped:
             if self._controls.pattern.search(text_of_turn(turn)):  # It is spelled across two parts.
                 parts: list[dict[str, Any]] = []
@@ -173,23 +157,7 @@ class Chat:
                     text = self._controls.escape(text_of_turn({"content": neighbours}))
                     parts += [{"type": "text", "text": text}] if kind == "text" else neighbours
                 turn["content"] = parts
-        return escaped
-
-    def render(self, conversation: Conversation) -> str:
-        """Returns the template's text. An unanswered conversation's ends with the generation prompt."""
-        if not self.has_template:
-            return "".join(
-                part.get("text", self._placeholder) for x in conversation.turns for part in x["content"]
-            )
-        try:
-            return self.processor.apply_chat_template(
-                self.messages(conversation.turns),
-                add_generation_prompt=not conversation.is_answered(),
-                tokenize=False,
-                **conversation.template,
-            )
-        except (TemplateError, TypeError) as error:
-            raise UserError(f"this model's chat template refuses it: {str(error).rstrip('.')}.") from None
+        return Conversation(escaped, self._controls.escape(dict(conversation.template)))
 
     def adds_special_tokens(self, text: str) -> bool:
         """Returns what `apply_chat_template` does for a rendered text, which differs for a bare tokenizer."""
@@ -219,10 +187,10 @@ class Chat:
         # A tokenizer may cut the start of a text otherwise than the same words after the prompt.
         is_apart = self._answer_type or self._is_encoder_decoder
         context = "" if is_apart else self._controls.pattern.split(prompt)[-1]
-        before, joined = self._tokenize(context), self._tokenize(context + self._answer_start + answer)
+        before, joined = self._tokenize(context), self._tokenize(context + answer)
         if joined[: len(before)] == before:
             return [*joined[len(before) :], self._end]
-        return [*self._tokenize(self._answer_start + answer), self._end]
+        return [*self._tokenize(answer), self._end]
 
     def _find_targets(
         self, conversation: Conversation, text: str, tokens: list[int]
@@ -230,8 +198,8 @@ class Chat:
         """Returns the positions in `tokens` that predict a trained turn or its end, and what they predict."""
         bare, places, targets = self._tokenize(text), list[int](), list[int]()
         for index in (index for index, turn in enumerate(conversation.turns) if is_trained(turn)):
-            start, stop, has_end = self._find_turn(conversation, index, text)
-            first = _count_shared(self._tokenize(text[:start]), bare)
+            start, stop, has_end = self.template.find_turn(conversation, index, text, self._ends_pattern)
+            first = count_shared(self._tokenize(text[:start]), bare)
             count = len(self._tokenize(text[:stop])) - first
             first = _find_same_span(bare, first, count, tokens)
             # Where the template writes no end token, the model still learns to say one.
@@ -239,40 +207,13 @@ class Chat:
             places += range(first - 1, first - 1 + count + (not has_end))
         return places, targets
 
-    def _find_turn(self, conversation: Conversation, index: int, text: str) -> tuple[int, int, bool]:
-        """Returns where an assistant's turn starts and stops in the text, and whether an end token closes it.
-
-        Few templates mark these turns, so a marker is put in its place to see what stands around it.
-        """
-        turns = conversation.turns
-        marker = _MARKER + "x" * (1 + text.count("x"))  # The text can't hold it.
-        marked = [*turns[:index], make_turn("assistant", marker), *turns[index + 1 :]]
-        before, _, after = self.render(conversation._replace(turns=marked)).partition(marker)
-        start = _count_shared(before, text)
-        stop = max(start, len(text) - _count_shared(after[::-1], text[::-1]))
-        if index and turns[index - 1]["role"] != "assistant":
-            # All that follows the generation prompt is the model's to say, such as a space or empty thoughts.
-            asking = self.render(conversation._replace(turns=turns[:index]))
-            start = len(asking) if text.startswith(asking) else start
-        closing = self._controls.pattern.search(text, stop)
-        is_end = closing and self.tokenizer.convert_tokens_to_ids(closing[0]) in self.ends
-        if closing and is_end and not text[stop : closing.start()].strip():
-            return start, closing.end(), True
-        return start, stop, False
-
-    def _surround_an_answer(self) -> tuple[str, int | None]:
-        """Returns the text between the generation prompt and an answer, and the token that closes it."""
+    def _find_closing(self, after_answer: str) -> int | None:
+        """Returns the token that closes an answer, given the text that the template writes after one."""
         if not self.has_template:
-            return "", self.tokenizer.eos_token_id
-        asking = Conversation([make_turn("user", "?")])
-        answered = Conversation([*asking.turns, make_turn("assistant", _MARKER)])
-        prompt, (before, _, after) = self.render(asking), self.render(answered).partition(_MARKER)
-        following = self.tokenizer.encode(after.strip(), add_special_tokens=False)
+            return self.tokenizer.eos_token_id
+        following = self.tokenizer.encode(after_answer.strip(), add_special_tokens=False)
         closing = next((x for x in following if x in self.ends), next(iter(following), None))
-        is_closing = closing in self.ends or closing in self._added
-        return before.removeprefix(prompt) if before.startswith(
-            prompt
-        ) else "", closing if is_closing else None
+        return closing if closing in self.ends or closing in self._added else None
 
     def _find_placeholder(self) -> str:
         """Returns what stands for an image in a plain prompt. Some processors add that by themselves."""
@@ -290,9 +231,11 @@ class Chat:
     def _find_control_tokens(self) -> set[int]:
         """Returns the added tokens with which the template and the processor make turns and images."""
         user, images = make_turn("user", "?", self.takes_images), [_blank_image()] * self.takes_images
-        tokens = self._call_processor(self.render(Conversation([user])), images)["input_ids"][0].tolist()
-        # A generation prompt may open the model's thoughts, whose tokens belong to its answers.
-        seen = set(tokens) - set(self.tokenizer.encode(self.render(Conversation([user]))))
+        tokens = self._call_processor(self.template.render(Conversation([user])), images)["input_ids"][
+            0
+        ].tolist()
+        # A generation prompt may have tokens that belong to the model's answers.
+        seen = set(tokens) - set(self.tokenizer.encode(self.template.render(Conversation([user]))))
         exchange = [user, make_turn("assistant", "!")]
         for turns in (
             exchange,
@@ -302,21 +245,26 @@ class Chat:
             with suppress(UserError):  # Not every template knows every role.
                 seen.update(
                     self.tokenizer.encode(
-                        self.render(Conversation([*turns, user, exchange[1]])).rpartition("?")[0]
+                        self.template.render(Conversation([*turns, user, exchange[1]])).rpartition("?")[0]
                     )
                 )
         seen.update(self.media, self.ends, [self.tokenizer.pad_token_id, self.tokenizer.bos_token_id])
         # A larger image has further tiles, whose tokens differ only in their numbers.
         shapes = {re.sub(r"\d+", "0", self._added[index]) for index in seen if index in self._added}
         return {
-            i for i, token in self._added.items() if token.strip() and re.sub(r"\d+", "0", token) in shapes
+            index
+            for index, token in self._added.items()
+            if token.strip() and re.sub(r"\d+", "0", token) in shapes and not _THOUGHT_TOKEN.search(token)
         }
 
 
-def _count_shared(first: Sequence[object], second: Sequence[object]) -> int:
-    """Returns the length of the start that both have."""
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def _follow(prompt: str, lead: str, answer: str) -> str:
+    """Returns the text that continues the prompt with the answer, whose own thoughts are opened only once."""
+    if END_OF_THOUGHTS in answer and prompt.rstrip().endswith("<think>"):
+        return answer.lstrip().removeprefix("<think>").lstrip()
+    if END_OF_THOUGHTS in answer and END_OF_THOUGHTS in lead:
+        return answer
+    return lead + answer
 
 
 def _blank_image() -> Image.Image:

@@ -14,7 +14,8 @@ from purestep.data.annotations.turns import Turn, count_images, is_trained, make
 from purestep.data.images.augmentation import centre_crop
 from purestep.data.images.loading import FULL_SIZE, Images
 from purestep.data.splits import Split
-from purestep.tasks.generative.chat import Chat, Conversation
+from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Record
 
 QUESTION = "{question}"
@@ -157,8 +158,8 @@ def require_readable(chat: Chat, examples: Examples) -> None:
     """Raises for the first example that the model can't take, so that no later step does."""
     outlines = set()
     for example in examples:
-        turns, template = example.conversation
-        outline = (*((x["role"], count_images([x]), "tool_calls" in x) for x in turns), *template)
+        turns, template = example.conversation.outline()
+        outline = (*((x["role"], repr(x["content"]), *sorted(x)) for x in turns), *template)
         if outline not in outlines:
             outlines.add(outline)
             with example.named_in_errors():

@@ -22,8 +22,9 @@ from purestep.models.pretrained.parts import image_features, without_pixels
 from purestep.models.pretrained.prompts import Inputs, Prompt
 from purestep.tasks.common.caching import features_folder
 from purestep.tasks.generative.base_model import BaseModel
-from purestep.tasks.generative.chat import Chat, Conversation
+from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example, Examples, open_images
+from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
 
 # Gives the prompt of a conversation that has the example's images.

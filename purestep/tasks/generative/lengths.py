@@ -13,8 +13,9 @@ from purestep.base.errors import UserError, listed, require, some
 from purestep.data.annotations.turns import make_turn
 from purestep.data.images.loading import Images
 from purestep.models.pretrained.prompts import Prompt, select_tokens
-from purestep.tasks.generative.chat import Chat, Conversation
+from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example, Examples, open_images
+from purestep.tasks.generative.template import Conversation
 
 log = logging.getLogger("purestep")
 

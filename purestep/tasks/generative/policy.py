@@ -72,13 +72,15 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
     def _for_rewards(self, setup: Setup, rewards: Rewards, split: str) -> Callable[[int], Record]:
         examples, chat = self.vlm.examples(setup, split), self.vlm.chat(setup)
         assert examples is not None
+        is_text_only = not examples.split.image_names
 
         def describe(index: int) -> Record:
             example, entry = examples[index], examples.entry(index)
-            prompt = chat.messages(example.conversation.unanswered().turns)
-            return rewards.example(
-                split, examples.split, entry, prompt, example.references, examples.columns(index)
-            )
+            columns, turns = examples.columns(index), example.conversation.unanswered().turns
+            # As in TRL, a prompt that is stored as a plain text gives the functions plain texts.
+            is_plain = is_text_only and columns.get("prompt") == columns["question"]
+            prompt = example.question() if is_plain else chat.template.messages(turns)
+            return rewards.example(split, examples.split, entry, prompt, example.references, columns)
 
         return describe
 

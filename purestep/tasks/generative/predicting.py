@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from purestep.base import archives
 from purestep.base.errors import require
-from purestep.data.annotations.turns import make_turn
-from purestep.data.images.finding import IMAGE_SUFFIXES, expand
+from purestep.data.annotations.question_formats import CAPTION_PROMPT
+from purestep.data.annotations.turns import make_turn, place_images
+from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, expand, files_below
 from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.splits import Data
-from purestep.tasks.generative.chat import Conversation
 from purestep.tasks.generative.examples import QUESTION, Example, Examples, Wording
 from purestep.tasks.generative.settings import KINDS, Vlm
+from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Query, Record, Setup
 
 _TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".tar", ".xlsx")
@@ -27,8 +29,11 @@ class Question(NamedTuple):
     field: str = "answer"
 
 
-def holds_conversations(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
+def holds_conversations(vlm: Vlm, path: Path) -> bool:
+    """Returns whether the path is a table, or a folder or a zip file that is read as `--data` is."""
+    if not archives.is_dir(path):
+        return path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
+    return vlm.kind == "conversations" and any(files_below(path, _TABLE_SUFFIXES, SEARCH_DEPTH))
 
 
 def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:
@@ -44,13 +49,14 @@ def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:
 
     questions: list[Question] = []
     for path in query.paths:
-        if holds_conversations(path):
+        if holds_conversations(vlm, path) and not (query.texts and archives.is_dir(path)):
             require(not query.texts, f"{path} holds its own questions, so --text doesn't apply.")
             questions += _read_conversations(setup, path, wording)
         else:
             require(
                 query.texts or not vlm.has_questions(),
-                "Give the question: --text='What colour is the door?'.",
+                "Give the question: --text='What colour is the door?'."
+                + f" Captions were the answers to {CAPTION_PROMPT!r}" * (vlm.kind == "conversations"),
             )
             questions += _ask_about_images(path, query, wording if query.texts else vlm.wording())
     return questions
@@ -59,11 +65,13 @@ def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:
 def _ask_about_images(path: Path, query: Query, wording: Wording) -> Iterator[Question]:
     for file in expand([path], IMAGE_SUFFIXES):
         for text in query.texts or [""]:
-            example = Example(file, Conversation(wording.apply([make_turn("user", text, 1)])), range(1))
+            turns = [make_turn("user", text)]
+            images = place_images(turns, [file])
+            example = Example(file, Conversation(wording.apply(turns)), range(len(images)))
             if query.texts:
-                yield Question(example, ImageFiles([file]), {"image": file, "text": text})
+                yield Question(example, ImageFiles(images), {"image": file, "text": text})
             else:
-                yield Question(example, ImageFiles([file]), {"image": file}, "caption")
+                yield Question(example, ImageFiles(images), {"image": file}, "caption")
 
 
 def _read_conversations(setup: Setup, path: Path, wording: Wording) -> list[Question]:
@@ -73,7 +81,10 @@ def _read_conversations(setup: Setup, path: Path, wording: Wording) -> list[Ques
     require(splits, f"{path} holds no conversations.")
     examples, questions = Examples(splits["all"], True, wording), []
     for index, example in enumerate(examples):
-        row = examples.split.item(index).get("row", example.name)
+        item = examples.split.item(index)
+        identity = {"conversation": item.get("row", example.name)}
+        if "id" in item and not re.search(r"#\d+$", str(item["id"])):  # The row has one of its own.
+            identity["question_id"] = item["id"]
         unanswered = Example(example.name, example.conversation.unanswered(), example.images)
-        questions.append(Question(unanswered, examples.split.images, {"conversation": row}))
+        questions.append(Question(unanswered, examples.split.images, identity))
     return sorted(questions, key=lambda x: list(map(int, re.findall(r"\d+", x.identity["conversation"]))))

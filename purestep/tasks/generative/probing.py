@@ -14,7 +14,8 @@ from purestep.models.pretrained.answering import prepare_model_
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.probe import SHARED_TOKENS, find_fast_paths
 from purestep.models.pretrained.prompts import Answers, Prompt, pad_answers
-from purestep.tasks.generative.chat import Chat, Conversation
+from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.template import Conversation
 
 log = logging.getLogger("purestep")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from purestep.base.errors import require, require_choice, require_int
@@ -19,6 +20,7 @@ from purestep.tasks.generative.examples import QUESTION, Examples, Wording, requ
 from purestep.tasks.generative.images import Encoder, feature_encoder, pixel_encoder
 from purestep.tasks.generative.lengths import TOO_LONG, Limit, fit_to_limit, longest_reference
 from purestep.tasks.generative.probing import probe_model
+from purestep.tasks.generative.template import asks_for_date
 from purestep.tasks.interface import Setup
 
 KINDS = {
@@ -85,7 +87,11 @@ class Vlm:
     def chat(self, setup: Setup) -> Chat:
         def build() -> Chat:
             base = self.base(setup)
-            chat = Chat(base.processor(self.image_options), base.config, base.generation_config)
+            processor, today = base.processor(self.image_options), date.today()
+            if asks_for_date(processor):  # A resume or a replay on another day must see the same prompts.
+                stored = setup.assets.get("date.txt", lambda: date.today().isoformat().encode(), "*")
+                today = date.fromisoformat(stored.decode())
+            chat = Chat(processor, base.config, base.generation_config, today)
             for name in ("prompt", "system"):
                 chat.require_plain(getattr(self, name) or "", f"Vlm.{name}")
             return chat

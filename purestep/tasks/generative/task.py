@@ -193,13 +193,12 @@ class VlmTask(Task):
     def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
         readable, causes = list[Path](), dict[str, str]()
         for path in paths:
-            files, own = (
-                ([path], {})
-                if holds_conversations(path)
-                else screened([path], IMAGE_SUFFIXES, setup.cache_dir)
-            )
-            readable += files
-            causes |= own
+            if holds_conversations(self.vlm, path):
+                readable.append(path)
+            else:
+                files, unreadable = screened([path], IMAGE_SUFFIXES, setup.cache_dir)
+                readable += files
+                causes |= unreadable
         return readable, causes
 
     def prediction(self, setup: Setup, model: Any, query: Query) -> Evaluation:

@@ -2,8 +2,8 @@
 
 from purestep.data.annotations.turns import make_turn
 from purestep.models.pretrained.sources import DTYPES, auto_class
-from purestep.tasks.generative.chat import Conversation
 from purestep.tasks.generative.settings import Vlm
+from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
 
 
@@ -28,11 +28,11 @@ def describe_use(vlm: Vlm, setup: Setup, base_arguments: str, is_adapter: bool, 
         lines.append("model = PeftModel.from_pretrained(model, 'THIS_FOLDER')")
     lines.append("processor = AutoProcessor.from_pretrained('THIS_FOLDER')")
     if chat.has_template:
-        lines.append(f"messages = {chat.messages(turns)!r}")
+        lines.append(f"messages = {chat.template.messages(turns)!r}")
         lines.append(
             "text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)"
         )
-    text = chat.render(Conversation(turns))
+    text = chat.template.render(Conversation(turns))
     if not chat.has_template:
         lines.append(f"text = {text!r}")
 

@@ -3,7 +3,10 @@
 import csv
 import io
 import json
+from functools import partial
 
+import numpy as np
+import openpyxl
 import pytest
 
 from purestep import UserError
@@ -111,6 +114,17 @@ FIRST, SECOND = "files00.png", "files01.png"
         ),
         ({"image": FIRST, "question": "<image1>", "answer": "4"}, [("user", "#")], "0"),
         ({"question": "2 + 2?", "answer": "4"}, [("user", "2 + 2?")], ""),
+        (
+            {"messages": [turn("developer", "HTML."), turn("user", "<img>x</img>?"), turn("chatgpt", "no")]},
+            [("system", "HTML."), ("user", "<img>x</img>?"), ("!", "no")],
+            "",
+        ),
+        ({"messages": [turn("user", f"See <img>{SECOND}</img>.")]}, [("user", "See #.")], "1"),
+        (
+            {"images": [FIRST, SECOND], "question": "Like <image 1>?", "options": ["<image 2>", "none"]},
+            [("user", "Like #?\nA. #\nB. none")],
+            "01",
+        ),
     ],
 )
 def test_each_layout_gives_its_turns_and_images(row, expected, images, tmp_path):
@@ -125,6 +139,14 @@ def test_each_layout_gives_its_turns_and_images(row, expected, images, tmp_path)
         ({"images": [FIRST], "messages": [turn("user", "<image><image>?")]}, "1 image.*places for 2"),
         ({"messages": [turn("user", "<image>\nWho?")]}, "0 image.*places for 1"),
         ({"messages": [turn("user", {"type": "video"})]}, "of the type 'video'"),
+        ({"video": "a.mp4", "messages": [turn("user", "<video>Who?")]}, "it has a 'video'"),
+        ({"audios": ["a.wav"], "question": "Who?", "answer": "a"}, "it has a 'audios'"),
+        (
+            {"messages": [turn("user", {"type": "image_url", "image_url": "data:image/png;base64,AA"})]},
+            "data: URL",
+        ),
+        ({"question": "Which?", "options": ["B", "A"], "answer": "A"}, "as texts or as letters"),
+        ({"question": "Which?", "options": ["1", "0"], "answer": 0}, "as texts or as numbers from 0"),
         (
             {"messages": [turn("user", "?"), turn("assistant", "a", weight=0.5)]},
             "should be true, false, 1 or 0",
@@ -188,8 +210,48 @@ def as_saved_dataset(folder, rows):
     return folder / "saved"
 
 
+def as_csv_of_datasets(folder, rows):
+    """It prints arrays as NumPy does."""
+
+    def as_array(value):
+        if isinstance(value, dict):
+            return {key: as_array(item) for key, item in value.items()}
+        return np.array(list(map(as_array, value)), object) if isinstance(value, list) else value
+
+    return as_csv(folder, rows, lambda value: str(as_array(value)))
+
+
+def as_workbook(folder, rows):
+    with as_csv(folder, rows, partial(json.dumps, indent=1)).open(newline="") as file:
+        return write_sheet(folder / "rows.xlsx", csv.reader(file))
+
+
+def write_sheet(path, rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(path)
+    return path
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
 @pytest.mark.parametrize(
-    "write", [as_csv, lambda *x: as_csv(*x, spell=repr), as_zip, as_tar, as_parquet, as_saved_dataset]
+    "write",
+    [
+        as_csv,
+        lambda *x: as_csv(*x, spell=repr),
+        as_csv_of_datasets,
+        as_workbook,
+        as_zip,
+        as_tar,
+        as_parquet,
+        as_saved_dataset,
+    ],
 )
 def test_every_container_gives_the_same_conversations(write, tmp_path):
     def contents(path):
@@ -206,14 +268,73 @@ def test_every_container_gives_the_same_conversations(write, tmp_path):
     assert contents(write(tmp_path / "other", chat_rows())) == expected
 
 
-def test_a_cell_keeps_its_lines_and_a_box_is_one_answer(tmp_path):
-    with (tmp_path / "rows.csv").open("w", newline="") as file:
-        answers = [f"  {CODE}", "[10, 20, 110, 220]"]
-        csv.writer(file).writerows([["question", "answer"], *([f"Q{i}", x] for i, x in enumerate(answers))])
-    items = sorted(
-        load(tmp_path / "rows.csv", tmp_path / "cache").all_items(), key=lambda item: item["question"]
-    )
-    assert [item["answers"] for item in items] == [[answer] for answer in answers]
+@pytest.mark.parametrize(("write", "name"), [(write_csv, "rows.csv"), (write_sheet, "rows.xlsx")])
+def test_a_cell_keeps_its_lines_and_a_completion_its_spaces(write, name, tmp_path):
+    def read(header, rows):
+        items = load(write(tmp_path / name, [header, *rows]), tmp_path / "cache").all_items()
+        return sorted([item["question"], *item["answers"]] for item in items)
+
+    rows = [["Q0", f"  {CODE}"], ["Q1", "[10, 20, 110, 220]"]]
+    assert read(["question", "answer"], [*rows, ["Q2", " red "]]) == [*rows, ["Q2", "red"]]
+    rows += [["The sky is", " blue"], ["x = ", "1 "]]
+    assert read(["prompt", "completion"], rows) == rows
+    assert read(["prompt", " completion"], [["Typed", " by hand"]]) == [["Typed", "by hand"]]
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "answer"),
+    [
+        (
+            {"choices": {"text": ["ring", "star"], "label": ["1", "2"]}, "answer": "2"},
+            "\nA. ring\nB. star",
+            "B",
+        ),
+        (
+            {"choices": [{"text": "x", "label": "A"}, {"text": "y", "label": "B"}], "answer": "B"},
+            "\nA. x\nB. y",
+            "B",
+        ),
+        ({"options": ["(A) ring", "(B) star"], "answer": "B"}, "\nA. ring\nB. star", "B"),
+        ({"options": ["T", "A"], "answer": "(B)"}, "\nA. T\nB. A", "(B)"),
+        ({"options": ["T", "G", "A"], "answer": 3}, "\nA. T\nB. G\nC. A", "C"),
+        ({"options": ["1", "2", "3"], "answer": "2"}, "\nA. 1\nB. 2\nC. 3", "2"),
+        ({"A": "ring", "B": "star", "answer": "B"}, "\nA. ring\nB. star", "B"),
+        ({"a": 4, "b": 5, "answer": 9}, "", "9"),
+        ({"answer": {"box": [1, 2]}}, "", '{"box": [1, 2]}'),
+    ],
+)
+def test_options_in_each_layout_and_what_only_looks_like_them(row, question, answer, tmp_path):
+    item, _ = read_one(tmp_path, {"question": "Which?"} | row)
+    assert (item["question"], item["answers"]) == (f"Which?{question}", [answer])
+
+
+def test_a_function_call_of_sharegpt_is_a_tool_call(tmp_path):
+    call = {"name": "add", "arguments": {"a": 1}}
+    turns = [{"from": "human", "value": "?"}, {"from": "function_call", "value": json.dumps(call)}]
+    item, _ = read_one(tmp_path, {"conversations": turns})
+    assert item["turns"][1]["tool_calls"] == [{"type": "function", "function": call}]
+
+
+def test_data_that_is_stated_to_be_text_alone_has_no_placeholders(tmp_path):
+    row = {
+        "path": "a.html",
+        "video": "a.mp4",
+        "messages": [turn("user", "<image> is?"), turn("assistant", "SVG")],
+    }
+    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    item = load(tmp_path / "rows.jsonl", tmp_path / "cache", columns={"image": ""}).item(0)
+    assert outline(item) == [("user", "<image> is?"), ("!", "SVG")]
+
+
+def test_inspect_names_the_cause_if_every_conversation_is_broken(tmp_path):
+    data = write_rows(tmp_path, [{"messages": [turn("narrator", "Once")]}] * 2)
+    assert "the role 'narrator'" in cli("inspect", data, status=2).out
+
+
+def test_rows_that_differ_only_in_their_options_are_no_copies(tmp_path):
+    rows = [{"question": "Which is odd?", "options": [f"n{i}", "x"], "answer": "A"} for i in range(20)]
+    loaded = Data().load(kinds.CONVERSATIONS, write_rows(tmp_path, rows), tmp_path / "cache")
+    assert [split.item_count() for split in loaded.values()] == [16, 2, 2]
 
 
 def test_captions_and_options_become_conversations(tmp_path):
@@ -251,6 +372,13 @@ def test_bad_answers_are_never_targets(kind, tmp_path):
         cli("inspect", tmp_path, f"--columns=desirable={x}", "--json").json["items"] for x in ("label", "")
     )
     assert list(counts) == [2, 3]
+
+
+@pytest.mark.parametrize(("column", "marks"), [("Label", (True, False)), ("kto_tag", (1.0, 0.0))])
+def test_marks_as_a_spreadsheet_or_pandas_writes_them(column, marks, tmp_path):
+    rows = [["prompt", "completion", column], ["Who?", "good", marks[0]], ["Who?", "bad", marks[1]]]
+    split = load(write_csv(tmp_path / "rows.csv", rows), tmp_path / "cache")
+    assert [item["answers"] for item in split.all_items()] == [["good"]]
 
 
 def test_copies_of_a_text_share_a_split_wherever_they_stand(tmp_path):

@@ -1,6 +1,7 @@
 """What a model gets of a conversation, against TRL's collator and the model's own loss."""
 
 import copy
+import datetime
 import json
 import shutil
 
@@ -161,6 +162,26 @@ def test_a_template_that_rewrites_earlier_turns(tmp_path):
     assert text.endswith(
         "\n⟦one<|im_end|>⟧<|im_start|>user\n2?<|im_end|><|im_start|>assistant\n⟦<t></t>two<|im_end|>⟧"
     )
+
+
+def test_a_template_sees_the_date_of_the_runs_first_launch(tmp_path, monkeypatch):
+    template = "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    rows = [row | {"split": x} for row, x in zip(chat_rows(0), ("train", "val"), strict=True)]
+    flags = chat(with_template(tmp_path, template), write_rows(tmp_path / "data", rows))
+
+    class Earlier(datetime.date):
+        today = staticmethod(lambda: datetime.date(1999, 1, 1))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("purestep.tasks.generative.settings.date", Earlier)
+        assert "\n1999" in cli(*flags, "--dry_run").out
+        cli(*flags, f"--workdir={tmp_path / 'run'}")
+    assert cli("replay", tmp_path / "run", "--all", "--json").json["identical"]
+
+
+def test_an_empty_prompt_that_has_no_token_is_refused(tmp_path):
+    data = write_rows(tmp_path, [{"messages": [turn("user", ""), turn("assistant", "Once")]}])
+    assert "its prompt is empty" in refused("inspect", data, f"--model={tiny_vlms.shared('gpt2')}")
 
 
 def test_tools_reach_the_template_and_their_calls_are_trained(tmp_path):

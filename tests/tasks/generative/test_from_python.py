@@ -1,5 +1,6 @@
 """`tune`, adapters that a run starts from, and predictions for conversations."""
 
+import datetime
 import json
 import zipfile
 
@@ -91,6 +92,40 @@ def test_rewards_from_python_train_by_grpo_and_an_edit_to_one_is_refused(tmp_pat
     assert tune(by_length) == adapter
     with pytest.raises(UserError, match="no longer repeats"):
         tune(lambda completion_ids: [sum(ids) for ids in completion_ids])
+
+
+def test_plain_prompts_give_rewards_plain_texts_and_any_column(tmp_path):
+    day, calls = datetime.date(2020, 1, 2), []
+    rows = [{"prompt": f"Say {i}.", "answer": {"terms": [i]}, "day": day} for i in range(4)]
+
+    def by_length(prompts, completions, answer, day):
+        calls.append((prompts[0], type(completions[0]), answer[0], day[0]))
+        return list(map(len, completions))
+
+    splits = {"train_sft": rows[:3], "test_sft": rows[3:]}
+    options = SMALL | {"bindings": [*FAST[:3], "VlmPolicyGradient.samples=2"], "validation": rows[3:]}
+    purestep.tune(tiny_vlms.shared("llama"), splits, rewards=[by_length], workdir=tmp_path, **options)
+    assert calls[-1] == ("Say 3.", str, {"terms": [3]}, "2020-01-02")
+
+
+def test_a_peft_model_is_tuned_as_it_computes(tmp_path):
+    """PiSSA has taken its first adapter out of the base's weights."""
+    base, rows = tiny_vlms.shared("llama"), rows_of(8)
+    options = SMALL | {"bindings": FAST, "validation": rows[6:]}
+    model = write_adapter(tmp_path / "first", base, r=2, target_modules=["v_proj"], init_lora_weights="pissa")
+    purestep.tune(model, rows[:6], workdir=tmp_path / "run", **options)
+    expected = loss_by_peft(model, AutoProcessor.from_pretrained(base), rows[6:])
+    assert log_lines(tmp_path / "run")[0]["val/loss"] == pytest.approx(expected, rel=1e-5)
+    model.merge_adapter()
+    with pytest.raises(UserError, match="would count twice"):
+        purestep.tune(model, rows[:6], workdir=tmp_path / "merged", **options)
+
+
+def test_the_language_model_of_a_vision_language_model_is_tuned_alone(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_vlms.shared("mllama"))
+    purestep.tune(model, rows_of(8), workdir=tmp_path, **SMALL, bindings=FAST)
+    (copy,) = (tmp_path / "inputs").glob("model-*")
+    assert json.loads((copy / "config.json").read_text())["model_type"] == model.config.model_type
 
 
 ADAPTERS = {
@@ -201,3 +236,6 @@ def test_predict_takes_conversations_in_their_order(tmp_path):
     assert cli("predict", adapter, "--text=Indent it.", "--json").json["predictions"] == [
         {"text": "Indent it.", "answer": answers[1]}
     ]
+    assert [record["answer"] for record in model.predict(tmp_path / "new")] == answers
+    in_place = model.predict(rows[3]["images"][0], text="Read <image>\nand copy it.")
+    assert in_place[0]["answer"] == answers[3]

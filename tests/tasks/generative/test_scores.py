@@ -7,6 +7,7 @@ import pytest
 
 from purestep.scoring.answers import answer_accuracy
 from purestep.tasks.common.text_rewards import vqa_accuracy
+from tests import tiny_vlms
 from tests.commands import bind, log_lines, results
 from tests.conversations import noise, turn, write_rows
 from tests.support import cli
@@ -91,6 +92,24 @@ def test_a_letter_is_scored_against_its_option_by_all_three(tmp_path):
     assert given["prompts"][0]["content"][1]["text"] == "Which?\nA. ring\nB. star\nC. cube"
 
 
+def test_options_that_are_letters_are_scored_by_their_own_letters():
+    said = ["A", "A. B", "B", "B. A"]
+    assert [answer_accuracy(answer, ["(A)"], ["B", "A"]) for answer in said] == [1, 1, 0, 0]
+
+
+def test_a_column_id_names_questions_of_text_for_the_run_and_for_score(tmp_path):
+    rows = [{"id": 100 + i, "question": f"{i}?", "answer": "7", "split": x} for i, x in enumerate(SPLITS)]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert cli("inspect", data, "--json").json["kind"] == "conversations"
+    settings = bind(f"Pretrained.name='{tiny_vlms.shared('llama')}'", "STEPS=1", "Vlm.max_new_tokens=2")
+    cli("--gin_file=experiments/chat.gin", f"--data={data}", f"--workdir={tmp_path / 'run'}", *settings)
+    (predictions,) = (tmp_path / "run/predictions").glob("*_test.json")
+    assert sorted(record["question_id"] for record in json.loads(predictions.read_text())) == [110, 111]
+    assert score(predictions, data) == results(tmp_path / "run")["xe"]["test"]["scores"]["accuracy"]
+    records = cli("predict", tmp_path / "run", data, "--json").json["predictions"]
+    assert [record["question_id"] for record in records] == list(range(100, 112))
+
+
 @pytest.mark.parametrize(
     ("answer", "references", "accuracy"),
     [
@@ -105,6 +124,7 @@ def test_a_letter_is_scored_against_its_option_by_all_three(tmp_path):
         ),
         *((a, ["star"], x) for a, x in [("(b)", 1), ("B. star", 1), ("B. ring", 0), ("A", 0), ("E", 0)]),
         ("90 kcal", ["90 kcal", "377 kJ", "90kcal", "377kJ"], 1),
+        ("<think>ring?</think>\nstar", ["<think>No.</think> star"], 1),
         ("Yes.", ["yes"] * 10, 1),
         ("the dog", ["dog"] * 2 + ["cat"] * 8, 0.6),
     ],
