@@ -7,7 +7,7 @@ import torch
 
 import purestep
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.sources import auto_class, no_progress_bars
+from purestep.models.pretrained.sources import auto_class, no_progress_bars, processor_class
 from purestep.testing import assert_pure
 from tests import conversations
 from tests.commands import bind, log_lines
@@ -19,9 +19,10 @@ NEW_TOKENS = 4
 def check_family(model_folder, folder):
     """Raises if a law is broken, and returns the names of the fast paths that the run took."""
     from peft import PeftModel
-    from transformers import AutoConfig, AutoProcessor
+    from transformers import AutoConfig
 
-    processor, config = AutoProcessor.from_pretrained(model_folder), AutoConfig.from_pretrained(model_folder)
+    config = AutoConfig.from_pretrained(model_folder)
+    processor = processor_class(config).from_pretrained(model_folder)
     images = hasattr(processor, "image_processor")
     rows = (
         conversations.chat_rows(2 * images) if processor.chat_template else conversations.plain_rows(images)

@@ -16,7 +16,7 @@ from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params
 from purestep.data.annotations.writing import write_rows
 from purestep.data.reading.stated import Stated
-from purestep.models.pretrained.sources import ADAPTER_CONFIG, auto_class, no_progress_bars
+from purestep.models.pretrained.sources import ADAPTER_CONFIG, auto_class, no_progress_bars, processor_class
 
 _ROWS = "rows.jsonl"
 
@@ -79,9 +79,14 @@ def store_model(model: Any, processor: Any, folder: Path) -> dict[str, str]:
 
 def _store_base(model: Any, weights: Params, processor: Any, folder: Path) -> str:
     """Returns the name that the model was loaded from if it still is that model, and otherwise a copy's."""
-    from transformers import AutoProcessor
     from transformers.initialization import no_init_weights
 
+    usual = auto_class(model.config)._model_mapping.get(type(model.config), None)
+    require(
+        type(model) is usual,
+        f"{auto_class(model.config).__name__} wouldn't build this {type(model).__name__} from its config. "
+        "Give tune the model's name, or train it with purestep.fit.",
+    )
     name = model.name_or_path
     if processor is None:
         require(
@@ -89,9 +94,7 @@ def _store_base(model: Any, weights: Params, processor: Any, folder: Path) -> st
         )
         if _is_unchanged(model, weights):
             return name
-        processor = AutoProcessor.from_pretrained(name)
-        if auto_class(model.config).__name__ == "AutoModelForCausalLM":
-            processor = getattr(processor, "tokenizer", processor)
+        processor = processor_class(model.config).from_pretrained(name)
 
     def write(target: Path) -> None:
         with no_init_weights():  # The model itself may have an adapter's layers.

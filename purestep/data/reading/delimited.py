@@ -90,7 +90,7 @@ def _rows_below(
     names, delimiter, above = [name.strip() for name in header.names], header.delimiter, header.lines
     # Files with tabs or pipes are mostly written without quoting, so that a quote is part of the text.
     quoted = delimiter in ",;" or _is_validly_quoted(lines, delimiter)
-    reader = _reader(lines, delimiter, quoted, keeps_spaces=bool(exact))
+    reader = _reader(lines, delimiter, quoted, keeps_spaces=bool(exact) or plan.format == "xlsx")
     start, swallowed = above + 1, re.compile(rf"\n[^\n{delimiter}]+\.[A-Za-z]{{3,4}}[{delimiter}]")
     try:
         for cells in reader:

@@ -102,7 +102,7 @@ class Pretrained(Source):
             raise UserError(f"{error}{advice if adapter else ''}") from error
 
     def describe(self, texts: Callable[[], Iterable[str]]) -> tuple[Any, Any, Origin]:
-        from transformers import AutoConfig, AutoProcessor
+        from transformers import AutoConfig
 
         origin, adapter = self.origin(), self.adapter_folder()
         options = {"revision": origin.revision, "trust_remote_code": False}
@@ -110,7 +110,7 @@ class Pretrained(Source):
             config = AutoConfig.from_pretrained(origin.location, **options)
         _require_trainable(self.name, config)
         with fetching(self.name):
-            processor = AutoProcessor.from_pretrained(origin.location, **options)
+            processor = processor_class(config).from_pretrained(origin.location, **options)
             if adapter and any((adapter / name).exists() for name in _files_of(processor)):
                 # The adapter was trained with this one, whose template or image size may differ.
                 processor = type(processor).from_pretrained(adapter)
@@ -188,6 +188,17 @@ def auto_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def processor_class(config: Any) -> Any:
+    """Returns the class that loads a model's processor, which for a model of text alone is its tokenizer.
+
+    For the language model of a vision-language family, `AutoProcessor` would look for an image processor.
+    """
+    import transformers
+
+    is_text_alone = auto_class(config) is transformers.AutoModelForCausalLM and not config.sub_configs
+    return transformers.AutoTokenizer if is_text_alone else transformers.AutoProcessor
 
 
 def _require_trainable(name: str, config: Any) -> None:

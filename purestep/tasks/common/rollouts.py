@@ -141,12 +141,13 @@ def _groups(examples: list[Record], records: list[Record], samples: int) -> list
     return [
         {
             "example": example["name"],
-            "prompt": _text_of(example["prompt"][-1]["content"]),
+            "prompt": _last_text(example["prompt"]),
             "completions": records[index * size :][:samples],
         }
         for index, example in enumerate(examples)
     ]
 
 
-def _text_of(content: str | list[Record]) -> str:
+def _last_text(prompt: str | list[Record]) -> str:
+    content = prompt if isinstance(prompt, str) else prompt[-1]["content"]
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

@@ -15,7 +15,14 @@ from purestep.base.errors import did_you_mean, require, some
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, tree_digest
-from purestep.models.pretrained.sources import DTYPES, Origin, Source, auto_class, read_adapter_config
+from purestep.models.pretrained.sources import (
+    DTYPES,
+    Origin,
+    Source,
+    auto_class,
+    processor_class,
+    read_adapter_config,
+)
 from purestep.tasks.interface import Setup
 
 _RECORD = "origin.json"
@@ -63,10 +70,10 @@ class BaseModel:
         return self.digest, [(each.filename, each.CRC) for each in entries if each.filename != _RECORD]
 
     def processor(self, image_options: Mapping[str, Any]) -> Any:
-        from transformers import AutoImageProcessor, AutoProcessor
+        from transformers import AutoImageProcessor
 
         with unzipped(self.files) as folder:
-            processor = AutoProcessor.from_pretrained(folder)
+            processor = processor_class(self.config).from_pretrained(folder)
             if image_options:
                 require(
                     hasattr(processor, "image_processor"), "Vlm.image_options: this model takes no images."

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import date
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -35,9 +34,7 @@ class Chat:
         media: the tokens that stand for images, videos or sounds.
     """
 
-    def __init__(
-        self, processor: Any, config: Any, generation_config: Any, today: date | None = None
-    ) -> None:
+    def __init__(self, processor: Any, config: Any, generation_config: Any) -> None:
         self.processor, self.tokenizer = processor, getattr(processor, "tokenizer", processor)
         self.takes_images = hasattr(processor, "image_processor")
         self.has_template = bool(processor.chat_template) and not config.is_encoder_decoder
@@ -50,9 +47,7 @@ class Chat:
         ]
         self.media = [index for index, token in self._added.items() if index in settings or token in settings]
         placeholder = self._find_placeholder() if self.takes_images and not self.has_template else ""
-        self.template = Template(
-            processor, self.has_template, self.takes_images, placeholder, today or date.today()
-        )
+        self.template = Template(processor, self.has_template, self.takes_images, placeholder)
 
         ends = generation_config.eos_token_id
         self.ends: list[int] = list(ends) if isinstance(ends, list) else [ends] * (ends is not None)
@@ -72,7 +67,7 @@ class Chat:
         )
         end_spellings = [re.escape(self._added[index]) for index in self.ends if index in self._added]
         self._ends_pattern = re.compile("|".join(end_spellings) or "(?!)")
-        self._lead = self._tokenize(before_answer.strip())
+        self._lead, self._lead_text = self._tokenize(before_answer.strip()), before_answer.strip()
 
     def require_plain(self, text: str, setting: str) -> None:
         """Raises if a setting spells a control token, which its author can't have meant as text."""
@@ -142,10 +137,11 @@ class Chat:
         The model's tokens for answers, such as those around a box, stay.
         """
         said, length = list(tokens), len(self._lead)
-        # A lead with control tokens opens the final one of several channels.
-        starts = range(len(said)) if self._control_ids.intersection(self._lead) else [0]
-        stop = max((i + length for i in starts if said[i : i + length] == self._lead), default=0)
-        return self.tokenizer.decode([x for x in said[stop:] if x not in self._control_ids]).strip()
+        if self._control_ids.intersection(self._lead):  # It opens the final one of several channels.
+            stops = (i + length for i in range(len(said)) if said[i : i + length] == self._lead)
+            said = said[max(stops, default=0) :]
+        text = self.tokenizer.decode([token for token in said if token not in self._control_ids])
+        return text.strip().removeprefix(self._lead_text).strip()
 
     def _escape(self, conversation: Conversation) -> Conversation:
         escaped = self._controls.escape(conversation.turns)

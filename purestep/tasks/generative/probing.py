@@ -14,6 +14,7 @@ from purestep.models.pretrained.answering import prepare_model_
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.probe import SHARED_TOKENS, find_fast_paths
 from purestep.models.pretrained.prompts import Answers, Prompt, pad_answers
+from purestep.runtime import allocator
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.template import Conversation
 
@@ -26,6 +27,7 @@ _MOST_PARAMETERS_IN_FLOAT32 = 10**9
 def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
     """Returns the fast paths that equal the model's own `forward`. The model is of no use afterwards."""
     log.info("Comparing the fast paths with the model's own forward pass.")
+    allocator.release_freed_memory()  # Loading has freed another copy of the weights.
     if model.num_parameters() <= _MOST_PARAMETERS_IN_FLOAT32:
         model.float()
     prepare_model_(model.to(device), FastPaths(), chat.pad_token)

@@ -1,5 +1,6 @@
 """A pretrained model together with its data, which the stages that tune it share."""
 
+import gc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date
@@ -20,7 +21,7 @@ from purestep.tasks.generative.examples import QUESTION, Examples, Wording, requ
 from purestep.tasks.generative.images import Encoder, feature_encoder, pixel_encoder
 from purestep.tasks.generative.lengths import TOO_LONG, Limit, fit_to_limit, longest_reference
 from purestep.tasks.generative.probing import probe_model
-from purestep.tasks.generative.template import asks_for_date
+from purestep.tasks.generative.template import asks_for_date, fix_date_
 from purestep.tasks.interface import Setup
 
 KINDS = {
@@ -87,11 +88,11 @@ class Vlm:
     def chat(self, setup: Setup) -> Chat:
         def build() -> Chat:
             base = self.base(setup)
-            processor, today = base.processor(self.image_options), date.today()
+            processor = base.processor(self.image_options)
             if asks_for_date(processor):  # A resume or a replay on another day must see the same prompts.
                 stored = setup.assets.get("date.txt", lambda: date.today().isoformat().encode(), "*")
-                today = date.fromisoformat(stored.decode())
-            chat = Chat(processor, base.config, base.generation_config, today)
+                fix_date_(processor, date.fromisoformat(stored.decode()))
+            chat = Chat(processor, base.config, base.generation_config)
             for name in ("prompt", "system"):
                 chat.require_plain(getattr(self, name) or "", f"Vlm.{name}")
             return chat
@@ -105,7 +106,9 @@ class Vlm:
         def probe() -> bytes:
             if not setup.new_weights:
                 return FastPaths().to_json()  # There is nothing to probe, and the reference is always right.
-            return probe_model(base.build(base.weights(setup)), chat, setup.device).to_json()
+            paths = probe_model(base.build(base.weights(setup)), chat, setup.device)
+            gc.collect()  # A model has cycles, and would stay in memory beside the one that is trained.
+            return paths.to_json()
 
         return FastPaths.from_json(setup.assets.get("fast_paths.json", probe))
 

@@ -1,5 +1,6 @@
 """Writes a conversation as text with a model's own chat template, and finds its turns in that text."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from purestep.scoring.answers import END_OF_THOUGHTS
 
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARKER = "purestepmarker"
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
 class Conversation(NamedTuple):
@@ -48,19 +50,28 @@ def asks_for_date(processor: Any) -> bool:
     return "strftime_now" in str(processor.chat_template)
 
 
+def fix_date_(processor: Any, day: date) -> None:
+    """Makes the chat template, or each of several named ones, write that day in the place of today."""
+
+    def fix(template: str) -> str:
+        return _DATE.sub(lambda call: json.dumps(day.strftime(call["format"])), template)
+
+    templates = processor.chat_template
+    is_one = isinstance(templates, str)
+    processor.chat_template = fix(templates) if is_one else {name: fix(x) for name, x in templates.items()}
+
+
 @dataclass(frozen=True)
 class Template:
     """The chat template of a `processor`, or of a tokenizer.
 
     If the model has none, a conversation's text is its prompt, with the `placeholder` for each image.
-    `today` is the date that the template sees.
     """
 
     processor: Any
     exists: bool
     takes_images: bool
     placeholder: str
-    today: date
 
     def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
         """Returns the turns as this model's template takes them: with parts, or with one text each."""
@@ -75,13 +86,12 @@ class Template:
         if not self.exists:
             parts = (part for turn in conversation.turns for part in turn["content"])
             return "".join(part.get("text", self.placeholder) for part in parts)
-        clock = {"strftime_now": self.today.strftime} if asks_for_date(self.processor) else {}
         try:
             return self.processor.apply_chat_template(
                 self.messages(conversation.turns),
                 add_generation_prompt=not conversation.is_answered(),
                 tokenize=False,
-                **clock | dict(conversation.template),
+                **conversation.template,
             )
         except (TemplateError, TypeError) as error:
             raise UserError(f"this model's chat template refuses it: {str(error).rstrip('.')}.") from None

@@ -1,7 +1,7 @@
 """The program in an export's model card, which answers with transformers and peft alone."""
 
 from purestep.data.annotations.turns import make_turn
-from purestep.models.pretrained.sources import DTYPES, auto_class
+from purestep.models.pretrained.sources import DTYPES, auto_class, processor_class
 from purestep.tasks.generative.settings import Vlm
 from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
@@ -10,7 +10,7 @@ from purestep.tasks.interface import Setup
 def describe_use(vlm: Vlm, setup: Setup, base_arguments: str, is_adapter: bool, new_tokens: int) -> str:
     """Returns Markdown. `base_arguments` are those of `from_pretrained` for the model below any adapter."""
     chat, config = vlm.chat(setup), vlm.base(setup).config
-    auto = auto_class(config).__name__
+    auto, auto_processor = auto_class(config).__name__, processor_class(config).__name__
     question = "What colour is the door?" if vlm.has_questions() else ""
     turns = vlm.wording().apply([make_turn("user", question, chat.takes_images)])
 
@@ -20,13 +20,13 @@ def describe_use(vlm: Vlm, setup: Setup, base_arguments: str, is_adapter: bool, 
     if is_adapter:
         lines.append("from peft import PeftModel")
     lines += [
-        f"from transformers import {auto}, AutoProcessor",
+        f"from transformers import {auto}, {auto_processor}",
         "",
         f"model = {auto}.from_pretrained({base_arguments}, dtype={DTYPES[vlm.model.dtype]})",
     ]
     if is_adapter:
         lines.append("model = PeftModel.from_pretrained(model, 'THIS_FOLDER')")
-    lines.append("processor = AutoProcessor.from_pretrained('THIS_FOLDER')")
+    lines.append(f"processor = {auto_processor}.from_pretrained('THIS_FOLDER')")
     if chat.has_template:
         lines.append(f"messages = {chat.template.messages(turns)!r}")
         lines.append(

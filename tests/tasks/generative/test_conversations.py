@@ -199,7 +199,9 @@ def test_tools_reach_the_template_and_their_calls_are_trained(tmp_path):
         '[{"name": "add"}]<|im_start|>user:?<|im_end|><|im_start|>assistant:⟦[{"name": "add"}]<|im_end|>⟧'
         "<|im_start|>tool:3<|im_end|><|im_start|>assistant:⟦3<|im_end|>⟧"
     )
-    assert "drops its tools" in refused("inspect", tmp_path / "data", f"--model={tiny_vlms.shared('llama')}")
+    assert "drops its tool calls" in refused(
+        "inspect", tmp_path / "data", f"--model={tiny_vlms.shared('llama')}"
+    )
 
 
 @pytest.mark.parametrize(

@@ -122,10 +122,12 @@ def test_a_peft_model_is_tuned_as_it_computes(tmp_path):
 
 
 def test_the_language_model_of_a_vision_language_model_is_tuned_alone(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(tiny_vlms.shared("mllama"))
+    model = AutoModelForCausalLM.from_pretrained(tiny_vlms.shared("qwen3_5"))
     purestep.tune(model, rows_of(8), workdir=tmp_path, **SMALL, bindings=FAST)
     (copy,) = (tmp_path / "inputs").glob("model-*")
     assert json.loads((copy / "config.json").read_text())["model_type"] == model.config.model_type
+    with pytest.raises(UserError, match="Qwen3_5TextModel"):
+        purestep.tune(model.model, rows_of(8), workdir=tmp_path / "headless")
 
 
 ADAPTERS = {

@@ -103,7 +103,8 @@ def test_a_column_id_names_questions_of_text_for_the_run_and_for_score(tmp_path)
     assert cli("inspect", data, "--json").json["kind"] == "conversations"
     settings = bind(f"Pretrained.name='{tiny_vlms.shared('llama')}'", "STEPS=1", "Vlm.max_new_tokens=2")
     cli("--gin_file=experiments/chat.gin", f"--data={data}", f"--workdir={tmp_path / 'run'}", *settings)
-    (predictions,) = (tmp_path / "run/predictions").glob("*_test.json")
+    step = results(tmp_path / "run")["xe"]["test"]["step"]
+    predictions = next((tmp_path / "run/predictions").glob(f"*_{step}_test.json"))
     assert sorted(record["question_id"] for record in json.loads(predictions.read_text())) == [110, 111]
     assert score(predictions, data) == results(tmp_path / "run")["xe"]["test"]["scores"]["accuracy"]
     records = cli("predict", tmp_path / "run", data, "--json").json["predictions"]

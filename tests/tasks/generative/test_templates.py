@@ -11,7 +11,7 @@ from purestep import UserError
 from purestep.data.annotations.turns import parse_turns
 from purestep.models.pretrained.sources import train_byte_pairs
 from purestep.tasks.generative.chat import Chat
-from purestep.tasks.generative.template import Conversation
+from purestep.tasks.generative.template import Conversation, fix_date_
 from tests.conversations import turn
 
 # The tokens at which each model's generation config stops.
@@ -23,7 +23,7 @@ ENDS = {
     "glm4moe": ["<|user|>", "<|observation|>"],
     "gptoss": ["<|return|>", "<|call|>"],
     "llama3_2": ["<|eot_id|>", "<|eom_id|>"],
-    "mistral_v3": ["</s>"],
+    "mistral_medium_3_5": ["</s>"],
     "phi3_5": ["<|end|>", "<|endoftext|>"],
     "qwen2_5": ["<|im_end|>"],
     "qwen3": ["<|im_end|>"],
@@ -32,13 +32,13 @@ ENDS = {
 THOUGHTFUL = "<think>\nHMM\n</think>\n\nTWO"
 
 
-def make_chat(name, today=None):
+def make_chat(name):
     template = (files("trl") / f"chat_templates/{name}.jinja").read_text()
     spelled = re.findall(r"<[|\uff5c]?/?[\w\u2581]+[|\uff5c]?>|\[/?[A-Z_]{4,}\]", template)
     tokenizer = train_byte_pairs(["a"], 300, list(dict.fromkeys(["<pad>", *ENDS[name], "<s>", *spelled])))
     tokenizer.bos_token, tokenizer.chat_template = "<s>", template
     ends = tokenizer.convert_tokens_to_ids(ENDS[name])
-    return Chat(tokenizer, LlamaConfig(), GenerationConfig(eos_token_id=ends), today)
+    return Chat(tokenizer, LlamaConfig(), GenerationConfig(eos_token_id=ends))
 
 
 def trained_texts(chat, messages, **arguments):
@@ -69,7 +69,7 @@ def test_only_answers_are_trained_and_each_decodes_to_its_text(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4", "glm4moe", "gptoss", "llama3_2", "mistral_v3", "qwen2_5", "qwen3"]
+    "name", ["gemma4", "glm4moe", "gptoss", "llama3_2", "mistral_medium_3_5", "qwen2_5", "qwen3"]
 )
 def test_a_tool_call_is_trained_up_to_its_end_and_its_result_is_not(name):
     function = {"name": "ADD", "arguments": {"x": "TERM"}}
@@ -116,5 +116,6 @@ def test_thoughts_that_a_template_drops_are_refused(name, answer):
 
 
 def test_a_template_sees_the_given_date():
-    chat = make_chat("llama3_2", date(2001, 2, 3))
+    chat = make_chat("llama3_2")
+    fix_date_(chat.processor, date(2001, 2, 3))
     assert "03 Feb 2001" in chat.template.render(Conversation(parse_turns([turn("user", "ASK")])))
