@@ -19,13 +19,13 @@ from benchmarks.measure import clocked, median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
 from purestep import TrainStep, adamw, init_state, make_train_step
+from purestep.base import allocator
 from purestep.data.text.tokenizer import END, Tokenizer, plain_words, train_tokenizer
 from purestep.driver import bookkeeping, launch
 from purestep.driver import resuming as resuming_module
 from purestep.driver.batches import Batch
 from purestep.driver.metrics_logger import MetricsLogger
 from purestep.main import main
-from purestep.runtime import allocator
 from purestep.scoring.reward import Frequencies, Spelling, cider_reward, hash_references
 from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoints import Checkpoints

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from purestep import ARITHMETIC_VERSION
+from purestep.base import allocator
 from purestep.base.errors import require, some
 from purestep.base.writing import WriteError
 from purestep.config import config, gin_syntax, trust
@@ -23,7 +24,7 @@ from purestep.driver.forks import require_same_origin, with_origin
 from purestep.driver.request import Built, Request, refuse
 from purestep.driver.run import Run, provenance_of, trusted_search_paths
 from purestep.driver.starts import copy_assets, require_start_weights
-from purestep.runtime import allocator, environment
+from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints

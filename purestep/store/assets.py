@@ -23,6 +23,7 @@ class AssetStore:
         self._folder, self._group, self._writable = run / "assets", group, writable
         self._checksums, self._is_required = Checksums(run), False
         self._shared: dict[tuple[str, str], bytes] = {}
+        self._entries: dict[str, dict[str, Any]] = {}  # A read-only run can't put new ones in its index.
         self._building = False
 
     def get(
@@ -36,6 +37,7 @@ class AssetStore:
         entry = {"with_weights": with_weights, "settings": settings, "is_vocabulary": is_vocabulary}
         if is_vocabulary:
             entry["text_rules"] = "unicode"
+        self._entries[name] = entry
         if (name, settings) in self._shared:
             return self._shared[name, settings]
         if self._building:  # One asset is made from another, and only rank 0 is here.
@@ -82,7 +84,7 @@ class AssetStore:
         """
         other = AssetStore(folder, self._group, writable=True)
         for (name, _), content in self._shared.items():
-            entry = self._index()[name]
+            entry = self._index().get(name, self._entries[name])
             settings = rewrite("settings.txt", entry["settings"].encode()).decode()
             if settings != entry["settings"]:
                 entry = entry | {"settings": settings, "settings_sha256": _digest(entry["settings"].encode())}

@@ -15,7 +15,6 @@ from purestep.base.errors import require
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params
 from purestep.data.annotations.writing import write_rows
-from purestep.data.reading.stated import Stated
 from purestep.models.pretrained.sources import ADAPTER_CONFIG, auto_class, no_progress_bars, processor_class
 
 _ROWS = "rows.jsonl"
@@ -34,7 +33,7 @@ def store_rows(rows: Any, validation: Any, folder: Path) -> Path:
         if validation is not None:
             splits = {**splits, "val": validation}
         for name, members in splits.items():
-            split = Stated().split_in_name(name) or name  # such as "train_sft"
+            split = name.partition("_")[0]  # such as "train_sft"
             for row in members:
                 yield {**row, "split": split} if len(splits) > 1 and isinstance(row, Mapping) else row
 

@@ -138,7 +138,8 @@ def test_answers_that_never_match_still_export_a_tuned_model(run, tmp_path):
     ]
     stage = bind("Experiment.stages=[@xe/Stage()]", "Vlm.kind='questions'")
     cli(*flags, *stage, f"--data={tmp_path / 'rows.jsonl'}", f"--workdir={run}")
-    assert results(run)["xe"]["best"] == {"step": 6, "scores": {"accuracy": 0.0}}
+    best = results(run)["xe"]["best"]
+    assert (best["step"], best["scores"]["accuracy"]) == (6, 0)
     assert cli("export", run, tmp_path / "out", "--json").json["step"] == 6
 
 

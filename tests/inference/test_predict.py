@@ -57,7 +57,7 @@ def test_pil_images_and_lists_give_what_their_files_give(source, tmp_path):
     assert without_names(records) == without_names(model.predict(files))
     assert [record["image"] for record in records] == ["<image 0>", "<image 1>", str(files[2])]
     assert list(records.skipped) == ["<image 2>"]
-    with pytest.raises(UserError, match="PIL images and lists of them, not bytes"):
+    with pytest.raises(UserError, match="PIL images, conversations and lists of them, not bytes"):
         model.predict(b"pixels")
 
 

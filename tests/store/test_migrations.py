@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 
 import purestep as ps
-from purestep.store import checkpoint_format
+from purestep.config import gin_syntax
+from purestep.config.gin_syntax import Config
+from purestep.store import checkpoint_format, migrations
 from purestep.store.run_folder import RunFolder
 from tests.commands import bind, results
 from tests.own_project import as_another_user, edit, launched
@@ -163,3 +165,12 @@ def test_only_the_migrations_know_an_earlier_release():
     )
     files = [*ROOT.glob("purestep/**/*.py"), *ROOT.glob("gin/**/*.gin"), *ROOT.glob("experiments/*.gin")]
     assert [file.name for file in files if past.search(file.read_text())] == ["migrations.py"]
+
+
+def test_a_pretrained_models_run_keeps_its_former_limit_and_metric(tmp_path):
+    run = copy("2/run", tmp_path)
+    recipe = gin_syntax.read([ROOT / "experiments/vlm.gin"]).overridden(["Vlm.kind='questions'"])
+    former = Config(recipe.imports, [x for x in recipe.bindings if x.key.parameter != "max_new_tokens"])
+    migrated = migrations.migrate_config(former, run)
+    added = {str(key): value for key, value in migrated.values().items() if key not in former.values()}
+    assert added.items() >= {"Vlm.max_new_tokens": 32, "xe/Stage.metric": "accuracy"}.items()

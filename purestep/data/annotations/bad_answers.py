@@ -3,14 +3,14 @@
 from itertools import compress
 from typing import Any
 
-from purestep.base.errors import require
+from purestep.base.errors import require, some
 from purestep.data.annotations.entries import Annotations
 from purestep.data.reading.columns import plain_name
 from purestep.data.reading.plan import Plan
 
 _USUAL_COLUMNS = ("kto_tag", "label", "desirable")
 _CHAT_FIELDS = {"conversation", "completion"}
-_MARKS = {"true": True, "false": False, "1": True, "0": False}
+_MARKS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 
 def leave_out_bad_answers(annotations: Annotations, plan: Plan) -> None:
@@ -26,13 +26,18 @@ def leave_out_bad_answers(annotations: Annotations, plan: Plan) -> None:
     name = next((header[x] for x in wanted if x in header), None)
     if name is None:
         return
-    marks = {_spell(row.get(name)) for row in rows} - {"none", ""}
-    if not marks <= _MARKS.keys():
-        require(not stated, f"The column {name!r} of {plan.path} should hold true or false.")
-        return
+    marks = {_spell(row.get(name)) for row in rows} - {"none", "nan", ""}
     are_truth_values, is_chat = marks <= {"true", "false"}, bool(plan.columns.keys() & _CHAT_FIELDS)
-    if not stated and plain_name(name) == "label" and not (are_truth_values and is_chat):
-        if (are_truth_values or is_chat) and marks & {"false", "0"}:
+    may_be_class = not stated and plain_name(name) == "label"
+    if others := sorted(marks - _MARKS.keys()):
+        require(
+            may_be_class and not (is_chat and "false" in marks),
+            f"The column {name!r} of {plan.path} should hold true or false, not {some(others)}. If it "
+            "doesn't mark good and bad answers, give --columns=desirable=.",
+        )
+        return
+    if may_be_class and not (are_truth_values and is_chat):
+        if (are_truth_values or is_chat) and not all(_MARKS[mark] for mark in marks):
             plan.doubt(
                 f"The column {name!r} of {plan.path} could mark which answers are good and which are bad.",
                 [f"--columns=desirable={name}", "--columns=desirable="],

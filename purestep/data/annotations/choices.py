@@ -98,7 +98,9 @@ def _point_to_options(asked: Asked) -> bool:
     """Returns whether most answers, if there are any, stand for an option."""
     answers = [(answer, options) for item, options in asked for answer in item["answers"]]
     pointing = sum(
-        any(0 <= f(x, options) < len(options) for f in _READINGS.values()) for x, options in answers
+        any(0 <= index_of(answer, options) < len(options) for index_of in _READINGS.values())
+        for answer, options in answers
+        if len(options) > 2 or answer in options or not answer.isdecimal()  # It may say whether a > b.
     )
     return 2 * pointing >= len(answers)
 

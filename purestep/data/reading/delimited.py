@@ -142,7 +142,7 @@ def parsed(field: str, cell: str) -> Any:
 
 
 def _reader(lines: list[str], delimiter: str, quoted: bool, keeps_spaces: bool = False) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     # Spaces after a closing quote would be an error. Within quotes they are text, as in Markdown.
     open_quotes = accumulate(quoted * line.count('"') for line in lines)
     trimmed = (
@@ -152,7 +152,7 @@ def _reader(lines: list[str], delimiter: str, quoted: bool, keeps_spaces: bool =
     text = io.StringIO("\n".join(trimmed))
     return csv.reader(
         text, delimiter=delimiter, quoting=quoting, skipinitialspace=not keeps_spaces, strict=True
-    )  # type: ignore[arg-type]
+    )
 
 
 def _is_validly_quoted(lines: list[str], delimiter: str) -> bool:

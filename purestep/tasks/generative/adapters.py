@@ -73,7 +73,7 @@ def _adding_delta(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     """Adapts a bare parameter, such as a mixture's experts. peft's way would write to the state."""
     params, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
     weight = params[name]
-    params[name] = weight + sum(map(wrapper.get_delta_weight, adapters)).to(weight.dtype)
+    params[name] = sum((wrapper.get_delta_weight(x).to(weight.dtype) for x in adapters), weight)
     try:
         yield
     finally:

@@ -140,6 +140,8 @@ def test_each_layout_gives_its_turns_and_images(row, expected, images, tmp_path)
         ({"messages": [turn("user", "<image>\nWho?")]}, "0 image.*places for 1"),
         ({"messages": [turn("user", {"type": "video"})]}, "of the type 'video'"),
         ({"video": "a.mp4", "messages": [turn("user", "<video>Who?")]}, "it has a 'video'"),
+        ({"prompt": "Who?", "completion": "a", "kto_tag": "poor"}, "true or false, not poor"),
+        ({"prompt": "Who?", "completion": "a", "label": "no"}, "could mark which answers are good"),
         ({"audios": ["a.wav"], "question": "Who?", "answer": "a"}, "it has a 'audios'"),
         (
             {"messages": [turn("user", {"type": "image_url", "image_url": "data:image/png;base64,AA"})]},

@@ -1,6 +1,7 @@
 """A step's loss and gradient, against TRL's trainers on the same samples and the same reward functions."""
 
 import copy
+import math
 from functools import cache
 
 import pytest
@@ -97,7 +98,7 @@ def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indic
     inputs = trainer._generate_and_score_completions([copy.deepcopy(r) for r in rows for _ in range(SAMPLES)])
     loss = trainer._compute_loss(trainer.model, inputs)
     grads = torch.autograd.grad(loss, [params[name] for name in moved])
-    return loss.item(), dict(zip(moved, grads, strict=True)), trainer._metrics["train"]
+    return loss.item(), dict(zip(moved, grads, strict=True)), trainer
 
 
 @pytest.mark.parametrize(
@@ -117,11 +118,15 @@ def test_the_loss_and_the_gradient_are_trls(family, estimator, kl_weight, mask_t
     assert 0 < sum(each["reward"] is None for each in samples) < len(samples) / 2
     tokens = [list(map(int, each["logged"]["ids"].split())) for each in samples]
 
-    loss, their_grads, logged = their_step(*settings, *ours, tokens, tmp_path / "trl")
+    loss, their_grads, trainer = their_step(*settings, *ours, tokens, tmp_path / "trl")
     assert float(metrics["loss"]) == pytest.approx(loss, abs=2e-6, rel=1e-4)
     scale = max(float(grad.abs().max()) for grad in their_grads.values())
     assert scale > 1e-2
     torch.testing.assert_close(grads, their_grads, rtol=1e-4, atol=1e-4 * scale)
-    assert float(metrics["reward/token_sum"].value()) == pytest.approx(logged["rewards/token_sum/mean"][0])
+    for name in ("token_sum", "sometimes"):
+        values = [math.nan if x["rewards"][name] is None else x["rewards"][name] for x in samples]
+        assert values == pytest.approx(list(trainer._logs["rewards"][name]), nan_ok=True)
+    logged = trainer._metrics["train"]
+    assert float(metrics["reward/sometimes"].value()) == pytest.approx(logged["rewards/sometimes/mean"][0])
     if not mask_truncated:
         assert float(metrics["entropy"].value()) == pytest.approx(logged["entropy"][0], rel=1e-5)
