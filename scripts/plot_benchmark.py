@@ -11,7 +11,8 @@ _MODELS = {"resnet": "ResNet-50", "features": "stored features"}
 def speedups() -> dict[str, dict[str, float]]:
     """For each model and each peer, how many times as fast purestep's step is."""
     found: dict[str, dict[str, float]] = {model: {} for model in _MODELS}
-    for line in (ROOT / "benchmarks/README.md").read_text().splitlines():
+    first_table = (ROOT / "benchmarks/README.md").read_text().partition("\n## ")[0]
+    for line in first_table.splitlines():
         if line.startswith(("| SCST step", "| Cross-entropy step")) and "Stage.compile" not in line:
             work, _, peer, _, ratio = line.strip("| ").split(" | ")
             found[work.partition(", ")[2]][peer] = float(ratio.split()[0])
