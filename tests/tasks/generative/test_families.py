@@ -18,7 +18,17 @@ def documented_paths(family):
     return re.findall("`(.*?)`", paths)
 
 
-@pytest.mark.parametrize("family", [*tiny_vlms.VISION_FAMILIES, *tiny_vlms.TEXT_FAMILIES])
+# Each of these is close to one that every run of the tests checks.
+RELATIVES = ["smolvlm", "idefics2", "llava_next", "llava_onevision", "qwen2_vl", "qwen3_vl_moe"]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=[pytest.mark.long] * (family in RELATIVES))
+        for family in [*tiny_vlms.VISION_FAMILIES, *tiny_vlms.TEXT_FAMILIES]
+    ],
+)
 def test_a_family_keeps_the_laws_with_the_documented_fast_paths(family, tmp_path):
     assert check_family(tiny_vlms.shared(family), tmp_path) == documented_paths(family)
 
