@@ -139,7 +139,8 @@ class AssetStore:
             f"{self._folder / 'index.json'} is missing, and the weights need their {name}. Restore the "
             f"folder {self._folder}.",
         )
-        content = build()
+        implied = migrations.implied_asset(name) if self._is_required else None
+        content = implied or build()
         if self._writable:
             self._store(name, content, entry)
         return content

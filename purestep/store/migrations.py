@@ -168,6 +168,15 @@ def migrate_details(details: Fields, config: Config, folder: Path) -> Fields:
     return details | {"score": score}
 
 
+def implied_asset(name: str) -> bytes | None:
+    """Returns the content of an asset that a release computed with but didn't store, or else None."""
+    if name != "fast_paths.json":
+        return None
+    # There was no probe, and the few families of pretrained models all took every path.
+    paths = ("tower_once", "answer_logits", "batching", "key_value_cache", "packing")
+    return json.dumps(dict.fromkeys(paths, True) | {"squashing": [1.0, None]}, indent=1).encode()
+
+
 def migrate_asset_index(index: Fields, folder: Path) -> Fields:
     """Migrates `assets/index.json`. A setting of the run used to choose how a vocabulary's text is cut."""
     if not index or not is_outdated(folder):

@@ -11,6 +11,7 @@ import pytest
 import purestep as ps
 from purestep.config import gin_syntax
 from purestep.config.gin_syntax import Config
+from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
 from purestep.store import checkpoint_format, migrations
 from purestep.store.run_folder import RunFolder
 from tests.commands import bind, results
@@ -165,6 +166,12 @@ def test_only_the_migrations_know_an_earlier_release():
     )
     files = [*ROOT.glob("purestep/**/*.py"), *ROOT.glob("gin/**/*.gin"), *ROOT.glob("experiments/*.gin")]
     assert [file.name for file in files if past.search(file.read_text())] == ["migrations.py"]
+
+
+def test_a_released_pretrained_run_exports_with_every_fast_path(tmp_path):
+    cli("export", copy("2/run", tmp_path), tmp_path / "export")
+    stored = (tmp_path / "export/assets/fast_paths.json").read_bytes()
+    assert FastPaths.from_json(stored) == FastPaths(**dict.fromkeys(MEANINGS, True))
 
 
 def test_a_pretrained_models_run_keeps_its_former_limit_and_metric(tmp_path):

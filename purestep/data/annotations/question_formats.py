@@ -89,21 +89,23 @@ def read_answers(path: Path, plan: Plan, predicted_id: str | None = None) -> lis
             grouped("vqa v2", rows, lambda row: [read_question({"question": "?"} | row, plan)])
         )
 
-    readings, errors = [], []
+    chosen, errors = None, []
     for kind in ("questions", "conversations"):
         try:
             known = _list_items(read_annotations(kind, path, attempt := plan.trial()))
         except UserError as error:
             errors.append(error)
             continue
-        readings.append((attempt, known))
-        if any(str(item["id"]) == predicted_id for item in known):
-            readings.reverse()
+        has_predicted_id = any(str(item["id"]) == predicted_id for item in known)
+        if chosen is None or has_predicted_id:
+            chosen = attempt, known
+        if has_predicted_id:
             break
-    if not readings:
+    if chosen is None:
         raise errors[-1]
-    vars(plan).update(vars(readings[0][0]))
-    return readings[0][1]
+    attempt, known = chosen
+    vars(plan).update(vars(attempt))
+    return known
 
 
 def _list_items(annotations: Annotations) -> list[dict[str, Any]]:

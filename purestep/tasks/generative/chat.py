@@ -51,7 +51,8 @@ class Chat:
 
         ends = generation_config.eos_token_id
         self.ends: list[int] = list(ends) if isinstance(ends, list) else [ends] * (ends is not None)
-        before_answer, after_answer = self.template.surround_answer(Conversation([make_turn("user", "?")]))
+        asking = Conversation([make_turn("user", "?")])
+        before_answer, after_answer = self.template.surround_answer(asking, self.template.render(asking))
         closing = self._find_closing(after_answer)
         usual_ends = (closing, *self.ends[:1], self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
         end = next((token for token in usual_ends if token is not None), None)
@@ -128,7 +129,8 @@ class Chat:
         if not texts:
             return []
         asking = self._escape(conversation)
-        prompt, (lead, _) = self.template.render(asking), self.template.surround_answer(asking)
+        prompt = self.template.render(asking)
+        lead, _ = self.template.surround_answer(asking, prompt)
         return [self._tokenize_answer(prompt, _follow(prompt, lead, self._controls.escape(x))) for x in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:

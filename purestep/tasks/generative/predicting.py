@@ -53,11 +53,10 @@ def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:
             require(not query.texts, f"{path} holds its own questions, so --text doesn't apply.")
             questions += _read_conversations(setup, path, wording)
         else:
-            require(
-                query.texts or not vlm.has_questions(),
-                "Give the question: --text='What colour is the door?'."
-                + f" Captions were the answers to {CAPTION_PROMPT!r}" * (vlm.kind == "conversations"),
-            )
+            advice = "Give the question: --text='What colour is the door?'."
+            if vlm.kind == "conversations":
+                advice += f" Captions were the answers to {CAPTION_PROMPT!r}"
+            require(query.texts or not vlm.has_questions(), advice)
             questions += _ask_about_images(path, query, wording if query.texts else vlm.wording())
     return questions
 

@@ -11,7 +11,7 @@ from purestep.data import kinds
 from purestep.data.annotations.question_formats import CAPTION_PROMPT
 from purestep.data.annotations.turns import text_of_turn
 from purestep.data.splits import Data, Split
-from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
+from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.parts import position_limit
 from purestep.models.pretrained.sources import Pretrained, Source
 from purestep.tasks.common.dataset import Splits
@@ -104,9 +104,6 @@ class Vlm:
         base, chat = self.base(setup), self.chat(setup)
 
         def probe() -> bytes:
-            if not setup.new_weights:
-                # Only a release without the probe stored none. Its few families all took every path.
-                return FastPaths(**dict.fromkeys(MEANINGS, True)).to_json()  # type: ignore[arg-type]
             paths = probe_model(base.build(base.weights(setup)), chat, setup.device)
             gc.collect()  # A model has cycles, and would stay in memory beside the one that is trained.
             return paths.to_json()

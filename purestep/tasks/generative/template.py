@@ -124,11 +124,11 @@ class Template:
             other_text = self.render(lessened)
         require(other_text != text, f"this model's chat template drops its {what}.")
 
-    def surround_answer(self, asking: Conversation) -> tuple[str, str]:
-        """Returns what the template writes between the generation prompt and an answer, and after that."""
+    def surround_answer(self, asking: Conversation, prompt: str) -> tuple[str, str]:
+        """Returns the text between the rendered `prompt` of `asking` and an answer, and after the answer."""
         if not self.exists:
             return "", ""
-        prompt, marker = self.render(asking), _marker_for(asking)
+        marker = _marker_for(asking)
         answered = asking._replace(turns=[*asking.turns, make_turn("assistant", marker)])
         before, _, after = self.render(answered).partition(marker)
         return before.removeprefix(prompt) if before.startswith(prompt) else "", after
