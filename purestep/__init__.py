@@ -15,6 +15,7 @@ ARITHMETIC_VERSION = 2
 
 # These bring the driver along, or its store, so `from purestep import *` leaves them out.
 _DRIVER = {
+    "best_state": "purestep.store.states",
     "fit": "purestep.fitting.fit",
     "load": "purestep.inference.loading",
     "past_step": "purestep.replay.past",

@@ -5,7 +5,8 @@ from purestep.core.adapters import Lora
 from purestep.core.averaging import Ema, Swa, averaging, new_average
 from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.core.keys import fold_in, key, seeded, split
-from purestep.core.losses import Loss, Mean
+from purestep.core.lora_files import save_lora
+from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.core.scaler import loss_scaler
 from purestep.core.schedules import constant, cosine, linear, multistep
 from purestep.core.shards import Reduce, Sharded
@@ -41,6 +42,7 @@ __all__ = [
     "TrainStep",
     "Transform",
     "UserError",
+    "WholeBatch",
     "adam",
     "adamax",
     "adamw",
@@ -63,6 +65,7 @@ __all__ = [
     "multistep",
     "new_average",
     "rmsprop",
+    "save_lora",
     "seeded",
     "sgd",
     "split",

@@ -26,4 +26,4 @@ def run(arguments: Namespace) -> Output:
     )
     skipped = [{"path": path, "error": cause} for path, cause in records.skipped.items()]
     fields = {"predictions": records, "skipped": skipped, "idle_bindings": records.idle_bindings}
-    return Output(fields, "\n".join("\t".join(row) for row in rows))
+    return Output(fields, "\n".join("\t".join(row) for row in rows), status=2 if skipped else 0)

@@ -109,7 +109,7 @@ def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep
         average["count"].add_(applied)
         return state, metrics
 
-    return TrainStep(step)
+    return TrainStep(step, getattr(train_step, "is_checked", False))
 
 
 def with_refreshed_statistics(

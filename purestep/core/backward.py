@@ -1,4 +1,4 @@
-"""One shard's forward and backward pass, by `torch.func` or by autograd."""
+"""One shard's forward and backward pass, by autograd or by `torch.func`."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,24 +8,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, did_you_mean, require, require_choice
-from purestep.core.cutting import example_count
-from purestep.core.functional import functional
+from purestep.base.errors import UserError, require, some
+from purestep.core.functional import autocast, functional
+from purestep.core.holding import Holder
+from purestep.core.hooks import suspending_hooks
 from purestep.core.losses import Loss, Mean, reciprocal
-from purestep.core.trees import Params, Tree, clone
+from purestep.core.objective import Objective, Shard
+from purestep.core.trees import Params, clone
 
 _vjp: Callable[..., Any] = torch.func.vjp  # Its own annotation leaves out the auxiliary result.
 
-LossFn = Callable[[Any, Tree], Mean | Loss | Tensor]
-Shard = tuple[Tree, int | None]  # with its number of examples, if the step has cut it
 # torch raises plain RuntimeErrors for what its transforms don't support.
 _FUNC_LIMITS = re.compile(
-    r"functorch|torch\.func|data pointer|[Ii]nference|requires_grad|expected scalar type"
+    r"functorch|torch\.func|data pointer|[Ii]nference|requires_grad|expected scalar type|storage"
 )
+DETACHED = (
+    "The loss doesn't depend on any trained parameter of the model that it is given. Look for a detach(), "
+    "an item() or a torch.no_grad() on the way."
+)
+SHARED_WRITE = "A trained weight may only be written with one shard and without CUDA graphs."
+LATE_WRITE = "It is frozen, and the first step didn't write it. Register it as a buffer."
 
 
 class Sums(NamedTuple):
-    grads: Params
+    grads: Params  # of the parameters that the loss has reached
     buffers: Params
     terms: dict[str, Mean]
     metrics: dict[str, Mean]
@@ -36,73 +42,87 @@ class Sums(NamedTuple):
 Differentiate = Callable[[Params, Params, Params, Shard, Params | None, Tensor], Sums]
 
 
-def make_differentiate(
-    model: nn.Module, loss_fn: LossFn, precision: str, backward: str, alone: bool
-) -> Differentiate:
-    """If the shard is `alone`, its own counts are the global ones."""
-    require_choice("backward", backward, ("func", "autograd"))
+def divides_afterwards(terms: dict[str, Mean], counts: Params | None, shards: int) -> bool:
+    """Returns whether the gradients are those of a total, which are yet to be divided by the global count."""
+    return counts is None and shards > 1 and len(terms) == 1
 
-    def call(model: nn.Module, shard: Shard) -> Loss:
-        batch, examples = shard
-        return as_loss(loss_fn(model, batch), lambda: 1 if alone else examples or example_count(batch))
 
-    apply = functional(model, call, precision)
+def _cotangents(terms: dict[str, Mean], counts: Params | None, scale: Tensor, shards: int) -> Params:
+    """Without `counts`, several terms take all shards to have this one's. The caller must verify that."""
+    if divides_afterwards(terms, counts, shards):
+        return {name: scale.double() for name in terms}
+    if counts is None:
+        counts = {name: term.count if shards == 1 else term.count * shards for name, term in terms.items()}  # type: ignore[misc]
+    require(counts.keys() == terms.keys(), f"`counts` must give exactly these terms: {list(terms)}.")
+    return {name: scale * reciprocal(counts[name]) for name in terms}
 
-    def cotangents(terms: dict[str, Mean], counts: Params | None, scale: Tensor) -> Params:
-        if counts is None and alone:
-            counts = {name: term.count for name, term in terms.items()}  # type: ignore[misc]
-        if counts is None:
-            require(len(terms) == 1, "A loss of several terms needs `counts` to be cut into shards.")
-            return {name: scale.double() for name in terms}
-        require(counts.keys() == terms.keys(), f"`counts` must give exactly these terms: {list(terms)}.")
-        return {name: scale * reciprocal(counts[name]) for name in terms}
 
-    def by_func(
-        params: Params, buffers: Params, frozen: Params, batch: Shard, counts: Params | None, scale: Tensor
+def by_autograd(model: nn.Module, objective: Objective, precision: str, may_write: bool) -> Differentiate:
+    """Returns the pass that calls `backward()` on the user's own module, while that holds the state.
+
+    If it `may_write`, what the forward pass writes to a trained weight goes into `params`.
+    """
+    holder = Holder(model)
+
+    def differentiate(
+        params: Params, buffers: Params, frozen: Params, shard: Shard, counts: Params | None, scale: Tensor
     ) -> Sums:
+        weights = {**params, **frozen, **clone(buffers)}
+        with holder.holding(weights, params), torch.enable_grad():
+            leaves = {name: holder.tensor(name) for name in params}
+            with suspending_hooks(leaves.values()):
+                with autocast(scale.device, precision):
+                    loss = objective(model, shard)
+                weighted, terms, metrics = _in_float64(loss, scale.device)
+                # Checkpointing would move the running statistics a second time.
+                latest = clone({name: holder.tensor(name).detach() for name in buffers})
+                if objective.shards > 1 or precision == "fp16":
+                    require(
+                        all(leaf.grad is None for leaf in leaves.values()),
+                        "A loss that calls backward() itself needs one shard, and another precision than fp16.",
+                    )
+                factors = _cotangents(terms, counts, scale, objective.shards)
+                names = [name for name, total in weighted.items() if total.requires_grad]
+                require(names, DETACHED)
+                torch.autograd.backward([weighted[name] for name in names], [factors[name] for name in names])
+            grads = {name: leaf.grad.detach() for name, leaf in leaves.items() if leaf.grad is not None}
+
+        if replaced := [name for name, tensor in frozen.items() if weights[name] is not tensor]:
+            raise UserError(f"The forward pass overwrites the weight {some(replaced)}. {LATE_WRITE}")
+        for name in [name for name, param in params.items() if weights[name] is not param]:
+            require(may_write, f"The forward pass overwrites the weight {name}. {SHARED_WRITE}")
+            params[name].copy_(weights[name])
+        return Sums(grads, latest, terms, metrics, {name: x.detach() for name, x in weighted.items()})
+
+    return differentiate
+
+
+def by_func(model: nn.Module, objective: Objective, precision: str) -> Differentiate:
+    """Returns the pass that uses `torch.func.vjp`, which can be compiled and vmapped."""
+    apply = functional(model, objective, precision)
+
+    def differentiate(
+        params: Params, buffers: Params, frozen: Params, shard: Shard, counts: Params | None, scale: Tensor
+    ) -> Sums:
+        # `vjp` gives zeros for a parameter that the loss doesn't use. A compiled pass can't have hooks.
+        unreached = set() if torch.compiler.is_compiling() else set(params)
+
         def forward(params: Params) -> Any:
+            for name in unreached:
+                params[name].register_hook(lambda grad, name=name: unreached.discard(name))
             # BatchNorm may only write to tensors that were made inside the transform.
             weights = {**params, **frozen, **clone(buffers)}
-            weighted, terms, metrics = _in_float64(apply(weights, batch), scale.device)
+            weighted, terms, metrics = _in_float64(apply(weights, shard), scale.device)
             return weighted, ({name: weights[name].detach() for name in buffers}, terms, metrics)
 
         weighted, pullback, (buffers, terms, metrics) = _vjp(forward, params, has_aux=True)
         # By default the pullback keeps the graph and builds another, which nearly doubles the memory.
-        (grads,) = pullback(cotangents(terms, counts, scale), retain_graph=False, create_graph=False)
+        factors = _cotangents(terms, counts, scale, objective.shards)
+        (grads,) = pullback(factors, retain_graph=False, create_graph=False)
+        grads = {name: grad for name, grad in grads.items() if name not in unreached}
         return Sums(grads, buffers, terms, metrics, {name: x.detach() for name, x in weighted.items()})
 
-    def by_autograd(
-        params: Params, buffers: Params, frozen: Params, batch: Shard, counts: Params | None, scale: Tensor
-    ) -> Sums:
-        # These are aliases, so that code which sets `requires_grad` doesn't reach the state.
-        leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
-        fixed = {name: tensor.detach() for name, tensor in frozen.items()}
-
-        def backward(loss: Loss) -> Sums:
-            """It runs while the module still holds the state's tensors, which checkpointing reads again."""
-            weighted, terms, metrics = _in_float64(loss, scale.device)
-            # Checkpointing would also move the running statistics a second time.
-            latest = clone({name: model.get_buffer(name).detach() for name in buffers})
-            factors = cotangents(terms, counts, scale)
-            names = [name for name, total in weighted.items() if total.requires_grad]
-            grads = torch.autograd.grad(
-                [weighted[name] for name in names], list(leaves.values()), [factors[name] for name in names],
-                allow_unused=True,
-            ) if names else ()  # fmt: skip
-            require(
-                any(grad is not None for grad in grads),
-                "The loss doesn't depend on any trained parameter of the model that it is given.",
-            )
-            detached = {
-                name: torch.zeros_like(params[name]) if grad is None else grad.detach()
-                for name, grad in zip(leaves, grads, strict=True)
-            }
-            return Sums(detached, latest, terms, metrics, {name: x.detach() for name, x in weighted.items()})
-
-        with torch.enable_grad():
-            return apply({**leaves, **fixed, **clone(buffers)}, batch, then=backward)
-
-    return by_func if backward == "func" else by_autograd
+    return differentiate
 
 
 @contextmanager
@@ -115,36 +135,6 @@ def naming_autograd() -> Iterator[None]:
             hint = "torch.func may not support this code. Try backward='autograd' (in gin, Stage.backward)."
             error.args = (f"{error}\n{hint}",)
         raise
-
-
-def as_loss(result: object, examples: Callable[[], int | None]) -> Loss:
-    """A scalar counts as a mean over the `examples` of its shard."""
-    if isinstance(result, Tensor) and result.ndim == 0:
-        count = examples()
-        if count is None:
-            raise UserError(
-                "A scalar loss counts as a mean over its shard's examples, but this shard's tensors don't "
-                "show how many those are. Return Mean(total, count)."
-            )
-        result = Mean(result.double() * count, count)
-    if isinstance(result, Mean):
-        result = Loss({"loss": result})
-    if not (
-        isinstance(result, Loss)
-        and result.terms
-        and all(isinstance(x, Mean) and x.total.ndim == 0 for x in result.terms.values())
-        and all(isinstance(x, tuple | list) for x in result.metrics.values())
-    ):
-        raise UserError(
-            "A loss function must return a scalar, a Mean(total, count) of scalars, or a Loss of such Means."
-        )
-    for name in result.weights:
-        if name not in result.terms:
-            raise UserError(
-                f"Loss.weights has {name!r}, but the terms are {list(result.terms)}."
-                f"{did_you_mean(name, result.terms)}"
-            )
-    return result
 
 
 def float64(value: Tensor | float, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from purestep.core.state import TrainState
 from purestep.core.step import make_eval_step
-from purestep.core.trees import Tree, map_tensors
+from purestep.core.trees import Tree, tensors_in
 
 Call = dict[str, Any]
 Sampled = list[dict[str, Any]]  # for each tensor its "shape", some "values", and whether it "is_float"
@@ -148,15 +148,7 @@ def sample_outputs(outputs: Tree) -> Sampled:
 
 
 def _tensors_in(outputs: Tree) -> list[Tensor]:
-    tensors: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and not tensor.is_complex():
-            tensors.append(tensor)
-        return tensor
-
-    map_tensors(collect, outputs)
-    return tensors
+    return [x for x in tensors_in(outputs) if x.layout == torch.strided and not x.is_complex()]
 
 
 def has_same_outputs(recorded: Sampled, now: Sampled, tolerance: float) -> bool:

@@ -15,8 +15,11 @@ _CUT_IT_YOURSELF = "Cut it yourself, and pass Sharded([...])."
 _AMBIGUOUS = f"A list in the batch may have one item for each example, or its items may. {_CUT_IT_YOURSELF}"
 
 
-def cut(batch: Tree, local: range, shards: int) -> list[Tree]:
-    """This process's shards. A plain batch is the global one, and is cut along its first dimension."""
+def cut(batch: Tree, local: range, shards: int, joined: bool = False) -> list[Tree]:
+    """This process's shards. A plain batch is the global one, and is cut along its first dimension.
+
+    With `joined`, those of a plain batch come as one piece.
+    """
     if isinstance(batch, Sharded):
         require(len(batch.shards) == len(local), f"Expected {len(local)} shards, not {len(batch.shards)}.")
         return batch.shards
@@ -44,7 +47,10 @@ def cut(batch: Tree, local: range, shards: int) -> list[Tree]:
             )
         return value
 
-    return [part(batch, shard_rows(size, shard, shards), is_top=True) for shard in local]
+    pieces = [shard_rows(size, shard, shards) for shard in local]
+    if joined:
+        pieces = [range(pieces[0].start, pieces[-1].stop)]
+    return [part(batch, rows, is_top=True) for rows in pieces]
 
 
 def shard_sizes(batch: Tree, local: range, shards: int) -> list[int | None]:
@@ -57,6 +63,8 @@ def shard_sizes(batch: Tree, local: range, shards: int) -> list[int | None]:
 
 def example_count(batch: Tree) -> int | None:
     """None unless the batch shows it for certain. A list's tensors may be examples or columns."""
+    if isinstance(batch, dict) and _has_rows(batch.get("example")):  # A task's batch lists its examples.
+        return len(batch["example"])
     sizes, is_ragged = _sizes(batch)
     is_certain = is_ragged or any(map(_has_rows, _columns(batch)))
     return min(sizes) if len(sizes) == 1 and is_certain else None

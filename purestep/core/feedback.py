@@ -4,12 +4,13 @@
 """
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 
 from purestep.base.errors import require, require_int
-from purestep.core.lengths import Length, check_length, in_steps
+from purestep.core.lengths import Length, check_length, in_steps, list_due_steps, shortest_interval
 from purestep.core.trees import Params
 
 
@@ -53,12 +54,28 @@ class Plateau:
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Ends the stage at the first evaluation that comes more than `patience` after the best one."""
+    """Ends the stage once its validation score has stopped improving.
+
+    With a `patience` such as "3 evaluations", that is at the third evaluation in a row without a gain. With any
+    other length, it is at the first evaluation that comes more than that after the best one.
+    """
 
     patience: Length
 
     def __post_init__(self) -> None:
-        check_length("EarlyStopping.patience", self.patience)
+        if self.evaluations() is None:
+            check_length("EarlyStopping.patience, unless it is like '3 evaluations',", self.patience)
+
+    def evaluations(self) -> int | None:
+        """Returns the patience if it is given in evaluations."""
+        match = re.fullmatch(r"\s*([1-9]\d*)\s*evaluations?\s*", str(self.patience))
+        return int(match[1]) if match else None
+
+    def steps(self, eval_every: Length, total_steps: int) -> int:
+        """Returns for about how many steps after the best one the stage goes on in any case."""
+        if evaluations := self.evaluations():
+            return math.ceil(evaluations * shortest_interval(eval_every, total_steps)) - 1
+        return in_steps(self.patience, total_steps)
 
     def init(self, step: int = 0) -> Params:
         return _scalars(best=-math.inf, best_step=step, step=step)
@@ -70,8 +87,11 @@ class EarlyStopping:
             | (_scalars(best=score, best_step=step) if score > counters["best"] else {})
         )
 
-    def has_stopped(self, counters: Params, total_steps: int) -> bool:
-        return bool(counters["step"] - counters["best_step"] > in_steps(self.patience, total_steps))
+    def has_stopped(self, counters: Params, total_steps: int, eval_every: Length = 1) -> bool:
+        best, latest = int(counters["best_step"]), int(counters["step"])
+        if evaluations := self.evaluations():
+            return len(list_due_steps(eval_every, total_steps, best, latest)) >= evaluations
+        return latest - best > in_steps(self.patience, total_steps)
 
 
 def _scalars(**values: float) -> Params:

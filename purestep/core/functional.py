@@ -1,16 +1,18 @@
 """Runs ordinary code on a module whose tensors come from a `TrainState`."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from purestep.base.errors import UserError, require_choice, some
+from purestep.core.holding import Holder
 from purestep.core.trees import Params, Tree, has_list_kernels
+from purestep.core.vmapping import is_transformed
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Caller(nn.Module):
@@ -26,35 +28,39 @@ class Caller(nn.Module):
 
 def functional(
     model: nn.Module, function: Callable[[Any, Tree], Tree], precision: str
-) -> Callable[..., Tree]:
+) -> Callable[[Params, Tree], Tree]:
     """Turns `function(model, batch)` into `apply(weights, batch)`, which may overwrite buffers.
 
-    `apply(weights, batch, then)` returns `then(result)`, which runs outside autocast but with the weights
-    still in the module.
+    Only `torch.func` can differentiate it with respect to the weights.
     """
-    require_choice("precision", precision, _DTYPES)
-    caller = Caller(model)
+    require_choice("precision", precision, DTYPES)
+    caller, holder = Caller(model), Holder(model)
     # Ties are looked up once here, where functional_call would search for them on every call.
     sources = {f"model.{path}": name for path, name in _first_names(model).items()}
 
-    def apply(weights: Params, batch: Tree, then: Callable[[Tree], Tree] = lambda result: result) -> Tree:
-        swapped = {path: weights[name] for path, name in sources.items()}
-        device = next(iter(swapped.values())).device.type
-
+    def apply(weights: Params, batch: Tree) -> Tree:
         def call() -> Tree:
-            if precision == "fp32":
-                return then(function(model, batch))
-            # Autocast's cache would hand a weight that was cast under no_grad to the differentiated pass.
-            with torch.autocast(device, _DTYPES[precision], cache_enabled=False):
-                result = function(model, batch)
-            return then(result)
+            with autocast(next(iter(weights.values())).device, precision):
+                return function(model, batch)
 
+        if not is_transformed():
+            with holder.holding(weights):
+                return holder.without_own_tensors(call())
+        swapped = {path: weights[name] for path, name in sources.items()}
         result = torch.func.functional_call(caller, swapped, (call,), tie_weights=False)
         # A module may assign a new tensor to a buffer instead of writing into it.
         weights.update({name: swapped[path] for path, name in sources.items() if path == f"model.{name}"})
         return result
 
     return apply
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    """Returns the context in which a forward pass of that precision runs."""
+    if precision == "fp32":
+        return nullcontext()
+    # Autocast's cache would hand a weight that was cast under no_grad to the differentiated pass.
+    return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
 
 
 def _first_names(model: nn.Module) -> dict[str, str]:
@@ -70,34 +76,27 @@ def _first_names(model: nn.Module) -> dict[str, str]:
 
 @contextmanager
 def mode(model: nn.Module, training: bool, frozen: Collection[str] = ()) -> Iterator[None]:
-    """Sets train or eval mode for a while. Layers whose statistics are `frozen` stay in eval mode.
+    """Sets train or eval mode for a while.
 
-    Afterwards it also takes back the weights that a layer has cached in its attributes meanwhile.
+    In training, a part that the user has put into eval mode stays there, unless the whole model is in it.
+    So does a layer whose statistics are `frozen`.
     """
     modules = list(model.named_modules())
     before = [module.training for _, module in modules]
-    caches = [
-        (module, dict(vars(module)))
-        for _, module in modules
-        if isinstance(module, nn.RNNBase) or derives_weights(module)
-    ]
+    has_own_modes = training and any(before)
     try:
-        model.train(training)
-        for name, module in modules if frozen else ():
-            if f"{name}.running_mean".lstrip(".") in frozen:
+        # A class may override `train` to keep some of its layers in eval mode.
+        if not has_own_modes or any(type(module).train is not nn.Module.train for _, module in modules):
+            model.train(training)
+        for (name, module), was_training in zip(modules, before, strict=True):
+            is_frozen = frozen and f"{name}.running_mean".lstrip(".") in frozen
+            if module.training and (is_frozen or (has_own_modes and not was_training)):
                 module.training = False
         yield
     finally:
-        for module, attributes in caches:
-            vars(module).update(attributes)
         for (_, module), was_training in zip(modules, before, strict=True):
             if module.training != was_training:
                 module.training = was_training
-
-
-def derives_weights(module: nn.Module) -> bool:
-    """Whether a hook computes its weights into an attribute, as with `weight_norm` and pruning."""
-    return any(type(x).__module__.startswith("torch.nn.utils.") for x in module._forward_pre_hooks.values())
 
 
 @contextmanager

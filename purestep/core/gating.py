@@ -43,9 +43,15 @@ def update_if_(condition: Tensor, tree: Tree, update_: Callable[[], object]) -> 
         if condition:
             update_()
         return
-    before = clone(optree.tree_leaves(tree))
+    paths, leaves, _ = optree.tree_flatten_with_path(tree)
+    before = dict(zip(paths, clone(leaves), strict=True))
     update_()
-    assign_if_(~condition, optree.tree_leaves(tree), before)  # It may have put new tensors into a dictionary.
+    # It may have put other tensors into a dictionary, or new counters, which start from 0.
+    paths, leaves, _ = optree.tree_flatten_with_path(tree)
+    originals = [
+        before[x] if x in before else torch.zeros_like(leaf) for x, leaf in zip(paths, leaves, strict=True)
+    ]
+    assign_if_(~condition, leaves, originals)
 
 
 def _as_integers(tensor: Tensor) -> Tensor:

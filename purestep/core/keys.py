@@ -16,6 +16,15 @@ def derive_seed(*labels: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
+def chosen_seed() -> int | None:
+    """Returns the seed that the program has given `torch.manual_seed`, or None if it has given none.
+
+    torch doesn't tell. But the seed that it draws by itself has 53 bits or more, and people's have up to 32.
+    """
+    seed = torch.initial_seed()
+    return seed if seed < 2**32 else None
+
+
 def key(seed: int) -> Tensor:
     """The random key of a seed: an int64 scalar on the CPU."""
     return torch.tensor(derive_seed(seed), device="cpu")
@@ -74,6 +83,17 @@ def reseed(seed: int) -> None:
     """Seeds the CPU's three generators anew. It is cheap, and meant for use inside the scope above."""
     torch.default_generator.manual_seed(seed)
     _seed_python_and_numpy(seed)
+
+
+def host_generator_states() -> object:
+    """Returns a value that changes whenever one of the CPU's three generators is drawn from."""
+    _, numpy_key, *numpy_position = np.random.get_state()
+    return (
+        torch.default_generator.get_state().numpy().tobytes(),
+        random.getstate(),
+        numpy_key.tobytes(),
+        numpy_position,
+    )  # type: ignore[union-attr]
 
 
 def _seed_python_and_numpy(seed: int) -> None:

@@ -21,12 +21,13 @@ class Steps(int):
 
     batch_size: int
     epoch: int | None
+    fractions: set[float]  # the points and durations that have been measured by it, so far
 
     @staticmethod
     def of(length: Length, batch_size: int, epoch: int | None, cap: int | None = None) -> "Steps":
         def knowing(count: int) -> Steps:
             steps = Steps(count)
-            steps.batch_size, steps.epoch = batch_size, epoch
+            steps.batch_size, steps.epoch, steps.fractions = batch_size, epoch, set()
             return steps
 
         return knowing(max(1, min(in_steps(length, knowing(0)), cap or 1 << 62)))
@@ -46,15 +47,33 @@ def check_length(name: str, value: object, fraction: bool = True, zero: bool = T
 
 def in_steps(length: Length, total_steps: int | None) -> int:
     """Examples and epochs end with the first step by which all of them have been seen."""
+    if isinstance(length, float) and isinstance(total_steps, Steps):
+        total_steps.fractions.add(length)
     return math.ceil(_exactly(length, total_steps))
 
 
 def is_due(step: int, interval: Length, total_steps: int) -> bool:
     """Whether `step` completes the interval, or one of a list of them. So does the last step."""
+    return step == total_steps or completes(step, interval, total_steps)
+
+
+def completes(step: int, interval: Length, total_steps: int) -> bool:
+    """Whether `step` completes the interval, or one of a list of them."""
     periods = (_exactly(each, total_steps) for each in intervals(interval))
-    return step == total_steps or any(
-        period <= 1 or step // period > (step - 1) // period for period in periods
-    )
+    return any(period <= 1 or step // period > (step - 1) // period for period in periods)
+
+
+def list_due_steps(interval: Length, total_steps: int, after: int, last: int) -> list[int]:
+    """Returns the steps that complete the interval, from the one `after` to the `last`, in order."""
+    steps: set[int] = set()
+    for period in (max(1, _exactly(each, total_steps)) for each in intervals(interval)):
+        steps.update(math.ceil(number * period) for number in range(after // period + 1, last // period + 1))
+    return sorted(steps)
+
+
+def shortest_interval(interval: Length, total_steps: int) -> Fraction | int:
+    """Returns the number of steps in the interval, or in the shortest of a list of them."""
+    return max(1, min(_exactly(each, total_steps) for each in intervals(interval)))
 
 
 def intervals(interval: Length) -> list[Length]:

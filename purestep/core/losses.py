@@ -1,7 +1,7 @@
 """What a loss function returns: sums and counts, so that no mean of means is ever taken."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,18 @@ class Loss(NamedTuple):
     terms: Mapping[str, Mean]
     metrics: Mapping[str, Mean] = {}
     weights: Mapping[str, float] = {}
+
+
+class WholeBatch(NamedTuple):
+    """A loss that compares the examples of the whole batch, as CLIP's does.
+
+    `outputs` are tensors with a row for each example of the shard, alone or in a tuple or a dictionary. `loss`
+    gets them with the rows of all shards and processes, and returns a scalar, a `Mean` or a `Loss`. It may
+    also read parameters, such as a temperature.
+    """
+
+    outputs: Any
+    loss: Callable[[Any], Any]
 
 
 def reciprocal(count: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ With autograd that is `torch.utils.checkpoint`. It relies on hooks that `torch.f
 there is an `autograd.Function`.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -19,8 +18,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from purestep.base.errors import UserError, require, some
+from purestep.core.attributes import derives_weights
 from purestep.core.contents import contents
-from purestep.core.functional import Caller, derives_weights
+from purestep.core.functional import Caller
 from purestep.core.keys import generators_of
 from purestep.core.trees import clone
 
@@ -80,7 +80,7 @@ def _forward(module: nn.Module, backward: str, /, *args: Any, **kwargs: Any) -> 
         weights = params | (clone(earlier_buffers) if again else buffers)
         # The module's own hooks have run around this function, so it is `forward` alone that is called.
         run = partial(type(module).forward, module, *args, **kwargs)
-        with conditions() if again else _repeatable(module, args, kwargs, backward):
+        with conditions() if again else _repeatable(module, args, kwargs):
             swapped = {f"model.{name}": tensor for name, tensor in weights.items()}
             return torch.func.functional_call(Caller(module), swapped, (run,), tie_weights=False)
 
@@ -94,9 +94,7 @@ def _forward(module: nn.Module, backward: str, /, *args: Any, **kwargs: Any) -> 
 
 
 @contextmanager
-def _repeatable(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backward: str
-) -> Iterator[None]:
+def _repeatable(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
     """Refuses arguments with which a second run would compute something else, or lose a gradient."""
     arguments = {f"number {index + 1}": value for index, value in enumerate(args)} | kwargs
 
@@ -115,28 +113,10 @@ def _repeatable(
         if any(isinstance(x, Tensor) and x.requires_grad for leaf in others for x in contents(leaf).values()):
             refuse(name, "hides tensors that need a gradient")
     before = {name: snapshot(value) for name, value in arguments.items()}
-    attributes = _tensor_attributes(module)
     yield
-    if backward == "func" and (
-        kept := [n for n, x in _tensor_attributes(module).items() if attributes.get(n) is not x]
-    ):
-        warnings.warn(
-            f"{type(module).__name__} is recomputed, so no gradient reaches the tensor that it keeps in "
-            f"{kept[0]}. If the loss reads that, return it from forward, or use backward='autograd'.",
-            stacklevel=1,
-        )
     for name, value in arguments.items():
         if snapshot(value) != before[name]:
             refuse(name, "is changed by the call")
-
-
-def _tensor_attributes(module: nn.Module) -> dict[str, Tensor]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, Tensor) and not derives_weights(part)
-    }
 
 
 def _identity(value: object) -> object:

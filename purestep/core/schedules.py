@@ -4,15 +4,63 @@ A schedule maps (steps taken, total steps) to a factor. A point in the run is a 
 A warm-up rises from `warmup_from` to 1 or, if `warmup_method` is "constant", stays at `warmup_from`.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import wraps
+from typing import ParamSpec
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from purestep.base.errors import require, require_choice
+from purestep.base.reprs import settings_of
 from purestep.core.lengths import Length, check_length, in_steps, known
 
 Schedule = Callable[[int, int | None], float]
+P = ParamSpec("P")
 
 
+def require_schedule(schedule: object) -> None:
+    """Raises unless `schedule` is one or None, and names the counterpart of a torch scheduler."""
+    if schedule is None:
+        return
+    require(
+        not callable(schedule) or "warmup" not in inspect.signature(schedule).parameters,
+        "Call the schedule, as in schedule=purestep.cosine() (in gin, @cosine()).",
+    )
+    require(
+        not isinstance(schedule, ReduceLROnPlateau),
+        "In place of ReduceLROnPlateau, give plateau=purestep.Plateau(factor, patience).",
+    )
+    require(
+        callable(schedule) and _takes_two(schedule),
+        "A schedule is a function of (step, total_steps) that gives the factor of every learning rate. In "
+        "place of a torch scheduler, give schedule=purestep.cosine(warmup), linear(warmup), constant(warmup) "
+        "or multistep(milestones), or for a LambdaLR, schedule=lambda step, total_steps: ...",
+    )
+
+
+def _takes_two(function: Callable[..., object]) -> bool:
+    with suppress(TypeError):
+        inspect.signature(function).bind(0, 1)
+        return True
+    return False
+
+
+def _noting_settings(make: Callable[P, Schedule]) -> Callable[P, Schedule]:
+    """Gives the schedule the attribute `settings`, by which `fit` names what differs from a stored run."""
+
+    @wraps(make)
+    def noting(*args: P.args, **kwargs: P.kwargs) -> Schedule:
+        schedule = make(*args, **kwargs)
+        vars(schedule)["settings"] = settings_of(make, args, kwargs)
+        return schedule
+
+    return noting
+
+
+@_noting_settings
 def constant(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "linear") -> Schedule:
     """Rises from `warmup_from` to 1 over `warmup`, and stays there.
 
@@ -21,6 +69,7 @@ def constant(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = 
     return _after_warmup(warmup, warmup_from, warmup_method, lambda step, start, total: 1.0)
 
 
+@_noting_settings
 def linear(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "linear") -> Schedule:
     """A schedule that falls linearly to 0.
 
@@ -31,6 +80,7 @@ def linear(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "l
     )
 
 
+@_noting_settings
 def cosine(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "linear") -> Schedule:
     """A schedule that falls to 0 along a cosine.
 
@@ -43,6 +93,7 @@ def cosine(warmup: Length = 0, warmup_from: float = 0.0, warmup_method: str = "l
     return _after_warmup(warmup, warmup_from, warmup_method, shape)
 
 
+@_noting_settings
 def multistep(
     milestones: Sequence[Length],
     gamma: float = 0.1,

@@ -1,14 +1,14 @@
 """`TrainState`: everything that changes during training."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from purestep.base.errors import did_you_mean, require, require_int, some
-from purestep.core.adapters import Adapter
-from purestep.core.keys import key
+from purestep.core.adapters import Adapter, is_lora
+from purestep.core.keys import chosen_seed, key
 from purestep.core.patterns import matching
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform
@@ -42,11 +42,20 @@ class TrainState(NamedTuple):
         """Every tensor of the model. A tied weight appears once, under its first name."""
         return {**self.params, **self.buffers, **self.frozen}
 
+    def with_buffers(self, names: Collection[str]) -> "TrainState":
+        """Returns the state in which those of the frozen weights that have these names are buffers."""
+        moved = {name: self.frozen[name] for name in names if name in self.frozen}
+        if not moved:
+            return self
+        frozen = {name: tensor for name, tensor in self.frozen.items() if name not in moved}
+        return self.replace(buffers=self.buffers | moved, frozen=frozen)
+
     def load_into(self, model: nn.Module) -> None:
         """Copies the weights into `model`. Unlike `load_state_dict`, it needs a tied weight only once."""
         weights, targets = self.weights(), dict([*model.named_parameters(), *model.named_buffers()])
         odd = sorted(weights.keys() ^ targets.keys())
-        require(not odd, f"The state and the model differ: only one of them has {some(odd)}.")
+        hint = " Call the Lora's add_to(model) first." if any(map(is_lora, weights)) else ""
+        require(not odd, f"The state and the model differ: only one of them has {some(odd)}.{hint}")
         misfits = [name for name, target in targets.items() if target.shape != weights[name].shape]
         require(not misfits, f"The state and the model differ in the shape of {some(misfits)}.")
         with torch.no_grad():
@@ -58,7 +67,7 @@ class TrainState(NamedTuple):
         average = (self.controls or {}).get("average")
         if average is None or not average["count"]:
             return self
-        return self.replace(params=average["params"], buffers=average.get("buffers", {}))
+        return self.replace(params=average["params"], buffers=self.buffers | average.get("buffers", {}))
 
     def device(self) -> torch.device:
         """The device of the weights."""
@@ -69,7 +78,7 @@ def init_state(
     model: nn.Module,
     optimizer: Transform,
     *,
-    seed: int = 0,
+    seed: int | None = None,
     frozen: Sequence[str] = (),
     train_last: tuple[str, int] | None = None,
     scaler: LossScaler | None = None,
@@ -78,7 +87,8 @@ def init_state(
     """The state at step 0, with a copy of the model's weights, on the model's device.
 
     Parameters that match a `frozen` pattern, or that don't require a gradient, are never updated.
-    Nor are the statistics of a normalisation layer that is frozen: it runs as in evaluation.
+    A normalisation layer that a pattern freezes also keeps its statistics, and runs as in evaluation.
+    `seed` is that of dropout and other random draws. By default it is the one of `torch.manual_seed`, or 0.
     `train_last`, such as ("encoder.layers", 2), freezes that module's layers except for the last two,
     which train whatever `frozen` says.
     With `share_frozen` the frozen weights are the model's own tensors, which saves a large model's memory.
@@ -106,7 +116,7 @@ def init_state(
         frozen=copies(params | buffers, True),
         opt_state=optimizer.init(trained),
         scaler=map_tensors(lambda leaf: leaf.to(device), scaler or loss_scaler()),
-        rng=key(seed),
+        rng=key((chosen_seed() or 0) if seed is None else seed),
         first_nonfinite=torch.tensor(0, device=device),
     )
 
@@ -120,12 +130,24 @@ def frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[st
         earlier, last = _parted_layers(model, train_last)
         fixed = (fixed | _tensor_ids(earlier)) - _tensor_ids(last)
     fixed -= _tensor_ids([module for module in model.modules() if isinstance(module, Adapter)])
+    fixed |= {id(buffer) for buffer in _buffers_beside(model, fixed)}
     fixed |= {id(param) for param in model.parameters() if not param.requires_grad}
-    for module in model.modules():
-        own = [id(param) for param in module.parameters(recurse=False)]
-        if own and fixed.issuperset(own):
-            fixed |= {id(buffer) for buffer in module.buffers(recurse=False)}
     return {name for name, tensor in aliases.items() if id(tensor) in fixed}
+
+
+def untrained_statistics(model: nn.Module) -> list[str]:
+    """Returns the names of the buffers of each layer that has parameters, but none that requires a gradient."""
+    untrained = {id(param) for param in model.parameters() if not param.requires_grad}
+    buffers = set(map(id, _buffers_beside(model, untrained)))
+    return [name for name, buffer in model.named_buffers() if id(buffer) in buffers]
+
+
+def _buffers_beside(model: nn.Module, param_ids: set[int]) -> Iterator[Tensor]:
+    """Yields the buffers of each layer whose own parameters are all among these."""
+    for module in model.modules():
+        layer_params = [id(param) for param in module.parameters(recurse=False)]
+        if layer_params and param_ids.issuperset(layer_params):
+            yield from module.buffers(recurse=False)
 
 
 def _parted_layers(model: nn.Module, train_last: tuple[str, int]) -> tuple[list[nn.Module], list[nn.Module]]:

@@ -1,25 +1,29 @@
 """The pure training and evaluation steps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from purestep.core.backward import LossFn
+from purestep.core.attributes import setting_attributes_aside
+from purestep.core.findings import Checks
 from purestep.core.functional import functional, mode, refusing_writes
 from purestep.core.gating import assign_if_
-from purestep.core.gradients import CountFn, make_gradient_fn
+from purestep.core.gradients import CountFn, GradientFn
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Mean
-from purestep.core.schedules import Schedule
+from purestep.core.nonfinite import NonfiniteAlarm
+from purestep.core.objective import LossFn
+from purestep.core.schedules import Schedule, require_schedule
 from purestep.core.shards import Reduce
 from purestep.core.state import TrainState
-from purestep.core.transforms import Transform, apply_if_, global_norm
+from purestep.core.transforms import Transform, apply_if_, global_norm, require_transform
 from purestep.core.trees import Params, Tree, clone, host_can_read
 from purestep.core.vmapping import unfused_if_vmapped
+from purestep.core.writes import known_writes
 
 # Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
 Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]
@@ -32,6 +36,7 @@ class TrainStep:
     """`train_step(state, batch) -> (state, metrics)`, which changes neither argument."""
 
     _step: Callable[[TrainState, Tree, bool], tuple[TrainState, Metrics]]
+    is_checked: bool = False  # It checks by itself that it repeats, so the driver needn't take it twice.
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
         with unfused_if_vmapped():
@@ -53,54 +58,77 @@ def make_train_step(
     shards: int = 1,
     counts: CountFn | None = None,
     reduce: Reduce | None = None,
+    skip_nonfinite: bool = False,
     halt_on_nonfinite: bool = False,
     compile: bool = False,
     recompute: Sequence[str] = (),
     layer_statistics: bool = False,
     cuda_graphs: bool = False,
-    backward: str = "func",
+    backward: str | None = None,
+    loss_per_shard: bool = False,
+    buffer_rules: Mapping[str, str] | None = None,
+    checks: Checks | None = None,
 ) -> TrainStep:
     """Builds the usual step: differentiate, add up the shards, update.
 
     `train_step(state, batch)` returns the next state and a dictionary of metrics, such as "loss".
     `train_step.donating(state, batch)` gives the same bits without a copy, and overwrites `state`.
+    The first call tries the loss a few more times, and raises a `UserError` if a step would compute something
+    else than a plain loop. A NaN or infinite loss or gradient raises a `FloatingPointError`.
 
     Args:
-        model: gives the structure only. Its tensors come from the state.
-        loss_fn: `(model, shard) -> Mean, Loss or scalar`, written as for an ordinary module. A scalar counts
-            as a mean over the shard's examples.
+        model: gives the structure and each module's mode. Its tensors come from the state.
+        loss_fn: `(model, shard) -> scalar, Mean, Loss or WholeBatch`, written as for an ordinary module. If it
+            has a parameter `step`, that gets the number of steps taken.
         schedule: multiplies every learning rate. Most schedules need `total_steps`.
         precision: "fp32", or "bf16" or "fp16" under autocast. fp16 uses the state's loss scaler.
         shards: the parts that a batch is cut into. On one process, this is gradient accumulation.
-        counts: `shard -> {term: count}`. A loss of several terms needs it with more than one shard.
+        counts: `shard -> {term: count}`. It saves a forward pass, if a loss has several terms whose counts
+            differ between shards.
         reduce: adds tensors across processes.
-        halt_on_nonfinite: a NaN or infinite step is always skipped. With this, so is every later one.
+        skip_nonfinite: skips the update of a NaN or infinite step, instead of raising.
+        halt_on_nonfinite: skips that update and every later one, instead of raising.
         compile: runs the forward and backward pass under `torch.compile`, with static shapes.
         recompute: patterns of modules that run again in the backward pass instead of keeping activations.
         layer_statistics: adds the norms of each layer's weights and gradient to the metrics.
         cuda_graphs: replays each shard's forward and backward pass as a CUDA graph, with the same bits.
-        backward: "func" differentiates with `torch.func`. "autograd" also runs what that doesn't,
-            such as gradient checkpointing, but can't be compiled or vmapped. Their bits may differ.
+        backward: "autograd" calls `backward()`, and "func" differentiates with `torch.func`. By default the
+            latter is used where it is needed, which is for `compile` and under vmap. Their bits may differ.
+        loss_per_shard: allows a loss that depends on how the batch is cut. A scalar then counts as a mean over
+            its shard's examples.
+        buffer_rules: how to combine a buffer that each shard updates, by pattern: "sum", "max", "min" or "mean".
+        checks: for the driver, which stores what the first call finds.
     """
-    gradient_fn = make_gradient_fn(
+    require_transform(optimizer)
+    require_schedule(schedule)
+    gradient_fn = GradientFn(
         model, loss_fn,
         counts=counts, shards=shards, reduce=reduce or Reduce(), precision=precision,
         compile=compile, recompute=recompute, cuda_graphs=cuda_graphs, backward=backward,
+        loss_per_shard=loss_per_shard, buffer_rules=buffer_rules or {}, checks=checks or Checks(),
     )  # fmt: skip
+    alarm = None if skip_nonfinite or halt_on_nonfinite else NonfiniteAlarm()
+    halts = halt_on_nonfinite or not skip_nonfinite
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
+        if alarm:
+            alarm.check_earlier(state)
         if not donate:  # Before the forward pass, since that may write to the weights too.
             state = state.replace(params=clone(state.params))
+        state = gradient_fn.prepare(state, batch)
         loss, grads, buffers, means = gradient_fn(state, batch)
-        grad_norm = global_norm(grads)
+        grad_norm = global_norm(grads) if grads else loss.new_zeros((), dtype=torch.float32)
         lr_scale = schedule(int(state.step), total_steps) if schedule else 1.0
         if "plateau" in (state.controls or {}):
             lr_scale *= float(state.controls["plateau"]["lr_factor"])
         norms = _layer_norms(grad_norm=grads, weight_norm=state.params) if layer_statistics else {}
-        applied, verdict = _judge(state, loss, grad_norm, precision == "fp16", halt_on_nonfinite)
+        applied, verdict = _judge(state, loss, grad_norm, precision == "fp16", halts)
+        if alarm:
+            alarm.check(verdict)
 
         params, opt_state = dict(state.params), state.opt_state if donate else clone(state.opt_state)
-        apply_if_(applied, optimizer, params, grads, opt_state, lr_scale)
+        if grads:
+            apply_if_(applied, optimizer, params, grads, opt_state, lr_scale)
         if not (host_can_read(applied) and applied):
             latest = [buffers[name].to(old.dtype) for name, old in state.buffers.items()]
             buffers = clone(state.buffers)
@@ -115,14 +143,15 @@ def make_train_step(
             step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state
         ), metrics
 
-    return TrainStep(step)
+    return TrainStep(step, is_checked=True)
 
 
 def _layer_norms(**trees: Params) -> dict[str, Tensor]:
     layers: dict[str, list[Tensor]] = defaultdict(list)
     for kind, tensors in trees.items():
         names = sorted(tensors)
-        for name, norm in zip(names, torch._foreach_norm([tensors[name] for name in names]), strict=True):
+        norms = torch._foreach_norm([tensors[name] for name in names]) if names else []
+        for name, norm in zip(names, norms, strict=True):
             layers[f"{kind}/{name.rpartition('.')[0] or name}"].append(norm)
     return {name: torch.stack(norms).norm() for name, norms in layers.items()}
 
@@ -153,16 +182,18 @@ def make_eval_step(
         for module in model.modules()
         if getattr(module, "max_norm", None) and isinstance(module, nn.Embedding | nn.EmbeddingBag)
     }
-    renormalised = [name for name, param in model.named_parameters() if id(param) in tables]
+    renormalised = {name for name, param in model.named_parameters() if id(param) in tables}
+    modules, written = list(model.modules()), known_writes(model)
 
     def eval_step(state: TrainState, batch: Tree) -> Tree:
         weights = state.weights()
-        writable = clone(state.buffers | {name: weights[name] for name in renormalised})
+        writable = clone(state.buffers | {name: weights[name] for name in renormalised | written})
         # Aliases, so that code which sets `requires_grad` doesn't reach the state.
         read_only = {name: tensor.detach() for name, tensor in weights.items() if name not in writable}
         with (
             refusing_writes(read_only, "An evaluation must leave the state as it is."),
             torch.no_grad(),
+            setting_attributes_aside(model, modules),
             mode(model, False),
             seeded_with_python_and_numpy(fold_in(state.rng, "eval"), state.device()),
         ):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from purestep.base.errors import UserError, require, some
+from purestep.core.hidden_state import find_changes
 from purestep.core.keys import fold_in, key, seeded
-from purestep.core.transforms import Gated, Transform
+from purestep.core.transforms import MISSED, Gated, Transform, count_missed_
 from purestep.core.trees import Params, Tree, clone
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -28,7 +30,7 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
     def built(params: Params, grads: Params) -> tuple[Optimizer, dict[str, nn.Parameter]]:
         aliases = {name: nn.Parameter(param.detach()) for name, param in params.items()}
         for name, alias in aliases.items():
-            alias.grad = grads[name]
+            alias.grad = grads.get(name)
         optimizer = make_optimizer(aliases if named else list(aliases.values()))
         held = {id(param) for group in optimizer.param_groups for param in group["params"]}
         require(
@@ -41,15 +43,18 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
     def init(params: Params) -> Tree:
         """torch makes its state in the first step. So one is taken on a copy, to learn the state's shape."""
         optimizer, aliases = built(clone(params), {name: torch.ones_like(x) for name, x in params.items()})
-        before = _plain_attributes(optimizer)
         settings = clone({(owner, name): x for _, owner, name, x in _remembered(optimizer, aliases)})
         try:
-            _step(optimizer, 0)
+            changed = _find_changes_outside_state(optimizer)
         except TypeError as error:
             raise UserError(f"from_torch needs an optimizer that steps without a closure: {error}") from error
-        changed = [name for name, value in _plain_attributes(optimizer).items() if before.get(name) != value]
-        require(not changed, f"The optimizer keeps {some(changed)} outside its `state`, which would be lost.")
-        state: Tree = {"count": torch.tensor(0, device="cpu"), "tensors": {}, "numbers": {}, "settings": {}}
+        require(
+            not changed,
+            f"The optimizer keeps {some(changed, 3)} outside its `state`, which would be lost. If it wraps "
+            "another, give from_torch that one. For Lookahead, write chain([from_torch(...), lookahead()]).",
+        )
+        state: Tree = {"tensors": {}, "numbers": {}, "settings": {}, MISSED: {}}
+        state["count"] = torch.tensor(0, device="cpu")
         for kind, owner, name, value in _remembered(optimizer, aliases):
             state[kind].setdefault(owner, {})[name] = torch.zeros_like(value)
             if owner not in params and (owner, name) in settings:
@@ -64,7 +69,10 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
         for group in optimizer.param_groups:
             if group.get("lr") is not None:
                 group["lr"] = group["lr"] * lr_scale
-        for owner, values in _owners(optimizer, aliases).items() if state["count"] else ():
+        count = int(state["count"])
+        for owner, values in _owners(optimizer, aliases).items():
+            if count == state[MISSED].get(owner, 0):  # Its first update is still to come.
+                continue
             for kind in ("tensors", "numbers"):
                 for name, stored in state[kind].get(owner, {}).items():
                     # A setting that no step has changed stays as it is given now, as in a fork.
@@ -73,7 +81,7 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
                         values[name] = stored if kind == "tensors" else stored.item()
         for _, owner, name, value in given:
             state["settings"][owner][name].copy_(value)
-        _step(optimizer, int(state["count"]))
+        _step(optimizer, count)
         for kind, owner, name, value in _remembered(optimizer, aliases):
             stored = state[kind].get(owner, {}).get(name)
             if stored is None or (stored.shape, stored.dtype) != (value.shape, value.dtype):
@@ -81,13 +89,35 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
             if stored is not value:
                 stored.copy_(value)
         state["count"].add_(1)
+        count_missed_(state, params, grads, None)
 
-    rates = {}
-    with suppress(LookupError, ValueError):  # It may need the real parameters. The rate is only for the logs.
+    rates, settings = {}, {}
+    with suppress(LookupError, ValueError):  # It may need the real parameters. These are only for people.
         param = nn.Parameter(torch.zeros(1, 1))
-        (group,) = make_optimizer({"weight": param} if named else [param]).param_groups
+        example = make_optimizer({"weight": param} if named else [param])
+        (group,) = example.param_groups
         rates = {"*": float(group["lr"])} if group.get("lr") is not None else {}
-    return Transform(init, Gated(update_), rates)
+        settings = {
+            f"{type(example).__name__}.{x}": repr(value) for x, value in group.items() if x != "params"
+        }
+    return Transform(init, Gated(update_), rates, settings)
+
+
+def _find_changes_outside_state(optimizer: Optimizer) -> list[str]:
+    """Takes a step, and returns what that has changed elsewhere than in `state` and `param_groups`."""
+
+    def outside(owner: Optimizer) -> dict[str, Any]:
+        shared = (optimizer.state, optimizer.param_groups)
+        return {name: x for name, x in vars(owner).items() if not any(x is part for part in shared)}
+
+    attributes = {
+        name: SimpleNamespace(**outside(value)) if isinstance(value, Optimizer) else value
+        for name, value in outside(optimizer).items()
+        if not callable(value)
+    }
+    numbers = {name: value for name, value in attributes.items() if isinstance(value, int | float)}
+    changed = find_changes(attributes, lambda: _step(optimizer, 0))
+    return [name for name, value in numbers.items() if getattr(optimizer, name) != value] + changed
 
 
 def _step(optimizer: Optimizer, count: int) -> None:
@@ -123,7 +153,3 @@ def _remembered(
                 raise UserError(
                     f"The optimizer's {name!r} is a {type(value).__name__}, not a tensor or a number."
                 )
-
-
-def _plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    return {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}

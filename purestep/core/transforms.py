@@ -8,19 +8,25 @@ arguments and runs the same code, so donating a state never changes the bits.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import cast
+from functools import cache, partial, wraps
+from typing import ParamSpec, cast
 
 import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
+from purestep.base.errors import UserError, require, require_int
+from purestep.base.reprs import settings_of
 from purestep.core.contents import contents
 from purestep.core.gating import assign_if_, lerp_if_, update_if_
 from purestep.core.patterns import PerPattern, as_rules, assign
-from purestep.core.trees import Params, Tree, clone, has_list_kernels, host_can_read
+from purestep.core.trees import Params, Tree, clone, copy_all_, has_list_kernels, host_can_read
+
+P = ParamSpec("P")
+# A dictionary in an optimizer's state. It has a counter only for a parameter that has missed an update.
+MISSED = "missed"
 
 
 @dataclass(frozen=True)
@@ -28,19 +34,21 @@ class Transform:
     """An optimizer, or one part of it such as clipping, as two functions.
 
     `init(params)` returns its state. `update_(params, grads, state, lr_scale)` may overwrite all three.
-    `learning_rates` maps each name pattern to its rate before the schedule, for the logs.
+    `learning_rates` maps each name pattern to its rate before the schedule, for the logs. By `settings`, such
+    as {"adamw.eps": "1e-08"}, `fit` names what differs from a stored run.
     """
 
     init: Callable[[Params], Tree]
     update_: Callable[[Params, Params, Tree, float], None]
     learning_rates: Mapping[str, float] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)
 
     def update(
         self, params: Params, grads: Params, state: Tree, lr_scale: float = 1.0
     ) -> tuple[Params, Tree]:
         """Returns the new params and state, and leaves its arguments alone."""
         params, grads = (
-            {name: tree[name].detach().clone(memory_format=torch.contiguous_format) for name in params}
+            {x: tree[x].detach().clone(memory_format=torch.contiguous_format) for x in params if x in tree}
             for tree in (params, grads)
         )
         state = clone(state)
@@ -50,13 +58,15 @@ class Transform:
 
 @dataclass(frozen=True)
 class Gated:
-    """An `update_` that can skip itself on the device, without a copy of the weights to fall back on.
+    """An `update_` that needs no copy of the weights to fall back on.
 
-    `run_` takes a fifth argument: the boolean scalar that says whether to update, or None for always.
+    `run_` takes a fifth argument: the boolean scalar that says whether to update, or None for always. Unless it
+    `skips_on_device`, that is always None. It leaves alone the parameters that `grads` lacks.
     """
 
     run_: Callable[[Params, Params, Tree, float, Tensor | None], None]
     changes_only_gradients: bool = False
+    skips_on_device: bool = True
 
     def __call__(self, params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
         self.run_(params, grads, state, lr_scale, None)
@@ -65,20 +75,72 @@ class Gated:
 def apply_if_(
     applied: Tensor | None, transform: Transform, params: Params, grads: Params, state: Tree, lr_scale: float
 ) -> None:
-    """`transform.update_`, which leaves `params` and `state` as they are if the scalar `applied` is False."""
+    """`transform.update_`, which leaves `params` and `state` as they are if the scalar `applied` is False.
+
+    As in PyTorch, a parameter that has no entry in `grads` stays as it is, and so does its part of the state.
+    """
     update_ = transform.update_
 
     def update_in_place_() -> None:
-        result = cast(Callable[..., object], update_)(params, grads, state, lr_scale)
-        if result is not None:
-            _refuse_new_values(result, (params, grads, state))
+        with nullcontext() if isinstance(update_, Gated) else _sparing_unreached(params, grads, state):
+            result = cast(Callable[..., object], update_)(params, grads, state, lr_scale)
+            if result is not None:
+                _refuse_new_values(result, (params, grads, state))
 
+    is_gated = isinstance(update_, Gated) and update_.skips_on_device
     if applied is None:
         update_in_place_()
-    elif isinstance(update_, Gated) and has_list_kernels() and not host_can_read(applied):
-        update_.run_(params, grads, state, lr_scale, applied)
+    elif is_gated and has_list_kernels() and not host_can_read(applied):
+        cast(Gated, update_).run_(params, grads, state, lr_scale, applied)
     else:
         update_if_(applied, (params, state), update_in_place_)
+
+
+@contextmanager
+def _sparing_unreached(params: Params, grads: Params, state: Tree) -> Iterator[None]:
+    """A user's transform gets zeros for the missing gradients, and what it makes of those is taken back."""
+    unreached = params.keys() - grads.keys()
+
+    def list_leaves() -> list[Tensor]:
+        paths, leaves, _ = optree.tree_flatten_with_path((params, state))  # type: ignore[arg-type,var-annotated]
+        return [leaf for path, leaf in zip(paths, leaves, strict=True) if unreached.intersection(path)]
+
+    originals = clone(list_leaves()) if unreached else []
+    grads.update({name: torch.zeros_like(params[name]) for name in unreached})
+    yield
+    for name in unreached:
+        del grads[name]
+    if unreached:
+        copy_all_(list_leaves(), originals)
+
+
+def require_transform(optimizer: object) -> None:
+    """Raises unless the optimizer is one of purestep's."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(
+            "A torch optimizer holds the model's own parameters. Give a function that makes one, as in "
+            f"purestep.from_torch(lambda params: torch.optim.{type(optimizer).__name__}(params, ...))."
+        )
+    require(
+        isinstance(optimizer, Transform), "Give an optimizer such as purestep.adamw(...) or from_torch(...)."
+    )
+
+
+def count_missed_(state: Tree, params: Params, grads: Params, applied: Tensor | None) -> None:
+    """Counts in `state[MISSED]` the updates that each parameter has had no gradient for."""
+    if len(grads) < len(params):
+        for name in params.keys() - grads.keys():
+            if name not in state[MISSED]:
+                state[MISSED][name] = torch.zeros_like(state["count"])
+            _counted_(state[MISSED][name], applied)
+
+
+def _noting_settings(make: Callable[P, Transform]) -> Callable[P, Transform]:
+    @wraps(make)
+    def noting(*args: P.args, **kwargs: P.kwargs) -> Transform:
+        return replace(make(*args, **kwargs), settings=settings_of(make, args, kwargs))
+
+    return noting
 
 
 def _refuse_new_values(result: object, arguments: Tree) -> None:
@@ -110,6 +172,7 @@ def chain(transforms: Sequence[Transform]) -> Transform:
         lambda params: tuple(each.init(params) for each in transforms),
         Gated(update_, all(is_clipping)),
         rates,
+        {name: value for each in transforms for name, value in each.settings.items()},
     )
 
 
@@ -118,6 +181,7 @@ def global_norm(tensors: Params) -> Tensor:
     return torch.stack(torch._foreach_norm([tensors[name] for name in sorted(tensors)])).norm()
 
 
+@_noting_settings
 def clip_by_norm(max_norm: float) -> Transform:
     """Scales the gradients down to a global L2 norm of `max_norm`, like `clip_grad_norm_`."""
     require(max_norm > 0, f"max_norm must be above 0, not {max_norm}.")
@@ -130,6 +194,7 @@ def clip_by_norm(max_norm: float) -> Transform:
     return Transform(lambda params: (), Gated(update_, changes_only_gradients=True))
 
 
+@_noting_settings
 def clip_by_value(limit: float) -> Transform:
     """Clamps each gradient element to ±`limit`."""
     require(limit > 0, f"limit must be above 0, not {limit}.")
@@ -141,13 +206,21 @@ def clip_by_value(limit: float) -> Transform:
     return Transform(lambda params: (), Gated(update_, changes_only_gradients=True))
 
 
+@_noting_settings
 def sgd(
-    learning_rate: PerPattern, momentum: float = 0.9, weight_decay: PerPattern = 0.0, nesterov: bool = False
+    learning_rate: PerPattern,
+    momentum: float | None = None,
+    weight_decay: PerPattern = 0.0,
+    nesterov: bool = False,
 ) -> Transform:
-    """SGD with momentum.
+    """SGD. `momentum` must be given, and may be 0.
 
     v ← momentum · v + g + weight_decay · θ, then θ ← θ - learning_rate · v.
     """
+    if momentum is None:
+        raise UserError(
+            "Give sgd its momentum (in gin, sgd.momentum): 0 as in torch.optim.SGD, or such as 0.9."
+        )
     require(0 <= momentum < 1, f"momentum must be from 0 to below 1, not {momentum}.")
     groups = ParameterGroups(learning_rate, weight_decay)
 
@@ -167,6 +240,7 @@ def sgd(
     return Transform(init, Gated(update_), dict(groups.rates))
 
 
+@_noting_settings
 def adam(
     learning_rate: PerPattern,
     betas: tuple[float, float] = (0.9, 0.999),
@@ -177,6 +251,7 @@ def adam(
     return _adam(torch._fused_adam_, ParameterGroups(learning_rate, weight_decay), betas, eps)
 
 
+@_noting_settings
 def adamw(
     learning_rate: PerPattern,
     betas: tuple[float, float] = (0.9, 0.999),
@@ -187,6 +262,7 @@ def adamw(
     return _adam(torch._fused_adamw_, ParameterGroups(learning_rate, weight_decay), betas, eps)
 
 
+@_noting_settings
 def adamax(
     learning_rate: PerPattern,
     betas: tuple[float, float] = (0.9, 0.999),
@@ -207,14 +283,18 @@ def adamax(
         torch._foreach_mul_(peaks, betas[1])
         torch._foreach_maximum_(peaks, grads)
         moves = torch._foreach_div(means, peaks)
-        torch._foreach_mul_(moves, (lr / (1 - betas[0] ** counts[0].double())).float())
+        rates = {id(count): (lr / (1 - betas[0] ** count.double())).float() for count in set(counts)}
+        if len(rates) == 1:
+            torch._foreach_mul_(moves, rates[id(counts[0])])
+        else:
+            torch._foreach_mul_(moves, [rates[id(count)] for count in counts])
         torch._foreach_sub_(weights, moves)
 
-    # This kernel ignores `found_inf`, so its update mustn't pass for a gated one.
-    gated = _adam(kernel, ParameterGroups(learning_rate, weight_decay), betas, eps)
-    return replace(gated, update_=partial(gated.update_))
+    # This kernel ignores `found_inf`.
+    return _adam(kernel, ParameterGroups(learning_rate, weight_decay), betas, eps, skips_on_device=False)
 
 
+@_noting_settings
 def rmsprop(
     learning_rate: PerPattern, alpha: float = 0.99, eps: float = 1e-8, weight_decay: PerPattern = 0.0
 ) -> Transform:
@@ -229,7 +309,7 @@ def rmsprop(
         groups.check(params)
         return {"square": zeros_like(params)}
 
-    def update_(params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
+    def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         for rate, decay, (weights, gradients, squares) in groups.of(params, grads, state["square"]):
             if decay:
                 torch._foreach_add_(gradients, weights, alpha=decay)
@@ -239,9 +319,10 @@ def rmsprop(
             torch._foreach_add_(roots, eps)
             torch._foreach_addcdiv_(weights, gradients, roots, -rate * lr_scale)
 
-    return Transform(init, update_, dict(groups.rates))
+    return Transform(init, Gated(update_, skips_on_device=False), dict(groups.rates))
 
 
+@_noting_settings
 def clip_weights(limit: float) -> Transform:
     """Clamps each parameter to ±`limit`. It goes after the optimizer."""
     clip = clip_by_value(limit)
@@ -253,6 +334,7 @@ def clip_weights(limit: float) -> Transform:
     return Transform(clip.init, Gated(update_))
 
 
+@_noting_settings
 def lookahead(period: int = 5, alpha: float = 0.5) -> Transform:
     """Lookahead, which goes after an optimizer.
 
@@ -261,7 +343,7 @@ def lookahead(period: int = 5, alpha: float = 0.5) -> Transform:
     require_int("period", period)
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
-        fast, slow = list(params.values()), [state["slow"][name] for name in params]
+        fast, slow = [params[name] for name in grads], [state["slow"][name] for name in grads]
         is_due = _counted_(state["count"], applied) % period == 0
         is_due = is_due if applied is None else is_due & applied
         lerp_if_(is_due, slow, fast, alpha)
@@ -291,30 +373,46 @@ class ParameterGroups:
         self._sorted(tuple(params))
 
     def of(self, *trees: Params) -> Iterator[tuple[float, float, list[list[Tensor]]]]:
-        """For each group: its rate, its decay, and its tensors from each tree."""
-        for (rate, decay), names in self._sorted(tuple(trees[0])).items():
-            yield rate, decay, [[tree[name] for name in names] for tree in trees]
+        """For each group: its rate, its decay, and its tensors from each tree, of the names that all have."""
+        shortest = min(trees, key=len)
+        for (rate, decay), members in self._sorted(tuple(trees[0])).items():
+            if names := [name for name in members if name in shortest]:
+                yield rate, decay, [[tree[name] for name in names] for tree in trees]
 
 
 def _adam(
-    kernel: Callable[..., None], groups: ParameterGroups, betas: tuple[float, float], eps: float
+    kernel: Callable[..., None],
+    groups: ParameterGroups,
+    betas: tuple[float, float],
+    eps: float,
+    skips_on_device: bool = True,
 ) -> Transform:
     require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), f"betas {betas} must lie in [0, 1).")
 
     def init(params: Params) -> Tree:
         groups.check(params)
-        return {"count": _counter(params), "mean": zeros_like(params), "square": zeros_like(params)}
+        return {
+            "count": _counter(params),
+            "mean": zeros_like(params),
+            "square": zeros_like(params),
+            MISSED: {},
+        }
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         count, found_inf = _counted_(state["count"], applied).float(), _found_inf(applied)
-        for rate, decay, tensors in groups.of(params, grads, state["mean"], state["square"]):
+        count_missed_(state, params, grads, applied)
+        # The correction of the moments' bias goes by each parameter's own number of updates.
+        counts = {name: count - state[MISSED][name] if name in state[MISSED] else count for name in grads}
+        for rate, decay, (*tensors, steps) in groups.of(
+            params, grads, state["mean"], state["square"], counts
+        ):
             kernel(
-                *tensors, [], [count] * len(tensors[0]),
+                *tensors, [], steps,
                 lr=rate * lr_scale, weight_decay=decay, beta1=betas[0], beta2=betas[1], eps=eps,
                 amsgrad=False, maximize=False, found_inf=found_inf,
             )  # fmt: skip
 
-    return Transform(init, Gated(update_), dict(groups.rates))
+    return Transform(init, Gated(update_, skips_on_device=skips_on_device), dict(groups.rates))
 
 
 def _found_inf(applied: Tensor | None) -> Tensor | None:

@@ -62,6 +62,18 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
     return optree.tree_map(mapped, tree)
 
 
+def tensors_in(tree: Tree) -> list[Tensor]:
+    """Returns the tensors that `map_tensors` reaches, in its order."""
+    tensors: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(collect, tree)
+    return tensors
+
+
 def clone(tree: Tree) -> Tree:
     """A copy of every tensor. On a GPU it takes one kernel for each dtype, not one for each tensor."""
     if not has_list_kernels():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.overrides import TorchFunctionMode
@@ -11,6 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 def is_vmapped() -> bool:
     return any(level.key() == TransformType.Vmap for level in get_interpreter_stack() or ())
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.compile` or a transform of `torch.func`, where tensors are stand-ins."""
+    return torch.compiler.is_compiling() or bool(get_interpreter_stack())
 
 
 def unfused_if_vmapped() -> AbstractContextManager[Any]:

@@ -49,6 +49,11 @@ def with_candidate(stage: Stage, state: TrainState, scores: Scores) -> TrainStat
 
 def has_ended(stage: Stage, state: TrainState) -> bool:
     """Every process gets the same scores, and so the same answer."""
-    stopping = stage.early_stopping
-    stopped = stopping is not None and stopping.has_stopped(state.controls["early_stopping"], stage.steps)
-    return stopped or int(state.step) >= stage.steps
+    return int(state.step) >= stage.steps or has_stopped_early(stage, state)
+
+
+def has_stopped_early(stage: Stage, state: TrainState) -> bool:
+    """Returns whether the stage's patience has run out."""
+    if stage.early_stopping is None:
+        return False
+    return stage.early_stopping.has_stopped(state.controls["early_stopping"], stage.steps, stage.eval_every)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from purestep.base.progress import Progress
 from purestep.core.calls import Sampled, sample_outputs
+from purestep.core.contents import contents
 from purestep.core.keys import derive_seed, fold_in, key, seeded_with_python_and_numpy
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree
@@ -104,6 +107,8 @@ def evaluate(
     if len(merged) < len(chunks):
         raise EvaluationInterrupted
     records = list(chain.from_iterable(merged[chunk.start][0] for chunk in chunks))
+    if evaluation.check:
+        evaluation.check(state, records)
     scores = group.from_rank_0(
         lambda: {name: float(value) for name, value in evaluation.score(records).items()}
     )
@@ -122,3 +127,29 @@ def score_one_batch(evaluation: Evaluation, size: int, state: TrainState) -> Sco
         outputs = evaluation.eval_step(state, to_device(evaluation.batch(indices), state.device()))
         scores = evaluation.score(evaluation.records(indices, outputs))
     return {name: float(value) for name, value in scores.items()}
+
+
+def find_nonfinite_examples(
+    evaluation: Evaluation, size: int, state: TrainState, records: list[Record]
+) -> list[int]:
+    """Returns the examples whose records hold a NaN or an infinity, from the first chunk that has any."""
+
+    def is_bad(values: object) -> bool:
+        numbers = (x for x in contents(values).values() if isinstance(x, float | np.ndarray | Tensor))
+        arrays = (np.asarray(x.float().cpu() if isinstance(x, Tensor) else x) for x in numbers)
+        return any(x.dtype.kind == "f" and not np.isfinite(x).all() for x in arrays)
+
+    def is_bad_alone(example: int) -> bool:
+        """A chunk's records may hold only its sums."""
+        alone = range(example, example + 1)
+        outputs = evaluation.eval_step(
+            state.averaged(), to_device(build_chunk(evaluation, alone), state.device())
+        )
+        return is_bad(evaluation.records(alone, outputs))
+
+    for chunk in cut_into_chunks(evaluation, size):
+        if is_bad(records[chunk.start : chunk.stop]):
+            with suppress(Exception):  # A score may need several examples.
+                return list(filter(is_bad_alone, chunk)) or list(chunk)
+            return list(chunk)
+    return []

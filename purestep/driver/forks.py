@@ -5,9 +5,11 @@ import json
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from purestep.base.errors import require, some
 from purestep.config.experiment import Experiment
+from purestep.driver.lengthening import read_stored_stage
 from purestep.driver.request import Request, refuse
 from purestep.store import logs
 from purestep.store.checkpoints import Checkpoints, last_trained_stage
@@ -26,7 +28,7 @@ def with_origin(request: Request, parent: RunFolder, experiment: Experiment, inf
         checkpoints.stage in info.stages, f"This configuration has no stage {checkpoints.stage} to continue."
     )
     last = experiment.stages[-1]
-    advice = "Raise steps, or start afresh without fork_from."
+    advice = f"Raise steps, or give an earlier fork_step. There are checkpoints at: {some(checkpoints.steps(), 20)}."
     if not request.built:
         advice = (
             "Raise STEPS, or start earlier with --stage and --step. "
@@ -37,7 +39,14 @@ def with_origin(request: Request, parent: RunFolder, experiment: Experiment, inf
         f"A fork from step {step} of {last.name} would have no steps left. {advice}",
     )
     log.info(f"Forking from step {step} of stage {checkpoints.stage}. No setting changes what came before.")
-    origin = {"run": str(parent.path.resolve()), "stage": checkpoints.stage, "step": step}
+    origin: dict[str, Any] = {"run": str(parent.path.resolve()), "stage": checkpoints.stage, "step": step}
+    # With another batch size, the fork still goes on from its origin's place in the data.
+    batch_sizes = (
+        read_stored_stage(parent, checkpoints.stage).batch_size,
+        experiment.stage(checkpoints.stage).batch_size,
+    )
+    if offset := parent.info().position_offset(checkpoints.stage) + step * (batch_sizes[0] - batch_sizes[1]):
+        origin["position_offset"] = offset
     origin["digest"] = _digest_origin(parent, checkpoints.stage, step)
     return replace(info, stages=info.stages[info.stages.index(checkpoints.stage) :], origin=origin)
 

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from purestep.base.errors import require, some
 from purestep.core.keys import fold_in, key, seeded
-from purestep.core.lengths import Steps, is_due
+from purestep.core.lengths import Steps, completes, is_due
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, named_leaves
-from purestep.driver.batches import Batch, training_batches
+from purestep.driver.batches import Batch, build_probes, training_batches
 from purestep.driver.controls import controlled
 from purestep.driver.evaluation import Evaluated
 from purestep.driver.run import Run
-from purestep.tasks.interface import Evaluation, Stage, Training
+from purestep.tasks.interface import Evaluation, Scores, Stage, Training
+
+_STEPS_PER_EVALUATION, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 25, 4, 20
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,18 @@ class Job:
     def validates_at(self, step: int) -> bool:
         return self.validation is not None and is_due(step, self.stage.eval_every, self.stage.steps)
 
+    def feed_back(self, state: TrainState, scores: Scores) -> TrainState:
+        """Returns the state after its validation. One that only ends the stage leaves it as it is.
+
+        So the last state is also that of a longer run, and training can go on from it.
+        """
+        stage, after_eval = self.stage, self.training.after_eval
+        is_regular = completes(int(state.step), stage.eval_every, stage.steps)
+        return after_eval(state, scores) if after_eval and is_regular else state
+
 
 def build_job(run: Run, stage: Stage) -> Job:
-    epoch = stage.task.examples(run.setup(stage))
-    stage = replace(stage, steps=Steps.of(stage.steps, stage.batch_size, epoch, stage.max_steps))
+    stage = with_lengths_in_steps(run, stage)
     setup, model = run.setup(stage), run.model(stage)
     if stage.adapters:
         stage.adapters.require_called(model)
@@ -49,7 +59,24 @@ def build_job(run: Run, stage: Stage) -> Job:
     )
     rng = fold_in(key(run.experiment.seed), "batch", stage.name)
     batches = partial(training_batches, run.prefetcher(), training.batch, rng, run.local_shards())
+    setup.checks.probes = partial(
+        build_probes, setup.checks, training.batch, rng, stage.batch_size, run.info.shards, run.group.device
+    )
     return Job(stage, model, training, validation, batches, partial(run.evaluate, stage))
+
+
+def with_lengths_in_steps(run: Run, stage: Stage) -> Stage:
+    """Returns the stage with its length in steps, and with an interval for its evaluations if it has none."""
+    epoch = stage.task.examples(run.setup(stage))
+    steps = Steps.of(stage.steps, stage.batch_size, epoch, stage.max_steps)
+    if stage.eval_every is not None:
+        return replace(stage, steps=steps)
+    # A control counts from one evaluation to the next, so with epochs a longer run has the same beginning.
+    has_epochs = epoch and steps * stage.batch_size >= _FEWEST_EVALUATIONS * epoch
+    if (stage.plateau or stage.early_stopping) and has_epochs:
+        return replace(stage, steps=steps, eval_every="1 epoch")
+    evaluations = min(max(steps // _STEPS_PER_EVALUATION, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
+    return replace(stage, steps=steps, eval_every=1 / evaluations)
 
 
 def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | None = None) -> TrainState:
@@ -71,7 +98,7 @@ def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | 
 
 
 def _release_weights(model: nn.Module, state: TrainState) -> None:
-    """The state has its own copy. NaN in their place makes a step that reads the module's fail loudly."""
+    """The state has its own copy. NaN in their place makes code that reads the module's outside a step fail loudly."""
     for name, param in model.named_parameters():
         if name in state.params and param.data_ptr() != state.params[name].data_ptr():
             param.data = param.new_full((), math.nan).expand(param.shape)

@@ -21,6 +21,7 @@ from purestep.config.settings import bound_values, parameter_name
 from purestep.core.shards import local_shards
 from purestep.driver import repair
 from purestep.driver.forks import require_same_origin, with_origin
+from purestep.driver.lengthening import LENGTHS
 from purestep.driver.request import Built, Request, refuse
 from purestep.driver.run import Run, provenance_of, trusted_search_paths
 from purestep.driver.starts import copy_assets, require_start_weights
@@ -29,13 +30,13 @@ from purestep.runtime.process_group import ProcessGroup
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.definition import Changes, Definition, compare, list_pairs
+from purestep.store.findings import read_findings
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.tasks.interface import Sources
 
 log = logging.getLogger("purestep")
 
-_LENGTHS = {"Stage.steps", "Stage.max_steps", "Experiment.stages"}
 # A fork takes its origin's state, so these would have no effect on it, or make the state unfit.
 _STARTS = {
     "Experiment.seed",
@@ -121,6 +122,10 @@ def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> I
         else:
             provenance, changes = group.from_rank_0(partial(_compare_with_folder, run, request, sources))
         definition = replace(plan.definition, provenance=provenance)
+        if not plan.is_new:
+            run.findings.update(
+                group.from_rank_0(lambda: read_findings(folder, is_edited=bool(changes.code)))
+            )
         run = replace(
             run, definition=definition, is_new=plan.is_new, changes=changes, has_sources=bool(sources)
         )
@@ -158,10 +163,19 @@ def open_built(path: Path, built: Built, group: ProcessGroup) -> Run:
     """Opens a stored run to read it, with the objects that it was trained with."""
     folder, request = RunFolder.existing(path), Request(workdir=path, built=built)
     experiment, plan = plan_run(request, group, environment.describe(group.device), folder)
-    _require_same_settings(request, plan.definition)
+    _require_same_settings(request, plan.definition, may_be_longer=False)
     environment.prepare(plan.info.threads, experiment.deterministic)
     assets = AssetStore(folder.path, group, writable=False)
-    return Run(folder, experiment, folder.info(), group, assets, plan.config, plan.definition)
+    return Run(
+        folder,
+        experiment,
+        folder.info(),
+        group,
+        assets,
+        plan.config,
+        plan.definition,
+        findings=read_findings(folder),
+    )
 
 
 def _describe_machines(group: ProcessGroup) -> dict[str, str]:
@@ -260,17 +274,21 @@ def _require_resumable(request: Request, folder: RunFolder, now: Definition) -> 
             f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
             "overwrite its logs. Restore them, or choose another --workdir.",
         )
-    _require_same_settings(request, now)
+    _require_same_settings(request, now, may_be_longer=True)
     if request.fork_from:
         require_same_origin(request, folder)
 
 
-def _require_same_settings(request: Request, now: Definition) -> None:
-    """This comes before the data is read, which other settings may do otherwise."""
+def _require_same_settings(request: Request, now: Definition, may_be_longer: bool) -> None:
+    """This comes before the data is read, which other settings may do otherwise. `resume` judges lengths."""
     changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), now)
-    if changes.settings:
-        names = set(map(parameter_name, changes.settings))
+    names = set(map(parameter_name, changes.settings))
+    lengths = LENGTHS | (request.built.lengths if request.built else set())
+    if names - lengths or (names and (request.config or not may_be_longer)):
         problem = f"holds a different experiment ({some(list_pairs(changes.settings), 8)})"
-        refuse(request, problem, has_other_start=bool(names & _STARTS), is_longer=bool(names & _LENGTHS))
+        if request.built and "Experiment.seed" in names:
+            problem += ". Unless it is given, the seed is that of torch.manual_seed. To keep the run's, say resume=True"
+        is_longer = bool(names & {*lengths, "Experiment.stages"})
+        refuse(request, problem, has_other_start=bool(names & _STARTS), is_longer=is_longer)
     if changes.files:
         refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)

@@ -36,7 +36,7 @@ def run_steps(
     validate: Callable[[TrainState], Scores] | None,
 ) -> Iterator[Updated | Completed]:
     """Runs the steps after `state`, and writes nothing. With `donate`, each overwrites the state before."""
-    train_step, after_eval = job.training.train_step, job.training.after_eval
+    train_step = job.training.train_step
     train_step = getattr(train_step, "donating", train_step) if donate else train_step
     if has_ended(job.stage, state):
         return
@@ -49,7 +49,7 @@ def run_steps(
             state = _update_swa_batch_norm(job, state)
             if is_due and validate:
                 scores = validate(state)
-                state = after_eval(state, scores) if after_eval else state
+                state = job.feed_back(state, scores)
         yield Completed(state, scores)
         if has_ended(job.stage, state):
             return

@@ -5,17 +5,17 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-import clu.metrics
 from torch import Tensor
 
 from purestep.base.writing import append
 from purestep.core.losses import Mean
 from purestep.core.step import SAMPLES, Metrics
 from purestep.driver.batches import Batch
+from purestep.driver.callbacks import Logged
 from purestep.driver.evaluation import Evaluated
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup
@@ -29,29 +29,10 @@ from purestep.tasks.interface import Scores, Stage
 log = logging.getLogger("purestep")
 
 _SECONDS_BEFORE_WARNING = 20
-_GROUPS_BEFORE_WARNING = 100
+GROUPS_BEFORE_JUDGING = 100
 _NO_SIGNAL_FRACTION = 0.9  # of the groups. A rare lucky sample doesn't make a reward useful.
 _ZERO_REWARD = 1e-6
 _GROUPS_KEPT = 8
-
-
-@dataclass(frozen=True)
-class Average(clu.metrics.Metric):  # type: ignore[misc]
-    """clu's own Average sums in float32 and counts in int32, which a long run outgrows."""
-
-    total: float = 0.0
-    count: float = 0.0
-
-    @classmethod
-    def from_model_output(cls, value: Mean | Tensor) -> "Average":
-        total, count = map(float, value if isinstance(value, Mean) else (value, 1))
-        return cls(total, count) if math.isfinite(total) else cls()
-
-    def merge(self, other: "Average") -> "Average":
-        return Average(self.total + other.total, self.count + other.count)
-
-    def compute(self) -> float:
-        return self.total / self.count
 
 
 class DataWatch:
@@ -95,7 +76,7 @@ class RewardWatch:
         self._since, self._step = {name: self._since.get(name, self._step) for name in idle}, step
         for name, since in self._since.items():
             steps = step - since
-            is_long = steps * self._stage.batch_size >= _GROUPS_BEFORE_WARNING or steps == self._stage.steps
+            is_long = steps * self._stage.batch_size >= GROUPS_BEFORE_JUDGING or steps == self._stage.steps
             if is_long and name not in self._warned:
                 self._warned |= set(idle) if name == "no_signal" else {name}
                 log.warning(f"For {steps} steps of stage {self._stage.name}, {_idle_reward(name, values)}")
@@ -110,6 +91,13 @@ def _idle_reward(name: str, values: Mapping[str, float]) -> str:
         f"the samples of {groups} have had equal rewards, which teach nothing. {reward}. Check that the "
         "reward suits the data, or raise the temperature or the number of samples."
     )
+
+
+def _has_learned(metrics: Metrics) -> bool:
+    """Returns whether the step has applied a gradient, as far as its metrics tell."""
+    values: dict[str, Any] = {name: x.value() if isinstance(x, Mean) else x for name, x in metrics.items()}
+    has_signal = values.get("no_signal", 0) < 1  # A penalty may give a gradient where the rewards give none.
+    return bool(has_signal and not values.get("skipped", False) and values.get("grad_norm", 1) > 0)
 
 
 class MetricsLogger:
@@ -130,7 +118,8 @@ class MetricsLogger:
         self._folder, self._group, self._stage = folder, group, stage
         self._writers, self._data_watch = writers, data_watch
         self._pending: list[tuple[int, list[ShardFingerprint], Metrics, Line]] = []
-        self._averages = {name: Average(*sums) for name, sums in start.averages.items()}
+        self._sums = dict(start.averages)  # each metric's total and count since the last line
+        self.has_learned = start.has_learned
         self._settings = dict(start.settings)
         self._reward_watch = RewardWatch(stage, start.step)
         self._samples: list[Line] | None = None  # of the latest step
@@ -155,14 +144,15 @@ class MetricsLogger:
         lines = []
         for (step, _, metrics, state), *shards in zip(ready, *by_process, strict=True):
             lines.append(fingerprint(self._stage.name, step, list(chain(*shards)), metrics, state))
+            self.has_learned = self.has_learned or _has_learned(metrics)
             for name, value in metrics.items():
-                if isinstance(value, Mean | Tensor):
-                    self._averages[name] = self._averages.get(name, Average()).merge(
-                        Average.from_model_output(value)
-                    )
-                elif not isinstance(value, list):
+                if not isinstance(value, Mean | Tensor | list):
                     # A plain number, such as a learning rate, is a setting: its latest value counts.
                     self._settings[name] = value
+        # Here, since it brings jax along, for which a run's first step shouldn't wait.
+        from purestep.driver.averages import add_to_sums
+
+        self._sums = add_to_sums(self._sums, [metrics for _, _, metrics, _ in ready])
         self._append(FINGERPRINTS, lines)
 
     def pause(self) -> None:
@@ -178,14 +168,16 @@ class MetricsLogger:
             }
         self._steps, self._waited = 0, 0.0
 
-    def write_line(self, step: int, evaluated: Evaluated | None, val_batch: Scores) -> dict[str, float]:
-        """Logs the averages since the last line, with this step's validation scores."""
+    def write_line(
+        self, step: int, evaluated: Evaluated | None, val_batch: Scores, logged: Logged
+    ) -> dict[str, float]:
+        """Logs the averages since the last line, with this step's validation scores and a callback's values."""
         self.pause()
-        values = {
-            name: average.compute() for name, average in sorted(self._averages.items()) if average.count
-        }
-        self._reward_watch.observe(step, values)
+        values = {name: total / count for name, (total, count) in sorted(self._sums.items()) if count}
+        if self.has_learned:  # Or else the stage is about to be stopped for it.
+            self._reward_watch.observe(step, values)
         values |= self._settings | {f"val_batch/{name}": score for name, score in val_batch.items()}
+        values |= logged.numbers
         if evaluated:
             values |= {f"val/{name}": score for name, score in evaluated.scores.items()}
         as_json = {name: value if math.isfinite(value) else None for name, value in values.items()}
@@ -197,15 +189,22 @@ class MetricsLogger:
                 folder.write_json(folder.name_of(folder.sampled_file(self._stage.name, step)), samples)
         shown = (evaluated.samples, evaluated.figure) if evaluated else ([], None)
         for writer in self._writers:
-            writer.write(Point(step, grouped(values), *shown))
-        self._averages, self._settings, self._since = {}, {}, time.perf_counter()
+            writer.write(Point(step, grouped(values), *shown, logged.texts, logged.images))
+        self._sums, self._settings, self._since = {}, {}, time.perf_counter()
         return values
 
     def manifest(self, step: int, best: Line | None, evaluation_due: bool = False) -> Manifest:
         """Where the logs stand. Call `flush` first."""
         sizes = {name: (self._folder / name).stat().st_size for name in (METRICS, FINGERPRINTS)}
-        averages = {name: [average.total, average.count] for name, average in self._averages.items()}
-        return Manifest(step, evaluation_due, best, sizes, averages, dict(self._settings))
+        return Manifest(
+            step,
+            evaluation_due,
+            best,
+            sizes,
+            dict(self._sums),
+            dict(self._settings),
+            has_learned=self.has_learned,
+        )
 
     def _append(self, name: str, lines: Iterable[Line]) -> None:
         if self._group.is_rank_0:

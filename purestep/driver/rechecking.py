@@ -24,6 +24,7 @@ from purestep.driver.trials import (
 from purestep.runtime import environment
 from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
+from purestep.store.definition import list_pairs
 from purestep.store.fingerprints import Line, batch_checksum, compare
 
 T = TypeVar("T")
@@ -32,14 +33,18 @@ _MOST_BATCHES = 200
 
 
 def has_edits(run: Run) -> bool:
-    """Returns whether the user's code has changed since the last launch, or may have."""
-    return bool(run.changes.edits) or not run.changes.is_code_known
+    """Returns whether the user's code or a length has changed since the last launch, or may have."""
+    return bool(run.changes.edits or run.changes.settings) or not run.changes.is_code_known
 
 
 def _refuse(run: Run, problem: str) -> NoReturn:
     assert run.request is not None
-    changes = [*run.changes.edits, *run.changes.environment]
-    refuse(run.request, problem + (f". Since then, {'; '.join(changes)}" if changes else ""))
+    changes = [*list_pairs(run.changes.settings), *run.changes.edits, *run.changes.environment]
+    refuse(
+        run.request,
+        problem + (f". Since then, {'; '.join(changes)}" if changes else ""),
+        is_longer=bool(run.changes.settings),
+    )
 
 
 def check_stage(run: Run, job: Job, state: TrainState, manifest: Manifest) -> str | None:

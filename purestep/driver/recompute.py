@@ -95,7 +95,7 @@ def starting_state(run: Run, job: Job) -> TrainState:
         require(
             not (run.request and run.request.built)
             or wanted
-            or tree_digest(state.frozen) == tree_digest(fresh.frozen),
+            or tree_digest(state.frozen) == tree_digest({x: fresh.weights()[x] for x in state.frozen}),
             f"The model has other frozen weights than {origin['run']}, and a fork would keep those.",
         )
         return state

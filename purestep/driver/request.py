@@ -23,6 +23,9 @@ class Built:
     description: Config
     provenance: Provenance
     ignores_start: bool = False  # The user has said that the run goes on, whatever the model's weights.
+    lengths: frozenset[str] = (
+        frozenset()
+    )  # settings that differ from the stored ones only by a length in them
     function: str = "fit"  # the one that the user has called
 
 

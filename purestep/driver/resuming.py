@@ -12,6 +12,7 @@ from purestep.core.state import TrainState
 from purestep.core.trees import leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
 from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.lengthening import require_same_past, require_same_points
 from purestep.driver.rechecking import check_stage, has_edits
 from purestep.driver.recompute import starting_state
 from purestep.driver.request import refuse
@@ -20,6 +21,7 @@ from purestep.runtime import environment
 from purestep.store import migrations
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Loaded
+from purestep.store.findings import write_findings
 from purestep.store.restoring import restored_checkpoint
 from purestep.tasks.interface import Stage
 
@@ -40,11 +42,15 @@ def resume(run: Run, stage: Stage, loaded: Loaded | None) -> tuple[Job, TrainSta
 
     job = build_job(run, stage)
     state, manifest = restored_checkpoint(_checked_template(run, job), loaded, run.group)
+    require_same_past(run, job, state)
     causes.append(check_stage(run, job, state, manifest))
+    require_same_points(run, job, step)
     is_finished = stage.name == run.info.stages[-1] and has_ended(job.stage, state)
     if run.group.is_rank_0:
         record_launch(run, stage.name, None if is_finished else step, next(filter(None, causes), None))
-    if is_finished:
+    if is_finished and step < job.stage.steps:
+        log.info(f"Nothing was trained: {run.folder.path} has stopped early. To go on, raise the patience.")
+    elif is_finished:
         log.info(f"Nothing was trained: {run.folder.path} has taken all its steps.")
     else:
         log.info(f"Resuming {run.folder.path} at step {step} of stage {stage.name}.")
@@ -99,14 +105,14 @@ def _find_other_weights(run: Run, job: Job, state: TrainState, is_elsewhere: boo
     digests = {name: leaf_digest(tensor) for name, tensor in weights.items()}
     checkpoints = run.checkpoints(job.stage)
     manifests = checkpoints.manifests()
-    for stored in (manifest.digests() for manifest in manifests):
+    for stored in map(_digests_in_either_place, manifests):
         averaged = {name: stored.get(f"controls/average/{name}", digest) for name, digest in stored.items()}
         if digests.items() <= stored.items() or digests.items() <= averaged.items():
             return []
     first = manifests[-1]
     if first.step != run.info.first_step(job.stage.name):
         return []  # Its checkpoint is lost. The step that is computed again still uses the model.
-    names = sorted(name for name, _ in digests.items() - first.digests().items())
+    names = sorted(name for name, _ in digests.items() - _digests_in_either_place(first).items())
     if not is_elsewhere:
         return names
     try:  # The same seed may give weights that are rounded otherwise.
@@ -115,6 +121,16 @@ def _find_other_weights(run: Run, job: Job, state: TrainState, is_elsewhere: boo
     except (AssertionError, KeyError, UserError):
         return names
     return []
+
+
+def _digests_in_either_place(manifest: Manifest) -> dict[str, str]:
+    """A frozen weight may be a buffer in a checkpoint, or the other way round. Each gets both names."""
+    digests = manifest.digests()
+    for name, digest in list(digests.items()):
+        place, _, rest = name.partition("/")
+        if place in ("frozen", "buffers"):
+            digests[f"frozen/{rest}"] = digests[f"buffers/{rest}"] = digest
+    return digests
 
 
 def record_launch(run: Run, stage: str, step: int | None, inexact: str | None) -> None:
@@ -137,6 +153,7 @@ def record_launch(run: Run, stage: str, step: int | None, inexact: str | None) -
         for file in folder.path.glob("details/*.json"):
             if not folder.checksums.fault(folder.name_of(file)):
                 folder.write_json(folder.name_of(file), folder.read_details(file), indent=None)
+    write_findings(folder, run.findings)
     folder.write_config(run.config)
     run.definition.provenance.copy_code(folder, run.config.imports)
     run.definition.provenance.write(folder)

@@ -17,6 +17,7 @@ from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
 from purestep.config.overrides import Overrides
+from purestep.core.findings import StageChecks, StageFindings
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
@@ -31,6 +32,7 @@ from purestep.store import migrations, weights
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.definition import Changes, Definition
+from purestep.store.findings import read_findings
 from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
@@ -56,6 +58,7 @@ class Run:
     overrides: Overrides = field(default_factory=Overrides)  # of the stored configuration
     readings: list[dict[str, Any]] = field(default_factory=list)
     file_watch: FileWatch = field(default_factory=FileWatch)
+    findings: dict[str, StageFindings] = field(default_factory=dict)  # of each stage's checks
 
     def setup(self, stage: Stage) -> Setup:
         return Setup(
@@ -75,15 +78,22 @@ class Run:
             first_weights=partial(_first_weights, self.folder, self.info),
             readings=self.readings,
             file_watch=self.file_watch,
+            checks=StageChecks(
+                self.findings.setdefault(stage.name, StageFindings()), self.experiment.deterministic
+            ),
+            position_offset=self.info.position_offset(stage.name),
         )
 
     def model(self, stage: Stage) -> nn.Module:
         with seeded(fold_in(key(self.experiment.seed), "model", stage.name), self.group.device):
             model = stage.task.model(self.setup(stage))
+            is_in_eval_mode = not any(module.training for module in model.modules())
             if stage.adapters:
                 stage.adapters.add_to(model)
             if stage.lora:
                 stage.task.add_lora_(self.setup(stage), model, stage.lora)
+        if is_in_eval_mode:  # With new layers in training mode, a step would keep the others in eval mode.
+            model.eval()
         return model.to(self.group.device)
 
     def stages(self) -> list[Stage]:
@@ -162,7 +172,18 @@ def build_stored(
     bound = settings.bound_values(used, info.shards, info.threads)
     definition = Definition(bound, provenance_of(used), [environment.describe(group.device)])
     assets = AssetStore(folder.path, group, writable=False)
-    return Run(folder, experiment, info, group, assets, used, definition, overrides=Overrides(used))
+    findings = read_findings(folder) if folder.is_run() else {}
+    return Run(
+        folder,
+        experiment,
+        info,
+        group,
+        assets,
+        used,
+        definition,
+        overrides=Overrides(used),
+        findings=findings,
+    )
 
 
 def trusted_search_paths(folder: RunFolder, trust_code: bool) -> list[str]:

@@ -35,16 +35,17 @@ def latest_checkpoint(run: Run) -> tuple[int, Loaded | None]:
     return 0, None
 
 
-def align_result(folder: RunFolder, stage: str, manifest: Manifest) -> None:
+def align_result(folder: RunFolder, stage: str, manifest: Manifest, has_ended: bool) -> None:
     """Brings result.json in line with the checkpoint that a stage resumes from. Call it on rank 0 only."""
     earlier, result = folder.stored_results().get(stage, {}), manifest.result()
-    folder.write_result(stage, earlier if result.items() <= earlier.items() else result)
+    folder.write_result(stage, earlier if has_ended and result.items() <= earlier.items() else result)
 
 
 def first_state(run: Run, job: Job) -> tuple[TrainState, Start]:
     """For a stage that has no checkpoint."""
     state, sizes = starting_state(run, job), run.group.from_rank_0(lambda: _log_sizes_before(run, job.stage))
-    return state, Start(Manifest(int(state.step), is_evaluated_first(run, job), None, sizes), is_saved=False)
+    manifest = Manifest(int(state.step), is_evaluated_first(run, job), None, sizes, has_learned=False)
+    return state, Start(manifest, is_saved=False)
 
 
 def _log_sizes_before(run: Run, stage: Stage) -> dict[str, int]:

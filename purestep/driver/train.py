@@ -2,14 +2,11 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from clu import parameter_overview
 
 from purestep.base.errors import require
 from purestep.core.state import TrainState
@@ -17,9 +14,11 @@ from purestep.driver import repair, starts
 from purestep.driver.bookkeeping import StageBookkeeping
 from purestep.driver.controls import has_ended
 from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
+from purestep.driver.failures import require_progress
 from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
+from purestep.driver.overview import describe_stage
 from purestep.driver.recompute import starts_untuned, state_at
 from purestep.driver.resuming import record_launch, resume
 from purestep.driver.run import Run
@@ -52,7 +51,7 @@ def train(
     del loaded
     record_history(run)
     if is_resumed:
-        _repair_stages(run, first, resumed[0][2], signals)
+        _repair_stages(run, first, resumed[0][2], has_ended(resumed[0][0].stage, resumed[0][1]), signals)
     else:
         if group.is_rank_0 and not run.is_new:  # Every checkpoint is corrupt, so it starts over.
             record_launch(run, stages[0].name, run.info.first_step(stages[0].name), None)
@@ -69,14 +68,16 @@ def train(
             state, start = starts.first_state(run, job)
         last_step = int(min(job.stage.steps, start.manifest.step + budget))
         if last_step > start.manifest.step and not has_ended(job.stage, state):
-            log.info(_overview(run, job, state))
+            log.info(describe_stage(run, job, state))
         with StageBookkeeping(run, job, start, last_step, signals) as bookkeeping:
             state = bookkeeping.begin(state)
             for event in run_steps(job, state, last_step, donate=True, validate=bookkeeping.validate):
                 state = event.state
                 bookkeeping.observe(event)
                 del event  # The last one would keep this stage's state alive during the next.
-        budget -= int(state.step) - start.manifest.step
+                if bookkeeping.is_stopped:
+                    break
+        budget = 0 if bookkeeping.is_stopped else budget - (int(state.step) - start.manifest.step)
         if ended := has_ended(job.stage, state):
             _conclude(run, job, state, signals)
             after_stage()
@@ -87,7 +88,7 @@ def train(
     raise AssertionError("The last stage returns.")
 
 
-def _repair_stages(run: Run, latest: int, manifest: Manifest, signals: Signals) -> None:
+def _repair_stages(run: Run, latest: int, manifest: Manifest, is_over: bool, signals: Signals) -> None:
     """Rebuilds what is corrupt in the stages up to the `latest`, which resumes from `manifest`."""
     stages = run.stages()
     for stage in stages[: latest + 1]:
@@ -95,7 +96,7 @@ def _repair_stages(run: Run, latest: int, manifest: Manifest, signals: Signals) 
         run.group.from_rank_0(partial(repair.reopen_if_corrupt, run.folder, stage.name))
         if stage is not stages[latest]:
             _conclude_again(run, stage, signals)
-    run.group.from_rank_0(lambda: starts.align_result(run.folder, stages[latest].name, manifest))
+    run.group.from_rank_0(lambda: starts.align_result(run.folder, stages[latest].name, manifest, is_over))
 
 
 def _conclude_again(run: Run, stage: Stage, signals: Signals) -> None:
@@ -114,6 +115,7 @@ def _conclude(run: Run, job: Job, state: TrainState, signals: Signals) -> None:
     stage, group = job.stage, run.group
     result = group.from_rank_0(lambda: run.folder.results()[stage.name])
     if not result.get("finished"):
+        require_progress(run, job, result)
         step = result["best"]["step"] if result["best"] else int(state.step)
         if int(state.step) < stage.steps:
             log.info(f"Stage {stage.name} stopped early at step {int(state.step)}. Its best is step {step}.")
@@ -159,28 +161,3 @@ def _score_step(
         predictions = run.folder.predictions_file(job.stage.name, step, split, evaluation.file_format)
         run.folder.write_predictions(predictions, evaluated.records)
     return evaluated
-
-
-def _overview(run: Run, job: Job, state: TrainState) -> str:
-    """The number of parameters in each part of the model."""
-    sizes: Counter[tuple[str, str]] = Counter()
-    for name, _ in job.model.named_parameters():
-        tensor = state.params.get(name, state.frozen.get(name))
-        if tensor is not None:
-            part = ".".join(name.split(".")[:-1][:2]) or name
-            sizes[part, "" if name in state.params else "frozen"] += tensor.numel()
-    rows = [_Row(part, f"{size:,}", note) for (part, note), size in sizes.items()]
-    info, group = run.info, run.group
-    trained = sum(size for (_, note), size in sizes.items() if not note)
-    return (
-        f"Stage {job.stage.name}: {job.stage.steps} steps of {job.stage.batch_size} examples in "
-        f"{info.shards} shard(s), on {group.size} x {group.device.type} with {info.threads} thread(s). "
-        f"It trains {trained:,} of {sizes.total():,} parameters.\n{parameter_overview.make_table(rows)}"
-    )
-
-
-@dataclass(frozen=True)
-class _Row:
-    part: str
-    parameters: str
-    note: str

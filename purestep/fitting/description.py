@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from purestep.base.errors import require
 from purestep.config.gin_syntax import Binding, Config, Key
 from purestep.core.lengths import Steps
 from purestep.core.transforms import Transform
@@ -28,6 +28,10 @@ def described(values: Mapping[str, Any]) -> Config:
 def _literal(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.tolist()
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()[:8]
+    if isinstance(value, Mapping):
+        return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
@@ -53,9 +57,16 @@ def schedule_digest(stage: Stage, examples: int) -> str | None:
     if stage.schedule is None:
         return None
     total = Steps.of(stage.steps, stage.batch_size, examples, stage.max_steps)
-    require(not callable(stage.schedule(0, total)), "Call the schedule, as in schedule=purestep.cosine().")
     factors = (f"{stage.schedule(step, total):.5g}" for step in range(0, total, 1 + total // _MOST_SAMPLES))
     return hashlib.sha256(" ".join(factors).encode()).hexdigest()[:8]
+
+
+def name_settings(role: str, settings: Mapping[str, str]) -> dict[str, str]:
+    """Returns the arguments of an optimizer or a schedule, and the names of its parts, under its `role`."""
+    parts = dict.fromkeys(name.rpartition(".")[0] for name in settings)
+    return {f"{role}/{name}": value for name, value in settings.items()} | {
+        f"{role}/kind": " + ".join(parts) or "another"
+    }
 
 
 def optimizer_signature(optimizer: Transform, params: Mapping[str, torch.Tensor]) -> str | None:

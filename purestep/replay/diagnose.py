@@ -14,8 +14,8 @@ from purestep.base.errors import some
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
-from purestep.core.trees import Tree, named_leaves
-from purestep.driver.batches import Batch
+from purestep.core.trees import Tree
+from purestep.driver.batches import Batch, find_bad_inputs, has_nonfinite_values
 from purestep.driver.job import Job
 
 
@@ -53,32 +53,17 @@ def is_nonfinite(metrics: Metrics) -> bool:
 
 
 def diagnose(job: Job, state: TrainState, batch: Batch) -> Diagnosis:
-    bad_inputs: list[str] = []
-    culprits: list[int] = []
-    for shard, fingerprint in zip(batch.shards.shards, batch.fingerprints, strict=True):
-        for name, leaf in named_leaves(shard).items():
-            if _is_bad(leaf):
-                bad_inputs.append(name)
-                if leaf.shape[:1] == (len(fingerprint.examples),):
-                    culprits += [
-                        example
-                        for example, row in zip(fingerprint.examples, leaf, strict=True)
-                        if _is_bad(row)
-                    ]
+    bad_inputs, culprits = find_bad_inputs(batch)
     examples = culprits or [example for each in batch.fingerprints for example in each.examples]
     with _watched(job.model) as findings, torch.compiler.set_stance("force_eager"):
         job.training.train_step(state, batch.shards)
     module, backward = findings[0] if findings else (None, False)
     return Diagnosis(
         list(map(job.training.example_name, dict.fromkeys(examples))),
-        sorted(set(bad_inputs)),
+        bad_inputs,
         module,
         backward,
     )
-
-
-def _is_bad(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.isfinite().all()
 
 
 @contextmanager
@@ -91,11 +76,13 @@ def _watched(model: nn.Module) -> Iterator[list[tuple[str, bool]]]:
 
     def inspect(module: nn.Module, inputs: Tree, outputs: Tree) -> None:
         for leaf in optree.tree_leaves(outputs):
-            if _is_bad(leaf):
+            if has_nonfinite_values(leaf):
                 findings.append((names[module], False))
             elif isinstance(leaf, Tensor) and leaf.requires_grad:
                 leaf.register_hook(
-                    lambda grad: findings.append((names[module], True)) if _is_bad(grad) else None
+                    lambda grad: (
+                        findings.append((names[module], True)) if has_nonfinite_values(grad) else None
+                    )
                 )
 
     handles = [module.register_forward_hook(inspect) for module in names]

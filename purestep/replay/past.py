@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,14 +85,30 @@ def past_step(
     scope = Scope(Path(run).expanduser())
     with scope.active():
         opened = open_for_replay(run, None if data is None else Path(data), device, trust_code=trust_code)
-        job, state, batch = _arguments(opened, stage, step)
-        _require_as_recorded(opened, job, state, batch.step)
-        training = job.training
-        examples = [training.example_name(each) for shard in batch.fingerprints for each in shard.examples]
+        return look_inside(opened, stage, step, partial(scope.active, opened), lambda model: model)
+
+
+def look_inside(
+    opened: Run,
+    stage: str | None,
+    step: int,
+    scope: Callable[[], AbstractContextManager[object]],
+    model_to_show: Callable[[nn.Module], nn.Module],
+) -> PastStep:
+    """Returns a past step of an open run.
+
+    Args:
+        scope: gives the block in which the run's code must run, once this call has returned.
+        model_to_show: makes `PastStep.model` of the module that the step runs.
+    """
+    job, state, batch = _arguments(opened, stage, step)
+    _require_as_recorded(opened, job, state, batch.step)
+    training = job.training
+    examples = [training.example_name(each) for shard in batch.fingerprints for each in shard.examples]
 
     def scoped_step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         train_step = training.train_step
-        with scope.active(opened):
+        with scope():
             return (getattr(train_step, "donating", train_step) if donate else train_step)(state, batch)
 
     def checksums() -> object:
@@ -99,17 +116,19 @@ def past_step(
 
     def as_they_were() -> tuple[TrainState, Batch]:
         """By now the caller may have donated the state, or edited the batch."""
-        return (state, batch) if checksums() == first_checksums else _arguments(opened, stage, step)[1:]
+        if checksums() == first_checksums:
+            return state, batch
+        return state_at(opened, job, state, batch.step - 1), build_batch(job, batch.step)
 
     def model() -> nn.Module:
-        with scope.active(opened):
-            weights = as_they_were()[0].weights()
-        for name, tensor in [*job.model.named_parameters(), *job.model.named_buffers()]:
+        with scope():
+            weights, shown = as_they_were()[0].weights(), model_to_show(job.model)
+        for name, tensor in [*shown.named_parameters(), *shown.named_buffers()]:
             tensor.data = weights.get(name, tensor.data).clone()
-        return job.model
+        return shown
 
     def samples() -> list[Record]:
-        with scope.active(opened):
+        with scope():
             state, batch = as_they_were()
             if training.samples:
                 return training.samples(state, batch.shards)

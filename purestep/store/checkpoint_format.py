@@ -48,6 +48,7 @@ class Manifest:
     # By these two, a later command tells whether edited code still is the same model.
     evaluation: dict[str, Any] | None = None  # this step's first "outputs" and checksums of its "batches"
     calls: list[dict[str, Any]] = field(default_factory=list)  # as in `purestep.core.calls`
+    has_learned: bool = True  # False until a step of the stage has applied a gradient that its loss gave
 
     def digests(self) -> dict[str, str]:
         return {name: leaf["sha256"] for name, leaf in self.leaves.items()}

@@ -14,7 +14,18 @@ from purestep.store.run_folder import PROVENANCE, RunFolder
 from purestep.tasks.interface import Sources
 
 DATA_FILE = "--data"  # It starts the names of `Provenance.inputs` that are files of the data.
-_MEANINGS = {"fit.optimizer_signature": ", so the optimizer, its settings or its parameters differ"}
+# What `fit` knows only by a digest: what a change means, and the settings that would say more precisely.
+_DIGESTS = {
+    "fit.optimizer_signature": ("the optimizer or one of its settings differs", "optimizer/"),
+    "fit.learning_rates": (None, "optimizer/"),
+    "Stage.schedule": ("the schedule gives other learning rates", "schedule/"),
+    "fit.model": (
+        "the model's parameters have other names or shapes, or other ones are trained",
+        "fit.model/",
+    ),
+    "fit.sample_weights": ("sample_weights differ", "fit.sample_weights/"),
+    "fit.lengths": ("lengths differ", "fit.lengths/"),
+}
 
 Pairs = dict[str, tuple[str, str]]  # the old and the new value, by the setting's name
 
@@ -113,7 +124,14 @@ def _is_name_alone(setting: str, old: str, new: str) -> bool:
     """Returns whether only a function's or a class's name differs, which says nothing of what it does."""
     if setting == "fit.model":  # The class's name is followed by a digest of the parameters' shapes.
         return old.split()[-1] == new.split()[-1]
-    return setting in ("fit.loss_fn", "fit.counts", "fit.collate_fn", "fit.metric_fn")
+    return setting in (
+        "fit.loss_fn",
+        "fit.counts",
+        "fit.collate_fn",
+        "fit.metric_fn",
+        "fit.score_fn",
+        "fit.train_step",
+    )
 
 
 def _is_private_file(setting: str, definition: Definition) -> bool:
@@ -141,7 +159,14 @@ def _changed_values(then: Definition, now: Definition) -> Pairs:
 
 def list_pairs(pairs: Mapping[str, tuple[str, str]]) -> list[str]:
     """Returns a phrase for each setting, such as "Stage.steps: 8 -> 10"."""
-    return [f"{name}: {old} -> {new}{_MEANINGS.get(name, '')}" for name, (old, new) in pairs.items()]
+    phrases = []
+    for name, (old, new) in pairs.items():
+        meaning, prefix = _DIGESTS.get(name, (None, None))
+        if "@" in old + new or not prefix:  # In gin, a schedule is a reference.
+            phrases.append(f"{name}: {old} -> {new}")
+        elif not any(other.startswith(prefix) for other in pairs):
+            phrases.append(meaning or f"{name}: {old} -> {new}")
+    return phrases
 
 
 def changed_sources(stored: Sources, current: Sources) -> dict[str, str]:

@@ -76,7 +76,9 @@ def migrate_config(config: Config, folder: Path) -> Config:
     if "Experiment.stages" in names and "Experiment.state_checksums" not in names:
         bindings.append(Binding(Key("", "Experiment", "state_checksums"), False, bindings[0].file, 0))
     migrated = Config(list(dict.fromkeys(imports)), bindings)
-    return _drop_idle_clipping(Config(migrated.imports, [*_former_defaults(migrated), *bindings]))
+    return _drop_idle_clipping(
+        Config(migrated.imports, [*_former_defaults(migrated), *_former_training(migrated), *bindings])
+    )
 
 
 def _former_defaults(config: Config) -> list[Binding]:
@@ -98,6 +100,35 @@ def _former_defaults(config: Config) -> list[Binding]:
         if asks and is_tuned and "Stage.metric" not in bound and metric not in config.values():
             defaults.append((metric, "accuracy"))
     return [Binding(key, value, config.bindings[0].file, 0) for key, value in defaults]
+
+
+def _former_training(config: Config) -> list[Binding]:
+    """Returns bindings that keep SGD's momentum of 0.9, and InfoNCE's negatives within each shard."""
+    values, defaults = config.values(), dict[Key, object]()
+    references = [link for value in values.values() for link in gin_syntax.links(value)]
+    if any(
+        isinstance(x, Reference) and x.name.rpartition("/")[2] in ("sgd", "purestep.sgd") for x in references
+    ):
+        defaults[Key("", "purestep.sgd" if config.outside_imports() else "sgd", "momentum")] = 0.9
+    for key, value in values.items():
+        if (
+            settings.parameter_name(str(key)) == "ClipLite.objective"
+            and fill_macros(value, values) == "info_nce"
+        ):
+            defaults[key._replace(parameter="whole_batch")] = False
+    bound = {(key.scope, settings.parameter_name(str(key))) for key in values}
+    # As in a shipped file, a binding that a narrower scope overrides is no mistake.
+    file = str(gin_syntax.CONFIG_ROOT / "gin")
+    return [
+        Binding(key, value, file, 0)
+        for key, value in defaults.items()
+        if (key.scope, settings.parameter_name(str(key))) not in bound
+    ]
+
+
+def implied_checks(folder: Path, stages: Iterable[str]) -> Fields:
+    """Returns `checks.json` for a run without one. Earlier releases differentiated with `torch.func`."""
+    return {stage: {"backward": "func"} for stage in stages} if is_outdated(folder) else {}
 
 
 def _outline_stages(config: Config) -> list[Any]:
@@ -152,7 +183,12 @@ def migrate_provenance(fields: Fields | None, config: Config, folder: Path) -> F
         part, _, parameter = settings.parameter_name(name).partition(".")
         is_built_in = name[0] != "%" and settings.is_built_in_parameter(part, parameter, config.imports)
         # `_former_defaults` may have bound the metric. It is then compared as a binding.
-        if name != _DATA_VERSION and (part, parameter, value) != ("Stage", "metric", "None"):
+        # `implied_checks` keeps the former default of `backward`.
+        is_former_default = (part, parameter, value) in (
+            ("Stage", "metric", "None"),
+            ("Stage", "backward", "'func'"),
+        )
+        if name != _DATA_VERSION and not is_former_default:
             effective[name] = value if is_built_in else hide_text(value)
     return fields | {"effective": effective}
 

@@ -1,6 +1,7 @@
 """Puts stored tensors into a state that a task has built, on every process."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import optree
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
+from purestep.core.transforms import MISSED
 from purestep.core.trees import named_leaves
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.checkpoint_format import Manifest
@@ -32,13 +34,15 @@ def restored(
     reuse_frozen: bool = False,
 ) -> TrainState:
     """A state like `template` that holds rank 0's `leaves`, on every process."""
+    reusable = template.frozen if reuse_frozen else {}
+    template = _as_stored(template, group.from_rank_0(lambda: list(leaves or ())))
     expected = named_leaves(template)
     if leaves is not None:
         require_fit(expected, leaves, source)
     # Memory from torch's own allocator is aligned as in the run that saved it, and kernels depend on that.
     own = [
         leaf.detach()
-        if reuse_frozen and name.startswith("frozen/") and leaf.is_contiguous()
+        if name.startswith("frozen/") and name.removeprefix("frozen/") in reusable and leaf.is_contiguous()
         else torch.empty_like(leaf, memory_format=torch.contiguous_format)
         for name, leaf in expected.items()
     ]
@@ -47,6 +51,39 @@ def restored(
             leaf.copy_(leaves[name])
     group.broadcast_(own)
     return optree.tree_unflatten(optree.tree_structure(template), own)  # type: ignore[arg-type,return-value]
+
+
+def _as_stored(template: TrainState, names: list[str]) -> TrainState:
+    """Returns the template with those parts of the stored layout that only steps decide.
+
+    A frozen weight becomes a buffer once a step writes it, and a missed update gives its parameter a counter.
+    """
+    stored, untrained = set(names), template.buffers | template.frozen
+    is_frozen = {
+        name: f"frozen/{name}" in stored or (name in template.frozen and f"buffers/{name}" not in stored)
+        for name in untrained
+    }
+    buffers = {name: tensor for name, tensor in untrained.items() if not is_frozen[name]}
+
+    def has_counters(node: Any) -> bool:
+        return isinstance(node, dict) and isinstance(node.get(MISSED), dict)
+
+    def with_counters(accessor: optree.PyTreeAccessor, node: Any) -> Any:
+        if not has_counters(node):
+            return node
+        prefix = "/".join(["opt_state", *(str(getattr(x, "field", x.entry)) for x in accessor), MISSED, ""])
+        return node | {MISSED: {x.removeprefix(prefix): node["count"] for x in names if x.startswith(prefix)}}
+
+    controls = template.controls
+    if controls and "average" in controls:
+        averaged = {name: x for name, x in untrained.items() if f"controls/average/buffers/{name}" in stored}
+        controls = controls | {"average": controls["average"] | {"buffers": averaged}}
+    return template.replace(
+        buffers=buffers,
+        frozen={name: tensor for name, tensor in untrained.items() if is_frozen[name]},
+        opt_state=optree.tree_map_with_accessor(with_counters, template.opt_state, is_leaf=has_counters),
+        controls=controls,
+    )
 
 
 def require_fit(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor], source: str) -> None:

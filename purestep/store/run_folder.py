@@ -28,11 +28,11 @@ METRICS, FINGERPRINTS = "metrics.jsonl", "fingerprints.jsonl"
 PROVENANCE, CODE = "provenance.json", "code_copies"
 EXPORTED_WEIGHTS, EXPORT_DESCRIPTION = "model.safetensors", "export.json"
 READING, TRAINED_ON, NOT_HELD_OUT = "reading.json", "trained_on.json", "not_held_out.json"
-FROZEN, SAMPLED = "frozen_weights", "sampled_texts"
+FROZEN, SAMPLED, CHECKS, LOGGED = "frozen_weights", "sampled_texts", "checks.json", "logged"
 _CONTENTS = (
     CONFIG, SOURCES, RESULT, METRICS, FINGERPRINTS, PROVENANCE, CODE, FROZEN, SAMPLED,
     "assets", "checkpoints", "details", "figures", "predictions", "tensorboard", TRAINED_ON, NOT_HELD_OUT,
-    READING, CHECKSUMS,
+    READING, CHECKSUMS, CHECKS, LOGGED,
 )  # fmt: skip
 _DEFINITION = f"{INFO}: stages, shards, threads and origin"  # This part has a checksum of its own.
 
@@ -78,6 +78,10 @@ class RunInfo:
     def first_step(self, stage: str) -> int:
         """Returns the step at which this run took up the stage, which for a fork isn't 0."""
         return self.origin["step"] if self.origin and stage == self.stages[0] else 0
+
+    def position_offset(self, stage: str) -> int:
+        """Returns what a fork adds to step times batch size, to get its position in the data."""
+        return self.origin.get("position_offset", 0) if self.origin and stage == self.stages[0] else 0
 
     def environments_of(self, stage: str, step: int) -> list[dict[str, str]]:
         """Returns the environment in which that step was computed, or all of them if that isn't known."""

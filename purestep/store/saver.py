@@ -31,6 +31,7 @@ class Saver:
         self._check_data = check_data
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
+        self._postponed: tuple[TrainState, Manifest] | None = None
         self._staging: list[Tensor] = []
         self._frozen: Params = {}
         self._frozen_folder: Path | None = None
@@ -39,6 +40,11 @@ class Saver:
         """Without a `copy`, nothing may overwrite the tensors of `state` until `wait` has returned."""
         self.wait()
         self._pending = self._thread.submit(self._write, self._staged(state) if copy else state, manifest)
+
+    def save_later(self, state: TrainState, manifest: Manifest) -> None:
+        """Takes a copy, which is written by the next `wait` or `save`, and dropped if an error comes first."""
+        self.wait()
+        self._postponed = self._staged(state), manifest
 
     def _staged(self, state: TrainState) -> TrainState:
         """A copy in the same host memory as last time. Fresh memory costs a page fault for each 4 KB."""
@@ -73,6 +79,8 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        if self._postponed:
+            self._pending, self._postponed = self._thread.submit(self._write, *self._postponed), None
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
@@ -81,5 +89,6 @@ class Saver:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._postponed = None
         self._thread.shutdown()
         self.wait()

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+from urllib.parse import quote
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from purestep.base.writing import append, write_atomically, writing
 from purestep.config.experiment import Wandb
 from purestep.data.images.loading import png_bytes
 from purestep.store.checksums import Checksums
-from purestep.store.run_folder import RunFolder
+from purestep.store.run_folder import LOGGED, RunFolder
 from purestep.tasks.interface import Sample
 
 
@@ -29,6 +30,8 @@ class Point(NamedTuple):
     values: Mapping[str, float]
     samples: Sequence[Sample]
     figure: np.ndarray | None  # uint8 [height, width, 3]
+    texts: Mapping[str, str] = {}  # These two are a callback's, by name.
+    images: Mapping[str, np.ndarray] = {}
 
 
 def grouped(values: Mapping[str, float]) -> dict[str, float]:
@@ -68,6 +71,8 @@ class TensorBoardWriter:
                 summaries.append(summary.image(f"samples/{number}", sample.pixels, dataformats="HWC"))
         if point.figure is not None:
             summaries.append(summary.image("figure", point.figure, dataformats="HWC"))
+        summaries += [summary.text(name, _preformatted(text)) for name, text in point.texts.items()]
+        summaries += [summary.image(name, pixels, dataformats="HWC") for name, pixels in point.images.items()]
         self._append([{"step": point.step, "summary": each} for each in summaries])
 
     def _append(self, events: Sequence[Mapping[str, Any]]) -> None:
@@ -85,13 +90,20 @@ def _preformatted(text: str) -> str:
     return f"<pre>{html.escape(text)}</pre>"
 
 
-class FigureWriter:
+class FileWriter:
     def __init__(self, run: Path, stage: str) -> None:
         self._checksums, self._stage = Checksums(run), stage
 
     def write(self, point: Point) -> None:
         if point.figure is not None:
             self._checksums.write(f"figures/{self._stage}_{point.step}.png", png_bytes(point.figure))
+        folder = f"{LOGGED}/{self._stage}/{point.step}"
+        for name, text in point.texts.items():
+            self._checksums.write(
+                f"{folder}/{quote(name, safe=' ')}.txt", text.encode(errors="backslashreplace")
+            )
+        for name, pixels in point.images.items():
+            self._checksums.write(f"{folder}/{quote(name, safe=' ')}.png", png_bytes(pixels))
 
 
 class WandbWriter:
@@ -114,7 +126,7 @@ class WandbWriter:
             raise UserError(
                 f"Weights & Biases: {error} To work without it, bind Wandb.mode='offline'."
             ) from None
-        self._stage, self._image = stage, wandb.Image
+        self._stage, self._image, self._html = stage, wandb.Image, wandb.Html
         self._run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
 
     def write(self, point: Point) -> None:
@@ -123,6 +135,8 @@ class WandbWriter:
             entries["samples"] = shown
         if point.figure is not None:
             entries["figure"] = self._image(point.figure)
+        entries |= {name: self._html(_preformatted(text)) for name, text in point.texts.items()}
+        entries |= {name: self._image(pixels) for name, pixels in point.images.items()}
         self._run.log({f"{self._stage}/{name}": value for name, value in entries.items()})
 
     def close(self) -> None:
@@ -137,4 +151,4 @@ def open_writers(run: RunFolder, stage: str, first_step: int, wandb: Wandb | Non
             writers.append(stack.enter_context(closing(WandbWriter(wandb, run.path, stage, run.settings()))))
         settings = "".join(f"{name} = {value}\n" for name, value in run.settings().items())
         tensorboard = TensorBoardWriter(run.path, stage, first_step, settings)
-        yield [*writers, tensorboard, FigureWriter(run.path, stage)]
+        yield [*writers, tensorboard, FileWriter(run.path, stage)]

@@ -1,5 +1,6 @@
 """What the driver needs of a task, and what it gives one."""
 
+import glob
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,26 +16,27 @@ from purestep.base.errors import UserError, require, require_choice, require_int
 from purestep.base.watching import unwatched
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
-from purestep.core.backward import LossFn
 from purestep.core.feedback import EarlyStopping, Plateau
+from purestep.core.findings import StageChecks
 from purestep.core.gradients import CountFn
 from purestep.core.keys import derive_seed
 from purestep.core.lengths import Length, check_length, intervals
+from purestep.core.objective import LossFn
 from purestep.core.scaler import LossScaler
-from purestep.core.schedules import Schedule, constant
+from purestep.core.schedules import Schedule, constant, require_schedule
 from purestep.core.shards import Reduce, shard_rows
-from purestep.core.state import TrainState, init_state
+from purestep.core.state import TrainState, init_state, untrained_statistics
 from purestep.core.step import EvalStep, Metrics, TrainStep, make_eval_step, make_train_step
 from purestep.core.transforms import Transform
 from purestep.core.trees import Params, Tree
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
 from purestep.data.images.watching import FileWatch
-from purestep.data.order import Visit, visits
+from purestep.data.order import SHUFFLED, Draw, Order, Visit
 
 __all__ = [
-    "Evaluation", "ExportFormat", "Query", "Record", "Sample", "Scores", "Setup", "Sources", "Stage", "Task",
-    "Training", "Weights",
+    "Evaluation", "ExportFormat", "Order", "Query", "Record", "Sample", "Scores", "Setup", "Sources", "Stage",
+    "Task", "Training", "Weights",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -86,6 +88,8 @@ class Evaluation:
     "json" or "csv". The rest is for people: `sample` shows one record, `figure` draws uint8
     [height, width, 3] from all, and `example_scores` gives each one's own score, under that score's name.
     Where that is a reward, `usual_scores` gives the score by which a report compares it with other stages.
+    If the scores rest on an assumption about the chunks, `check(state, records)` raises unless it holds. It is
+    called before `score`, and after a stage's first step without any records.
     """
 
     size: int
@@ -98,6 +102,7 @@ class Evaluation:
     figure: Callable[[list[Record]], np.ndarray] | None = None
     file_format: str = "json"
     usual_scores: Callable[[list[Record]], tuple[str, Sequence[float]]] | None = None
+    check: Callable[[TrainState, list[Record]], None] | None = None
 
 
 class Query(NamedTuple):
@@ -261,11 +266,15 @@ class Stage:
     cuda_graphs: bool = False
     pad_to_multiple: int | None = None
     cache_batch_size: int = 16
-    backward: str = "func"
+    backward: str | None = None
     lora: Lora | None = None
     log_val_batch: bool = False
+    loss_per_shard: bool = False
+    buffer_rules: Mapping[str, str] | None = None
+    callback: Callable[..., object] | None = None
 
-    MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs", "log_val_batch")
+    MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs", "log_val_batch", "callback")
+    CALLED_IN_STEP = UNUSED_IN_PREDICTION = ("callback",)
 
     def __post_init__(self) -> None:
         if isinstance(self.start_from, str | Path):
@@ -283,21 +292,22 @@ class Stage:
             ("lora", Lora | None, "@Lora() or None"),
             ("plateau", Plateau | None, "@Plateau() or None"),
             ("early_stopping", EarlyStopping | None, "@EarlyStopping() or None"),
+            ("buffer_rules", Mapping | None, "a dictionary such as {'seen': 'sum'}, or None"),
             ("average", Swa | Ema | None, "@Swa(), @Ema() or None"),
         ):
             require(isinstance(getattr(self, name), kind), f"Stage.{name} must be {example}.")
+        require_schedule(self.schedule)
         require(
-            self.schedule is None or (callable(self.schedule) and not hasattr(self.schedule, "__wrapped__")),
-            "Stage.schedule must be a schedule such as @cosine(), with the brackets, or None.",
+            self.callback is None or callable(self.callback), "Stage.callback must be a function or None."
         )
         check_length("STEPS (Stage.steps)", self.steps, fraction=False, zero=False)
-        for interval in intervals(self.eval_every):
+        for interval in [] if self.eval_every is None else intervals(self.eval_every):
             check_length("EVAL_EVERY", interval, zero=False)
         require_int("BATCH_SIZE (Stage.batch_size)", self.batch_size)
         for name in ("eval_batch_size", "cache_batch_size", "max_steps", "lr_batch_size", "pad_to_multiple"):
             require_int(f"Stage.{name}", 1 if getattr(self, name) is None else getattr(self, name))
         require_choice("Stage.precision", self.precision, ("fp32", "bf16", "fp16"))
-        require_choice("Stage.backward", self.backward, ("func", "autograd"))
+        require_choice("Stage.backward", self.backward or "func", ("func", "autograd"))
         require_choice("Stage.on_nonfinite", self.on_nonfinite, ("stop", "skip"))
         require(
             list(self.train_on) in (["train"], ["train", "val"]),
@@ -397,6 +407,9 @@ class Setup:
     source_splits: Sequence[str] = ("train", "val", "test")  # those that `Task.sources` has to cover
     readings: list[dict[str, Any]] = field(default_factory=list)  # how data was read, for reading.json
     file_watch: FileWatch = field(default_factory=FileWatch)  # Each checkpoint checks the images added here.
+    checks: StageChecks = field(default_factory=StageChecks)
+    # What a fork with another batch size adds to each position in the data, to go on where its origin was.
+    position_offset: int = 0
 
     def memoize(self, what: object, compute: Callable[[], T]) -> T:
         """Shares a result among the stages. The `repr` of `what` identifies it."""
@@ -407,17 +420,29 @@ class Setup:
         return self.memo[name]
 
     def sample_examples(
-        self, step: int, shard: int, size: int, stream: str = "", batch_size: int | None = None
+        self,
+        step: int,
+        shard: int,
+        size: int,
+        stream: str = "",
+        batch_size: int | None = None,
+        order: Order = SHUFFLED,
     ) -> list[Visit]:
         """One shard's examples out of `size`. Each has its index as `example`, and a NumPy generator `rng`.
 
         To read several data sets in one step, give each a `stream` name, and perhaps its own global
-        `batch_size`. Each cycles through its own epochs.
+        `batch_size`. Each cycles through its own epochs. Make an `order` once, and not for each call.
         """
-        batch_size = batch_size or self.stage.batch_size
-        rows, first = shard_rows(batch_size, shard, self.shards), step * batch_size
+        return self.draw(step, shard, stream, batch_size).visits(size, order)
+
+    def draw(self, step: int, shard: int, stream: str = "", batch_size: int | None = None) -> Draw:
+        """Returns one shard's positions, for a task that doesn't need a generator for each example."""
+        offset, batch_size = 0 if batch_size else self.position_offset, batch_size or self.stage.batch_size
+        first, last_shard = step * batch_size + offset, shard + self.checks.joins_shards
+        start = first + shard_rows(batch_size, shard, self.shards).start
+        stop = first + shard_rows(batch_size, last_shard, self.shards).stop
         seed = derive_seed(self.seed, self.stage.name, *filter(None, [stream]))
-        return visits(seed, size, range(first + rows.start, first + rows.stop))
+        return Draw(seed, range(start, stop), first, batch_size)
 
     def init_state(
         self, model: nn.Module, optimizer: Transform | None = None, share_frozen: bool = False
@@ -425,9 +450,12 @@ class Setup:
         """`purestep.init_state` with the stage's seed, frozen weights, loss scaler and optimizer."""
         stage = self.stage
         seed = derive_seed(self.seed, stage.name)
+        frozen = [stage.frozen] if isinstance(stage.frozen, str) else list(stage.frozen)
+        if stage.lora:  # An adapter's file holds no statistics, so those of its base must stay as they are.
+            frozen += map(glob.escape, untrained_statistics(model))
         return init_state(
             model, optimizer or stage.optimizer,
-            seed=seed, frozen=stage.frozen, train_last=stage.train_last, scaler=stage.scaler,
+            seed=seed, frozen=frozen, train_last=stage.train_last, scaler=stage.scaler,
             share_frozen=share_frozen,
         )  # fmt: skip
 
@@ -437,6 +465,7 @@ class Setup:
         loss_fn: LossFn,
         counts: CountFn | None = None,
         optimizer: Transform | None = None,
+        loss_per_shard: bool = False,
     ) -> TrainStep:
         """`purestep.make_train_step` with the stage's settings, and the run's shards and processes."""
         stage = self.stage
@@ -444,9 +473,11 @@ class Setup:
             model, loss_fn, optimizer or stage.optimizer,
             schedule=stage.whole_schedule(), total_steps=stage.steps, precision=stage.precision,
             compile=stage.compile, recompute=stage.recompute, layer_statistics=stage.layer_statistics,
-            cuda_graphs=stage.cuda_graphs, backward=stage.backward,
+            cuda_graphs=stage.cuda_graphs, backward=stage.backward or self.checks.findings.backward,
             shards=self.shards, counts=counts, reduce=self.reduce,
-            halt_on_nonfinite=stage.on_nonfinite == "stop",
+            halt_on_nonfinite=stage.on_nonfinite == "stop", skip_nonfinite=True,
+            loss_per_shard=loss_per_shard or stage.loss_per_shard, buffer_rules=stage.buffer_rules,
+            checks=self.checks.for_next_step(),
         )  # fmt: skip
 
     def make_eval_step(self, model: nn.Module, function: Callable[[Any, Tree], Tree]) -> EvalStep:

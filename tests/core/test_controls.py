@@ -131,7 +131,7 @@ def test_only_the_last_layers_and_the_adapters_train():
     before = model.eval()(batch(0))
     Adapters(["0.0"], width=2).add_to(model)
     assert torch.equal(model(batch(0)), before)
-    state = ps.init_state(model, optimizer := ps.sgd(0.1), frozen=["0.*"], train_last=("0", 2))
+    state = ps.init_state(model, optimizer := ps.sgd(0.1, 0.9), frozen=["0.*"], train_last=("0", 2))
     assert {name.rpartition(".")[0] for name in state.params} == {
         "0.0.adapter.down",
         "0.0.adapter.up",

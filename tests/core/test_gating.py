@@ -17,7 +17,7 @@ from tests.fake_gpu import Operators, as_on_a_gpu, tensors
 FUSED = {
     "adamw": ps.chain([ps.clip_by_norm(1.0), ps.adamw(0.1)]),
     "adam": ps.chain([ps.clip_by_value(0.1), ps.adam(0.1, weight_decay=0.1)]),
-    "sgd and lookahead": ps.chain([ps.clip_by_norm(1.0), ps.sgd(0.1), ps.lookahead(2)]),
+    "sgd and lookahead": ps.chain([ps.clip_by_norm(1.0), ps.sgd(0.1, 0.9), ps.lookahead(2)]),
 }
 OTHERS = {
     "adamax": ps.adamax(0.1),
@@ -112,6 +112,6 @@ def test_the_backward_pass_stays_on_the_calling_thread():
         seen.append(torch.autograd.is_multithreading_enabled())
         return loss(model, x)
 
-    seen, model, optimizer = [], nn.Linear(4, 1), ps.sgd(0.1)
+    seen, model, optimizer = [], nn.Linear(4, 1), ps.sgd(0.1, 0.9)
     ps.make_train_step(model, noting, optimizer)(ps.init_state(model, optimizer), torch.ones(2, 4))
     assert (seen, torch.autograd.is_multithreading_enabled()) == ([False], True)

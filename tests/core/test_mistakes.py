@@ -26,7 +26,7 @@ def squares(model, x):
 
 
 def take_step(loss_fn=squares, optimizer=None, batch=X, model=None, **options):
-    model, optimizer = model or nn.Linear(3, 2), optimizer or ps.sgd(0.1)
+    model, optimizer = model or nn.Linear(3, 2), optimizer or ps.sgd(0.1, 0.9)
     return ps.make_train_step(model, loss_fn, optimizer, **options)(ps.init_state(model, optimizer), batch)
 
 
@@ -70,7 +70,7 @@ def test_a_scalar_loss_on_ragged_examples_counts_examples_and_not_their_lengths(
 
 
 def test_a_loss_may_draw_from_python_and_numpy():
-    model, optimizer = nn.Linear(3, 2), ps.sgd(0.1)
+    model, optimizer = nn.Linear(3, 2), ps.sgd(0.1, 0.9)
     step = ps.make_train_step(
         model, lambda m, x: squares(m, x * np.random.rand() * random.random()), optimizer
     )
@@ -175,7 +175,7 @@ def test_a_transform_may_put_new_tensors_into_its_dictionaries(is_finite, fake_g
 
 @pytest.mark.parametrize("after", [[], [ps.lookahead()], [ps.clip_weights(1.0)]])
 @pytest.mark.parametrize(
-    "optimizer", [ps.sgd(0.1), ps.chain([ps.rmsprop(0.1)]), ps.from_torch(torch.optim.Adam)]
+    "optimizer", [ps.sgd(0.1, 0.9), ps.chain([ps.rmsprop(0.1)]), ps.from_torch(torch.optim.Adam)]
 )
 def test_clipping_after_the_optimizer_is_refused(optimizer, after):
     ps.chain([ps.clip_by_norm(1.0), optimizer, *after])

@@ -147,7 +147,7 @@ def test_a_nonfinite_step_never_reaches_the_state(halt, host_reads, request):
 
 def test_an_fp16_overflow_skips_and_halves_and_then_the_scale_grows():
     scaler = ps.loss_scaler(2.0**21, maximum=2.0**21, growth_interval=2)
-    step, state = build(network(), ps.sgd(1e-3), scaler=scaler, precision="fp16", halt_on_nonfinite=True)
+    step, state = build(network(), ps.sgd(1e-3, 0.9), scaler=scaler, precision="fp16", halt_on_nonfinite=True)
     scale, good, seen = 2.0**21, 0, set()
     for _ in range(12):
         new, metrics = step(state, batch())

@@ -95,7 +95,7 @@ def test_load_into_fills_tied_weights_and_names_a_misfit(tmp_path):
         model[2].weight = model[0].weight
         return model
 
-    source, target, optimizer = tied(), tied(), ps.sgd(0.1)
+    source, target, optimizer = tied(), tied(), ps.sgd(0.1, 0.9)
     state, _ = ps.make_train_step(source, loss_fn, optimizer)(
         ps.init_state(source, optimizer), torch.randn(5, 3)
     )

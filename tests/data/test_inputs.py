@@ -6,7 +6,7 @@ from purestep import UserError
 from purestep.data.images.augmentation import Augmentation, centre_crop, mirror_text
 from purestep.data.images.features import FeatureCache
 from purestep.data.images.loading import ImageFiles
-from purestep.data.order import visits
+from purestep.data.order import Draw
 from purestep.data.scenes import scenes
 from purestep.data.text.tokenizer import END, Tokenizer, train_tokenizer
 
@@ -54,11 +54,11 @@ def test_any_colour_mode_becomes_rgb(mode, colour, suffix, expected, tmp_path):
 
 
 def test_each_epoch_is_another_permutation_and_any_position_is_reached_directly():
-    order = [visit.example for visit in visits(0, 50, range(100))]
+    order = [visit.example for visit in Draw(0, range(100)).visits(50)]
     assert sorted(order[:50]) == sorted(order[50:]) == list(range(50))
     assert order[:50] != order[50:]
-    assert [visit.example for visit in visits(0, 50, range(48, 53))] == order[48:53]
-    assert len({visit.example for visit in visits(0, 50, range(10**12, 10**12 + 50))}) == 50
+    assert [visit.example for visit in Draw(0, range(48, 53)).visits(50)] == order[48:53]
+    assert len({visit.example for visit in Draw(0, range(10**12, 10**12 + 50)).visits(50)}) == 50
 
 
 def test_the_tokenizer_gives_back_unseen_text_and_keeps_the_end_token():

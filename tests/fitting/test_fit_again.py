@@ -280,7 +280,7 @@ def test_of_equal_scores_the_latest_wins(run):
 
     model = nn.Linear(3, 1)
     ps.fit(
-        model, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]), ps.sgd(0.1), rows(),
+        model, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]), ps.sgd(0.1, 0.9), rows(),
         validation=rows(), metric_fn=constant, maximize=True, workdir=run, steps=8, batch_size=4,
     )  # fmt: skip
     assert results(run)["fit"]["best"]["step"] == 8

@@ -22,8 +22,8 @@ def build(backbone, size=64):
 def test_a_backbone_gives_regions_and_trains_in_a_pure_step(backbone, shape):
     encoder, pixels = build(backbone), torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
     assert encoder(pixels).shape[1:] == shape
-    step = ps.make_train_step(encoder, lambda model, x: ps.Mean(model(x).square().sum(), 2), ps.sgd(0.1))
-    assert step(ps.init_state(encoder, ps.sgd(0.1)), pixels)[1]["grad_norm"] > 0
+    step = ps.make_train_step(encoder, lambda model, x: ps.Mean(model(x).square().sum(), 2), ps.sgd(0.1, 0.9))
+    assert step(ps.init_state(encoder, ps.sgd(0.1, 0.9)), pixels)[1]["grad_norm"] > 0
 
 
 def test_features_equal_torchvisions_own():

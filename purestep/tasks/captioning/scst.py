@@ -112,7 +112,9 @@ class Scst(PolicyGradient, CaptionTask):
             folded = [[text if text.isascii() else text.translate(folds) for text in own] for own in captions]
             return inputs | {"references": hash_references(folded, (rows, length))[..., :reach].contiguous()}
 
-        train_step = setup.make_train_step(model, partial(self.loss, spelling, frequencies))
+        train_step = setup.make_train_step(
+            model, partial(self.loss, spelling, frequencies), loss_per_shard=True
+        )
         training = self.usual_training(setup, model, batch, train_step)
         one_pass = partial(self._one_pass, spelling, frequencies)
         return replace(
@@ -186,7 +188,7 @@ def _samples(
         drawn.append([shard["example"], *kept])
         return result
 
-    setup.make_train_step(model, loss)(state, batch)
+    setup.make_train_step(model, loss, loss_per_shard=True)(state, batch)
     return [
         {
             "example": example_name(example),

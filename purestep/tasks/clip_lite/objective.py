@@ -3,7 +3,9 @@
 Shapes: B pairs in a shard, D and H the widths of image and text vectors. sp is the softplus.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.base.errors import require, require_choice, require_int
-from purestep.core.losses import Loss, Mean
+from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.data.order import Visit
 from purestep.models.contrastive import (
     CRITICS,
@@ -27,27 +29,30 @@ from purestep.tasks.clip_lite.validation import HeldOutLoss
 from purestep.tasks.interface import Evaluation, Setup, Training
 
 
-def jsd(critic: Any, a: Tensor, b: Tensor, differs: Tensor) -> dict[str, Mean]:
-    """sp(-T(aᵢ, bᵢ)) and sp(T(aᵢ, bᵢ₊₁)). `differs` [B, B] is False where two rows are of one image."""
-    left, right, tail, usable = critic.left(a), critic.right(b), critic.tail(), _next_differs(differs)
+def jsd(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tensor) -> dict[str, Mean]:
+    """sp(-T(aᵢ, bᵢ)) and sp(T(aᵢ, bᵢ₊₁)), from a critic's two sides [B, P] and its tail.
+
+    `differs` [B, B] is False where two rows are of one image.
+    """
+    usable = _next_differs(differs)
     return {
-        "positive": Mean(F.softplus(-compare(left, right, tail)).sum(), len(a)),
+        "positive": Mean(F.softplus(-compare(left, right, tail)).sum(), len(left)),
         "negative": Mean((F.softplus(compare(left, right.roll(-1, 0), tail)) * usable).sum(), usable.sum()),
     }
 
 
-def info_nce(critic: Any, a: Tensor, b: Tensor, differs: Tensor) -> dict[str, Mean]:
+def info_nce(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tensor) -> dict[str, Mean]:
     """The cross-entropy of finding bᵢ among all b and aᵢ among all a, halved."""
-    allowed = differs | torch.eye(len(a), dtype=torch.bool, device=a.device)
-    logits = compare_all(critic.left(a), critic.right(b), critic.tail()).masked_fill(~allowed, -torch.inf)
+    allowed = differs | torch.eye(len(left), dtype=torch.bool, device=left.device)
+    logits = compare_all(left, right, tail).masked_fill(~allowed, -torch.inf)
     both = logits.log_softmax(0).diagonal() + logits.log_softmax(1).diagonal()
-    return {"nce": Mean(-both.sum() / 2, len(a))}
+    return {"nce": Mean(-both.sum() / 2, len(left))}
 
 
-def prior(discriminator: nn.Module, x: Tensor) -> Mean:
-    """-ln D(u) - ln(1 - D(x)) for uniform u. The gradient into x is reversed, which draws it to the prior."""
+def prior(discriminator: nn.Module, x: Tensor) -> Tensor:
+    """-ln D(u) - ln(1 - D(x)) [B] for uniform u. The gradient into x is reversed, which draws it to the prior."""
     uniform, reversed_x = torch.rand(x.shape, device=x.device), 2 * x.detach() - x
-    return Mean(prior_losses(discriminator, reversed_x, uniform).sum(), len(x))
+    return prior_losses(discriminator, reversed_x, uniform)
 
 
 def _differs(examples: Tensor) -> Tensor:
@@ -67,6 +72,7 @@ class ClipLite(DualEncoderTask):
     The `visual` term pairs two augmentations of an image, and the `textual` one two of its captions.
     `width` is that of a cosine critic's projections, 2048 by default, or of an MLP critic's layers, 512.
     With `validation_loss`, an evaluation gives the loss and its terms after the recalls.
+    InfoNCE takes its negatives from the `whole_batch`, or else from a pair's own shard, which saves a pass.
     """
 
     objective: str = "jsd"
@@ -79,6 +85,7 @@ class ClipLite(DualEncoderTask):
     prior_weight: float = 0.1
     clusters: Clusters | None = None
     validation_loss: bool = False
+    whole_batch: bool = True
 
     MUTABLE_ON_RESUME = ("validation_loss",)
 
@@ -109,29 +116,43 @@ class ClipLite(DualEncoderTask):
             {name: prior_discriminator(image if name == "image_prior" else text) for name in self._priors()},
         )
 
-    def loss(self, model: ContrastiveModel, batch: dict[str, Any]) -> Loss:
-        image, text, differs = (
-            model.image_vector(batch),
-            model.text_vector(batch["text"]),
-            _differs(batch["example"]),
-        )
+    def _has_all_negatives(self) -> bool:
+        return self.objective == "info_nce" and self.whole_batch
+
+    def loss(self, model: ContrastiveModel, batch: dict[str, Any]) -> Loss | WholeBatch:
+        image, text = model.image_vector(batch), model.text_vector(batch["text"])
         pairs = {"cross": (image, text)}
         if self.visual:
             pairs["visual"] = (image, model.image_vector(batch["other_view"]))
         if self.textual:
             pairs["textual"] = (text, model.text_vector(batch["other_text"]))
-        contrast = jsd if self.objective == "jsd" else info_nce
+        critics = model.critics
+        outputs = {
+            "example": batch["example"],
+            "sides": {
+                name: (critics[name].left(a), critics[name].right(b)) for name, (a, b) in pairs.items()
+            },
+            "priors": {
+                x: prior(model.priors[x], image if x == "image_prior" else text) for x in self._priors()
+            },
+        }
+        contrast = partial(self._contrast, critics)
+        return WholeBatch(outputs, contrast) if self._has_all_negatives() else contrast(outputs)
+
+    def _contrast(self, critics: Any, outputs: dict[str, Any]) -> Loss:
+        """Returns the loss of pairs that their critics have projected, among which the negatives are found."""
+        differs, contrast = _differs(outputs["example"]), jsd if self.objective == "jsd" else info_nce
         terms = {
             f"loss_{name}_{part}": mean
-            for name, pair in pairs.items()
-            for part, mean in contrast(model.critics[name], *pair, differs).items()
+            for name in self._pairings()
+            for part, mean in contrast(*outputs["sides"][name], critics[name].tail(), differs).items()
         }
         weights = dict.fromkeys(terms, 1 - self.prior_weight)
         for name in self._priors():
-            terms[f"loss_{name}"] = prior(model.priors[name], image if name == "image_prior" else text)
+            terms[f"loss_{name}"] = Mean(outputs["priors"][name].sum(), len(differs))
             weights[f"loss_{name}"] = self.prior_weight
         negatives = (_next_differs(differs) if self.objective == "jsd" else differs).sum()
-        return Loss(terms, {"negatives": Mean(negatives, len(image))}, weights)
+        return Loss(terms, {"negatives": Mean(negatives, len(differs))}, weights)
 
     def counts(self, batch: dict[str, Any]) -> dict[str, Tensor | int]:
         rows, negatives = len(batch["example"]), _next_differs(_differs(batch["example"])).sum()
@@ -150,14 +171,15 @@ class ClipLite(DualEncoderTask):
         if self.objective == "jsd":  # In one group, every image has a next one.
             loss = HeldOutLoss(jsd, len(examples), self.prior_weight)
         else:  # It grows with the number of negatives, so there are about as many as in training.
-            loss = HeldOutLoss(info_nce, max(2, setup.stage.batch_size // setup.shards), self.prior_weight)
+            group_size = setup.stage.batch_size // (1 if self.whole_batch else setup.shards)
+            loss = HeldOutLoss(info_nce, max(2, group_size), self.prior_weight)
         return loss.added_to(retrieval, setup, model, examples)
 
     def training(self, setup: Setup, model: ContrastiveModel) -> Training:
         require(not self.zero_shot, "ClipLite.zero_shot is for `purestep evaluate`, not for training.")
         require(
             setup.stage.batch_size >= 2 * setup.shards,
-            "Negatives come from a pair's own shard: make BATCH_SIZE at least twice SHARDS.",
+            "A shard needs two pairs, for its negatives and its BatchNorm: make BATCH_SIZE at least twice SHARDS.",
         )
         examples = self.dataset(setup).training_examples()
         split, read = examples.split, self.caption_reader(setup, examples.split, "train")
@@ -180,4 +202,6 @@ class ClipLite(DualEncoderTask):
                 shard_batch["other_view"] = examples.reader.for_training(visits)[0]
             return shard_batch
 
-        return self.usual_training(setup, model, batch, setup.make_train_step(model, self.loss, self.counts))
+        # JSD's one negative for each pair is as good from its own shard as from any other.
+        train_step = setup.make_train_step(model, self.loss, self.counts, loss_per_shard=True)
+        return self.usual_training(setup, model, batch, train_step)

@@ -9,7 +9,6 @@ Shapes: B images in a batch, N in the split, P projection width.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 class HeldOutLoss:
     """`contrast` is `jsd` or `info_nce`. An image's negatives come from a group of at most `group_size`."""
 
-    contrast: Callable[[Any, Tensor, Tensor, Tensor], dict[str, Mean]]
+    contrast: Callable[[Tensor, Tensor, list[Tensor], Tensor], dict[str, Mean]]
     group_size: int
     prior_weight: float
 
@@ -84,15 +83,13 @@ class HeldOutLoss:
     def _pairing(self, name: str, groups: Sequence[list[Record]], tail: list[np.ndarray]) -> float:
         """The sum of its terms, each of which is its total over all groups, divided by its count."""
         weights = [torch.from_numpy(each) for each in tail]
-        # The records hold what the critic's two sides gave, so only its comparison is left.
-        critic = SimpleNamespace(left=lambda a: a, right=lambda b: b, tail=lambda: weights)
         means = []
         for group in groups:
             a, b = (
                 torch.from_numpy(np.stack([record["_pairs"][name][side] for record in group]))
                 for side in (0, 1)
             )
-            means.append(self.contrast(critic, a, b, ~torch.eye(len(group), dtype=torch.bool)))
+            means.append(self.contrast(a, b, weights, ~torch.eye(len(group), dtype=torch.bool)))
         return sum(
             math.fsum(float(each[part].total) for each in means)
             / max(1, sum(int(each[part].count) for each in means))

@@ -248,7 +248,8 @@ def with_reward_scores(
         return [record | {"_rewarded": each} for record, each in zip(own, rewarded, strict=True)]
 
     def score(records: list[Record]) -> Scores:
-        return _mean_rewards([record["_rewarded"] for record in records]) | evaluation.score(records)
+        weights = dict(zip(rewards.functions, rewards.weights, strict=True))
+        return _mean_rewards([record["_rewarded"] for record in records], weights) | evaluation.score(records)
 
     def example_scores(records: list[Record]) -> tuple[str, list[float]]:
         each = (record["_rewarded"]["reward"] for record in records)
@@ -260,12 +261,25 @@ def with_reward_scores(
     )
 
 
-def _mean_rewards(rewarded: Sequence[Record]) -> Scores:
-    """The mean reward, and each function's, over the examples that have one."""
-    columns = {"reward": [record["reward"] for record in rewarded]}
-    columns |= {f"reward/{name}": [x["rewards"][name] for x in rewarded] for name in rewarded[0]["rewards"]}
-    known = {name: [value for value in column if value is not None] for name, column in columns.items()}
-    return {name: math.fsum(own) / len(own) if own else math.nan for name, own in known.items()}
+def _mean_rewards(rewarded: Sequence[Record], weights: dict[str, float]) -> Scores:
+    """Returns the mean reward, and each function's.
+
+    A None counts as the lowest value that its function has given, and at most as 0. Leaving it out would let a
+    checkpoint gain by failing to get a reward. A function that gives only None has no mean.
+    """
+    scores = {}
+    for name in weights:
+        values = [record["rewards"][name] for record in rewarded]
+        known = [value for value in values if value is not None]
+        # With a negative weight, the worst value is the highest.
+        worst = min(0.0, *known) if weights[name] >= 0 and known else max([0.0, *known])
+        scores[name] = (
+            math.fsum([*known, *[worst] * (len(values) - len(known))]) / len(values) if known else math.nan
+        )
+    terms = [weights[name] * score for name, score in scores.items() if not math.isnan(score)]
+    return {"reward": math.fsum(terms) if terms else math.nan} | {
+        f"reward/{x}": score for x, score in scores.items()
+    }
 
 
 def cider_frequencies(setup: Setup, train: Callable[[], Split]) -> Frequencies:

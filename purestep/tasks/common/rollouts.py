@@ -69,7 +69,7 @@ def with_rollouts(
         result = settings.policy_loss(nll, group, policy.max_length, entropy)
         return result._replace(metrics={**result.metrics, **means})
 
-    update = setup.make_train_step(model, loss)
+    update = setup.make_train_step(model, loss, loss_per_shard=True)  # Its shards hold what was sampled.
 
     def rollout(state: TrainState, index: int, shard: Tree) -> tuple[Tree, list[Record]]:
         # With the key of the gradient pass, an encoder's dropout is the same in all passes.
@@ -114,7 +114,7 @@ def with_rollouts(
         state, metrics = (update.donating if donate else update)(state, Sharded(list(shards)))
         return state, metrics | {SAMPLES: [group for own in groups for group in own]}
 
-    usual = training(TrainStep(step))
+    usual = training(TrainStep(step, is_checked=True))  # A reward needn't repeat.
 
     def init() -> TrainState:
         state = usual.init()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purestep.core.keys import derive_seed
 from purestep.core.shards import shard_rows
-from purestep.data.order import Visit, visits
+from purestep.data.order import Draw, Visit
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.tasks.common.terms import padded
 from purestep.tasks.interface import Setup
@@ -61,7 +61,7 @@ class EpochFiles:
         file = int(np.searchsorted(self._starts, index, "right")) - 1
         seed = derive_seed(self._setup.seed, self._setup.stage.name, cycle, file)
         offset = index - self._starts[file]
-        return file, visits(seed, self._sizes[file], range(offset, offset + 1))[0]
+        return file, Draw(seed, range(offset, offset + 1)).visits(self._sizes[file])[0]
 
     def number(self, file: int, example: int) -> int:
         """It counts through the examples of all files."""

@@ -1,48 +1,20 @@
-"""Two networks in one state, which take turns at ordinary steps. `opt_state` has an entry for each."""
+"""Makes one step of the turns that the critic and the generator take."""
 
 from typing import Any
 
 import optree
 import torch
 
-from purestep.base.errors import require
 from purestep.core.gating import assign_if_
-from purestep.core.keys import fold_in
-from purestep.core.shards import Sharded, pairwise_sum
+from purestep.core.shards import pairwise_sum
 from purestep.core.state import TrainState
-from purestep.core.step import Metrics, TrainStep
-from purestep.core.trees import Params, clone
-
-
-def params_of(params: Params, network: str) -> Params:
-    part = {name: tensor for name, tensor in params.items() if name.startswith(f"{network}.")}
-    require(part, f"The {network} has no parameter that isn't frozen.")
-    return part
+from purestep.core.step import Metrics
+from purestep.core.trees import clone
 
 
 def copied(state: TrainState) -> TrainState:
     """With a copy of all that an update overwrites."""
     return state.replace(params=clone(state.params), opt_state=clone(state.opt_state))
-
-
-def updated(
-    network: str, step: TrainStep, state: TrainState, batch: Sharded, turn: int
-) -> tuple[TrainState, Metrics]:
-    """A donating step, on a view of the state in which the other network is frozen."""
-    view = state.replace(
-        params=params_of(state.params, network),
-        frozen=state.frozen
-        | {name: x for name, x in state.params.items() if not name.startswith(f"{network}.")},
-        opt_state=state.opt_state[network],
-        rng=fold_in(state.rng, network, turn),
-    )
-    view, metrics = step.donating(view, batch)
-    return state.replace(
-        params=state.params | view.params,
-        buffers=view.buffers,
-        opt_state=state.opt_state | {network: view.opt_state},
-        first_nonfinite=view.first_nonfinite,
-    ), metrics
 
 
 def all_or_nothing(

@@ -18,8 +18,9 @@ from purestep.core.losses import Loss, Mean
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
-from purestep.core.transforms import Transform, chain, clip_weights
-from purestep.core.trees import Params, Tree
+from purestep.core.transforms import chain, clip_weights
+from purestep.core.trees import Params
+from purestep.core.turns import by_part, update_part
 from purestep.data import kinds
 from purestep.data.images.loading import write_png
 from purestep.data.splits import Data
@@ -30,7 +31,7 @@ from purestep.tasks.common.dataset import Dataset, ImageTask
 from purestep.tasks.common.supervised import fixed_rngs
 from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Scores, Setup, Training
-from purestep.tasks.wgan.adversaries import all_or_nothing, copied, params_of, updated
+from purestep.tasks.wgan.adversaries import all_or_nothing, copied
 
 _GRID_SIDE, _THUMBNAIL_SIDE, _JUDGED_SIZE = 5, 8, 96
 
@@ -132,19 +133,15 @@ class Wgan(ImageTask):
             reports = []
             for turn in range(self.critic_steps):
                 real = Sharded([shard["pixels"][:, turn] for shard in batch.shards])
-                new, metrics = updated("critic", update_critic, new, real, turn)
+                new, metrics = update_part("critic", update_critic.donating, new, real, turn)
                 reports.append(metrics)
-            new, metrics = updated("generator", update_generator, new, real, 0)
+            new, metrics = update_part("generator", update_generator.donating, new, real, 0)
             return all_or_nothing(old, new, reports, metrics)
 
-        def init_optimizers(params: Params) -> Tree:
-            return {name: optimizer.init(params_of(params, name)) for name, optimizer in optimizers.items()}
-
-        both = Transform(init_optimizers, stage.optimizer.update_)
         return Training(
-            lambda: setup.init_state(model, both),
+            lambda: setup.init_state(model, by_part(optimizers)),
             batch,
-            TrainStep(train_step),
+            TrainStep(train_step, is_checked=True),
             lambda i: f"train/{examples.split.names[i]}",
         )
 

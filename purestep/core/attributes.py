@@ -1,0 +1,70 @@
+"""What a forward pass leaves in a module's plain attributes, such as a cached mask or an auxiliary loss."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from purestep.core.vmapping import is_vmapped
+
+_ABSENT = object()
+
+
+class Assignment(NamedTuple):
+    """The forward pass has put `value` under `key` of a module's `table`, where `original` stood."""
+
+    table: dict[str, Any]
+    key: str
+    original: Any
+    value: Any
+
+
+_SET_ASIDE: WeakKeyDictionary[nn.Module, list[Assignment]] = WeakKeyDictionary()
+
+
+@contextmanager
+def setting_attributes_aside(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
+    """Takes what the block assigns to the model's `modules` off them again, and gives it to the next block.
+
+    So the user's model stays as it was, and can be copied and saved, while a cache is still filled only once.
+    """
+    if torch.compiler.is_compiling():
+        yield
+        return
+    tables = [table for module in modules for table in (vars(module), module._buffers)]
+    originals = [table.copy() for table in tables]
+    for table, key, original, value in _SET_ASIDE.get(model, ()):
+        if table.get(key, _ABSENT) is original:  # Or the user has set it since.
+            table[key] = value
+    try:
+        yield
+    finally:
+        assignments = []
+        for index, (table, before) in enumerate(zip(tables, originals, strict=True)):
+            if len(table) == len(before) and all(map(is_, table.values(), before.values())):
+                continue
+            if not _caches_weights(modules[index // 2]):
+                changed = [key for key, value in table.items() if before.get(key, _ABSENT) is not value]
+                assignments += [Assignment(table, x, before.get(x, _ABSENT), table[x]) for x in changed]
+            table.clear()
+            table.update(before)
+        if not is_vmapped():  # Its tensors are of no use outside.
+            _SET_ASIDE[model] = assignments
+
+
+def assignments_of(model: nn.Module) -> list[Assignment]:
+    """Returns what is set aside for the model's next step. A change to the list reaches that step."""
+    return _SET_ASIDE.setdefault(model, [])
+
+
+def _caches_weights(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) or derives_weights(module)
+
+
+def derives_weights(module: nn.Module) -> bool:
+    """Whether a hook computes its weights into an attribute, as with `weight_norm` and pruning."""
+    return any(type(x).__module__.startswith("torch.nn.utils.") for x in module._forward_pre_hooks.values())

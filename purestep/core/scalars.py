@@ -1,0 +1,180 @@
+"""Finds out what a scalar loss is a mean or a sum of, by watching the calls of torch that make it.
+
+`model(**batch).loss` is a mean over tokens, and a VAE's loss may be a sum. Only with that knowledge can the
+losses of shards be combined into that of the whole batch. What is seen here is a guess, which `splitting.py`
+checks.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Number = Tensor | float
+
+_CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
+_COPIES = ("float", "double", "half", "bfloat16", "to", "type_as", "cpu", "clone", "detach", "squeeze")
+
+
+class Term(NamedTuple):
+    """One summand of a scalar, `weight * total / count`.
+
+    Its `origin` is "mean", "sum", "stated" for a user's `Mean`, or "other" if it isn't known.
+    """
+
+    origin: str
+    total: Number
+    count: Number = 1  # type: ignore[assignment]  # hides tuple.count
+    weight: Number = 1.0
+
+
+def signature_of(terms: Sequence[Term]) -> str:
+    """Returns a text such as "mean+sum", which is the same whenever the loss takes the same branches."""
+    return "+".join(term.origin for term in terms)
+
+
+def as_one_term(scalar: Number) -> list[Term]:
+    """Returns the terms of a scalar whose origin isn't known."""
+    return [Term("other", scalar.to(torch.float64, copy=True) if isinstance(scalar, Tensor) else scalar)]
+
+
+class TermTracer(TorchFunctionMode):
+    """While it is active, it follows every scalar from its reduction through sums and products."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scalars: list[tuple[Tensor, bool, list[Term]]] = []  # each with its `requires_grad`
+        self._floats: dict[float, list[Term]] = {}  # those that `item` has taken out of a scalar
+
+    def terms_of(self, scalar: Number) -> list[Term]:
+        """Returns the terms that add up to `scalar`."""
+        if not isinstance(scalar, Tensor):
+            return self._floats.get(scalar) or as_one_term(scalar)
+        terms = self._traced(scalar)
+        return terms if terms and terms[0].origin != "clamped" else as_one_term(scalar)
+
+    def _traced(self, value: Any) -> list[Term]:
+        if isinstance(value, Tensor) and value.ndim == 0:
+            for scalar, requires_grad, terms in reversed(self._scalars):
+                if scalar is value:
+                    # An `autograd.Function` attaches its own gradient to what was computed inside it.
+                    return terms if requires_grad == value.requires_grad else []
+        return []
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not args or not isinstance(args[0], Tensor) or getattr(func, "__name__", "") == "__get__":
+            return func(*args, **kwargs)
+        is_arithmetic = args[0].ndim == 0
+        # This comes first, since `loss += x` overwrites its operand.
+        terms = self._combine(func, args, kwargs) if is_arithmetic else []
+        result = func(*args, **kwargs)
+        if isinstance(result, float) and terms:
+            self._floats[result] = terms
+        elif isinstance(result, Tensor) and result.ndim == 0:
+            if not is_arithmetic:
+                terms = _reduction_terms(func, args, kwargs, result)
+            elif not result.requires_grad:
+                terms = [Term(x.origin, _detached(x.total), x.count, _detached(x.weight)) for x in terms]
+            if terms or _is_in_place(func):
+                self._scalars.append((result, result.requires_grad, terms))
+        return result
+
+    def _combine(self, func: Any, args: Sequence[Any], kwargs: Any) -> list[Term]:
+        """Returns the terms of an operation on a scalar, or none if it isn't linear in them."""
+        name, first = getattr(func, "__name__", "").strip("_"), self._traced(args[0])
+        if name in (*_COPIES, "mean", "sum", "item"):
+            return first
+        if name == "neg":
+            return _scaled(first, -1.0)
+        if name in ("clamp", "clamp_min") and signature_of(first) == "sum" and not args[0].requires_grad:
+            return [first[0]._replace(origin="clamped")]  # It is the count in `total / count.clamp(min=1)`.
+        if len(args) != 2 or kwargs or not _is_scalar(args[1]):
+            return []
+        other, second = args[1], self._traced(args[1])
+        if name in ("div", "truediv", "itruediv", "true_divide"):
+            return _divided(first, other, second)
+        if "clamped" in signature_of(first + second) or not (first or second):
+            return []
+        if name in ("mul", "rmul", "imul") and not (first and second):
+            return _scaled(first, other) if first else _scaled(second, args[0])
+        if name in ("add", "radd", "iadd", "sub", "isub", "rsub"):
+            first = first or as_one_term(args[0])
+            if isinstance(other, Tensor) or other != 0:  # Python's `sum` starts from 0.
+                second = second or as_one_term(other)
+            if name == "rsub":
+                return _scaled(first, -1.0) + second
+            return first + (_scaled(second, -1.0) if name in ("sub", "isub") else second)
+        return []
+
+
+def _reduction_terms(func: Any, args: Sequence[Any], kwargs: Any, result: Tensor) -> list[Term]:
+    name, count = getattr(func, "__name__", ""), None
+    if name == "mean":
+        count = args[0].numel()
+    elif inspect.isfunction(func) and "reduction" in kwargs:  # a loss of `torch.nn.functional`
+        count = _loss_count(func, args, kwargs)
+    elif name != "sum":
+        return []
+    total = result.to(torch.float64, copy=True)
+    if count is None:
+        return [Term("sum", total)]
+    if isinstance(count, Tensor):  # A mean of nothing is NaN.
+        return [Term("mean", torch.where(count > 0, total, 0) * count, count)]
+    return [Term("mean", total * count if count else total.nan_to_num(0), count)]
+
+
+def _loss_count(func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Number | None:
+    """Returns what one of torch's losses has divided by, or None if it is a sum."""
+    if kwargs["reduction"] == "sum" or kwargs.get("size_average") is False:
+        return None
+    if kwargs["reduction"] == "batchmean":
+        return len(args[0])
+    if func not in _CLASS_LOSSES:
+        with torch.no_grad():
+            return func(*args, **{**kwargs, "reduction": "none"}).numel()
+    targets, weights = args[1], kwargs.get("weight")
+    if targets.is_floating_point():  # They are probabilities.
+        return targets.numel() // targets.shape[min(1, targets.ndim - 1)]
+    is_counted = targets != kwargs["ignore_index"]
+    if weights is None:
+        return is_counted.sum()
+    return (weights.detach().double()[targets * is_counted] * is_counted).sum()
+
+
+def _divided(terms: list[Term], divisor: Number, divisor_terms: list[Term]) -> list[Term]:
+    """Sums that are divided by a number make a mean, which has that number as its count."""
+    is_constant = not (isinstance(divisor, Tensor) and divisor.requires_grad)
+    if terms and is_constant and all(term.origin == "sum" for term in terms):
+        if signature_of(divisor_terms) == "clamped":
+            divisor = divisor_terms[0].total * divisor_terms[0].weight
+        count = divisor.to(torch.float64, copy=True) if isinstance(divisor, Tensor) else divisor
+        return [Term("mean", sum(term.weight * term.total for term in terms), count)]
+    if (
+        divisor_terms
+        or "clamped" in signature_of(terms)
+        or (not isinstance(divisor, Tensor) and divisor == 0)
+    ):
+        return []
+    return _scaled(terms, 1 / divisor)
+
+
+def _scaled(terms: list[Term], factor: Number) -> list[Term]:
+    return [Term(x.origin, x.total, x.count, x.weight * factor) for x in terms if x.origin != "clamped"]
+
+
+def _detached(value: Number) -> Number:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _is_scalar(value: Any) -> bool:
+    return value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, int | float)
+
+
+def _is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))

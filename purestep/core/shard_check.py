@@ -1,0 +1,161 @@
+"""Compares a loss on two shards with the loss on both at once, before a step relies on that."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import optree
+import torch
+
+from purestep.base.errors import UserError
+from purestep.core.buffers import describe_unruled
+from purestep.core.cutting import cut, shard_sizes
+from purestep.core.findings import Checks, Probe
+from purestep.core.keys import fold_in
+from purestep.core.losses import WholeBatch
+from purestep.core.objective import Shard, as_loss
+from purestep.core.passes import Passes
+from purestep.core.scalars import Term, signature_of
+from purestep.core.shards import Sharded
+from purestep.core.splitting import (
+    HeldStill,
+    Verdict,
+    as_floats,
+    judge,
+    likeliest_readings,
+    rounding_tolerance,
+    stated_terms,
+)
+from purestep.core.state import TrainState
+from purestep.core.trees import Params, Tree
+
+
+class _Measured(NamedTuple):
+    terms: list[Term]  # None are needed of a `WholeBatch`.
+    buffers: Params
+
+
+def check_shards(
+    passes: Passes, state: TrainState, batch: Tree, shard: Shard, checks: Checks, rules: Mapping[str, str]
+) -> None:
+    """Refuses a loss or a buffer that depends on how the batch is cut, and notes how to combine a scalar.
+
+    Args:
+        shard: the first of this process.
+        rules: those of the buffers that have one.
+    """
+    objective, findings = passes.objective, checks.findings
+    unruled = [name for name in findings.written if name in state.buffers and name not in rules]
+    checks_loss = not (objective.loss_per_shard or findings.is_whole_batch)
+    if not (checks_loss or unruled):
+        return
+    failure = None
+    for (whole, parts), is_users_cut in _list_probes(batch, shard, checks, int(state.step), objective.shards):
+        outcome = _try_probe(passes, state, shard, whole, parts, checks_loss)
+        if outcome is None:
+            continue
+        (on_whole, *on_parts), verdict = outcome
+        if differing := [x for x in unruled if not all(_is_close(on_whole, own, x) for own in on_parts)]:
+            raise UserError(describe_unruled(differing))
+        # With `Sharded` and `Mean`, the user has said what a shard is, and how its loss counts.
+        if verdict is None or (is_users_cut and on_whole.terms[0].origin == "stated"):
+            return
+        if verdict.combines:
+            _note_readings(checks, on_whole.terms, verdict)
+            return
+        failure = failure or verdict
+    if failure:
+        raise UserError(
+            f"The loss depends on how the batch is cut into {objective.shards} shards: it is {failure.whole:.6g} "
+            f"on some examples together, and {failure.combined:.6g} from their parts. If it is a mean over "
+            "something else than examples, return Mean(total, count). If it compares examples with each other, "
+            "as a contrastive loss does, return WholeBatch(outputs, loss). If the batch holds a list that isn't "
+            "about its examples, pass Sharded([...]). To take each shard's loss as it is, say "
+            "loss_per_shard=True (in gin, Stage.loss_per_shard)."
+        )
+    if checks_loss:  # No probe could be run, so the last reductions have to be trusted.
+        with passes.forward(state, state.rng, with_grad=True):
+            terms = objective.trace(passes.model, shard)[1]
+        if terms:
+            findings.readings[signature_of(terms)] = likeliest_readings(terms)
+
+
+def halve(whole: Tree) -> list[tuple[Tree, int]]:
+    """Returns a batch's two halves with their sizes, or none if it can't be cut for certain."""
+    with suppress(UserError):
+        return list(zip(cut(whole, range(2), 2), shard_sizes(whole, range(2), 2), strict=True))  # type: ignore[arg-type]
+    return []
+
+
+def _list_probes(
+    batch: Tree, shard: Shard, checks: Checks, step: int, shards: int
+) -> Iterator[tuple[Probe, bool]]:
+    """Yields probes until one passes, each with whether it is only a shard that the user has cut."""
+    if not isinstance(batch, Sharded):
+        parts = zip(cut(batch, range(2), shards), shard_sizes(batch, range(2), shards), strict=True)
+        yield (cut(batch, range(2), shards, joined=True)[0], list(parts)), False  # type: ignore[misc]
+        return
+    has_probe = False
+    for whole, parts in checks.probes(step):
+        # A task's step may hand its loss something else than the task's batch.
+        if _outline(whole) == _outline(shard.batch):
+            has_probe = True
+            # Halves share a collator's padding and random masks, which shards that are built apart don't.
+            yield from (((whole, pieces), False) for pieces in (halve(whole), parts) if pieces)
+    if not has_probe and (halves := halve(shard.batch)):
+        yield (shard.batch, halves), True
+
+
+def _outline(batch: Tree) -> object:
+    """Returns the type of a batch, and of a dictionary its keys. Lists may be as long as the batch."""
+    return type(batch), sorted(batch) if isinstance(batch, dict) else optree.tree_is_leaf(batch)
+
+
+def _try_probe(
+    passes: Passes,
+    state: TrainState,
+    shard: Shard,
+    whole: Tree,
+    parts: list[tuple[Tree, int]],
+    checks_loss: bool,
+) -> tuple[list[_Measured], Verdict | None] | None:
+    """Returns None if the loss can't run on the probe, as one that is written for one batch size can't."""
+    # Without autocast the comparison is sharper, and without a gradient two shards take less memory than one.
+    for precision, with_grad in (("fp32", False), (passes.precision, True)):
+
+        def measure(
+            batch: Tree, seed: int = 0, precision: str = precision, grad: bool = with_grad
+        ) -> _Measured:
+            with (
+                passes.forward(state, fold_in(state.rng, "probe", seed), grad, precision) as weights,
+                HeldStill(),
+            ):
+                result, terms = passes.objective.trace(passes.model, shard._replace(batch=batch))
+            if not terms and not isinstance(result, WholeBatch):
+                terms = stated_terms(as_loss(result))
+            return _Measured(as_floats(terms), {name: weights[name] for name in state.buffers})
+
+        with suppress(Exception):  # The step itself will show an error that isn't due to the probe.
+            on_whole, on_parts = measure(whole), [measure(part) for part, _ in parts]
+            if not checks_loss:
+                return [on_whole, *on_parts], None
+            sized = [(measured.terms, size) for measured, (_, size) in zip(on_parts, parts, strict=True)]
+            tolerance = rounding_tolerance(list(state.weights().values()), precision)
+            return [on_whole, *on_parts], judge(
+                on_whole.terms, sized, tolerance, lambda seed: measure(whole, seed).terms
+            )
+    return None
+
+
+def _is_close(first: _Measured, second: _Measured, name: str) -> bool:
+    one, other = first.buffers[name], second.buffers[name]
+    return one.shape == other.shape and torch.allclose(one.double(), other.double(), equal_nan=True)
+
+
+def _note_readings(checks: Checks, terms: list[Term], verdict: Verdict) -> None:
+    if terms[0].origin == "stated":
+        return
+    if verdict.has_fixed_terms:
+        checks.findings.readings[signature_of(terms)] = verdict.readings
+    else:
+        checks.findings.has_fixed_terms, checks.findings.readings = False, {"other": verdict.readings}

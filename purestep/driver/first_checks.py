@@ -1,0 +1,69 @@
+"""What a stage's first launch checks beside the step's own checks: that its batches and its step repeat."""
+
+from functools import partial
+
+from purestep.base.errors import UserError, require, some
+from purestep.core.hidden_state import find_changes
+from purestep.core.lengths import shortest_interval
+from purestep.core.rehearsal import leaving_no_attributes
+from purestep.core.state import TrainState
+from purestep.driver.job import Job
+from purestep.driver.run import Run
+from purestep.driver.trials import build_batch, fingerprint_batch, is_finite, try_step
+from purestep.store.fingerprints import has_other_rewards_alone, results_of
+
+_ROUNDING = 1e-5
+_WAY_OUT = (
+    "No checkpoint holds that, so a resumed run would differ. Make it a function of the step, or draw from the "
+    "global generators of torch, random or numpy.random, which are seeded. To give up exact repetition "
+    "instead, say deterministic=False (in gin, Experiment.deterministic)."
+)
+
+
+def check_first_launch(run: Run, job: Job, state: TrainState) -> None:
+    """Refuses a stage whose patience, batches or step would quietly mean something else than they say."""
+    _require_enough_patience(job)
+    if not run.experiment.deterministic:
+        return
+    step = int(state.step) + 1
+    build = partial(build_batch, job, step)
+    if fingerprint_batch(run, job, build()) != fingerprint_batch(run, job, batch := build()):
+        cause = _describe_cause(find_changes({"batch": job.training.batch}, build))
+        raise UserError(
+            f"The batch of step {step} comes out otherwise each time, because {cause}. {_WAY_OUT}"
+        )
+    if getattr(job.training.train_step, "is_checked", False):
+        return
+
+    with leaving_no_attributes(job.model):
+        first, second = (try_step(run, job, state, step_batch) for step_batch in (batch, build()))
+        if first == second or not is_finite(first) or has_other_rewards_alone(first, second, 0):
+            return
+        parts = {"train_step": job.training.train_step, "model": job.model}
+        changed = find_changes(parts, lambda: try_step(run, job, state, build()))
+    old, new = results_of(first), results_of(second)
+    is_rounding = old and all(abs(old[name] - new[name]) <= _ROUNDING * abs(old[name]) for name in old)
+    require(
+        is_rounding and not changed,
+        f"Step {step} gives another result each time for the same state and batch, because "
+        f"{_describe_cause(changed)}. {_WAY_OUT}",
+    )
+
+
+def _describe_cause(changed: list[str]) -> str:
+    return f"it changes {some(changed, 3)}" if changed else "it keeps a counter or a generator of its own"
+
+
+def _require_enough_patience(job: Job) -> None:
+    stage = job.stage
+    if stage.early_stopping is None or stage.early_stopping.evaluations() is not None:
+        return
+    patience, interval = (
+        stage.early_stopping.steps(stage.eval_every, stage.steps),
+        shortest_interval(stage.eval_every, stage.steps),
+    )
+    require(
+        patience >= int(interval),
+        f"EarlyStopping's patience is {patience} steps, but evaluations come only every {float(interval):g}. To count "
+        f"evaluations, as Lightning and transformers do, give a patience such as '3 evaluations'.",
+    )

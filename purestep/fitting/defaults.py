@@ -1,0 +1,36 @@
+"""What a call from Python leaves open, and so takes from torch or from the run that it goes on from."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from purestep.core.keys import chosen_seed
+from purestep.store.definition import Definition
+from purestep.store.run_folder import RunFolder
+
+
+def find_base(workdir: Path, fork_from: Path | None) -> RunFolder | None:
+    """Returns the run that is resumed, or else the one that is forked, if there is either."""
+    folders = [RunFolder(path.expanduser()) for path in (workdir, fork_from) if path]
+    return next((folder for folder in folders if folder.is_run() and folder.has_trained()), None)
+
+
+def read_setting(base: RunFolder, name: str) -> Any:
+    """Returns the value that a plain setting, such as "Experiment.seed", has in the run, or None."""
+    stored = Definition.read(base, with_sources=False, is_tolerant=True)
+    text = stored.provenance.effective.get(name) or stored.settings.get(name)
+    return None if text is None else ast.literal_eval(text)
+
+
+def choose_seed(base: RunFolder | None, follows_torch: bool) -> int:
+    """Returns the seed of a call that gives none: torch's for a new run, and otherwise the stored one.
+
+    If it `follows_torch`, a stored run also gets the seed that the program has set. A study of seeds in one
+    folder is then refused, and doesn't get its first run three times.
+    """
+    if base is None:
+        return torch.initial_seed() % 2**63
+    chosen = chosen_seed() if follows_torch and "Experiment.seed" in base.settings() else None
+    return chosen if chosen is not None else read_setting(base, "Experiment.seed") or 0

@@ -1,0 +1,69 @@
+"""Answers the habits of other trainers with purestep's counterpart."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from purestep.base.errors import UserError, did_you_mean, require
+
+_ORDERS = (
+    "A step's examples must be a function of the seed and the step, so fit takes no sampler. Give "
+    "sample_weights=[...] for a WeightedRandomSampler, lengths=[...] for batches of similar length, "
+    "shuffle=False for a SequentialSampler, or a Subset as the dataset. Processes need no DistributedSampler."
+)
+_COUNTERPARTS = {
+    ("gradient_accumulation_steps", "accumulate_grad_batches", "grad_accum"): (
+        "Give shards=N, and as batch_size that of the whole update, which is N times that of one pass."
+    ),
+    ("sampler", "batch_sampler", "group_by_length"): _ORDERS,
+    ("scheduler", "lr_scheduler", "lr_scheduler_type", "warmup_steps", "warmup_ratio"): (
+        "Give schedule=purestep.cosine(warmup), linear(warmup), constant(warmup) or multistep(milestones), or a "
+        "function of (step, total_steps) that returns a factor. For ReduceLROnPlateau, give "
+        "plateau=purestep.Plateau(factor, patience)."
+    ),
+    ("epochs", "num_epochs", "max_epochs", "num_train_epochs"): "Give steps='3 epochs'.",
+    ("per_device_train_batch_size",): "Give batch_size, which is that of all processes together.",
+    ("num_workers", "dataloader_num_workers"): "Give workers.",
+    ("lr", "learning_rate", "weight_decay"): "Give it to the optimizer, as in purestep.adamw(1e-3, weight_decay=0.01).",
+    ("max_grad_norm", "gradient_clip_val"): "Give purestep.chain([purestep.clip_by_norm(1.0), optimizer]).",
+    ("bf16", "fp16", "mixed_precision"): "Give precision='bf16' or 'fp16'.",
+    ("gradient_checkpointing",): "Give recompute=[patterns], or call the model's gradient_checkpointing_enable.",
+    ("data_collator",): "Give collate_fn.",
+    ("eval_dataset", "val_dataset", "val_dataloaders"): "Give validation.",
+    ("compute_metrics",): "Give metric_fn for each example's outputs, and score_fn to score them all.",
+    ("callbacks",): "Give callback, a function of (state, metrics, run).",
+    ("report_to", "logger"): "TensorBoard's events are always written. For Weights & Biases, give wandb='PROJECT'.",
+    ("load_best_model_at_end",): "Call purestep.best_state(workdir) afterwards.",
+    ("resume_from_checkpoint", "ckpt_path"): "The same call resumes. To start from a step, give fork_from and fork_step.",
+    ("output_dir",): "Give workdir.",
+}  # fmt: skip
+
+
+def require_known_options(given: Iterable[str], known: Collection[str]) -> None:
+    """Raises for a keyword that `fit` doesn't have, and names what takes its place."""
+    for name in given:
+        if name not in known:
+            advice = next((f" {text}" for names, text in _COUNTERPARTS.items() if name in names), None)
+            raise UserError(f"fit has no option {name}.{advice or did_you_mean(name, known)}")
+
+
+def require_indexed(data: Any, role: str) -> None:
+    """Raises unless `data` has a length above 0 and an item for each index."""
+    require(
+        not isinstance(data, DataLoader),
+        f"fit makes the batches itself. As {role}, give the loader's .dataset, and give its batch_size, "
+        "collate_fn, shuffle and drop_last to fit.",
+    )
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    require(
+        not isinstance(data, IterableDataset) and (is_indexed or not isinstance(data, Iterable)),
+        f"The {role} is a {type(data).__name__}, which can only be read from its start. To resume or replay a "
+        "step, fit must build any step's batch directly, so it needs a length and an index. Store the examples "
+        "first, with list(dataset), or on disk with datasets.Dataset.from_generator. For endless random data, "
+        "draw in __getitem__, which is seeded anew for each use.",
+    )
+    require(
+        is_indexed and len(data),
+        f"fit needs a {role} with a length above 0 and an index, unlike this {type(data).__name__}.",
+    )
