@@ -28,9 +28,10 @@ from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Mean, reciprocal
 from purestep.core.objective import PART_OF_SCALAR, LossFn, Objective, Shard, takes_step
 from purestep.core.passes import Passes
-from purestep.core.rehearsal import compare_with_backward, leaving_no_attributes, rehearse
+from purestep.core.rehearsal import compare_with_backward, rehearse
 from purestep.core.shard_check import check_shards
 from purestep.core.shards import Reduce, local_shards, pairwise_sum
+from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone, has_list_kernels, host_can_read, map_tensors
 from purestep.core.vmapping import is_transformed, is_vmapped
@@ -108,7 +109,7 @@ class GradientFn:
         if findings.backward is None and not is_transformed() and state.device().type != "meta":
             shard, passes = self._cut(state, batch)[0], self._passes
             rng = fold_in(state.rng, int(state.step), self._local[0])
-            with leaving_no_attributes(passes.model):
+            with trying_out(passes.model):
                 rehearse(passes, state, shard, rng, self._checks, self._backward)
                 state = state.with_buffers(findings.written)
                 if self._shards > 1:
@@ -128,7 +129,7 @@ class GradientFn:
         totals, counts = self._add_up_exactly(state, shards, scale)
         if passes.objective.new_signatures and self._checks.findings.backward:
             # The loss has taken another branch, such as a term that is switched on after a while.
-            with leaving_no_attributes(passes.model):
+            with trying_out(passes.model):
                 check_shards(passes, state, batch, shards[0], self._checks, self._rules)
             passes.objective.new_signatures.clear()
             del totals
@@ -175,10 +176,9 @@ class GradientFn:
     ) -> list[Tree]:
         """Returns what `compute` gives for each shard, in a forward pass with the step's own random numbers."""
         results = []
-        with leaving_no_attributes(self._passes.model):
-            for index, shard in zip(self._local, shards, strict=True):
-                with self._passes.forward(state, fold_in(state.rng, int(state.step), index), with_grad):
-                    results.append(map_tensors(Tensor.detach, compute(shard)))
+        for index, shard in zip(self._local, shards, strict=True):
+            with self._passes.forward(state, fold_in(state.rng, int(state.step), index), with_grad):
+                results.append(map_tensors(Tensor.detach, compute(shard)))
         return results
 
     def _with_gathered(self, state: TrainState, shards: list[Shard]) -> list[Shard]:
@@ -304,7 +304,7 @@ class GradientFn:
 
 _OTHER_TERMS = (
     "The loss has other terms in one shard than in another. Return a Loss that has each term in every shard, "
-    "with a count of 0 where it doesn't apply."
+    "with a count of 0 where it doesn't apply. Or say loss_per_shard=True (in gin, Stage.loss_per_shard)."
 )
 
 

@@ -28,14 +28,14 @@ def find_changes(objects: Mapping[str, Any], action: Callable[[], object]) -> li
 
 def _snapshot(objects: Mapping[str, Any]) -> dict[str, object]:
     """It goes breadth first, so that a value is named by its shortest path."""
-    values, seen = {}, set()
+    values, seen = {}, {}  # `seen` keeps each object alive, so that its id isn't used again.
     waiting = deque((name, value, _MOST_DEPTH) for name, value in objects.items())
     while waiting:
         path, value, depth = waiting.popleft()
         if (summary := _summarise(value)) is not None:
             values[path] = summary
         if depth and id(value) not in seen:
-            seen.add(id(value))
+            seen[id(value)] = value
             waiting += [
                 (own, member, depth - 1) for own, member in islice(_members(path, value), _MOST_ITEMS)
             ]

@@ -38,12 +38,12 @@ class Passes:
         }
 
     @contextmanager
-    def training(self, frozen: Params, backward: str = "autograd") -> Iterator[None]:
+    def training(self, frozen: Params, backward: str = "autograd", recomputes: bool = True) -> Iterator[None]:
         """The block in which the model computes as it does in a step."""
         with (
             setting_attributes_aside(self.model, self.modules),
             mode(self.model, True, frozen),
-            recomputing(self.recomputed, backward),
+            recomputing(self.recomputed if recomputes else [], backward),
             # On CUDA the backward pass has a thread of its own, which numbers the nodes that it creates by
             # its own counter. With a gradient penalty, the order of sums would depend on what ran earlier.
             set_multithreading_enabled(False),

@@ -1,14 +1,13 @@
 """Tries the loss on one shard before the first step, and refuses what a state can't carry from step to step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from purestep.base.errors import UserError, require, some
-from purestep.core.attributes import Assignment, assignments_of
 from purestep.core.backward import DETACHED, SHARED_WRITE, naming_autograd
 from purestep.core.findings import Checks
 from purestep.core.hidden_state import find_changes
@@ -18,10 +17,11 @@ from purestep.core.objective import Shard, as_loss
 from purestep.core.passes import Passes
 from purestep.core.splitting import HeldStill, rounding_tolerance
 from purestep.core.state import TrainState
-from purestep.core.trees import clone, map_tensors, tensors_in
+from purestep.core.trees import Params, clone, map_tensors, tensors_in
 from purestep.core.writes import WriteWatch
 
 _MANY_STEPS = 1_000_003
+_Numbers = dict[tuple[str, str], float]  # plain attributes, by their module's path and their name
 
 
 class _Trial(NamedTuple):
@@ -35,9 +35,12 @@ class _Trial(NamedTuple):
 def rehearse(
     passes: Passes, state: TrainState, shard: Shard, rng: Tensor, checks: Checks, backward: str
 ) -> None:
-    """Runs the forward pass twice, and notes in `checks.findings` what it writes and what it returns."""
+    """Runs the forward pass twice, and notes in `checks.findings` what it writes and what it returns.
+
+    Call it within `trying_out`, so that the second pass finds what the first has left in the model.
+    """
     first = _try(passes, state, shard, rng)
-    after_first = list(assignments_of(passes.model))
+    after_first = _list_numbers(passes.model)
     second = _try(passes, state, shard, rng)
     _require_own_parameters(passes, state, shard, first, second)
     if checks.must_repeat:
@@ -50,16 +53,6 @@ def rehearse(
         "The loss assigns to a tensor's .data, which torch.func can't run. Leave out `backward` and `compile`.",
     )
     checks.findings.written, checks.findings.is_whole_batch = first.written, first.is_whole_batch
-
-
-@contextmanager
-def leaving_no_attributes(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model's next step finds the attributes that it would have found without the block."""
-    before = list(assignments_of(model))
-    try:
-        yield
-    finally:
-        assignments_of(model)[:] = before
 
 
 def _try(passes: Passes, state: TrainState, shard: Shard, rng: Tensor) -> _Trial:
@@ -127,49 +120,39 @@ def _require_no_hidden_state(
 ) -> None:
     if _is_close(first, second, 0):
         return
-    before = {(id(x.table), x.key): x for x in assignments_of(passes.model)}
-    objects = {"loss_fn": passes.objective.loss_fn, "model": passes.model}
+    objects = {"model": passes.model, "loss_fn": passes.objective.loss_fn}
     names = find_changes(objects, lambda: _try(passes, state, shard, rng))
-    assigned = [x for x in assignments_of(passes.model) if (id(x.table), x.key) in before]
-    # What was set aside is no longer on the modules. Numbers come first, since tensors are mostly outputs.
-    assigned.sort(key=lambda x: isinstance(x.value, Tensor))
-    names += [_name_of(passes.model, x) for x in assigned]
     # Without deterministic algorithms, rounding alone may differ.
-    tolerance = rounding_tolerance(list(state.weights().values()), passes.precision)
+    tolerance = rounding_tolerance(state, passes.precision)
     if names or not _is_close(first, second, tolerance / 10):
         raise UserError(_describe_hidden_state(names))
 
 
 def _require_no_counter(
-    passes: Passes,
-    state: TrainState,
-    shard: Shard,
-    rng: Tensor,
-    second: _Trial,
-    after_first: list[Assignment],
+    passes: Passes, state: TrainState, shard: Shard, rng: Tensor, second: _Trial, after_first: _Numbers
 ) -> None:
     """A counter may show only after many steps, as with a warm-up. So each is moved far ahead."""
-    assignments, earlier = assignments_of(passes.model), {(id(x.table), x.key): x.value for x in after_first}
     names = []
-    for index, assignment in enumerate(assignments):
-        old, new = earlier.get((id(assignment.table), assignment.key)), assignment.value
-        if type(new) in (int, float) and type(old) is type(new) and new != old:
-            assignments[index] = assignment._replace(value=new + _MANY_STEPS * (new - old))
-            names.append(_name_of(passes.model, assignment))
+    for (path, name), value in _list_numbers(passes.model).items():
+        if change := value - after_first.get((path, name), value):
+            setattr(passes.model.get_submodule(path), name, value + _MANY_STEPS * change)
+            names.append(".".join(filter(None, ("model", path, name))))
     if names and not _is_close(second, _try(passes, state, shard, rng), 1e-6):
         raise UserError(_describe_hidden_state(names))
+
+
+def _list_numbers(model: nn.Module) -> _Numbers:
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) in (int, float) and math.isfinite(value)
+    }
 
 
 def _is_close(first: _Trial, second: _Trial, tolerance: float) -> bool:
     same_terms = first.values.shape == second.values.shape
     return same_terms and torch.allclose(first.values, second.values, tolerance, 0, equal_nan=True)
-
-
-def _name_of(model: nn.Module, assignment: Assignment) -> str:
-    for path, module in model.named_modules(prefix="model"):
-        if assignment.table is vars(module) or assignment.table is module._buffers:
-            return f"{path}.{assignment.key}"
-    return assignment.key
 
 
 def _describe_hidden_state(names: list[str]) -> str:
@@ -185,27 +168,30 @@ def _describe_hidden_state(names: list[str]) -> str:
 
 def compare_with_backward(passes: Passes, state: TrainState, shard: Shard, rng: Tensor) -> list[str]:
     """Refuses unless `torch.func` gives the gradient of `backward()`. Returns the parameters without one."""
-    grads, device = {}, state.device()
-    for backward, differentiate in passes.differentiate.items():
+    device, tolerance = state.device(), 10 * rounding_tolerance(state, passes.precision)
+
+    def differentiate(backward: str, is_held_still: bool) -> Params:
         with (
-            naming_autograd(),
-            passes.training(state.frozen, backward),
+            naming_autograd() if backward == "func" else nullcontext(),
+            # Autograd would recompute outside of `HeldStill`.
+            passes.training(state.frozen, backward, recomputes=backward == "func" or not is_held_still),
             seeded_with_python_and_numpy(rng, device),
-            HeldStill(),  # The two lay out their random numbers in other orders.
+            HeldStill() if is_held_still else nullcontext(),
         ):
-            scale = torch.ones((), device=device)
-            params = clone(state.params) if passes.may_write else state.params
-            grads[backward] = differentiate(params, state.buffers, state.frozen, shard, None, scale).grads
-    expected, actual = (
-        {name: x.to_dense() for name, x in grads[kind].items()} for kind in ("autograd", "func")
-    )
-    tolerance = 10 * rounding_tolerance(list(state.weights().values()), passes.precision)
-    floor = 1e-3 * max((float(grad.norm()) for grad in expected.values()), default=0.0)
-    differing = [
-        name
-        for name, grad in expected.items()
-        if (actual.get(name, 0) - grad).norm() > tolerance * (grad.norm() + floor)
-    ]
+            params, scale = clone(state.params), torch.ones((), device=device)
+            sums = passes.differentiate[backward](params, state.buffers, state.frozen, shard, None, scale)
+        return {name: grad.to_dense() for name, grad in sums.grads.items()}
+
+    for is_held_still in (False, True):  # The two may lay out their random numbers in other orders.
+        expected, actual = differentiate("autograd", is_held_still), differentiate("func", is_held_still)
+        floor = 1e-3 * max((float(grad.norm()) for grad in expected.values()), default=0.0)
+        differing = [
+            name
+            for name, grad in expected.items()
+            if (actual.get(name, 0) - grad).norm() > tolerance * (grad.norm() + floor)
+        ]
+        if not differing:
+            break
     require(
         not differing,
         f"Under torch.func the gradient of {some(differing)} isn't that of backward(). The loss may hold a "

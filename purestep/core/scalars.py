@@ -7,12 +7,16 @@ checks.
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+
+from purestep.core.vmapping import is_transformed
 
 Number = Tensor | float
 
@@ -71,13 +75,17 @@ class TermTracer(TorchFunctionMode):
             return func(*args, **kwargs)
         is_arithmetic = args[0].ndim == 0
         # This comes first, since `loss += x` overwrites its operand.
-        terms = self._combine(func, args, kwargs) if is_arithmetic else []
+        terms: list[Term] = []
+        if is_arithmetic:
+            with _unseen_by_checkpointing():
+                terms = self._combine(func, args, kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, float) and terms:
             self._floats[result] = terms
         elif isinstance(result, Tensor) and result.ndim == 0:
             if not is_arithmetic:
-                terms = _reduction_terms(func, args, kwargs, result)
+                with _unseen_by_checkpointing():
+                    terms = _reduction_terms(func, args, kwargs, result)
             elif not result.requires_grad:
                 terms = [Term(x.origin, _detached(x.total), x.count, _detached(x.weight)) for x in terms]
             if terms or _is_in_place(func):
@@ -110,6 +118,11 @@ class TermTracer(TorchFunctionMode):
                 return _scaled(first, -1.0) + second
             return first + (_scaled(second, -1.0) if name in ("sub", "isub") else second)
         return []
+
+
+def _unseen_by_checkpointing() -> AbstractContextManager[object]:
+    """A checkpointed block runs again without the tracer, and must then save the same tensors as before."""
+    return nullcontext() if is_transformed() else saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _reduction_terms(func: Any, args: Sequence[Any], kwargs: Any, result: Tensor) -> list[Term]:

@@ -121,7 +121,9 @@ def _try_probe(
 ) -> tuple[list[_Measured], Verdict | None] | None:
     """Returns None if the loss can't run on the probe, as one that is written for one batch size can't."""
     # Without autocast the comparison is sharper, and without a gradient two shards take less memory than one.
-    for precision, with_grad in (("fp32", False), (passes.precision, True)):
+    # But only with a gradient does an `autograd.Function` leave the terms that a step has met.
+    ways = [("fp32", bool(passes.objective.new_signatures)), (passes.precision, True)]
+    for precision, with_grad in ways:
 
         def measure(
             batch: Tree, seed: int = 0, precision: str = precision, grad: bool = with_grad
@@ -140,7 +142,7 @@ def _try_probe(
             if not checks_loss:
                 return [on_whole, *on_parts], None
             sized = [(measured.terms, size) for measured, (_, size) in zip(on_parts, parts, strict=True)]
-            tolerance = rounding_tolerance(list(state.weights().values()), precision)
+            tolerance = rounding_tolerance(state, precision)
             return [on_whole, *on_parts], judge(
                 on_whole.terms, sized, tolerance, lambda seed: measure(whole, seed).terms
             )

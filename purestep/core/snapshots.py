@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from purestep.core.attributes import assignments_of
+from purestep.core.attributes import assignments_of, setting_attributes_aside
 
 
 class Snapshot:
@@ -44,6 +44,13 @@ def leaving_unchanged(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         snapshot.restore()
+
+
+@contextmanager
+def trying_out(model: nn.Module) -> Iterator[None]:
+    """The block for passes that don't count. What they leave in the model stays there until it ends."""
+    with leaving_unchanged(model), setting_attributes_aside(model, list(model.modules())):
+        yield
 
 
 def copy_structure(model: nn.Module) -> nn.Module:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from purestep.core.losses import Loss
 from purestep.core.scalars import Term, signature_of
+from purestep.core.state import TrainState
 
 _CANDIDATES = {
     "stated": ("own",),
@@ -119,11 +120,12 @@ def _judge_within(whole: list[Term], parts: Sequence[Part], tolerance: float, no
     return Verdict(is_close or not math.isfinite(value), readings, value, combined)
 
 
-def rounding_tolerance(weights: Sequence[Tensor], precision: str) -> float:
+def rounding_tolerance(state: TrainState, precision: str) -> float:
     """Returns by what fraction a loss may differ between two batch sizes for rounding alone."""
-    if precision != "fp32" or any(x.dtype in (torch.bfloat16, torch.float16) for x in weights):
+    if precision != "fp32" or any(x.dtype in (torch.bfloat16, torch.float16) for x in state.weights().values()):
         return 2e-2
-    return 1e-4 if weights[0].is_cpu else 2e-3  # A GPU's convolutions round their inputs to 10 bits.
+    # A GPU's convolutions round their inputs to 10 bits.
+    return 1e-4 if state.device().type == "cpu" else 2e-3
 
 
 class HeldStill(TorchFunctionMode):

@@ -17,7 +17,6 @@ from purestep.core.functional import mode
 from purestep.core.holding import Holder
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Mean
-from purestep.core.rehearsal import leaving_no_attributes
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import clone
@@ -108,7 +107,6 @@ class Callback:
         copy, logged = clone(state.replace(frozen={})).replace(frozen=state.frozen), Logged()
         weights = copy.weights() | clone(copy.buffers)
         with (
-            leaving_no_attributes(self._model),
             setting_attributes_aside(self._model, self._modules),
             mode(self._model, False),
             self._holder.holding(weights),

@@ -5,7 +5,7 @@ from functools import partial
 from purestep.base.errors import UserError, require, some
 from purestep.core.hidden_state import find_changes
 from purestep.core.lengths import shortest_interval
-from purestep.core.rehearsal import leaving_no_attributes
+from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
 from purestep.driver.job import Job
 from purestep.driver.run import Run
@@ -35,7 +35,7 @@ def check_first_launch(run: Run, job: Job, state: TrainState) -> None:
     if getattr(job.training.train_step, "is_checked", False):
         return
 
-    with leaving_no_attributes(job.model):
+    with trying_out(job.model):
         first, second = (try_step(run, job, state, step_batch) for step_batch in (batch, build()))
         if first == second or not is_finite(first) or has_other_rewards_alone(first, second, 0):
             return

@@ -213,7 +213,7 @@ class Validation:
         on_whole, outcomes = measure(whole), {}
         if not on_whole:
             return {}
-        tolerance = max(_TOLERANCE, rounding_tolerance(list(state.weights().values()), precision))
+        tolerance = max(_TOLERANCE, rounding_tolerance(state, precision))
         # Halves share a collator's padding and random masks, which parts that are read apart don't.
         pieces = halve(whole) or [(read(indices), len(indices)) for indices in (first, second)]
         on_parts = [(measure(piece), size) for piece, size in pieces]

@@ -170,8 +170,9 @@ def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> No
 def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
     """By default, of the last step that the run has recorded."""
     job, state, batch = _arguments(run, stage, step)
+    untraced = tree_digest(job.training.train_step(state, batch.shards)[0])  # Any checks run in this call.
     (after, _), operators = record(lambda: job.training.train_step(state, batch.shards))
-    if tree_digest(after) != tree_digest(job.training.train_step(state, batch.shards)[0]):
+    if tree_digest(after) != untraced:
         log.warning("Without the trace this step gives other bits: it is compiled, or isn't repeatable.")
     hashes = ({name: tensor_hash(leaf) for name, leaf in named_leaves(x).items()} for x in (state, after))
     described = environment.describe(run.group.device) | {"threads": str(run.info.threads)}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from purestep.core import functional, recomputation
+from purestep.core import functional, recomputation, scalars
 from purestep.core.functional import Caller
 
 # A line in these says nothing about the model.
@@ -16,6 +16,7 @@ _PLUMBING = (
     *(f"{Path(file).parent}/" for file in (torch.__file__, __file__)),
     functional.__file__,
     recomputation.__file__,
+    scalars.__file__,
 )
 
 

@@ -53,7 +53,9 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         place, kwargs, name = self._places.now(), kwargs or {}, func.overloadpacket.__name__
-        if func.is_view or func.namespace == "profiler":
+        # Whether autograd copies a gradient into `.grad`, or takes it, depends on who else still holds it.
+        is_accumulating = type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+        if func.is_view or func.namespace == "profiler" or is_accumulating:
             return func(*args, **kwargs)
         if name in _UNINITIALISED:  # Whatever lay in that memory would pass for a difference.
             return self._forgotten(func(*args, **kwargs).zero_())

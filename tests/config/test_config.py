@@ -53,7 +53,7 @@ def test_a_pattern_that_matches_nothing_is_refused(run):
 
 def test_includes_are_relative_and_the_flat_file_builds_the_same(tmp_path):
     (tmp_path / "part.gin").write_bytes(
-        "include 'experiments/scst.gin'\r\nsgd.learning_rate = 0.5".encode("utf-8-sig")
+        "include 'experiments/scst.gin'\r\nsgd.learning_rate = 0.5\r\nsgd.momentum = 0.9".encode("utf-8-sig")
     )
     (tmp_path / "own.gin").write_text("include 'part.gin'\nStage.optimizer = @sgd()\nSTEPS = 7\n")
     experiment, used = config.build(gin_syntax.read([tmp_path / "own.gin"]))

@@ -155,7 +155,7 @@ def _seeded():
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_step_is_pure_and_has_backwards_gradient(name, shards, backward):
-    check(*ARCHITECTURES[name](), shards, backward=backward)
+    check(*ARCHITECTURES[name](), shards, backward=backward, loss_per_shard=name == "clip")
 
 
 class Doubled(torch.autograd.Function):
@@ -195,19 +195,23 @@ ONLY_BY_AUTOGRAD = {
     "torch.utils.checkpoint": lambda: with_loss(lambda m, x: checkpoint(m, x, use_reentrant=False).mean()),
     "disable_adapter": lambda: (*language(lora())[:2], against_the_base_model),
     "enable_input_require_grads": lambda: prepared(lora(), "enable_input_require_grads"),
+    "reentrant checkpointing": lambda: with_loss(
+        lambda m, x: checkpoint(m[1:], m[0](x), use_reentrant=True).mean()
+    ),
     "an old Function": lambda: with_loss(lambda model, x: Doubled.apply(model(x)).mean()),
     "numpy": lambda: with_loss(lambda model, x: model(x).mean() * float(model(x).detach().numpy().max())),
     "inference_mode": lambda: with_loss(with_inference_mode),
     "bf16": lambda: encoder_layer(dropout=0.1),
+    "bf16 with attention dropout": lambda: language(hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, attention_dropout=0.1))),
 }
 
 
 @pytest.mark.parametrize("name", ONLY_BY_AUTOGRAD)
-def test_autograd_runs_what_func_rejects_and_funcs_error_says_so(name):
-    precision = "bf16" if name == "bf16" else "fp32"
-    check(*ONLY_BY_AUTOGRAD[name](), precision=precision, backward="autograd")
+def test_the_default_runs_what_func_rejects_and_funcs_error_says_so(name):
+    precision = "bf16" if name.startswith("bf16") else "fp32"
+    check(*ONLY_BY_AUTOGRAD[name](), precision=precision)
     with pytest.raises(RuntimeError, match="backward='autograd'"):
-        check(*ONLY_BY_AUTOGRAD[name](), precision=precision)
+        check(*ONLY_BY_AUTOGRAD[name](), precision=precision, backward="func")
 
 
 @pytest.mark.parametrize("backward", ["func", "autograd"])

@@ -72,7 +72,7 @@ def test_plateau_matches_torch(mode, sign, options):
 @pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize("method", [Swa(start=4, every=3, lr_factor=0.3, anneal=5), Ema(0.8, start=4)])
 def test_averages_match_torch(method):
-    model, optimizer, is_swa = network(), ps.sgd(0.05), isinstance(method, Swa)
+    model, optimizer, is_swa = network(), ps.sgd(0.05, 0.9), isinstance(method, Swa)
     schedule = method.scheduled(ps.constant()) if is_swa else None
     plain = ps.make_train_step(model, loss_fn, optimizer, schedule=schedule, total_steps=12)
     train_step, state = averaging(plain, method, 12), ps.init_state(model, optimizer)
@@ -103,7 +103,7 @@ def test_averages_match_torch(method):
 
 
 def test_the_refresh_leaves_frozen_statistics_and_a_bad_step_leaves_the_average():
-    model, optimizer = network(), ps.sgd(0.05)
+    model, optimizer = network(), ps.sgd(0.05, 0.9)
     model[1].running_mean += 0.5
     train_step = averaging(ps.make_train_step(model, loss_fn, optimizer), Ema(0.5), 10)
     state = ps.init_state(model, optimizer, frozen=["1.*"])
@@ -115,7 +115,7 @@ def test_the_refresh_leaves_frozen_statistics_and_a_bad_step_leaves_the_average(
 
 
 def test_steps_after_a_pure_one_leave_the_earlier_average_alone():
-    model, optimizer = network(), ps.sgd(0.05)
+    model, optimizer = network(), ps.sgd(0.05, 0.9)
     train_step, state = (
         averaging(ps.make_train_step(model, loss_fn, optimizer), Ema(start=2), 9),
         ps.init_state(model, optimizer),
@@ -152,13 +152,13 @@ def test_only_the_last_layers_and_the_adapters_train():
 @pytest.mark.parametrize(
     "optimizer",
     [
-        ps.chain([ps.clip_by_norm(0.5), ps.sgd(0.1, weight_decay=0.1, nesterov=True), ps.lookahead(2)]),
+        ps.chain([ps.clip_by_norm(0.5), ps.sgd(0.1, 0.9, weight_decay=0.1, nesterov=True), ps.lookahead(2)]),
         ps.chain([ps.clip_by_value(0.1), ps.sgd(0.1, momentum=0)]),
         *(make(0.01, eps=1e-3, weight_decay=0.1) for make in (ps.adam, ps.adamw, ps.adamax, ps.rmsprop)),
     ],
 )
 def test_vmap_over_the_step_trains_like_separate_runs(optimizer):
-    train_step = ps.make_train_step(network(), loss_fn, optimizer, shards=2)
+    train_step = ps.make_train_step(network(), loss_fn, optimizer, shards=2, skip_nonfinite=True)
     first = ps.init_state(network(), optimizer)
     each = [
         first.replace(params={name: x * scale for name, x in first.params.items()})

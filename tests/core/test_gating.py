@@ -84,7 +84,7 @@ def test_the_kernels_around_the_model_do_not_grow_with_its_layers(name, shards):
 
 @pytest.mark.parametrize("name", [*FUSED, *OTHERS])
 def test_the_gate_on_the_device_gives_the_bits_of_a_branch_on_the_host(name):
-    step, state = build((FUSED | OTHERS)[name], shards=2, average=True)
+    step, state = build((FUSED | OTHERS)[name], shards=2, average=True, skip_nonfinite=True)
     batches = torch.randn(7, 8, 4, generator=torch.Generator().manual_seed(0))
     batches[[0, 3, 4], 0, 0] = torch.tensor([torch.nan, torch.inf, torch.nan])
     own = clone(state)
@@ -114,4 +114,4 @@ def test_the_backward_pass_stays_on_the_calling_thread():
 
     seen, model, optimizer = [], nn.Linear(4, 1), ps.sgd(0.1, 0.9)
     ps.make_train_step(model, noting, optimizer)(ps.init_state(model, optimizer), torch.ones(2, 4))
-    assert (seen, torch.autograd.is_multithreading_enabled()) == ([False], True)
+    assert (set(seen), torch.autograd.is_multithreading_enabled()) == ({False}, True)

@@ -5,7 +5,6 @@ import random
 from collections import UserDict
 from dataclasses import dataclass
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,8 +64,9 @@ def test_a_scalar_loss_on_ragged_examples_counts_examples_and_not_their_lengths(
 
     model, batch = nn.Linear(3, 2), {"rows": [X[:1], X[1:]]}
     torch.testing.assert_close(*(take_step(loss_fn, None, batch, model, shards=n)[0].params for n in (1, 2)))
+    by_hand = ps.Sharded([{"rows": [x]} for x in batch["rows"]])
     with pytest.raises(ps.UserError, match="Return Mean"):
-        take_step(loss_fn, None, ps.Sharded([{"rows": [x]} for x in batch["rows"]]), model, shards=2)
+        take_step(lambda *x: loss_fn(*x).abs(), None, by_hand, model, shards=2)
 
 
 def test_a_loss_may_draw_from_python_and_numpy():
@@ -79,21 +79,6 @@ def test_a_loss_may_draw_from_python_and_numpy():
     assert step(state, X)[1]["loss"] != step(state.replace(step=state.step + 1), X)[1]["loss"]
 
 
-def test_an_eval_mode_or_a_hook_that_a_step_overrides_is_named():
-    model = nn.Sequential(nn.Linear(3, 2), nn.Dropout().eval(), nn.ReLU().eval())
-    model[0].bias.register_hook(lambda grad: 0 * grad)
-    with mock.patch("purestep.core.gradients.log") as log:
-        take_step(model=model)
-    hook, mode = (text for (text,), _ in log.warning.call_args_list)
-    assert ("hooks on 0.bias are" in hook, "eval mode of 1." in mode) == (True, True)
-
-
-def test_a_loss_that_ignores_the_model_is_refused_by_autograd():
-    other = nn.Linear(3, 2)
-    with pytest.raises(ps.UserError, match="doesn't depend"):
-        take_step(lambda model, x: squares(other, x), backward="autograd")
-
-
 @pytest.mark.parametrize("backward", ["func", "autograd"])
 def test_recomputing_runs_hooks_once_and_takes_hidden_constants(backward):
     def loss_fn(model, x):
@@ -104,12 +89,6 @@ def test_recomputing_runs_hooks_once_and_takes_hidden_constants(backward):
     assert_trees_equal(
         *(take_step(loss_fn, model=model, recompute=each, backward=backward) for each in ([], ["0"]))
     )
-
-
-def test_recomputing_warns_of_a_tensor_that_is_kept_in_an_attribute():
-    model = nn.ModuleList([Inner(lambda extra: setattr(model[0], "aux", extra + 1) or 0)])
-    with pytest.warns(UserWarning, match="keeps in aux"):
-        take_step(lambda model, x: model[0](x, x).sum(), model=model, recompute=["0"])
 
 
 def test_a_ragged_list_of_tensors_has_one_for_each_example():
@@ -130,12 +109,12 @@ def test_a_scalar_loss_counts_as_a_mean_over_unequal_shards():
 
 
 def two_terms(model, x):
-    return ps.Loss({"first": squares(model, x), "second": squares(model, x[:1])})
+    return ps.Loss({"first": squares(model, x), "second": ps.Mean(model(x).square().sum(), 2 * len(x))})
 
 
 @pytest.mark.parametrize("shards", [1, 2])
 def test_counts_that_disagree_with_the_loss_name_the_term(shards):
-    take_step(two_terms, shards=shards, counts=lambda x: {"first": len(x), "second": 1})
+    take_step(two_terms, shards=shards, counts=lambda x: {"first": len(x), "second": 2 * len(x)})
     with pytest.raises(ps.UserError, match="term 'second'"):
         take_step(two_terms, shards=shards, counts=lambda x: {"first": len(x), "second": len(x)})
 

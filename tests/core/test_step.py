@@ -66,9 +66,11 @@ def test_dropout_differs_by_step_and_by_shard():
 
     def loss(model, x):
         masks.append(tuple(F.dropout(torch.ones(64), 0.5).tolist()))
-        return ps.Mean(model(x).sum(), 1)
+        return ps.Mean(model(x).sum(), len(x))
 
     step, state = build(network(), loss=loss, shards=2)
+    step(state, batch()["x"])
+    masks.clear()  # The first call has also checked the loss.
     step(step(state, batch()["x"])[0], batch()["x"])
     assert len(set(masks)) == 4
 
@@ -136,7 +138,7 @@ def test_a_nonfinite_step_never_reaches_the_state(halt, host_reads, request):
     if not host_reads:
         request.getfixturevalue("fake_gpu")
     optimizer = ps.chain([ps.clip_by_norm(1.0), ps.adam(0.1), ps.lookahead(2)])
-    step, state = build(network(nn.BatchNorm1d(8)), optimizer, halt_on_nonfinite=halt)
+    step, state = build(network(nn.BatchNorm1d(8)), optimizer, halt_on_nonfinite=halt, skip_nonfinite=not halt)
     state, _ = step(state, batch())
     after, metrics = step(state, batch() | {"x": batch()["x"] * torch.nan})
     assert metrics["skipped"]
@@ -167,7 +169,7 @@ def test_an_fp16_overflow_skips_and_halves_and_then_the_scale_grows():
     ],
 )
 def test_an_overflow_that_cannot_lower_the_scale(scaler, flagged):
-    step, state = build(network(), scaler=scaler, precision="fp16")
+    step, state = build(network(), scaler=scaler, precision="fp16", skip_nonfinite=True)
     state, metrics = step(state, batch())
     assert (metrics["skipped"], state.scaler.scale, state.first_nonfinite) == (True, 2.0**24, flagged)
 

@@ -106,7 +106,7 @@ def test_lookahead_follows_its_formula():
 )
 def test_a_pattern_that_does_nothing_is_an_error(rates, message):
     with pytest.raises(ps.UserError, match=message):
-        ps.sgd(rates).init(problem()[0])
+        ps.sgd(rates, 0.9).init(problem()[0])
 
 
 @pytest.mark.parametrize(

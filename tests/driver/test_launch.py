@@ -73,7 +73,7 @@ def test_a_fork_keeps_the_optimizer_state_and_resumes_with_the_same_command(unbr
         f"--from={unbroken}",
         "--step=6",
         f"--workdir={run}3",
-        *bind("Stage.optimizer=@sgd()", "sgd.learning_rate=1"),
+        *bind("Stage.optimizer=@sgd()", "sgd.learning_rate=1", "sgd.momentum=0.9"),
     )
     cli(f"--from={unbroken}", "--step=6", f"--workdir={run}3")  # The failed attempt left nothing behind.
 

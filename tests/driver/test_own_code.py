@@ -67,6 +67,7 @@ Stage.name = 'fit'
 Stage.task = @Own()
 Stage.optimizer = @sgd()
 sgd.learning_rate = 0.1
+sgd.momentum = 0.9
 Own.gain = %own.GAIN
 bias.value = 0.5
 """

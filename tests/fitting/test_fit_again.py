@@ -205,15 +205,17 @@ def test_data_in_a_mapping_of_a_library_is_compared_whole(run):
             )
 
 
-def test_a_dataset_with_a_generator_of_its_own_still_resumes(run):
+def test_a_dataset_with_a_generator_of_its_own_resumes_once_exactness_is_given_up(run):
     class Jittered(list):
         def __getitem__(self, index):
             (generator := torch.Generator()).seed()
             x, y = super().__getitem__(index)
             return x + torch.randn(3, generator=generator), y
 
-    fit(run, dataset=Jittered(rows()), stop_after=7)
-    assert fit(run, dataset=Jittered(rows())).step == 12
+    with pytest.raises(ps.UserError, match=r"otherwise each time.*deterministic=False"):
+        fit(run, dataset=Jittered(rows()))
+    fit(run, dataset=Jittered(rows()), stop_after=7, deterministic=False)
+    assert fit(run, dataset=Jittered(rows()), deterministic=False).step == 12
     assert results(run)["fit"]["exact_until"]["step"] == 7
 
 
@@ -221,7 +223,7 @@ def test_a_dataset_with_a_generator_of_its_own_still_resumes(run):
 def test_other_first_weights_are_refused_unless_the_call_says_resume(stop_after, run, straight):
     fit(run, stop_after=stop_after)
     with pytest.raises(ps.UserError, match=r"other weights.*manual_seed.*resume=True"):
-        fit(run, model_seed=1)
+        fit(run, model_seed=2**40)  # like the seed that torch draws for a script that sets none
     assert_trees_equal(fit(run, model_seed=1, resume=True), straight)
 
 

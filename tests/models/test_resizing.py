@@ -37,7 +37,7 @@ def test_it_works_inside_a_step(options, fake_gpu, monkeypatch):
             return loss(model, x)
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    model, optimizer, x = torch.nn.Conv2d(1, 2, 3), ps.sgd(1.0), torch.randn(5, 5)
+    model, optimizer, x = torch.nn.Conv2d(1, 2, 3), ps.sgd(1.0, 0.9), torch.randn(5, 5)
     state, _ = ps.make_train_step(model, deterministic_loss, optimizer, **options)(
         ps.init_state(model, optimizer), x
     )

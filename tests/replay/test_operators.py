@@ -17,10 +17,15 @@ PLANTED = pytest.mark.parametrize(
 )
 
 
+def train_with_fault(fault, run, monkeypatch):
+    """A first step that doesn't repeat is refused, unless the run gives up exactness."""
+    monkeypatch.setenv("TOY_OPERATOR", fault)
+    cli(TOY, f"--workdir={run}", "--gin_bindings=Experiment.deterministic=False")
+
+
 @PLANTED
 def test_a_failed_replay_names_the_operator_and_its_module(fault, operator, backward, run, monkeypatch):
-    monkeypatch.setenv("TOY_OPERATOR", fault)
-    cli(TOY, f"--workdir={run}")
+    train_with_fault(fault, run, monkeypatch)
     found = cli("replay", run, "--json", status=1).json["mismatch"]["operator"]
     assert (found["kind"], found["operator"], found["backward"]) == ("outputs", operator, backward)
     assert found["module"] == "3 (Tanh)" and found["line"].startswith("toy_task.py:")
@@ -83,10 +88,13 @@ class Net(nn.Module):
 
 
 @pytest.mark.parametrize("backward", ["func", "autograd"])
-def test_a_value_from_numpy_is_traced_past_workspaces_to_the_method_that_reads_it(backward):
-    model, optimizer = Net(), sgd(0.1)
+def test_a_value_from_numpy_is_traced_past_workspaces_to_the_method_that_reads_it(backward, monkeypatch):
+    model, optimizer = Net(), sgd(0.1, 0.9)
     step = make_train_step(model, lambda model, x: model(x).square().mean(), optimizer, backward=backward)
     state = init_state(model, optimizer)
+    with monkeypatch.context() as patch:  # The fault is one that the first step doesn't show.
+        patch.setattr(Jitter, "shift", lambda self, x: x)
+        step(state, torch.ones(3, 2, 4))
     found = unrepeatable_operator(lambda: step(state, torch.ones(3, 2, 4)))
     assert (found.kind, found.operator, found.module) == ("inputs", "aten.add.Tensor", "jitter (Jitter)")
 
@@ -118,7 +126,6 @@ def test_a_write_through_numpy_into_a_large_tensor_convicts_no_operator():
 
 
 def test_a_fault_that_a_trace_hides_isnt_called_repeatable(run, monkeypatch):
-    monkeypatch.setenv("TOY_OPERATOR", "unseeded")
-    cli(TOY, f"--workdir={run}")
+    train_with_fault("unseeded", run, monkeypatch)
     monkeypatch.setattr("purestep.replay.replay.unrepeatable_operator", lambda step: None)
     assert "other bits each time. No operator differed" in cli("replay", run, status=1).out
