@@ -11,12 +11,14 @@ nav:
   - README.md
   - Tutorials:
       - tutorials/from-pytorch.md
+      - tutorials/a-week.md
       - tutorials/own-data.md
       - tutorials/own-reward.md
       - tutorials/sweep.md
       - tutorials/new-task.md
   - How-to guides:
       - how-to/own-model.md
+      - how-to/losses.md
       - how-to/captioning.md
       - how-to/conversations.md
       - how-to/pretrained-models.md

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, replace
@@ -139,6 +140,27 @@ def sft(bench: Bench) -> Iterator[Row]:
         step = f"Cross-entropy step, SmolVLM, {title} ({theirs['tokens']:.0f} tokens a conversation)"
         yield speed(step, ours["seconds"], "TRL", theirs["seconds"])
         yield amount(f"Peak memory, cross-entropy, {title}", ours["memory"], "TRL", theirs["memory"])
+
+
+def fit(bench: Bench) -> Iterator[Row]:
+    def measure_sides(model: str, steps: int) -> list[dict[str, float]]:
+        """Returns the medians of `fit` and of the plain loop, which take turns."""
+        results: dict[str, list[dict[str, float]]] = {"fit": [], "plain": []}
+        for side in [*results] * (1 if bench.quick else 5):
+            with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
+                started = time.time()
+                measured = json.loads(python("-m", "benchmarks.fitting", side, model, steps, scratch))
+            results[side].append({x: value - started * (x != "seconds") for x, value in measured.items()})
+        return [{x: statistics.median(one[x] for one in runs) for x in runs[0]} for runs in results.values()]
+
+    models = {"mlp": ("an MLP of 0.1M parameters", 5000), "transformer": ("a transformer of 10M", 80)}
+    for model, (title, steps) in {} if bench.quick else models.items():
+        ours, plain = (side["seconds"] * 1000 for side in measure_sides(model, steps))
+        yield amount(f"A step of `fit`, {title}", ours, "a plain loop", plain, "ms")
+    ours_first, plain_first = measure_sides("mlp", 2)
+    for name in ("first", "second"):
+        ours, plain = ours_first[name], plain_first[name]
+        yield f"Time to the {name} step's end", f"{ours:.1f} s", "a plain loop", f"{plain:.1f} s", f"{ours - plain:.1f} s more"
 
 
 def compiled(bench: Bench) -> Iterator[Row]:
@@ -282,6 +304,7 @@ SECTIONS = {
         xe,
         grpo,
         sft,
+        fit,
         compiled,
         processes,
         parts,

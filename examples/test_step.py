@@ -26,9 +26,10 @@ def test_the_step_is_pure_even_with_dropout(parts):
 
 def test_a_bad_batch_never_reaches_the_weights(parts):
     train_step, state, batch, _ = parts
-    after, metrics = train_step(state, batch | {"y": batch["y"] * torch.nan})
-    assert metrics["skipped"]
-    assert_trees_equal(after.params, state.params)
+    before = train_step(state, batch)
+    with pytest.raises(FloatingPointError):
+        train_step.donating(state, batch | {"y": batch["y"] * torch.nan})
+    assert_trees_equal(train_step(state, batch), before)
 
 
 def test_one_batch_can_be_learned(parts):

@@ -86,6 +86,9 @@ def test_a_pages_commands_and_code_run(page, folder, tmp_path, monkeypatch):
                 run_command(line, tmp_path / f"{number}_{place}")
     if page.name == "from-pytorch.md":
         torch.testing.assert_close(dict(weights[0]), weights[1])
+    elif page.name == "a-week.md":
+        assert names["first"].step == 200 < names["stopped"].step < names["patient"].step < 5000
+        assert names["test_f1"] > 0.85 and names["culprit"] == "777"
     elif page.name == "new-task.md":
         cli("--gin_file=two_spirals.gin", "--workdir=runs/unbroken")
         assert results(Path("runs/two_spirals")) == results(Path("runs/unbroken"))
