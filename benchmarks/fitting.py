@@ -2,14 +2,15 @@
 
     python -m benchmarks.fitting SIDE MODEL STEPS FOLDER
 
-It prints the clock at the end of the first two steps, and the mean time of the later ones.
+It prints the clock at the end of the first two steps, or of a longer run the median and the mean time of a step.
 """
 
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
-from itertools import chain, islice, repeat
+from itertools import chain, islice, pairwise, repeat
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ def transformer() -> tuple[nn.Module, Rows, int]:
     return model, list(zip(torch.randint(3000, (6400, 16)), torch.randint(10, (6400,)), strict=True)), 64
 
 
-def train_plainly(model: nn.Module, loss_fn: Callable[..., Any], rows: Rows, size: int, steps: int, ends: list[float]) -> None:
+def train_plainly(
+    model: nn.Module, loss_fn: Callable[..., Any], rows: Rows, size: int, steps: int, ends: list[float]
+) -> None:
     optimizer, loader = torch.optim.AdamW(model.parameters(), 1e-4), DataLoader(rows, size, shuffle=True)
     for batch in islice(chain.from_iterable(repeat(loader)), steps):
         optimizer.zero_grad()
@@ -66,7 +69,8 @@ def main(side: str, name: str, steps: int, folder: str) -> dict[str, float]:
         starts = starts[-steps - 1 : -1]  # The other calls check the first step, and record a last one.
     if steps <= _WARM_UP:
         return {"first": ends[0], "second": ends[1]}
-    return {"seconds": (starts[-1] - starts[_WARM_UP]) / (steps - 1 - _WARM_UP)}
+    gaps = [later - earlier for earlier, later in pairwise(starts[_WARM_UP:])]
+    return {"median": statistics.median(gaps), "mean": statistics.fmean(gaps)}
 
 
 if __name__ == "__main__":

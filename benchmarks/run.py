@@ -150,17 +150,29 @@ def fit(bench: Bench) -> Iterator[Row]:
             with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
                 started = time.time()
                 measured = json.loads(python("-m", "benchmarks.fitting", side, model, steps, scratch))
-            results[side].append({x: value - started * (x != "seconds") for x, value in measured.items()})
+            results[side].append(
+                {x: value - started if steps == 2 else value for x, value in measured.items()}
+            )
         return [{x: statistics.median(one[x] for one in runs) for x in runs[0]} for runs in results.values()]
 
     models = {"mlp": ("an MLP of 0.1M parameters", 5000), "transformer": ("a transformer of 10M", 80)}
     for model, (title, steps) in {} if bench.quick else models.items():
-        ours, plain = (side["seconds"] * 1000 for side in measure_sides(model, steps))
-        yield amount(f"A step of `fit`, {title}", ours, "a plain loop", plain, "ms")
+        ours, plain = measure_sides(model, steps)
+        for name, work in (
+            ("median", f"A step of `fit`, {title}"),
+            ("mean", "The mean, with logs and checkpoints"),
+        ):
+            yield amount(work, ours[name] * 1000, "a plain loop", plain[name] * 1000, "ms")
     ours_first, plain_first = measure_sides("mlp", 2)
     for name in ("first", "second"):
-        ours, plain = ours_first[name], plain_first[name]
-        yield f"Time to the {name} step's end", f"{ours:.1f} s", "a plain loop", f"{plain:.1f} s", f"{ours - plain:.1f} s more"
+        times = ours_first[name], plain_first[name]
+        yield (
+            f"Time to the {name} step's end",
+            f"{times[0]:.1f} s",
+            "a plain loop",
+            f"{times[1]:.1f} s",
+            f"{times[0] - times[1]:.1f} s more",
+        )
 
 
 def compiled(bench: Bench) -> Iterator[Row]:

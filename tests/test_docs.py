@@ -53,10 +53,12 @@ def run_command(line, scratch):
     subcommand = [flags.pop(0)] if flags[0] == "sweep" else []
     if match := re.match(r"--gin_file=experiments/(\w+)\.gin", flags[0]):
         small = [
-            flag
-            for flag in shrunken.arguments(match[1], scratch / match[1])
-            if flag.startswith("--gin_bindings") and not re.search("rewards=|regex_match", flag)
+            x for x in shrunken.arguments(match[1], scratch / match[1]) if x.startswith("--gin_bindings")
         ]
+        if any(re.search("--gin_file|rewards", flag) for flag in flags[1:]):
+            # The page has its own rewards, by which a random model's longer texts differ.
+            small = [flag for flag in small if not re.search("rewards=|regex_match", flag)]
+            small = [flag.replace("max_new_tokens=6", "max_new_tokens=120") for flag in small]
         flags = [flags[0], *small, *(re.sub("STEPS=(150|200)", "STEPS=2", flag) for flag in flags[1:])]
     elif flags[0].startswith("--from"):
         flags.append("--stop_after=1")

@@ -54,7 +54,9 @@ def setting_attributes_aside(model: nn.Module, modules: list[nn.Module]) -> Iter
         for index, (table, before) in enumerate(zip(tables, originals, strict=True)):
             if len(table) != len(before) or not all(map(is_, table.values(), before.values())):
                 keys = [key for key, value in table.items() if before.get(key, _ABSENT) is not value]
-                changes[modules[index // 2]] += [Assignment(table, x, before.get(x, _ABSENT), table[x]) for x in keys]
+                changes[modules[index // 2]] += [
+                    Assignment(table, x, before.get(x, _ABSENT), table[x]) for x in keys
+                ]
         kept = []
         for module, assignments in changes.items():
             if tensors_in([assignment.value for assignment in assignments]):

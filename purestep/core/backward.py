@@ -149,5 +149,6 @@ def _in_float64(loss: Loss, device: torch.device) -> tuple[Params, dict[str, Mea
         {name: Mean(*(float64(x, device) for x in mean)) for name, mean in means.items()}
         for means in (loss.terms, loss.metrics)
     )
-    weighted = {name: term.total.double() * loss.weights.get(name, 1.0) for name, term in loss.terms.items()}
+    weighted = {name: term.total.to(torch.float64, copy=True) for name, term in loss.terms.items()}
+    weighted |= {name: weighted[name] * weight for name, weight in loss.weights.items()}
     return weighted, terms, metrics

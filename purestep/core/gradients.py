@@ -149,7 +149,8 @@ class GradientFn:
                 del grads[name]
         call_hooks_(passes.holder, state, grads)
 
-        loss = torch.stack([sums.weighted[name] * reciprocals[name] for name in sorted(reciprocals)]).sum()
+        means = [sums.weighted[name] * reciprocals[name] for name in sorted(reciprocals)]
+        loss = torch.stack(means).sum() if len(means) > 1 else means[0] + 0.0  # A sum turns -0.0 into 0.0.
         buffers = sums.buffers
         if self._shards > 1:
             buffers = buffering.combine_buffers(

@@ -23,7 +23,10 @@ def find_changes(objects: Mapping[str, Any], action: Callable[[], object]) -> li
     before = _snapshot(objects)
     action()
     after = _snapshot(objects)
-    return [path for path in after if before.get(path) != after[path]]
+    changed = [path for path in after if before.get(path) != after[path]]
+    # What lies inside a changed container says nothing new.
+    containers = tuple(f"{path}{mark}" for path in changed for mark in ".[")
+    return [path for path in changed if not path.startswith(containers)]
 
 
 def _snapshot(objects: Mapping[str, Any]) -> dict[str, object]:
@@ -68,7 +71,8 @@ def _members(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, _Attributes):
         yield from ((f"{path}.{name}", member) for name, member in value.members.items())
     elif isinstance(value, Mapping):
-        yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{path}[{key if isinstance(key, str | int) else index!r}]", item
     elif isinstance(value, list | tuple | deque):
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(islice(value, 8)))
     elif isinstance(value, partial):

@@ -3,11 +3,15 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_IS_RESTORED_LATER = ContextVar("is_restored_later", default=False)
 
 
 def derive_seed(*labels: int | str) -> int:
@@ -69,14 +73,30 @@ def seeded(rng: Tensor, device: torch.device | None = None) -> Iterator[None]:
 @contextmanager
 def seeded_with_python_and_numpy(rng: Tensor, device: torch.device | None = None) -> Iterator[None]:
     """`seeded`, for a user's code, which may also draw from `random` and `numpy.random`."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with _restoring_python_and_numpy(is_outermost=False), seeded(rng, device):
+        _seed_python_and_numpy(int(rng))
+        yield
+
+
+def restoring_generators_once() -> AbstractContextManager[None]:
+    """Returns a block that puts `random` and `numpy.random` back at its end, so that its steps needn't.
+
+    Doing so in each would take a tenth of a small model's step.
+    """
+    return _restoring_python_and_numpy(is_outermost=True)
+
+
+@contextmanager
+def _restoring_python_and_numpy(is_outermost: bool) -> Iterator[None]:
+    is_needless, token = _IS_RESTORED_LATER.get(), _IS_RESTORED_LATER.set(is_outermost)
+    states: Any = None if is_needless else (random.getstate(), np.random.get_state())
     try:
-        with seeded(rng, device):
-            _seed_python_and_numpy(int(rng))
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        _IS_RESTORED_LATER.reset(token)
+        if states:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def reseed(seed: int) -> None:
@@ -87,13 +107,9 @@ def reseed(seed: int) -> None:
 
 def host_generator_states() -> object:
     """Returns a value that changes whenever one of the CPU's three generators is drawn from."""
-    _, numpy_key, *numpy_position = np.random.get_state()
-    return (
-        torch.default_generator.get_state().numpy().tobytes(),
-        random.getstate(),
-        numpy_key.tobytes(),
-        numpy_position,
-    )  # type: ignore[union-attr]
+    numpy_state: Any = np.random.get_state()
+    torch_state = torch.default_generator.get_state().numpy()
+    return torch_state.tobytes(), random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
 
 def _seed_python_and_numpy(seed: int) -> None:

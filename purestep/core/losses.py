@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from purestep.core.trees import host_can_read
+
 
 class Mean(NamedTuple):
     """A sum over examples or tokens, and how many there were. Both are scalars."""
@@ -43,4 +45,6 @@ class WholeBatch(NamedTuple):
 
 def reciprocal(count: Tensor) -> Tensor:
     """1 / count, or 0, so that an empty term adds nothing."""
+    if host_can_read(count) and count.item() > 0:  # It is several times faster.
+        return count.reciprocal()
     return torch.where(count > 0, 1 / count, 0)

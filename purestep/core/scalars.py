@@ -22,12 +22,14 @@ Number = Tensor | float
 
 _CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
 _COPIES = ("float", "double", "half", "bfloat16", "to", "type_as", "cpu", "clone", "detach", "squeeze")
+_CURVES = ("sqrt", "rsqrt", "log", "log10", "log2", "log1p", "exp", "square", "pow")
 
 
 class Term(NamedTuple):
     """One summand of a scalar, `weight * total / count`.
 
-    Its `origin` is "mean", "sum", "stated" for a user's `Mean`, or "other" if it isn't known.
+    Its `origin` is "mean", "sum", "curved" for a root or the like of those, "stated" for a user's `Mean`, or
+    "other" if it isn't known.
     """
 
     origin: str
@@ -52,12 +54,12 @@ class TermTracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._scalars: list[tuple[Tensor, bool, list[Term]]] = []  # each with its `requires_grad`
-        self._floats: dict[float, list[Term]] = {}  # those that `item` has taken out of a scalar
+        self._numbers: list[tuple[float, list[Term]]] = []  # those that `item` has taken out of a scalar
 
     def terms_of(self, scalar: Number) -> list[Term]:
         """Returns the terms that add up to `scalar`."""
         if not isinstance(scalar, Tensor):
-            return self._floats.get(scalar) or as_one_term(scalar)
+            return next((terms for x, terms in reversed(self._numbers) if x is scalar), as_one_term(scalar))
         terms = self._traced(scalar)
         return terms if terms and terms[0].origin != "clamped" else as_one_term(scalar)
 
@@ -80,8 +82,8 @@ class TermTracer(TorchFunctionMode):
             with _unseen_by_checkpointing():
                 terms = self._combine(func, args, kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, float) and terms:
-            self._floats[result] = terms
+        if isinstance(result, int | float) and terms:
+            self._numbers.append((result, terms))
         elif isinstance(result, Tensor) and result.ndim == 0:
             if not is_arithmetic:
                 with _unseen_by_checkpointing():
@@ -95,8 +97,14 @@ class TermTracer(TorchFunctionMode):
     def _combine(self, func: Any, args: Sequence[Any], kwargs: Any) -> list[Term]:
         """Returns the terms of an operation on a scalar, or none if it isn't linear in them."""
         name, first = getattr(func, "__name__", "").strip("_"), self._traced(args[0])
-        if name in (*_COPIES, "mean", "sum", "item"):
+        if name in (*_COPIES, "mean", "sum", "item", "int"):
             return first
+        if (
+            name in _CURVES
+            and not _is_in_place(func)
+            and any(term.origin in ("mean", "sum") for term in first)
+        ):
+            return [Term("curved", func(args[0].double(), *args[1:], **kwargs))]
         if name == "neg":
             return _scaled(first, -1.0)
         if name in ("clamp", "clamp_min") and signature_of(first) == "sum" and not args[0].requires_grad:

@@ -27,7 +27,7 @@ def require_schedule(schedule: object) -> None:
         return
     require(
         not callable(schedule) or "warmup" not in inspect.signature(schedule).parameters,
-        "Call the schedule, as in schedule=purestep.cosine() (in gin, @cosine()).",
+        "Call the schedule, with the brackets: schedule=purestep.cosine() (in gin, @cosine()).",
     )
     require(
         not isinstance(schedule, ReduceLROnPlateau),

@@ -21,6 +21,7 @@ _CANDIDATES = {
     "stated": ("own",),
     "mean": ("own", "examples", "sum"),
     "sum": ("sum", "examples"),
+    "curved": ("examples",),
     "other": ("examples", "sum"),
 }
 _NOISY_SAMPLES, _RANGES = 6, 4  # A difference within so many ranges of so many samples counts as noise.
@@ -103,26 +104,41 @@ def judge(
 
 
 def _judge_within(whole: list[Term], parts: Sequence[Part], tolerance: float, noise: list[float]) -> Verdict:
-    readings = []
+    readings, unevenness = [], 0.0
     for index, term in enumerate(whole):
         pieces = [(terms[index], size) for terms, size in parts]
+        if term.origin == "curved":  # Parts that are nearly alike would hide that. Only equal ones combine.
+            unevenness += max(abs(value_of([piece]) - value_of([term])) for piece, _ in pieces)
         if not term.weight:  # It may be warming up, and needs the right reading for later.
             term, pieces = term._replace(weight=1.0), [(x._replace(weight=1.0), size) for x, size in pieces]
         value = value_of([term])
-        errors = {x: abs(_combine_term(pieces, x) - value) for x in _CANDIDATES[term.origin]}
+        errors = {x: abs(_combine_term(pieces, x) - value) for x in _list_candidates(term, pieces)}
         fitting = [x for x, error in errors.items() if not error > tolerance * abs(value) + noise[index]]
         readings.append(fitting[0] if fitting else min(errors, key=errors.__getitem__))
     value, combined = value_of(whole), combine(parts, readings)
     # A mean of signed values may cancel, so the parts' values are a measure of its rounding too.
     scale = max(sum(abs(value_of([term])) for term in terms) for terms in (whole, *(x for x, _ in parts)))
     # A value that isn't finite is reported by whoever meets it in earnest.
-    is_close = abs(combined - value) <= tolerance * scale + sum(noise)
+    is_close = abs(combined - value) + unevenness <= tolerance * scale + sum(noise)
     return Verdict(is_close or not math.isfinite(value), readings, value, combined)
+
+
+def _list_candidates(term: Term, pieces: Sequence[tuple[Term, int]]) -> list[str]:
+    """Returns the readings to try for a term, the likeliest first."""
+    candidates = list(_CANDIDATES[term.origin])
+    if term.origin == "mean" and all(piece.count == term.count for piece, _ in pieces):
+        candidates.sort(key=lambda reading: reading == "own")  # It divides by a constant, and not by a count.
+    if term.origin != "sum" and not all(value_of([piece]) for piece, _ in pieces):
+        # Beside a part of 0, a maximum would pass for a sum, and so would F1.
+        candidates = [reading for reading in candidates if reading != "sum"]
+    return candidates
 
 
 def rounding_tolerance(state: TrainState, precision: str) -> float:
     """Returns by what fraction a loss may differ between two batch sizes for rounding alone."""
-    if precision != "fp32" or any(x.dtype in (torch.bfloat16, torch.float16) for x in state.weights().values()):
+    if precision != "fp32" or any(
+        x.dtype in (torch.bfloat16, torch.float16) for x in state.weights().values()
+    ):
         return 2e-2
     # A GPU's convolutions round their inputs to 10 bits.
     return 1e-4 if state.device().type == "cpu" else 2e-3

@@ -1,5 +1,6 @@
 """The pure training and evaluation steps."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -160,6 +161,9 @@ def _judge(
     state: TrainState, loss: Tensor, grad_norm: Tensor, scaled: bool, halt: bool
 ) -> tuple[Tensor, TrainState]:
     """Whether to apply the update, and the state with its scaler and flag set. No host wait."""
+    is_usual = host_can_read(loss) and not (scaled or state.first_nonfinite.item())
+    if is_usual and math.isfinite(loss.item()) and math.isfinite(grad_norm.item()):
+        return torch.ones((), dtype=torch.bool, device=loss.device), state
     live = (state.first_nonfinite == 0) | (not halt)
     applied = live & loss.isfinite() & grad_norm.isfinite()
     failed = ~applied

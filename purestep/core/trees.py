@@ -17,6 +17,7 @@ from purestep.core.vmapping import is_vmapped
 
 Tree = Any
 Params = dict[str, Tensor]
+_NUMPY_DTYPES = (torch.float32, torch.int64, torch.float64, torch.uint8)
 
 
 class Node(NamedTuple):
@@ -76,6 +77,8 @@ def tensors_in(tree: Tree) -> list[Tensor]:
 
 def clone(tree: Tree) -> Tree:
     """A copy of every tensor. On a GPU it takes one kernel for each dtype, not one for each tensor."""
+    if type(tree) is dict and not tree:
+        return {}
     if not has_list_kernels():
         return map_tensors(torch.clone, tree)
     targets, sources = [], []
@@ -120,6 +123,8 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """The bits of a tensor of any dtype, as uint8 [N]. A contiguous CPU tensor isn't copied."""
+    if tensor.dtype in _NUMPY_DTYPES and tensor.is_cpu and tensor.is_contiguous():
+        return tensor.detach().numpy().reshape(-1).view(np.uint8)  # NumPy's views take less time to make.
     flat = tensor.detach().cpu().contiguous().reshape(-1)
     # Empty and one-element tensors count as contiguous with any stride, which view() refuses.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()

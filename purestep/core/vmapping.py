@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 
 def is_vmapped() -> bool:
-    return any(level.key() == TransformType.Vmap for level in get_interpreter_stack() or ())
+    levels = get_interpreter_stack()
+    return levels is not None and any(level.key() == TransformType.Vmap for level in levels)
 
 
 def is_transformed() -> bool:

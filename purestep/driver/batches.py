@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -25,16 +26,19 @@ class Batch(NamedTuple):
 def training_batches(
     prefetcher: Prefetcher,
     build_shard: Callable[[int, int], Tree],
-    rng: Tensor,
+    rng: Tensor | None,
     local_shards: range,
     steps: range,
 ) -> Iterator[Batch]:
-    """The `local_shards` of each of `steps`, on the device. `build_shard` is the task's `Training.batch`."""
+    """The `local_shards` of each of `steps`, on the device. `build_shard` is the task's `Training.batch`.
+
+    `rng` seeds the global generators, for code that has no generator of its own.
+    """
 
     def build(step: int) -> tuple[list[Tree], list[ShardFingerprint]]:
         shards = []
         for shard in local_shards:
-            with seeded_with_python_and_numpy(fold_in(rng, step, shard)):  # For code without a generator.
+            with nullcontext() if rng is None else seeded_with_python_and_numpy(fold_in(rng, step, shard)):
                 shards.append(build_shard(step - 1, shard))
         return shards, [shard_fingerprint(shard) for shard in shards]
 

@@ -39,7 +39,7 @@ from purestep.driver.starts import Start
 from purestep.driver.trials import build_batch, record_trial
 from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.findings import write_findings
-from purestep.store.fingerprints import Line, state_checksum
+from purestep.store.fingerprints import Line, Views, state_checksum
 from purestep.store.saver import Saver
 from purestep.store.writers import open_writers
 from purestep.tasks.interface import Scores
@@ -70,6 +70,7 @@ class StageBookkeeping:
         self._is_marked = "val" in run.folder.marks().get(job.stage.name, {})
         self._signal, self._should_save, self._has_warned = 0, False, False
         self._checksum: Line = {}  # of the state that the next step starts from
+        self._views: Views = {}
         self._run, self._calls = run, CallRecorder(run, job)
         self._first_step, self._callback = run.info.first_step(job.stage.name), Callback(run, job)
         self._batch: Batch | None = None  # of the latest step
@@ -224,7 +225,7 @@ class StageBookkeeping:
 
     def _take_checksum(self, state: TrainState) -> None:
         if self._experiment.state_checksums and self._group.is_rank_0:
-            self._checksum = state_checksum(state)
+            self._checksum = state_checksum(state, self._views)
 
     def _write_line(self, state: TrainState, logged: Logged | None = None) -> dict[str, float]:
         job, val_batch = self._job, {}

@@ -58,7 +58,13 @@ def build_job(run: Run, stage: Stage) -> Job:
         f"Stage {stage.name} has no validation data for its Plateau or EarlyStopping to follow.",
     )
     rng = fold_in(key(run.experiment.seed), "batch", stage.name)
-    batches = partial(training_batches, run.prefetcher(), training.batch, rng, run.local_shards())
+    batches = partial(
+        training_batches,
+        run.prefetcher(),
+        training.batch,
+        rng if training.seeds_batch else None,
+        run.local_shards(),
+    )
     setup.checks.probes = partial(
         build_probes, setup.checks, training.batch, rng, stage.batch_size, run.info.shards, run.group.device
     )

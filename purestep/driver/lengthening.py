@@ -53,15 +53,18 @@ def _refuse(run: Run, reason: str) -> NoReturn:
     )
 
 
-def require_same_past(run: Run, job: Job, state: TrainState) -> None:
-    """Refuses other lengths, unless the steps that have led to `state` are also those of the new ones."""
-    if not run.changes.settings:
-        return
-    for stage in run.stages()[: run.info.stages.index(job.stage.name)]:
+def require_same_earlier_stages(run: Run, earlier: list[Stage]) -> None:
+    """Refuses other lengths for a stage that has ended."""
+    for stage in earlier if run.changes.settings else ():
         old, new = _read_former_stage(run, stage.name), with_lengths_in_steps(run, stage)
         if (old.steps, old.early_stopping) != (new.steps, new.early_stopping):
             _refuse(run, f"stage {stage.name} has ended, and a later one has started from it")
 
+
+def require_same_past(run: Run, job: Job, state: TrainState) -> None:
+    """Refuses other lengths, unless the steps that have led to `state` are also those of the new ones."""
+    if not run.changes.settings:
+        return
     new, step = job.stage, int(state.step)
     old = _read_former_stage(run, new.name)
     if new.steps < old.steps:

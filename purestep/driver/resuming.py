@@ -12,7 +12,7 @@ from purestep.core.state import TrainState
 from purestep.core.trees import leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
 from purestep.driver.job import Job, build_job, initial_state
-from purestep.driver.lengthening import require_same_past, require_same_points
+from purestep.driver.lengthening import require_same_earlier_stages, require_same_past, require_same_points
 from purestep.driver.rechecking import check_stage, has_edits
 from purestep.driver.recompute import starting_state
 from purestep.driver.request import refuse
@@ -36,6 +36,7 @@ def resume(run: Run, stage: Stage, loaded: Loaded | None) -> tuple[Job, TrainSta
     """
     step = run.group.from_rank_0(lambda: loaded[1].step if loaded else 0)
     earlier = run.stages()[: run.info.stages.index(stage.name)]
+    require_same_earlier_stages(run, earlier)
     if not has_edits(run):  # An edit that left no trace still shows in the latest stage that has trained.
         earlier = earlier[-1:] if step == run.info.first_step(stage.name) else []
     causes = [_check_earlier_stage(run, other) for other in earlier]

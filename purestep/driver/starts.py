@@ -10,7 +10,7 @@ from purestep.driver.job import Job
 from purestep.driver.recompute import is_evaluated_first, starting_state
 from purestep.driver.run import Run
 from purestep.store import weights
-from purestep.store.checkpoint_format import Manifest
+from purestep.store.checkpoint_format import Manifest, read_manifest
 from purestep.store.checkpoints import Checkpoints, Loaded
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
 from purestep.tasks.interface import Stage
@@ -44,8 +44,17 @@ def align_result(folder: RunFolder, stage: str, manifest: Manifest, has_ended: b
 def first_state(run: Run, job: Job) -> tuple[TrainState, Start]:
     """For a stage that has no checkpoint."""
     state, sizes = starting_state(run, job), run.group.from_rank_0(lambda: _log_sizes_before(run, job.stage))
-    manifest = Manifest(int(state.step), is_evaluated_first(run, job), None, sizes, has_learned=False)
+    has_learned = run.group.from_rank_0(lambda: _has_origin_learned(run, job.stage))
+    manifest = Manifest(int(state.step), is_evaluated_first(run, job), None, sizes, has_learned=has_learned)
     return state, Start(manifest, is_saved=False)
+
+
+def _has_origin_learned(run: Run, stage: Stage) -> bool:
+    """Returns whether this is a fork whose stage had learned something before."""
+    if not (origin := run.info.origin) or stage.name != run.info.stages[0]:
+        return False
+    checkpoints = Checkpoints(RunFolder(Path(origin["run"])), stage.name)
+    return bool(origin["step"]) and read_manifest(checkpoints.path(origin["step"])).has_learned
 
 
 def _log_sizes_before(run: Run, stage: Stage) -> dict[str, int]:

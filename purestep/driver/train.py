@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.base.errors import require
+from purestep.core.keys import restoring_generators_once
 from purestep.core.state import TrainState
 from purestep.driver import repair, starts
 from purestep.driver.bookkeeping import StageBookkeeping
@@ -69,7 +70,10 @@ def train(
         last_step = int(min(job.stage.steps, start.manifest.step + budget))
         if last_step > start.manifest.step and not has_ended(job.stage, state):
             log.info(describe_stage(run, job, state))
-        with StageBookkeeping(run, job, start, last_step, signals) as bookkeeping:
+        with (
+            StageBookkeeping(run, job, start, last_step, signals) as bookkeeping,
+            restoring_generators_once(),
+        ):
             state = bookkeeping.begin(state)
             for event in run_steps(job, state, last_step, donate=True, validate=bookkeeping.validate):
                 state = event.state

@@ -21,6 +21,7 @@ class Reader:
         self._dataset, self._collate_fn = dataset, collate_fn
         self._only_stores = type(dataset) in (list, tuple, TensorDataset)
         self._draws = False
+        self.may_draw = not (self._only_stores and collate_fn is default_collate)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -34,7 +35,7 @@ class Reader:
 
     def _read(self, indices: Sequence[int], seed_of: Callable[[int], int]) -> list[Any]:
         if self._only_stores:
-            if self._collate_fn is not default_collate:
+            if self.may_draw:
                 reseed(seed_of(len(indices) - 1))
             return [self._dataset[index] for index in indices]
         if not self._draws:

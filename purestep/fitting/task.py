@@ -66,8 +66,10 @@ class DatasetTask(Task):
             return reader.read_shard(indices, lambda row: int(draw.rng(row).integers(2**62)))
 
         if self.train_step:
-            return Training(init, batch, wrap_own_step(setup, model, self.train_step, self.optimizers))
-        return Training(init, batch, self._make_usual_step(setup, model))
+            step = wrap_own_step(setup, model, self.train_step, self.optimizers)
+        else:
+            step = self._make_usual_step(setup, model)
+        return Training(init, batch, step, seeds_batch=reader.may_draw)
 
     def _make_usual_step(self, setup: Setup, model: nn.Module) -> TrainStep:
         loss_fn, counts = self.loss_fn, self.counts

@@ -6,13 +6,13 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from purestep.base.errors import UserError, require
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.losses import Mean, WholeBatch
 from purestep.core.objective import LossFn, as_loss, is_scalar, takes_step
-from purestep.core.scalars import Term, TermTracer, as_one_term, signature_of
+from purestep.core.scalars import Term, TermTracer, signature_of
 from purestep.core.shard_check import halve
 from purestep.core.splitting import (
     HeldStill,
@@ -104,9 +104,7 @@ class Validation:
                 if isinstance(value, Mean):
                     terms[name] = as_floats([Term("stated", *value)])
                 elif isinstance(value, int | float | np.number) or is_scalar(value):
-                    terms[name] = as_floats(
-                        tracer.terms_of(value) if isinstance(value, float | Tensor) else as_one_term(value)
-                    )
+                    terms[name] = as_floats(tracer.terms_of(value))  # type: ignore[arg-type]
             outputs = {name: value for name, value in result.items() if name not in terms}
         if self._score_fn:
             return Measured(terms, on_host(outputs))

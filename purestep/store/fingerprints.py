@@ -25,7 +25,7 @@ _REWARD = "reward/"
 # It depends on the weights and the sampled tokens, and not on their rewards.
 _SAMPLING = "entropy"
 _STATES = ("state", "params")
-_BLOCK_BYTES = 4096
+_BLOCK_BYTES, _SMALL_BYTES = 4096, 1 << 20
 
 
 class ShardFingerprint(NamedTuple):
@@ -63,29 +63,42 @@ def _contents(batch: Tree) -> Iterator[bytes | memoryview]:
             yield strip_addresses(ascii(leaf)).encode()
 
 
-def state_checksum(state: TrainState) -> Line:
+# By the address of a small leaf, views of its whole blocks and of its other bytes.
+Views = dict[tuple[int, int], tuple[np.ndarray | None, np.ndarray]]
+
+
+def state_checksum(state: TrainState, views: Views | None = None) -> Line:
     """The entry of a fingerprint for the state that its step starts from. The frozen weights are left out.
 
     On a GPU it covers the params alone, and is a tensor until it is read, so that the host needn't wait.
+    `views` is a cache for calls in a row. For a small model, making them takes longer than the checksum.
     """
     if state.device().type != "cpu":
         return {"params": _norms(list(state.params.values()))}
     changing: Any = state.replace(frozen={})
-    checksum = 0
+    checksum, views = 0, {} if views is None else views
+    earlier = dict(views)
+    views.clear()
     for leaf in optree.tree_leaves(changing):
-        # Most leaves need none of the conversions in `raw_bytes`, whose calls add up in every step.
-        is_plain = (
-            leaf.dtype == torch.float32 and leaf.is_cpu and leaf.is_contiguous() and not leaf.requires_grad
-        )
-        bits = leaf.numpy() if is_plain else raw_bytes(leaf)
-        if bits.nbytes >= 4 * _BLOCK_BYTES:
-            # Adding is several times faster than a CRC, and torch does it on all threads. Integer sums
-            # are the same in any order.
-            flat, end = bits.reshape(-1).view(np.uint8), bits.nbytes - bits.nbytes % _BLOCK_BYTES
-            blocks = torch.from_numpy(flat[:end].reshape(-1, _BLOCK_BYTES).view(np.int64))
-            bits, checksum = flat[end:], zlib.crc32(blocks.sum(1).numpy().data, checksum)
-        checksum = zlib.crc32(bits.data, checksum)
+        place = leaf.data_ptr(), leaf.nbytes
+        is_small = place[1] <= _SMALL_BYTES and leaf.is_contiguous()
+        blocks, rest = (earlier.get(place) if is_small else None) or _split_into_blocks(raw_bytes(leaf))
+        if is_small:
+            views[place] = blocks, rest
+        if blocks is not None:
+            # Adding is several times faster than a CRC, and integer sums are the same in any order. torch
+            # adds on all threads, and NumPy takes less time to start.
+            sums = np.add.reduce(blocks, 1) if is_small else torch.from_numpy(blocks).sum(1).numpy()
+            checksum = zlib.crc32(sums.data, checksum)
+        checksum = zlib.crc32(rest.data, checksum)
     return {"state": f"{checksum:08x}"}
+
+
+def _split_into_blocks(bits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+    if bits.nbytes < 4 * _BLOCK_BYTES:
+        return None, bits
+    end = bits.nbytes - bits.nbytes % _BLOCK_BYTES
+    return bits[:end].view(np.int64).reshape(-1, _BLOCK_BYTES // 8), bits[end:]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:

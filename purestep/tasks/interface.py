@@ -53,7 +53,8 @@ class Training:
     If a batch is a dictionary with "example", int64 [B], the run records these indices, and
     `example_name` turns one into its name in `Task.sources`. `after_eval` feeds validation scores back.
     `samples(state, batch)` gives `past_step` the texts that a step draws, if its metrics don't hold them.
-    `show_example()` gives `--dry_run` an example as the model gets it.
+    `show_example()` gives `--dry_run` an example as the model gets it. The global generators are seeded for
+    `batch`, unless `seeds_batch` is False, which saves a little time if it draws from none.
     """
 
     init: Callable[[], TrainState]
@@ -63,6 +64,7 @@ class Training:
     after_eval: Callable[[TrainState, Scores], TrainState] | None = None
     samples: Callable[[TrainState, Tree], list[Record]] | None = None
     show_example: Callable[[], str] | None = None
+    seeds_batch: bool = True
 
 
 class Sample(NamedTuple):

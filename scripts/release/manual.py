@@ -104,7 +104,9 @@ def shrink(flags: list[str], bindings: Bindings) -> list[str]:
     """Returns the flags of the same command on a tiny model, and for a few steps."""
     if experiment := re.match(r"--gin_file=experiments/(\w+)\.gin", flags[0]):
         further_flags = [re.sub("STEPS=(150|200)", "STEPS=2", flag) for flag in flags[1:]]
-        return [flags[0], *bindings[experiment[1]], *further_flags]
+        # A stage fails if all its rewards are equal, as they are for a random model's few tokens.
+        small = [flag.replace("max_new_tokens=6", "max_new_tokens=120") for flag in bindings[experiment[1]]]
+        return [flags[0], *small, *further_flags]
     if flags[0].startswith("--from"):
         return [*flags, "--stop_after=1"]
     return flags

@@ -12,7 +12,14 @@ class UpgradeStep(NamedTuple):
     phrase: str
 
 
-UPGRADE_STEPS = (UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),)
+UPGRADE_STEPS = (
+    UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),
+    UpgradeStep(
+        "return ps.make_train_step(model, loss_fn, optimizer), ",
+        "return ps.make_train_step(model, loss_fn, optimizer, skip_nonfinite=True), ",
+        "Give `skip_nonfinite=True`",
+    ),
+)
 
 
 def upgrade_text(program: str) -> str:

@@ -202,7 +202,9 @@ ONLY_BY_AUTOGRAD = {
     "numpy": lambda: with_loss(lambda model, x: model(x).mean() * float(model(x).detach().numpy().max())),
     "inference_mode": lambda: with_loss(with_inference_mode),
     "bf16": lambda: encoder_layer(dropout=0.1),
-    "bf16 with attention dropout": lambda: language(hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, attention_dropout=0.1))),
+    "bf16 with attention dropout": lambda: language(
+        hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, attention_dropout=0.1))
+    ),
 }
 
 

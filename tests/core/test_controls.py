@@ -105,7 +105,7 @@ def test_averages_match_torch(method):
 def test_the_refresh_leaves_frozen_statistics_and_a_bad_step_leaves_the_average():
     model, optimizer = network(), ps.sgd(0.05, 0.9)
     model[1].running_mean += 0.5
-    train_step = averaging(ps.make_train_step(model, loss_fn, optimizer), Ema(0.5), 10)
+    train_step = averaging(ps.make_train_step(model, loss_fn, optimizer, skip_nonfinite=True), Ema(0.5), 10)
     state = ps.init_state(model, optimizer, frozen=["1.*"])
     state, _ = train_step(state.replace(controls={"average": new_average(state)}), batch(0))
     refreshed = with_refreshed_statistics(state, model, train_step, [batch(1)]).averaged().weights()

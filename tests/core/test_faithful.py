@@ -161,7 +161,9 @@ def test_gradient_hooks_get_the_summed_gradient(train, options):
     def build():
         model = network()
         model[0].weight.register_hook(lambda grad: grad / grad.norm())  # It isn't linear in the shards.
-        model[2].weight.register_post_accumulate_grad_hook(lambda x: x.grad.mul_(x.sign()).clamp_(0) is None or None)
+        model[2].weight.register_post_accumulate_grad_hook(
+            lambda x: x.grad.mul_(x.sign()).clamp_(0) is None or None
+        )
         return model, squares
 
     assert_as_in_pytorch(train, build, **options)
@@ -264,7 +266,7 @@ def test_a_recomputed_module_may_keep_a_loss_in_an_attribute(train, shards):
 
 
 class Cached(nn.Module):
-    table, length, fills = None, 0, []  # noqa: RUF012
+    table, length, fills = None, 0, []
 
     def forward(self, x):
         if self.length < x.shape[1]:
@@ -382,7 +384,7 @@ def test_a_loss_can_know_its_step(train):
 
 def test_an_optimizer_that_wraps_another_is_refused_with_the_way_out():
     optimizer = ps.from_torch(lambda params: timm.optim.Lookahead(torch.optim.Adam(params)))
-    with pytest.raises(ps.UserError, match=r"_base_optimizer\.state.*lookahead\(\)"):
+    with pytest.raises(ps.UserError, match=r"keeps _base_optimizer\.state outside.*lookahead\(\)"):
         ps.init_state(network(), optimizer)
 
 

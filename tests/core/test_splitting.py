@@ -94,7 +94,9 @@ def test_so_it_does_in_fit_across_a_resume_and_in_validation(name, run):
 @pytest.mark.parametrize("options", [{"backward": "func"}, {"cuda_graphs": True}], ids=str)
 def test_so_it_does_under_torch_func_and_with_graphs(options, fake_gpu):
     state = train_by_steps(network(), accumulated, SGD, BATCHES, shards=3, **options)
-    torch.testing.assert_close(state.params, weights_of(train_plainly(network(), accumulated, plain_sgd, BATCHES)))
+    torch.testing.assert_close(
+        state.params, weights_of(train_plainly(network(), accumulated, plain_sgd, BATCHES))
+    )
 
 
 @pytest.mark.long
@@ -125,7 +127,10 @@ def test_a_language_models_own_loss_gives_the_whole_batchs_gradient():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model, ids = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=30)), torch.randint(30, (4, 9))
-    batch = {"input_ids": ids, "labels": ids.masked_fill(torch.arange(9) > torch.tensor([[1], [2], [8], [7]]), -100)}
+    batch = {
+        "input_ids": ids,
+        "labels": ids.masked_fill(torch.arange(9) > torch.tensor([[1], [2], [8], [7]]), -100),
+    }
     oracle = train_plainly(copy.deepcopy(model), lambda m, x: m(**x).loss, plain_sgd, [batch] * 2)
     state = train_by_steps(model, lambda m, x: m(**x).loss, SGD, [batch] * 2, shards=4)
     torch.testing.assert_close(state.weights(), weights_of(oracle))
@@ -133,7 +138,9 @@ def test_a_language_models_own_loss_gives_the_whole_batchs_gradient():
 
 def contrastive(left, right, scale=10.0):
     logits = F.normalize(left) @ F.normalize(right).T * scale
-    return (F.cross_entropy(logits, labels := torch.arange(len(left))) + F.cross_entropy(logits.T, labels)) / 2
+    return (
+        F.cross_entropy(logits, labels := torch.arange(len(left))) + F.cross_entropy(logits.T, labels)
+    ) / 2
 
 
 def in_batch_negatives(model, batch):
@@ -168,13 +175,17 @@ def over_the_whole_batch(model, batch):
     return ps.WholeBatch(outputs, lambda sides: contrastive(*sides, model[2].bias[0].exp()))
 
 
-@pytest.mark.parametrize("options", [{"shards": 1}, {"shards": 3}, {"shards": 7, "backward": "func"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"shards": 1}, {"shards": 3}, {"shards": 7, "backward": "func"}], ids=str
+)
 def test_a_whole_batch_has_the_unsharded_gradient_and_sees_one_shard_at_a_time(options):
     model, sizes = network(), []
     model.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
     state = train_by_steps(model, over_the_whole_batch, SGD, BATCHES, **options)
     assert max(sizes) == -(-7 // options["shards"])
-    torch.testing.assert_close(state.params, weights_of(train_plainly(network(), in_batch_negatives, plain_sgd, BATCHES)))
+    torch.testing.assert_close(
+        state.params, weights_of(train_plainly(network(), in_batch_negatives, plain_sgd, BATCHES))
+    )
     assert_pure(ps.make_train_step(model, over_the_whole_batch, SGD, **options), state, BATCHES[0], model)
 
 
@@ -198,7 +209,7 @@ def test_a_constant_list_as_long_as_the_batch_is_refused(wrap):
     def loss_fn(model, batch):
         return wrap(model(batch["x"]).square().sum() * sum(batch["weights"]), len(batch["x"]))
 
-    batch = {"x": torch.ones(4, 3), "weights": [1, 2, 3, 4]}
+    batch = {"x": ROWS[0]["x"][:4], "weights": [1, 2, 3, 4]}
     with pytest.raises(ps.UserError, match=r"list that isn't about its examples, pass Sharded"):
         train_by_steps(network(), loss_fn, SGD, [batch], shards=2)
 

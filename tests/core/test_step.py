@@ -138,7 +138,9 @@ def test_a_nonfinite_step_never_reaches_the_state(halt, host_reads, request):
     if not host_reads:
         request.getfixturevalue("fake_gpu")
     optimizer = ps.chain([ps.clip_by_norm(1.0), ps.adam(0.1), ps.lookahead(2)])
-    step, state = build(network(nn.BatchNorm1d(8)), optimizer, halt_on_nonfinite=halt, skip_nonfinite=not halt)
+    step, state = build(
+        network(nn.BatchNorm1d(8)), optimizer, halt_on_nonfinite=halt, skip_nonfinite=not halt
+    )
     state, _ = step(state, batch())
     after, metrics = step(state, batch() | {"x": batch()["x"] * torch.nan})
     assert metrics["skipped"]

@@ -44,7 +44,9 @@ def test_it_has_the_bits_of_torchs_own_loop_across_a_save_and_a_skipped_step(kin
     torch.manual_seed(0)
     model, batches = network(), torch.randn(7, 5, 3)
     optimizer = ps.from_torch(lambda params: kind(params, 0.01))
-    step = ps.make_train_step(model, loss_fn, optimizer, schedule=lambda step, total: 0.5 ** max(0, step - 1), skip_nonfinite=True)
+    step = ps.make_train_step(
+        model, loss_fn, optimizer, schedule=lambda step, total: 0.5 ** max(0, step - 1), skip_nonfinite=True
+    )
     state, _ = step(ps.init_state(model, optimizer), batches[0] * torch.nan)
 
     oracle = copy.deepcopy(model)

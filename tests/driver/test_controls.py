@@ -144,7 +144,10 @@ def test_a_wrong_control_is_named(binding, message, tmp_path):
 def test_a_fork_may_change_its_controls_and_its_first_state_may_stay_the_best(tmp_path):
     cli(TOY, *bind("Stage.plateau=@Plateau()", "STEPS=30"), f"--workdir={tmp_path / 'a'}")
     others = bind(
-        "Stage.average=@Ema()", "Ema.decay=0.5", "adam.learning_rate=5.0", "EarlyStopping.patience=1"
+        "Stage.average=@Ema()",
+        "Ema.decay=0.5",
+        "adam.learning_rate=5.0",
+        "EarlyStopping.patience='1 evaluation'",
     )
     cli(*STOPPING, *others, f"--from={tmp_path / 'a'}", f"--workdir={tmp_path / 'b'}")
     result = results(tmp_path / "b")["fit"]

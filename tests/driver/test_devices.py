@@ -32,7 +32,7 @@ def test_the_gpu_checks_pass_with_a_recorder(case, capsys):
 
 def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(fake_gpu, run):
     cli(TOY, f"--workdir={run}", *bind("Stage.cuda_graphs=True", "Stage.metric='loss'"))
-    assert [graph.replays for graph in fake_gpu] == [4 * (8 + 1)]  # shards times steps, with the last trial
+    assert [graph.replays for graph in fake_gpu] == [4 * (2 + 8 + 1)]  # with the first and the last trials
     cli("replay", run, "--all")
     assert len(fake_gpu) == 1
 

@@ -226,13 +226,15 @@ def test_images_that_are_rewritten_during_a_run_reach_no_checkpoint(tmp_path):
 
     with mock.patch.object(bookkeeping.StageBookkeeping, "observe", rewrite_and_observe):
         assert "train03.png was rewritten" in refused(*flags, f"--workdir={run}")
-    assert os.listdir(run / "checkpoints/xe") == ["0"]  # noqa: PTH208
+    assert not list(run.glob("checkpoints/xe/*"))
     image.write_bytes(original)
     cli(*flags, f"--workdir={run}", "--stop_after=6")
     assert_same_run(run, tmp_path / "straight")
 
 
 # Other machines, and runs that never were repeatable
+
+INEXACT = bind("Experiment.deterministic=False")
 
 
 @pytest.mark.parametrize("change", [{"cpu": "Another"}, {"numpy": "9.0"}, {"arithmetic": "99"}])
@@ -293,12 +295,13 @@ def test_a_run_that_never_was_repeatable_resumes(operator, run, monkeypatch):
 def test_an_edit_to_an_unrepeatable_run_is_judged_against_its_noise(project):
     noise = "1e-3 * torch.rand((), generator=torch.Generator().manual_seed(int.from_bytes(os.urandom(4))))"
     project.edit("point_task.py", "+ penalty(model)", f"+ penalty(model) + {noise}")
-    project.train("--stop_after=3")
+    project.train(status=2)
+    project.train("--stop_after=3", *INEXACT)
     project.edit(*HARMLESS_EDITS["a print"])
-    project.train("--stop_after=2")
+    project.train("--stop_after=2", *INEXACT)
     assert results(project.run)["fit"]["exact_until"]["step"] == 3
     project.edit(*OTHER_LOSS)
-    project.train(status=2)
+    assert "no longer repeats" in project.train(*INEXACT, status=2).err
 
 
 # The run's own record
@@ -357,7 +360,7 @@ def test_past_step_of_a_noisy_run_gives_only_a_state_that_a_checkpoint_holds(pro
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     project.edit("point_task.py", "def loss(", "CALLS = iter(range(1000))\n\n\ndef loss(")
     project.edit("point_task.py", "+ penalty(model)", "+ next(CALLS) * (1 + penalty(model))")
-    project.train(*bind("CHECKPOINT_EVERY=4"))
+    project.train(*bind("CHECKPOINT_EVERY=4"), *INEXACT)
     with pytest.raises(ps.UserError, match=r"state before step 7 .* follows a checkpoint"):
         ps.past_step(project.run, 7)
     assert ps.past_step(project.run, 5).state.step == 4
@@ -366,7 +369,7 @@ def test_past_step_of_a_noisy_run_gives_only_a_state_that_a_checkpoint_holds(pro
 def test_past_step_gives_no_batch_that_the_run_never_saw(project, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     project.edit("point_task.py", '"x": x[rows],', '"x": x[rows] + int.from_bytes(os.urandom(4)) / 2**32,')
-    project.train()
+    project.train(*INEXACT)
     with pytest.raises(ps.UserError, match="step 1 of stage fit"):
         ps.past_step(project.run, 1)
 

@@ -46,7 +46,7 @@ def test_mutable_settings_just_work(unbroken, run):
 @pytest.mark.parametrize(
     ("binding", "named"),
     [
-        ("STEPS=10", "Stage.steps: 8 -> 10"),
+        ("STEPS=7", "Stage.steps: 8 -> 7"),
         ("adam.learning_rate=0.1", "0.05 -> 0.1"),
         ("SHARDS=2", "SHARDS: 4 -> 2"),
     ],

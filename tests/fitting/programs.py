@@ -29,7 +29,15 @@ def main(folder):
     rows, network = test_splitting.ROWS, test_splitting.network
     fit("whole batch", network(), test_splitting.over_the_whole_batch, rows)
     model = torch.nn.ModuleList([network(), test_splitting.Tracking(["seen", "peak"])])
-    fit("counts", model, loss_fn, rows, buffer_rules={"*seen": "sum", "*peak": "max"}, validation=rows, eval_batch_size=5)
+    fit(
+        "counts",
+        model,
+        loss_fn,
+        rows,
+        buffer_rules={"*seen": "sum", "*peak": "max"},
+        validation=rows,
+        eval_batch_size=5,
+    )
     options = test_week.BY_F1 | {"metric_fn": lambda model, batch: test_week.outputs_fn(model.main, batch)}
     fit("unreached", *test_faithful.with_heads(), test_faithful.ROWS, callback=stop, **options)
     test_programs.fit_gan(folder / "gan", shards=2, threads=1)

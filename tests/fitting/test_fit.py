@@ -99,7 +99,10 @@ def test_validation_scores_are_means_over_all_examples(run):
     [
         ({"optimizer": ps.adamw(0.02)}, r"adamw.learning_rate: 0.01 -> 0.02\)"),
         ({"optimizer": ps.adamw(0.01, betas=(0.9, 0.99))}, r"adamw.betas: \(0.9, 0.999\) -> \(0.9, 0.99\)\)"),
-        ({"optimizer": ps.chain([ps.clip_by_norm(1.0), ps.adamw(0.01)])}, r"adamw -> clip_by_norm \+ adamw\)"),
+        (
+            {"optimizer": ps.chain([ps.clip_by_norm(1.0), ps.adamw(0.01)])},
+            r"adamw -> clip_by_norm \+ adamw\)",
+        ),
         ({"schedule": ps.cosine()}, "schedule"),
         ({"model": nn.Linear(4, 1)}, "parameters have other names or shapes"),
         ({"dataset": torch.utils.data.Subset(Noisy(), range(9))}, "examples: 23 -> 9"),

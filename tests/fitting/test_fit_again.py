@@ -223,7 +223,7 @@ def test_a_dataset_with_a_generator_of_its_own_resumes_once_exactness_is_given_u
 def test_other_first_weights_are_refused_unless_the_call_says_resume(stop_after, run, straight):
     fit(run, stop_after=stop_after)
     with pytest.raises(ps.UserError, match=r"other weights.*manual_seed.*resume=True"):
-        fit(run, model_seed=2**40)  # like the seed that torch draws for a script that sets none
+        fit(run, model_seed=2**40 + 1)  # like the seed that torch draws for a script that sets none
     assert_trees_equal(fit(run, model_seed=1, resume=True), straight)
 
 

@@ -149,7 +149,9 @@ class Experts(nn.Module):
 
 def mixture_of_experts():
     def loss_fn(model, ids):
-        return F.cross_entropy(model(ids[:, :-1]), ids[:, 1:].flatten(), ignore_index=0) + 0.01 * model.balance
+        return (
+            F.cross_entropy(model(ids[:, :-1]), ids[:, 1:].flatten(), ignore_index=0) + 0.01 * model.balance
+        )
 
     return Experts(), loss_fn, sentences(), pad
 
@@ -229,7 +231,11 @@ def test_a_random_loss_with_shards_is_let_through_at_the_whole_batchs_scale(prog
 
 def dcgan():
     generator = nn.Sequential(
-        nn.ConvTranspose2d(4, 4, 4), nn.BatchNorm2d(4), nn.ReLU(), nn.ConvTranspose2d(4, 3, 4, 2, 1), nn.Tanh()
+        nn.ConvTranspose2d(4, 4, 4),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.ConvTranspose2d(4, 3, 4, 2, 1),
+        nn.Tanh(),
     )
     return nn.ModuleDict({"generator": generator, "critic": convolutions(nn.Linear(36, 1))})
 

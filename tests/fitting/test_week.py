@@ -77,7 +77,9 @@ def test_outputs_may_be_texts_padded_tensors_and_means(run):
 
     fit(run, steps=1, **BY_F1 | {"metric_fn": metric_fn, "score_fn": score_fn, "eval_batch_size": 16})
     share = default_collate(SORTED_BY_CLASS)[1].float().mean().item()
-    assert results(run)["fit"]["best"]["scores"] == pytest.approx({"widths": 576, "names": 40, "share": share})
+    assert results(run)["fit"]["best"]["scores"] == pytest.approx(
+        {"widths": 576, "names": 40, "share": share}
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +171,9 @@ def test_patience_counts_evaluations_and_more_of_it_trains_on(run, tmp_path):
     assert fit(run, early_stopping=ps.EarlyStopping("3 evaluations"), **options).step == 10
     with pytest.raises(ps.UserError, match="less patience"):
         fit(run, early_stopping=ps.EarlyStopping("2 evaluations"), **options)
-    longer = [fit(x, early_stopping=ps.EarlyStopping("5 evaluations"), **options) for x in (run, tmp_path / "b")]
+    longer = [
+        fit(x, early_stopping=ps.EarlyStopping("5 evaluations"), **options) for x in (run, tmp_path / "b")
+    ]
     assert_trees_equal(*longer)
     assert (longer[0].step, ps.best_state(run).step) == (14, 4)
 
@@ -372,7 +376,9 @@ def test_a_changed_setting_is_named(run):
         return ps.from_torch(lambda params: torch.optim.Adam(params, **settings))
 
     fit(run, optimizer=adam(), schedule=ps.cosine(2), stop_after=1)
-    with pytest.raises(ps.UserError, match=r"\(optimizer/Adam.eps: 1e-08 -> 0.1, schedule/cosine.warmup: 2 -> 3\)"):
+    with pytest.raises(
+        ps.UserError, match=r"\(optimizer/Adam.eps: 1e-08 -> 0.1, schedule/cosine.warmup: 2 -> 3\)"
+    ):
         fit(run, optimizer=adam(eps=0.1), schedule=ps.cosine(3))
 
 
@@ -380,7 +386,10 @@ def test_a_changed_setting_is_named(run):
 def test_lora_leaves_the_model_alone_and_one_call_saves_it(also_train, run, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model, ids = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=20)).eval(), torch.randint(20, (12, 5))
+    model, ids = (
+        hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=20)).eval(),
+        torch.randint(20, (12, 5)),
+    )
     original, lora = copy.deepcopy(model), ps.Lora(rank=2, also_train=also_train)
     options = {"dataset": list(ids), "loss": lambda model, x: model(x, labels=x).loss, "lora": lora}
     fit(run, model, stop_after=2, **options)
@@ -404,7 +413,9 @@ def test_lora_leaves_the_model_alone_and_one_call_saves_it(also_train, run, tmp_
 
 def test_two_processes_give_the_same_bits_and_scores(tmp_path):
     for processes in (1, 2):
-        line = command(tmp_path / str(processes), processes=processes, program=["-m", "tests.fitting.programs"])
+        line = command(
+            tmp_path / str(processes), processes=processes, program=["-m", "tests.fitting.programs"]
+        )
         subprocess.run(line, cwd=ROOT, check=True, timeout=240)
     runs = sorted(path.name for path in (tmp_path / "1").iterdir())
     assert len(runs) == 4

@@ -99,7 +99,7 @@ def test_data_that_was_edited_in_place_gets_a_file_of_its_own(what, run, tmp_pat
     flags = [
         flag for flag in shrunken.arguments("scst", tmp_path, write_csv_data) if "Data.scenes" not in flag
     ]
-    cli(*flags, *bind("STEPS=1"), f"--workdir={run}")
+    cli(*flags, *bind("STEPS=1", "Experiment.stages=[@xe/Stage()]"), f"--workdir={run}")
     before, own = contents(run / "predictions"), cli("evaluate", run, "--json").json
     assert own["changes"] == [] and contents(run / "predictions") == before
     if what == "caption":
@@ -113,7 +113,11 @@ def test_data_that_was_edited_in_place_gets_a_file_of_its_own(what, run, tmp_pat
 
 
 def test_export_takes_bindings(run, tmp_path):
-    cli(*shrunken.arguments("scst", tmp_path), *bind("STEPS=1"), f"--workdir={run}")
+    cli(
+        *shrunken.arguments("scst", tmp_path),
+        *bind("STEPS=1", "Experiment.stages=[@xe/Stage()]"),
+        f"--workdir={run}",
+    )
     description = cli("export", run, tmp_path / "out", *bind("Decoding.beams=3"), "--json").json
     assert description["bindings"] == ["Decoding.beams = 3"]
     assert "Decoding.beams = 3" in (tmp_path / "out/config.gin").read_text()

@@ -36,7 +36,7 @@ def without_names(records):
 def test_predict_goes_past_a_bad_file_and_names_it(source, tmp_path):
     first, bad, last = (tmp_path / name for name in write_images(tmp_path, 3))
     bad.write_bytes(bad.read_bytes()[:60])
-    ran = cli("predict", source, tmp_path, tmp_path / "gone.png", "--json")
+    ran = cli("predict", source, tmp_path, tmp_path / "gone.png", "--json", status=2)
     assert ran.json["predictions"] == cli("predict", source, first, last, "--json").json["predictions"]
     assert {each["path"] for each in ran.json["skipped"]} == {str(bad), str(tmp_path / "gone.png")}
     assert str(bad) in ran.err and str(bad) in refused("predict", source, bad)

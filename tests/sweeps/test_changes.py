@@ -21,7 +21,7 @@ def captioning(tmp_path):
     flags = [
         flag for flag in shrunken.arguments("scst", tmp_path, write_csv_data) if "Data.scenes" not in flag
     ]
-    return [*flags, *bind("STEPS=1"), f"--workdir={tmp_path / 'sweep'}"]
+    return [*flags, *bind("STEPS=1", "Experiment.stages=[@xe/Stage()]"), f"--workdir={tmp_path / 'sweep'}"]
 
 
 def test_a_finished_sweep_whose_labels_have_changed_prints_no_table(captioning, tmp_path):

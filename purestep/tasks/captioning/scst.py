@@ -198,7 +198,7 @@ def _samples(
                 for ids, reward in zip(tokens, rewards, strict=True)
             ],
         }
-        for shard in drawn
+        for shard in drawn[-len(batch.shards) :]  # The calls before these have checked the loss.
         for example, tokens, rewards in zip(*(each.detach().tolist() for each in shard), strict=True)
     ]
 

@@ -31,6 +31,7 @@ def test_recomputing_keeps_the_bits(stage, precision, tmp_path):
     plain, state, batches = build(tmp_path, stage, *common)
     job, _, _ = build(tmp_path, stage, *common, "Stage.recompute=['backbone.net', 'decoder.layers.*']")
     calls = []
+    job.training.train_step(state, batches[0])  # The first step also checks the loss.
     job.model.backbone.net[0].register_forward_hook(lambda *_: calls.append(1))
     assert_trees_equal(
         job.training.train_step(state, batches[0]), plain.training.train_step(state, batches[0])

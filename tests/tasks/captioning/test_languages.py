@@ -19,7 +19,7 @@ from tests.support import ROOT, cli, write_images
 SPLITS = ["train"] * 8 + ["val", "val", "test", "test"]
 
 
-def train(experiment, folder, header, cells, *bindings):
+def train(experiment, folder, header, cells, *bindings, status=0):
     """`cells()` gives the rest of a row. Each image gets four rows."""
     names = write_images(folder / "data/images", len(SPLITS))
     rows = [(name, split, *cells()) for name, split in zip(names, SPLITS, strict=True) for _ in range(4)]
@@ -29,6 +29,7 @@ def train(experiment, folder, header, cells, *bindings):
         f"--gin_file={ROOT}/experiments/{experiment}.gin", f"--data={folder / 'data'}",
         f"--workdir={folder / 'run'}",
         *(f"--gin_bindings={x}" for x in ("STEPS=2", "BATCH_SIZE=4", "EVAL_EVERY=1.0", *bindings)),
+        status=status,
     )  # fmt: skip
 
 
@@ -76,9 +77,9 @@ def test_cutting_off_a_long_reference_leaves_the_reward_alone():
     assert found[0] > 0
 
 
-def test_very_long_captions_train_and_their_reward_of_0_gets_a_warning(tmp_path):
-    ran = train("scst", tmp_path, ["caption"], lambda: ["a grey dog sits on " * 900])
-    assert "equal rewards, which teach nothing. Their mean is 0." in ran.err
+def test_very_long_captions_train_and_their_reward_of_0_fails_the_stage(tmp_path):
+    ran = train("scst", tmp_path, ["caption"], lambda: ["a grey dog sits on " * 900], status=2)
+    assert "equal rewards. Their mean is 0." in ran.err
 
 
 def test_pythias_words_keep_their_vowel_signs(tmp_path):

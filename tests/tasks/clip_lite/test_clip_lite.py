@@ -41,7 +41,8 @@ def test_jsd_and_info_nce_follow_their_formulas(kind):
     (critic, value), a, b = critic_and_formula(kind), torch.randn(4, 3), torch.randn(4, 5)
     images = torch.tensor([7, 8, 8, 9])  # Two rows of one image are no negatives of each other.
     differs = images[:, None] != images
-    terms = jsd(critic, a, b, differs)
+    sides = critic.left(a), critic.right(b), critic.tail()
+    terms = jsd(*sides, differs)
     assert terms["positive"].value().item() == pytest.approx(
         np.mean([softplus(-value(a[i], b[i])) for i in range(4)]), rel=1e-4
     )
@@ -57,13 +58,13 @@ def test_jsd_and_info_nce_follow_their_formulas(kind):
         for i in range(4)
         for pair in (lambda i, j: value(a[i], b[j]), lambda i, j: value(a[j], b[i]))
     ]
-    assert info_nce(critic, a, b, differs)["nce"].value().item() == pytest.approx(np.mean(both), rel=1e-4)
+    assert info_nce(*sides, differs)["nce"].value().item() == pytest.approx(np.mean(both), rel=1e-4)
 
 
 def test_the_prior_trains_its_discriminator_and_opposes_it_in_the_encoder():
     discriminator, x = prior_discriminator(3), torch.randn(5, 3, requires_grad=True)
     torch.manual_seed(1)
-    ours = prior(discriminator, x).value()
+    ours = prior(discriminator, x).mean()
     torch.manual_seed(1)
     chance = nn.Sequential(discriminator, nn.Sigmoid())
     formula = -chance(torch.rand(5, 3)).log().mean() - (1 - chance(x)).log().mean()
@@ -73,8 +74,8 @@ def test_the_prior_trains_its_discriminator_and_opposes_it_in_the_encoder():
     torch.testing.assert_close((ours, ours_x, ours_weight), (formula, -plain_x, plain_weight))
 
 
-@pytest.mark.parametrize(("objective", "negatives"), [("jsd", 1), ("info_nce", 3)])
-def test_the_terms_are_weighted_and_the_negatives_of_a_shard_are_logged(objective, negatives, tmp_path):
+@pytest.mark.parametrize(("objective", "negatives"), [("jsd", 1), ("info_nce", 7)])
+def test_the_terms_are_weighted_and_the_negatives_are_logged(objective, negatives, tmp_path):
     flags = [
         *shrunken.arguments("clip_lite", tmp_path),
         *bind(f"ClipLite.objective='{objective}'", "BATCH_SIZE=8"),
@@ -87,6 +88,21 @@ def test_the_terms_are_weighted_and_the_negatives_of_a_shard_are_logged(objectiv
         sum((0.1 if "prior" in name else 0.9) * x for name, x in terms.items())
     )
     assert metrics["negatives"].value() == negatives
+
+
+def test_info_nce_with_shards_has_the_gradient_of_one_shard(tmp_path):
+    """Without what differs between shards by design: BatchNorm, dropout and the priors' noise."""
+    settings = bind(
+        "ClipLite.objective='info_nce'", "ClipLite.critic='mlp'", "BATCH_SIZE=8", "Text.dropout=0.0"
+    )
+    settings += bind("ClipLite.image_prior=False", "ClipLite.text_prior=False", "Stage.frozen=['backbone.*']")
+    steps = []
+    for shards in (1, 4):
+        flags = [*shrunken.arguments("clip_lite", tmp_path), *settings, *bind(f"SHARDS={shards}")]
+        job, state = first_job(flags, tmp_path / str(shards))
+        after, metrics = job.training.train_step(state, sharded(job, 0))
+        steps.append((metrics["loss"].float(), metrics["grad_norm"], after.opt_state))
+    torch.testing.assert_close(*steps)
 
 
 def test_partners_come_from_the_anchors_cluster(tmp_path):
@@ -152,6 +168,7 @@ def test_validation_gives_the_losses_that_training_would_on_its_fixed_draws(
         f"ClipLite.objective='{objective}'",
         f"ClipLite.critic='{critic}'",
         "ClipLite.validation_loss=True",
+        "ClipLite.whole_batch=False",
     ]
     flags = [
         *shrunken.arguments("clip_lite", tmp_path),

@@ -213,8 +213,15 @@ def test_a_reward_sees_the_image_mirrored_wherever_the_references_are(tmp_path):
 
 @pytest.mark.parametrize("experiment", TASKS)
 def test_an_export_predicts_without_the_module_of_its_rewards(experiment, tmp_path, monkeypatch):
-    run, export, weights = tmp_path / "run", tmp_path / "export", f"{TASKS[experiment][0]}.reward_weights=[2]"
-    cli(*flags(experiment, tmp_path, "@brightness", "brightness.scale=2", weights), f"--workdir={run}")
+    run, export, weights = (
+        tmp_path / "run",
+        tmp_path / "export",
+        f"{TASKS[experiment][0]}.reward_weights=[2, 1]",
+    )
+    cli(
+        *flags(experiment, tmp_path, "@brightness, @recording", "brightness.scale=2", weights),
+        f"--workdir={run}",
+    )
     cli("export", run, export)
     write_images(photos := tmp_path / "photos", 2)
     expected = purestep.load(run).predict(photos)
@@ -222,19 +229,20 @@ def test_an_export_predicts_without_the_module_of_its_rewards(experiment, tmp_pa
     assert cli("predict", export, photos, "--json").json["predictions"] == expected
 
 
-def test_different_rewards_are_not_compared_and_equal_values_get_a_warning(tmp_path):
-    def run(name, pattern, *bindings):
+def test_different_rewards_are_not_compared_and_equal_values_fail(tmp_path):
+    def run(name, pattern, *bindings, status=0):
         usual = flags("vlm", tmp_path, "@regex_match", f"regex_match.pattern='{pattern}'", *bindings)
-        return cli(*usual, f"--workdir={tmp_path / name}").err
+        return cli(*usual, f"--workdir={tmp_path / name}", status=status).err
 
     def compared(*names):
         runs = (tmp_path / name for name in names)
         return cli("report", *runs, f"--out={tmp_path / 'report.html'}", "--json").json["test"]["score"]
 
-    assert "equal rewards, which teach nothing. Their mean is 0." in run("never", "(?!)")
+    assert "equal rewards. Their mean is 0." in run("never", "(?!)", status=2)
+    run("other", "e")
     assert "teach nothing" not in run("first", "^[^e]*$") + run("second", "^[^e]*$", "SEED=1")
     assert compared("first", "second") == "the reward regex_match(pattern='^[^e]*$')"
-    assert compared("first", "never") == "cider"
+    assert compared("first", "other") == "cider"
 
 
 def as_completions(*texts):

@@ -82,6 +82,7 @@ def test_a_letter_is_scored_against_its_option_by_all_three(tmp_path):
     both += [
         "import tests.tasks.generative.rewards",
         "VlmPolicyGradient.rewards=[@vqa_accuracy, @exact_match, @recording]",
+        "VlmPolicyGradient.temperature=3.0",  # Or all its samples would be right, and teach nothing.
     ]
     result, predictions = tune(tmp_path, rows, *both)
     scores = result["test"]["scores"]
