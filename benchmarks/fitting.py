@@ -2,7 +2,8 @@
 
     python -m benchmarks.fitting SIDE MODEL STEPS FOLDER
 
-It prints the clock at the end of the first two steps, or of a longer run the median and the mean time of a step.
+It prints the clock at the end of the first two steps, or of a longer run the median and the mean time of a
+step.
 """
 
 import json

@@ -14,8 +14,9 @@ def _isolated(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _one_thread():
+def _one_thread_and_one_seed():
     torch.set_num_threads(1)
+    torch.manual_seed(0)  # A run from Python takes its seed from there.
 
 
 @pytest.fixture

@@ -79,7 +79,8 @@ def by_autograd(model: nn.Module, objective: Objective, precision: str, may_writ
                 if objective.shards > 1 or precision == "fp16":
                     require(
                         all(leaf.grad is None for leaf in leaves.values()),
-                        "A loss that calls backward() itself needs one shard, and another precision than fp16.",
+                        "A loss that calls backward() itself needs one shard, and another precision than "
+                        "fp16.",
                     )
                 factors = _cotangents(terms, counts, scale, objective.shards)
                 names = [name for name, total in weighted.items() if total.requires_grad]

@@ -16,7 +16,7 @@ _EQUAL = "equal"  # the rule of a buffer that has none: all shards must leave th
 
 
 def buffer_rules_of(model: nn.Module, given: Mapping[str, str]) -> dict[str, str]:
-    """Returns the rule of each buffer that has one. `given` has them by pattern, and the first match counts."""
+    """Returns the rule of each buffer that has one. Of the `given` patterns, the first match counts."""
     names = [name for name, _ in model.named_buffers()]
     rules = {name: "mean" for name in names if name.endswith(_STATISTICS)}
     for pattern, rule in reversed(list(given.items())):
@@ -29,8 +29,8 @@ def describe_unruled(names: list[str]) -> str:
     """Returns the refusal of buffers that depend on how the batch is cut."""
     return (
         f"Each shard updates the buffer {some(names)} from its own examples. Say how to combine them, as in "
-        f"buffer_rules={{{names[0]!r}: 'sum'}} (in gin, Stage.buffer_rules), with 'sum' for a counter, 'max', "
-        "'min' or 'mean'. Or use one shard."
+        f"buffer_rules={{{names[0]!r}: 'sum'}} (in gin, Stage.buffer_rules), with 'sum' for a counter, "
+        "'max', 'min' or 'mean'. Or use one shard."
     )
 
 

@@ -56,8 +56,8 @@ class Plateau:
 class EarlyStopping:
     """Ends the stage once its validation score has stopped improving.
 
-    With a `patience` such as "3 evaluations", that is at the third evaluation in a row without a gain. With any
-    other length, it is at the first evaluation that comes more than that after the best one.
+    With a `patience` such as "3 evaluations", that is at the third evaluation in a row without a gain. With
+    any other length, it is at the first evaluation that comes more than that after the best one.
     """
 
     patience: Length

@@ -43,7 +43,7 @@ class StageFindings:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "StageFindings":
         steps = {name: Findings(**step) for name, step in fields.get("steps", {}).items()}
-        return StageFindings(**fields | {"steps": steps})
+        return StageFindings(steps, fields.get("validation", {}), fields.get("backward"))
 
 
 @dataclass

@@ -51,7 +51,8 @@ def with_live_rows(outputs: Tree, gathered: Gathered | None, shards: int) -> Tre
     """Returns the whole batch's outputs, through which the gradient reaches this shard's `outputs`.
 
     Every shard computes the same loss, and the step averages them. That is right for a parameter which the
-    loss itself reads. The rows are each in one shard alone, so their gradient is multiplied to make up for it.
+    loss itself reads. The rows are each in one shard alone, so their gradient is multiplied to make up for
+    it.
     """
     if gathered is None:
         raise UserError("A loss that returns a WholeBatch must do so in every step.")

@@ -5,7 +5,7 @@ any loop, and so does a list of its parameters that was made beforehand.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.trees import Params, Tree, map_tensors, tensors_in
+
+_shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 Place = tuple[dict[str, Any], str]  # a module's table of parameters or of buffers, and a key in it
 
@@ -36,7 +38,7 @@ class Holder:
         return table[key]
 
     def without_own_tensors(self, result: Tree) -> Tree:
-        """Returns `result` with aliases in place of the module's own tensors, so that it outlasts `holding`."""
+        """Returns `result` with aliases in place of the module's own tensors, which `holding` takes back."""
         own_ids = {id(self.tensor(name)) for name in self._places}
         if own_ids.isdisjoint(map(id, tensors_in(result))):
             return result
@@ -70,7 +72,7 @@ class Holder:
                 latest = self.tensor(name)
                 if lent._version != version:
                     torch.autograd.graph.increment_version(weights[name])
-                if latest is not lent or not torch._C._is_alias_of(lent, weights[name]):
+                if latest is not lent or not _shares_memory(lent, weights[name]):
                     weights[name] = latest.detach()
                 lent.grad = None
                 lent.data = data

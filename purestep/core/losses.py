@@ -34,9 +34,9 @@ class Loss(NamedTuple):
 class WholeBatch(NamedTuple):
     """A loss that compares the examples of the whole batch, as CLIP's does.
 
-    `outputs` are tensors with a row for each example of the shard, alone or in a tuple or a dictionary. `loss`
-    gets them with the rows of all shards and processes, and returns a scalar, a `Mean` or a `Loss`. It may
-    also read parameters, such as a temperature.
+    `outputs` are tensors with a row for each example of the shard, alone or in a tuple or a dictionary.
+    `loss` gets them with the rows of all shards and processes, and returns a scalar, a `Mean` or a `Loss`. It
+    may also read parameters, such as a temperature.
     """
 
     outputs: Any

@@ -24,7 +24,7 @@ class NonfiniteAlarm:
             self._copy = copy, torch.cuda.current_stream(flag.device).record_event() if flag.is_cuda else None
 
     def check_earlier(self, state: TrainState) -> None:
-        """Takes the state that a step starts from. The copy says nothing of one from another line of steps."""
+        """Takes the state that a step starts from. The copy is only of use if that is the latest."""
         if state.first_nonfinite is not self._latest:
             self._copy = None
         elif self._copy and (self._copy[1] is None or self._copy[1].query()):
@@ -35,6 +35,6 @@ class NonfiniteAlarm:
 def _raise_if_set(flag: Tensor) -> None:
     if step := int(flag):
         raise FloatingPointError(
-            f"The loss or the gradient of step {step} is NaN or infinite, so it has changed no weight. To skip "
-            "such steps and go on, give make_train_step skip_nonfinite=True."
+            f"The loss or the gradient of step {step} is NaN or infinite, so it has changed no weight. To "
+            "skip such steps and go on, give make_train_step skip_nonfinite=True."
         )

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -115,7 +115,7 @@ def _count_examples(shard: Shard) -> int:
     return count
 
 
-def is_scalar(result: object) -> bool:
+def is_scalar(result: object) -> TypeGuard[Tensor]:
     return isinstance(result, Tensor) and result.ndim == 0
 
 

@@ -1,4 +1,4 @@
-"""Tries the loss on one shard before the first step, and refuses what a state can't carry from step to step."""
+"""Tries the loss on one shard before the first step, and refuses what a state can't carry over."""
 
 import math
 from contextlib import nullcontext
@@ -50,7 +50,8 @@ def rehearse(
         require(passes.may_write, f"The forward pass overwrites the weight {some(trained)}. {SHARED_WRITE}")
     require(
         backward == "autograd" or not first.assigns_data,
-        "The loss assigns to a tensor's .data, which torch.func can't run. Leave out `backward` and `compile`.",
+        "The loss assigns to a tensor's .data, which torch.func can't run. Leave out `backward` and "
+        "`compile`.",
     )
     checks.findings.written, checks.findings.is_whole_batch = first.written, first.is_whole_batch
 
@@ -109,8 +110,9 @@ def _require_own_parameters(
     require(
         not foreign,
         f"The loss depends on {len(foreign)} parameter(s) outside the model that it is given, of shape "
-        f"{some([list(leaf.shape) for leaf in foreign], 3)}, which would never be trained. Make their module, "
-        "such as a criterion, a part of the model. If they should stay as they are, call requires_grad_(False).",
+        f"{some([list(leaf.shape) for leaf in foreign], 3)}, which would never be trained. Make their "
+        "module, such as a criterion, a part of the model. If they should stay as they are, call "
+        "requires_grad_(False).",
     )
     require(first.leaves, DETACHED)
 
@@ -161,8 +163,9 @@ def _describe_hidden_state(names: list[str]) -> str:
     )
     return (
         f"The loss gives another result each time for the same state and batch, because {cause}. No "
-        "checkpoint holds that, so a resumed run would differ. Keep it in a buffer of the model, give the loss "
-        "an argument `step`, or draw from the global generators. In a run, deterministic=False allows it."
+        "checkpoint holds that, so a resumed run would differ. Keep it in a buffer of the model, give the "
+        "loss an argument `step`, or draw from the global generators. In a run, deterministic=False allows "
+        "it."
     )
 
 
@@ -195,7 +198,7 @@ def compare_with_backward(passes: Passes, state: TrainState, shard: Shard, rng: 
     require(
         not differing,
         f"Under torch.func the gradient of {some(differing)} isn't that of backward(). The loss may hold a "
-        "reference to a parameter, or read a tensor that a recomputed module keeps in an attribute. Leave out "
-        "`backward` and `compile`.",
+        "reference to a parameter, or read a tensor that a recomputed module keeps in an attribute. Leave "
+        "out `backward` and `compile`.",
     )
     return [name for name in state.params if name not in expected]

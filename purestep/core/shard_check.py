@@ -66,12 +66,12 @@ def check_shards(
         failure = failure or verdict
     if failure:
         raise UserError(
-            f"The loss depends on how the batch is cut into {objective.shards} shards: it is {failure.whole:.6g} "
-            f"on some examples together, and {failure.combined:.6g} from their parts. If it is a mean over "
-            "something else than examples, return Mean(total, count). If it compares examples with each other, "
-            "as a contrastive loss does, return WholeBatch(outputs, loss). If the batch holds a list that isn't "
-            "about its examples, pass Sharded([...]). To take each shard's loss as it is, say "
-            "loss_per_shard=True (in gin, Stage.loss_per_shard)."
+            f"The loss depends on how the batch is cut into {objective.shards} shards: it is "
+            f"{failure.whole:.6g} on some examples together, and {failure.combined:.6g} from their parts. "
+            "If it is a mean over something else than examples, return Mean(total, count). If it compares "
+            "examples with each other, as a contrastive loss does, return WholeBatch(outputs, loss). If "
+            "the batch holds a list that isn't about its examples, pass Sharded([...]). To take each "
+            "shard's loss as it is, say loss_per_shard=True (in gin, Stage.loss_per_shard)."
         )
     if checks_loss:  # No probe could be run, so the last reductions have to be trusted.
         with passes.forward(state, state.rng, with_grad=True):
@@ -83,8 +83,13 @@ def check_shards(
 def halve(whole: Tree) -> list[tuple[Tree, int]]:
     """Returns a batch's two halves with their sizes, or none if it can't be cut for certain."""
     with suppress(UserError):
-        return list(zip(cut(whole, range(2), 2), shard_sizes(whole, range(2), 2), strict=True))  # type: ignore[arg-type]
+        return _first_two(whole, 2)
     return []
+
+
+def _first_two(batch: Tree, shards: int) -> list[tuple[Tree, int]]:
+    parts, sizes = cut(batch, range(2), shards), shard_sizes(batch, range(2), shards)
+    return [(part, size or 0) for part, size in zip(parts, sizes, strict=True)]
 
 
 def _list_probes(
@@ -92,8 +97,7 @@ def _list_probes(
 ) -> Iterator[tuple[Probe, bool]]:
     """Yields probes until one passes, each with whether it is only a shard that the user has cut."""
     if not isinstance(batch, Sharded):
-        parts = zip(cut(batch, range(2), shards), shard_sizes(batch, range(2), shards), strict=True)
-        yield (cut(batch, range(2), shards, joined=True)[0], list(parts)), False  # type: ignore[misc]
+        yield (cut(batch, range(2), shards, joined=True)[0], _first_two(batch, shards)), False
         return
     has_probe = False
     for whole, parts in checks.probes(step):

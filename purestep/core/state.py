@@ -136,7 +136,7 @@ def frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[st
 
 
 def untrained_statistics(model: nn.Module) -> list[str]:
-    """Returns the names of the buffers of each layer that has parameters, but none that requires a gradient."""
+    """Returns the names of the buffers of each layer whose own parameters all need no gradient."""
     untrained = {id(param) for param in model.parameters() if not param.requires_grad}
     buffers = set(map(id, _buffers_beside(model, untrained)))
     return [name for name, buffer in model.named_buffers() if id(buffer) in buffers]

@@ -79,8 +79,8 @@ def make_train_step(
 
     Args:
         model: gives the structure and each module's mode. Its tensors come from the state.
-        loss_fn: `(model, shard) -> scalar, Mean, Loss or WholeBatch`, written as for an ordinary module. If it
-            has a parameter `step`, that gets the number of steps taken.
+        loss_fn: `(model, shard) -> scalar, Mean, Loss or WholeBatch`, written as for an ordinary module. If
+            it has a parameter `step`, that gets the number of steps taken.
         schedule: multiplies every learning rate. Most schedules need `total_steps`.
         precision: "fp32", or "bf16" or "fp16" under autocast. fp16 uses the state's loss scaler.
         shards: the parts that a batch is cut into. On one process, this is gradient accumulation.
@@ -95,9 +95,10 @@ def make_train_step(
         cuda_graphs: replays each shard's forward and backward pass as a CUDA graph, with the same bits.
         backward: "autograd" calls `backward()`, and "func" differentiates with `torch.func`. By default the
             latter is used where it is needed, which is for `compile` and under vmap. Their bits may differ.
-        loss_per_shard: allows a loss that depends on how the batch is cut. A scalar then counts as a mean over
-            its shard's examples.
-        buffer_rules: how to combine a buffer that each shard updates, by pattern: "sum", "max", "min" or "mean".
+        loss_per_shard: allows a loss that depends on how the batch is cut. A scalar then counts as a mean
+            over its shard's examples.
+        buffer_rules: how to combine a buffer that each shard updates, by pattern: "sum", "max", "min" or
+            "mean".
         checks: for the driver, which stores what the first call finds.
     """
     require_transform(optimizer)
@@ -191,7 +192,9 @@ def make_eval_step(
 
     def eval_step(state: TrainState, batch: Tree) -> Tree:
         weights = state.weights()
-        writable = clone(state.buffers | {name: weights[name] for name in renormalised | written})
+        writable = clone(
+            state.buffers | {name: weights[name] for name in weights.keys() & (renormalised | written)}
+        )
         # Aliases, so that code which sets `requires_grad` doesn't reach the state.
         read_only = {name: tensor.detach() for name, tensor in weights.items() if name not in writable}
         with (

@@ -60,8 +60,8 @@ class Transform:
 class Gated:
     """An `update_` that needs no copy of the weights to fall back on.
 
-    `run_` takes a fifth argument: the boolean scalar that says whether to update, or None for always. Unless it
-    `skips_on_device`, that is always None. It leaves alone the parameters that `grads` lacks.
+    `run_` takes a fifth argument: the boolean scalar that says whether to update, or None for always. Unless
+    it `skips_on_device`, that is always None. It leaves alone the parameters that `grads` lacks.
     """
 
     run_: Callable[[Params, Params, Tree, float, Tensor | None], None]

@@ -30,7 +30,8 @@ def by_part(optimizers: Mapping[str, Transform]) -> Transform:
         for part in optimizers:
             require(
                 params_of(params, part),
-                f"The model has no part {part!r} with a parameter that isn't frozen. It trains {outline(params)}.",
+                f"The model has no part {part!r} with a parameter that isn't frozen. It trains "
+                f"{outline(params)}.",
             )
         odd = [
             name for name in params if sum(bool(params_of({name: params[name]}, x)) for x in optimizers) != 1

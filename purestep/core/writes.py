@@ -68,8 +68,8 @@ class WriteWatch(TorchFunctionMode):
         names = self._names.get(_memory_of(target), [])
         if not names and (self._is_foreign(target) or _memory_of(target) in self._foreign):
             raise UserError(
-                f"The loss writes to a parameter of shape {list(target.shape)} that isn't in the model, so no "
-                "checkpoint would hold it. Make its module a part of the model, as in "
+                f"The loss writes to a parameter of shape {list(target.shape)} that isn't in the model, so "
+                "no checkpoint would hold it. Make its module a part of the model, as in "
                 "nn.ModuleDict({'student': ..., 'teacher': ...})."
             )
         for name in names:
@@ -90,4 +90,4 @@ def _write_targets(name: str, args: Sequence[Any], kwargs: Any) -> list[Tensor]:
 
 def _memory_of(tensor: Tensor) -> int:
     """Returns a number that a tensor shares with its views, or its own id if it has no plain memory."""
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)

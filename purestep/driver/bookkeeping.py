@@ -113,7 +113,7 @@ class StageBookkeeping:
             has_trained = self._group.from_rank_0(self._checkpoints.steps)
             scores = self.validate(state)
             self._write_line(state)
-            if has_trained:
+            if has_trained:  # noqa: SIM108
                 state = job.feed_back(state, scores)
             else:  # A stage's first state is a candidate for the best. Nothing is fed back.
                 state = with_candidate(job.stage, state, scores)

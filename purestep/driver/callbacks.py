@@ -121,7 +121,7 @@ class Callback:
         ]
         require(
             not changed,
-            f"The callback has changed the weight {some(changed)}, which has no effect on the run. Do that in "
-            "the loss, or in a Transform such as clip_weights, where a replay repeats it.",
+            f"The callback has changed the weight {some(changed)}, which has no effect on the run. Do that "
+            "in the loss, or in a Transform such as clip_weights, where a replay repeats it.",
         )
         return logged

@@ -14,8 +14,8 @@ from purestep.store.fingerprints import has_other_rewards_alone, results_of
 
 _ROUNDING = 1e-5
 _WAY_OUT = (
-    "No checkpoint holds that, so a resumed run would differ. Make it a function of the step, or draw from the "
-    "global generators of torch, random or numpy.random, which are seeded. To give up exact repetition "
+    "No checkpoint holds that, so a resumed run would differ. Make it a function of the step, or draw from "
+    "the global generators of torch, random or numpy.random, which are seeded. To give up exact repetition "
     "instead, say deterministic=False (in gin, Experiment.deterministic)."
 )
 
@@ -64,6 +64,7 @@ def _require_enough_patience(job: Job) -> None:
     )
     require(
         patience >= int(interval),
-        f"EarlyStopping's patience is {patience} steps, but evaluations come only every {float(interval):g}. To count "
-        f"evaluations, as Lightning and transformers do, give a patience such as '3 evaluations'.",
+        f"EarlyStopping's patience is {patience} steps, but evaluations come only every "
+        f"{float(interval):g}. To count evaluations, as Lightning and transformers do, give a patience such "
+        "as '3 evaluations'.",
     )

@@ -28,12 +28,12 @@ def with_origin(request: Request, parent: RunFolder, experiment: Experiment, inf
         checkpoints.stage in info.stages, f"This configuration has no stage {checkpoints.stage} to continue."
     )
     last = experiment.stages[-1]
-    advice = f"Raise steps, or give an earlier fork_step. There are checkpoints at: {some(checkpoints.steps(), 20)}."
-    if not request.built:
-        advice = (
-            "Raise STEPS, or start earlier with --stage and --step. "
-            f"That stage has checkpoints at: {some(checkpoints.steps(), 20)}."
+    advice = "Raise STEPS, or start earlier with --stage and --step."
+    if request.built:
+        advice = "Raise steps" + (
+            ", or give an earlier fork_step." if request.built.function == "fit" else "."
         )
+    advice += f" That stage has checkpoints at: {some(checkpoints.steps(), 20)}."
     require(
         checkpoints.stage != last.name or isinstance(last.steps, str) or step < last.steps,
         f"A fork from step {step} of {last.name} would have no steps left. {advice}",

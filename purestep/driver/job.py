@@ -104,7 +104,7 @@ def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | 
 
 
 def _release_weights(model: nn.Module, state: TrainState) -> None:
-    """The state has its own copy. NaN in their place makes code that reads the module's outside a step fail loudly."""
+    """The state has its own copy. With NaN in their place, reading them outside a step fails loudly."""
     for name, param in model.named_parameters():
         if name in state.params and param.data_ptr() != state.params[name].data_ptr():
             param.data = param.new_full((), math.nan).expand(param.shape)

@@ -287,7 +287,9 @@ def _require_same_settings(request: Request, now: Definition, may_be_longer: boo
     if names - lengths or (names and (request.config or not may_be_longer)):
         problem = f"holds a different experiment ({some(list_pairs(changes.settings), 8)})"
         if request.built and "Experiment.seed" in names:
-            problem += ". Unless it is given, the seed is that of torch.manual_seed. To keep the run's, say resume=True"
+            problem += ". Unless it is given, the seed is that of torch.manual_seed"
+            if request.built.function == "fit":
+                problem += ". To keep the run's, say resume=True"
         is_longer = bool(names & {*lengths, "Experiment.stages"})
         refuse(request, problem, has_other_start=bool(names & _STARTS), is_longer=is_longer)
     if changes.files:

@@ -88,8 +88,8 @@ def require_same_past(run: Run, job: Job, state: TrainState) -> None:
         if evaluations[0] != evaluations[1] or is_extra:
             _refuse(
                 run,
-                "its evaluations steer it, and a longer run has them at other steps. An eval_every in steps or "
-                "epochs keeps them in place",
+                "its evaluations steer it, and a longer run has them at other steps. An eval_every in "
+                "steps or epochs keeps them in place",
             )
 
 

@@ -171,7 +171,7 @@ class MetricsLogger:
     def write_line(
         self, step: int, evaluated: Evaluated | None, val_batch: Scores, logged: Logged
     ) -> dict[str, float]:
-        """Logs the averages since the last line, with this step's validation scores and a callback's values."""
+        """Logs the averages since the last line, with this step's scores and a callback's values."""
         self.pause()
         values = {name: total / count for name, (total, count) in sorted(self._sums.items()) if count}
         if self.has_learned:  # Or else the stage is about to be stopped for it.

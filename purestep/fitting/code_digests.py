@@ -37,6 +37,12 @@ def digest_model(model: nn.Module) -> str:
     return _digest(iter(texts))
 
 
+def name_of(part: Any) -> str:
+    """Returns the name of a function, also inside a `partial`, or of an object's class."""
+    part = getattr(part, "func", part)
+    return getattr(part, "__qualname__", type(part).__qualname__)
+
+
 def _digest(texts: Iterator[str]) -> str:
     return hashlib.sha256(strip_addresses("\n".join(texts)).encode(errors="replace")).hexdigest()
 

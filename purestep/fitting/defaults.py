@@ -1,6 +1,7 @@
 """What a call from Python leaves open, and so takes from torch or from the run that it goes on from."""
 
 import ast
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -34,3 +35,19 @@ def choose_seed(base: RunFolder | None, follows_torch: bool) -> int:
         return torch.initial_seed() % 2**63
     chosen = chosen_seed() if follows_torch and "Experiment.seed" in base.settings() else None
     return chosen if chosen is not None else read_setting(base, "Experiment.seed") or 0
+
+
+def fill_in_options(
+    given: Collection[str], workdir: Path, fork_from: Path | None, follows_torch: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the options that the call leaves open: those that the run records as set, and the others."""
+    base = find_base(workdir, fork_from)
+    is_resumed = base is not None and base.path == workdir.expanduser()
+    implied = {"eval_every": read_setting(base, "Stage.eval_every") if base and is_resumed else None}
+    if "seed" in given:
+        return {}, implied
+    is_fork = base is not None and (not is_resumed or base.info().origin is not None)
+    seed = {"seed": choose_seed(base, follows_torch and not is_fork)}
+    if base and is_resumed and "Experiment.seed" not in base.settings():
+        return {}, implied | seed
+    return seed, implied

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import logging
 import signal
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,12 +24,10 @@ from purestep.core.transforms import Transform, require_transform
 from purestep.core.trees import Tree
 from purestep.core.turns import by_part
 from purestep.driver.launch import launch, open_built
-from purestep.driver.lengthening import read_stored_stage
-from purestep.driver.request import Built, Request
+from purestep.driver.request import Request
 from purestep.driver.train import train
-from purestep.fitting import description
-from purestep.fitting.code_digests import digest_code, digest_model
-from purestep.fitting.defaults import choose_seed, find_base, read_setting
+from purestep.fitting.defaults import fill_in_options
+from purestep.fitting.description import OWNERS, describe_call, find_changed_lengths
 from purestep.fitting.habits import require_indexed, require_known_options
 from purestep.fitting.own_step import OwnStep
 from purestep.fitting.past import look_inside_fit
@@ -39,20 +37,7 @@ from purestep.replay.replay import replay_to_state
 from purestep.runtime import environment
 from purestep.runtime.process_group import alone, join
 from purestep.runtime.signals import Signals
-from purestep.store.named_files import digest_named_files
-from purestep.store.provenance import Provenance
 from purestep.tasks.interface import Order, Stage
-
-_NOT_OPTIONS = {
-    "stages", "name", "task", "optimizer", "steps", "batch_size",
-    "needs_data", "train_on", "select_on_trained", "pad_to_multiple", "cache_batch_size", "adapters",
-}  # fmt: skip
-_OWNERS = {
-    field.name: owner
-    for owner in (Experiment, Stage)
-    for field in dataclasses.fields(owner)
-    if field.name not in _NOT_OPTIONS
-}
 
 
 def fit(
@@ -85,9 +70,9 @@ def fit(
 ) -> Any:
     """Trains with the driver's logs, checkpoints and processes, and returns the latest `TrainState`.
 
-    The same call resumes the run in `workdir`, and with more `steps` trains it on. One with other settings, data
-    or first weights, or with code that computes something else, raises a `UserError`. `model` gives the first
-    weights, and is left as it is: `state.load_into(model)` gives it the trained ones.
+    The same call resumes the run in `workdir`, and with more `steps` trains it on. One with other settings,
+    data or first weights, or with code that computes something else, raises a `UserError`. `model` gives the
+    first weights, and is left as it is: `state.load_into(model)` gives it the trained ones.
 
     Args:
         loss_fn: `(model, batch)` to a loss, as for `make_train_step`, which explains `counts`.
@@ -101,7 +86,8 @@ def fit(
         sample_weights: one for each example. They are then drawn with replacement, in proportion to these.
         lengths: one for each example. A batch then holds examples of similar length.
         train_step: a step of your own, `(state, batch, update) -> (state, metrics)`, in place of `loss_fn`.
-            `update(state, batch, loss_fn, part)` takes a usual step of one submodule, and returns the same pair.
+            `update(state, batch, loss_fn, part)` takes a usual step of one submodule, and returns the same
+            pair.
         validation: another such dataset. Its first score picks the checkpoint that `best_state` reads.
         metric_fn: `(model, batch) -> {name: scalar or Mean}` for validation, in place of the loss. `maximize`
             must be given. With `score_fn` it returns each example's outputs instead.
@@ -115,9 +101,10 @@ def fit(
         fork_from: another run, from whose weights, optimizer state and place in the data a new run goes on.
         fork_step: the checkpoint of that run, by default its latest.
         options: fields of `Experiment` and `Stage`, such as `seed`, `shards`, `workers`, `schedule`,
-            `precision`, `frozen`, `eval_every`, `early_stopping` and `callback`. `wandb` may be a project's name.
+            `precision`, `frozen`, `eval_every`, `early_stopping` and `callback`. `wandb` may be a project's
+            name.
     """
-    require_known_options(options, {*_OWNERS, *inspect.signature(fit).parameters})
+    require_known_options(options, {*OWNERS, *inspect.signature(fit).parameters})
     require(
         steps is not None and batch_size is not None,
         "fit needs steps, such as 1000 or '3 epochs', and batch_size.",
@@ -153,23 +140,24 @@ def fit(
             stack.enter_context(scope)
         signals = stack.enter_context(Signals().installed())
         group = alone(device) if only_reads else stack.enter_context(join(device))
+        order = Order(shuffle, sample_weights, lengths, drop_last)
         task = DatasetTask(
-            model, loss_fn, train_step, by_name, counts, dataset, Order(shuffle, sample_weights, lengths, drop_last),
+            model, loss_fn, train_step, by_name, counts, dataset, order,
             collate_fn or default_collate, validation, metric_fn, score_fn, group.broadcast_,
         )  # fmt: skip
         bound, implied = group.from_rank_0(
-            partial(_fill_in, options.keys(), folder, origin, not (resume or only_reads))
+            partial(fill_in_options, options.keys(), folder, origin, not (resume or only_reads))
         )
         options = bound | options
         settings = implied | options
         stage = Stage("fit", task, transform, steps, batch_size, **_options_of(Stage, settings))
-        built = _describe(Experiment([stage], **_options_of(Experiment, settings)), task, options, resume)
+        built = describe_call(Experiment([stage], **_options_of(Experiment, settings)), task, options, resume)
         if replay:
             return replay_to_state(open_built(folder, built, group))
         if past_step is not None:
             return look_inside_fit(open_built(folder, built, group), model, past_step)
         built = dataclasses.replace(
-            built, lengths=group.from_rank_0(partial(_find_lengths, folder, stage, task))
+            built, lengths=group.from_rank_0(partial(find_changed_lengths, folder, stage, task))
         )
         request = Request(workdir=folder, fork_from=origin, step=fork_step, built=built)
         run = stack.enter_context(launch(request, group))
@@ -178,89 +166,7 @@ def fit(
 
 
 def _options_of(owner: type, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if _OWNERS[name] is owner}
-
-
-def _fill_in(
-    given: Collection[str], workdir: Path, fork_from: Path | None, follows_torch: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the options that the call leaves open: those that the run records as set, and the others."""
-    base = find_base(workdir, fork_from)
-    is_resumed = base is not None and base.path == workdir.expanduser()
-    implied = {"eval_every": read_setting(base, "Stage.eval_every") if base and is_resumed else None}
-    if "seed" in given:
-        return {}, implied
-    is_fork = base is not None and (not is_resumed or base.info().origin is not None)
-    seed = {"seed": choose_seed(base, follows_torch and not is_fork)}
-    if base and is_resumed and "Experiment.seed" not in base.settings():
-        return {}, implied | seed
-    return seed, implied
-
-
-def _find_lengths(workdir: Path, stage: Stage, task: DatasetTask) -> frozenset[str]:
-    """Returns the settings whose descriptions differ from the stored run's only through a length."""
-    base = find_base(workdir, None)
-    if base is None or "fit.model" not in base.settings():
-        return frozenset()
-    stored, names = read_stored_stage(base, stage.name), set()
-    if stage.early_stopping and stored.patience is not None:
-        names.add("Stage.early_stopping")
-    former = dataclasses.replace(stage, steps=stored.steps, max_steps=stored.max_steps)
-    if repr(_digest_schedule(former, task)) == base.settings().get("Stage.schedule"):
-        names.add("Stage.schedule")
-    return frozenset(names)
-
-
-def _digest_schedule(stage: Stage, task: DatasetTask) -> str | None:
-    return description.schedule_digest(stage, task.order.epoch_size(len(task.dataset), stage.batch_size))
-
-
-def _describe(experiment: Experiment, task: DatasetTask, options: dict[str, Any], resume: bool) -> Built:
-    (stage,), params, order = experiment.stages, dict(task.module.named_parameters()), task.order
-    trained = {name: param for name, param in params.items() if param.requires_grad}
-    names = ("loss_fn", "train_step", "counts", "collate_fn", "metric_fn", "score_fn")
-    functions = {name: getattr(task, name) for name in names}
-    values = {
-        f"{_OWNERS[name].__name__}.{name}": x
-        for name, x in options.items()
-        if name not in ("wandb", "callback")
-    }
-    values |= {f"fit.{name}": function for name, function in functions.items()}
-    values |= {
-        "Stage.steps": stage.steps,
-        "Stage.batch_size": stage.batch_size,
-        "Stage.schedule": _digest_schedule(stage, task),
-        "fit.model": description.architecture(task.module),
-        "fit.learning_rates": list(stage.optimizer.learning_rates.items()),
-        "fit.optimizer_signature": description.optimizer_signature(stage.optimizer, trained),
-        "fit.examples": len(task.dataset),
-        "fit.validation_examples": None if task.validation is None else len(task.validation),
-        "fit.shuffle": None if order.shuffle else False,
-        "fit.drop_last": order.drop_last or None,
-        "fit.sample_weights": order.weights,
-        "fit.lengths": order.lengths,
-    }
-    parts = (*task.module.modules(), task.dataset, task.validation, *functions.values())
-    modules = {getattr(getattr(part, "func", part), "__module__", None) for part in parts}
-    objects = {name: digest_code(function) for name, function in functions.items() if function}
-    objects["model"] = digest_model(task.module)
-    effective = {
-        f"{type(owner).__name__}.{field}": repr(value)
-        for owner in (experiment, stage)
-        for field, value in vars(owner).items()
-        if isinstance(value, int | float | str) and field not in ("shards", "threads")
-    }
-    effective |= description.name_settings("optimizer", stage.optimizer.settings)
-    if hasattr(stage.schedule, "settings"):
-        effective |= description.name_settings("schedule", stage.schedule.settings)  # type: ignore[union-attr]
-    start = (
-        {"Weights.path": stage.start_from.path, "Weights.stage": stage.start_from.stage}
-        if stage.start_from
-        else {}
-    )
-    provenance = Provenance.of(effective, sorted(filter(None, modules)), objects)
-    provenance = dataclasses.replace(provenance, inputs=digest_named_files(start))
-    return Built(experiment, description.described(values), provenance, ignores_start=resume)
+    return {name: value for name, value in options.items() if OWNERS[name] is owner}
 
 
 @contextmanager

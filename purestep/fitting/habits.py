@@ -18,24 +18,24 @@ _COUNTERPARTS = {
     ),
     ("sampler", "batch_sampler", "group_by_length"): _ORDERS,
     ("scheduler", "lr_scheduler", "lr_scheduler_type", "warmup_steps", "warmup_ratio"): (
-        "Give schedule=purestep.cosine(warmup), linear(warmup), constant(warmup) or multistep(milestones), or a "
-        "function of (step, total_steps) that returns a factor. For ReduceLROnPlateau, give "
+        "Give schedule=purestep.cosine(warmup), linear(warmup), constant(warmup) or multistep(milestones), "
+        "or a function of (step, total_steps) that returns a factor. For ReduceLROnPlateau, give "
         "plateau=purestep.Plateau(factor, patience)."
     ),
     ("epochs", "num_epochs", "max_epochs", "num_train_epochs"): "Give steps='3 epochs'.",
     ("per_device_train_batch_size",): "Give batch_size, which is that of all processes together.",
     ("num_workers", "dataloader_num_workers"): "Give workers.",
-    ("lr", "learning_rate", "weight_decay"): "Give it to the optimizer, as in purestep.adamw(1e-3, weight_decay=0.01).",
+    ("lr", "learning_rate", "weight_decay"): "Give it to the optimizer, as in purestep.adamw(1e-3).",
     ("max_grad_norm", "gradient_clip_val"): "Give purestep.chain([purestep.clip_by_norm(1.0), optimizer]).",
     ("bf16", "fp16", "mixed_precision"): "Give precision='bf16' or 'fp16'.",
-    ("gradient_checkpointing",): "Give recompute=[patterns], or call the model's gradient_checkpointing_enable.",
+    ("gradient_checkpointing",): "Give recompute=[patterns], or turn on the model's own checkpointing.",
     ("data_collator",): "Give collate_fn.",
     ("eval_dataset", "val_dataset", "val_dataloaders"): "Give validation.",
     ("compute_metrics",): "Give metric_fn for each example's outputs, and score_fn to score them all.",
     ("callbacks",): "Give callback, a function of (state, metrics, run).",
-    ("report_to", "logger"): "TensorBoard's events are always written. For Weights & Biases, give wandb='PROJECT'.",
+    ("report_to", "logger"): "Give wandb='PROJECT'. TensorBoard's events are always written.",
     ("load_best_model_at_end",): "Call purestep.best_state(workdir) afterwards.",
-    ("resume_from_checkpoint", "ckpt_path"): "The same call resumes. To start from a step, give fork_from and fork_step.",
+    ("resume_from_checkpoint", "ckpt_path"): "The same call resumes. Or give fork_from and fork_step.",
     ("output_dir",): "Give workdir.",
 }  # fmt: skip
 
@@ -58,10 +58,10 @@ def require_indexed(data: Any, role: str) -> None:
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     require(
         not isinstance(data, IterableDataset) and (is_indexed or not isinstance(data, Iterable)),
-        f"The {role} is a {type(data).__name__}, which can only be read from its start. To resume or replay a "
-        "step, fit must build any step's batch directly, so it needs a length and an index. Store the examples "
-        "first, with list(dataset), or on disk with datasets.Dataset.from_generator. For endless random data, "
-        "draw in __getitem__, which is seeded anew for each use.",
+        f"The {role} is a {type(data).__name__}, which can only be read from its start. To resume or replay "
+        "a step, fit must build any step's batch directly, so it needs a length and an index. Store the "
+        "examples first, with list(dataset), or on disk with datasets.Dataset.from_generator. For endless "
+        "random data, draw in __getitem__, which is seeded anew for each use.",
     )
     require(
         is_indexed and len(data),

@@ -42,8 +42,8 @@ def join_outputs(chunks: Sequence[Any]) -> Any:
             return torch.cat(list(chunks)) if isinstance(first, Tensor) else np.concatenate(chunks)
     elif not isinstance(first, list | tuple):
         raise UserError(
-            "For score_fn, metric_fn must return tensors or lists with an entry for each example, alone or in a "
-            f"dictionary or a tuple, not a {type(first).__name__}."
+            "For score_fn, metric_fn must return tensors or lists with an entry for each example, alone or "
+            f"in a dictionary or a tuple, not a {type(first).__name__}."
         )
     return [row for chunk in chunks for row in chunk]
 

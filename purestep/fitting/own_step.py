@@ -18,7 +18,7 @@ from purestep.core.step import Metrics, TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree, clone
 from purestep.core.turns import update_part
-from purestep.fitting.description import name_of
+from purestep.fitting.code_digests import name_of
 from purestep.tasks.interface import Setup
 
 OwnStep = Callable[..., tuple[TrainState, Mapping[str, Any]]]

@@ -104,14 +104,15 @@ class Validation:
                 if isinstance(value, Mean):
                     terms[name] = as_floats([Term("stated", *value)])
                 elif isinstance(value, int | float | np.number) or is_scalar(value):
-                    terms[name] = as_floats(tracer.terms_of(value))  # type: ignore[arg-type]
+                    value = value.item() if isinstance(value, np.number) else value
+                    terms[name] = as_floats(tracer.terms_of(value))
             outputs = {name: value for name, value in result.items() if name not in terms}
         if self._score_fn:
             return Measured(terms, on_host(outputs))
         require(
             terms and not outputs,
-            "metric_fn must return a dictionary whose values are each a scalar or a Mean(total, count). To return "
-            "each example's outputs instead, also give score_fn, which scores all of them at once.",
+            "metric_fn must return a dictionary whose values are each a scalar or a Mean(total, count). To "
+            "return each example's outputs instead, also give score_fn, which scores all of them at once.",
         )
         return Measured(terms, None)
 
@@ -230,14 +231,14 @@ class Validation:
         )
         if self._has_metrics:
             return (
-                f"{problem} For a score such as F1 or AUROC, let metric_fn return each example's outputs, and give "
-                "score_fn, which scores all of them at once. For a mean over something else than examples, return "
-                "Mean(total, count)."
+                f"{problem} For a score such as F1 or AUROC, let metric_fn return each example's outputs, "
+                "and give score_fn, which scores all of them at once. For a mean over something else than "
+                "examples, return Mean(total, count)."
             )
         return (
-            f"{problem} If the loss is a mean over something else than examples, return Mean(total, count). If it "
-            "compares examples with each other, return WholeBatch(outputs, loss). To take each chunk's loss as it "
-            "is, say loss_per_shard=True."
+            f"{problem} If the loss is a mean over something else than examples, return Mean(total, count). "
+            "If it compares examples with each other, return WholeBatch(outputs, loss). To take each "
+            "chunk's loss as it is, say loss_per_shard=True."
         )
 
 

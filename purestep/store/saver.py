@@ -42,7 +42,7 @@ class Saver:
         self._pending = self._thread.submit(self._write, self._staged(state) if copy else state, manifest)
 
     def save_later(self, state: TrainState, manifest: Manifest) -> None:
-        """Takes a copy, which is written by the next `wait` or `save`, and dropped if an error comes first."""
+        """Takes a copy, which the next `wait` or `save` writes, unless an error comes first."""
         self.wait()
         self._postponed = self._staged(state), manifest
 

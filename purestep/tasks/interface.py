@@ -90,8 +90,8 @@ class Evaluation:
     "json" or "csv". The rest is for people: `sample` shows one record, `figure` draws uint8
     [height, width, 3] from all, and `example_scores` gives each one's own score, under that score's name.
     Where that is a reward, `usual_scores` gives the score by which a report compares it with other stages.
-    If the scores rest on an assumption about the chunks, `check(state, records)` raises unless it holds. It is
-    called before `score`, and after a stage's first step without any records.
+    If the scores rest on an assumption about the chunks, `check(state, records)` raises unless it holds. It
+    is called before `score`, and after a stage's first step without any records.
     """
 
     size: int

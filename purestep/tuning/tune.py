@@ -10,6 +10,7 @@ from typing import Any
 
 from purestep.base.errors import UserError, require
 from purestep.base.exits import log_to_standard_error
+from purestep.base.files import read_json
 from purestep.config import config, gin_syntax
 from purestep.config.isolation import Isolation
 from purestep.core.lengths import Length
@@ -18,12 +19,14 @@ from purestep.driver.request import Built, Request
 from purestep.driver.run import provenance_of
 from purestep.driver.train import train
 from purestep.fitting.code_digests import digest_code
+from purestep.fitting.defaults import choose_seed, find_base
 from purestep.fitting.fit import as_python_errors
 from purestep.inference.exports import export
 from purestep.inference.loading import open_checkpoint
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup, join
 from purestep.runtime.signals import Signals
+from purestep.store.checkpoints import last_trained_stage
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
 from purestep.tuning.inputs import store_model, store_rows
@@ -68,7 +71,7 @@ def tune(
         steps: a number, or a text such as "3 epochs", which is the default.
         batch_size: the conversations in a step, 8 by default.
         learning_rate: AdamW's highest, by default 3e-4, or 5e-5 with rewards.
-        bindings: any further settings, such as "Lora.rank=8".
+        bindings: any further settings, such as "Lora.rank=8". Without "SEED", a new run takes torch's seed.
         device: "cpu" or "cuda". By default it is CUDA if there is a GPU.
         fork_from: another run, whose latest weights, optimizer state and step count a new run starts from.
     """
@@ -99,15 +102,15 @@ def tune(
             data = group.from_rank_0(lambda: store_rows(rows, validation, inputs))
             source = group.from_rank_0(lambda: store_model(model, processor, inputs))
             given |= {f"Pretrained.{name}": value for name, value in source.items()}
+            origin = Path(fork_from) if fork_from else None
+            given["SEED"] = group.from_rank_0(lambda: _choose_seed(folder, origin))
             settings = [
                 *(_FOR_REWARDS if rewards else ()),
                 *(f"{name}={value!r}" for name, value in given.items() if value is not None),
                 *([bindings] if isinstance(bindings, str) else bindings),
             ]
             built = _build(settings, rewards, reward_weights)
-            request = Request(
-                data=data, workdir=folder, fork_from=Path(fork_from) if fork_from else None, built=built
-            )
+            request = Request(data=data, workdir=folder, fork_from=origin, built=built)
             run = stack.enter_context(launch(request, group))
         except UserError as error:
             for unused in set(inputs.glob("*")) - earlier_inputs if group.is_rank_0 else ():
@@ -119,7 +122,7 @@ def tune(
         with environment.explaining_torch_errors():
             train(run, signals)
             del run
-            group.from_rank_0(lambda: _export_once(folder, adapter, ProcessGroup(group.device)))
+            group.from_rank_0(lambda: _export_best(folder, adapter, ProcessGroup(group.device)))
     return adapter
 
 
@@ -138,6 +141,17 @@ def _build(bindings: list[str], rewards: Sequence[Callable[..., Any]], weights: 
     return Built(experiment, used, provenance, function="tune")
 
 
-def _export_once(run: Path, adapter: Path, group: ProcessGroup) -> None:
-    if not (adapter / EXPORT_DESCRIPTION).exists():
-        export(open_checkpoint(run, group), adapter)
+def _choose_seed(workdir: Path, fork_from: Path | None) -> int:
+    base = find_base(workdir, fork_from)
+    is_fork = bool(fork_from or (base and base.info().origin))
+    return choose_seed(base, follows_torch=not is_fork)
+
+
+def _export_best(run: Path, adapter: Path, group: ProcessGroup) -> None:
+    """A run that has trained on may have a new best, whose export then takes the old one's place."""
+    if (adapter / EXPORT_DESCRIPTION).exists():
+        best_step = last_trained_stage(RunFolder(run)).best_step()
+        if (step := read_json(adapter / EXPORT_DESCRIPTION)["step"]) == best_step:
+            return
+        adapter.rename(adapter.with_name(f"adapter_of_step_{step}"))  # The user may have added to it.
+    export(open_checkpoint(run, group), adapter)

@@ -51,8 +51,8 @@ def accumulated(model, batch):
 
 LOSSES = {
     "a mean over tokens": tokens,
-    "with class weights and smoothing": lambda *x: tokens(*x, weight=torch.arange(1.0, 5), label_smoothing=0.1),
-    "by a criterion": lambda model, batch: nn.CrossEntropyLoss()(model(batch["x"]).transpose(1, 2), batch["y"]),
+    "weighted and smoothed": lambda *x: tokens(*x, weight=torch.arange(1.0, 5), label_smoothing=0.1),
+    "by a criterion": lambda model, batch: nn.CrossEntropyLoss()(model(batch["x"]).mT, batch["y"]),
     "a sum": lambda *x: 0.1 * tokens(*x, reduction="sum"),
     "a sum over a mask's sum": lambda *x: (parts := masked(*x))[0].sum() / parts[1].sum().clamp(min=1),
     "a sum over a Python count": lambda *x: (parts := masked(*x))[0].sum() / parts[1].sum().item(),
@@ -65,7 +65,7 @@ LOSSES = {
         tokens(model, batch) - F.mse_loss(model(batch["x"]), batch["x"][..., :1].expand(-1, -1, 4)) * 0.3
         + 0.01 * sum(param.square().sum() for param in model.parameters()) + 1
     ),
-    "a learned weight": lambda model, batch: (-model[2].bias[0]).exp() * tokens(model, batch) + model[2].bias[0],
+    "a learned weight": lambda model, x: (-model[2].bias[0]).exp() * tokens(model, x) + model[2].bias[0],
     "added up in place": accumulated,
     "checkpointed": lambda model, batch: checkpoint(tokens, model, batch, use_reentrant=False),
 }  # fmt: skip

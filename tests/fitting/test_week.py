@@ -1,4 +1,4 @@
-"""What a week with one model needs: scores, training on, forks, orders, callbacks and a look at a past step."""
+"""What a week with one model needs: scores, training on, forks, orders, callbacks and past steps."""
 
 import copy
 import os

@@ -50,7 +50,7 @@ def info_nce(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tenso
 
 
 def prior(discriminator: nn.Module, x: Tensor) -> Tensor:
-    """-ln D(u) - ln(1 - D(x)) [B] for uniform u. The gradient into x is reversed, which draws it to the prior."""
+    """-ln D(u) - ln(1 - D(x)) [B] for uniform u. The reversed gradient into x draws it to the prior."""
     uniform, reversed_x = torch.rand(x.shape, device=x.device), 2 * x.detach() - x
     return prior_losses(discriminator, reversed_x, uniform)
 
@@ -140,12 +140,13 @@ class ClipLite(DualEncoderTask):
         return WholeBatch(outputs, contrast) if self._has_all_negatives() else contrast(outputs)
 
     def _contrast(self, critics: Any, outputs: dict[str, Any]) -> Loss:
-        """Returns the loss of pairs that their critics have projected, among which the negatives are found."""
-        differs, contrast = _differs(outputs["example"]), jsd if self.objective == "jsd" else info_nce
+        """Returns the loss of pairs that their critics have projected, with negatives from among them."""
+        differs, sides = _differs(outputs["example"]), outputs["sides"]
+        contrast = jsd if self.objective == "jsd" else info_nce
         terms = {
             f"loss_{name}_{part}": mean
             for name in self._pairings()
-            for part, mean in contrast(*outputs["sides"][name], critics[name].tail(), differs).items()
+            for part, mean in contrast(sides[name][0], sides[name][1], critics[name].tail(), differs).items()
         }
         weights = dict.fromkeys(terms, 1 - self.prior_weight)
         for name in self._priors():
@@ -179,7 +180,8 @@ class ClipLite(DualEncoderTask):
         require(not self.zero_shot, "ClipLite.zero_shot is for `purestep evaluate`, not for training.")
         require(
             setup.stage.batch_size >= 2 * setup.shards,
-            "A shard needs two pairs, for its negatives and its BatchNorm: make BATCH_SIZE at least twice SHARDS.",
+            "A shard needs two pairs, for its negatives and its BatchNorm: make BATCH_SIZE at least twice "
+            "SHARDS.",
         )
         examples = self.dataset(setup).training_examples()
         split, read = examples.split, self.caption_reader(setup, examples.split, "train")

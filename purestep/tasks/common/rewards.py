@@ -264,8 +264,8 @@ def with_reward_scores(
 def _mean_rewards(rewarded: Sequence[Record], weights: dict[str, float]) -> Scores:
     """Returns the mean reward, and each function's.
 
-    A None counts as the lowest value that its function has given, and at most as 0. Leaving it out would let a
-    checkpoint gain by failing to get a reward. A function that gives only None has no mean.
+    A None counts as the lowest value that its function has given, and at most as 0. Leaving it out would let
+    a checkpoint gain by failing to get a reward. A function that gives only None has no mean.
     """
     scores = {}
     for name in weights:
