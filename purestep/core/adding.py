@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 
 from purestep.base.errors import require
-from purestep.core.backward import LATE_WRITE, SHARED_WRITE, Sums, float64, naming_autograd
+from purestep.core.backward import (
+    LATE_WRITE,
+    SHARED_WRITE,
+    Sums,
+    divides_afterwards,
+    float64,
+    naming_autograd,
+)
 from purestep.core.buffers import flatten_buffers, keep_unruled, make_addable
 from purestep.core.functional import refusing_writes
 from purestep.core.graphs.graphed import Graphed
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.objective import Shard
 from purestep.core.passes import Passes
+from purestep.core.scalars import let_tracer_compile
 from purestep.core.shards import Reduce, local_shards, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone, map_tensors
@@ -48,6 +56,7 @@ class ShardAdder:
         self.local = local_shards(self._shards, reduce.rank, reduce.processes)
         self._differentiate = dict(passes.differentiate)
         if compile:
+            let_tracer_compile()
             self._differentiate["func"] = torch.compile(
                 passes.differentiate["func"], fullgraph=True, dynamic=False
             )
@@ -133,9 +142,17 @@ class ShardAdder:
             self._passes.training(frozen, backward),
         ):
             sums = self._differentiate[backward](params, buffers, frozen, shard, counts, scale)
+        sums = sums._replace(grads=_owned(sums.grads))
+        if (
+            self._passes.precision == "fp16"
+            and sums.grads
+            and divides_afterwards(sums.terms, counts, self._shards)
+        ):
+            (term,) = sums.terms.values()
+            torch._foreach_mul_(list(sums.grads.values()), torch.as_tensor(term.count * self._shards).float())
         if self._shards > 1:
             sums = sums._replace(buffers=flatten_buffers(sums.buffers, buffers, self._rules))
-        return sums._replace(grads=_owned(sums.grads))
+        return sums
 
 
 def _owned(grads: Params) -> Params:

@@ -40,6 +40,7 @@ def setting_attributes_aside(model: nn.Module, modules: list[nn.Module]) -> Iter
     if torch.compiler.is_compiling() or model in _IN_BLOCK:
         yield
         return
+    modules = [module for module in modules if isinstance(module._buffers, dict)]  # and not a scripted one
     tables = [table for module in modules for table in (vars(module), module._buffers)]
     originals = [table.copy() for table in tables]
     for table, key, original, value in _SET_ASIDE.get(model, ()):

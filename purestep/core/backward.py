@@ -27,7 +27,11 @@ DETACHED = (
     "an item() or a torch.no_grad() on the way."
 )
 SHARED_WRITE = "A trained weight may only be written with one shard and without CUDA graphs."
-LATE_WRITE = "It is frozen, and the first step didn't write it. Register it as a buffer."
+_TO_THAW = "Leave it trainable at the start, and call requires_grad_(step >= N) in each step."
+LATE_WRITE = (
+    "It isn't trained, and the first step didn't write it. Write it in every step, if need be with the value "
+    "that it has."
+)
 
 
 class Sums(NamedTuple):
@@ -47,9 +51,12 @@ def divides_afterwards(terms: dict[str, Mean], counts: Params | None, shards: in
     return counts is None and shards > 1 and len(terms) == 1
 
 
-def _cotangents(terms: dict[str, Mean], counts: Params | None, scale: Tensor, shards: int) -> Params:
+def _cotangents(
+    terms: dict[str, Mean], counts: Params | None, scale: Tensor, shards: int, precision: str
+) -> Params:
     """Without `counts`, several terms take all shards to have this one's. The caller must verify that."""
-    if divides_afterwards(terms, counts, shards):
+    # In fp16 a total's gradient would overflow. So it is that of a mean, which the caller multiplies again.
+    if divides_afterwards(terms, counts, shards) and precision != "fp16":
         return {name: scale.double() for name in terms}
     if counts is None:
         counts = {name: term.count if shards == 1 else term.count * shards for name, term in terms.items()}  # type: ignore[misc]
@@ -82,10 +89,16 @@ def by_autograd(model: nn.Module, objective: Objective, precision: str, may_writ
                         "A loss that calls backward() itself needs one shard, and another precision than "
                         "fp16.",
                     )
-                factors = _cotangents(terms, counts, scale, objective.shards)
+                factors = _cotangents(terms, counts, scale, objective.shards, precision)
                 names = [name for name, total in weighted.items() if total.requires_grad]
                 require(names, DETACHED)
                 torch.autograd.backward([weighted[name] for name in names], [factors[name] for name in names])
+            thawed = (
+                [name for name in frozen if holder.tensor(name).grad is not None]
+                if shard.step is not None
+                else []
+            )
+            require(not thawed, f"The loss unfreezes {some(thawed)}, but no optimizer has it. {_TO_THAW}")
             grads = {name: leaf.grad.detach() for name, leaf in leaves.items() if leaf.grad is not None}
 
         if replaced := [name for name, tensor in frozen.items() if weights[name] is not tensor]:
@@ -118,7 +131,7 @@ def by_func(model: nn.Module, objective: Objective, precision: str) -> Different
 
         weighted, pullback, (buffers, terms, metrics) = _vjp(forward, params, has_aux=True)
         # By default the pullback keeps the graph and builds another, which nearly doubles the memory.
-        factors = _cotangents(terms, counts, scale, objective.shards)
+        factors = _cotangents(terms, counts, scale, objective.shards, precision)
         (grads,) = pullback(factors, retain_graph=False, create_graph=False)
         grads = {name: grad for name, grad in grads.items() if name not in unreached}
         return Sums(grads, buffers, terms, metrics, {name: x.detach() for name, x in weighted.items()})

@@ -39,11 +39,15 @@ class StageFindings:
     steps: dict[str, Findings] = field(default_factory=dict)  # one for each step that its task builds
     validation: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # the readings, by score
     backward: str | None = None  # for a stage that doesn't set it. None leaves the choice to the step.
+    # Digests of models that a resume has found to hold a checkpoint, which may have been deleted since.
+    known_weights: list[str] = field(default_factory=list)
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "StageFindings":
         steps = {name: Findings(**step) for name, step in fields.get("steps", {}).items()}
-        return StageFindings(steps, fields.get("validation", {}), fields.get("backward"))
+        return StageFindings(
+            steps, fields.get("validation", {}), fields.get("backward"), fields.get("known_weights", [])
+        )
 
 
 @dataclass

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from purestep.base.errors import UserError, require, require_choice
 from purestep.core.adding import OTHER_TERMS, ShardAdder, Totals
+from purestep.core.attributes import assignments_of
 from purestep.core.backward import (
     divides_afterwards,
 )
@@ -21,16 +22,18 @@ from purestep.core.keys import fold_in
 from purestep.core.losses import Mean, reciprocal
 from purestep.core.objective import PART_OF_SCALAR, LossFn, Objective, Shard, takes_step
 from purestep.core.passes import Passes
-from purestep.core.rehearsal import compare_with_backward, rehearse
+from purestep.core.rehearsal import compare_with_backward, rehearse, require_no_use_of_attributes
 from purestep.core.shard_check import check_shards
 from purestep.core.shards import Reduce
 from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
+from purestep.core.switches import Switches, requiring_reset
 from purestep.core.trees import Params, Tree, has_list_kernels, host_can_read
 from purestep.core.vmapping import is_transformed
-from purestep.core.writes import known_writes
+from purestep.core.writes import FrozenWatch, known_writes
 
 CountFn = Callable[[Tree], Mapping[str, Tensor | int]]
+_CHECKED_AGAIN = (1, 2, 4, 8)  # steps taken
 _COUNT_TOLERANCE = 1e-5  # A count may be a sum of weights, in float32.
 
 
@@ -79,6 +82,9 @@ class GradientFn:
         self._adder = ShardAdder(self._passes, reduce, self._rules, self._backward, compile, cuda_graphs)
         self._local = self._adder.local
         self._has_unequal_counts = False  # It only saves time: the bits are the same either way.
+        self._switched: tuple[int, Switches] = (0, {})  # the latest step, and the flags that it has left
+        self._reset_switches: list[Switches] = []  # those that the loss has been seen to set back
+        self._frozen_watch = FrozenWatch()
         known_writes(model).update(checks.findings.written)
 
     def prepare(self, state: TrainState, batch: Tree) -> TrainState:
@@ -101,13 +107,44 @@ class GradientFn:
             passes.objective.new_signatures.clear()
             findings.backward = self._backward
             known_writes(passes.model).update(findings.written)
+        elif int(state.step) in _CHECKED_AGAIN and not is_transformed() and findings.backward:
+            self._check_again(state.with_buffers(findings.written), batch)
         return state.with_buffers(findings.written)
+
+    def _check_again(self, state: TrainState, batch: Tree) -> None:
+        """The first step may pass by chance, as with a head that starts at 0, or equally long texts."""
+        passes = self._passes
+        if self._checks.must_repeat and assignments_of(passes.model):
+            require_no_use_of_attributes(passes, state, self._cut(state, batch)[0])
+        if self._checks.findings.readings:
+            with trying_out(passes.model):
+                shard = self._cut(state, batch)[0]
+                check_shards(passes, state, batch, shard, self._checks, self._rules, only_verifies=True)
+
+    def _require_switches_set(self, state: TrainState, shard: Shard) -> None:
+        """Call it after a step's passes. It raises if the step before has left a flag that this one needs."""
+        passes, step = self._passes, int(state.step)
+        (earlier_step, earlier), left = self._switched, dict(passes.objective.switches)
+        self._switched = step, left
+        dropped = {flag: value for flag, value in earlier.items() if flag not in left}
+        if dropped and step == earlier_step + 1 and dropped not in self._reset_switches:
+            with (
+                trying_out(passes.model),
+                passes.forward(state, state.rng, with_grad=True),
+                requiring_reset(passes.model, dropped),
+            ):
+                passes.objective.call(passes.model, shard)
+            self._reset_switches.append(dropped)
 
     def __call__(self, state: TrainState, batch: Tree) -> Gradients:
         passes, device = self._passes, state.device()
         scale = state.scaler.scale if passes.precision == "fp16" else torch.ones((), device=device)
         shards = self._with_gathered(state, self._cut(state, batch))
-        totals, counts = self._add_up_exactly(state, shards, scale)
+        passes.objective.switches.clear()
+        with self._frozen_watch.refusing_changes(state.frozen):
+            totals, counts = self._add_up_exactly(state, shards, scale)
+        if self._takes_step:
+            self._require_switches_set(state, shards[0])
         if passes.objective.new_signatures and self._checks.findings.backward:
             # The loss has taken another branch, such as a term that is switched on after a while.
             with trying_out(passes.model):

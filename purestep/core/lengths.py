@@ -24,13 +24,20 @@ class Steps(int):
     fractions: set[float]  # the points and durations that have been measured by it, so far
 
     @staticmethod
-    def of(length: Length, batch_size: int, epoch: int | None, cap: int | None = None) -> "Steps":
+    def of(
+        length: Length, batch_size: int, epoch: int | None, cap: int | None = None, offset: int = 0
+    ) -> "Steps":
+        """`offset` is the number of examples that a fork has seen beyond its steps times `batch_size`."""
+
         def knowing(count: int) -> Steps:
             steps = Steps(count)
             steps.batch_size, steps.epoch, steps.fractions = batch_size, epoch, set()
             return steps
 
-        return knowing(max(1, min(in_steps(length, knowing(0)), cap or 1 << 62)))
+        count = _exactly(length, knowing(0))
+        if isinstance(length, str) and "step" not in length:
+            count -= Fraction(offset, batch_size)
+        return knowing(max(1, min(math.ceil(count), cap or 1 << 62)))
 
 
 def check_length(name: str, value: object, fraction: bool = True, zero: bool = True) -> None:

@@ -21,6 +21,7 @@ def save_lora(
 
     Args:
         model: the one that was trained, with or without the layers of `lora`. It is left as it is.
+        lora: the one that it was trained with. A state doesn't hold its `alpha`.
         merge: writes the whole model instead, with the adapter added into its weights. A transformers model
             then loads with its own `from_pretrained`. Any other gets its `state_dict` as `model.safetensors`.
     """

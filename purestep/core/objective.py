@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
@@ -15,7 +16,9 @@ from purestep.core.gathering import Gathered, with_live_rows
 from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.core.scalars import Term, TermTracer, as_one_term, signature_of
 from purestep.core.splitting import likeliest_readings
+from purestep.core.switches import Switches, noting_switches
 from purestep.core.trees import Tree, clone
+from purestep.core.vmapping import is_transformed
 
 LossFn = Callable[..., Mean | Loss | WholeBatch | Tensor]
 PART_OF_SCALAR = "loss "  # It starts the names of a scalar's terms, which aren't logged.
@@ -45,17 +48,20 @@ class Objective:
     loss_per_shard: bool
     findings: Findings
     new_signatures: set[str] = field(default_factory=set)  # of scalars whose readings weren't checked yet
+    switches: Switches = field(default_factory=dict)  # the flags that a loss with a `step` has left changed
 
     def call(self, model: nn.Module, shard: Shard) -> Any:
         """Returns what the user's function does. It gets a copy of the batch, which Mixup overwrites."""
         batch = clone(shard.batch)
         if shard.step is None:
-            return self.loss_fn(model, batch)
-        return self.loss_fn(model, batch, step=shard.step)
+            return squeezed(self.loss_fn(model, batch))
+        with nullcontext() if is_transformed() else noting_switches(model, self.switches):
+            return squeezed(self.loss_fn(model, batch, step=shard.step))
 
     def trace(self, model: nn.Module, shard: Shard) -> tuple[Any, list[Term]]:
         """Returns that result and, if it is a scalar, its terms."""
-        with TermTracer() as tracer:
+        tracer = TermTracer()
+        with tracer:
             result = self.call(model, shard)
         if not is_scalar(result):
             return result, []
@@ -113,6 +119,13 @@ def _count_examples(shard: Shard) -> int:
             "show how many those are. Return Mean(total, count)."
         )
     return count
+
+
+def squeezed(result: Any) -> Any:
+    """Returns a tensor of one element as a scalar, since `backward()` takes that too."""
+    return (
+        result.reshape(()) if isinstance(result, Tensor) and result.ndim and result.numel() == 1 else result
+    )
 
 
 def is_scalar(result: object) -> TypeGuard[Tensor]:

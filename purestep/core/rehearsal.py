@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep.base.errors import UserError, require, some
+from purestep.core.attributes import assignments_of
 from purestep.core.backward import DETACHED, SHARED_WRITE, naming_autograd
 from purestep.core.findings import Checks
 from purestep.core.hidden_state import find_changes
@@ -15,6 +16,7 @@ from purestep.core.keys import seeded_with_python_and_numpy
 from purestep.core.losses import WholeBatch
 from purestep.core.objective import Shard, as_loss
 from purestep.core.passes import Passes
+from purestep.core.snapshots import leaving_unchanged
 from purestep.core.splitting import HeldStill, rounding_tolerance
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, clone, map_tensors, tensors_in
@@ -39,12 +41,14 @@ def rehearse(
 
     Call it within `trying_out`, so that the second pass finds what the first has left in the model.
     """
+    before = _list_numbers(passes.model)
     first = _try(passes, state, shard, rng)
     after_first = _list_numbers(passes.model)
     second = _try(passes, state, shard, rng)
     _require_own_parameters(passes, state, shard, first, second)
     if checks.must_repeat:
-        _require_no_hidden_state(passes, state, shard, rng, first, second)
+        changed = [_name_of(*place) for place, value in after_first.items() if before.get(place) != value]
+        _require_no_hidden_state(passes, state, shard, rng, (first, second), changed)
         _require_no_counter(passes, state, shard, rng, second, after_first)
     if trained := [name for name in first.written if name in state.params]:
         require(passes.may_write, f"The forward pass overwrites the weight {some(trained)}. {SHARED_WRITE}")
@@ -118,8 +122,15 @@ def _require_own_parameters(
 
 
 def _require_no_hidden_state(
-    passes: Passes, state: TrainState, shard: Shard, rng: Tensor, first: _Trial, second: _Trial
+    passes: Passes,
+    state: TrainState,
+    shard: Shard,
+    rng: Tensor,
+    trials: tuple[_Trial, _Trial],
+    changed: list[str],
 ) -> None:
+    """`changed` are the attributes that the first of the `trials` has set, as one that initialises does."""
+    first, second = trials
     if _is_close(first, second, 0):
         return
     objects = {"model": passes.model, "loss_fn": passes.objective.loss_fn}
@@ -127,7 +138,7 @@ def _require_no_hidden_state(
     # Without deterministic algorithms, rounding alone may differ.
     tolerance = rounding_tolerance(state, passes.precision)
     if names or not _is_close(first, second, tolerance / 10):
-        raise UserError(_describe_hidden_state(names))
+        raise UserError(_describe_hidden_state(names or changed))
 
 
 def _require_no_counter(
@@ -136,11 +147,33 @@ def _require_no_counter(
     """A counter may show only after many steps, as with a warm-up. So each is moved far ahead."""
     names = []
     for (path, name), value in _list_numbers(passes.model).items():
-        if change := value - after_first.get((path, name), value):
+        if (change := value - after_first.get((path, name), value)) and not isinstance(value, bool):
             setattr(passes.model.get_submodule(path), name, value + _MANY_STEPS * change)
-            names.append(".".join(filter(None, ("model", path, name))))
+            names.append(_name_of(path, name))
     if names and not _is_close(second, _try(passes, state, shard, rng), 1e-6):
         raise UserError(_describe_hidden_state(names))
+
+
+def require_no_use_of_attributes(passes: Passes, state: TrainState, shard: Shard) -> None:
+    """Refuses a loss whose result depends on the tensors that earlier steps have left in attributes."""
+    model, trials = passes.model, []
+    names = [
+        _name_of(path, assignment.key)
+        for path, module in model.named_modules()
+        for assignment in assignments_of(model)
+        if assignment.table is vars(module) or assignment.table is module._buffers
+    ]
+    for is_resumed in (False, True):
+        with leaving_unchanged(model):
+            if is_resumed:
+                assignments_of(model).clear()
+            trials.append(_try(passes, state, shard, state.rng))
+    if not _is_close(trials[0], trials[1], rounding_tolerance(state, passes.precision) / 10):
+        raise UserError(_describe_hidden_state(names))
+
+
+def _name_of(path: str, attribute: str) -> str:
+    return ".".join(filter(None, ("model", path, attribute)))
 
 
 def _list_numbers(model: nn.Module) -> _Numbers:
@@ -148,7 +181,7 @@ def _list_numbers(model: nn.Module) -> _Numbers:
         (path, name): value
         for path, module in model.named_modules()
         for name, value in vars(module).items()
-        if type(value) in (int, float) and math.isfinite(value)
+        if type(value) in (int, float, bool) and math.isfinite(value)
     }
 
 

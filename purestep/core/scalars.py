@@ -20,7 +20,10 @@ from purestep.core.vmapping import is_transformed
 
 Number = Tensor | float
 
-_CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
+_LOSSES = tuple(
+    name for name, x in vars(F).items() if inspect.isfunction(x) and "reduction" in x.__code__.co_varnames
+)
+_CLASS_LOSSES = ("cross_entropy", "nll_loss")
 _COPIES = ("float", "double", "half", "bfloat16", "to", "type_as", "cpu", "clone", "detach", "squeeze")
 _CURVES = ("sqrt", "rsqrt", "log", "log10", "log2", "log1p", "exp", "square", "pow")
 
@@ -54,6 +57,7 @@ class TermTracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._scalars: list[tuple[Tensor, bool, list[Term]]] = []  # each with its `requires_grad`
+        self._stacks: list[tuple[Tensor, list[Term]]] = []  # vectors of means, with all their terms
         self._numbers: list[tuple[float, list[Term]]] = []  # those that `item` has taken out of a scalar
 
     def terms_of(self, scalar: Number) -> list[Term]:
@@ -73,7 +77,11 @@ class TermTracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not args or not isinstance(args[0], Tensor) or getattr(func, "__name__", "") == "__get__":
+        if func is torch.stack and args and all(self._is_mean(x) for x in args[0]):
+            stacked = func(*args, **kwargs)
+            self._stacks.append((stacked, [term for scalar in args[0] for term in self._traced(scalar)]))
+            return stacked
+        if not args or not isinstance(args[0], Tensor) or _name_of(func) == "__get__":
             return func(*args, **kwargs)
         is_arithmetic = args[0].ndim == 0
         # This comes first, since `loss += x` overwrites its operand.
@@ -87,16 +95,26 @@ class TermTracer(TorchFunctionMode):
         elif isinstance(result, Tensor) and result.ndim == 0:
             if not is_arithmetic:
                 with _unseen_by_checkpointing():
-                    terms = _reduction_terms(func, args, kwargs, result)
+                    terms = self._sum_of_stack(func, args[0]) or _reduction_terms(func, args, kwargs, result)
             elif not result.requires_grad:
                 terms = [Term(x.origin, _detached(x.total), x.count, _detached(x.weight)) for x in terms]
             if terms or _is_in_place(func):
                 self._scalars.append((result, result.requires_grad, terms))
         return result
 
+    def _is_mean(self, value: Any) -> bool:
+        return any(term.origin == "mean" for term in self._traced(value))
+
+    def _sum_of_stack(self, func: Any, vector: Tensor) -> list[Term]:
+        """Returns the terms of `torch.stack(losses).sum()`, or none for any other reduction."""
+        for stacked, terms in self._stacks if _name_of(func) == "sum" else ():
+            if stacked is vector:
+                return terms
+        return []
+
     def _combine(self, func: Any, args: Sequence[Any], kwargs: Any) -> list[Term]:
         """Returns the terms of an operation on a scalar, or none if it isn't linear in them."""
-        name, first = getattr(func, "__name__", "").strip("_"), self._traced(args[0])
+        name, first = _name_of(func).strip("_"), self._traced(args[0])
         if name in (*_COPIES, "mean", "sum", "item", "int"):
             return first
         if (
@@ -109,6 +127,8 @@ class TermTracer(TorchFunctionMode):
             return _scaled(first, -1.0)
         if name in ("clamp", "clamp_min") and signature_of(first) == "sum" and not args[0].requires_grad:
             return [first[0]._replace(origin="clamped")]  # It is the count in `total / count.clamp(min=1)`.
+        if name == "nan_to_num" and signature_of(first) == "mean":  # A mean of nothing already counts as 0.
+            return first
         if len(args) != 2 or kwargs or not _is_scalar(args[1]):
             return []
         other, second = args[1], self._traced(args[1])
@@ -134,34 +154,49 @@ def _unseen_by_checkpointing() -> AbstractContextManager[object]:
 
 
 def _reduction_terms(func: Any, args: Sequence[Any], kwargs: Any, result: Tensor) -> list[Term]:
-    name, count = getattr(func, "__name__", ""), None
+    name = _name_of(func)
+    count: Number | None = None
     if name == "mean":
         count = args[0].numel()
-    elif inspect.isfunction(func) and "reduction" in kwargs:  # a loss of `torch.nn.functional`
+    elif name == "nanmean":
+        count = (~args[0].isnan()).sum()
+    elif name in ("mse_loss", "l1_loss") and _is_weighted_mean(kwargs):
+        total = func(*args, **{**kwargs, "reduction": "sum"}).double()
+        return [Term("mean", total, kwargs["weight"].detach().double().sum())]
+    elif name in _LOSSES and func is getattr(F, name):
         count = _loss_count(func, args, kwargs)
     elif name != "sum":
         return []
     total = result.to(torch.float64, copy=True)
     if count is None:
         return [Term("sum", total)]
-    if isinstance(count, Tensor):  # A mean of nothing is NaN.
+    # A mean of nothing is NaN. A compiled pass can't branch on a size that depends on the data.
+    if not isinstance(count, Tensor) and (torch.compiler.is_compiling() or not count):
+        count = torch.full((), count, device=total.device)
+    if isinstance(count, Tensor):
         return [Term("mean", torch.where(count > 0, total, 0) * count, count)]
-    return [Term("mean", total * count if count else total.nan_to_num(0), count)]
+    return [Term("mean", total * count, count)]
+
+
+def _is_weighted_mean(kwargs: Any) -> bool:
+    return kwargs.get("weight") is not None and kwargs.get("reduction", "mean") == "mean"
 
 
 def _loss_count(func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any) -> Number | None:
     """Returns what one of torch's losses has divided by, or None if it is a sum."""
-    if kwargs["reduction"] == "sum" or kwargs.get("size_average") is False:
+    reduction = kwargs.get("reduction", "mean")
+    if reduction == "sum" or kwargs.get("size_average") is False:
         return None
-    if kwargs["reduction"] == "batchmean":
+    if reduction == "batchmean":
         return len(args[0])
-    if func not in _CLASS_LOSSES:
+    if _name_of(func) not in _CLASS_LOSSES:
         with torch.no_grad():
             return func(*args, **{**kwargs, "reduction": "none"}).numel()
-    targets, weights = args[1], kwargs.get("weight")
+    targets = args[1] if len(args) > 1 else kwargs["target"]
+    weights = args[2] if len(args) > 2 else kwargs.get("weight")
     if targets.is_floating_point():  # They are probabilities.
         return targets.numel() // targets.shape[min(1, targets.ndim - 1)]
-    is_counted = targets != kwargs["ignore_index"]
+    is_counted = targets != kwargs.get("ignore_index", -100)
     if weights is None:
         return is_counted.sum()
     return (weights.detach().double()[targets * is_counted] * is_counted).sum()
@@ -197,5 +232,14 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _is_in_place(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
+    name = _name_of(func)
     return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
+def _name_of(func: Any) -> str:
+    return getattr(func, "__name__", "")
+
+
+def let_tracer_compile() -> None:
+    """Lets `torch.compile` follow the tracer. It isn't done on import, since it imports the compiler."""
+    torch.compiler.assume_constant_result(_name_of)

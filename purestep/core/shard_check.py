@@ -7,7 +7,7 @@ from typing import NamedTuple
 import optree
 import torch
 
-from purestep.base.errors import UserError
+from purestep.base.errors import UserError, require
 from purestep.core.buffers import describe_unruled
 from purestep.core.cutting import cut, shard_sizes
 from purestep.core.findings import Checks, Probe
@@ -25,9 +25,10 @@ from purestep.core.splitting import (
     likeliest_readings,
     rounding_tolerance,
     stated_terms,
+    value_of,
 )
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, Tree
+from purestep.core.trees import Params, Tree, map_tensors, tensors_in
 
 
 class _Measured(NamedTuple):
@@ -36,22 +37,35 @@ class _Measured(NamedTuple):
 
 
 def check_shards(
-    passes: Passes, state: TrainState, batch: Tree, shard: Shard, checks: Checks, rules: Mapping[str, str]
+    passes: Passes,
+    state: TrainState,
+    batch: Tree,
+    shard: Shard,
+    checks: Checks,
+    rules: Mapping[str, str],
+    only_verifies: bool = False,
 ) -> None:
     """Refuses a loss or a buffer that depends on how the batch is cut, and notes how to combine a scalar.
 
     Args:
         shard: the first of this process.
         rules: those of the buffers that have one.
+        only_verifies: keeps to the readings that have been noted, so that a replay has the same ones.
     """
     objective, findings = passes.objective, checks.findings
     unruled = [name for name in findings.written if name in state.buffers and name not in rules]
     checks_loss = not (objective.loss_per_shard or findings.is_whole_batch)
+    if findings.is_whole_batch and not objective.loss_per_shard:
+        probe = next(_list_probes(batch, shard, checks, int(state.step), objective.shards), None)
+        if probe:
+            _check_whole_batch(passes, state, shard, *probe[0])
     if not (checks_loss or unruled):
         return
     failure = None
     for (whole, parts), is_users_cut in _list_probes(batch, shard, checks, int(state.step), objective.shards):
-        outcome = _try_probe(passes, state, shard, whole, parts, checks_loss)
+        outcome = _try_probe(
+            passes, state, shard, whole, parts, checks_loss, findings.readings if only_verifies else {}
+        )
         if outcome is None:
             continue
         (on_whole, *on_parts), verdict = outcome
@@ -61,7 +75,8 @@ def check_shards(
         if verdict is None or (is_users_cut and on_whole.terms[0].origin == "stated"):
             return
         if verdict.combines:
-            _note_readings(checks, on_whole.terms, verdict)
+            if not only_verifies:
+                _note_readings(checks, on_whole.terms, verdict)
             return
         failure = failure or verdict
     if failure:
@@ -73,7 +88,7 @@ def check_shards(
             "the batch holds a list that isn't about its examples, pass Sharded([...]). To take each "
             "shard's loss as it is, say loss_per_shard=True (in gin, Stage.loss_per_shard)."
         )
-    if checks_loss:  # No probe could be run, so the last reductions have to be trusted.
+    if checks_loss and not only_verifies:  # No probe could be run, so the last reductions have to be trusted.
         with passes.forward(state, state.rng, with_grad=True):
             terms = objective.trace(passes.model, shard)[1]
         if terms:
@@ -122,6 +137,7 @@ def _try_probe(
     whole: Tree,
     parts: list[tuple[Tree, int]],
     checks_loss: bool,
+    chosen: Mapping[str, list[str]],
 ) -> tuple[list[_Measured], Verdict | None] | None:
     """Returns None if the loss can't run on the probe, as one that is written for one batch size can't."""
     # Without autocast the comparison is sharper, and without a gradient two shards take less memory than one.
@@ -148,9 +164,41 @@ def _try_probe(
             sized = [(measured.terms, size) for measured, (_, size) in zip(on_parts, parts, strict=True)]
             tolerance = rounding_tolerance(state, precision)
             return [on_whole, *on_parts], judge(
-                on_whole.terms, sized, tolerance, lambda seed: measure(whole, seed).terms
+                on_whole.terms,
+                sized,
+                tolerance,
+                lambda seed: measure(whole, seed).terms,
+                shard.step is not None,
+                chosen,
             )
     return None
+
+
+def _check_whole_batch(
+    passes: Passes, state: TrainState, shard: Shard, whole: Tree, parts: list[tuple[Tree, int]]
+) -> None:
+    """Refuses a `WholeBatch` unless each part's loss on the parts' joined outputs is that of the whole."""
+
+    def measure(batches: list[Tree], seed: int) -> list[float]:
+        with passes.forward(state, fold_in(state.rng, "probe", seed), False, "fp32"), HeldStill():
+            results = [passes.objective.call(passes.model, shard._replace(batch=x)) for x in batches]
+            columns = zip(*(tensors_in(result.outputs) for result in results), strict=True)
+            outputs = map_tensors(lambda _: torch.cat(next(columns)), results[0].outputs)
+            return [value_of(as_floats(stated_terms(as_loss(result.loss(outputs))))) for result in results]
+
+    values, samples = [], []
+    with suppress(Exception):  # The step itself will show an error that isn't due to the probe.
+        samples = [measure([whole], seed)[0] for seed in range(2)]
+        values = measure([part for part, _ in parts], 0)
+    if not values or samples[0] != samples[1]:  # It draws random numbers that can't be held still.
+        return
+    for value in values:
+        require(
+            not abs(value - samples[0]) > rounding_tolerance(state, "fp32") * abs(samples[0]),
+            f"The loss of a WholeBatch is {samples[0]:.6g} on some examples together, but {value:.6g} on the "
+            "joined outputs of their parts. Outputs are joined shard by shard, so return two views as two "
+            "tensors, and not one after the other. And the loss may read the batch only through the outputs.",
+        )
 
 
 def _is_close(first: _Measured, second: _Measured, name: str) -> bool:

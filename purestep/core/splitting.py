@@ -5,7 +5,8 @@ over the "examples", or as a "sum".
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -84,49 +85,81 @@ def _combine_term(parts: Sequence[tuple[Term, int]], reading: str) -> float:
 
 
 def judge(
-    whole: list[Term], parts: Sequence[Part], tolerance: float, measure_again: Callable[[int], list[Term]]
+    whole: list[Term],
+    parts: Sequence[Part],
+    tolerance: float,
+    measure_again: Callable[[int], list[Term]],
+    weights_vary: bool = False,
+    chosen: Mapping[str, list[str]] = {},
 ) -> Verdict:
     """Finds the readings under which the parts give the whole, up to a relative `tolerance`.
 
-    `measure_again(seed)` gives the whole's terms with other random numbers. It is called only if they don't.
+    Args:
+        measure_again: gives the whole's terms with the random numbers of a seed. It is called only if they
+            don't.
+        weights_vary: whether a term that has a small weight now may have a large one later.
+        chosen: readings by signature, which are the only ones to try.
     """
     has_fixed_terms = all(signature_of(terms) == signature_of(whole) for terms, _ in parts)
     if not has_fixed_terms:
         whole, parts = collapsed(whole), [(collapsed(terms), size) for terms, size in parts]
-    verdict = _judge_within(whole, parts, tolerance, [0.0] * len(whole))
+    judge_within = partial(
+        _judge_within, whole, parts, tolerance, weights_vary, chosen.get(signature_of(whole))
+    )
+    verdict = judge_within([0.0] * len(whole))
     if not verdict.combines:
         samples = [measure_again(seed) for seed in range(1, _NOISY_SAMPLES)]
         samples = [whole, *(terms if has_fixed_terms else collapsed(terms) for terms in samples)]
-        values = [[value_of([x]) for x in terms] for terms in samples if len(terms) == len(whole)]
-        noise = [_RANGES * (max(column) - min(column)) for column in zip(*values, strict=True)]
-        verdict = _judge_within(whole, parts, tolerance, noise)
+        values = [
+            [value_of([_switched_on(x)]) for x in terms] for terms in samples if len(terms) == len(whole)
+        ]
+        verdict = judge_within(
+            [_RANGES * (max(column) - min(column)) for column in zip(*values, strict=True)]
+        )
     return verdict._replace(has_fixed_terms=has_fixed_terms)
 
 
-def _judge_within(whole: list[Term], parts: Sequence[Part], tolerance: float, noise: list[float]) -> Verdict:
-    readings, unevenness = [], 0.0
+def _switched_on(term: Term) -> Term:
+    """A term of weight 0 may be warming up, so it is judged as if it had a weight of 1."""
+    return term if term.weight else term._replace(weight=1.0)
+
+
+def _judge_within(
+    whole: list[Term],
+    parts: Sequence[Part],
+    tolerance: float,
+    weights_vary: bool,
+    chosen: list[str] | None,
+    noise: list[float],
+) -> Verdict:
+    whole = list(map(_switched_on, whole))
+    parts = [(list(map(_switched_on, terms)), size) for terms, size in parts]
+    readings, unevenness, each_combines = [], 0.0, True
     for index, term in enumerate(whole):
-        pieces = [(terms[index], size) for terms, size in parts]
-        if term.origin == "curved":  # Parts that are nearly alike would hide that. Only equal ones combine.
-            unevenness += max(abs(value_of([piece]) - value_of([term])) for piece, _ in pieces)
-        if not term.weight:  # It may be warming up, and needs the right reading for later.
-            term, pieces = term._replace(weight=1.0), [(x._replace(weight=1.0), size) for x, size in pieces]
-        value = value_of([term])
-        errors = {x: abs(_combine_term(pieces, x) - value) for x in _list_candidates(term, pieces)}
-        fitting = [x for x, error in errors.items() if not error > tolerance * abs(value) + noise[index]]
+        pieces, value = [(terms[index], size) for terms, size in parts], value_of([term])
+        # Parts that are nearly alike would hide that a root doesn't combine. Only equal ones do.
+        uneven = (
+            max(abs(value_of([piece]) - value) for piece, _ in pieces) if term.origin == "curved" else 0.0
+        )
+        candidates = [chosen[index]] if chosen else _list_candidates(term, pieces)
+        errors = {reading: abs(_combine_term(pieces, reading) - value) + uneven for reading in candidates}
+        # A mean of signed values may cancel, so the parts' values are a measure of its rounding too.
+        margin = tolerance * max(abs(value), *(abs(value_of([piece])) for piece, _ in pieces)) + noise[index]
+        fitting = [reading for reading, error in errors.items() if not error > margin]
         readings.append(fitting[0] if fitting else min(errors, key=errors.__getitem__))
+        unevenness, each_combines = unevenness + uneven, each_combines and bool(fitting)
     value, combined = value_of(whole), combine(parts, readings)
-    # A mean of signed values may cancel, so the parts' values are a measure of its rounding too.
     scale = max(sum(abs(value_of([term])) for term in terms) for terms in (whole, *(x for x, _ in parts)))
-    # A value that isn't finite is reported by whoever meets it in earnest.
     is_close = abs(combined - value) + unevenness <= tolerance * scale + sum(noise)
-    return Verdict(is_close or not math.isfinite(value), readings, value, combined)
+    combines = is_close and (each_combines or not weights_vary)
+    # A value that isn't finite is reported by whoever meets it in earnest.
+    return Verdict(combines or not math.isfinite(value), readings, value, combined)
 
 
 def _list_candidates(term: Term, pieces: Sequence[tuple[Term, int]]) -> list[str]:
     """Returns the readings to try for a term, the likeliest first."""
     candidates = list(_CANDIDATES[term.origin])
-    if term.origin == "mean" and all(piece.count == term.count for piece, _ in pieces):
+    if term.origin == "mean" and term.count and all(piece.count == term.count for piece, _ in pieces):
         candidates.sort(key=lambda reading: reading == "own")  # It divides by a constant, and not by a count.
     if term.origin != "sum" and not all(value_of([piece]) for piece, _ in pieces):
         # Beside a part of 0, a maximum would pass for a sum, and so would F1.

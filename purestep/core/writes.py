@@ -1,6 +1,8 @@
 """Notices which weights a forward pass writes, also through `.data`, which torch's version counters miss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import is_
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from purestep.base.errors import UserError
-from purestep.core.trees import Params
+from purestep.base.errors import UserError, some
+from purestep.core.backward import LATE_WRITE
+from purestep.core.trees import Params, has_list_kernels, host_can_read
 
 _IN_PLACE_OPERATORS = {
     "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__", "__setitem__",
 }  # fmt: skip
+_SAMPLED_ELEMENTS = 8
 _KEEPING_VALUES = ("requires_grad_", "detach_", "share_memory_")
 
 _WRITTEN: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -75,6 +79,43 @@ class WriteWatch(TorchFunctionMode):
         for name in names:
             if name not in self.originals:
                 self.originals[name] = self._weights[name].clone()
+
+
+class FrozenWatch:
+    """Notices a later step's write through `.data`, by comparing a few elements of each frozen weight."""
+
+    def __init__(self) -> None:
+        self._weights: list[Tensor] = []
+        self._samples: dict[torch.dtype, Params] = {}  # views of those
+
+    @contextmanager
+    def refusing_changes(self, frozen: Params) -> Iterator[None]:
+        """On a GPU it is an assertion on the device, which ends the process without making the host wait."""
+        if not frozen or not has_list_kernels():
+            yield
+            return
+        before = self._read(frozen)
+        yield
+        for dtype, now in self._read(frozen).items():
+            differs, samples = (
+                (now != before[dtype]) & (now == now),
+                self._samples[dtype],
+            )  # A NaN may stay one.
+            if not host_can_read(differs):
+                torch._assert_async(~differs.any(), "The loss overwrites a frozen weight.")
+            elif differs.any():
+                parts = zip(samples, differs.split([len(x) for x in samples.values()]), strict=True)
+                names = [name for name, part in parts if part.any()]
+                raise UserError(f"The forward pass overwrites the weight {some(names)}. {LATE_WRITE}")
+
+    def _read(self, frozen: Params) -> dict[torch.dtype, Tensor]:
+        if len(frozen) != len(self._weights) or not all(map(is_, frozen.values(), self._weights)):
+            self._weights, self._samples = list(frozen.values()), {}
+            for name, weight in frozen.items():
+                if weight.is_contiguous():
+                    sample = weight.view(-1)[:: max(1, weight.numel() // _SAMPLED_ELEMENTS)]
+                    self._samples.setdefault(weight.dtype, {})[name] = sample
+        return {dtype: torch.cat(list(samples.values())) for dtype, samples in self._samples.items()}
 
 
 def _write_targets(name: str, args: Sequence[Any], kwargs: Any) -> list[Tensor]:

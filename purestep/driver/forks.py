@@ -13,13 +13,16 @@ from purestep.driver.lengthening import read_stored_stage
 from purestep.driver.request import Request, refuse
 from purestep.store import logs
 from purestep.store.checkpoints import Checkpoints, last_trained_stage
+from purestep.store.definition import Definition, compare
 from purestep.store.fingerprints import read_lines
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
 
 log = logging.getLogger("purestep")
 
 
-def with_origin(request: Request, parent: RunFolder, experiment: Experiment, info: RunInfo) -> RunInfo:
+def with_origin(
+    request: Request, parent: RunFolder, experiment: Experiment, info: RunInfo, definition: Definition
+) -> RunInfo:
     """Returns `info` for a fork of `parent`: with its origin, and without the stages before that."""
     checkpoints = last_trained_stage(parent, request.stage)
     step = checkpoints.steps()[-1] if request.step is None else request.step
@@ -47,6 +50,9 @@ def with_origin(request: Request, parent: RunFolder, experiment: Experiment, inf
     )
     if offset := parent.info().position_offset(checkpoints.stage) + step * (batch_sizes[0] - batch_sizes[1]):
         origin["position_offset"] = offset
+    changed = compare(Definition.read(parent, with_sources=False, is_tolerant=True), definition).settings
+    if any("learning_rate" in name for name in changed):
+        origin["has_new_rates"] = True
     origin["digest"] = _digest_origin(parent, checkpoints.stage, step)
     return replace(info, stages=info.stages[info.stages.index(checkpoints.stage) :], origin=origin)
 

@@ -74,7 +74,9 @@ def build_job(run: Run, stage: Stage) -> Job:
 def with_lengths_in_steps(run: Run, stage: Stage) -> Stage:
     """Returns the stage with its length in steps, and with an interval for its evaluations if it has none."""
     epoch = stage.task.examples(run.setup(stage))
-    steps = Steps.of(stage.steps, stage.batch_size, epoch, stage.max_steps)
+    steps = Steps.of(
+        stage.steps, stage.batch_size, epoch, stage.max_steps, run.info.position_offset(stage.name)
+    )
     if stage.eval_every is not None:
         return replace(stage, steps=steps)
     # A control counts from one evaluation to the next, so with epochs a longer run has the same beginning.

@@ -224,7 +224,7 @@ def _claim_folder(
         info = replace(folder.info(), data=info.data, import_paths=info.import_paths)
         return replace(plan, info=info, is_new=False)
     if parent:
-        info = with_origin(request, parent, experiment, info)
+        info = with_origin(request, parent, experiment, info, plan.definition)
     elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
         info = replace(info, stages=inherited.stages, origin=inherited.origin)
     start = {"stage": info.stages[0], "step": info.first_step(info.stages[0])}

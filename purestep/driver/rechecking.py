@@ -26,10 +26,12 @@ from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.definition import list_pairs
 from purestep.store.fingerprints import Line, batch_checksum, compare
+from purestep.tasks.interface import Scores
 
 T = TypeVar("T")
 _SECONDS_FOR_BATCHES, _SECONDS_FOR_STEPS = 1.0, 5.0
 _MOST_BATCHES = 200
+_PICKING = "the score that picks the best"
 
 
 def has_edits(run: Run) -> bool:
@@ -174,8 +176,15 @@ def _require_same_validation(run: Run, job: Job, state: TrainState, manifest: Ma
         return
     olds = run.info.environments_of(job.stage.name, best.step)
     is_elsewhere = environment.has_other_machine(olds, run.environment()) or not run.experiment.deterministic
-    validate = validator(job)
-    if difference := find_other_score(manifest.best["scores"], lambda: validate(best_state), is_elsewhere):
+    recorded = dict(manifest.best["scores"])
+    if manifest.ranking:
+        _, recorded[_PICKING] = manifest.ranking[0]
+
+    def validate() -> Scores:
+        scores = validator(job)(best_state)
+        return scores | {_PICKING: job.stage.signed_score(scores)}
+
+    if difference := find_other_score(recorded, validate, is_elsewhere):
         _refuse(
             run, f"no longer repeats the validation of step {best.step} of {job.stage.name}: {difference}"
         )

@@ -1,6 +1,7 @@
 """Computes a state from a stage's start or from the nearest checkpoint. It writes nothing."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -92,6 +93,8 @@ def starting_state(run: Run, job: Job) -> TrainState:
         checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
         fresh = initial_state(run, job)
         state = _forked(stage, fresh, checkpoints, origin["step"], run.group)
+        if stage.plateau and origin.get("has_new_rates"):  # They count as given, and not times its cuts.
+            state = state.replace(controls=state.controls | {"plateau": stage.plateau.init()})
         require(
             not (run.request and run.request.built)
             or wanted
@@ -122,6 +125,7 @@ def _forked(
     leaves = checkpoints.read(step)[0] if group.is_rank_0 else None
     # A control that the origin lacks starts anew, and one that only it has is dropped.
     if leaves is not None:
+        leaves = _with_places_in_chain(leaves, named_leaves(fresh))
         controls = {name: leaf for name, leaf in named_leaves(fresh).items() if name.startswith("controls/")}
         leaves = controls | {
             name: leaf
@@ -141,6 +145,22 @@ def _forked(
         stopping = stage.early_stopping.init(step)
         state = state.replace(controls=state.controls | {"early_stopping": stopping})
     return state.replace(rng=fresh.rng, scaler=scaler, first_nonfinite=fresh.first_nonfinite)
+
+
+def _with_places_in_chain(leaves: Params, wanted: Params) -> Params:
+    """Renames an optimizer's leaves, since a fork may add or drop a stateless transform, such as a clip."""
+
+    def find_place(name: str) -> str:
+        match = re.match(r"opt_state/(\d+/)*", name)
+        return match[0] if match else ""
+
+    old, new = (sorted(set(filter(None, map(find_place, names)))) for names in (leaves, wanted))
+    places = dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
+    renamed = {}
+    for name, leaf in leaves.items():
+        place = find_place(name)
+        renamed[places.get(place, place) + name.removeprefix(place)] = leaf
+    return renamed
 
 
 def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> None:

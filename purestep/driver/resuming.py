@@ -9,7 +9,7 @@ import torch
 from purestep import ARITHMETIC_VERSION
 from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
-from purestep.core.trees import leaf_digest, named_leaves
+from purestep.core.trees import combined_digest, leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.lengthening import require_same_earlier_stages, require_same_past, require_same_points
@@ -105,10 +105,13 @@ def _find_other_weights(run: Run, job: Job, state: TrainState, is_elsewhere: boo
     weights = named_leaves({"params": state.params, "buffers": state.buffers, "frozen": state.frozen})
     digests = {name: leaf_digest(tensor) for name, tensor in weights.items()}
     checkpoints = run.checkpoints(job.stage)
-    manifests = checkpoints.manifests()
+    manifests, known = checkpoints.manifests(), run.findings[job.stage.name].known_weights
+    if combined_digest(digests) in known:
+        return []
     for stored in map(_digests_in_either_place, manifests):
         averaged = {name: stored.get(f"controls/average/{name}", digest) for name, digest in stored.items()}
         if digests.items() <= stored.items() or digests.items() <= averaged.items():
+            known.append(combined_digest(digests))
             return []
     first = manifests[-1]
     if first.step != run.info.first_step(job.stage.name):

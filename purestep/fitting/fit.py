@@ -28,7 +28,7 @@ from purestep.driver.request import Request
 from purestep.driver.train import train
 from purestep.fitting.defaults import fill_in_options
 from purestep.fitting.description import OWNERS, describe_call, find_changed_lengths
-from purestep.fitting.habits import require_indexed, require_known_options
+from purestep.fitting.habits import require_indexed, require_known_options, require_loss_fn
 from purestep.fitting.own_step import OwnStep
 from purestep.fitting.past import look_inside_fit
 from purestep.fitting.task import DatasetTask
@@ -109,6 +109,7 @@ def fit(
         steps is not None and batch_size is not None,
         "fit needs steps, such as 1000 or '3 epochs', and batch_size.",
     )
+    require_loss_fn(loss_fn)
     require_indexed(dataset, "dataset")
     if validation is not None:
         require_indexed(validation, "validation")

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
 from purestep.base.errors import UserError, did_you_mean, require
@@ -48,12 +49,26 @@ def require_known_options(given: Iterable[str], known: Collection[str]) -> None:
             raise UserError(f"fit has no option {name}.{advice or did_you_mean(name, known)}")
 
 
+def require_loss_fn(loss_fn: object) -> None:
+    """Raises for one of torch's criteria, which takes outputs and targets."""
+    require(
+        not type(loss_fn).__module__.startswith("torch.nn.")
+        and getattr(loss_fn, "__module__", "") != F.__name__,
+        "loss_fn gets the model and a batch, as in lambda model, batch: criterion(model(batch[0]), "
+        "batch[1]).",
+    )
+
+
 def require_indexed(data: Any, role: str) -> None:
     """Raises unless `data` has a length above 0 and an item for each index."""
     require(
         not isinstance(data, DataLoader),
         f"fit makes the batches itself. As {role}, give the loader's .dataset, and give its batch_size, "
         "collate_fn, shuffle and drop_last to fit.",
+    )
+    require(
+        not (isinstance(data, tuple) and len(data) == 2 and all(getattr(x, "ndim", 0) for x in data)),
+        f"The {role} must have an item for each example. For a pair of tensors, give TensorDataset(x, y).",
     )
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     require(

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from purestep.base.errors import require
+from purestep.core.attributes import setting_attributes_aside
+from purestep.core.functional import mode, refusing_writes
+from purestep.core.holding import Holder
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Mean
 from purestep.core.objective import LossFn, takes_step
@@ -62,6 +66,34 @@ class _Updates:
             yield whole["batch"], [(shard["batch"], size) for shard, size in parts]
 
 
+class _HeldWeights:
+    """Lets the user's step call the model, which holds the weights of the latest state meanwhile."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._holder, self._modules = model, Holder(model), list(model.modules())
+        self._stack = ExitStack()
+
+    def hold(self, state: TrainState) -> None:
+        """What the model's code writes, such as BatchNorm's statistics, goes into `state`."""
+        weights = state.weights()
+
+        def take_replaced_tensors() -> None:
+            for table in (state.params, state.buffers):
+                table.update({name: weights[name] for name in table})
+
+        self._stack.callback(take_replaced_tensors)
+        for scope in (
+            refusing_writes(state.frozen, "Do that in a loss, where it becomes part of the update."),
+            setting_attributes_aside(self._model, self._modules),
+            mode(self._model, True, state.frozen),
+            self._holder.holding(weights),
+        ):
+            self._stack.enter_context(scope)
+
+    def release(self) -> None:
+        self._stack.close()
+
+
 def _require_part(part: str | None, parts: Collection[str]) -> None:
     if parts:
         require(part in parts, f"Tell update which part it trains, one of {list(parts)}, not {part!r}.")
@@ -85,7 +117,7 @@ def wrap_own_step(
         takes_update or setup.shards == 1,
         "With several shards or processes, train_step must take a third argument, `update`, and use it.",
     )
-    updates = _Updates(setup, model, optimizers)
+    updates, held = _Updates(setup, model, optimizers), _HeldWeights(model)
 
     def step(before: TrainState, batch: Sharded, donate: bool) -> tuple[TrainState, Metrics]:
         reports: list[tuple[str | None, Metrics]] = []
@@ -95,18 +127,25 @@ def wrap_own_step(
         ) -> tuple[TrainState, Metrics]:
             usual, turn = updates.step_for(loss_fn, part), len(reports)
             shards = batch if isinstance(batch, Sharded) or setup.shards > 1 else Sharded([batch])
+            held.release()
             if part:
                 state, metrics = update_part(part, usual, state, shards, turn)
             else:
                 after, metrics = usual(state.replace(rng=fold_in(state.rng, "turn", turn)), shards)
                 state = after.replace(step=state.step, rng=state.rng)
             reports.append((part, metrics))
+            held.hold(state)
             return state, metrics
 
         given = clone([shard["batch"] for shard in batch.shards])
-        arguments = (before, given[0] if setup.shards == 1 else Sharded(given), *[update] * takes_update)
+        start = before.replace(params=clone(before.params), buffers=clone(before.buffers))
+        arguments = (start, given[0] if setup.shards == 1 else Sharded(given), *[update] * takes_update)
         with seeded_with_python_and_numpy(fold_in(before.rng, int(before.step), "own"), before.device()):
-            result = own_step(*arguments)
+            held.hold(start)
+            try:
+                result = own_step(*arguments)
+            finally:
+                held.release()
         require(
             isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], TrainState),
             "train_step must return the next state and a dictionary of metrics.",

@@ -1,7 +1,7 @@
 """Scores the validation data of `fit` in chunks, with the result that one batch of all of it would give."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import nn
 from purestep.base.errors import UserError, require
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.losses import Mean, WholeBatch
-from purestep.core.objective import LossFn, as_loss, is_scalar, takes_step
+from purestep.core.objective import LossFn, as_loss, is_scalar, squeezed, takes_step
 from purestep.core.scalars import Term, TermTracer, signature_of
 from purestep.core.shard_check import halve
 from purestep.core.splitting import (
@@ -47,6 +47,7 @@ class Measured(NamedTuple):
 
     terms: dict[str, list[Term]]  # of each scalar, as floats
     outputs: Tree  # for `score_fn`, or None
+    guarded: Collection[str] = ()  # the scalars that are finite even if they have counted nothing
 
 
 class Validation:
@@ -83,7 +84,7 @@ class Validation:
             result = self._function(model, shard["batch"], **options)
         if self._has_metrics:
             return self._split_metrics(result, tracer)
-        if is_scalar(result):
+        if is_scalar(result := squeezed(result)):
             return Measured({"loss": as_floats(tracer.terms_of(result))}, None)
         if isinstance(result, WholeBatch):  # A chunk is its batch.
             result = result.loss(result.outputs)
@@ -98,7 +99,7 @@ class Validation:
         return Measured({name: as_floats(own) for name, own in terms.items()}, None)
 
     def _split_metrics(self, result: Any, tracer: TermTracer) -> Measured:
-        terms, outputs = {}, result
+        terms, outputs, guarded = {}, result, []
         if isinstance(result, Mapping):
             for name, value in result.items():
                 if isinstance(value, Mean):
@@ -106,15 +107,17 @@ class Validation:
                 elif isinstance(value, int | float | np.number) or is_scalar(value):
                     value = value.item() if isinstance(value, np.number) else value
                     terms[name] = as_floats(tracer.terms_of(value))
+                    if math.isfinite(value):
+                        guarded.append(name)
             outputs = {name: value for name, value in result.items() if name not in terms}
         if self._score_fn:
-            return Measured(terms, on_host(outputs))
+            return Measured(terms, on_host(outputs), guarded)
         require(
             terms and not outputs,
             "metric_fn must return a dictionary whose values are each a scalar or a Mean(total, count). To "
             "return each example's outputs instead, also give score_fn, which scores all of them at once.",
         )
-        return Measured(terms, None)
+        return Measured(terms, None, guarded)
 
     def _score(self, records: list[Record]) -> Scores:
         chunks, scores = _list_chunks(records), {}
@@ -125,7 +128,8 @@ class Validation:
             terms = parts[0][0]
             signature = signature_of(terms)
             readings = self._shown.get(name, {}).get(signature) or self._assumed.get((name, signature))
-            has_counted = name == "loss" or any(term.count for terms, _ in parts for term in terms)
+            is_guarded = name == "loss" or name in chunks[0][1].guarded
+            has_counted = is_guarded or any(term.count for terms, _ in parts for term in terms)
             scores.setdefault(
                 name, combine(parts, readings or likeliest_readings(terms)) if has_counted else math.nan
             )

@@ -170,7 +170,9 @@ class _Record:
         if step in self._manifests:
             stored = self._manifests[step].digests()
             leaves = [
-                name for name, x in named_leaves(completed.state).items() if leaf_digest(x) != stored[name]
+                name
+                for name, x in named_leaves(completed.state).items()
+                if leaf_digest(x) != stored.get(name)
             ]
         if earlier:
             return replace(earlier, leaves=leaves)

@@ -1,6 +1,6 @@
 """`checks.json`: what the checks of each stage's first step have found, and so what later launches choose."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from purestep.base.writing import json_bytes
 from purestep.core.findings import StageFindings
@@ -16,7 +16,7 @@ def read_findings(folder: RunFolder, is_edited: bool = False) -> dict[str, Stage
         stored = folder.read_json(CHECKS)
     findings = {stage: StageFindings.from_json(fields) for stage, fields in stored.items()}
     if is_edited:
-        return {stage: StageFindings(backward=old.backward) for stage, old in findings.items()}
+        return {stage: replace(old, steps={}, validation={}) for stage, old in findings.items()}
     return findings
 
 

@@ -1,5 +1,6 @@
 """The changelog's upgrade steps, as edits that `check_release` makes to a release's programs."""
 
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ class UpgradeStep(NamedTuple):
 
 UPGRADE_STEPS = (
     UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),
+    UpgradeStep(
+        "\nsgd.learning_rate", "\nsgd.momentum = 0.9\nsgd.learning_rate", "bind `sgd.momentum = 0.9`"
+    ),
     UpgradeStep(
         "return ps.make_train_step(model, loss_fn, optimizer), ",
         "return ps.make_train_step(model, loss_fn, optimizer, skip_nonfinite=True), ",
@@ -33,6 +37,15 @@ def upgrade_folder(folder: Path) -> None:
     """Edits the folder's Python and gin files in place."""
     for file in [*folder.glob("*.py"), *folder.glob("*.gin")]:
         file.write_text(upgrade_text(file.read_text()))
+
+
+def upgrade_gin_files(tree: Path, copy: Path) -> Path:
+    """Copies a release's gin files and examples to the new folder `copy`, edits them, and returns it."""
+    for name in ("gin", "experiments", "examples"):
+        shutil.copytree(tree / name, copy / name)
+    for file in copy.rglob("*.gin"):
+        file.write_text(upgrade_text(file.read_text()))
+    return copy
 
 
 def find_missing_phrases(changelog: str) -> list[str]:

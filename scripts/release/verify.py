@@ -15,7 +15,7 @@ from purestep.base.errors import UserError
 from scripts.release.cases import FIT, LATEST, OWN_TASK, Release, Workspace
 from scripts.release.comparisons import find_other_bits, is_same_up_to_rounding, judge_bits, read_results
 from scripts.release.fit import fit_regression
-from scripts.release.upgrades import upgrade_folder
+from scripts.release.upgrades import upgrade_folder, upgrade_gin_files
 from scripts.release.worker import predict, run_command, run_for_json, work_through_cases
 
 Record = dict[str, Any]
@@ -95,7 +95,7 @@ def verify_refusals(workspace: Workspace, stored: Path, record: Record, cause: s
         run_command(f"--workdir={run}", statuses=(2,)),
         run_command(f"--from={run}", "--workdir=fork", statuses=(2,)),
     ]
-    with chdir(workspace.tree):
+    with chdir(upgrade_gin_files(workspace.tree, Path.cwd() / "upgraded")):
         refusals.append(run_command(*record["flags"], f"--workdir={new_run}", statuses=(2,)))
     for refusal in refusals:
         assert cause in refusal.stderr, f"A refusal doesn't say {cause!r}:\n{refusal.stderr}"
@@ -122,7 +122,7 @@ def verify_training(workspace: Workspace, stored: Path, record: Record) -> Diffe
     # A new run on a GPU gets the defaults in gin/gpu.gin, so it can't equal one that went without them.
     if not torch.cuda.is_available() or (workspace.tree / "gin/gpu.gin").exists():
         new_run = Path.cwd() / "new"
-        with chdir(workspace.tree):
+        with chdir(upgrade_gin_files(workspace.tree, Path.cwd() / "upgraded")):
             run_command(*record["flags"], f"--workdir={new_run}")
         differences["new run"] = find_other_bits(released, new_run)
     return differences

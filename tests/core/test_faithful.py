@@ -422,3 +422,62 @@ def test_on_a_gpu_it_raises_at_the_next_step(fake_gpu):
     with pytest.raises(FloatingPointError, match="step 1 "):
         step(failed, BATCHES[1])
     assert not step(step(first, BATCHES[0])[0], BATCHES[1])[1]["skipped"]
+
+
+def test_a_flag_that_the_loss_sets_in_every_step_counts(train):
+    steps = iter(range(6))
+
+    def loss_fn(model, x, step):
+        model[0].requires_grad_(step % 3 == 2)
+        model[1].train(step < 4)
+        return squares(model, x)
+
+    state = train(network(nn.BatchNorm1d(4)), loss_fn, SGD)
+    oracle = train_plainly(
+        network(nn.BatchNorm1d(4)), lambda *x: loss_fn(*x, next(steps)), plain_sgd, BATCHES
+    )
+    torch.testing.assert_close(state.weights(), weights_of(oracle))
+
+
+@pytest.mark.parametrize(
+    ("switch", "message"),
+    [
+        (lambda model, step: step == 2 and model[1].eval(), r"changed model\.1\.training in the step before"),
+        (
+            lambda model, step: step == 0 and model[1].requires_grad_(False),
+            r"model\.1\.weight\.requires_grad",
+        ),
+        (lambda model, step: step >= 2 and model[0].requires_grad_(True), r"unfreezes 0\.weight"),
+        (
+            lambda model, step: step >= 2 and model[0].weight.data.mul_(0.9),
+            r"overwrites the weight 0\.weight",
+        ),
+    ],
+)
+def test_a_later_change_to_the_model_that_no_state_would_hold_is_refused(train, switch, message):
+    model = network(nn.BatchNorm1d(4))
+    model[0].requires_grad_(False)
+    with pytest.raises(ps.UserError, match=message):
+        train(model, lambda model, x, step: (switch(model, step), squares(model, x))[1], SGD)
+
+
+def test_a_running_mean_or_a_first_batch_in_an_attribute_is_refused(train):
+    def centred(model, x):
+        model.centre = x.mean(0) if model.centre is None else model.centre.lerp(x.mean(0), 0.3)
+        return squares(model, x - model.centre)
+
+    def initialised(model, x):
+        scale, model.is_ready = 1 + model.is_ready, True
+        return squares(model, x * scale)
+
+    model = network()
+    model.register_buffer("centre", None)
+    model.is_ready = False
+    for loss_fn, name in ((initialised, "is_ready"), (centred, "centre")):
+        with pytest.raises(ps.UserError, match=rf"it changes model\.{name}\."):
+            train(model, loss_fn, SGD)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_and_a_loss_of_one_element_are_let_through(train):
+    assert_as_in_pytorch(train, lambda: (torch.jit.script(network()), lambda *x: squares(*x)[None]), shards=2)

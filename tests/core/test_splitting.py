@@ -66,6 +66,9 @@ LOSSES = {
         + 0.01 * sum(param.square().sum() for param in model.parameters()) + 1
     ),
     "a learned weight": lambda model, x: (-model[2].bias[0]).exp() * tokens(model, x) + model[2].bias[0],
+    "a stack of means": lambda *x: torch.stack([tokens(*x), masked(*x)[0].mean()]).sum(),
+    "a mean without NaN": lambda *x: (parts := masked(*x))[0].where(parts[1], torch.nan).nanmean(),
+    "weighted squares": lambda m, x: F.mse_loss(m(x["x"])[..., 0], x["x"][..., 0], weight=x["y"] >= 0),
     "added up in place": accumulated,
     "checkpointed": lambda model, batch: checkpoint(tokens, model, batch, use_reentrant=False),
 }  # fmt: skip
@@ -180,7 +183,10 @@ def over_the_whole_batch(model, batch):
 )
 def test_a_whole_batch_has_the_unsharded_gradient_and_sees_one_shard_at_a_time(options):
     model, sizes = network(), []
-    model.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
+    # The check of the first step runs two shards at once, but without a gradient.
+    model.register_forward_pre_hook(
+        lambda module, inputs: sizes.append(len(inputs[0]) * torch.is_grad_enabled())
+    )
     state = train_by_steps(model, over_the_whole_batch, SGD, BATCHES, **options)
     assert max(sizes) == -(-7 // options["shards"])
     torch.testing.assert_close(
@@ -258,3 +264,54 @@ def test_with_rules_the_buffers_are_those_of_the_whole_batch():
     state = train_by_steps(model, squares, SGD, batches, shards=4, buffer_rules=rules)
     torch.testing.assert_close(state.weights(), weights_of(train_plainly(model, squares, plain_sgd, batches)))
     assert (state.buffers["seen"], state.buffers["calls"]) == (24, 3)
+
+
+def test_fp16_overflows_no_sooner_with_shards():
+    def loss_fn(model, x):
+        return F.softplus(model(x).float()).mean()
+
+    batches = [torch.randn(512, 3)] * 2
+    state = train_by_steps(network(), loss_fn, SGD, batches, precision="fp16", shards=2)
+    oracle = train_plainly(network(), loss_fn, plain_sgd, batches)
+    assert state.scaler.good_steps == 2
+    torch.testing.assert_close(state.params, weights_of(oracle), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("first_weight", [0.0, 1e-7])
+def test_a_term_that_is_still_warming_up_is_checked_too(first_weight):
+    def loss_fn(model, batch, step):
+        return tokens(model, batch) + (first_weight + step) * in_batch_negatives(model, batch)
+
+    with pytest.raises(ps.UserError, match="depends on how the batch is cut"):
+        train_by_steps(network(), loss_fn, SGD, BATCHES[:1], shards=2)
+
+
+def test_a_loss_that_passes_on_the_first_batch_by_chance_is_checked_again():
+    def loss_fn(model, batch):
+        errors, mask = masked(model, batch)
+        return (errors / mask.float().mean()).mean()
+
+    train_by_steps(network(), loss_fn, SGD, BATCHES[:1], shards=2)
+    with pytest.raises(ps.UserError, match="depends on how the batch is cut"):
+        train_by_steps(network(), loss_fn, SGD, BATCHES, shards=2)
+
+
+def test_first_shards_that_count_nothing_are_no_nan():
+    batches = [{"x": BATCHES[0]["x"][:6], "y": BATCHES[0]["y"][:6].index_fill(0, torch.arange(4), -100)}]
+    state = train_by_steps(network(), tokens, SGD, batches, shards=3)
+    torch.testing.assert_close(state.params, weights_of(train_plainly(network(), tokens, plain_sgd, batches)))
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda m, x: ps.WholeBatch(
+            m(x["x"][:, :2].transpose(0, 1).flatten(0, 1)), lambda z: contrastive(*z.chunk(2))
+        ),
+        lambda m, x: ps.WholeBatch(m(x["x"][:, 0]), lambda z: contrastive(z, z) + tokens(m, x)),
+    ],
+    ids=["two views in one tensor", "a term of the shard"],
+)
+def test_a_whole_batch_whose_outputs_do_not_join_is_refused(loss_fn):
+    with pytest.raises(ps.UserError, match="joined outputs of their parts"):
+        train_by_steps(network(), loss_fn, SGD, BATCHES, shards=2)

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 import purestep as ps
 from purestep.testing import assert_pure, assert_trees_equal
 from tests.commands import command, log_lines, results
-from tests.plain_loop import weights_of
+from tests.plain_loop import in_order, weights_of
 from tests.support import ROOT, contents
 
 POINTS = torch.randn(100, 3, generator=torch.Generator().manual_seed(0))
@@ -194,6 +194,45 @@ def test_a_fork_keeps_the_optimizers_state_and_the_place_in_the_data(run, tmp_pa
         fit(tmp_path / "none", fork_from=run, fork_step=5)
 
 
+def test_a_forks_epochs_go_on_from_its_place_in_the_data(run, tmp_path):
+    fit(run, steps="2 epochs")
+    fit(tmp_path / "fork", fork_from=run, steps="5 epochs", batch_size=20)
+    assert Counter(np.ravel(examples_of(tmp_path / "fork"))) == dict.fromkeys(range(60), 3)
+
+
+def test_a_fork_may_add_clipping_and_its_new_rate_counts_as_given(run, tmp_path):
+    options = {"validation": SORTED_BY_CLASS, "eval_every": 3, "plateau": ps.Plateau(0.5, 0, threshold=0.9)}
+    state = fit(run, **options)
+    options |= {"fork_from": run, "steps": 13}
+    for rate, expected in ((0.05, 0.05 / 8), (0.02, 0.02)):
+        optimizer, fork = ps.chain([ps.clip_by_norm(1.0), ps.adamw(rate)]), tmp_path / str(rate)
+        assert_trees_equal(
+            fit(fork, optimizer=optimizer, stop_after=0, **options).opt_state[1], state.opt_state
+        )
+        fit(fork, optimizer=optimizer, **options)
+        assert log_lines(fork)[-1]["lr"] == expected
+
+
+def test_a_model_that_holds_a_checkpoint_which_is_gone_by_now_trains_on(run):
+    fit(run, model := network()).load_into(model)
+    assert [int(fit(run, model, steps=steps).step) for steps in (40, 50)] == [40, 50]
+
+
+def test_another_score_may_not_pick_the_best_after_a_resume(run):
+    fit(run, **BY_F1)
+    with pytest.raises(ps.UserError, match="the score that picks the best"):
+        fit(run, steps=20, **BY_F1 | {"score_fn": lambda outputs: {"other": 2.0, "f1": f1(**outputs)}})
+
+
+def test_a_ratio_that_is_guarded_against_a_count_of_0_is_no_nan(run):
+    def metric_fn(model, batch):
+        predicted = model(batch[0])[:, 0] > 100
+        return {"precision": (predicted * batch[1]).sum() / predicted.sum().clamp(min=1)}
+
+    fit(run, **BY_F1 | {"metric_fn": metric_fn, "score_fn": None})
+    assert results(run)["fit"]["best"]["scores"] == {"precision": 0.0}
+
+
 def test_a_new_run_takes_torchs_seed_and_a_resume_the_runs(tmp_path):
     model, orders = network(), []
     for seed in (1, 2, 3):
@@ -330,6 +369,33 @@ def test_a_step_of_the_library_serves_as_the_users_own(run, tmp_path):
     assert_trees_equal(own, fit(tmp_path / "usual", model))
 
 
+def test_within_an_own_step_the_model_holds_the_latest_weights(run):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+    def around_update(model, batch, update):
+        update((batch[0], model(batch[0].flip(1)).argmax(1)))
+        model[0].weight.data.clamp_(-0.3, 0.3)
+        model[2].weight.data = model[2].weight.data * 0.9
+
+    def train_step(state, batch, update):
+        states = []
+        around_update(model, batch, lambda labelled: states.append(update(state, labelled, loss_fn)[0]))
+        return states[0], {}
+
+    model, oracle = build(), build()
+    options = {"loss": None, "train_step": train_step, "optimizer": ps.sgd(0.1, 0.0), "shuffle": False}
+    state, optimizer = fit(run, model, steps=4, **options), torch.optim.SGD(oracle.parameters(), 0.1)
+    for batch in in_order(TRAIN, 6, 4):
+        optimizer.zero_grad()
+        around_update(
+            oracle, batch, lambda labelled: (loss_fn(oracle, labelled).backward(), optimizer.step())
+        )
+    torch.testing.assert_close(state.weights(), weights_of(oracle))
+    assert_pure(*fit(run, model, steps=4, past_step=3, **options), model)
+
+
 def test_an_own_step_with_a_counter_is_refused(run):
     calls = []
 
@@ -362,6 +428,8 @@ TORCH_SGD = torch.optim.SGD(network().parameters(), 0.1)
         ({"optimizer": TORCH_SGD}, r"from_torch\(lambda params: torch.optim.SGD"),
         ({"epochs": 3, "steps": None}, "steps='3 epochs'"),
         ({"dataset": DataLoader(TRAIN)}, r"loader's \.dataset"),
+        ({"loss": nn.CrossEntropyLoss()}, "gets the model and a batch"),
+        ({"dataset": (POINTS, POINTS)}, "TensorDataset"),
         ({"dataset": Stream()}, r"read from its start.*build any step's batch.*list\(dataset\)"),
         ({"sample_weights": [1, 2]}, "2 weights for 60 examples"),
     ],
