@@ -33,6 +33,11 @@ from purestep.core.vmapping import is_transformed
 from purestep.core.writes import FrozenWatch, known_writes
 
 CountFn = Callable[[Tree], Mapping[str, Tensor | int]]
+_HIDDEN_TERMS = (
+    "Under compile, it can't be seen what this scalar loss is a mean or a sum of, which shards need. That "
+    "happens if a criterion such as nn.CrossEntropyLoss() is built inside the loss. Build it outside, or "
+    "return Mean(total, count), or leave out compile."
+)
 _CHECKED_AGAIN = (1, 2, 4, 8)  # steps taken
 _COUNT_TOLERANCE = 1e-5  # A count may be a sum of weights, in float32.
 
@@ -153,7 +158,7 @@ class GradientFn:
             del totals
             self._adder.forget_graphs()
             totals, counts = self._add_up_exactly(state, shards, scale)
-            require(not passes.objective.new_signatures, OTHER_TERMS)
+            require(not passes.objective.new_signatures, _HIDDEN_TERMS if self._is_compiled else OTHER_TERMS)
 
         sums = totals.sums
         grads = {name: grad for name, grad in sums.grads.items() if name in totals.reached}

@@ -108,6 +108,12 @@ def test_so_it_does_when_compiled():
     torch.testing.assert_close(state.params, weights_of(train_plainly(network(), tokens, plain_sgd, BATCHES)))
 
 
+@pytest.mark.long
+def test_a_reduction_that_the_compiler_hides_is_refused():
+    with pytest.raises(ps.UserError, match="Under compile.* Build it outside"):
+        train_by_steps(network(), LOSSES["by a criterion"], SGD, BATCHES, shards=2, compile=True)
+
+
 def test_the_bits_do_not_depend_on_which_batches_the_step_has_seen():
     model = network()
     fresh, used = (ps.make_train_step(model, accumulated, SGD, shards=2) for _ in range(2))
