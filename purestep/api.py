@@ -7,18 +7,10 @@ from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.core.keys import fold_in, key, seeded, split
 from purestep.core.lora_files import save_lora
 from purestep.core.losses import Loss, Mean, WholeBatch
-from purestep.core.scaler import loss_scaler
-from purestep.core.schedules import constant, cosine, linear, multistep
-from purestep.core.shards import Reduce, Sharded
-from purestep.core.state import TrainState, init_state
-from purestep.core.step import TrainStep, make_eval_step, make_train_step
-from purestep.core.torch_optimizers import from_torch
-from purestep.core.transforms import (
-    Transform,
+from purestep.core.optimizers import (
     adam,
     adamax,
     adamw,
-    chain,
     clip_by_norm,
     clip_by_value,
     clip_weights,
@@ -26,6 +18,13 @@ from purestep.core.transforms import (
     rmsprop,
     sgd,
 )
+from purestep.core.scaler import loss_scaler
+from purestep.core.schedules import constant, cosine, linear, multistep
+from purestep.core.shards import Reduce, Sharded
+from purestep.core.state import TrainState, init_state
+from purestep.core.step import TrainStep, make_eval_step, make_train_step
+from purestep.core.torch_optimizers import from_torch
+from purestep.core.transforms import Transform, chain
 from purestep.core.trees import tree_digest
 
 __all__ = [

@@ -13,7 +13,7 @@ import gin
 from purestep.base.errors import UserError, did_you_mean
 from purestep.base.user_code import is_library
 from purestep.config.experiment import Experiment, Wandb
-from purestep.core import scaler, schedules, transforms
+from purestep.core import optimizers, scaler, schedules, transforms
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
 from purestep.core.feedback import EarlyStopping, Plateau
@@ -22,8 +22,8 @@ from purestep.tasks.interface import Stage, Weights
 _BUILT_IN: list[Callable[..., Any]] = [
     Experiment, Stage, Weights, scaler.loss_scaler,
     schedules.constant, schedules.cosine, schedules.linear, schedules.multistep,
-    transforms.adam, transforms.adamw, transforms.chain, transforms.clip_by_norm, transforms.clip_by_value,
-    transforms.adamax, transforms.clip_weights, transforms.lookahead, transforms.rmsprop, transforms.sgd,
+    optimizers.adam, optimizers.adamw, transforms.chain, optimizers.clip_by_norm, optimizers.clip_by_value,
+    optimizers.adamax, optimizers.clip_weights, optimizers.lookahead, optimizers.rmsprop, optimizers.sgd,
     Adapters, EarlyStopping, Ema, Lora, Plateau, Swa, Wandb,
 ]  # fmt: skip
 

@@ -110,7 +110,7 @@ def test_so_it_does_when_compiled():
 
 @pytest.mark.long
 def test_a_reduction_that_the_compiler_hides_is_refused():
-    with pytest.raises(ps.UserError, match="Under compile.* Build it outside"):
+    with pytest.raises(ps.UserError, match=r"Under compile.* Build it outside"):
         train_by_steps(network(), LOSSES["by a criterion"], SGD, BATCHES, shards=2, compile=True)
 
 

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from purestep.base.errors import require, require_int
 from purestep.core.losses import Loss, Mean
+from purestep.core.optimizers import clip_weights
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
-from purestep.core.transforms import chain, clip_weights
+from purestep.core.transforms import chain
 from purestep.core.trees import Params
 from purestep.core.turns import by_part, update_part
 from purestep.data import kinds
