@@ -113,9 +113,9 @@ EXPERIMENTS = {
 # Settings that matter on a GPU, and that no shrunken experiment has: the experiment, and further bindings.
 VARIANTS = {
     "scst_bf16": ("scst", ["Stage.precision='bf16'", "SHARDS=1", "Stage.average=@Ema()"]),
-    "scst_fp16": (
+    "scst_fp16": (  # Its first two steps overflow.
         "scst",
-        ["Stage.precision='fp16'", "Stage.scaler=@loss_scaler()", "loss_scaler.initial=4e5"],
+        ["Stage.precision='fp16'", "Stage.scaler=@loss_scaler()", "loss_scaler.initial=2e6"],
     ),
     "scst_lengths": ("scst", ["Captioner.max_length=30", "Stage.pad_to_multiple=2"]),
     "vlm_bf16": ("vlm_photos", ["Stage.precision='bf16'", "Pretrained.dtype='bf16'"]),
