@@ -18,8 +18,8 @@ def memory_mb(field: str, process: int | str = "self", file: str = "status") -> 
 def clocked(function: Callable[..., Any], spans: list[tuple[float, float]]) -> Callable[..., Any]:
     """Returns the function with a clock around it, which adds each call's start and end to `spans`."""
 
-    def call(*arguments: Any) -> Any:
-        started, result = time.perf_counter(), function(*arguments)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        started, result = time.perf_counter(), function(*arguments, **keywords)
         spans.append((started, time.perf_counter()))
         return result
 
