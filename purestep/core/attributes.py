@@ -87,3 +87,8 @@ def _caches_weights(module: nn.Module) -> bool:
 def derives_weights(module: nn.Module) -> bool:
     """Whether a hook computes its weights into an attribute, as with `weight_norm` and pruning."""
     return any(type(x).__module__.startswith("torch.nn.utils.") for x in module._forward_pre_hooks.values())
+
+
+def name_attribute(path: str, attribute: str) -> str:
+    """Returns a name for messages, such as "model.encoder.training". The model's own `path` is empty."""
+    return ".".join(filter(None, ("model", path, attribute)))

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from purestep.base.errors import UserError, require, require_choice
 from purestep.core.adding import OTHER_TERMS, ShardAdder, Totals
 from purestep.core.attributes import assignments_of
-from purestep.core.backward import (
-    divides_afterwards,
-)
+from purestep.core.backward import divides_afterwards
 from purestep.core.buffers import buffer_rules_of, combine_buffers
 from purestep.core.cutting import cut, shard_sizes
 from purestep.core.findings import Checks

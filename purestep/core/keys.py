@@ -88,7 +88,8 @@ def restoring_generators_once() -> AbstractContextManager[None]:
 
 @contextmanager
 def _restoring_python_and_numpy(is_outermost: bool) -> Iterator[None]:
-    is_needless, token = _IS_RESTORED_LATER.get(), _IS_RESTORED_LATER.set(is_outermost)
+    is_needless = _IS_RESTORED_LATER.get()
+    token = _IS_RESTORED_LATER.set(is_outermost)
     states: Any = None if is_needless else (random.getstate(), np.random.get_state())
     try:
         yield

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep.base.errors import UserError, require, some
-from purestep.core.attributes import assignments_of
+from purestep.core.attributes import assignments_of, name_attribute
 from purestep.core.backward import DETACHED, SHARED_WRITE, naming_autograd
 from purestep.core.findings import Checks
 from purestep.core.hidden_state import find_changes
@@ -47,7 +47,9 @@ def rehearse(
     second = _try(passes, state, shard, rng)
     _require_own_parameters(passes, state, shard, first, second)
     if checks.must_repeat:
-        changed = [_name_of(*place) for place, value in after_first.items() if before.get(place) != value]
+        changed = [
+            name_attribute(*place) for place, value in after_first.items() if before.get(place) != value
+        ]
         _require_no_hidden_state(passes, state, shard, rng, (first, second), changed)
         _require_no_counter(passes, state, shard, rng, second, after_first)
     if trained := [name for name in first.written if name in state.params]:
@@ -149,7 +151,7 @@ def _require_no_counter(
     for (path, name), value in _list_numbers(passes.model).items():
         if (change := value - after_first.get((path, name), value)) and not isinstance(value, bool):
             setattr(passes.model.get_submodule(path), name, value + _MANY_STEPS * change)
-            names.append(_name_of(path, name))
+            names.append(name_attribute(path, name))
     if names and not _is_close(second, _try(passes, state, shard, rng), 1e-6):
         raise UserError(_describe_hidden_state(names))
 
@@ -158,7 +160,7 @@ def require_no_use_of_attributes(passes: Passes, state: TrainState, shard: Shard
     """Refuses a loss whose result depends on the tensors that earlier steps have left in attributes."""
     model, trials = passes.model, []
     names = [
-        _name_of(path, assignment.key)
+        name_attribute(path, assignment.key)
         for path, module in model.named_modules()
         for assignment in assignments_of(model)
         if assignment.table is vars(module) or assignment.table is module._buffers
@@ -170,10 +172,6 @@ def require_no_use_of_attributes(passes: Passes, state: TrainState, shard: Shard
             trials.append(_try(passes, state, shard, state.rng))
     if not _is_close(trials[0], trials[1], rounding_tolerance(state, passes.precision) / 10):
         raise UserError(_describe_hidden_state(names))
-
-
-def _name_of(path: str, attribute: str) -> str:
-    return ".".join(filter(None, ("model", path, attribute)))
 
 
 def _list_numbers(model: nn.Module) -> _Numbers:

@@ -107,7 +107,9 @@ class TermTracer(TorchFunctionMode):
 
     def _sum_of_stack(self, func: Any, vector: Tensor) -> list[Term]:
         """Returns the terms of `torch.stack(losses).sum()`, or none for any other reduction."""
-        for stacked, terms in self._stacks if _name_of(func) == "sum" else ():
+        if _name_of(func) != "sum":
+            return []
+        for stacked, terms in self._stacks:
             if stacked is vector:
                 return terms
         return []

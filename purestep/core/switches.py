@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from purestep.base.errors import UserError, some
+from purestep.core.attributes import name_attribute
 
 Switches = dict[tuple[str, str], bool]  # a flag's value, by the path of its owner and its own name
 
@@ -34,7 +35,7 @@ def requiring_reset(model: nn.Module, earlier: Switches) -> Iterator[None]:
         setattr(model.get_submodule(path) if name == "training" else model.get_parameter(path), name, value)
     yield
     now = read_switches(model)
-    if kept := [".".join(filter(None, ("model", *flag))) for flag in earlier if now[flag] == earlier[flag]]:
+    if kept := [name_attribute(*flag) for flag in earlier if now[flag] == earlier[flag]]:
         raise UserError(
             f"The loss has changed {some(kept, 3)} in the step before, and doesn't set it in this one. Each "
             "step starts from the model as it was given. So set it in every step, as in "

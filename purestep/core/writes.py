@@ -97,10 +97,8 @@ class FrozenWatch:
         before = self._read(frozen)
         yield
         for dtype, now in self._read(frozen).items():
-            differs, samples = (
-                (now != before[dtype]) & (now == now),
-                self._samples[dtype],
-            )  # A NaN may stay one.
+            samples = self._samples[dtype]
+            differs = (now != before[dtype]) & (now == now)  # A NaN may stay one.
             if not host_can_read(differs):
                 torch._assert_async(~differs.any(), "The loss overwrites a frozen weight.")
             elif differs.any():

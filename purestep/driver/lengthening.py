@@ -55,7 +55,9 @@ def _refuse(run: Run, reason: str) -> NoReturn:
 
 def require_same_earlier_stages(run: Run, earlier: list[Stage]) -> None:
     """Refuses other lengths for a stage that has ended."""
-    for stage in earlier if run.changes.settings else ():
+    if not run.changes.settings:
+        return
+    for stage in earlier:
         old, new = _read_former_stage(run, stage.name), with_lengths_in_steps(run, stage)
         if (old.steps, old.early_stopping) != (new.steps, new.early_stopping):
             _refuse(run, f"stage {stage.name} has ended, and a later one has started from it")

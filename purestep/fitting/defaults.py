@@ -25,15 +25,17 @@ def read_setting(base: RunFolder, name: str) -> Any:
     return None if text is None else ast.literal_eval(text)
 
 
-def choose_seed(base: RunFolder | None, follows_torch: bool) -> int:
+def choose_seed(workdir: Path, fork_from: Path | None, follows_torch: bool = True) -> int:
     """Returns the seed of a call that gives none: torch's for a new run, and otherwise the stored one.
 
     If it `follows_torch`, a stored run also gets the seed that the program has set. A study of seeds in one
-    folder is then refused, and doesn't get its first run three times.
+    folder is then refused, and doesn't get its first run three times. A fork keeps the stored seed.
     """
+    base = find_base(workdir, fork_from)
     if base is None:
         return torch.initial_seed() % 2**63
-    chosen = chosen_seed() if follows_torch and "Experiment.seed" in base.settings() else None
+    is_fork = base.path != workdir.expanduser() or base.info().origin is not None
+    chosen = chosen_seed() if follows_torch and not is_fork and "Experiment.seed" in base.settings() else None
     return chosen if chosen is not None else read_setting(base, "Experiment.seed") or 0
 
 
@@ -46,8 +48,7 @@ def fill_in_options(
     implied = {"eval_every": read_setting(base, "Stage.eval_every") if base and is_resumed else None}
     if "seed" in given:
         return {}, implied
-    is_fork = base is not None and (not is_resumed or base.info().origin is not None)
-    seed = {"seed": choose_seed(base, follows_torch and not is_fork)}
+    seed = {"seed": choose_seed(workdir, fork_from, follows_torch)}
     if base and is_resumed and "Experiment.seed" not in base.settings():
         return {}, implied | seed
     return seed, implied

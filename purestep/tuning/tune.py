@@ -19,7 +19,7 @@ from purestep.driver.request import Built, Request
 from purestep.driver.run import provenance_of
 from purestep.driver.train import train
 from purestep.fitting.code_digests import digest_code
-from purestep.fitting.defaults import choose_seed, find_base
+from purestep.fitting.defaults import choose_seed
 from purestep.fitting.fit import as_python_errors
 from purestep.inference.exports import export
 from purestep.inference.loading import open_checkpoint
@@ -103,7 +103,7 @@ def tune(
             source = group.from_rank_0(lambda: store_model(model, processor, inputs))
             given |= {f"Pretrained.{name}": value for name, value in source.items()}
             origin = Path(fork_from) if fork_from else None
-            given["SEED"] = group.from_rank_0(lambda: _choose_seed(folder, origin))
+            given["SEED"] = group.from_rank_0(lambda: choose_seed(folder, origin))
             settings = [
                 *(_FOR_REWARDS if rewards else ()),
                 *(f"{name}={value!r}" for name, value in given.items() if value is not None),
@@ -139,12 +139,6 @@ def _build(bindings: list[str], rewards: Sequence[Callable[..., Any]], weights: 
         objects["list of reward weights"] = repr(list(weights))
         provenance = replace(provenance, code=Provenance.of({}, used.imports, objects).code)
     return Built(experiment, used, provenance, function="tune")
-
-
-def _choose_seed(workdir: Path, fork_from: Path | None) -> int:
-    base = find_base(workdir, fork_from)
-    is_fork = bool(fork_from or (base and base.info().origin))
-    return choose_seed(base, follows_torch=not is_fork)
 
 
 def _export_best(run: Path, adapter: Path, group: ProcessGroup) -> None:
