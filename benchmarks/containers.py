@@ -17,8 +17,9 @@ from benchmarks.workloads import Workload, make_captions
 from purestep.base.files import cache_dir
 from purestep.data import kinds
 from purestep.data.images.augmentation import centre_crop
+from purestep.data.packed import Split
 from purestep.data.scenes import scenes
-from purestep.data.splits import Data, Split
+from purestep.data.splits import Data
 from tests.data.containers.writers import WRITERS, Samples
 
 BATCH_SIZE = 50

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 from purestep.base.errors import UserError
 
 MAX_UNPACKED_BYTES = 1 << 32
+MAX_PACKING_RATIO, MAX_FOLDER_DEPTH = 100, 100
+_BYTES_AT_ANY_RATIO = 1 << 28
 _KEPT_BYTES = 1 << 26  # Anything longer is measured before it is kept.
 _ZIP_SUFFIX = re.compile(rf"\.zip(?=/|{re.escape(os.sep)}|$)", re.IGNORECASE)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its mark, and the lengths of the name and of the extra fields
@@ -109,35 +111,57 @@ def read_bytes(path: Path) -> bytes:
         opener: Callable[[], Any] = partial(_open_member, *found) if found else partial(path.open, "rb")
         with opener() as file:
             if not file.peek(2).startswith(b"\x1f\x8b"):
-                return _within_limit(opener) if found else file.read()
+                return _within_limit(opener, found[1].packed_size) if found else file.read()
+            packed_size = found[1].packed_size if found else path.stat().st_size
             if not found and not file.seekable():  # A pipe can't be opened twice.
-                opener = partial(io.BytesIO, file.read())
-        return _within_limit(partial(_gunzipped, opener))
+                packed = file.read()
+                opener, packed_size = partial(io.BytesIO, packed), len(packed)
+        return _within_limit(partial(_gunzipped, opener), packed_size)
 
 
 def read_member(archive: str, member: Member, name: str) -> bytes:
     """It shares no open file, so any thread or process may call it. `name` is for messages."""
     with _explained(name):
-        return _within_limit(partial(_open_member, archive, member))
+        if member.size > _KEPT_BYTES or not _is_readable(member):
+            return _within_limit(partial(_open_member, archive, member), member.packed_size)
+        # Each image of a batch is read here, and `zipfile`'s stream takes much longer than one call.
+        with open(archive, "rb") as file:  # noqa: PTH123
+            _seek_content(file, member)
+            content = file.read(min(member.packed_size, 2 * _KEPT_BYTES))
+        if member.method == zipfile.ZIP_DEFLATED:
+            content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, member.size + 1)
+        if len(content) != member.size or zlib.crc32(content) != member.crc:
+            raise zipfile.BadZipFile
+        return content
 
 
-def require_within_limit(size: int, name: object) -> None:
+def _is_readable(member: Member) -> bool:
+    return member.method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not member.flags & _IS_ENCRYPTED
+
+
+def require_within_limit(size: int, name: object, packed_size: int | None = None) -> None:
+    """Refuses content of `size` bytes if that is too many, by itself or for its `packed_size`."""
     with _explained(name):
-        _check_size(size)
+        _check_size(size, packed_size)
 
 
-def _check_size(size: int) -> None:
+def _check_size(size: int, packed_size: int | None) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise OSError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
+    if packed_size is not None and size > max(_BYTES_AT_ANY_RATIO, MAX_PACKING_RATIO * packed_size):
+        raise OSError(
+            f"it unpacks to more than {_BYTES_AT_ANY_RATIO >> 20} MiB, and past the limit of "
+            f"{MAX_PACKING_RATIO} times its own size. If that is right, store it unpacked"
+        )
 
 
-def _within_limit(opener: Callable[[], AbstractContextManager[Any]]) -> bytes:
+def _within_limit(opener: Callable[[], AbstractContextManager[Any]], packed_size: int) -> bytes:
     """No header is believed. Long content is unpacked twice, so that refusing it takes little memory."""
     with opener() as file:
         content = file.read(_KEPT_BYTES)
-        _check_size(size := len(content))
+        _check_size(size := len(content), packed_size)
         while block := file.read(1 << 22):
-            _check_size(size := size + len(block))
+            _check_size(size := size + len(block), packed_size)
     if size > len(content):
         with opener() as file:
             content = file.read(size)
@@ -158,16 +182,20 @@ def _open_member(archive: str, member: Member) -> Iterator[Any]:
     if member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         method = zipfile.compressor_names.get(member.method, member.method)  # type: ignore[attr-defined]
         raise OSError(f"it is packed with the method {method}, and not with deflate. Unpack the zip file")
-    _check_size(member.size)
+    _check_size(member.size, member.packed_size)
     info = zipfile.ZipInfo()
     _, info.file_size, info.compress_size, info.compress_type, info.CRC, _ = member
     with open(archive, "rb") as file:  # noqa: PTH123
-        file.seek(member.offset)
-        mark, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-        if mark != b"PK\3\4":
-            raise zipfile.BadZipFile
-        file.seek(sum(lengths), os.SEEK_CUR)
+        _seek_content(file, member)
         yield zipfile.ZipExtFile(file, "r", info)
+
+
+def _seek_content(file: io.BufferedReader, member: Member) -> None:
+    file.seek(member.offset)
+    mark, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    if mark != b"PK\3\4":
+        raise zipfile.BadZipFile
+    file.seek(sum(lengths), os.SEEK_CUR)
 
 
 @contextmanager
@@ -207,9 +235,15 @@ def _read_directory(archive: str, stamp: tuple[int, ...]) -> _Directory:
             raise zipfile.BadZipFile from None
     members = {}
     folders: dict[str, set[str]] = defaultdict(set, {"": set()})
-    for info in infos:
+    infos.reverse()
+    while infos:  # Each is let go as it is read, since a million of them take half a gigabyte.
+        info = infos.pop()
         written = _name(info).replace("\\", "/").replace("\0", "\ufffd")
         name = "/".join(part for part in written.split("/") if part not in ("", ".", ".."))
+        if name.count("/") > MAX_FOLDER_DEPTH:
+            raise UserError(
+                f"{archive}: the path {name[:40]}... is deeper than the limit of {MAX_FOLDER_DEPTH} folders."
+            )
         if written.endswith("/"):
             folders.setdefault(name, set())
         elif name:

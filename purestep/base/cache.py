@@ -21,10 +21,10 @@ _LOCK_FILE = ".purestep.lock"
 _KEY = "[0-9a-f]{16,64}"
 # The paths of each kind's files. Nothing else is ever deleted, since the folder may hold a user's files too.
 KINDS = {
-    "containers": re.compile(rf"{_KEY}/{_KEY}\.(arrow|jsonl)"),
-    "digests": re.compile(rf"{_KEY}\.json"),
+    "containers": re.compile(rf"{_KEY}/{_KEY}\.(arrow|jsonl|rows)"),
+    "digests": re.compile(rf"{_KEY}\.(json|npz)"),
     "features": re.compile(rf"{_KEY}/({_KEY}\.npy|[0-9a-f]{{2}}/{_KEY}\.(features|tokens|safetensors))"),
-    "indexes": re.compile(rf"{_KEY}\.json"),
+    "indexes": re.compile(rf"{_KEY}\.(json|npz)"),
 }
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{16}\.partial")  # how `atomic` names a file until it is whole
 

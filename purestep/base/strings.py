@@ -1,5 +1,6 @@
 """A list of strings that forked workers can share."""
 
+from array import array
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -8,10 +9,14 @@ import numpy as np
 class Strings:
     """Two buffers instead of many objects, whose reference counts would make each worker copy them."""
 
-    def __init__(self, items: Iterable[str]) -> None:
-        encoded = [item.encode(errors="surrogatepass") for item in items]
-        self._bytes = b"".join(encoded)
-        self._starts = np.cumsum([0, *map(len, encoded)])
+    def __init__(self, items: Iterable[str] = ()) -> None:
+        self._bytes, self._starts = bytearray(), array("q", [0])
+        for item in items:
+            self.append(item)
+
+    def append(self, item: str) -> None:
+        self._bytes += item.encode(errors="surrogatepass")
+        self._starts.append(len(self._bytes))
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -21,3 +26,14 @@ class Strings:
 
     def __iter__(self) -> Iterator[str]:
         return (self[index] for index in range(len(self)))
+
+    def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns views of its bytes, uint8, and of where each string starts, int64."""
+        return np.frombuffer(self._bytes, np.uint8), np.frombuffer(self._starts, np.int64)
+
+    @staticmethod
+    def from_arrays(content: np.ndarray, starts: np.ndarray) -> "Strings":
+        """Undoes `to_arrays`."""
+        strings = Strings()
+        strings._bytes, strings._starts = bytearray(content.data), array("q", starts.tobytes())
+        return strings

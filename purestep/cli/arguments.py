@@ -66,9 +66,8 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
         add(
             "--max_length",
             type=_count,
-            default=30,
             metavar="N",
-            help="tokens, for the fraction of captions cut (default: 30)",
+            help="show the fraction of captions that a limit of so many tokens would cut",
         )
         add("--vocabulary_size", type=_count, default=10_000, metavar="N", help="likewise (default: 10000)")
     elif subcommand == "cache":

@@ -17,12 +17,14 @@ from purestep.data.reading.plan import describe
 from purestep.data.splits import Data
 
 _ADVICE = {
-    "broken rows": "A run refuses them, or with Data.skip_broken=True leaves them out.",
-    "unreadable images": "A run refuses them, or with Data.skip_broken=True leaves them out.",
-    "missing images": "A run leaves out up to 1% (Data.max_missing). If they lie elsewhere, give "
-    "--image_dir.",
+    "broken rows": "A run refuses them. Data.skip_broken=True leaves out those of train.",
+    "unreadable images": "A run refuses them. Data.skip_broken=True leaves out those of train.",
+    "missing images": "A run leaves out up to 1% of train (Data.max_missing), and refuses any of val or "
+    "test. If they lie elsewhere, give --image_dir or --image_path.",
+    "examples without a label": "A run refuses a val or test split in which only some have one.",
     "unanswerable questions": "Training refuses them unless ExtractiveQa.unanswerable=True.",
-    "images shared between splits": "They make held-out scores too high.",
+    "images shared between splits": "A run leaves their copies out of training, unless --split_by=row.",
+    "questions shared between splits": "A run leaves their copies out of training.",
 }
 
 
@@ -52,10 +54,10 @@ def run(arguments: Namespace) -> Output:
         + " The data names none, so these are held out." * (not found.splits_are_given),
     ]
     if found.lengths:
-        lines.append(
-            "Words per caption: {shortest:g} to {longest:g}, median {median:g}. "
-            "Captioner.max_length={max_length} would cut {cut_share:.1%}.".format(**found.lengths)
-        )
+        line = "Words per caption: {shortest:g} to {longest:g}, median {median:g}."
+        if "cut_share" in found.lengths:
+            line += " Captioner.max_length={max_length} would cut {cut_share:.1%}."
+        lines.append(line.format(**found.lengths))
     for problem in found.problems:
         lines.append(
             f"{problem.kind.capitalize()}: {problem.count:,}. {_ADVICE.get(problem.kind, '')}".strip()

@@ -14,6 +14,12 @@ _FLAGS = {
     "split_names": ("SPLIT=NAME,...", "such as train=fold1,train=fold2,val=fold3"),
     "split_by": ("image|row", "row allows one image in several splits"),
     "label_separator": ("TEXT", "between several labels in a cell: a character, space, comma or none"),
+    "labels_per_image": ("one|several", "what it means that a table lists an image with two labels"),
+    "label_case": ("keep|ignore", "whether cat and Cat are two classes"),
+    "decimal_mark": ("point|comma|none", "of the numbers in columns for rewards; none keeps 1,234 as text"),
+    "join": ("FILE:KEY", "a table whose columns are added to the rows with the same key"),
+    "image_path": ("PATTERN", "each image's path, with columns in braces, such as '{split}/{id}/{image}'"),
+    "image_bits": ("N", "how many bits the 16-bit images use, such as 12"),
     "image_dir": ("DIR", "where the images lie, if not below the annotations"),
 }
 
@@ -24,8 +30,10 @@ def add_reading_flags(parser: argparse.ArgumentParser, with_images: bool = True)
         if name in ("files", "columns", "split_names"):
             parse = _names if name == "files" else _pairs
             group.add_argument(f"--{name}", type=parse, action="extend", metavar=metavar, help=text)
-        elif with_images or name != "image_dir":
-            group.add_argument(f"--{name}", metavar=metavar, help=text)
+        elif with_images or name not in ("image_dir", "image_bits"):
+            group.add_argument(
+                f"--{name}", type=int if name == "image_bits" else str, metavar=metavar, help=text
+            )
 
 
 def reading_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """The columns of a table, as reward functions receive them."""
 
-import logging
 import re
 from collections import defaultdict
 from typing import Any
 
 from purestep.data.annotations.entries import Annotations
 
-log = logging.getLogger("purestep")
-
 # Only what a number prints as. "007" and "+1" are codes.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_LOCAL_NUMBER = re.compile(r"-?\d[\d.,\s]*")
+# By the decimal mark: a number whose thousands may be set apart.
+_MARKED_NUMBERS = {
+    "point": re.compile(r"-?(\d{1,3}([,\s']\d{3})+|\d+)(\.\d+)?"),
+    "comma": re.compile(r"-?(\d{1,3}([.\s']\d{3})+|\d+)(,\d+)?"),
+}
 _TRUTH = {"true": True, "false": False}
 
 
@@ -23,7 +24,9 @@ def complete_columns(source: Annotations) -> None:
             cells[name].append(value)
     # A question or an answer is text, even if it is a number in every row.
     untyped = cells.keys() - source.plan.used_columns if source.format in ("csv", "xlsx") else ()
-    parsers = {name: _parser(name, own) if name in untyped else None for name, own in sorted(cells.items())}
+    parsers = {
+        name: _parser(name, cells[name], source) if name in untyped else None for name in sorted(cells)
+    }
 
     def typed(row: dict[str, Any], name: str) -> Any:
         parse = parsers[name]
@@ -40,14 +43,24 @@ def complete_columns(source: Annotations) -> None:
     ]
 
 
-def _parser(name: str, cells: list[str]) -> Any:
+def _parser(name: str, cells: list[Any], source: Annotations) -> Any:
     """A column holds numbers or truth values only if all of its cells do, as in pandas."""
-    filled = list(filter(None, cells))
-    if all(map(_NUMBER.fullmatch, filled)):
+    filled, mark = list(filter(None, cells)), source.plan.stated.decimal_mark
+    if not all(isinstance(cell, str) for cell in filled):  # It was joined from a file that has types.
+        return None
+    if mark != "comma" and all(map(_NUMBER.fullmatch, filled)):
         return int if all(cell.lstrip("-").isdecimal() for cell in filled) else float
-    if all(map(_LOCAL_NUMBER.fullmatch, filled)) and (odd := [x for x in filled if re.search(r"[,\s]", x)]):
-        log.warning(
-            f"Rewards get the column {name!r} as text, since {odd[0]!r} could be more than one number. For "
-            "numbers, write them as 1234.5."
-        )
+    if mark in _MARKED_NUMBERS and all(map(_MARKED_NUMBERS[mark].fullmatch, filled)):
+        is_code = any(re.match(r"0\d", cell) for cell in filled)
+        if not is_code:
+            return _number_parser("." if mark == "point" else ",", filled)
+    is_numeric = any(all(map(number.fullmatch, filled)) for number in _MARKED_NUMBERS.values())
+    marked = [cell for cell in filled if not re.fullmatch(r"-?\d+(\.\d+)?", cell)]
+    if mark is None and is_numeric and marked:
+        source.unclear_columns[name] = marked[0]
     return (lambda cell: _TRUTH[cell.lower()]) if all(cell.lower() in _TRUTH for cell in filled) else str
+
+
+def _number_parser(mark: str, cells: list[str]) -> Any:
+    number = float if any(mark in cell for cell in cells) else int
+    return lambda cell: number(re.sub(rf"[^\d{mark}-]", "", cell).replace(mark, "."))

@@ -16,7 +16,7 @@ def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]
     """Passages of `words` consecutive words, from a text file, a folder of them, or else about the scenes.
 
     Files named for a split are that split. Otherwise the end of the text is held out, as one stretch, so
-    that a passage's neighbours aren't in another split.
+    that a passage's neighbours aren't in another split. No copy of a held-out passage is trained on.
     """
     if path is None:
         sizes = zip(SPLITS, data.scenes, strict=True)
@@ -36,7 +36,12 @@ def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]
     count = data.held_out_count(len(train))
     for name in [] if passages["val"] else ["val"] if passages["test"] else ["test", "val"]:
         passages[name], train[-count:] = train[-count:], []
-    require(len(train) > 1, f"{path} is too short to train on passages of {words} words.")
+    held_out = {*passages["val"], *passages["test"]}
+    train[:] = [passage for passage in train if passage not in held_out]
+    require(
+        len(train) > 1,
+        f"{path} is too short to train on passages of {words} words, other than those held out.",
+    )
     return {name: Strings(texts) for name, texts in passages.items() if texts}
 
 

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from purestep.base import archives
-from purestep.base.errors import require
+from purestep.base.errors import UserError, require
 from purestep.base.files import cache_dir
-from purestep.data import kinds
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry, list_images
-from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
+from purestep.data import faults, kinds
+from purestep.data.annotations.entries import SPLITS, Entry, list_images, repeated_names
 from purestep.data.annotations.locating import locate
-from purestep.data.annotations.turns import is_trained
 from purestep.data.corpus import read_corpus
+from purestep.data.holding_out import contents_in
+from purestep.data.images.checking import require_known_depth
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
-from purestep.data.passages import holds_passages, placed_questions, with_held_out
+from purestep.data.passages import find_copies, holds_passages, placed_questions, with_held_out
 from purestep.data.reading.plan import Plan
 from purestep.data.recognition import KINDS, recognised
-from purestep.data.splits import Data, drop_blank_items, repeated_names
+from purestep.data.splits import Data
 from purestep.data.text.gaps import generated_files, read_generated
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 
@@ -63,7 +63,7 @@ def inspect(
     kind_name: str | None,
     data: Data,
     features: Precomputed | None,
-    max_length: int,
+    max_length: int | None,
     vocabulary_size: int,
 ) -> Inspected:
     require(archives.exists(path), f"{path} doesn't exist.")
@@ -85,32 +85,35 @@ def inspect(
     else:
         kind, source = recognised(path, data.stated())
     root = data.root(source, features)
-    blank = drop_blank_items(source, kind)
+    blank, _ = faults.drop_blank_items(source, kind)
     entries = sorted(source.entries, key=lambda entry: entry.file)
+    unlabelled = faults.find_unlabelled(source, kind)
+    if all(map(faults.lacks_answer, (item for x in entries if x.split == "test" for item in x.items))):
+        unlabelled = [entry for entry in unlabelled if entry.split != "test"]  # It is for predictions.
     by_name = list({image.file: image for image in list_images([*entries, *source.unlisted])}.values())
-    located = locate(by_name, root, features, cache_dir())
+    located = locate(by_name, root, features, cache_dir(), source.plan)
+    try:
+        require_known_depth(located.checks, data.image_bits, path)
+    except UserError as error:
+        source.plan.doubts.append(str(error))
     usable = [entry for entry in entries if located.has_images_of(entry)]
     are_given = any(entry.split for entry in entries)
-    if entries:
-        data.complete_splits(usable or entries, path)
+    source.entries = usable or entries
+    data.complete_splits(source, kind, located if usable else None)
 
-    same_content = _alike(
-        usable, lambda x: tuple(located.files[i.file][1] for i in x.image_entries()) or x.file
-    )
+    same_content = _alike(usable, lambda entry: tuple(contents_in(located)(entry)))
     same_id = _alike(entries, lambda entry: str(entry.id))
     same_name = _alike(entries, lambda entry: entry.file) if repeated_names(entries) else []
     if data.split_by == "row":
         same_id, same_name = [group for group in same_id if len({entry.file for entry in group}) > 1], []
     found = {
-        "broken rows": source.broken,
+        "broken rows": [fault.message for fault in source.broken],
         f"blank {kind.name}": blank,
         "missing images": located.missing,
-        "unreadable images": located.unreadable,
-        "images in no split's list": [entry.file for entry in source.unlisted if entry.file in located.files],
+        "unreadable images": list(located.unreadable.values()),
+        "images in no split's list": [entry.file for entry in source.unlisted if located.has(entry.file)],
         f"repeated {kind.name}": [] if kind is kinds.LABELS else _repeats(entries),
-        "examples without a label": [
-            e.file for e in entries if not (are_given and e.split == "test") and _lacks_label(e, kind, source)
-        ],
+        "examples without a label": [entry.file for entry in unlabelled],
         "duplicate images": _named([group for group in same_content if not _spans_splits(group)]),
         "ids shared between splits": _named(list(filter(_spans_splits, same_id + same_name))),
         "images shared between splits": _named(list(filter(_spans_splits, same_content))),
@@ -135,10 +138,14 @@ def inspect(
 def _inspect_passages(path: Path, data: Data) -> Inspected:
     plan = Plan(data.stated(), "questions", path)
     read, broken = placed_questions(plan)
-    placed = [(split, question) for (split, _), question in (read and with_held_out(read, plan, data))]
+    placed_in_files = read and with_held_out(read, plan, data)
+    placed = [(split, question) for (split, _), question in placed_in_files]
     sizes, scored = Counter(split for split, _ in placed), [each for split, each in placed if split != "test"]
     found = {
-        "broken rows": broken,
+        "broken rows": [fault.message for fault in broken],
+        "questions shared between splits": [
+            question.question for _, question in find_copies(placed_in_files)
+        ],
         "examples without a label": [each.question for each in scored if each.answers is None],
         "unanswerable questions": [each.question for each in scored if each.answers == []],
     }
@@ -173,17 +180,6 @@ def _content(item: Any) -> Any:
     )
 
 
-def _lacks_label(entry: Entry, kind: kinds.Kind, source: Annotations) -> bool:
-    if kind is kinds.LABELS:
-        return not entry.items and source.format not in MULTI_LABEL_FORMATS
-    return any(
-        isinstance(item, dict)
-        and item.get("answers", item.get("label")) in (None, [])
-        and not any(map(is_trained, item.get("turns", ())))
-        for item in entry.items
-    )
-
-
 def _alike(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
     groups = defaultdict(list)
     for entry in entries:
@@ -207,14 +203,14 @@ def _repeats(entries: Sequence[Entry]) -> list[str]:
     return [f"{name}: {item}" for name, own in times for item, count in own.items() if count > 1]
 
 
-def _lengths(captions: list[Any], max_length: int, vocabulary_size: int) -> dict[str, float]:
-    """In words, and the fraction that a captioner with these settings would cut."""
+def _lengths(captions: list[Any], max_length: int | None, vocabulary_size: int) -> dict[str, float]:
+    """In words, and the fraction that a captioner would cut if it were given that `max_length`."""
     texts = list(map(plain_words, captions))
     words = np.array([len(text.split()) for text in texts])
+    spread = {"shortest": words.min(), "median": np.median(words), "longest": words.max()}
+    lengths = {name: float(value) for name, value in spread.items()}
+    if max_length is None:
+        return lengths
     tokenizer = Tokenizer(train_tokenizer(texts, vocabulary_size)) if words.any() else None
     cut = sum(len(tokenizer.encode(text)) > max_length for text in texts) if tokenizer else 0
-    spread = {"shortest": words.min(), "median": np.median(words), "longest": words.max()}
-    return {name: float(value) for name, value in spread.items()} | {
-        "max_length": max_length,
-        "cut_share": cut / len(texts),
-    }
+    return lengths | {"max_length": max_length, "cut_share": cut / len(texts)}

@@ -14,8 +14,12 @@ from purestep.base import archives
 from purestep.base.errors import UserError, require, some
 from purestep.base.files import cache_dir
 from purestep.base.strings import Strings
+from purestep.data import faults
 from purestep.data.annotations.choosing import annotation_files, stated_files
-from purestep.data.annotations.entries import FILE_COLUMNS
+from purestep.data.annotations.entries import FILE_COLUMNS, Fault, describe_broken_row
+from purestep.data.containers.hub_formats import indexed_rows
+from purestep.data.reading.joining import join_table
+from purestep.data.reading.numbered_files import require_whole_sets
 from purestep.data.reading.plan import Plan, describe
 from purestep.data.reading.stated import SPLITS, Stated
 from purestep.data.reading.tables import Table
@@ -55,10 +59,15 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
     require(path.exists(), f"{path} doesn't exist.")
     plan = Plan(data.stated(), "questions", path)
     placed, broken = placed_questions(plan)
-    data.skip_or_refuse(broken, f"row(s) of {path}")
+    if whole:  # All of it is scored.
+        placed = [(("test", epoch), question) for (_, epoch), question in placed]
+        broken = [fault._replace(split="test") for fault in broken]
+    named, skipped = {split for (split, _), _ in placed}, data.skipped_splits()
+    plan.warnings += faults.skip_or_refuse(broken, f"row(s) of {path} can't be read", skipped, named)
     require(placed, f"{path} holds no questions.")
     if not whole:
-        placed = with_held_out(placed, plan, data)
+        placed = _without_copies(with_held_out(placed, plan, data), plan)
+    placed = _without_unlabelled(placed, plan, skipped)
     log.info(describe(plan.summary()))
     plan.require_settled()
     parts: dict[str, dict[int, list[str]]] = {}
@@ -66,6 +75,41 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
         name = "all" if whole else str(split)
         parts.setdefault(name, {}).setdefault(epoch * (name == "train"), []).append(question.packed())
     return Passages({name: list(map(Strings, own.values())) for name, own in parts.items()}, plan.summary())
+
+
+def find_copies(placed: list[tuple[_Place, Question]]) -> list[tuple[_Place, Question]]:
+    """Returns the training questions that val or test also asks, about the same context."""
+    held_out = {(x.question, x.context) for (split, _), x in placed if split != "train"}
+    return [(place, x) for place, x in placed if place[0] == "train" and (x.question, x.context) in held_out]
+
+
+def _without_copies(placed: list[tuple[_Place, Question]], plan: Plan) -> list[tuple[_Place, Question]]:
+    copies = {id(question): question.question for _, question in find_copies(placed)}
+    if not copies or plan.stated.split_by == "row":
+        return placed
+    kept = [(place, question) for place, question in placed if id(question) not in copies]
+    examples = some(list(copies.values()), 3)
+    problem = f"{plan.path}: val or test also has {len(copies):,} training question(s): {examples}."
+    remedy = "If the splits share them on purpose, give --split_by=row."
+    require(any(split == "train" for (split, _), _ in kept), f"{problem} No other is left. {remedy}")
+    plan.warnings.append(f"{problem} They are left out of training. {remedy}")
+    return kept
+
+
+def _without_unlabelled(
+    placed: list[tuple[_Place, Question]], plan: Plan, skipped: list[str]
+) -> list[tuple[_Place, Question]]:
+    """Refuses a val or test split in which only some questions say what their answer is, unless `skipped`."""
+    labelled = {split for (split, _), x in placed if x.answers is not None and split in faults.HELD_OUT}
+    kept, unlabelled = [], []
+    for place, question in placed:
+        if place[0] in labelled and question.answers is None:
+            unlabelled.append(Fault(repr(question.question), place[0]))
+        else:
+            kept.append((place, question))
+    what = f"question(s) of {plan.path} have no field for answers, unlike the others"
+    plan.warnings += faults.skip_or_refuse(unlabelled, what, skipped, labelled)
+    return kept
 
 
 def holds_passages(path: Path, stated: Stated) -> bool:
@@ -102,17 +146,15 @@ def _files(path: Path, plan: Plan) -> dict[Path, _Place]:
 def _table(file: Path, plan: Plan) -> Table:
     if file.suffix.lower() != ".parquet" or not archives.is_file(file):
         return Table.read(file, plan)
-    from purestep.data.containers.arrow_files import parquet_rows  # pyarrow is slow to import.
-
     plan.files[file], plan.format = "", "parquet"
-    return Table(file, "parquet", plan, objects=partial(parquet_rows, file, file.name, cache_dir()))
+    return Table(file, "parquet", plan, objects=partial(indexed_rows, file, file.name, cache_dir()))
 
 
-def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[str]]:
+def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[Fault]]:
     """The questions at the plan's path, and what is wrong with each row that can't be read."""
     placed, broken, moved = [], [], []
     for file, (split, epoch) in _files(plan.path, plan).items():
-        for where, row in question_rows(_table(file, plan)):
+        for where, row in question_rows(join_table(_table(file, plan))):
             try:
                 if isinstance(row, UserError):
                     raise row
@@ -120,7 +162,8 @@ def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[st
                 own = row.get("split") not in (None, "") and plan.stated.split_called(str(row["split"]))
                 require(own is not None, f"{row.get('split')!r} is no split. Name it with --split_names.")
             except UserError as error:
-                broken.append(f"{where}: {error}")
+                fault = describe_broken_row(where, row, error, plan)
+                broken.append(fault._replace(split=fault.split or split))
             else:
                 placed.append(((own or split, epoch), question))
                 moved += [where] * is_moved
@@ -132,7 +175,12 @@ def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[st
         )
     ids = Counter((place, question.id) for place, question in placed if question.id is not None)
     if repeated := [id for (_, id), count in ids.items() if count > 1]:
-        plan.warnings.append(f"{plan.path}: several questions of a split have one id: {some(repeated)}.")
+        plan.doubt(
+            f"Several questions in a split of {plan.path} have one id, so that their predictions couldn't be "
+            f"told apart: {some(repeated)}. Are the ids in another column, or should they be numbered?",
+            ["--columns=question_id=NAME", "--columns=question_id="],
+        )
+    require_whole_sets(plan)
     return placed, broken
 
 

@@ -1,15 +1,19 @@
 """Tells which kind of annotation a data set holds. A run needn't, since its task says so."""
 
 import re
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from purestep.base import archives
 from purestep.base.errors import UserError
+from purestep.base.files import numbered_lines
 from purestep.data import kinds
 from purestep.data.annotations.choosing import annotation_files
-from purestep.data.annotations.entries import Annotations
+from purestep.data.annotations.entries import Annotations, stem
 from purestep.data.annotations.formats import read_annotations
 from purestep.data.annotations.image_lists import has_images_beside
+from purestep.data.annotations.question_formats import find_question_columns
 from purestep.data.reading.columns import plain_name
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.stated import Stated
@@ -120,14 +124,41 @@ def _doubt_kind(kind: kinds.Kind, source: Annotations, path: Path) -> None:
             f"No column of {path} has a usual name for captions, labels or questions.",
             [*(f"--columns=caption={name}" for name in dict.fromkeys(columns[:3])), "--kind=images"],
         )
+    if kind is kinds.IMAGES:
+        _doubt_headerless_tables(source)
+    readings = {f"--kind={kind.name}": kind.name}
     captions = plan.columns.get("caption", ["caption"])[0]
     if kind is kinds.CAPTIONS and columns and not plain_name(captions).startswith("caption"):
-        try:
-            labels = kinds.LABELS.read(path, plan.stated).plan.columns.get("label")
-        except UserError:
-            return
-        if labels:
+        with suppress(UserError):
+            if labels := kinds.LABELS.read(path, plan.stated).plan.columns.get("label"):
+                readings = {
+                    "--kind=labels": f"labels, in {labels[0]!r}",
+                    "--kind=captions": f"captions, in {captions!r}",
+                }
+    if kind.name in ("captions", "labels", "memes") and (flag := find_question_columns(plan)):
+        readings[flag] = "questions with answers"
+    if len(readings) > 1:
+        plan.doubt(f"{path} could hold {', or '.join(readings.values())}.", readings)
+
+
+def _doubt_headerless_tables(source: Annotations) -> None:
+    """A text file beside bare images is no note if its lines name them."""
+    plan, images = source.plan, {stem(entry.file).rpartition("/")[2] for entry in source.entries}
+    for file in annotation_files(plan.path, plan) if archives.is_dir(plan.path) else ():
+        lines = []
+        with suppress(UserError):
+            lines = [line for _, line in islice(numbered_lines(plan.trial().text(file)), 1)]
+        for cells in (line.split(delimiter) for line in lines for delimiter in "\t|;,"):
+            numbers = [
+                n for n, cell in enumerate(cells, 1) if stem(cell.strip()).rpartition("/")[2] in images
+            ]
+            if not numbers or len(cells) < 2:
+                continue
+            last = len(cells) if numbers[0] < len(cells) else len(cells) - 1
+            asking = [n for n, cell in enumerate(cells[:-1], 1) if cell.rstrip('" ').endswith("?")]
+            fields = [f"question={n},answer={n + 1}" for n in asking] + [f"caption={last}", f"label={last}"]
             plan.doubt(
-                f"{path} could hold labels, in {labels[0]!r}, or captions, in {captions!r}.",
-                ["--kind=labels", "--kind=captions"],
+                f"{file} names the images, but has no header to say what its other columns are.",
+                [*(f"--columns=image={numbers[0]},{field}" for field in fields), "--kind=images"],
             )
+            return

@@ -1,95 +1,32 @@
 """A data set: annotations joined with their images, and divided into splits."""
 
 import hashlib
-import json
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from purestep.base.errors import listed, require, require_int, some
-from purestep.base.strings import Strings
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry, list_images
-from purestep.data.annotations.locating import Located, data_folder, locate
+from purestep.base.errors import require, require_int, some
+from purestep.data import faults
+from purestep.data.annotations.entries import SPLITS, Annotations, Entry, list_images, repeated_names
+from purestep.data.annotations.image_column import image_root
+from purestep.data.annotations.locating import Located, locate
 from purestep.data.columns import complete_columns
-from purestep.data.images.loading import ImageFiles, Images
+from purestep.data.holding_out import contents_in, find_copies, hold_out
+from purestep.data.images.checking import require_known_depth
 from purestep.data.images.regions import Precomputed
 from purestep.data.kinds import Kind
+from purestep.data.packed import Split
 from purestep.data.reading.plan import describe
 from purestep.data.reading.stated import Names, Stated
-from purestep.data.scenes.scenes import Scene, SceneImages, make_scene
+from purestep.data.scenes.scenes import SceneImages, make_scene
+from purestep.data.split_cache import SplitCache
 
 log = logging.getLogger("purestep")
 
 _MOST_HELD_OUT = 5000
-
-
-class Split:
-    """Images in the order of their names, so that the order of an annotation file's rows doesn't matter.
-
-    An `index` counts images. An `item_index` counts the items of all images, one after another.
-    With conversations, an `index` counts entries of any number of images, which `image_indices` gives.
-    """
-
-    def __init__(self, entries: Sequence[Entry], images: Images, source: Annotations) -> None:
-        self.images, self.format, self.declared_classes = images, source.format, source.classes
-        self.plan = source.plan.summary() if source.plan.kind else None
-        self.names = Strings(entry.file for entry in entries)
-        self._ids = Strings(json.dumps(entry.id) for entry in entries)
-        self._items = Strings(json.dumps(item) for entry in entries for item in entry.items)
-        self._columns = Strings(json.dumps(row) for entry in entries for row in entry.columns)
-        self._item_columns = source.item_columns
-        self._starts = np.cumsum([0, *(len(entry.items) for entry in entries)])
-        self.used_columns = source.plan.used_columns
-        self.image_names = Strings(image.file for entry in entries for image in entry.image_entries())
-        self._image_starts = np.cumsum([0, *(len(entry.image_entries()) for entry in entries)])
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def id(self, index: int) -> int | str:
-        return json.loads(self._ids[index])
-
-    def image_indices(self, index: int) -> range:
-        return range(self._image_starts[index], self._image_starts[index + 1])
-
-    def item_indices(self, index: int) -> range:
-        return range(self._starts[index], self._starts[index + 1])
-
-    def items(self, index: int) -> list[Any]:
-        return [self.item(item_index) for item_index in self.item_indices(index)]
-
-    def item(self, item_index: int) -> Any:
-        return json.loads(self._items[item_index])
-
-    def columns(self, item_index: int) -> dict[str, Any]:
-        """Returns the columns of an item's row."""
-        return json.loads(self._columns[item_index]) if len(self._columns) else {}
-
-    def image_columns(self, index: int) -> dict[str, Any]:
-        """A column that differs between the rows of any image is a list, with a value for each item."""
-        rows = list(map(self.columns, self.item_indices(index)))
-        return {
-            name: [row[name] for row in rows] if name in self._item_columns else value
-            for name, value in (rows[0] if rows else {}).items()
-        }
-
-    def image_of(self, item_index: int) -> int:
-        return int(np.searchsorted(self._starts, item_index, "right")) - 1
-
-    def item_count(self) -> int:
-        return len(self._items)
-
-    def all_items(self) -> Iterator[Any]:
-        return map(json.loads, self._items)
-
-    def most_items(self) -> int:
-        return int(np.diff(self._starts).max())
 
 
 @dataclass(frozen=True)
@@ -98,8 +35,9 @@ class Data:
 
     `image_dir` says where the images lie, if not in or below the annotations' folder.
     `held_out` is the fraction of images for each of val and test where the data names no such split.
-    Up to `max_missing` of the images may be absent: they are listed and left out.
-    Broken rows and unreadable images are listed and refused, or with `skip_broken` left out.
+    Up to `max_missing` of the training images may be absent: they are listed and left out.
+    Broken rows and unreadable images are listed and refused. `skip_broken=True` leaves those of train out,
+    and a list such as ["train", "test"] also whatever can't be used of the splits that it names.
     `shuffle_images` gives each example another's image: the control for whether a model looks at all.
     `scenes` gives the sizes of the built-in train, val and test splits.
     `max_images` keeps a random subset of train, val and test. A larger one contains each smaller one.
@@ -109,13 +47,16 @@ class Data:
     and a workbook's `sheet` are names. `columns` is such as {"image": "img_id", "caption": "alt_text"}, and
     `split_names` such as {"train": ["fold1", "fold2"], "val": "fold3"}. `split_by="row"` allows an image in
     several splits. `label_separator` stands between several labels in one cell, or is "none".
+    `labels_per_image` is "one" or "several", and `label_case` "keep" or "ignore". `decimal_mark` is "point",
+    "comma" or "none". `image_path` is a pattern such as "{split}/{id}/{image}", and `join` another table
+    with its key, such as "images.csv:image_id". `image_bits` says how many bits 16-bit images use.
     """
 
     image_dir: str | None = None
     held_out: float = 0.1
     split_seed: int = 0
     max_missing: float = 0.01
-    skip_broken: bool = False
+    skip_broken: bool | Sequence[str] = False
     shuffle_images: bool = False
     scenes: tuple[int, int, int] = (8000, 500, 500)
     max_images: tuple[int | None, int | None, int | None] = (None, None, None)
@@ -127,13 +68,27 @@ class Data:
     split_names: Names | None = None
     split_by: str = "image"
     label_separator: str | None = None
+    labels_per_image: str | None = None
+    label_case: str | None = None
+    decimal_mark: str | None = None
+    image_path: str | None = None
+    join: str | None = None
+    image_bits: int | None = None
 
     # A run may change these when it resumes: digests guard the content.
-    MUTABLE_ON_RESUME = ("image_dir", "files", "format", "encoding", "sheet", "columns")
+    MUTABLE_ON_RESUME = ("image_dir", "files", "format", "encoding", "sheet", "columns", "image_path", "join")
 
     def __post_init__(self) -> None:
         self.stated()
         require(0 < self.held_out < 0.5, "Data.held_out must be above 0 and below 0.5.")
+        require(
+            isinstance(self.skip_broken, bool)
+            or (isinstance(self.skip_broken, list | tuple) and all(x in SPLITS for x in self.skip_broken)),
+            "Data.skip_broken must be True, False or a list of splits, such as ['train', 'test'].",
+        )
+        require(
+            self.image_bits in (None, *range(8, 17)), "--image_bits (Data.image_bits) must be from 8 to 16."
+        )
         require(len(self.scenes) == 3, "Data.scenes must give three sizes: train, val and test.")
         for size in self.scenes:
             require_int("Each of Data.scenes", size, minimum=0)
@@ -146,6 +101,12 @@ class Data:
 
     def stated(self) -> Stated:
         return Stated(**{field.name: getattr(self, field.name) for field in fields(Stated)})
+
+    def skipped_splits(self) -> list[str]:
+        """Returns the splits from which what is broken may be left out."""
+        if isinstance(self.skip_broken, bool):
+            return ["train"] if self.skip_broken else []
+        return list(self.skip_broken)
 
     def load(
         self,
@@ -160,27 +121,50 @@ class Data:
 
         The split "train" joins those in `train_on`. With `features`, they stand in for the images.
         """
-        groups = {"all": SPLITS} if whole else {"train": train_on, "val": ["val"], "test": ["test"]}
         if path is None:
             require(features is None, "Precomputed features need annotations: give --data.")
-            source, made = self._scenes(kind)
-        else:
-            source, located = self._read(kind, path, cache_dir, features)
+            return self._make_scenes(kind, train_on)
+        settings = (self, kind.name, kind[2:], tuple(train_on), whole)
+        cache = None if features or self.image_dir or self.join else SplitCache(path, settings, cache_dir)
+        if cache and (splits := cache.read()):
+            plan = next(iter(splits.values())).plan or {}
+            log.info(describe(plan))
+            for warning in plan["warnings"]:
+                log.warning(warning)
+            return splits
 
+        source, located = self._read(kind, path, cache_dir, features, whole)
         if not whole:
+            self.complete_splits(source, kind, located)
+            self._leave_out_copies(source, located)
             source.entries = self._subset(source.entries)
+        source.plan.require_settled()
+        splits, members = {}, self._take_splits(source, train_on, whole)
+        if "val" in train_on and members.keys() >= {"train", "test"} and self.split_by != "row":
+            copies = find_copies(members["train"] + members["test"], train_on, contents_in(located))
+            dropped = set(map(id, copies))  # Those of val still count for its own score.
+            members["train"] = [entry for entry in members["train"] if id(entry) not in dropped]
+        for name, entries in members.items():
+            images = located.files(self._image_names(entries), self.image_bits)
+            splits[name] = Split(_drained(entries), images, source)
+        if cache:
+            cache.write(splits)
+        return splits
 
-        def split(members: list[Entry]) -> Split:
-            names = [image.file for entry in members for image in entry.image_entries()]
-            if self.shuffle_images:
-                names = [names[i] for i in np.random.default_rng(self.split_seed).permutation(len(names))]
-            if path is None:
-                return Split(members, SceneImages([made[name] for name in names]), source)
-            files = [located.files[name] for name in names]
-            return Split(members, ImageFiles((x for x, _ in files), (digest for _, digest in files)), source)
+    def _take_splits(
+        self, source: Annotations, train_on: Sequence[str], whole: bool
+    ) -> dict[str, list[Entry]]:
+        """Moves the source's entries into the splits that aren't empty."""
+        groups = {"all": SPLITS} if whole else {"train": train_on, "val": ["val"], "test": ["test"]}
+        members = {name: [x for x in source.entries if x.split in parts] for name, parts in groups.items()}
+        source.entries = []
+        return {name: entries for name, entries in members.items() if entries}
 
-        members = {name: [e for e in source.entries if e.split in parts] for name, parts in groups.items()}
-        return {name: split(entries) for name, entries in members.items() if entries}
+    def _image_names(self, entries: list[Entry]) -> list[str]:
+        names = [image.file for entry in entries for image in entry.image_entries()]
+        if self.shuffle_images:
+            return [names[index] for index in np.random.default_rng(self.split_seed).permutation(len(names))]
+        return names
 
     def _subset(self, entries: list[Entry]) -> list[Entry]:
         dropped: set[int] = set()
@@ -194,115 +178,165 @@ class Data:
 
     def _shuffled(self, entries: list[Entry]) -> list[Entry]:
         """By a hash of the name, so that other images don't change the order."""
+        has_one_name = len({entry.file.rpartition("/")[2] for entry in entries[:100]}) == 1
 
         def rank(entry: Entry) -> bytes:
-            label = f"{self.split_seed} {Path(entry.file).stem}"
+            label = f"{self.split_seed} {entry.file if has_one_name else Path(entry.file).stem}"
             return hashlib.sha256(label.encode(errors="surrogatepass")).digest()
 
         return sorted(entries, key=rank)
 
-    def _scenes(self, kind: Kind) -> tuple[Annotations, dict[str, Scene]]:
+    def _make_scenes(self, kind: Kind, train_on: Sequence[str]) -> dict[str, Split]:
         entries, made = [], {}
         for split, size in zip(SPLITS, self.scenes, strict=True):
             for index in range(size):
                 name = f"{split}-{index}"
                 made[name], items = kind.of_scene(make_scene(split, index))
                 entries.append(Entry(name, name, items, split))
-        return Annotations("scenes", entries), made
+        source = Annotations("scenes", self._subset(entries))
+        return {
+            name: Split(members, SceneImages([made[x] for x in self._image_names(members)]), source)
+            for name, members in self._take_splits(source, train_on, whole=False).items()
+        }
 
     def _read(
-        self, kind: Kind, path: Path, cache_dir: Path, features: Precomputed | None
+        self, kind: Kind, path: Path, cache_dir: Path, features: Precomputed | None, whole: bool
     ) -> tuple[Annotations, Located]:
+        """Returns the examples that can be used, sorted by name, and their images."""
         source = kind.read(path, self.stated())
-        root = self.root(source, features)
-        log.info(describe(source.plan.summary()))
-        source.plan.require_settled()
-        self.skip_or_refuse(source.broken, f"row(s) of {path}")
-        if unlisted := [entry.file for entry in source.unlisted]:
-            log.warning(
-                f"{path}: {len(unlisted)} image(s) in no split's list are left out: {some(unlisted)}."
-            )
-        if blank := drop_blank_items(source, kind):
-            log.warning(f"{path}: blank {kind.name} are left out, for {some(blank)}.")
-        if kind.with_columns:
-            complete_columns(source)
-        for entry in () if kind.with_columns else source.entries:
-            entry.columns = ()
-        entries = sorted(source.entries, key=lambda entry: entry.file)
-        repeated = repeated_names(entries)
+        plan, root = source.plan, self.root(source, features)
+        log.info(describe(plan.summary()))
+        plan.refuse_doubts()
+        repeated = repeated_names(source.entries)
         require(
             not repeated or self.split_by == "row",
             f"{path}: these images are in more than one split: {some(repeated)}. If the data is split by "
             "row on purpose, give --split_by=row.",
         )
+        if whole:  # All of it is scored.
+            source.broken = [fault._replace(split="test") for fault in source.broken]
+            for entry in source.entries:
+                entry.split = "test"
+        named = {entry.split for entry in source.entries}
+        self._leave_out_rows(source, kind, named)
+        if kind.with_columns:
+            complete_columns(source)
+        for entry in () if kind.with_columns else source.entries:
+            entry.columns = ()
 
-        images = list_images(entries)
-        located = locate(images, root, features, cache_dir)
-        if located.missing:
-            problem = (
-                f"{len(located.missing)} of the {len(images)} images in {path} have no "
-                f"{'features in' if features else 'file below'} {located.root}: {some(located.missing)}."
-            )
-            setting = "Precomputed.path" if features else "Data.image_dir"
-            require(
-                len(located.missing) <= self.max_missing * len(images),
-                f"{problem} Bind {setting} to their folder, or raise Data.max_missing.",
-            )
-            log.warning(f"{problem} They are left out.")
-        self.skip_or_refuse(located.unreadable, "image(s)")
-        source.entries = [entry for entry in entries if located.has_images_of(entry)]
-        self.complete_splits(source.entries, path)
+        source.entries.sort(key=lambda entry: entry.file)
+        located = locate(list_images(source.entries), root, features, cache_dir, plan)
+        plan.refuse_doubts()
+        self._leave_out_images(source, located, features, named)
+        require_known_depth(located.checks, self.image_bits, path)
         return source, located
+
+    def _leave_out_rows(self, source: Annotations, kind: Kind, named: Collection[object]) -> None:
+        """Drops what is broken or blank, or refuses it. `named` are the splits that the data names."""
+        path, warnings, skipped = source.plan.path, source.plan.warnings, self.skipped_splits()
+        broken = faults.broken_rows(source)
+        warnings += faults.skip_or_refuse(broken, f"row(s) of {path} can't be read", skipped, named)
+        if unlisted := [entry.file for entry in source.unlisted]:
+            warnings.append(
+                f"{path}: {len(unlisted)} image(s) in no split's list are left out: {some(unlisted)}."
+            )
+        blank, lost = faults.drop_blank_items(source, kind)
+        faults.refuse_held_out(
+            lost, f"image(s) of {path} have no {kind.name}, unlike the others", skipped, named
+        )
+        if blank:
+            warnings.append(f"{path}: blank {kind.name} are left out, for {some(blank)}.")
+        unlabelled = faults.drop_unlabelled(source, faults.find_unlabelled(source, kind))
+        what = f"example(s) of {path} have no label or answer, unlike the others"
+        warnings += faults.skip_or_refuse(unlabelled, what, skipped, named)
+
+    def _leave_out_images(
+        self, source: Annotations, located: Located, features: Precomputed | None, named: Collection[object]
+    ) -> None:
+        """Drops the entries whose images are missing or can't be read, or refuses them."""
+        warnings, skipped = source.plan.warnings, self.skipped_splits()
+        missing, unreadable = faults.find_lost_images(source.entries, located)
+        place = f"in {source.plan.path} have no {'features in' if features else 'file below'} {located.root}"
+        if missing:
+            trainable = [entry for entry in source.entries if entry.split not in faults.HELD_OUT]
+            lacking = [fault for fault in missing if fault.split not in faults.HELD_OUT]
+            problem = faults.describe_missing(missing, len(list_images(source.entries)), place)
+            remedy = f"Bind {'Precomputed.path' if features else 'Data.image_dir'} to their folder"
+            require(located.names, f"{problem} {remedy}, or give their paths' pattern with --image_path.")
+            require(
+                len(lacking) <= self.max_missing * len(list_images(trainable)),
+                f"{problem} {remedy}, or raise Data.max_missing.",
+            )
+            faults.refuse_held_out(missing, f"image(s) {place}", skipped, named)
+            warnings.append(f"{problem} They are left out.")
+        warnings += faults.skip_or_refuse(unreadable, "image(s) can't be read", skipped, named)
+        if missing or unreadable:
+            source.entries = [entry for entry in source.entries if located.has_images_of(entry)]
+
+    def _leave_out_copies(self, source: Annotations, located: Located) -> None:
+        """Keeps copies of val's and test's examples out of training, so that those splits stay whole."""
+        copies = (
+            [] if self.split_by == "row" else find_copies(source.entries, ["train"], contents_in(located))
+        )
+        if not copies:
+            return
+        problem = (
+            f"{source.plan.path}: {len(copies):,} training example(s) have a picture or a text of val or "
+            f"test: {some([entry.file for entry in copies])}."
+        )
+        remedy = "If the splits share them on purpose, give --split_by=row."
+        require(
+            len(copies) < sum(x.split == "train" for x in source.entries),
+            f"{problem} No other is left. {remedy}",
+        )
+        source.plan.warnings.append(f"{problem} They are left out of training. {remedy}")
+        dropped = set(map(id, copies))
+        source.entries = [entry for entry in source.entries if id(entry) not in dropped]
 
     def root(self, source: Annotations, features: Precomputed | None) -> Path:
         """The folder that the images' names count from. It completes the plan."""
-        plan = source.plan
-        root = Path(self.image_dir).expanduser() if self.image_dir else data_folder(plan.path)
+        plan, root = source.plan, image_root(source.plan)
         if not all(image.location for entry in source.entries for image in entry.image_entries()):
             plan.image_folder = str(features.root(root) if features else root)
         named = {entry.split for entry in source.entries}
         if "val" not in named:
             held = "val" if any(named) else "each of val and test"
-            plan.splits_from.append(f"{self.held_out:.0%} held out for {held}, by the images' names")
+            plan.splits_from.append(f"{self.held_out:.0%} held out for {held}, with equal pictures together")
         if self.split_by == "row" and (shared := repeated_names(source.entries)):
             plan.note(f"{len(shared):,} image(s) are shared between splits.")
         return root
 
-    def skip_or_refuse(self, messages: list[str], what: str) -> None:
-        if messages:
-            problem = f"{len(messages)} {what} can't be read:{listed(messages)}\n"
-            require(self.skip_broken, f"{problem}Fix them, or leave them out with Data.skip_broken=True.")
-            log.warning(f"{problem}They are left out.")
-
     def held_out_count(self, size: int) -> int:
         return min(max(1, round(self.held_out * size)), _MOST_HELD_OUT)
 
-    def complete_splits(self, entries: list[Entry], path: Path) -> None:
-        """Holds out val images if the data names none, and test images too if it names no split at all."""
-        named = {entry.split for entry in entries}
-        unnamed = [entry.file for entry in entries if entry.split is None]
-        require(len(named) == 1 or not unnamed, f"{path} gives most images a split, but not {some(unnamed)}.")
+    def complete_splits(self, source: Annotations, kind: Kind, located: Located | None) -> None:
+        """Holds out val images if the data names none, and test images too if it names no split at all.
+
+        Without the `located` images, each name counts as another picture.
+        """
+        named = {entry.split for entry in source.entries}
+        unnamed = [entry.file for entry in source.entries if entry.split is None]
+        require(
+            len(named) == 1 or not unnamed,
+            f"{source.plan.path} gives most images a split, but not {some(unnamed)}.",
+        )
         if "val" in named:
             return
-        pool = self._shuffled([entry for entry in entries if entry.split != "test"])
-        count = self.held_out_count(len(pool))
-        labels = ["val"] * count + ["test"] * (count if unnamed else 0)
-        for index, entry in enumerate(pool):
-            entry.split = labels[index] if index < len(labels) else "train"
+        pool = self._shuffled([entry for entry in source.entries if entry.split != "test"])
+        sizes = dict.fromkeys(["val", "test"] if unnamed else ["val"], self.held_out_count(len(pool)))
+        # An example without a label would be lacking from the score.
+        unlabelled = {id(entry) for entry in faults.find_unlabelled(source, kind) if entry.split != "test"}
+        contents = contents_in(located) if located else lambda entry: [entry.file]
+        hold_out(pool, sizes, contents, unlabelled if len(unlabelled) < len(pool) else ())
+        if len(pool) > len(sizes) and not any(entry.split == "train" for entry in pool):
+            source.plan.warnings.append(
+                f"The {len(pool):,} examples of {source.plan.path} have so few different pictures or texts "
+                "that none is left to train on. Name the splits in the data, and give --split_by=row."
+            )
 
 
-def drop_blank_items(source: Annotations, kind: Kind) -> list[str]:
-    """Also drops the images that are left with none. Returns the names of those that had a blank one."""
-    needs_items = kind.needs_items and not source.is_unlabelled
-    blank = [
-        entry.file for entry in source.entries if not all(entry.items) or (needs_items and not entry.items)
-    ]
-    for entry in source.entries if blank else ():
-        entry.columns = list(compress(entry.columns, entry.items))
-        entry.items = list(filter(None, entry.items))
-    source.entries = [entry for entry in source.entries if entry.items or not needs_items]
-    return blank
-
-
-def repeated_names(entries: Sequence[Entry]) -> list[str]:
-    return [file for file, count in Counter(entry.file for entry in entries).items() if count > 1]
+def _drained(entries: list[Entry]) -> Iterator[Entry]:
+    """Empties the list as it goes, so that the entries and their packed form aren't both held in full."""
+    entries.reverse()
+    while entries:
+        yield entries.pop()

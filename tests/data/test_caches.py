@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from purestep.base.digests import file_digest
-from purestep.data.containers import arrow_files, shards
+from purestep.data.containers import hub_formats, shards
 from purestep.data.images import regions
 from purestep.models import backbones
 from purestep.tasks.common import caching
@@ -125,7 +125,7 @@ def write_source(kind, folder, count=7):
 
 
 DERIVERS = {
-    "Parquet": (arrow_files, "_convert"),
+    "Parquet": (hub_formats, "_write_index"),
     "tar shards": (shards, "_write_index"),
     "tsv": (regions, "_index"),
 }

@@ -25,8 +25,8 @@ def captions_by_file(path):
 
 def test_names_with_or_without_folder_extension_or_padding(tmp_path):
     (tmp_path / "pics").mkdir()
-    for name in ("a.JPG", "b.webp", "000000000139.png", "COCO_val2014_000000000007.png"):
-        Image.new("RGB", (4, 4)).save(tmp_path / "pics" / name)
+    for width, name in enumerate(("a.JPG", "b.webp", "000000000139.png", "COCO_val2014_000000000007.png"), 4):
+        Image.new("RGB", (width, 4)).save(tmp_path / "pics" / name)
     rows = [("pics\\a.JPG", "one"), ("b", ["two", "three"]), ("b.webp", "four"), (139, "five"), ("7", "six")]
     formats.write_lines(
         tmp_path / "captions.jsonl", [{"Image_ID": name, "Comment": text} for name, text in rows]
@@ -43,6 +43,8 @@ def test_names_with_or_without_folder_extension_or_padding(tmp_path):
 def test_text_files_beside_the_images_and_hugging_faces_folders(layout, tmp_path):
     for split in ("train", "validation"):
         made = write_images(tmp_path / split, 2, "same")
+        for name in made if split == "train" else ():  # other pictures under the same names
+            Image.open(tmp_path / split / name).rotate(90).save(tmp_path / split / name)
         if layout == "metadata":
             formats.write_lines(
                 tmp_path / split / "metadata.jsonl",
@@ -123,13 +125,11 @@ def test_inspect_lists_what_is_wrong(messy):
 def test_a_run_refuses_or_skips_what_is_broken_and_still_replays(messy, tmp_path):
     flags = [flag for flag in shrunken.arguments("virtex", tmp_path) if "scenes" not in flag]
     flags += [f"--data={messy}", f"--workdir={tmp_path / 'run'}", *bind("Data.max_missing=0.1")]
-    assert all(
-        text in refused(*flags) for text in ("2 row(s)", "line 82", "line 85", "Data.skip_broken=True")
-    )
-    assert all(
-        text in cli(*flags, *bind("Data.skip_broken=True")).err
-        for text in ("line 82", "gone.png", "train03.png")
-    )
+    assert all(text in refused(*flags) for text in ("line 85", "Data.skip_broken=['train', 'val']"))
+    assert "line 85" in refused(*flags, *bind("Data.skip_broken=True"))
+    assert all(text in refused(*flags, *bind("Data.skip_broken=['val']")) for text in ("line 82", "2 row(s)"))
+    log = cli(*flags, *bind("Data.skip_broken=['train', 'val']")).err
+    assert all(text in log for text in ("line 82", "gone.png", "train03.png"))
     cli("replay", tmp_path / "run", "--all")
     write_images(messy / "images", 4, "train")
     assert "train/train03.png is new" in refused(f"--workdir={tmp_path / 'run'}")

@@ -42,7 +42,7 @@ def test_a_csvs_columns_get_their_types_and_stay_with_their_rows(tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "kind"),
-    [("label", "labels"), ("caption", "captions"), ("answer", "questions"), ("solution", "questions")],
+    [("class", "labels"), ("caption", "captions"), ("answer", "questions"), ("solution", "questions")],
 )
 def test_a_prompt_without_an_answer_is_a_question_only_if_nothing_else_fits(column, kind, tmp_path):
     rows = [f"{name},a prompt,text {index % 2}" for index, name in enumerate(write_images(tmp_path, 4))]
@@ -50,11 +50,10 @@ def test_a_prompt_without_an_answer_is_a_question_only_if_nothing_else_fits(colu
     assert cli("inspect", tmp_path, "--json").json["kind"] == kind
 
 
-def test_a_decimal_comma_stays_text_with_a_warning(tmp_path, caplog):
+def test_a_decimal_comma_stays_text_for_a_reward_that_doesnt_name_it(tmp_path):
     text = "image;prompt;limit;share\nfiles00.png;a;3;0,25\nfiles01.png;b;4;1\n"
     found = columns(tmp_path, "data.csv", text, kinds.QUESTIONS)
     assert [(own["limit"], own["share"]) for _, own in found] == [(3, "0,25"), (4, "1")]
-    assert "the column 'share' as text, since '0,25'" in caplog.text
 
 
 def test_json_values_stay_as_they_are(tmp_path):

@@ -9,8 +9,10 @@ import pytest
 
 from purestep import UserError
 from purestep.data import kinds
+from purestep.data.annotations.entries import Entry
+from purestep.data.annotations.locating import locate
 from purestep.data.images import locations, regions
-from purestep.data.images.loading import ImageFiles
+from purestep.data.images.regions import Precomputed
 from purestep.data.images.watching import FileWatch
 from purestep.data.scenes import scenes
 from purestep.data.splits import Data
@@ -23,8 +25,9 @@ def load_images(kind, tmp_path):
     """Returns images of that kind, and the file that holds the first."""
     if kind == "tsv":
         formats.write_tsv(tmp_path / "features.tsv", range(3))
-        rows = regions.tsv_rows(tmp_path / "features.tsv", tmp_path / "cache").values()
-        images = ImageFiles(*zip(*rows, strict=True))
+        entries = [Entry(number, str(number), []) for number in range(3)]
+        located = locate(entries, tmp_path, Precomputed("features.tsv"), tmp_path / "cache")
+        images = located.files(located.names)
     else:
         path = WRITERS[kind](tmp_path / "data", SAMPLES, 10)
         images = Data().load(kinds.CAPTIONS, path, tmp_path / "cache", whole=True)["all"].images

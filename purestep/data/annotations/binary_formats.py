@@ -9,6 +9,7 @@ from purestep.base import archives
 from purestep.base.errors import UserError, require
 from purestep.data.annotations.choosing import annotation_files, joined, read_by_split
 from purestep.data.annotations.entries import FILE_COLUMNS, SPLITS, Annotations, grouped, text_of
+from purestep.data.annotations.image_column import prepare_table
 from purestep.data.reading.columns import Row, object_rows
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table, json_items
@@ -45,7 +46,11 @@ def read_memes(path: Path, plan: Plan) -> Annotations:
         split: next(filter(None, map(named.get, names)), None)
         for split, names in zip(SPLITS, _MEME_FILES, strict=True)
     }
-    found = {split: _read_meme_table(Table.read(file, plan)) for split, file in files.items() if file}
+    found = {
+        split: _read_meme_table(prepare_table(Table.read(file, plan)))
+        for split, file in files.items()
+        if file
+    }
     return joined(list(found.values()), list(found), plan)
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from purestep.base import archives
-from purestep.base.errors import UserError, require, some
+from purestep.base.errors import UserError, require
 from purestep.base.files import numbered_lines
 from purestep.data.annotations.choosing import annotation_files, read_by_split
 from purestep.data.annotations.coco import coco_files, coco_rows
 from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, stem, text_of
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
-from purestep.data.reading.columns import OTHER, Row, find_columns, object_rows
+from purestep.data.reading.columns import OTHER, Row, RowError, find_columns, object_rows
 from purestep.data.reading.delimited import LINES_ABOVE_HEADER, unquoted
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table, json_items
@@ -68,7 +68,7 @@ def _read_table(table: Table) -> Annotations:
         annotations = _read_coco(document, table.path, plan)
     elif isinstance(document, dict) and "images" in document:
         annotations = _read_images(document, table.path, plan)
-    elif table.format == "csv" and not plan.stated.columns and (first := _first_token_line(table)):
+    elif table.format == "csv" and _states_only_tags(plan) and (first := _first_token_line(table)):
         annotations = grouped("flickr8k", _token_rows(table, first), partial(_captions, plan), plan)
     else:
         annotations = grouped(
@@ -81,13 +81,12 @@ def _read_table(table: Table) -> Annotations:
 def _read_coco(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
     marks = {name: (name,) for name in _REJECTIONS}
     rows = list(coco_rows(document, path, {"caption": _CAPTION, **marks}, plan))
-    rejected = [row for _, row in rows if isinstance(row, dict) and any(map(row.get, marks))]
-    for row in rejected:
-        row["caption"] = None
-    if rejected:
-        plan.note(f"{len(rejected):,} caption(s) of {path.name} are left out as {' or '.join(marks)}.")
-    # An image that no annotation names is listed with those whose caption is blank.
     used = {str(row["id"]) for _, row in rows if isinstance(row, dict)}
+    count = len(rows)
+    rows = [(where, row) for where, row in rows if not (isinstance(row, dict) and any(map(row.get, marks)))]
+    if count > len(rows):
+        plan.note(f"{count - len(rows):,} caption(s) of {path.name} are left out as {' or '.join(marks)}.")
+    # An image that no annotation names is listed with those whose caption is blank.
     rows += [
         (str(path), x | {"caption": None}) for key, x in coco_files(document, path).items() if key not in used
     ]
@@ -142,8 +141,14 @@ def _first_token_line(table: Table) -> int | None:
     return None if is_below_header else first
 
 
+def _states_only_tags(plan: Plan) -> bool:
+    """A token file has no columns, but `--columns=caption=#en` chooses among its tags."""
+    tags = plan.stated.columns_of("caption") or []
+    return set(plan.stated.columns or ()) <= {"caption"} and all(tag.startswith("#") for tag in tags)
+
+
 def _token_rows(table: Table, first: int) -> Iterator[Row]:
-    tags, text = set(), _spaced(table)
+    tags, text, wanted = set(), _spaced(table), table.plan.stated.columns_of("caption")
     if any(number < first for number, _ in numbered_lines(text[:20_000])):
         table.plan.passed_over.append(f"what stands above line {first} of {table.path.name}")
     for number, line in dropwhile(lambda pair: pair[0] < first, numbered_lines(text)):
@@ -151,12 +156,18 @@ def _token_rows(table: Table, first: int) -> Iterator[Row]:
         if (match := _TOKEN_LINE.match(line)) and (key := _TAGGED.fullmatch(match[1])):
             is_tag = key[2] and not key[0].lower().endswith(IMAGE_SUFFIXES)
             tags |= {key[2]} if is_tag else set()
-            yield where, {"file": key[1] if is_tag else key[0], "caption": unquoted(match[2].strip())}
+            caption = unquoted(match[2].strip()) if not wanted or key[2] in wanted else None
+            yield where, {"file": key[1] if is_tag else key[0], "caption": caption}
         else:
             yield where, UserError("expected IMAGE#NUMBER, a tab, and the caption.")
-    if len(tags) > 1:
-        table.plan.warnings.append(
-            f"{table.path}: the captions tagged {some(sorted(tags))} are all read alike."
+    if wanted:
+        require(tags >= set(wanted), f"{table.path} has the tags {sorted(tags)}, and not {wanted}.")
+        table.plan.columns["caption"] = wanted
+    elif len(tags) > 1:
+        pairs = [f"caption={tag}" for tag in sorted(tags)]
+        table.plan.doubt(
+            f"The captions of {table.path} have several tags, which could be languages. Use one, or all?",
+            [f"--columns={choice}" for choice in (*pairs[:10], ",".join(pairs))],
         )
 
 
@@ -177,11 +188,12 @@ def _text_file_rows(folder: Path, beside: dict[str, str | None], plan: Plan) -> 
     splits = set()
     for image, text in beside.items():
         name = Path(image).relative_to(folder)
+        splits.add(split := next(filter(None, map(plan.stated.split_of_folder, name.parts[:-1])), None))
+        row = {"file": name.as_posix(), "split": split}
         try:
             captions = [line for _, line in numbered_lines(plan.text(Path(text)))] if text else []
         except UserError as error:
-            yield image, error
+            yield image, RowError(error, row)
         else:
-            splits.add(split := next(filter(None, map(plan.stated.split_of_folder, name.parts[:-1])), None))
-            yield image, {"file": name.as_posix(), "caption": captions, "split": split}
+            yield image, row | {"caption": captions}
     plan.splits_from += ["the names of the folders"] * any(splits)

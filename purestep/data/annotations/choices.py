@@ -22,7 +22,7 @@ Asked = list[tuple[dict[str, Any], list[str]]]  # items, each with its options
 def resolve_choices(annotations: Annotations, plan: Plan) -> None:
     """Replaces an answer that points to an option by that option's text.
 
-    Read as written, a letter stays, and the question lists the options, which the item also gets.
+    The question then lists the options. Read as written, a letter stays, and the item also gets the options.
     """
     rows = [pair for entry in annotations.entries for pair in zip(entry.items, entry.columns, strict=False)]
     header = dict.fromkeys(name for _, row in rows for name in row if name not in plan.used_columns)
@@ -41,6 +41,11 @@ def resolve_choices(annotations: Annotations, plan: Plan) -> None:
             _add_options(item, options)
         plan.note("Each question lists its options. A letter is scored against its option.")
         asked = [(item, options) for item, options in asked if not item.get("is_chat")]
+    else:
+        for item, options in asked:
+            if not _lists_options(item["question"], options):
+                item["question"] = text_of(item["question"] + _list_options(options), "question")
+        plan.note("Each question lists its options.")
 
     reading = _choose_reading(asked, plan)
     if reading == "letters" and plan.as_written:
@@ -54,10 +59,9 @@ def resolve_choices(annotations: Annotations, plan: Plan) -> None:
             for answer, index in zip(item["answers"], indices, strict=True)
         ]
     if reading != "texts":
-        unseen = "" if plan.as_written else " The model doesn't see the options."
         plan.note(
-            f"An answer that points to an option is replaced by its text.{unseen} To keep the letters or "
-            "numbers, give --columns=options=."
+            "An answer that points to an option is replaced by its text. To keep the letters or numbers, "
+            "give --columns=options=."
         )
 
 
@@ -75,7 +79,10 @@ _READINGS: dict[str, Callable[[str, list[str]], int]] = {
 
 
 def _choose_reading(asked: Asked, plan: Plan) -> str:
-    """Returns the one of `_READINGS` that fits every answer. If none does, any letters are read as such."""
+    """Returns the one of `_READINGS` that fits every answer.
+
+    If none does, letters are read as such only where most answers are letters.
+    """
     answers = [(answer, options) for item, options in asked for answer in item["answers"]]
     fitting = {}
     for name, index_of in _READINGS.items():
@@ -91,7 +98,8 @@ def _choose_reading(asked: Asked, plan: Plan) -> str:
             f"isn't clear whether as {' or as '.join(readings)}. Write each as a letter in brackets, such as "
             "(B), or keep them as they are with --columns=options=."
         )
-    return next(iter(fitting), "letters")
+    letters = sum(_letter_index(answer) >= 0 for answer, _ in answers)
+    return next(iter(fitting), "letters" if 2 * letters > len(answers) else "texts")
 
 
 def _point_to_options(asked: Asked) -> bool:
@@ -123,12 +131,16 @@ def _list_options(options: list[str]) -> str:
     return "".join(f"\n{x}. {option}" for x, option in zip(ascii_uppercase, options, strict=False) if option)
 
 
+def _lists_options(question: str, options: list[str]) -> bool:
+    pairs = zip(ascii_uppercase, options, strict=False)
+    patterns = (rf"\b{x}[.):]\s*{re.escape(strip_placeholders(text).strip())}" for x, text in pairs if text)
+    return all(re.search(pattern, question) for pattern in patterns)
+
+
 def _add_options(item: dict[str, Any], options: list[str]) -> None:
     """Lists them below the question, unless that does so already or is a conversation's own text."""
     item["options"] = options
-    pairs = zip(ascii_uppercase, options, strict=False)
-    patterns = (rf"\b{x}[.):]\s*{re.escape(strip_placeholders(text).strip())}" for x, text in pairs if text)
-    if item.get("is_chat") or all(re.search(pattern, item["question"]) for pattern in patterns):
+    if item.get("is_chat") or _lists_options(item["question"], options):
         return
     item["question"] += _list_options(options)
     if "turns" in item:

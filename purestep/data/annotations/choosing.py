@@ -10,10 +10,12 @@ from purestep.base.errors import require, some
 from purestep.base.files import cache_dir
 from purestep.data.annotations.containers import read_container
 from purestep.data.annotations.entries import Annotations, Entry
+from purestep.data.annotations.image_column import holds_annotations, prepare_table
 from purestep.data.annotations.split_lists import IMAGE_LIST, with_listed_splits
 from purestep.data.containers.finding import find_container
 from purestep.data.containers.records import Container
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
+from purestep.data.reading.joining import joined_file
 from purestep.data.reading.plan import Plan, either
 from purestep.data.reading.stated import SPLIT_WORDS
 from purestep.data.reading.tables import OTHER_SPREADSHEETS, Table
@@ -22,10 +24,6 @@ from purestep.data.reading.workbooks import WORKBOOK_SUFFIXES
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
 _ABOUT_THE_DATA = re.compile(r"\.|~\$|readme|licen[cs]e|dataset[-_](info|metadata)|metadata\.json$")
 _ABOUT_A_CONTAINER = re.compile(r"(state|dataset_dict|.*_stats|_?info|sizes|id2label|label2id)\.json")
-
-
-def holds_annotations(folder: Path) -> bool:
-    return folder.name.lower() == "annotations" or folder.name.lower().endswith("_text")
 
 
 def unwrapped(path: Path) -> Path:
@@ -49,6 +47,7 @@ def annotation_files(folder: Path, plan: Plan) -> list[Path]:
         for name in archives.listing(directory)[1]
         if name.lower().removesuffix(".gz").endswith(suffixes)
         and not (_ABOUT_THE_DATA.match(name.lower()) or IMAGE_LIST.fullmatch(name))
+        and directory / name != joined_file(plan)
     ]
 
 
@@ -90,12 +89,16 @@ def chosen_container(path: Path, plan: Plan, likely: str = "") -> Container | No
 
 
 def read_by_split(
-    path: Path, read_table: Callable[[Table], Annotations], likely: str, plan: Plan
+    path: Path, read_prepared: Callable[[Table], Annotations], likely: str, plan: Plan
 ) -> Annotations:
     """Reads a file, a container, a folder's only annotation file, or its files for the different splits.
 
     Where some names match the pattern `likely`, only those files count.
     """
+
+    def read_table(table: Table) -> Annotations:
+        return read_prepared(prepare_table(table))
+
     if container := chosen_container(path, plan, likely):
         return read_container(container, read_table, plan)
     if not archives.is_dir(path):
@@ -116,13 +119,14 @@ def read_by_split(
     require(
         stated.files or (None not in splits and len(set(splits)) == len(files)),
         f"{path} holds several files that could be the {plan.kind}: {some(list(map(plan.name, files)))}. "
-        f"Give {either(f'--files={plan.name(file)}' for file in files[:5])}, or several with commas.",
+        f"Give {either(f'--files={plan.name(file)}' for file in files[:5])}, or several with commas. If "
+        "one adds columns to another's rows, give it as --join=FILE:KEY.",
     )
     parts = [read_table(Table.read(file, plan)) for file in files]
     for file, part in zip(files, parts, strict=True):
         # A name may count from the file's own folder, as in Hugging Face's layout, or from its namesake.
         folder = path / file.name.partition(".")[0] if file.parent == path else file.parent
-        for entry in part.entries if archives.is_dir(folder) else ():
+        for entry in part.entries if archives.is_dir(folder) and not plan.stated.image_path else ():
             if archives.exists(folder / entry.file):
                 entry.file = f"{plan.name(folder)}/{entry.file}"
     return joined(parts, splits if len(files) > 1 else [None], plan)
@@ -159,7 +163,11 @@ def joined(parts: Sequence[Annotations], splits: Sequence[str | None], plan: Pla
     return Annotations(
         parts[0].format,
         list(entries.values()),
-        [message for part in parts for message in part.broken],
+        [
+            fault._replace(split=fault.split or split)
+            for part, split in zip(parts, splits, strict=True)
+            for fault in part.broken
+        ],
         list(dict.fromkeys(name for part in parts for name in part.classes)),
         is_unlabelled=all(part.is_unlabelled for part in parts),
     )

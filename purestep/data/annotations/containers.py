@@ -7,13 +7,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from purestep.base.errors import UserError
-from purestep.base.files import cache_dir, numbered_lines
+from purestep.base.files import cache_dir, decode_text, numbered_lines
 from purestep.data.annotations.conversations import CONVERSATION_COLUMNS
-from purestep.data.annotations.entries import FILE_COLUMNS, Annotations, Entry, as_list
+from purestep.data.annotations.entries import FILE_COLUMNS, Annotations, Entry, as_list, repeated_names
 from purestep.data.containers.records import Container, Embedded, Part
-from purestep.data.images.loading import UNREADABLE, checksums
+from purestep.data.images.checking import UNREADABLE, checksums
 from purestep.data.images.locations import name_of
-from purestep.data.reading.columns import Columns
+from purestep.data.reading.columns import Columns, RowError
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Objects, Table
 
@@ -44,7 +44,7 @@ def read_container(
         plan.splits_from.append("the names of the files")
         if not has_split_column:
             plan.columns.pop("split", None)
-    for entry in annotations.entries:
+    for entry in (entry for entry in annotations.entries if entry.columns):
         entry.columns = [{name: x for name, x in row.items() if not _holds_image(x)} for row in entry.columns]
     annotations.entries = _named(annotations.entries)
     return annotations
@@ -91,15 +91,12 @@ def _with_image_list(row: dict[str, Any]) -> dict[str, Any]:
 
 def _with_text(row: dict[str, Any], plan: Plan) -> dict[str, Any] | UserError:
     """As in a text file beside an image, each line is a caption."""
-    encoding = plan.stated.encoding or "utf-8-sig"
     for name, value in row.items():
         if isinstance(value, bytes):
             try:
-                text = value.decode(encoding).replace("\r", "\n")
-            except UnicodeDecodeError:
-                return UserError(
-                    f"its {name} isn't valid {plan.stated.encoding or 'UTF-8'}. Give --encoding."
-                )
+                text, _ = decode_text(value, f"its {name}", plan.stated.encoding)
+            except UserError as error:
+                return RowError(error, {"split": row.get("split")})
             lines = [line for _, line in numbered_lines(text)]
             row[name] = lines[0] if len(lines) == 1 else lines
     return row
@@ -132,8 +129,8 @@ def _named(entries: list[Entry]) -> list[Entry]:
 
     An image without a name is known by its checksum, so that the order of the rows doesn't matter.
     """
-    times = Counter(entry.file for entry in entries)
-    unclear = [entry for entry in entries if entry.location and (not entry.file or times[entry.file] > 1)]
+    repeated = set(repeated_names(entries))
+    unclear = [entry for entry in entries if entry.location and (not entry.file or entry.file in repeated)]
     digests = checksums([str(entry.location) for entry in unclear], cache_dir())
     groups: dict[str, dict[tuple[str, str | None], Entry]] = defaultdict(dict)
     for entry, digest in zip(unclear, digests, strict=True):

@@ -27,7 +27,7 @@ from purestep.data.annotations.turns import (
     place_images,
     text_of_turn,
 )
-from purestep.data.reading.columns import OTHER, Columns, Row
+from purestep.data.reading.columns import OTHER, Columns, Row, RowError
 from purestep.data.reading.delimited import parsed
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table
@@ -67,7 +67,7 @@ def read_rows(table: Table) -> Annotations:
                     raise row
                 yield from ((where, image_row) for image_row in _read_row(where, row, plan))
             except UserError as error:
-                yield where, error
+                yield where, RowError(error, row) if isinstance(row, dict) else row
 
     return grouped(table.format, rows_of_images(), lambda row: row["items"], plan)
 

@@ -6,7 +6,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from purestep.base.errors import UserError, listed, require
 from purestep.data.containers.records import Embedded
@@ -50,25 +51,39 @@ class Entry:
     def extend(self, items: list[Any], columns: Sequence[dict[str, Any]]) -> None:
         if columns or self.columns:
             self.columns = [*(self.columns or [{}] * len(self.items)), *(columns or [{}] * len(items))]
-        self.items += items
+        if self.items:
+            self.items += items
+        else:
+            self.items = list(items)  # `+=` would leave room for three more, in each of a million entries.
+
+
+class Fault(NamedTuple):
+    """An example that can't be used. `split` and `file`, its image's name, are None if they aren't known."""
+
+    message: str
+    split: str | None = None
+    file: str | None = None
 
 
 @dataclass
 class Annotations:
-    """`broken` has a message for each row that couldn't be read. `classes` are those that a file declares."""
+    """`broken` has the rows that couldn't be read. `classes` are those that a file declares."""
 
     format: str
     entries: list[Entry]
-    broken: list[str] = field(default_factory=list)
+    broken: list[Fault] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     unlisted: list[Entry] = field(default_factory=list)  # those that the lists of the splits leave out
     item_columns: list[str] = field(default_factory=list)  # those that differ between an image's rows
+    # For each column of numbers that could be read in two ways, a cell that shows it.
+    unclear_columns: dict[str, str] = field(default_factory=dict)
     is_unlabelled: bool = False  # It only lists images, as for a test server.
     plan: Plan = field(default_factory=Plan)
 
     def all_entries(self) -> list[Entry]:
         """The entries, for a use that can't skip a row."""
-        require(not self.broken, f"{len(self.broken)} row(s) can't be read:{listed(self.broken)}")
+        messages = [fault.message for fault in self.broken]
+        require(not messages, f"{len(messages)} row(s) can't be read:{listed(messages)}")
         return self.entries
 
 
@@ -80,7 +95,7 @@ def grouped(
 ) -> Annotations:
     """One entry per image. `items_of(row)` raises a `UserError` for a row that is broken."""
     plan = plan or Plan()
-    entries: dict[tuple[str, str | None], Entry] = {}
+    entries: dict[str | None, dict[str, Entry]] = {}  # by split, if an image may be in several
     broken = []
     for where, row in rows:
         try:
@@ -89,21 +104,30 @@ def grouped(
             items = items_of(row)
             entry = _entry(row, plan)
         except UserError as error:
-            broken.append(f"{where}: {error}")
+            broken.append(describe_broken_row(where, row, error, plan))
             continue
-        key = (entry.location or entry.file, entry.split if plan.stated.split_by == "row" else None)
-        known = entries.setdefault(key, entry)
-        require(
-            known.split == entry.split,
-            f"{where}: {entry.file} is in two splits, {known.split} and {entry.split}. If the data is split "
-            "by row on purpose, give --split_by=row.",
-        )
+        by_name = entries.setdefault(entry.split if plan.stated.split_by == "row" else None, {})
+        known = by_name.setdefault(entry.location or entry.file, entry)
+        if known.split != entry.split:
+            raise UserError(
+                f"{where}: {entry.file} is in two splits, {known.split} and {entry.split}. If the data is "
+                "split by row on purpose, give --split_by=row. If they are different images, in folders that "
+                "a column names, give a pattern such as --image_path='{split}/{image}'."
+            )
         known.extend(items, [row[OTHER]] * len(items) if OTHER in row else ())
-    for (name, part), entry in list(entries.items()):  # One image, named both with and without its extension.
-        bare = entries.get((stem(name), part))
-        if bare and bare is not entry and bare.split == entry.split:
-            entry.extend(entries.pop((stem(name), part)).items, bare.columns)
-    return Annotations(format, list(entries.values()), broken)
+    for by_name in entries.values():  # One image may be named both with and without its extension.
+        for name in [name for name in by_name if stem(name) != name and stem(name) in by_name]:
+            named, bare = by_name.get(name), by_name.get(stem(name))
+            if named and bare and bare.split == named.split:
+                named.extend(by_name.pop(stem(name)).items, bare.columns)
+    return Annotations(format, [entry for by_name in entries.values() for entry in by_name.values()], broken)
+
+
+def describe_broken_row(where: str, row: dict[str, Any] | UserError, error: UserError, plan: Plan) -> Fault:
+    """Returns the row's fault, with its split and its image as far as they can be read."""
+    fields = row if isinstance(row, dict) else getattr(row, "fields", {})
+    file = composed(str(fields["file"])) if type(fields.get("file")) in (str, int) else None
+    return Fault(f"{where}: {error}", plan.stated.split_called(str(fields.get("split"))), file)
 
 
 def _entry(row: dict[str, Any], plan: Plan) -> Entry:
@@ -128,9 +152,17 @@ def _entry(row: dict[str, Any], plan: Plan) -> Entry:
     return Entry(name if identifier == "" else identifier, name, [], split, regions)
 
 
-def list_images(entries: Iterable[Entry]) -> list[Entry]:
+def list_images(entries: Sequence[Entry]) -> Sequence[Entry]:
     """Returns an entry for each image of the entries, once for each name and content."""
+    if all(entry.pictures is None for entry in entries) and not repeated_names(entries):
+        return entries
     return list({(x.file, x.location): x for entry in entries for x in entry.image_entries()}.values())
+
+
+def repeated_names(entries: Iterable[Entry]) -> list[str]:
+    """Returns the names that several of the entries have."""
+    names = sorted(entry.file for entry in entries)
+    return list(dict.fromkeys(name for name, following in pairwise(names) if name == following))
 
 
 def composed(name: str) -> str:

@@ -7,7 +7,7 @@ from purestep.base import archives
 from purestep.base.errors import require
 from purestep.data.annotations.choosing import annotation_files, chosen_container
 from purestep.data.annotations.containers import read_container
-from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, Entry, composed, grouped
+from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, Entry, Fault, composed, grouped
 from purestep.data.annotations.label_formats import LIKELY, holds_labels
 from purestep.data.images.finding import IMAGE_SUFFIXES, files_below
 from purestep.data.reading.plan import Plan
@@ -67,7 +67,7 @@ def read_class_folders(path: Path, plan: Plan) -> Annotations | None:
         if (labels and (split or not has_splits)) or split == "test":
             annotations.entries.append(Entry(name, name, labels, split))
         else:
-            annotations.broken.append(f"{path / name}: it lies in no class's folder.")
+            annotations.broken.append(Fault(f"{path / name}: it lies in no class's folder.", split))
     require(annotations.entries, f"{path} holds no folder for each class, and no file of labels.")
     return annotations
 

@@ -7,8 +7,11 @@ from purestep.base import archives
 from purestep.base.errors import UserError, require
 from purestep.data.annotations.choosing import annotation_files, unwrapped
 from purestep.data.annotations.entries import Annotations
+from purestep.data.annotations.label_tables import settle_label_case
+from purestep.data.reading.joining import joined_file
+from purestep.data.reading.numbered_files import require_whole_sets
 from purestep.data.reading.plan import Plan
-from purestep.data.reading.stated import FIELDS
+from purestep.data.reading.stated import FIELDS, placeholders
 
 # Each reader is a `module.function` of this package, from a path and a `Plan` to `Annotations`. They are
 # tried in order. One returns None if the path isn't in its format. The last takes any path, or says why not.
@@ -69,6 +72,14 @@ def _complete(plan: Plan, annotations: Annotations) -> None:
             field in plan.columns or not stated.columns_of(field) or annotations.broken,
             f"--columns (Data.columns) names the {name}, but {what}, which has no such column.",
         )
+    require(joined_file(plan) in (None, *plan.files), f"--join (Data.join) is for plain tables, but {what}.")
+    require(
+        plan.image_path or set(placeholders(stated.image_path or "")) <= {"image"},
+        f"--image_path (Data.image_path) can only hold {{image}} here, since {what}.",
+    )
+    require_whole_sets(plan)
+    if plan.kind == "labels":
+        settle_label_case(annotations, plan)
     plan.format, annotations.plan = annotations.format, plan
     if "split" in plan.columns and any(entry.split for entry in annotations.entries):
         plan.splits_from.insert(0, f"the column {plan.columns['split'][0]!r}")

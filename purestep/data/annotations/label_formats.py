@@ -3,14 +3,13 @@
 An item is a pair of a class name and whether it counts. VOC's difficult objects don't.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from purestep.base import archives
-from purestep.base.errors import UserError, require, some
+from purestep.base.errors import UserError, require
 from purestep.base.files import numbered_lines
 from purestep.data.annotations.choosing import read_by_split
 from purestep.data.annotations.coco import coco_files, coco_rows
@@ -39,11 +38,6 @@ def read_label_files(path: Path, plan: Plan) -> Annotations:
     annotations.classes = list(dict.fromkeys(composed(name) for name in annotations.classes))
     if not annotations.classes:
         separate_labels(annotations, plan)
-    spellings = defaultdict(set)
-    for name, _ in (item for entry in annotations.entries for item in entry.items):
-        spellings[name.casefold()].add(name)
-    if alike := [" and ".join(map(repr, sorted(own))) for own in spellings.values() if len(own) > 1]:
-        plan.warnings.append(f"{path}: classes that differ only in case are kept apart: {some(alike)}.")
     return annotations
 
 

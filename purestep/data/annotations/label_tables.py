@@ -1,16 +1,18 @@
 """Reads the ways in which a table gives labels: by name, as 0 or 1 for each class, or several in a cell."""
 
 import re
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
 from purestep.base.errors import UserError, some
-from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, text_of
+from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, Fault, as_list, grouped, text_of
 from purestep.data.reading.columns import OTHER, Several
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table
 
 COLUMNS = {**IMAGE_COLUMNS, "label": ("label", "labels", "class", "classes", "category", "class_name")}
+_FEW = 0.2
 _NUMBER = re.compile(r"-?\d+(\.\d*)?(e-\d+)?")
 _IS_PRESENT = {
     **dict.fromkeys(("1", "1.0", "true", "yes"), True),
@@ -36,7 +38,47 @@ def read_label_table(table: Table) -> Annotations:
 
     annotations = grouped(table.format, rows, labels, plan)
     annotations.classes = classes
+    has_lists = (
+        classes or stated.label_separator not in (None, "none") or any(isinstance(x, list) for x in cells)
+    )
+    if not has_lists or stated.labels_per_image == "one":
+        _settle_repeated_images(annotations, plan)
     return annotations
+
+
+def _settle_repeated_images(annotations: Annotations, plan: Plan) -> None:
+    """One image with two labels would make the whole task multi-label, with another loss and score."""
+    repeated = [entry for entry in annotations.entries if len(dict(entry.items)) > 1]
+    described = [f"{entry.file} has the labels {some(list(dict(entry.items)))}" for entry in repeated]
+    if plan.stated.labels_per_image == "one":
+        annotations.entries = [entry for entry in annotations.entries if len(dict(entry.items)) < 2]
+        for entry, problem in zip(repeated, described, strict=True):
+            annotations.broken.append(Fault(f"{plan.path}: {problem}.", entry.split, entry.file))
+    elif 0 < len(repeated) <= max(1, _FEW * len(annotations.entries)) and not plan.stated.labels_per_image:
+        plan.doubt(
+            f"{len(repeated):,} of the {len(annotations.entries):,} images in {plan.path} have several "
+            f"labels: {described[0]}. That could be a mistake, or a multi-label task.",
+            ["--labels_per_image=one", "--labels_per_image=several"],
+        )
+
+
+def settle_label_case(annotations: Annotations, plan: Plan) -> None:
+    """Gives classes that differ only in case their commonest spelling, if they are said to be one."""
+    times = Counter(name for entry in annotations.entries for name, _ in entry.items)
+    spellings = defaultdict(list)
+    for name in sorted(times, key=lambda name: (-times[name], name)):
+        spellings[name.casefold()].append(name)
+    alike = [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]
+    if not alike or annotations.classes:
+        return
+    if plan.stated.label_case is None:
+        plan.doubt(
+            f"Some classes of {plan.path} differ only in case, and could be one or two: {some(alike)}.",
+            ["--label_case=ignore", "--label_case=keep"],
+        )
+    elif plan.stated.label_case == "ignore":
+        for entry in annotations.entries:
+            entry.items = [[spellings[name.casefold()][0], counts] for name, counts in entry.items]
 
 
 def _is_present(value: Any) -> bool | None:

@@ -24,12 +24,14 @@ from purestep.data.annotations.conversations import (
 )
 from purestep.data.annotations.entries import SPLITS, Annotations, grouped
 from purestep.data.annotations.formats import read_annotations
+from purestep.data.annotations.image_column import prepare_table
 from purestep.data.annotations.image_lists import doubt_lost_images, join_images, name_texts
-from purestep.data.reading.columns import Row, object_rows
+from purestep.data.reading.columns import Row, RowError, object_rows, plain_name
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table, json_items
 
 CAPTION_PROMPT = "Describe this image in one short sentence."
+_OTHER_ANSWER_COLUMNS = ("answers", "answer", "label", "labels", "response", "output", "target", "solution")
 
 
 def read_conversations(path: Path, plan: Plan) -> Annotations:
@@ -43,6 +45,12 @@ def read_conversations(path: Path, plan: Plan) -> Annotations:
             annotations = read_text_files(path, attempt) or read_caption_files(path, attempt)
         except UserError:
             raise error from None
+        if (question := find_question_columns(attempt)) and not plan.stated.columns_of("caption"):
+            caption = attempt.columns["caption"][0]
+            attempt.doubt(
+                f"{path} could hold questions with answers, or captions.",
+                [question, f"--columns=caption={caption}"],
+            )
         attempt.note(f"The captions are the answers to the prompt {CAPTION_PROMPT!r}.")
         for entry in annotations.entries:
             captions = list(filter(None, entry.items))
@@ -53,6 +61,20 @@ def read_conversations(path: Path, plan: Plan) -> Annotations:
     return annotations
 
 
+def find_question_columns(plan: Plan) -> str | None:
+    """Returns the flag that reads a table as questions, if a column asks and another could answer."""
+    rows = plan.first_rows
+    names = {plain_name(name): name for row in rows for name in row}
+    answer = next((names[name] for name in _OTHER_ANSWER_COLUMNS if name in names), None)
+    for plain, name in names.items():
+        asking = sum(
+            str(row.get(name)).rstrip().endswith(("?", "\N{FULLWIDTH QUESTION MARK}")) for row in rows
+        )
+        if answer not in (None, name) and (plain in QUESTION_COLUMNS["question"] or 2 * asking > len(rows)):
+            return f"--columns=question={name},answer={answer}"
+    return None
+
+
 def read_questions(path: Path, plan: Plan) -> Annotations:
     """Of VQA v2, `path` is the folder or either file of a pair. The other is found by its name."""
     files = annotation_files(path, plan) if archives.is_dir(path) and not plan.stated.files else []
@@ -61,7 +83,9 @@ def read_questions(path: Path, plan: Plan) -> Annotations:
     ]
     if len(official) > 1:
         splits = [plan.stated.split_in_name(file.name) for file in official]
-        annotations = joined([_read_table(Table.read(file, plan)) for file in official], splits, plan)
+        annotations = joined(
+            [_read_table(prepare_table(Table.read(x, plan))) for x in official], splits, plan
+        )
     else:
         annotations = read_by_split(official[0] if official else path, _read_table, "question|qa|data", plan)
     join_images(annotations)
@@ -176,7 +200,7 @@ def _official_rows(path: Path, document: dict[str, Any], plan: Plan) -> Iterator
     for where, row in object_rows(items, columns, ("file", "question", "question_id"), plan, path):
         if isinstance(row, dict) and answers:
             found = answers.get(str(row["question_id"]))
-            row = found | row if found else UserError(f"question {row['question_id']} has no annotation.")
+            row = found | row if found else RowError(f"question {row['question_id']} has no annotation.", row)
         yield where, row
 
 

@@ -5,39 +5,72 @@ from collections import defaultdict
 from pathlib import Path
 
 from purestep.base import archives
-from purestep.base.errors import require
+from purestep.base.errors import require, some
 from purestep.base.files import numbered_lines
-from purestep.data.annotations.entries import Annotations, composed, stem
+from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, Fault, composed, stem
+from purestep.data.reading.columns import plain_name
 from purestep.data.reading.plan import Plan
-from purestep.data.reading.stated import SPLIT_WORDS
+from purestep.data.reading.stated import SPLIT_WORDS, SPLITS
 
+_UNASKED = 0.01
 IMAGE_LIST = re.compile(r".*images(_list)?\.txt", re.IGNORECASE)
 _NAMED_LIST = re.compile(rf"(.*?)({'|'.join(SPLIT_WORDS)})([_ -]?(list|ids?|set|split))?\.txt")
 
 
 def with_listed_splits(annotations: Annotations, path: Path, plan: Plan) -> Annotations:
-    """Images that the lists lack are left out."""
+    """Images that the lists lack are left out. A listed val or test image without annotations is broken."""
     entries, splits, trial = annotations.entries, dict[str, str](), plan.trial()
     lists = {} if any(entry.split for entry in entries) else _lists_beside(path, plan)
     for file, split in lists.items():
         for number, line in numbered_lines(trial.text(file)):
             name = composed(line.strip().replace("\\", "/").removeprefix("./"))
+            if name.startswith("#") or (number == 1 and plain_name(name) in IMAGE_COLUMNS["file"]):
+                continue  # a comment, or a header
             known = splits.setdefault(stem(name), split)
             require(known == split, f"{file}, line {number}: {name} is also in the {known} list.")
     by_base = {name.rpartition("/")[2]: split for name, split in splits.items()}
     by_base = by_base if len(by_base) == len(splits) else {}
-    found = [
-        splits.get(stem(e.file)) or by_base.get(stem(e.file).rpartition("/")[2]) for e in entries if splits
-    ]
+
+    def split_of(file: str) -> str | None:
+        return splits.get(stem(file)) or by_base.get(stem(file).rpartition("/")[2])
+
+    found = [split_of(entry.file) for entry in entries if splits]
     if any(found):
         for entry, own in zip(entries, found, strict=True):
             entry.split = own
         annotations.unlisted = [entry for entry in entries if not entry.split]
         annotations.entries = [entry for entry in entries if entry.split]
         plan.files |= trial.files
-        plan.warnings += trial.warnings
+        annotations.broken = [
+            fault._replace(split=fault.split or split_of(fault.file or "")) for fault in annotations.broken
+        ]
+        annotations.broken += _find_unannotated(splits, annotations, path, plan)
         plan.splits_from.append(", ".join(map(plan.name, lists)))
     return annotations
+
+
+def _find_unannotated(
+    splits: dict[str, str], annotations: Annotations, path: Path, plan: Plan
+) -> list[Fault]:
+    """Returns the listed images that would be lacking from a score. `splits` has each listed name's."""
+    files = [entry.file for entry in annotations.entries] + [fault.file or "" for fault in annotations.broken]
+    bases = {stem(file).rpartition("/")[2] for file in files}
+    annotated_splits, faults = {entry.split for entry in annotations.entries}, []
+    for split in SPLITS:
+        lacking = [name for name in splits if splits[name] == split and name.rpartition("/")[2] not in bases]
+        # An example is then a question, and a few images may well have none, as in DAQUAR.
+        is_unasked = plan.kind in ("questions", "conversations") and (
+            len(lacking) <= _UNASKED * list(splits.values()).count(split)
+        )
+        if split != "train" and split in annotated_splits and not is_unasked:
+            faults += [
+                Fault(f"{path} lacks {name}, which the {split} list names.", split) for name in lacking
+            ]
+        elif lacking:
+            plan.note(
+                f"{len(lacking):,} image(s) of the {split} list have no annotation: {some(lacking, 3)}."
+            )
+    return faults
 
 
 def _lists_beside(path: Path, plan: Plan) -> dict[Path, str]:

@@ -11,8 +11,13 @@ from purestep.base.errors import UserError
 from purestep.base.writing import atomic
 
 
-def derived(source: Path, suffix: str, cache_dir: Path, write: Callable[[BinaryIO], None]) -> Path:
-    """Returns the file that `write` fills. It is written once for each content that the source has."""
+def derived(
+    source: Path, suffix: str, cache_dir: Path, write: Callable[[BinaryIO], None], version: str = ""
+) -> Path:
+    """Returns the file that `write` fills. It is written once for each content that the source has.
+
+    `version` is that of any library which `write` reads the source with.
+    """
     earlier_digest = last_digest(source, cache_dir)
     try:
         digest = file_digest(source, cache_dir)
@@ -20,9 +25,9 @@ def derived(source: Path, suffix: str, cache_dir: Path, write: Callable[[BinaryI
         raise UserError(f"Can't read {source}: {error.strerror}.") from None
     if earlier_digest not in (None, digest):
         with suppress(OSError):  # What can't be removed only takes room.
-            remove_if_unused(entry_path(cache_dir, "containers", (earlier_digest, suffix)))
+            remove_if_unused(entry_path(cache_dir, "containers", (earlier_digest, suffix, version)))
 
-    folder = hold(entry_path(cache_dir, "containers", (digest, suffix)))
+    folder = hold(entry_path(cache_dir, "containers", (digest, suffix, version)))
     target = folder / f"{digest[:32]}{suffix}"
     if target.exists():
         return target

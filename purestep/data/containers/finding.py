@@ -1,20 +1,16 @@
 """Tells which container a file or folder holds, from the names of its files."""
 
-import logging
 import re
-from collections import Counter
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from purestep.base import archives
 from purestep.base.errors import require
 from purestep.base.files import read_json
+from purestep.data.containers.hub_formats import indexed_rows
 from purestep.data.containers.records import Container, Part, Rows
 from purestep.data.containers.shards import shard_rows
 from purestep.data.images.finding import SEARCH_DEPTH, files_below
-
-log = logging.getLogger("purestep")
 
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _SUFFIXES = (".parquet", ".arrow", *_TARS)
@@ -38,8 +34,6 @@ def find_container(path: Path, cache_dir: Path) -> Container | None:
     for format, found in (("parquet", parquet), ("datasets", saved), ("webdataset", tars)):
         if found:
             names = [file.relative_to(folder).as_posix() for file in found]
-            if folder == path and format == "parquet":
-                _warn_of_gaps(names, folder)
             parts = zip(found, names, strict=True)
             return Container(format, [Part(*p, partial(_rows, format, *p, cache_dir)) for p in parts])
     return None
@@ -70,23 +64,7 @@ def _listed(file: Path, key: str) -> list[object]:
     return items  # type: ignore[return-value]
 
 
-def _warn_of_gaps(names: list[str], folder: Path) -> None:
-    matches = (re.match(r"(.*)-\d{5}-of-(\d{5})\b", name) for name in names)
-    for (prefix, total), count in Counter(match.groups() for match in matches if match).items():
-        if count < int(total):
-            log.warning(f"{folder} holds only {count} of the {int(total)} files {prefix}-*-of-{total}.")
-
-
 def _rows(format: str, path: Path, name: str, cache_dir: Path) -> Rows:
     require(archives.exists(path), f"{path} doesn't exist.")
     require(path.is_file(), f"{path} can't be read inside a zip file. Unpack the zip file.")
-    if format == "webdataset":
-        yield from shard_rows(path, name, cache_dir)
-        return
-    require(find_spec("pyarrow"), f"Reading {path} needs pyarrow: pip install 'purestep[parquet]'.")
-    from purestep.data.containers import arrow_files
-
-    if format == "parquet":
-        yield from arrow_files.parquet_rows(path, name, cache_dir)
-    else:
-        yield from arrow_files.arrow_rows(path, path, name)
+    yield from (shard_rows if format == "webdataset" else indexed_rows)(path, name, cache_dir)

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from purestep.base.archives import require_within_limit
 from purestep.base.errors import UserError, require
+from purestep.base.files import decode_text
 from purestep.base.progress import Progress
 from purestep.data.containers.caching import derived
 from purestep.data.containers.records import Embedded, Rows
@@ -48,7 +49,7 @@ def _with_columns(row: dict[str, Any], where: str) -> dict[str, Any]:
     extension = "cls"
     try:
         if "cls" in row:
-            label = row.pop("cls").decode("utf-8-sig").strip()
+            label = decode_text(row.pop("cls"), f"{where}.cls")[0].strip()
             row["label"] = int(label) if re.fullmatch(r"0|-?[1-9][0-9]*", label) else label
         for extension in [name for name in row if name.rpartition(".")[2] == "json"]:
             row[extension] = json.loads(row[extension])

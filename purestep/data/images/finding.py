@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic",
 )  # fmt: skip
 SEARCH_DEPTH = 3
+_UPLOAD = re.compile(r"/data/upload/\d+/[0-9a-f]{8}-(.+)")  # Label Studio puts this before a file's name.
 
 
 def files_below(folder: Path, suffixes: tuple[str, ...], depth: int | None = None) -> Iterator[str]:
@@ -130,6 +131,8 @@ class Finder:
         has_suffix = name.lower().endswith(self._suffixes)
         if has_suffix and archives.is_file(direct):
             return direct
+        if (upload := _UPLOAD.fullmatch(name)) and not self._search(name):
+            return self.find(upload[1])
         archive, mark, rest = name.partition(".zip@/")  # VL-BERT's way to name a member
         if mark and (inner := self._finder_in(archive)):
             return inner.find(rest)
@@ -139,6 +142,14 @@ class Finder:
             return found
         others = self._others.get(_composed(name.rpartition("/")[2]), [])
         return direct if archives.is_file(direct) else self._choose(name, others)
+
+    def find_exactly(self, name: str) -> str | None:
+        """Returns the file at that path, whose suffix may be left out. No other folder is searched."""
+        path = self._respelled(name)
+        if archives.is_file(path):
+            return path
+        spellings = (path + x for suffix in self._suffixes for x in (suffix, suffix.upper()))
+        return next(filter(archives.is_file, spellings), None)
 
     def _finder_in(self, archive: str) -> "Finder | None":
         if archive not in self._inner:
@@ -180,7 +191,8 @@ class Finder:
             candidates = [path for path in candidates if _spelling(path).endswith(spelled)] or candidates
         if len(candidates) > 1:
             raise UserError(
-                f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations."
+                f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations, or a "
+                "pattern of its path with columns in braces, such as --image_path='{split}/{image}'."
             )
         return candidates[0] if candidates else None
 

@@ -29,6 +29,12 @@ def file_of(location: str) -> str:
     return direct(location).partition(_SEPARATOR)[0]
 
 
+def container_of(location: str) -> str:
+    """Returns the file in which a `direct` location is a place, or nothing if it is a file of its own."""
+    file, separator, _ = location.partition(_SEPARATOR)
+    return file if separator else ""
+
+
 def name_of(location: str) -> str:
     if _SEPARATOR not in location:
         return location

@@ -3,15 +3,12 @@
 One name can't tell them apart, but the others can: they show where and in which format the images are.
 """
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from purestep.base.errors import some
 from purestep.data.images.finding import IMAGE_SUFFIXES, Finder
-
-log = logging.getLogger("purestep")
 
 _FORMATS = {suffix[1:]: suffix[1:] for suffix in IMAGE_SUFFIXES} | {
     "jpeg": "jpg",
@@ -21,21 +18,29 @@ _FORMATS = {suffix[1:]: suffix[1:] for suffix in IMAGE_SUFFIXES} | {
 _NEARLY_ALL = 0.9
 
 
-def stand_ins(found: Mapping[str, str], finder: Finder) -> set[str]:
-    """The names whose file in `found` is another picture. It warns where a file may be one."""
+class Namesakes(NamedTuple):
+    """What a search by name has found in place of the file that the name says."""
+
+    wrong: set[str]  # the names whose file is another picture
+    converted: list[str]  # those whose file has another format, as all of theirs do
+    strays: list[str]  # the few whose file lies outside the folder of all the others
+    usual_folder: str
+
+
+def judge_namesakes(found: Mapping[str, str], finder: Finder) -> Namesakes:
+    """`found` has the file that `finder` gave for each name."""
     searched = [name for name, file in found.items() if not finder.is_exact(name, file)]
     if not searched:
-        return set()
+        return Namesakes(set(), [], [], "")
     wrong = _in_other_formats(found) | _in_parallel_folders(found, searched, finder)
-    kept = {name: file for name, file in found.items() if name not in wrong}
-    if converted := [name for name in kept if _is_converted(name, kept[name])]:
-        _warn(converted, kept, "have another format than their names say, and count as converted")
-    homes = {name: _home(name, file) for name, file in kept.items()}
-    for usual, count in Counter(homes.values()).most_common(1):
-        strays = [name for name in searched if homes.get(name, usual) != usual]
-        if strays and count >= _NEARLY_ALL * len(kept):
-            _warn(strays, kept, f"are not in {usual} with the others, and are taken from elsewhere")
-    return wrong
+    kept = [name for name in found if name not in wrong]
+    converted = [name for name in kept if _is_converted(name, found[name])]
+    homes = Counter(_home(name, found[name]) for name in kept)
+    usual, count = homes.most_common(1)[0] if homes else ("", 0)
+    if count < _NEARLY_ALL * len(kept):
+        return Namesakes(wrong, converted, [], usual)
+    strays = [name for name in searched if name not in wrong and _home(name, found[name]) != usual]
+    return Namesakes(wrong, converted, strays, usual)
 
 
 def _in_other_formats(found: Mapping[str, str]) -> set[str]:
@@ -72,7 +77,3 @@ def _folder(file: str) -> str:
 def _home(name: str, file: str) -> str:
     """The folder that the name counts from."""
     return file.rsplit(os.sep, name.count("/") + 1)[0]
-
-
-def _warn(names: list[str], files: Mapping[str, str], what: str) -> None:
-    log.warning(f"{len(names)} image(s) {what}: {some([f'{files[name]} for {name}' for name in names], 2)}.")

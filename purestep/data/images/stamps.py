@@ -4,6 +4,7 @@ Checking a large data set takes long, so a stamp that is taken afterwards may be
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,6 +13,7 @@ Reading = tuple[str, str, str]  # a location, its file's stamp before it was rea
 # Only the readings' hashes are kept, at 8 bytes an image. If two threads add at once and one's are lost,
 # those images are merely read again.
 _hashes = np.empty(0, np.int64)
+_waiting: list[Iterable[Reading]] = []
 
 
 def remember_readings(readings: Iterable[Reading]) -> None:
@@ -19,8 +21,16 @@ def remember_readings(readings: Iterable[Reading]) -> None:
     _hashes = np.union1d(_hashes, _hashed(readings))
 
 
+def remember_readings_later(readings: Iterable[Reading]) -> None:
+    """Like `remember_readings`, but goes through them only once they are needed, at the first checkpoint."""
+    _waiting.append(readings)
+
+
 def unconfirmed_readings(readings: Iterable[Reading]) -> list[int]:
-    """Returns the indices of those that `remember_readings` has never been given."""
+    """Returns the indices of those that have never been remembered."""
+    with suppress(IndexError):  # Another thread may take the last one.
+        while _waiting:
+            remember_readings(_waiting.pop())
     return np.flatnonzero(np.isin(_hashed(readings), _hashes, invert=True)).tolist()
 
 

@@ -25,6 +25,14 @@ _CONTENT_FIELDS = ("caption", "label", "question", "conversation")
 _NAMES = {field: name for name, field in FIELDS.items()}
 
 
+class RowError(UserError):
+    """What is wrong with a row, and those of its fields that could be read, which may tell its split."""
+
+    def __init__(self, message: object, fields: Mapping[str, Any]) -> None:
+        super().__init__(str(message))
+        self.fields = fields
+
+
 class Several(list[Any]):
     """The values of a field that has several columns, without the blank ones. `by_column` has them all."""
 
@@ -124,10 +132,11 @@ def lacking(
         for field in fields
     )
     flag = either([f"--columns={','.join(f'{_NAMES.get(field, field)}=NAME' for field in fields)}"])
+    numbers = " If it has no header, give each column's number." if plan.format == "csv" else ""
     present = some([repr(name.strip()[:40]) for name in header if name.strip()], 30)
     return UserError(
         f"{path} has no column for {' or for '.join(wanted)}. Its columns are {present}. Say which is which "
-        f"with {flag}, or in gin with Data.columns."
+        f"with {flag}, or in gin with Data.columns.{numbers}"
     )
 
 
@@ -169,12 +178,10 @@ def object_rows(
                 is_any_whole = True
                 enter_columns(layout, indices, columns, own_plan, path)
         keys, others, absent = layouts[layout]
+        row = {field: one_or_several(own, [_whole(item[key]) for key in own]) for field, own in keys.items()}
         if absent:
-            yield where, UserError(f"it has no {' or '.join(absent)}, but {some(layout) or 'no keys'}.")
+            yield where, RowError(f"it has no {' or '.join(absent)}, but {some(layout) or 'no keys'}.", row)
         else:
-            row = {
-                field: one_or_several(own, [_whole(item[key]) for key in own]) for field, own in keys.items()
-            }
             yield where, (row | {OTHER: {key: item[key] for key in others}}) if others else row
     if plan and layouts and not is_any_whole:
         raise lacking(next(iter(layouts)), columns, required, plan, path)

@@ -3,6 +3,7 @@
 import ast
 import csv
 import io
+import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from purestep.data.reading.columns import (
     OTHER,
     Columns,
     Row,
+    RowError,
     enter_columns,
     find_columns,
     lacking,
@@ -32,6 +34,7 @@ LINE_BREAK_IN_SHEET = "\N{LINE SEPARATOR}"
 _SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _LITERAL = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|\d++"""
 _WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_LITERAL})[\s,]*+)*\]")
+_WRAPPED_LIST = re.compile(r'\{\s*"(?:text|choices)"\s*:\s*(\[.*\])\s*\}', re.DOTALL)
 
 
 class _Header(NamedTuple):
@@ -119,7 +122,13 @@ def _picked(
 ) -> dict[str, Any] | UserError:
     if any(cells[len(names) :]) or max(map(max, indices.values())) >= len(cells):
         advice = f" Put text that contains {delimiter!r} in double quotes." * (len(cells) > len(names))
-        return UserError(f"it has {len(cells)} fields, but the header has {len(names)}.{advice}")
+        # The cells before the faulty one count from the start, and those after it from the end.
+        fields = {}
+        if indices.get("file") == [0]:
+            fields["file"] = cells[0]
+        if indices.get("split") in ([0], [len(names) - 1]):
+            fields["split"] = cells[-1] if indices["split"][0] else cells[0]
+        return RowError(f"it has {len(cells)} fields, but the header has {len(names)}.{advice}", fields)
     return {
         field: one_or_several([names[i] for i in own], [parsed(field, cells[i]) for i in own])
         for field, own in indices.items()
@@ -133,7 +142,10 @@ def unquoted(cell: str) -> str:
 
 
 def parsed(field: str, cell: str) -> Any:
-    """Undoes what pandas does to a list and to an integer."""
+    """Undoes what pandas does to a list and to an integer, and what Label Studio does to several values."""
+    if field in ("caption", "label") and (wrapped := _WRAPPED_LIST.fullmatch(cell)):
+        with suppress(ValueError, RecursionError):
+            return json.loads(wrapped[1])
     if field in LIST_FIELDS and _WRITTEN_LIST.fullmatch(cell):
         with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             return [ast.literal_eval(item) for item in re.findall(_LITERAL, cell)]

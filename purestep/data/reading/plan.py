@@ -9,7 +9,7 @@ from typing import Any
 
 from purestep.base import archives
 from purestep.base.errors import require, some
-from purestep.base.files import decoded
+from purestep.base.files import decode_text
 from purestep.data.reading.stated import FIELDS, Stated
 
 _STORED_FILES = 100
@@ -34,7 +34,9 @@ class Plan:
     format: str = ""
     files: dict[Path, str] = field(default_factory=dict)  # each with its encoding, if it is text
     columns: dict[str, list[str]] = field(default_factory=dict)  # by the readers' fields
+    first_rows: list[dict[str, Any]] = field(default_factory=list)  # of its first table, with all columns
     image_folder: str = ""
+    image_path: str = ""  # the pattern by which the rows have got their images' whole paths, if any
     splits_from: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -52,13 +54,8 @@ class Plan:
         self.passed_over += [self.name(file) for file in files if file not in self.files]
 
     def text(self, path: Path) -> str:
-        found = decoded(path, self.stated.encoding)
-        if found.warning and found.is_garbled and len(self.doubts) < 5:
-            self.doubts.append(found.warning)
-        elif found.warning and found.encoding not in self.files.values():
-            self.warnings.append(found.warning)
-        self.files[path] = found.encoding
-        return found.text
+        text, self.files[path] = decode_text(archives.read_bytes(path), path, self.stated.encoding)
+        return text
 
     def doubt(self, question: str, flags: Iterable[str]) -> None:
         self.doubts.append(f"{question} Give {either(flags)}.")
@@ -71,6 +68,9 @@ class Plan:
         """Logs the warnings, and raises a UserError if there are doubts."""
         for warning in dict.fromkeys(self.warnings):
             logging.getLogger("purestep").warning(warning)
+        self.refuse_doubts()
+
+    def refuse_doubts(self) -> None:
         require(not self.doubts, "\n".join(dict.fromkeys(self.doubts)))
 
     def name(self, path: Path) -> str:
@@ -88,6 +88,7 @@ class Plan:
             "encodings": list(dict.fromkeys(filter(None, self.files.values()))),
             "columns": {names[field]: own for field, own in self.columns.items() if field in names},
             "image_folder": self.image_folder,
+            "image_path": self.image_path or self.stated.image_path or "",
             **{
                 name: list(dict.fromkeys(getattr(self, name)))
                 for name in ("splits_from", "passed_over", "notes", "warnings", "doubts")
@@ -112,6 +113,7 @@ def describe(summary: dict[str, Any]) -> str:
         "encoding": ", ".join(summary["encodings"]),
         "columns": columns,
         "image folder": summary["image_folder"],
+        "image path": summary["image_path"],
         "splits": "; ".join(summary["splits_from"]),
         "passed over": some(summary["passed_over"], 12),
     }

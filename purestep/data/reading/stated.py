@@ -24,6 +24,10 @@ SPLIT_WORDS = {
 }
 _SET = re.compile(r"[\s_-]*(set|split|data|images|imgs)$")
 
+# Such as {split}, or {image:012} for a number that is filled up with zeros.
+_PLACEHOLDER = re.compile(r"\{([^{}:]+)(?::0(\d\d?)d?)?\}")
+ANY_FOLDER = "**/{image}"
+
 Names = Mapping[str, str | Sequence[str]]
 
 
@@ -39,6 +43,12 @@ class Stated:
     split_names: Names | None = None
     split_by: str = "image"
     label_separator: str | None = None
+    labels_per_image: str | None = None
+    label_case: str | None = None
+    decimal_mark: str | None = None
+    image_dir: str | None = None
+    image_path: str | None = None
+    join: str | None = None
 
     def __post_init__(self) -> None:
         require(_is_names(self.files) and not isinstance(self.files, str), "Data.files must list file names.")
@@ -53,6 +63,24 @@ class Stated:
         require(self.label_separator != "", "--label_separator (Data.label_separator) can't be empty.")
         if self.encoding is not None:
             require_encoding(self.encoding)
+        for name, choices in (
+            ("labels_per_image", ("one", "several")),
+            ("label_case", ("keep", "ignore")),
+            ("decimal_mark", ("point", "comma", "none")),
+        ):
+            if getattr(self, name) is not None:
+                require_choice(f"--{name} (Data.{name})", getattr(self, name), choices)
+        if self.image_path is not None:
+            require(
+                placeholders(self.image_path) and not set("{}") & set(_PLACEHOLDER.sub("", self.image_path)),
+                "--image_path (Data.image_path) names columns in braces, as in '{split}/{id}/{image}', "
+                f"unlike {self.image_path!r}.",
+            )
+        require(
+            self.join is None or ":" in self.join.strip(":"),
+            "--join (Data.join) takes a file and a column, as in images.csv:image_id. If the two tables call "
+            "the column differently, write images.csv:NAME_HERE=NAME_THERE.",
+        )
 
     def columns_of(self, field: str) -> list[str] | None:
         """None if nothing is stated for a reader's field, and an empty list if it is to have no column."""
@@ -87,6 +115,16 @@ class Stated:
             if name.casefold() in map(str.casefold, _listed(own)):
                 return split
         return None
+
+
+def placeholders(pattern: str) -> list[str]:
+    """Returns the names that a pattern for an image's path has in braces."""
+    return [match[1] for match in _PLACEHOLDER.finditer(pattern)]
+
+
+def fill_pattern(pattern: str, values: Mapping[str, object]) -> str:
+    """Returns the path that a pattern gives for a value of each of its `placeholders`."""
+    return _PLACEHOLDER.sub(lambda match: str(values[match[1]]).strip().zfill(int(match[2] or 0)), pattern)
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

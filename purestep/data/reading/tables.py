@@ -11,8 +11,8 @@ from typing import Any
 
 from purestep.base.errors import UserError, require, some
 from purestep.base.files import numbered_lines, parse_json, require_short_lines
-from purestep.data.reading.columns import Columns, Row, find_columns, object_rows
-from purestep.data.reading.delimited import delimited_rows
+from purestep.data.reading.columns import OTHER, Columns, Row, RowError, find_columns, object_rows
+from purestep.data.reading.delimited import delimited_rows, parsed
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.workbooks import WORKBOOK_SUFFIXES, read_sheets
 
@@ -36,6 +36,8 @@ class Table:
     sheets: Mapping[str, str] = field(default_factory=dict)
     objects: Callable[[], Objects] | None = None
     renamed: Columns = field(default_factory=dict)  # These stand in for the fields' usual names.
+    no_images: Sequence[str] = ()  # usual names of the image's column that mean something else here
+    has_text_cells: bool = False  # The `objects` were made from a CSV file's rows.
 
     @staticmethod
     def read(path: Path, plan: Plan | None = None) -> "Table":
@@ -70,18 +72,21 @@ class Table:
 
     def rows(self, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
         """Of the `required` fields, "file" comes first if it is among them, and the content last."""
-        if self.format == "csv":
-            return delimited_rows(self.text, self.path, columns, required, self.plan)
-        if self.format == "xlsx":
-            return self._sheet_rows(columns, required)
+        columns = {name: self.renamed.get(name, known) for name, known in columns.items()}
+        if "file" in columns:
+            columns["file"] = [name for name in columns["file"] if name not in self.no_images]
         if self.objects:
-            columns = {name: self.renamed.get(name, known) for name, known in columns.items()}
             # Without a needed column, the error shouldn't wait for the last of a million rows.
             deque(
                 object_rows(islice(self.objects(), _FIRST_ROWS), columns, required, self.plan, self.path), 0
             )
-            objects = self.objects()
-        elif self.format == "jsonl":
+            rows = object_rows(self.objects(), columns, required, self.plan, self.path)
+            return map(_parse_cells, rows) if self.has_text_cells else rows
+        if self.format == "csv":
+            return delimited_rows(self.text, self.path, columns, required, self.plan)
+        if self.format == "xlsx":
+            return self._sheet_rows(columns, required)
+        if self.format == "jsonl":
             objects = _json_lines(self.text, self.path)
         elif isinstance(self.document, list):
             objects = json_items(self.document, str(self.path))
@@ -90,6 +95,26 @@ class Table:
         else:
             return self._nested_rows(columns, required)
         return object_rows(objects, columns, required, self.plan, self.path)
+
+    def whole_rows(self, names: Sequence[str], plan: Plan | None = None) -> Objects:
+        """Yields each row with all of its columns, under their own names, or what is wrong with the row.
+
+        One of the `names` must be a column's, since that tells a header from a title. A `plan` gets the
+        choice among sheets and keys.
+        """
+        if self.objects:
+            yield from self.objects()
+            return
+        is_by_number = all(name.isdecimal() for name in names)
+        stated = replace(self.plan.stated, columns={"image": names} if is_by_number else None)
+        trial = replace(self.plan.trial(), stated=stated, keeps_all_columns=True)
+        for where, row in replace(self, plan=trial).rows({"file": names, OTHER: ()}, ["file"]):
+            if isinstance(row, dict):
+                row = row.get(OTHER, {}) | ({"split": row["split"]} if row.get("split") else {})
+            yield where, row
+        if plan:
+            plan.doubts += trial.doubts
+            plan.splits_from += trial.splits_from
 
     def _is_one_row(self, columns: Columns, required: Sequence[str]) -> bool:
         found = find_columns(list(self.document), columns, self.plan)
@@ -159,7 +184,8 @@ class Table:
 
         files, content = [name for name in columns["file"] if name != "id"], required[-1]
         bare = ["value"] * (content in ("caption", "label"))
-        columns = {**columns, content: (*columns[content], *bare), "file": (*files, "key")}
+        keys = [] if "key" in self.no_images else ["key"]
+        columns = {**columns, content: (*columns[content], *bare), "file": (*files, *keys)}
         return object_rows(objects(), columns, required, self.plan, self.path)
 
 
@@ -191,7 +217,17 @@ def _outermost_pairs(text: str) -> list[tuple[str, Any]]:
 
 def _in_split(rows: Iterator[Row], split: str | None) -> Iterator[Row]:
     for where, row in rows:
-        yield where, row | {"split": row.get("split") or split} if isinstance(row, dict) else row
+        if isinstance(row, dict):
+            yield where, row | {"split": row.get("split") or split}
+        else:
+            yield where, RowError(row, {"split": split, **getattr(row, "fields", {})})
+
+
+def _parse_cells(pair: Row) -> Row:
+    where, row = pair
+    if not isinstance(row, dict):
+        return pair
+    return where, {field: parsed(field, x) if isinstance(x, str) else x for field, x in row.items()}
 
 
 def _json_lines(text: str, path: Path) -> Objects:

@@ -27,9 +27,8 @@ def read_sheets(path: Path) -> dict[str, str]:
         ) from None
     content = io.BytesIO(archives.read_bytes(path))
     try:
-        archives.require_within_limit(
-            sum(info.file_size for info in zipfile.ZipFile(content).infolist()), path
-        )
+        unpacked_size = sum(info.file_size for info in zipfile.ZipFile(content).infolist())
+        archives.require_within_limit(unpacked_size, path, content.getbuffer().nbytes)
         with warnings.catch_warnings(action="ignore"):  # They are about styles.
             book = openpyxl.load_workbook(content, read_only=True, data_only=True)
             sheets = {each.title: _as_csv(each) for each in book.worksheets if each.sheet_state == "visible"}

@@ -118,6 +118,7 @@ def draw(scene: Scene) -> Image.Image:
 @dataclass(frozen=True)
 class SceneImages:
     scenes: Sequence[Scene]
+    bits = None
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -134,3 +135,6 @@ class SceneImages:
 
     def digests(self, cache_dir: Path) -> Sequence[str]:
         return [hashlib.sha256(repr(scene).encode()).hexdigest()[:16] for scene in self.scenes]
+
+    def picture_digests(self, cache_dir: Path) -> Sequence[str]:
+        return self.digests(cache_dir)

@@ -55,7 +55,7 @@ class Question(NamedTuple):
 def question_rows(table: Table, further: Columns | None = None) -> Iterator[Row]:
     """Of a table with a row for each question, or of JSON that nests them in articles and paragraphs."""
     columns = {**_COLUMNS, **(further or {})}
-    if table.format != "json":
+    if table.format != "json" or table.objects:
         return table.rows(columns, _REQUIRED)
     document, where = table.document, str(table.path)
     outermost = json_items(document, where) if isinstance(document, list) else [(where, document)]

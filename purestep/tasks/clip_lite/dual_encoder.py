@@ -14,7 +14,8 @@ from torch import Tensor
 
 from purestep.base.errors import require, require_choice
 from purestep.data import kinds
-from purestep.data.splits import Data, Split
+from purestep.data.packed import Split
+from purestep.data.splits import Data
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.contrastive import ContrastiveModel, compare_all, sentence_vector
 from purestep.models.layouts import CLASSIFIER_LAYOUTS

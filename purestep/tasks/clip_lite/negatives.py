@@ -12,7 +12,7 @@ from purestep.base.errors import require, require_int
 from purestep.base.words import UNICODE
 from purestep.core.lengths import Length, check_length, in_steps
 from purestep.data.order import Visit
-from purestep.data.splits import Split
+from purestep.data.packed import Split
 from purestep.data.text.clusters import clusterings, word_vectors
 from purestep.models.backbones import fetching
 from purestep.models.classifier import pooled

@@ -17,13 +17,14 @@ from purestep.core.trees import Params, Tree
 from purestep.data.annotations.entries import Annotations, Entry
 from purestep.data.annotations.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
-from purestep.data.images.loading import ImageFiles, Images
+from purestep.data.images.loading import Images
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.images.screening import screened
 from purestep.data.kinds import Kind
 from purestep.data.order import Visit
+from purestep.data.packed import Split
 from purestep.data.scenes.scenes import SceneImages
-from purestep.data.splits import Data, Split
+from purestep.data.splits import Data
 from purestep.models.backbones import ImageEncoder
 from purestep.tasks.common.vision import Inputs, Reader, Vision, padded_arrays, region_files
 from purestep.tasks.interface import Query, Setup, Sources, Stage, Task, Training
@@ -240,9 +241,9 @@ class Dataset(Splits):
         for part, features in (("second view", second), ("boxes", self.vision.boxes)):
             if features:
                 found = locate(by_stem, query.root or query.paths[0].parent, features, self.setup.cache_dir)
-                lacking = [entry.file for entry in entries if entry.file not in found.files]
+                lacking = [entry.file for entry in entries if not found.has(entry.file)]
                 require(not lacking, f"{found.root} holds no {part} for {some(lacking)}.")
-                parts[part] = ImageFiles(found.files[entry.file][0] for entry in entries)
+                parts[part] = found.files(entry.file for entry in entries)
         return self._examples(Split(entries, images, Annotations("files", [])), parts, "image")
 
     def _examples(self, split: Split, parts: dict[str, Images], title: str) -> Examples:

@@ -24,8 +24,8 @@ from purestep.base.words import UNICODE
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.lengths import Steps
 from purestep.core.trees import Tree
-from purestep.data.images.loading import FULL_SIZE
-from purestep.data.splits import Split
+from purestep.data.images.decoding import FULL_SIZE
+from purestep.data.packed import Split
 from purestep.scoring.reward import Frequencies
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 
@@ -94,7 +94,7 @@ class Rewards:
     ) -> Record:
         """What a batch holds for the functions of the image at `index`. It checks that they can be called."""
         taken = columns.keys() & {*_OF_THE_COMPLETION, *_OF_THE_CALL, "references"}
-        reserved = sorted(taken - split.used_columns)
+        reserved = sorted(taken.difference(split.used_columns))
         require(not reserved, f"Rename the data's column {some(reserved)}: rewards have such an argument.")
         columns = {**columns, "references": references}
         example: Record = {"name": f"{split_name}/{split.names[index]}", "prompt": prompt, "columns": columns}
@@ -112,6 +112,13 @@ class Rewards:
                 f"The reward {name} needs {some(lacking)}, which is neither bound in gin nor a column of the "
                 f"data. The columns are: {', '.join(columns)}.",
             )
+            for column in parameters.keys() & split.unclear_columns.keys():
+                raise UserError(
+                    f"The reward {name} takes the column {column!r}, in which "
+                    f"{split.unclear_columns[column]!r} could be more than one number, or text. Give "
+                    "--decimal_mark=point (1,234.5) or --decimal_mark=comma (1.234,5), or "
+                    "--decimal_mark=none for text (Data.decimal_mark)."
+                )
             if "pixels" not in example and parameters.keys() & set(_IMAGES):
                 images = [split.images.open(image, FULL_SIZE) for image in split.image_indices(index)]
                 example["pixels"] = [np.asarray(ImageOps.mirror(x) if mirrored else x) for x in images]

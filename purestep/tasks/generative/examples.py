@@ -12,8 +12,9 @@ from purestep.base.errors import UserError
 from purestep.data.annotations.question_formats import question_id
 from purestep.data.annotations.turns import Turn, count_images, is_trained, make_turn, text_of_turn
 from purestep.data.images.augmentation import centre_crop
-from purestep.data.images.loading import FULL_SIZE, Images
-from purestep.data.splits import Split
+from purestep.data.images.decoding import FULL_SIZE
+from purestep.data.images.loading import Images
+from purestep.data.packed import Split
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Record

@@ -10,7 +10,8 @@ from purestep.base.errors import require, require_choice, require_int
 from purestep.data import kinds
 from purestep.data.annotations.question_formats import CAPTION_PROMPT
 from purestep.data.annotations.turns import text_of_turn
-from purestep.data.splits import Data, Split
+from purestep.data.packed import Split
+from purestep.data.splits import Data
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.parts import position_limit
 from purestep.models.pretrained.sources import Pretrained, Source

@@ -18,10 +18,10 @@ from purestep.base.errors import require, require_int
 from purestep.base.strings import Strings
 from purestep.core.losses import Loss
 from purestep.data import kinds
-from purestep.data.annotations.locating import data_folder
+from purestep.data.annotations.image_column import data_folder
 from purestep.data.corpus import read_corpus
 from purestep.data.images.augmentation import mirror_text
-from purestep.data.splits import Split
+from purestep.data.packed import Split
 from purestep.data.text.masking import Masked, chosen_words, masked
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.layouts import VLBERT_LAYOUTS

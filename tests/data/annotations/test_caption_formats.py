@@ -38,7 +38,7 @@ SAVED_AS = {
     "utf-8": str.encode,
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "windows": lambda text: text.encode("cp1252"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 

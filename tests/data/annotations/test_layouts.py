@@ -35,7 +35,7 @@ def folder_of(files, folder):
         (f"{HEAD}a.jpg#0,one\n\ufeff{HEAD}a.jpg#1,two", ["one", "two"]),
         ("[Draft] my captions\na.jpg#0\tone", ["one"]),
         ('{"a.jpg": "one", "a.jpg": "two"}', ["one", "two"]),
-        ((HEAD + "a.jpg,café “CAFÉ” sign").encode("cp1252"), ["café “CAFÉ” sign"]),
+        ((HEAD + "a.jpg,café “CAFÉ” sign").encode("utf-16-be"), ["café “CAFÉ” sign"]),
     ],
 )
 def test_cells(text, expected, tmp_path):
@@ -47,7 +47,8 @@ def test_cells(text, expected, tmp_path):
     ("text", "message"),
     [
         (HEAD + 'a.jpg,"a dog\nb.jpg,a tv of 32"\n', "line 2: a quoted text runs on"),
-        ((HEAD + "a.jpg,一只狗在跑").encode("gbk"), "line 2 reads .* Save it as UTF-8"),
+        ((HEAD + "a.jpg,一只狗在跑").encode("gbk"), "line 2: this isn't valid utf-8. Save it as UTF-8"),
+        ((HEAD + "a.jpg,kočka").encode("cp1250"), "line 2: .*--encoding=cp1252 is Excel's usual"),
     ],
 )
 def test_what_would_be_garbled_is_refused(text, message, tmp_path):

@@ -13,6 +13,7 @@ from purestep.data.annotations.locating import locate
 from purestep.data.images.finding import IMAGE_SUFFIXES, Finder, expand
 from purestep.data.images.loading import ImageFiles
 from purestep.data.images.locations import name_of
+from purestep.data.reading.plan import Plan
 from tests.data.containers.writers import write_zip
 
 Image.new("L", (2, 2)).save(_file := io.BytesIO(), "PNG")
@@ -36,11 +37,13 @@ def numbered(pattern, start=0):
 def found(tmp_path, request):
     """Writes the files, and gives the one that each name leads to, or None."""
 
-    def find(files, names):
+    def find(files, names, plan=None):
         root = write(tmp_path / request.param, files)
-        located = locate([Entry(name, name, []) for name in names], root, None, tmp_path / "cache")
-        assert not located.unreadable and located.missing == [n for n in names if n not in located.files]
-        paths = {name: Path(name_of(file)).relative_to(root) for name, (file, _) in located.files.items()}
+        entries = [Entry(name, name, []) for name in names]
+        located = locate(entries, root, None, tmp_path / "cache", plan)
+        assert not located.unreadable and located.missing == sorted(n for n in names if not located.has(n))
+        pairs = zip(located.names, located.paths, strict=True)
+        paths = {name: Path(name_of(file)).relative_to(root) for name, file in pairs}
         return [paths[name].as_posix() if name in paths else None for name in names]
 
     return find
@@ -81,9 +84,11 @@ def test_no_namesake_stands_in_for_a_lost_image(found, images, others, names):
         (["old/0.jpg", *numbered("images/{}.jpg", 1)], numbered("{}.jpg"), "old/0.jpg for 0.jpg"),
     ],
 )
-def test_what_is_found_by_a_search_and_when_that_is_said(found, caplog, files, names, warning):
-    assert found(files, names) == files
-    assert warning in caplog.text if warning else not caplog.text
+def test_what_is_found_by_a_search_and_when_that_is_said(found, files, names, warning):
+    plan = Plan()
+    assert found(files, names, plan) == files
+    said = "".join(plan.warnings + plan.doubts)
+    assert warning in said if warning else not said
 
 
 def test_a_file_with_an_unusual_suffix_is_tried_if_it_is_named_in_full(found):

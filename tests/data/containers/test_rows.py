@@ -16,9 +16,9 @@ import pytest
 from PIL import Image
 
 from purestep.base.errors import UserError
-from purestep.data.containers import arrow_files, finding, shards
+from purestep.data.containers import finding, hub_formats, shards
 from purestep.data.containers.records import Embedded
-from purestep.data.images import loading, locations
+from purestep.data.images import checking, locations
 from tests.data.containers.writers import WRITERS, write_tar, write_zip
 
 
@@ -79,7 +79,8 @@ def test_what_datasets_writes(tmp_path, rows, form):
         {"image": (None, png(1)), "views": [(None, png(2)), ("b.png", png(3))], "label": None, "tags": []},
         {"image": None, "views": None, "label": "cat", "tags": None},
     ]
-    assert (tmp_path / "cache").exists() == (form == "parquet")
+    copies = [file for file in (tmp_path / "cache").rglob("*.rows") if png(0) in file.read_bytes()]
+    assert bool(copies) == (form == "parquet")
     if form == "saved":
         part = folder / "data-00001-of-00002.arrow"
         part.write_bytes(part.read_bytes()[:-8])
@@ -96,7 +97,7 @@ def test_what_datasets_writes(tmp_path, rows, form):
     ids=str,
 )
 def test_binary_columns_across_batches_and_row_groups(tmp_path, rows, monkeypatch, kind):
-    monkeypatch.setattr(arrow_files, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(hub_formats, "_batch_size", lambda *_: 2)
     images = [png(0), None, png(1), png(0), png(2), png(3), png(4)]
     pq.write_table(pa.table({"jpg": pa.array(images, kind)}), tmp_path / "a.parquet", row_group_size=5)
     assert rows(tmp_path / "a.parquet") == [{"jpg": image and (None, image)} for image in images]
@@ -104,7 +105,7 @@ def test_binary_columns_across_batches_and_row_groups(tmp_path, rows, monkeypatc
     assert [where for where, _ in part.rows()] == [f"{part.path}, row {n}" for n in range(1, 8)]
 
 
-def test_other_columns_become_json(tmp_path, rows):
+def test_other_columns_become_json(tmp_path, rows, caplog):
     columns = {
         "image": pa.array(
             [{"bytes": None, "path": "a.png"}], pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -123,9 +124,9 @@ def test_other_columns_become_json(tmp_path, rows):
             "score": None,
             "kind": "cat",
             "box": [1, 2],
-            "votes": {"yes": 3},
         }
     ]
+    assert "the column 'votes' isn't read" in caplog.text
     pq.write_table(pa.table({"file": ["a.png"]}), tmp_path / "a.parquet")
     assert rows(tmp_path / "a.parquet") == [{"file": "a.png"}]
 
@@ -197,12 +198,12 @@ def test_a_second_start_reuses_the_index_until_the_file_changes(tmp_path, rows, 
     def digests():
         parts = finding.find_container(folder, tmp_path / "cache").parts
         found = [row["image"].location for part in parts for _, row in part.rows()]
-        return loading.checksums(found, tmp_path / "cache")
+        return checking.checksums(found, tmp_path / "cache")
 
     folder = WRITERS[container](tmp_path / "set", SAMPLES, 10)
     assert (first := digests()) == [sha256(content).hexdigest()[:16] for _, content, _ in SAMPLES]
     with monkeypatch.context() as patch:
-        for module, name in ((shards, "_scan"), (arrow_files, "_batches"), (loading, "_check")):
+        for module, name in ((shards, "_scan"), (hub_formats, "_write_index"), (checking, "_check")):
             patch.setattr(module, name, lambda *_: pytest.fail("It was read again."))
         assert digests() == first
     shutil.rmtree(folder)
@@ -210,7 +211,7 @@ def test_a_second_start_reuses_the_index_until_the_file_changes(tmp_path, rows, 
     assert digests() == first[::-1]
 
 
-def test_what_a_folder_holds(tmp_path, rows, caplog, monkeypatch):
+def test_what_a_folder_holds(tmp_path, rows, monkeypatch):
     folder = WRITERS["files"](tmp_path / "files", SAMPLES, 1)
     assert finding.find_container(folder, tmp_path) is None
     assert finding.find_container(folder / "captions.csv", tmp_path) is None
@@ -221,10 +222,13 @@ def test_what_a_folder_holds(tmp_path, rows, caplog, monkeypatch):
 
     (tmp_path / "few").mkdir()
     (tmp_path / "few/train-00001-of-00003.parquet").touch()
-    monkeypatch.setattr(finding, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"purestep\[parquet\]"):
+
+    def absent(name):
+        raise hub_formats.metadata.PackageNotFoundError
+
+    monkeypatch.setattr(hub_formats.metadata, "version", absent)
+    with pytest.raises(UserError, match=r"needs the library `datasets`.*purestep\[parquet\]"):
         rows(tmp_path / "few")
-    assert "only 1 of the 3 files" in caplog.text
 
 
 def test_a_class_that_the_file_does_not_name(tmp_path, rows):

@@ -1,0 +1,232 @@
+"""Reads Parquet files, and the Arrow files of a saved folder, with the library `datasets`.
+
+Each file is read once, into an index in the cache: its rows as JSON, with each image's place in bytes. A
+saved folder stores images as they are, so they stay there. Parquet packs many rows together, so its images
+are copied to the start of the index.
+"""
+
+import glob
+import json
+import logging
+import math
+import mmap
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from purestep.base.archives import require_within_limit
+from purestep.base.errors import UserError, require
+from purestep.base.files import MAX_LINE
+from purestep.base.progress import Progress
+from purestep.data.containers.caching import derived
+from purestep.data.containers.records import Embedded, Rows
+from purestep.data.images.locations import span
+
+MAX_TEXT_RATIO = 1000  # Parquet stores a repeated text once, so a small file can stand for any amount.
+_TEXT_AT_ANY_RATIO = 1 << 28
+_IMAGE = "\0image"  # the key under which the index has an image's name, offset and size
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
+
+# From an image's bytes and its column's name to the offset at which a batch can read them.
+_Store = Callable[[bytes, str], int]
+
+
+def indexed_rows(path: Path, name: str, cache_dir: Path) -> Rows:
+    """Yields the rows of a Parquet or Arrow file, with an `Embedded` for each image."""
+    try:
+        version = metadata.version("datasets")
+    except metadata.PackageNotFoundError:
+        raise UserError(
+            f"Reading {path} needs the library `datasets`. Install it with `pip install 'purestep[parquet]'`."
+        ) from None
+    is_parquet = path.suffix.lower() == ".parquet"
+    index = derived(path, ".rows", cache_dir, partial(_write_index, path, is_parquet), version)
+    holder, number = str(index if is_parquet else path.absolute()), 0
+
+    def with_images(fields: dict[str, Any]) -> Any:
+        if _IMAGE not in fields:
+            return fields
+        image_name, offset, size = fields[_IMAGE]
+        return Embedded(image_name, span(holder, offset, size, f"{name}, row {number}"))
+
+    decode = json.JSONDecoder(object_hook=with_images).decode
+    with index.open("rb") as lines:
+        try:
+            lines.seek(-40, 2)
+            start, count = map(int, lines.read().split())
+            lines.seek(start)
+            while number < count:
+                number += 1
+                yield f"{path}, row {number}", decode(lines.readline().decode())
+        except (ValueError, OSError):
+            raise UserError(f"The index {index} is damaged. Delete it, and it is made again.") from None
+
+
+def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
+    """Writes any images, a line for each row, and then where those lines start and how many there are."""
+
+    def copy_image(content: bytes, column: str) -> int:
+        offset = index.tell()
+        index.write(content)
+        return offset
+
+    most_text, count = max(_TEXT_AT_ANY_RATIO, MAX_TEXT_RATIO * path.stat().st_size), 0
+    with tempfile.TemporaryFile(dir=Path(index.name).parent) as lines:
+        for row in _parquet_rows(path, copy_image) if is_parquet else _saved_rows(path):
+            count += 1
+            line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace")
+            if len(line) > MAX_LINE and len(line.decode()) > MAX_LINE:
+                raise UserError(f"{path}, row {count} is longer than the limit of {MAX_LINE:,} characters.")
+            lines.write(line + b"\n")
+            if lines.tell() > most_text:
+                raise UserError(f"{path} holds more text than the limit of {MAX_TEXT_RATIO} times its size.")
+        start = index.tell()
+        lines.seek(0)
+        shutil.copyfileobj(lines, index)
+    index.write(b"%20d%20d" % (start, count))
+
+
+def _parquet_rows(path: Path, store: _Store) -> Iterator[dict[str, Any]]:
+    import datasets
+    import pyarrow.dataset
+    import pyarrow.parquet
+
+    # `datasets` takes a path for a pattern or an address, and leaves a lock file for each.
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "rows.parquet")
+        link.symlink_to(path.absolute())
+        with _explained(path):
+            with pyarrow.parquet.ParquetFile(path) as file:
+                layout, features = file.metadata, _readable_features(file.schema_arrow, path)
+            options = pyarrow.dataset.ParquetFragmentScanOptions(
+                use_buffered_stream=True, pre_buffer=False, page_checksum_verification=True
+            )
+            batch_size = _batch_size(layout, path)
+            dataset = datasets.IterableDataset.from_parquet(
+                glob.escape(str(link)), columns=list(features), features=features, batch_size=batch_size,
+                fragment_scan_options=options, cache_dir=scratch,
+            )  # fmt: skip
+        yield from _plain_rows(dataset, batch_size, layout.num_rows, path, store)
+
+
+def _readable_features(schema: Any, path: Path) -> Any:
+    """Returns what `datasets` makes of each column whose type it knows."""
+    import datasets
+    import pyarrow
+
+    require(len(set(schema.names)) == len(schema), f"{path} has two columns of one name. Rename one of them.")
+    features = datasets.Features()
+    for column in schema:
+        try:
+            features.update(datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata)))
+        except ValueError as error:
+            logging.getLogger("purestep").warning(f"{path}: the column {column.name!r} isn't read. {error}")
+    return features
+
+
+def _batch_size(layout: Any, path: Path) -> int:
+    """Returns how many rows to unpack at a time. Any one of them may be as long as its column's chunk."""
+    largest = 1
+    for group in map(layout.row_group, range(layout.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            name = f"the column {chunk.path_in_schema} of {path}"
+            require_within_limit(chunk.total_uncompressed_size, name, 10 * chunk.total_compressed_size)
+            largest = max(largest, chunk.total_uncompressed_size)
+    return max(4, min(256, (1 << 25) // largest))
+
+
+def _saved_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    with _explained(path):
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if mapped[-len(_END_OF_STREAM) :] != _END_OF_STREAM:  # `datasets` would take a cut for the end.
+            raise ValueError("it doesn't end as an Arrow stream does")
+        dataset = datasets.Dataset.from_file(str(path))
+    ends: dict[str, int] = defaultdict(int)
+
+    def find_image(content: bytes, column: str) -> int:
+        """A column's images follow each other, so the search starts where the last one ended."""
+        offset = mapped.find(content, ends[column])
+        offset = mapped.find(content, 0) if offset < 0 else offset
+        require(offset >= 0, f"{path} is compressed. Write it again with save_to_disk.")
+        ends[column] = offset + len(content)
+        return offset
+
+    yield from _plain_rows(dataset, 16, len(dataset), path, find_image)
+
+
+def _plain_rows(dataset: Any, batch_size: int, size: int, path: Path, store: _Store) -> Iterator[Any]:
+    features = {name: x for name, x in dataset.features.items() if type(x).__name__ not in _OTHER_MEDIA}
+    batches, count = dataset.with_format("arrow").iter(batch_size), 0
+    with Progress(path.name, size, "rows") as progress:
+        while count < size:
+            with _explained(path):
+                batch = next(batches, None)
+                if batch is None:
+                    raise ValueError("it doesn't have as many rows as it says")
+                batch.validate(full=True)
+                rows = batch.select(list(features)).to_pylist()
+            for row in rows:
+                count += 1
+                try:
+                    yield {
+                        name: _plain(row[name], feature, name, store) for name, feature in features.items()
+                    }
+                except ValueError as error:
+                    raise UserError(f"{path}, row {count}: {error}") from None
+            progress.advance(len(rows))
+
+
+def _plain(value: Any, feature: Any, column: str, store: _Store) -> Any:
+    """Returns a cell as it would stand in JSONL. `feature` is what `datasets` says of its column."""
+    kind = type(feature).__name__
+    if value is None:
+        return None
+    if kind == "Json":
+        return json.loads(value)  # The feature's own `decode_example` rounds floats.
+    if kind == "ClassLabel":
+        require(
+            -1 <= value < feature.num_classes, f"there is no class {value} among its {feature.num_classes}."
+        )
+        return None if value == -1 else feature.int2str(value)
+    if isinstance(value, dict):
+        if "bytes" in value and value.keys() <= {"bytes", "path"}:
+            if value["bytes"] is None:
+                return value.get("path")
+            return {_IMAGE: [value.get("path") or None, store(value["bytes"], column), len(value["bytes"])]}
+        inner = feature if isinstance(feature, dict) else {}
+        return {key: _plain(x, inner.get(key), f"{column}.{key}", store) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, getattr(feature, "feature", None), column, store) for item in value]
+    if isinstance(value, bytes):
+        is_an_id = str(getattr(feature, "dtype", "")).startswith("fixed")
+        return value.hex() if is_an_id else {_IMAGE: [None, store(value, column), len(value)]}
+    if isinstance(value, float):
+        return None if math.isnan(value) else value  # pandas writes a missing value as NaN.
+    return value if isinstance(value, str | int) else str(value)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except UserError:
+        raise
+    except PermissionError:
+        raise UserError(f"Can't read {path}: permission denied.") from None
+    except MemoryError:
+        raise UserError(f"A few rows of {path} don't fit in memory. Store fewer in each row group.") from None
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise UserError(f"{path} is damaged or cut off ({cause}). Copy or download it again.") from None

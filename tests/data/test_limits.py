@@ -1,0 +1,63 @@
+"""Data past any sensible size is refused by a stated limit, in little memory."""
+
+import subprocess
+import sys
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.data.containers.writers import write_zip
+
+# The libraries' own threads and pools reserve address space, so the peak is measured and not capped.
+_INSPECT = """
+import sys
+from pathlib import Path
+from purestep.main import main
+status = main(["inspect", sys.argv[1]])
+print(status, Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+"""
+
+
+def long_line(folder):
+    with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        with archive.open("captions.csv", "w") as file:
+            for _ in range(300):
+                file.write(b"a" * 1_000_000)
+    return folder / "a.zip"
+
+
+def deep_path(folder):
+    return write_zip(folder / "a.zip", [("a/" * 30_000 + "captions.csv", b"image,caption\n")])
+
+
+def repeated_captions(count, length):
+    def write(folder):
+        captions = pa.DictionaryArray.from_arrays(pa.array([0] * count), pa.array(["a" * length]))
+        table = pa.table({"image": ["a.png"] * count, "caption": captions})
+        pq.write_table(table, folder / "a.parquet", compression="zstd", store_schema=False)
+        assert (folder / "a.parquet").stat().st_size < 20_000
+        return folder / "a.parquet"
+
+    return write
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("write", "limit"),
+    [
+        (long_line, "limit of 100 times its own size"),
+        (deep_path, "limit of 100 folders"),
+        (repeated_captions(1000, 10_000_000), "row 1 is longer than the limit of 1,000,000 characters"),
+        pytest.param(
+            repeated_captions(50_000, 900_000), "limit of 1000 times its size", marks=pytest.mark.long
+        ),
+    ],
+)
+def test_a_small_file_that_stands_for_too_much(tmp_path, write, limit):
+    command = [sys.executable, "-c", _INSPECT, write(tmp_path)]
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    status, kilobytes = map(int, ran.stdout.split())
+    assert status == 2 and limit in ran.stderr
+    assert kilobytes < 700_000
