@@ -145,10 +145,21 @@ def require_within_limit(size: int, name: object, packed_size: int | None = None
         _check_size(size, packed_size)
 
 
+def require_within_ratio(size: int, name: object, packed_size: int) -> None:
+    """For content that is never unpacked all at once, and so may have any size."""
+    with _explained(name):
+        _check_ratio(size, packed_size)
+
+
 def _check_size(size: int, packed_size: int | None) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise OSError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
-    if packed_size is not None and size > max(_BYTES_AT_ANY_RATIO, MAX_PACKING_RATIO * packed_size):
+    if packed_size is not None:
+        _check_ratio(size, packed_size)
+
+
+def _check_ratio(size: int, packed_size: int) -> None:
+    if size > max(_BYTES_AT_ANY_RATIO, MAX_PACKING_RATIO * packed_size):
         raise OSError(
             f"it unpacks to more than {_BYTES_AT_ANY_RATIO >> 20} MiB, and past the limit of "
             f"{MAX_PACKING_RATIO} times its own size. If that is right, store it unpacked"

@@ -21,10 +21,10 @@ print(status, Path("/proc/self/status").read_text().partition("VmHWM:")[2].split
 
 
 def long_line(folder):
-    with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        with archive.open("captions.csv", "w") as file:
-            for _ in range(300):
-                file.write(b"a" * 1_000_000)
+    archive = zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+    with archive, archive.open("captions.csv", "w") as file:
+        for _ in range(300):
+            file.write(b"a" * 1_000_000)
     return folder / "a.zip"
 
 
@@ -49,10 +49,8 @@ def repeated_captions(count, length):
     [
         (long_line, "limit of 100 times its own size"),
         (deep_path, "limit of 100 folders"),
-        (repeated_captions(1000, 10_000_000), "row 1 is longer than the limit of 1,000,000 characters"),
-        pytest.param(
-            repeated_captions(50_000, 900_000), "limit of 1000 times its size", marks=pytest.mark.long
-        ),
+        (repeated_captions(1000, 10_000_000), "limit of 100 times its own size"),
+        (repeated_captions(2, 2_000_000), "row 1 is longer than the limit of 1,000,000 characters"),
     ],
 )
 def test_a_small_file_that_stands_for_too_much(tmp_path, write, limit):

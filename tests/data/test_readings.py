@@ -193,10 +193,8 @@ def test_options_are_part_of_the_question_and_a_letter_may_be_text(tmp_path, kin
     ]
     rows[0] |= {"choices": ["b", "k"], "answers": ["b", "vitamin b"]}
     item = load(write_table(write_pictures(tmp_path) / "rows.jsonl", rows), kind, whole=True)["all"].item(0)
-    assert (item["question"].split(), item["answers"]) == (
-        ["Which?", "A.", "b", "B.", "k"],
-        ["b", "vitamin b"],
-    )
+    assert " ".join(item["question"].split()) == "Which? A. b B. k"
+    assert item["answers"] == ["b", "vitamin b"]
 
 
 def test_one_image_with_two_labels_doesnt_make_the_task_multi_label(tmp_path):

@@ -115,8 +115,10 @@ def _point_to_options(asked: Asked) -> bool:
 
 def _spell_option(index: int, options: list[str], as_written: bool) -> str:
     """Returns the option's text, or its letter where the text would be taken for another's letter."""
-    is_misleading = as_written and 0 <= _letter_index(options[index]) < len(options)
-    return ascii_uppercase[index] if is_misleading else options[index]
+    # The listed letters are capitals, so scoring takes an option such as "c" for itself.
+    text = options[index]
+    is_misleading = as_written and not text.islower() and 0 <= _letter_index(text) < len(options)
+    return ascii_uppercase[index] if is_misleading else text
 
 
 def list_pictured_options(row: dict[str, Any], plan: Plan) -> str:

@@ -8,12 +8,10 @@ from pathlib import Path
 from purestep.base import archives
 from purestep.base.errors import require, some
 from purestep.base.files import cache_dir
-from purestep.data.annotations.containers import read_container
 from purestep.data.annotations.entries import Annotations, Entry
 from purestep.data.annotations.image_column import holds_annotations, prepare_table
 from purestep.data.annotations.split_lists import IMAGE_LIST, with_listed_splits
-from purestep.data.containers.finding import find_container
-from purestep.data.containers.records import Container
+from purestep.data.containers.records import Container, may_hold_container
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.reading.joining import joined_file
 from purestep.data.reading.plan import Plan, either
@@ -66,6 +64,10 @@ def stated_files(folder: Path, plan: Plan) -> list[Path]:
 def chosen_container(path: Path, plan: Plan, likely: str = "") -> Container | None:
     """An archive or a Parquet file that lies beside loose images and their annotations is passed over."""
     stated = plan.stated
+    if not may_hold_container(path):
+        return None
+    from purestep.data.containers.finding import find_container  # Its imports would slow `score` down.
+
     container = find_container(path, cache_dir())
     if container is None or not archives.is_dir(path):
         return container
@@ -100,6 +102,8 @@ def read_by_split(
         return read_prepared(prepare_table(table))
 
     if container := chosen_container(path, plan, likely):
+        from purestep.data.annotations.containers import read_container
+
         return read_container(container, read_table, plan)
     if not archives.is_dir(path):
         require(

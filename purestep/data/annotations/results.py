@@ -60,7 +60,10 @@ def paired_captions(
         return index if name.split("/")[-2] == known[index].file.split("/")[-2] else None
 
     rows = [(entry, caption) for entry in predicted for caption in entry.items]
-    indices = [index_of(str(e.id)) if index_of(str(e.id)) is not None else index_of(e.file) for e, _ in rows]
+    indices = [index_of(str(entry.id)) for entry, _ in rows]
+    indices = [
+        index_of(e.file) if index is None else index for (e, _), index in zip(rows, indices, strict=True)
+    ]
     # An image without references needs no prediction.
     expected = [(entry.id, entry.split if entry.items else "none") for entry in known]
     blank = [known[index].id for index in indices if index is not None and not known[index].items]

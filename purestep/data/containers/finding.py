@@ -8,23 +8,20 @@ from purestep.base import archives
 from purestep.base.errors import require
 from purestep.base.files import read_json
 from purestep.data.containers.hub_formats import indexed_rows
-from purestep.data.containers.records import Container, Part, Rows
+from purestep.data.containers.records import SUFFIXES, TARS, Container, Part, Rows
 from purestep.data.containers.shards import shard_rows
 from purestep.data.images.finding import SEARCH_DEPTH, files_below
-
-_TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-_SUFFIXES = (".parquet", ".arrow", *_TARS)
 
 
 def find_container(path: Path, cache_dir: Path) -> Container | None:
     """No part is opened here, so a stray archive beside other annotations does no harm."""
     if archives.is_dir(path):
-        folder, files = path, [Path(file) for file in files_below(path, _SUFFIXES, SEARCH_DEPTH)]
+        folder, files = path, [Path(file) for file in files_below(path, SUFFIXES, SEARCH_DEPTH)]
     else:
         folder, files = path.parent, [path]
     parquet, arrow, tars = (
         [file for file in files if file.name.lower().endswith(suffixes)]
-        for suffixes in (".parquet", ".arrow", _TARS)
+        for suffixes in (".parquet", ".arrow", TARS)
     )
     plain = {file.with_suffix("") for file in tars if file.suffix.lower() == ".tar"}
     tars = [file for file in tars if file.suffix.lower() == ".tar" or _bare(file) not in plain]

@@ -20,7 +20,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from purestep.base.archives import require_within_limit
+from purestep.base.archives import require_within_limit, require_within_ratio
 from purestep.base.errors import UserError, require
 from purestep.base.files import MAX_LINE
 from purestep.base.progress import Progress
@@ -28,8 +28,7 @@ from purestep.data.containers.caching import derived
 from purestep.data.containers.records import Embedded, Rows
 from purestep.data.images.locations import span
 
-MAX_TEXT_RATIO = 1000  # Parquet stores a repeated text once, so a small file can stand for any amount.
-_TEXT_AT_ANY_RATIO = 1 << 28
+_BATCH_ROWS = 64
 _IMAGE = "\0image"  # the key under which the index has an image's name, offset and size
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
@@ -77,7 +76,7 @@ def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
         index.write(content)
         return offset
 
-    most_text, count = max(_TEXT_AT_ANY_RATIO, MAX_TEXT_RATIO * path.stat().st_size), 0
+    count = 0
     with tempfile.TemporaryFile(dir=Path(index.name).parent) as lines:
         for row in _parquet_rows(path, copy_image) if is_parquet else _saved_rows(path):
             count += 1
@@ -85,8 +84,6 @@ def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
             if len(line) > MAX_LINE and len(line.decode()) > MAX_LINE:
                 raise UserError(f"{path}, row {count} is longer than the limit of {MAX_LINE:,} characters.")
             lines.write(line + b"\n")
-            if lines.tell() > most_text:
-                raise UserError(f"{path} holds more text than the limit of {MAX_TEXT_RATIO} times its size.")
         start = index.tell()
         lines.seek(0)
         shutil.copyfileobj(lines, index)
@@ -95,7 +92,6 @@ def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
 
 def _parquet_rows(path: Path, store: _Store) -> Iterator[dict[str, Any]]:
     import datasets
-    import pyarrow.dataset
     import pyarrow.parquet
 
     # `datasets` takes a path for a pattern or an address, and leaves a lock file for each.
@@ -103,17 +99,16 @@ def _parquet_rows(path: Path, store: _Store) -> Iterator[dict[str, Any]]:
         link = Path(scratch, "rows.parquet")
         link.symlink_to(path.absolute())
         with _explained(path):
-            with pyarrow.parquet.ParquetFile(path) as file:
-                layout, features = file.metadata, _readable_features(file.schema_arrow, path)
-            options = pyarrow.dataset.ParquetFragmentScanOptions(
-                use_buffered_stream=True, pre_buffer=False, page_checksum_verification=True
-            )
-            batch_size = _batch_size(layout, path)
+            with pyarrow.parquet.ParquetFile(
+                path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            ) as file:
+                size, features = file.metadata.num_rows, _readable_features(file.schema_arrow, path)
+                _require_sensible_size(file, path)
             dataset = datasets.IterableDataset.from_parquet(
-                glob.escape(str(link)), columns=list(features), features=features, batch_size=batch_size,
-                fragment_scan_options=options, cache_dir=scratch,
+                glob.escape(str(link)), columns=list(features), features=features, batch_size=_BATCH_ROWS,
+                cache_dir=scratch,
             )  # fmt: skip
-        yield from _plain_rows(dataset, batch_size, layout.num_rows, path, store)
+        yield from _plain_rows(dataset, size, path, store)
 
 
 def _readable_features(schema: Any, path: Path) -> Any:
@@ -131,15 +126,20 @@ def _readable_features(schema: Any, path: Path) -> Any:
     return features
 
 
-def _batch_size(layout: Any, path: Path) -> int:
-    """Returns how many rows to unpack at a time. Any one of them may be as long as its column's chunk."""
-    largest = 1
-    for group in map(layout.row_group, range(layout.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            name = f"the column {chunk.path_in_schema} of {path}"
-            require_within_limit(chunk.total_uncompressed_size, name, 10 * chunk.total_compressed_size)
-            largest = max(largest, chunk.total_uncompressed_size)
-    return max(4, min(256, (1 << 25) // largest))
+def _require_sensible_size(file: Any, path: Path) -> None:
+    """Measures a Parquet file a few rows at a time, since `datasets` unpacks a whole row group at once.
+
+    A repeated value is stored once, so a small file can stand for any amount.
+    """
+    file_size, total = path.stat().st_size, 0
+    for number in range(file.num_row_groups):
+        stored, unpacked = file.metadata.row_group(number).total_byte_size, 0
+        require_within_limit(stored, path, file_size)
+        # Any one row may be as long as all that the group stores.
+        for batch in file.iter_batches(max(4, min(256, (1 << 25) // max(1, stored))), [number]):
+            unpacked, total = unpacked + batch.nbytes, total + batch.nbytes
+            require_within_limit(unpacked, f"a row group of {path}")
+            require_within_ratio(total, path, file_size)
 
 
 def _saved_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -161,12 +161,12 @@ def _saved_rows(path: Path) -> Iterator[dict[str, Any]]:
         ends[column] = offset + len(content)
         return offset
 
-    yield from _plain_rows(dataset, 16, len(dataset), path, find_image)
+    yield from _plain_rows(dataset, len(dataset), path, find_image)
 
 
-def _plain_rows(dataset: Any, batch_size: int, size: int, path: Path, store: _Store) -> Iterator[Any]:
+def _plain_rows(dataset: Any, size: int, path: Path, store: _Store) -> Iterator[Any]:
     features = {name: x for name, x in dataset.features.items() if type(x).__name__ not in _OTHER_MEDIA}
-    batches, count = dataset.with_format("arrow").iter(batch_size), 0
+    batches, count = dataset.with_format("arrow").iter(_BATCH_ROWS), 0
     with Progress(path.name, size, "rows") as progress:
         while count < size:
             with _explained(path):
@@ -226,7 +226,7 @@ def _explained(path: Path) -> Iterator[None]:
     except PermissionError:
         raise UserError(f"Can't read {path}: permission denied.") from None
     except MemoryError:
-        raise UserError(f"A few rows of {path} don't fit in memory. Store fewer in each row group.") from None
+        raise UserError(f"A row group of {path} doesn't fit in memory. Store fewer rows in each.") from None
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(". ")
         raise UserError(f"{path} is damaged or cut off ({cause}). Copy or download it again.") from None

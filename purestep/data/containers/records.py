@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from purestep.base import archives
+
+TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+SUFFIXES = (".parquet", ".arrow", *TARS)
+
 Rows = Iterator[tuple[str, dict[str, Any]]]  # where each row is, for messages, and its values by column
 
 
@@ -29,3 +34,7 @@ class Part:
 class Container:
     format: str  # "parquet", "datasets" or "webdataset"
     parts: list[Part]
+
+
+def may_hold_container(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES) or archives.is_dir(path)

@@ -97,7 +97,7 @@ def test_what_datasets_writes(tmp_path, rows, form):
     ids=str,
 )
 def test_binary_columns_across_batches_and_row_groups(tmp_path, rows, monkeypatch, kind):
-    monkeypatch.setattr(hub_formats, "_batch_size", lambda *_: 2)
+    monkeypatch.setattr(hub_formats, "_BATCH_ROWS", 2)
     images = [png(0), None, png(1), png(0), png(2), png(3), png(4)]
     pq.write_table(pa.table({"jpg": pa.array(images, kind)}), tmp_path / "a.parquet", row_group_size=5)
     assert rows(tmp_path / "a.parquet") == [{"jpg": image and (None, image)} for image in images]
