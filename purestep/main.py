@@ -1,6 +1,8 @@
 """The command line: `python -m purestep.main`, or `purestep`."""
 
+import atexit
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -10,6 +12,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from purestep.base.allocator import keep_freed_memory
 from purestep.base.errors import UserError
 from purestep.base.exits import Stopped, exit_status, log_to_standard_error, message_of
 from purestep.base.user_code import users_error
@@ -24,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     subcommand, arguments = parse(sys.argv[1:] if argv is None else argv)
     _end_with_launcher()
     log_to_standard_error()
+    if subcommand == "score" and argv is None:  # A program that calls `main` manages its memory itself.
+        _skip_memory_cleanup()
     try:
         # A subcommand imports only what it needs, and nothing that it prints can spoil the JSON.
         with redirect_stdout(sys.stderr):
@@ -53,6 +58,13 @@ def _printed(text: str) -> bool:
             print(f"purestep: Can't write to standard output: {message_of(error)}", file=sys.stderr)
             return False
     return True
+
+
+def _skip_memory_cleanup() -> None:
+    """Saves a short command the time to search for cycles, and to hand back memory that it soon needs."""
+    gc.disable()
+    atexit.register(gc.freeze)  # Python searches once more at exit, even so.
+    keep_freed_memory()
 
 
 def _end_with_launcher() -> None:

@@ -36,7 +36,8 @@ def caption_statistics(
 
 
 def corpus_scores(means: np.ndarray, images: int) -> dict[str, float]:
-    bleus = {f"bleu{size}": value for size, value in enumerate(bleu(*(means[2:] * images).round()), 1)}
+    counts = (means[2:] * images).round().tolist()
+    bleus = {f"bleu{size}": value for size, value in enumerate(bleu(*counts), 1)}
     return {"cider": float(means[0]), **bleus, "rouge_l": float(means[1])}
 
 
@@ -44,9 +45,7 @@ def cider_d(corpus: Corpus) -> np.ndarray:
     """Each image's score, [images]. Document frequencies come from these references."""
     images, image_of = len(corpus.candidate_lengths), corpus.image_of
     similarity = np.zeros(len(image_of))
-    for own, theirs, matched, grams in corpus.orders:
-        pairs = np.sort(image_of[theirs.sentence] * grams + theirs.gram)
-        frequency = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % grams, minlength=grams)
+    for own, theirs, matched, frequency in corpus.orders:
         idf = np.log(images / np.maximum(frequency, 1))
         own_weights, their_weights = own.times * idf[own.gram], theirs.times * idf[theirs.gram]
         overlap = np.minimum(np.append(own_weights, 0)[matched], their_weights) * their_weights
@@ -95,14 +94,20 @@ def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
     for position, word in enumerate(candidate):
         positions[word] = positions.get(word, 0) | 1 << position
     all_set = (1 << len(candidate)) - 1
-    precision = recall = 0.0
+    most_common, recall = 0, 0.0
     for reference in references:
         # The bit-parallel form of the usual table: each bit that ends up clear is one common word.
         row = all_set
-        for mask in filter(None, map(positions.get, reference)):
-            row = (row + (row & mask)) | (row & ~mask)
-        if common := len(candidate) - (row & all_set).bit_count():
-            precision, recall = max(precision, common / len(candidate)), max(recall, common / len(reference))
-    return (
-        (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision) if recall else 0.0
-    )
+        for word in reference:
+            if word in positions:
+                matches = row & positions[word]
+                row = (row + matches) | (row - matches)
+        common = len(candidate) - (row & all_set).bit_count()
+        if common > most_common:
+            most_common = common
+        if common and common / len(reference) > recall:
+            recall = common / len(reference)
+    if not most_common:
+        return 0.0
+    precision = most_common / len(candidate)
+    return (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision)

@@ -1,7 +1,8 @@
 """N-gram counts of candidates and references, as arrays. BLEU and CIDEr share them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ Words = Sequence[str]
 
 
 class Counts(NamedTuple):
-    """One entry for each distinct n-gram of each sentence, sorted by sentence and then by n-gram."""
+    """One entry for each distinct n-gram of each sentence, sorted by n-gram and then by sentence."""
 
     sentence: np.ndarray
     gram: np.ndarray
@@ -24,7 +25,7 @@ class Order(NamedTuple):
     candidates: Counts
     references: Counts
     matched: np.ndarray  # the entry in `candidates` of the same image and n-gram, or -1
-    grams: int  # how many different n-grams there are
+    frequency: np.ndarray  # for each n-gram, the number of images whose references have it
 
 
 class Corpus(NamedTuple):
@@ -36,31 +37,73 @@ class Corpus(NamedTuple):
 
 def count_ngrams(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> Corpus:
     """Takes one candidate for each image, and that image's references."""
-    images = len(candidates)
-    sentences = [*candidates, *chain.from_iterable(references)]
-    image_of = np.repeat(np.arange(images), [len(group) for group in references])
-    lengths = np.array([len(sentence) for sentence in sentences])
-    text = list(chain.from_iterable(sentences))
-    vocabulary = {word: number for number, word in enumerate(dict.fromkeys(text))}
-    words = np.fromiter(map(vocabulary.__getitem__, text), np.int64, len(text))
+    # With each candidate just before its references, one sort brings together all that has to be compared.
+    sentences: list[Words] = []
+    for candidate, group in zip(candidates, references, strict=True):
+        sentences += [candidate, *group]
+    image_of = np.repeat(np.arange(len(candidates)), [1 + len(group) for group in references])
+    is_candidate = _differs_from_previous(image_of)
+    lengths = np.array(list(map(len, sentences)))
+    # The candidates' words are numbered first. Sums follow these numbers, so others would move their bits.
+    numbers = count()
+    candidate_words = dict.fromkeys(chain.from_iterable(candidates))
+    vocabulary = defaultdict(numbers.__next__, {word: next(numbers) for word in candidate_words})
+    words = np.fromiter(map(vocabulary.__getitem__, chain.from_iterable(sentences)), np.int64)
     sentence_of = np.repeat(np.arange(len(sentences)), lengths)
     room = np.cumsum(lengths)[sentence_of] - np.arange(len(words))
 
-    orders, starts, grams = [], np.arange(len(words)), np.zeros_like(words)
+    orders, gram_at = [], np.zeros_like(words)
     for size in range(1, ORDERS + 1):
-        fits = room[starts] >= size
-        starts = starts[fits]
+        starts = np.flatnonzero(room >= size)
+        keys = gram_at[starts] * len(vocabulary) + words[starts + size - 1]
+        ranking = _stable_argsort(keys)
+        starts = starts[ranking]
         # Numbering the n-grams anew for each length keeps them exact, where hashes could collide.
-        distinct, grams = np.unique(
-            grams[fits] * len(vocabulary) + words[starts + size - 1], return_inverse=True
-        )
-        span = max(len(distinct), 1)
-        keys, times = np.unique(sentence_of[starts] * span + grams, return_counts=True)
-        cut = np.searchsorted(keys, images * span)
-        own = Counts(keys[:cut] // span, keys[:cut] % span, times[:cut])
-        theirs = Counts(keys[cut:] // span - images, keys[cut:] % span, times[cut:])
-        wanted = image_of[theirs.sentence] * span + theirs.gram
-        positions = np.searchsorted(keys[:cut], wanted)
-        matched = np.where(np.append(keys[:cut], -1)[positions] == wanted, positions, -1)
-        orders.append(Order(own, theirs, matched, span))
-    return Corpus(lengths[:images], lengths[images:], image_of, orders)
+        grams = np.cumsum(_differs_from_previous(keys[ranking])) - 1
+        gram_at[starts] = grams
+        orders.append(_count_order(grams, sentence_of[starts], image_of, is_candidate))
+    return Corpus(lengths[is_candidate], lengths[~is_candidate], image_of[~is_candidate], orders)
+
+
+def _count_order(
+    grams: np.ndarray, sentences: np.ndarray, image_of: np.ndarray, is_candidate: np.ndarray
+) -> Order:
+    """Counts the occurrences of n-grams of one length, which come sorted by n-gram and then by sentence.
+
+    `image_of` and `is_candidate` have an entry for each sentence.
+    """
+    firsts = np.flatnonzero(_differs_from_previous(grams) | _differs_from_previous(sentences))
+    times = np.diff(firsts, append=len(grams))
+    grams, sentences = grams[firsts], sentences[firsts]
+    images, in_candidate = image_of[sentences], is_candidate[sentences]
+    candidate_rows, reference_rows = np.flatnonzero(in_candidate), np.flatnonzero(~in_candidate)
+    candidates = Counts(images[candidate_rows], grams[candidate_rows], times[candidate_rows])
+    reference_images, reference_grams = images[reference_rows], grams[reference_rows]
+    references = Counts(
+        sentences[reference_rows] - reference_images - 1, reference_grams, times[reference_rows]
+    )
+
+    # Only the last candidate's row before a reference's row can have the same image and n-gram.
+    previous = reference_rows - np.arange(len(reference_rows)) - 1
+    has_same_image = np.append(candidates.sentence, -1)[previous] == reference_images
+    has_same_gram = np.append(candidates.gram, -1)[previous] == reference_grams
+    matched = np.where(has_same_image & has_same_gram, previous, -1)
+
+    is_new_pair = _differs_from_previous(reference_grams) | _differs_from_previous(reference_images)
+    frequency = np.bincount(reference_grams[is_new_pair], minlength=grams.max(initial=0) + 1)
+    return Order(candidates, references, matched, frequency)
+
+
+def _differs_from_previous(values: np.ndarray) -> np.ndarray:
+    differs = np.ones(len(values), bool)
+    differs[1:] = values[1:] != values[:-1]
+    return differs
+
+
+def _stable_argsort(keys: np.ndarray) -> np.ndarray:
+    """Returns the indices that sort integers of at least 0, and keep equal ones in their order."""
+    index_bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + index_bits > 63:
+        return np.argsort(keys, kind="stable")
+    # NumPy sorts values several times as fast as indices, so each index goes into its key's low bits.
+    return np.sort(keys << index_bits | np.arange(len(keys))) & ((1 << index_bits) - 1)

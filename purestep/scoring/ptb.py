@@ -11,13 +11,14 @@ _CLITIC = rf"'(?:s|m|d|re|ve|ll)(?!{_LETTER})"
 _PART = rf"(?:[dol]'(?={_ALNUM}{{2}}))?{_ALNUM}+"
 
 # Abbreviations keep their period.
-_ABBREVIATIONS = """
+_ABBREVIATION_TEXT = """
     mr mrs ms dr drs prof profs sen sens rep reps lt col gen gov govs adm rev maj sgt cpl pvt capt st ste ave
     pres lieut hon brig cmdr comdr pfc spc supt det mme mlle mt ft jr sr bros blvd rd esq vs etc al seq cf
     jan feb mar apr jun jul aug sep sept oct nov dec mon tue tues wed thu thurs fri
     ala ariz calif colo conn ct dak fla ga ind kan kans ky md mich minn mo mont neb nev okla penn tenn va vt
     wis wisc wyo inc co cos corp pty ltd plc bancorp dept bhd assn univ intl sys mfg tel est ext sq ph.d
 """
+_ABBREVIATIONS = frozenset(_ABBREVIATION_TEXT.split())
 
 # As in a lexer, the longest match wins, and of equally long ones the first. A rule with a group
 # "token" consumes only that much, and the rest is context that still counts towards its length.
@@ -43,7 +44,7 @@ _RULES = [
         r"[a-z0-9]+(?:-[a-z]+){0,2}(?:/[a-z0-9]+(?:-[a-z]+){0,2}){1,2}",
         r"(?-i:[A-Z]+(?:[+&][A-Z]+)+|[A-Z]*\$)",
         r"[a-z](?:\.[a-z])*\.",
-        rf"(?:{'|'.join(map(re.escape, _ABBREVIATIONS.split()))})\.",
+        rf"(?:{'|'.join(map(re.escape, _ABBREVIATION_TEXT.split()))})\.",
         rf"(?P<token>{_PART}(?:-{_PART})*\.)[,;:]",
         r"[:;=][-o*']?(?-i:[()DPdpO\[\]])(?![a-z0-9])",
         r"\.{3,}|-+|[?!]+|''|``|\*+|_+|#+|@+",
@@ -62,8 +63,10 @@ def tokenize(caption: str) -> list[str]:
     """Beyond ASCII, the rules of `base.words` say what is a letter, what is punctuation, and what is case."""
     if not caption.isascii():
         caption = UNICODE.cut(UNICODE.unpunctuated(UNICODE.canonical(caption.translate(_TYPOGRAPHY))))
-    chunks = caption.replace("&amp;", "&").split()
-    return [token for chunk in chunks for token in _split(chunk)]
+    tokens: list[str] = []
+    for chunk in caption.replace("&amp;", "&").split():
+        tokens += _split(chunk)
+    return tokens
 
 
 @lru_cache(maxsize=1 << 16)
@@ -71,6 +74,20 @@ def _split(chunk: str) -> tuple[str, ...]:
     """The tokens of a run of characters without a space."""
     if chunk.isalpha():
         return _lowered(chunk)
+    if _is_word_and_punctuation(chunk):  # These are nearly all of the rest, and trying each rule is slow.
+        return _lowered(chunk[:-1])
+    return _split_by_rules(chunk)
+
+
+def _is_word_and_punctuation(chunk: str) -> bool:
+    """Returns whether it is a plain word, and then a comma or a period that isn't part of the word."""
+    word, last = chunk[:-1], chunk[-1]
+    if not (word.isascii() and word.isalpha()):
+        return False
+    return last == "," or (last == "." and len(word) > 1 and word.lower() not in _ABBREVIATIONS)
+
+
+def _split_by_rules(chunk: str) -> tuple[str, ...]:
     letters = as_letters(chunk)
     tokens: list[str] = []
     position = 0
