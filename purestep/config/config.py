@@ -7,6 +7,7 @@ import inspect
 import os
 import types
 import typing
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import gin
 
 from purestep.base.errors import UserError, did_you_mean, require
 from purestep.config import gin_registry
+from purestep.config.expansion import MAX_DEPTH, MAX_LINKS
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import (
     COMMAND_LINE,
@@ -25,6 +27,7 @@ from purestep.config.gin_syntax import (
     Reference,
     links,
     map_leaves,
+    require_few_bytes,
 )
 from purestep.tasks.interface import Stage
 
@@ -48,6 +51,8 @@ def build(config: Config, search_paths: Sequence[str] = ()) -> tuple[Experiment,
     )
     gin_registry.register(config.imports, search_paths)
     config = _used_part(config)
+    # The run has to read its config.gin again, which may be longer than what was written.
+    require_few_bytes(len(config.text().encode()), "Writing it as one file")
     gin.clear_config()
     try:
         gin.parse_config(_resolve_names(_with_bound_functions(config)).text())
@@ -200,11 +205,16 @@ def _used_part(config: Config) -> Config:
         "This configuration binds no Experiment.stages. Start from a file such as experiments/scst.gin.",
     )
     walk = _walked(latest)
+    unused_by_file: dict[str, list[Key]] = defaultdict(list)
     for key, binding in latest.items():
         # What a shipped or stored file binds may well be overridden. What the user wrote must count.
         inherited = binding.file.startswith((str(CONFIG_ROOT / "gin"), str(CONFIG_ROOT / "experiments")))
-        if key not in walk.used and not inherited and not _was_overridden(key, config):
-            raise UserError(f"{binding.where()}: {binding.key} has no effect. {walk.why_unused(key)}".strip())
+        if key not in walk.used and not inherited:
+            unused_by_file[binding.file].append(key)
+    for file, keys in unused_by_file.items():
+        if idle := _never_used(keys, file, config):
+            binding, reason = latest[idle[0]], walk.why_unused(idle[0])
+            raise UserError(f"{binding.where()}: {binding.key} has no effect. {reason}".strip())
     return Config(config.imports, [binding for key, binding in latest.items() if key in walk.used])
 
 
@@ -217,19 +227,19 @@ def _walked(bindings: dict[Key, Binding]) -> "_Walk":
     return walk
 
 
-def _was_overridden(key: Key, config: Config) -> bool:
-    """Whether the binding was in use until later ones, from another file, took its place."""
-    last = max(index for index, binding in enumerate(config.bindings) if _canonical(binding) == key)
-    file = config.bindings[last].file
+def _never_used(keys: list[Key], file: str, config: Config) -> list[Key]:
+    """Returns a file's unused keys, without those that were in use until later files took their place."""
     end = max(index for index, binding in enumerate(config.bindings) if binding.file == file)
     if file == COMMAND_LINE or end == len(config.bindings) - 1:
-        return False
+        return keys
     walk = _Walk({_canonical(binding): binding for binding in config.bindings[: end + 1]})
     try:
         walk.call(_EXPERIMENT, (), ())
     except UserError:  # The file is a part that doesn't stand on its own.
-        return True
-    return key in walk.used or Key("", _EXPERIMENT, "stages") not in walk.bindings
+        return []
+    if Key("", _EXPERIMENT, "stages") not in walk.bindings:
+        return []
+    return [key for key in keys if key not in walk.used]
 
 
 class _Walk:
@@ -241,16 +251,14 @@ class _Walk:
         self.arguments: dict[tuple[str, str], dict[str, Key]] = {}  # by the scope and selector of a call
         self.routes: list[tuple[_Step, ...]] = []  # one for each time that a binding is read
         self._scopes: dict[str, set[str]] = {}
+        self._keys: dict[tuple[str, str], list[Key]] = defaultdict(list)  # by their scope and selector
+        for key in bindings:
+            self._keys[key.scope, key.selector].append(key)
 
     def call(self, selector: str, scope: tuple[str, ...], path: tuple[_Step, ...]) -> None:
         self._scopes.setdefault(selector, set()).add("/".join(scope))
         outermost_first = ["/".join(scope[:depth]) for depth in range(len(scope) + 1)]
-        arguments = {
-            key.parameter: key
-            for each in outermost_first
-            for key in self.bindings
-            if (key.scope, key.selector) == (each, selector)
-        }
+        arguments = {key.parameter: key for prefix in outermost_first for key in self._keys[prefix, selector]}
         self.arguments["/".join(scope), selector] = arguments
         for key in arguments.values():
             self.follow(key, scope, path)
@@ -260,6 +268,12 @@ class _Walk:
         binding = self.bindings[key]
         repeats = sum(key == earlier for earlier, _ in path)
         require(repeats < 2, f"{binding.where()}: {binding.key} refers to itself.")
+        # Reading has checked the bindings in force, but `_never_used` also walks overridden ones.
+        require(
+            len(path) <= 2 * MAX_DEPTH and len(self.routes) <= 2 * MAX_LINKS,
+            f"{binding.where()}: {binding.key} is past the limit of {MAX_DEPTH} levels or of "
+            f"{MAX_LINKS:,} uses of bindings.",
+        )
         path = (*path, (key, "/".join(scope)))
         self.used.add(key)
         self.routes.append(path)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from purestep.base.errors import UserError, require, require_choice, require_int
+from purestep.config.sizes import require_sensible_sizes
 from purestep.core.lengths import Length, check_length, in_steps, intervals, is_due
 from purestep.tasks.interface import Stage
 
@@ -67,6 +68,7 @@ class Experiment:
         require_int("SHARDS", 1 if self.shards is None else self.shards)
         require_int("THREADS", 1 if self.threads is None else self.threads)
         require_int("WORKERS", 0 if self.workers is None else self.workers, minimum=0)
+        require_sensible_sizes(self, *self.stages)
         require_int("Experiment.keep_checkpoints", self.keep_checkpoints)
         require_int("Experiment.keep_best", self.keep_best)
         check_length("Experiment.late_from", self.late_from)

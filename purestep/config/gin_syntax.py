@@ -16,10 +16,13 @@ from gin import config_parser
 
 from purestep.base.errors import UserError, did_you_mean, require
 from purestep.base.files import read_text
+from purestep.config.expansion import MAX_DEPTH, Link, OverLimit, Shape, require_small_expansion, too_deep
 
 _PACKAGE = Path(__file__).parent.parent
 CONFIG_ROOT = _PACKAGE / "_configs" if (_PACKAGE / "_configs").is_dir() else _PACKAGE.parent
 COMMAND_LINE = "--gin_bindings"
+MAX_INCLUDES = 1_000
+MAX_BYTES = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,10 @@ class Config:
 
     def overridden(self, bindings: Sequence[str]) -> "Config":
         """With bindings from the command line."""
-        config = Config(list(self.imports), list(self.bindings))
+        reader = _Reader(Config(list(self.imports), list(self.bindings)))
         for binding in bindings:
-            _add(config, binding.strip(), COMMAND_LINE, ())
-        return config
+            reader.add_text(binding.strip(), COMMAND_LINE)
+        return reader.checked_config()
 
     def text(self) -> str:
         """The whole configuration as one gin file that includes nothing."""
@@ -140,16 +143,80 @@ def find(name: str | Path, folder: Path = Path()) -> Path:
 
 
 def read(files: Sequence[str | Path]) -> Config:
-    config = Config()
+    reader = _Reader(Config())
     for file in map(find, files):
-        _add(config, read_text(file), str(file), (file.resolve(),))
-    return config
+        reader.add_file(file, including=())
+    return reader.checked_config()
 
 
 def parse(text: str, name: str) -> Config:
-    config = Config()
-    _add(config, text, name, ())
-    return config
+    reader = _Reader(Config())
+    reader.add_text(text, name)
+    return reader.checked_config()
+
+
+def require_few_bytes(size: int, name: str) -> None:
+    """Raises if `size` bytes of gin text, of which `name` is the last part, are above the limit."""
+    if size > MAX_BYTES:
+        raise OverLimit(f"{name} takes the configuration past the limit of {MAX_BYTES:,} bytes.")
+
+
+class _Reader:
+    """Adds files and texts to a configuration. All reading goes through it, so the limits hold everywhere."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._includes = self._bytes = 0
+
+    def add_file(self, file: Path, including: tuple[Path, ...]) -> None:
+        self._count_bytes(file.stat().st_size, str(file))
+        self._add_statements(read_text(file), str(file), (*including, file.resolve()))
+
+    def add_text(self, text: str, name: str) -> None:
+        self._count_bytes(len(text.encode(errors="replace")), name)
+        self._add_statements(text, name, ())
+
+    def checked_config(self) -> Config:
+        """Returns all that was added, unless its macros and references would make it too large."""
+        require_small_expansion({binding.key: _shape_of(binding) for binding in self._config.bindings})
+        return self._config
+
+    def _count_bytes(self, size: int, name: str) -> None:
+        self._bytes += size
+        require_few_bytes(self._bytes, name)
+
+    def _add_statements(self, text: str, name: str, including: tuple[Path, ...]) -> None:
+        for statement in _parse_statements(text, name):
+            line = statement.location.line_num
+            if isinstance(statement, config_parser.BindingStatement):
+                key = Key(statement.scope, statement.selector, statement.arg_name)
+                self._config.bindings.append(
+                    Binding(key if key.parameter else Key("", str(key)), statement.value, name, line)
+                )
+            elif isinstance(statement, config_parser.ImportStatement):
+                plain = not statement.is_from and not statement.alias
+                require(
+                    plain, f"{name}, line {line}: write `import MODULE`, which registers all that it defines."
+                )
+                self._config.imports.append(statement.module)
+            elif isinstance(statement, config_parser.IncludeStatement):
+                self._include(statement.filename, f"{name}, line {line}", including)
+
+    def _include(self, name: str, where: str, including: tuple[Path, ...]) -> None:
+        try:
+            file = find(name, including[-1].parent if including else Path())
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        require(file.resolve() not in including, f"{where}: {file} includes itself.")
+        if len(including) > MAX_DEPTH:
+            raise OverLimit(f"{where}: includes are nested more deeply than the limit of {MAX_DEPTH} levels.")
+        self._includes += 1
+        if self._includes > MAX_INCLUDES:
+            raise OverLimit(
+                f"{where}: this takes the configuration past the limit of {MAX_INCLUDES:,} includes. A file "
+                "counts each time that it is included."
+            )
+        self.add_file(file, including)
 
 
 class _Symbolic(config_parser.ParserDelegate):  # type: ignore[misc]
@@ -160,33 +227,37 @@ class _Symbolic(config_parser.ParserDelegate):  # type: ignore[misc]
         return Macro(name)
 
 
-def _add(config: Config, text: str, name: str, including: tuple[Path, ...]) -> None:
+def _parse_statements(text: str, name: str) -> list[Any]:
     try:
-        statements = list(config_parser.ConfigParser(io.StringIO(text + "\n"), _Symbolic()))
-    except (SyntaxError, tokenize.TokenError, TypeError, RecursionError) as error:
+        return list(config_parser.ConfigParser(io.StringIO(text + "\n"), _Symbolic()))
+    except RecursionError:
+        raise too_deep(f"{name}: a value") from None
+    except (SyntaxError, tokenize.TokenError, TypeError) as error:
+        if "too many nested parentheses" in str(error):  # From Python 3.12 on, the tokenizer stops first.
+            raise too_deep(f"{name}: a value") from None
         line = getattr(error, "lineno", None)
         where = f"{name}={text!r}" if name == COMMAND_LINE else f"{name}, line {line}" if line else name
         raise UserError(
             f"{where}: invalid gin ({' '.join(str(error.args[0]).split())}). Write NAME = VALUE, with text "
             "in quotes, and True, False and None as in Python."
         ) from None
-    for statement in statements:
-        line = statement.location.line_num
-        if isinstance(statement, config_parser.BindingStatement):
-            key = Key(statement.scope, statement.selector, statement.arg_name)
-            config.bindings.append(
-                Binding(key if key.parameter else Key("", str(key)), statement.value, name, line)
-            )
-        elif isinstance(statement, config_parser.ImportStatement):
-            plain = not statement.is_from and not statement.alias
-            require(
-                plain, f"{name}, line {line}: write `import MODULE`, which registers all that it defines."
-            )
-            config.imports.append(statement.module)
-        elif isinstance(statement, config_parser.IncludeStatement):
-            try:
-                file = find(statement.filename, including[-1].parent if including else Path())
-            except UserError as error:
-                raise UserError(f"{name}, line {line}: {error}") from None
-            require(file.resolve() not in including, f"{name}, line {line}: {file} includes itself.")
-            _add(config, read_text(file), str(file), (*including, file.resolve()))
+
+
+def _shape_of(binding: Binding) -> Shape:
+    """Measures a value without recursion, since it may be nested too deeply for that."""
+    label = f"{binding.where()}: {binding.key}"
+    values, deepest, value_links = 0, str(binding.key).count("/"), []
+    waiting = [(binding.value, 0)]
+    while waiting:
+        value, depth = waiting.pop()
+        values += max(len(value), 1) if isinstance(value, str | bytes) else 1
+        deepest = max(deepest, depth)
+        if isinstance(value, Reference | Macro):
+            value_links.append(Link(value.name, isinstance(value, Macro), depth))
+            deepest = max(deepest, depth + value.name.count("/"))
+        elif isinstance(value, list | tuple | dict):
+            items = [*value, *value.values()] if isinstance(value, dict) else value
+            waiting += [(item, depth + 1) for item in items]
+    if deepest > MAX_DEPTH:  # Even a binding that a later one overrides is rendered and copied.
+        raise too_deep(label)
+    return Shape(label, values, deepest, tuple(value_links))

@@ -5,6 +5,8 @@ from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from purestep.base.errors import require
+from purestep.config.expansion import MAX_DEPTH
 from purestep.config.gin_syntax import Config, Key, Macro, Reference
 
 
@@ -12,13 +14,15 @@ def outline(config: Config) -> Any:
     """The experiment. Each call is an object whose attributes are the arguments that are bound."""
     values = config.values()
 
-    def resolved(value: Any, scope: tuple[str, ...]) -> Any:
+    def resolved(value: Any, scope: tuple[str, ...], calls: int) -> Any:
         if isinstance(value, Macro):
-            return resolved(values.get(Key("", value.name)), tuple(value.name.split("/")))
+            return resolved(values.get(Key("", value.name)), tuple(value.name.split("/")), calls)
         if isinstance(value, list | tuple):
-            return [resolved(item, scope) for item in value]
+            return [resolved(item, scope, calls) for item in value]
         if not isinstance(value, Reference):
             return value
+        # Reading has refused any other way to get this deep.
+        require(calls <= MAX_DEPTH, f"In the stored configuration, @{value.name} refers to itself.")
         *own_scope, name = value.name.split("/")
         scope = tuple(own_scope) or scope
         arguments = {
@@ -27,9 +31,11 @@ def outline(config: Config) -> Any:
             for key, bound in values.items()
             if key.parameter and key.scope == "/".join(scope[:depth]) and _last(key.selector) == _last(name)
         }
-        return SimpleNamespace(**{parameter: resolved(x, scope) for parameter, x in arguments.items()})
+        return SimpleNamespace(
+            **{parameter: resolved(x, scope, calls + 1) for parameter, x in arguments.items()}
+        )
 
-    return resolved(Reference("Experiment", called=True), ())
+    return resolved(Reference("Experiment", called=True), (), calls=0)
 
 
 def walk_fields(value: Any) -> Iterator[tuple[Any, str]]:
