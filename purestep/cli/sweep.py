@@ -24,7 +24,7 @@ from purestep.runtime.process_group import alone, join
 from purestep.runtime.rendezvous import slurm_variables
 from purestep.runtime.signals import Signals
 from purestep.store.run_folder import RunFolder
-from purestep.sweeps.grid import Member, grid
+from purestep.sweeps.grid import MAX_MEMBERS, Member, grid
 from purestep.sweeps.handover import handed_over, handing_over
 from purestep.sweeps.members import Placed, Sweep
 from purestep.sweeps.processes import Failure, run_members
@@ -34,6 +34,10 @@ log = logging.getLogger("purestep")
 
 
 def run(arguments: Namespace) -> Output | None:
+    require(
+        arguments.parallel <= MAX_MEMBERS,
+        f"--parallel={arguments.parallel} is above the limit of {MAX_MEMBERS:,} members.",
+    )
     config = handed_over() or gin_syntax.read(arguments.gin_file)
     shared = Request(
         arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir, config=config

@@ -1,14 +1,17 @@
 """The members of a sweep: their bindings, and the names of their folders."""
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 from purestep.base.errors import UserError, require
+from purestep.config.expansion import OverLimit
 from purestep.config.gin_syntax import Config, Key, render
 
+MAX_MEMBERS = 10_000
 _LONGEST_NAME = 160  # in characters, well within any file system's limit
 
 
@@ -29,6 +32,15 @@ def grid(varied: Sequence[str], fixed: Sequence[str] = ()) -> list[Member]:
         require(key not in axes, f"--vary names {key} twice. List all of its values in one.")
         require(key not in bound, f"{key} is given by both --vary and --gin_bindings. Remove one.")
         axes[key] = values
+    size = math.prod(map(len, axes.values()))
+    require(
+        size <= MAX_MEMBERS,
+        f"The grid has {size:,} members, which is above the limit of {MAX_MEMBERS:,}. Vary fewer values.",
+    )
+    for key, values in axes.items():
+        for index, value in enumerate(values):
+            if value in values[:index]:
+                raise UserError(f"--vary lists the value {render(value)} of {key} twice.")
     members = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
     return [Member(_name(own), [f"{key}={render(value)}" for key, value in own.items()]) for own in members]
 
@@ -37,13 +49,13 @@ def _axis(text: str) -> tuple[Key, Sequence[Any]]:
     problem = f"--vary={text!r} must bind one name to a list, such as 'SEED=[0, 1, 2]', with text in quotes."
     try:
         parsed = Config().overridden([text])
+    except OverLimit:
+        raise
     except UserError:
         raise UserError(problem) from None
     require(len(parsed.bindings) == 1, problem)
     key, values, *_ = parsed.bindings[0]
     require(isinstance(values, list | tuple) and values, problem)
-    for index, value in enumerate(values):
-        require(value not in values[:index], f"--vary lists the value {render(value)} of {key} twice.")
     return key, values
 
 
