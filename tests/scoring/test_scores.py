@@ -2,12 +2,14 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
+from purestep.scoring import ngrams, ptb
 from purestep.scoring.captions import score_captions
 from purestep.scoring.ptb import tokenize
 from tests.support import cli, refused
@@ -58,6 +60,18 @@ def test_the_tokeniser_agrees_with_stanfords_on_coco(real_data):
 def test_tokenising_by_example():
     expected = "the dog 's owner does n't see 2.5 well-fed cats -lrb- st. john -rrb-"
     assert tokenize("The dog's owner doesn't see 2.5 \"well-fed\" cats (St. John).") == expected.split()
+
+
+def test_the_shortcut_for_a_word_with_punctuation_agrees_with_the_rules():
+    words = ["dog", "a", "I", "cannot", "www", "Gonna", "n", *ptb._ABBREVIATIONS]
+    for chunk in (form(word) + mark for word in words for form in (str, str.upper) for mark in ".,"):
+        assert ptb._split(chunk) == ptb._split_by_rules(chunk), chunk
+
+
+@pytest.mark.parametrize("scale", [1, 2**53, 2**54, 2**60])
+def test_ngram_keys_of_any_size_are_sorted_stably(scale):
+    keys = np.random.default_rng(0).integers(8, size=100) * scale
+    assert np.array_equal(ngrams._stable_argsort(keys), np.argsort(keys, kind="stable"))
 
 
 @pytest.mark.parametrize(
