@@ -239,7 +239,7 @@ def _parse_statements(text: str, name: str) -> list[Any]:
         where = f"{name}={text!r}" if name == COMMAND_LINE else f"{name}, line {line}" if line else name
         raise UserError(
             f"{where}: invalid gin ({' '.join(str(error.args[0]).split())}). Write NAME = VALUE, with text "
-            "in quotes, and True, False and None as in Python."
+            "in quotes, numbers without arithmetic, and True, False and None as in Python."
         ) from None
 
 
