@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from purestep.cli.output import Output
 from purestep.driver.dry_run import Estimate, dry_run
@@ -38,12 +39,12 @@ def summary_of(outcome: Outcome, device: str | None) -> Output:
     for name, result in outcome.stages.items():
         notes = {score: f"\n       {x['note']}" for score, x in result.get("not_held_out", {}).items()}
         if untuned := result.get("untuned"):
-            scores = format_scores(untuned["scores"]) + notes.get("untuned", "")
+            scores = _describe_scores(untuned) + notes.get("untuned", "")
             lines.append(f"untuned:\n  {untuned['split']:4} at step 0: {scores}")
         lines.append(f"{name}: {result['step']} steps, state {result['state_digest'][:16]}")
         for split, scored in (("val", result["best"]), ("test", result.get("test"))):
             if scored:
-                scores = format_scores(scored["scores"]) + notes.get(split, "")
+                scores = _describe_scores(scored) + notes.get(split, "")
                 lines.append(f"  {split:4} at step {scored['step']}: {scores}")
         samples += [(index, f"  {name}: {text}") for index, text in enumerate(result.get("samples", []))]
     if limit := next((x["exact_until"] for x in outcome.stages.values() if "exact_until" in x), None):
@@ -54,6 +55,11 @@ def summary_of(outcome: Outcome, device: str | None) -> Output:
     resume += f" --device={device}" if device else ""
     lines.append(f"The run lies in {outcome.workdir}" + ("" if outcome.finished else f"\n{resume}"))
     return Output(asdict(outcome), "\n".join(lines))
+
+
+def _describe_scores(scored: dict[str, Any]) -> str:
+    count = f"  on {scored['examples']:,} examples" if "examples" in scored else ""
+    return format_scores(scored["scores"]) + count
 
 
 def _estimated(estimates: dict[str, Estimate]) -> Output:

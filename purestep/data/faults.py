@@ -101,6 +101,8 @@ def has_several_labels(source: Annotations) -> bool:
 
 def find_unlabelled(source: Annotations, kind: Kind) -> list[Entry]:
     """Returns the entries without a class, or with a question or a statement that has no answer."""
+    if not kind.is_scored:
+        return []
     if kind.name == "labels":
         return [] if has_several_labels(source) else [entry for entry in source.entries if not entry.items]
     return [entry for entry in source.entries if any(map(lacks_answer, entry.items))]

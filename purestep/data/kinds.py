@@ -18,6 +18,7 @@ class Kind(NamedTuple):
     needs_items: bool = True  # An image with none is left out.
     with_columns: bool = False  # The splits keep a table's columns.
     as_written: bool = False  # Text keeps its white space, and a conversation stays whole.
+    is_scored: bool = True  # Otherwise the data is only predicted for, and any example may lack its answer.
 
     def plan(self, stated: Stated) -> Plan:
         return Plan(stated, as_written=self.as_written, keeps_all_columns=self.with_columns)

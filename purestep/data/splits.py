@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from purestep.data.annotations.locating import Located, locate
 from purestep.data.columns import complete_columns
 from purestep.data.holding_out import contents_in, find_copies, hold_out
 from purestep.data.images.checking import require_known_depth
+from purestep.data.images.loading import ImageFiles
 from purestep.data.images.regions import Precomputed
 from purestep.data.kinds import Kind
 from purestep.data.packed import Split
@@ -150,6 +151,12 @@ class Data:
         if cache:
             cache.write(splits)
         return splits
+
+    def open_images(self, paths: Iterable[str], cache_dir: Path) -> ImageFiles:
+        """Returns the images of a prediction, which are read as the data's own were."""
+        images = ImageFiles(paths, bits=self.image_bits)
+        require_known_depth(images.checks(cache_dir), self.image_bits, "this prediction")
+        return images
 
     def _take_splits(
         self, source: Annotations, train_on: Sequence[str], whole: bool

@@ -40,6 +40,7 @@ from purestep.driver.trials import build_batch, record_trial
 from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.findings import write_findings
 from purestep.store.fingerprints import Line, Views, state_checksum
+from purestep.store.lineage import is_held_out
 from purestep.store.saver import Saver
 from purestep.store.writers import open_writers
 from purestep.tasks.interface import Scores
@@ -67,7 +68,7 @@ class StageBookkeeping:
         self._data_watch = DataWatch(run.prefetcher().worker_count())
         self._best, self._ranking = start.manifest.best, start.manifest.ranking
         self._saved = (start.manifest.step, start.manifest.evaluation_due) if start.is_saved else None
-        self._is_marked = "val" in run.folder.marks().get(job.stage.name, {})
+        self._mark = run.folder.marks().get(job.stage.name, {}).get("val")
         self._signal, self._should_save, self._has_warned = 0, False, False
         self._checksum: Line = {}  # of the state that the next step starts from
         self._views: Views = {}
@@ -204,10 +205,15 @@ class StageBookkeeping:
         self._evaluations = {step: {"outputs": evaluated.first_outputs, "batches": checksums}}
         rank = self._rank(step, evaluated.scores)
         self._should_save |= rank is not None
+        examples = len(job.validation.scored_examples()) if job.validation else 0
         if rank == 0:
-            self._best = {"step": step, "scores": finite(evaluated.scores)}
+            self._best = {"step": step, "examples": examples, "scores": finite(evaluated.scores)}
         self._evaluated = evaluated
-        scores = format_scores(evaluated.scores) + "  (not held out)" * self._is_marked
+        scores = f"{format_scores(evaluated.scores)}  on {examples:,} examples"
+        if not is_held_out(self._mark):
+            scores += "  (not held out)"
+        elif self._mark and "unchecked" in self._mark:
+            scores += "  (unchecked)"
         self._progress.say(f"{job.stage.name} {step}  val  {scores}{'  (best)' * (rank == 0)}")
         return evaluated.scores
 

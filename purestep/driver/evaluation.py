@@ -109,8 +109,9 @@ def evaluate(
     records = list(chain.from_iterable(merged[chunk.start][0] for chunk in chunks))
     if evaluation.check:
         evaluation.check(state, records)
+    scored = records if evaluation.scored is None else [records[index] for index in evaluation.scored]
     scores = group.from_rank_0(
-        lambda: {name: float(value) for name, value in evaluation.score(records).items()}
+        lambda: {name: float(value) for name, value in evaluation.score(scored).items()}
     )
     shown = range(min(_SAMPLES, len(records)))
     samples = [evaluation.sample(i, records[i]) for i in shown] if evaluation.sample else []

@@ -16,6 +16,7 @@ from purestep.core.trees import Params, named_leaves
 from purestep.driver.batches import Batch, build_probes, training_batches
 from purestep.driver.controls import controlled
 from purestep.driver.evaluation import Evaluated
+from purestep.driver.held_out import build_evaluation
 from purestep.driver.run import Run
 from purestep.tasks.interface import Evaluation, Scores, Stage, Training
 
@@ -52,7 +53,7 @@ def build_job(run: Run, stage: Stage) -> Job:
     if stage.adapters:
         stage.adapters.require_called(model)
     training = controlled(stage.task.training(setup, model), stage)
-    validation = stage.task.evaluation(setup, model, "val") if stage.validates() else None
+    validation = build_evaluation(run, stage, model, "val") if stage.validates() else None
     require(
         validation or not (stage.plateau or stage.early_stopping),
         f"Stage {stage.name} has no validation data for its Plateau or EarlyStopping to follow.",

@@ -27,6 +27,7 @@ from purestep.driver.run import Run, provenance_of, trusted_search_paths
 from purestep.driver.starts import copy_assets, require_start_weights
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup
+from purestep.store import migrations
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.definition import Changes, Definition, compare, list_pairs
@@ -81,6 +82,10 @@ def plan_run(
         else:
             requested, import_paths = base.config(), base.info().import_paths
             search_paths = trusted_search_paths(base, request.trust_code)
+        if base:
+            requested = migrations.with_implied_encoding(
+                requested, base.path, base.info().with_data(request.data).data
+            )
         experiment, used = config.build(requested.overridden(request.bindings), search_paths)
 
     inherited = base.info() if base else None

@@ -168,7 +168,8 @@ def build_stored(
 ) -> Run:
     """Builds the configuration of a run or an export, with `bindings` from the command line."""
     search_paths = trusted_search_paths(folder, trust_code)
-    experiment, used = config.build(folder.config().overridden(bindings), search_paths)
+    stored = migrations.with_implied_encoding(folder.config(), folder.path, info.data)
+    experiment, used = config.build(stored.overridden(bindings), search_paths)
     bound = settings.bound_values(used, info.shards, info.threads)
     definition = Definition(bound, provenance_of(used), [environment.describe(group.device)])
     assets = AssetStore(folder.path, group, writable=False)

@@ -16,7 +16,7 @@ from purestep.driver.bookkeeping import StageBookkeeping
 from purestep.driver.controls import has_ended
 from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
 from purestep.driver.failures import require_progress
-from purestep.driver.held_out import record_history
+from purestep.driver.held_out import build_evaluation, record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
 from purestep.driver.overview import describe_stage
@@ -123,17 +123,18 @@ def _conclude(run: Run, job: Job, state: TrainState, signals: Signals) -> None:
         step = result["best"]["step"] if result["best"] else int(state.step)
         if int(state.step) < stage.steps:
             log.info(f"Stage {stage.name} stopped early at step {int(state.step)}. Its best is step {step}.")
-        test = stage.task.evaluation(run.setup(stage), job.model, "test")
+        test = build_evaluation(run, stage, job.model, "test")
         split, evaluation = ("test", test) if test else ("val", job.validation)
         if evaluation:
             score = partial(_score_step, run, job, state, signals, evaluation, split)
             evaluated = score(step, run.folder.details_file(stage.name))
+            examples = len(evaluation.scored_examples())
             result["samples"] = [sample.line() for sample in evaluated.samples if sample.text]
             if test:
-                result["test"] = {"step": step, "scores": finite(evaluated.scores)}
+                result["test"] = {"step": step, "examples": examples, "scores": finite(evaluated.scores)}
             if starts_untuned(run, stage):
                 scores = score(0, run.folder.untuned_details_file()).scores
-                result["untuned"] = {"split": split, "scores": finite(scores)}
+                result["untuned"] = {"split": split, "examples": examples, "scores": finite(scores)}
         if group.is_rank_0:
             run.folder.write_result(stage.name, result | {"finished": True})
     if signal := group.maximum(signals.received):

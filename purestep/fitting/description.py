@@ -30,7 +30,8 @@ _PROBE_STEPS, _MOST_SAMPLES = 12, 100_000
 
 _NOT_OPTIONS = {
     "stages", "name", "task", "optimizer", "steps", "batch_size",
-    "needs_data", "train_on", "select_on_trained", "pad_to_multiple", "cache_batch_size", "adapters",
+    "needs_data", "train_on", "select_on_trained", "score_trained",
+    "pad_to_multiple", "cache_batch_size", "adapters",
 }  # fmt: skip
 OWNERS = {
     field.name: owner

@@ -151,7 +151,10 @@ def fit(
         )
         options = bound | options
         settings = implied | options
-        stage = Stage("fit", task, transform, steps, batch_size, **_options_of(Stage, settings))
+        # The validation set is the user's own, as in their loop, so what it shares is only marked.
+        stage = Stage(
+            "fit", task, transform, steps, batch_size, score_trained=True, **_options_of(Stage, settings)
+        )
         built = describe_call(Experiment([stage], **_options_of(Experiment, settings)), task, options, resume)
         if replay:
             return replay_to_state(open_built(folder, built, group))

@@ -14,6 +14,7 @@ from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree
+from purestep.fitting.overlap import digest_examples
 from purestep.fitting.own_step import OwnStep, wrap_own_step
 from purestep.fitting.reading import Reader
 from purestep.fitting.validation import MetricFn, ScoreFn, Validation
@@ -47,6 +48,12 @@ class DatasetTask(Task):
 
     def examples(self, setup: Setup) -> int:
         return self.order.epoch_size(len(self.dataset), setup.stage.batch_size)
+
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
+        if self.validation is None or split not in ("train", "val"):
+            return None
+        datasets = (self.dataset, self.validation) if split == "train" else (self.validation, self.dataset)
+        return digest_examples(*datasets)
 
     def default_metric(self, scores: Scores) -> str:
         return next(iter(scores))

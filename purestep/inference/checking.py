@@ -9,6 +9,7 @@ from typing import Any
 from purestep.base.errors import UserError, require
 from purestep.core.calls import Call, has_same_outputs, repeat_calls, sample_outputs
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
+from purestep.driver.held_out import build_evaluation
 from purestep.driver.model_calls import has_own_model
 from purestep.inference.trained import Trained, load_checkpoint
 from purestep.runtime import environment
@@ -109,7 +110,7 @@ def _own_validation(source: Trained) -> tuple[Trained, Evaluation] | None:
         source = Trained(run, stage, model, state)
         if best["step"] != int(state.step):
             source = load_checkpoint(run, stage.name, best["step"])
-        if validation := stage.task.evaluation(run.setup(stage), source.model, "val"):
+        if validation := build_evaluation(run, stage, source.model, "val"):
             return source, validation
     return None
 

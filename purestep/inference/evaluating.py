@@ -12,7 +12,7 @@ from pathlib import Path
 from purestep.base.errors import UserError, require
 from purestep.base.os_errors import READ_ONLY, error_number
 from purestep.base.writing import WriteError
-from purestep.driver.held_out import mark_for
+from purestep.driver.held_out import check_evaluation
 from purestep.driver.run import Run
 from purestep.inference.trained import Trained, idle_bindings
 from purestep.runtime import environment
@@ -56,6 +56,7 @@ def score_checkpoint(source: Trained, split: str | None, out: Path | None) -> Sc
         else:
             data = run.info.data or "the built-in data"
             raise UserError(f"The {split or 'val'} split of {data} is empty. Try another --split.")
+        evaluation, mark = check_evaluation(run, stage, evaluation, name, is_own_data, is_unchanged)
         file = run.folder.predictions_file(stage.name, step, name, evaluation.file_format)
         if out:
             _require_free(run, out, file if is_unchanged and not run.overrides.given else None)
@@ -72,8 +73,8 @@ def score_checkpoint(source: Trained, split: str | None, out: Path | None) -> Sc
         if out:
             _require_free(run, out, file)
     written = run.group.from_rank_0(lambda: _write(run.folder, file, out, evaluated.records))
-    mark = mark_for(run, stage, name, is_own_data)
-    return Scored(stage.name, step, name, evaluation.size, evaluated.scores, written, mark, idle, changes)
+    examples = len(evaluation.scored_examples())
+    return Scored(stage.name, step, name, examples, evaluated.scores, written, mark, idle, changes)
 
 
 def _compare_data(run: Run) -> tuple[bool, list[str]]:

@@ -65,12 +65,17 @@ def export(source: Trained, out: Path, merge: bool = False, with_trained_on: boo
         "environment": {"device": run.group.device.type},
     }
     trained_on = lineage.without_paths(lineage.lineages_of(run.folder)[stage.name])
-    sources = run.folder.sources()
-    marks = {
-        split: lineage.mark(trained_on, lineage.image_digests(sources, split), split)
+    marks = lineage.marks_of(run.folder).get(stage.name, {})
+    description["not_held_out"] = {
+        split: lineage.mark_without_paths(marks[split], split)
         for split in description["scores"]
+        if split in marks
     }
-    description["not_held_out"] = {split: mark for split, mark in marks.items() if mark}
+    result = run.folder.results().get(stage.name, {})
+    recorded = {"val": result.get("best") or {}, "test": result.get("test", {})}
+    description["examples"] = {
+        split: recorded[split]["examples"] for split in description["scores"] if "examples" in recorded[split]
+    }
     with atomic(out.resolve(), "the export ") as folder:
         folder.mkdir()
         if own_format:

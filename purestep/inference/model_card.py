@@ -95,6 +95,8 @@ def _use(source: Trained) -> str:
 def _caveats(description: Mapping[str, Any]) -> Iterator[str]:
     if description["untrained"]:
         yield "These are the weights from before this stage trained: it is step 0."
+    for split, count in description.get("examples", {}).items():
+        yield f"The {split} scores are of {count:,} examples."
     for split, mark in description.get("not_held_out", {}).items():
         yield markdown_text(f"The {split} scores are {mark['note']}.")
     if bindings := description.get("bindings"):

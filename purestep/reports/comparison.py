@@ -17,7 +17,7 @@ from purestep.base.errors import UserError, require
 from purestep.scoring.bootstrap import PairedTest, paired_test
 from purestep.store import definition
 from purestep.store.definition import DATA_FILE, Definition
-from purestep.store.lineage import marks_of
+from purestep.store.lineage import is_held_out, marks_of
 from purestep.store.run_folder import PROVENANCE, SOURCES, Mark, RunFolder, runs_in
 
 _SEED = "Experiment.seed"
@@ -61,7 +61,7 @@ class Reported:
         return marks_of(self.folder)
 
     def mark(self, stage: str, split: str) -> Mark | None:
-        """None if that score is held out."""
+        """None if all of that split is known to be held out."""
         if stage == UNTUNED:
             stage, split = self.folder.info().stages[0], "untuned"
         return self.marks.get(stage, {}).get(split)
@@ -109,6 +109,10 @@ class Reported:
             return "test", result["test"]["scores"]
         return "val", (result.get("best") or {}).get("scores", {})
 
+    def count_examples(self, stage: str, split: str) -> int | None:
+        """Returns how many examples the split's scores are of, if the run has recorded that."""
+        return (self.result(stage).get("best" if split == "val" else split) or {}).get("examples")
+
     def details(self, stage: str) -> dict[str, Any] | None:
         file = self.folder.untuned_details_file() if stage == UNTUNED else self.folder.details_file(stage)
         is_shown = self.result(stage).get("finished") and self.can_show(file)
@@ -133,12 +137,16 @@ class Row:
     notes: list[str]
     not_held_out: dict[str, Mark] = field(default_factory=dict)  # by the run's name
 
+    def examples(self) -> int | None:
+        return self.runs[0].count_examples(self.stage, self.split)
+
     def data(self) -> tuple[str, str | None]:
         return self.split, self.runs[0].data.get(self.split)
 
     def as_json(self) -> dict[str, Any]:
         scores = {name: {"mean": mean, "std": spread} for name, (mean, spread) in self.scores.items()}
-        return {**vars(self), "runs": [run.name for run in self.runs], "scores": scores}
+        names = [run.name for run in self.runs]
+        return {**vars(self), "runs": names, "examples": self.examples(), "scores": scores}
 
 
 @dataclass(frozen=True)
@@ -259,7 +267,7 @@ def _row(group: list[Reported], stage: str) -> Row:
     notes += dict.fromkeys(mark["note"] for mark in marks.values())
     if splits[0] == "test":  # The checkpoint was chosen by its validation score.
         chosen = [run.mark(stage, "val") for run in counted if run.result(stage).get("best")]
-        notes += dict.fromkeys(f"chosen on val, which is {mark['note']}" for mark in chosen if mark)
+        notes += dict.fromkeys(f"chosen by val scores that are {mark['note']}" for mark in chosen if mark)
     return Row(", ".join(run.name for run in group), stage, counted, splits[0], scores, notes, marks)
 
 
@@ -295,4 +303,5 @@ def _test(runs: list[Reported], by_group: list[list[Row]]) -> Test | None:
     first, second = (np.array([own["scores"] for own in side], float).mean(0) for side in details)
     both = np.isfinite(first + second)
     result = paired_test(first[both], second[both]) if both.any() else None
-    return Test(names[0], names[1], score, result, not any(side.not_held_out for side in sides))
+    are_held_out = all(is_held_out(mark) for side in sides for mark in side.not_held_out.values())
+    return Test(names[0], names[1], score, result, are_held_out)

@@ -15,6 +15,7 @@ from purestep.base.files import read_json
 from purestep.reports.comparison import Comparison, Reported, in_one_score
 from purestep.reports.summary import Summary, label, varied_settings
 from purestep.reports.tables import Cells, cells, sentences
+from purestep.store.lineage import is_held_out
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import METRICS, SAMPLED
 
@@ -181,7 +182,9 @@ def _galleries(runs: list[Reported]) -> list[dict[str, Any]]:
                     run.data.get(details["split"]),
                 )
                 title = f"{run.name} ({stage})" if len(runs) > 1 else stage
-                columns[same][title + ", not held out" * bool(run.mark(stage, details["split"]))] = details
+                columns[same][
+                    title + ", not held out" * (not is_held_out(run.mark(stage, details["split"])))
+                ] = details
     return [_gallery(own) for own in columns.values()]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from purestep.base.errors import require
 from purestep.reports.comparison import Comparison, Reported, Row, Statistics, statistics_of
 from purestep.store.checkpoints import Checkpoints
+from purestep.store.lineage import is_held_out
 
 _REWARD_SETTINGS = (".rewards", ".reward_weights")
 _CHOOSES_DATA = re.compile(r"\b(Data\.\w+|Stage\.train_on)$")
@@ -197,7 +198,9 @@ def _choose(finals: list[Line], metric: str, sign: int) -> tuple[Line | None, li
         and line.runs[0].result(line.stage).get("finished")
         and "incomparable: other val data" not in line.notes
     ]
-    held_out = [line for line in candidates if not any(run.mark(line.stage, "val") for run in line.runs)]
+    held_out = [
+        line for line in candidates if all(is_held_out(run.mark(line.stage, "val")) for run in line.runs)
+    ]
     if not (candidates := held_out or candidates):
         return None, ["Nothing is chosen: no run has finished."]
     best = max(candidates, key=lambda line: sign * line.val[metric][0])

@@ -15,12 +15,12 @@ def cells(comparison: Comparison | Summary) -> Cells:
     names = list(dict.fromkeys(name for row in comparison.rows for name in row.scores))
     has_notes = any(row.notes for row in comparison.rows)
     rows = [
-        [row.name, row.stage, row.split, str(len(row.runs))]
+        [row.name, row.stage, row.split, str(row.examples() or ""), str(len(row.runs))]
         + [_shown(row.scores, name) for name in names]
         + ["; ".join(row.notes)] * has_notes
         for row in comparison.rows
     ]
-    return ["runs", "stage", "split", "seeds", *names, *["notes"] * has_notes], rows
+    return ["runs", "stage", "split", "examples", "seeds", *names, *["notes"] * has_notes], rows
 
 
 def _summary_cells(summary: Summary, every_score: bool) -> Cells:
@@ -62,12 +62,21 @@ def _shown(scores: Statistics, name: str) -> str:
 def sentences(comparison: Comparison | Summary) -> list[str]:
     """What stands under the table."""
     if isinstance(comparison, Summary):
-        return comparison.sentences
+        return [*comparison.sentences, *_count_examples(comparison)]
     return [comparison.test.sentence()] if comparison.test else []
 
 
+def _count_examples(summary: Summary) -> list[str]:
+    phrases = []
+    for split in ("val", "test"):
+        counts = {run.count_examples(line.stage, split) for line in summary.lines for run in line.runs}
+        if known := sorted(filter(None, counts)):
+            phrases.append(f"{' or '.join(f'{count:,}' for count in known)} {split} examples")
+    return [f"The scores are of {' and '.join(phrases)}."] if phrases else []
+
+
 def as_text(summary: Summary) -> str:
-    return "\n".join([plain_table(*_summary_cells(summary, every_score=False)), *summary.sentences])
+    return "\n".join([plain_table(*_summary_cells(summary, every_score=False)), *sentences(summary)])
 
 
 def as_markdown(comparison: Comparison | Summary) -> str:
@@ -88,6 +97,7 @@ def as_csv(comparison: Comparison | Summary) -> str:
         return csv_text(
             [
                 {**line.settings, "stage": line.stage, "n": len(line.runs), "notes": _notes(comparison, line)}
+                | {f"{x}_examples": line.runs[0].count_examples(line.stage, x) for x in ("val", "test")}
                 | _numbers(line.val, "val_")
                 | _numbers(line.test, "test_")
                 for line in comparison.lines
@@ -96,7 +106,7 @@ def as_csv(comparison: Comparison | Summary) -> str:
     return csv_text(
         [
             {"runs": row.name, "stage": row.stage, "split": row.split, "seeds": len(row.runs)}
-            | {"notes": "; ".join(row.notes), **_numbers(row.scores)}
+            | {"examples": row.examples(), "notes": "; ".join(row.notes), **_numbers(row.scores)}
             for row in comparison.rows
         ]
     )

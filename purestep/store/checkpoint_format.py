@@ -37,7 +37,7 @@ class Manifest:
 
     step: int
     evaluation_due: bool = False  # A signal cut this step's evaluation short.
-    best: dict[str, Any] | None = None  # "step" and "scores"
+    best: dict[str, Any] | None = None  # "step", "examples" and "scores"
     log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by file name
     averages: dict[str, list[float]] = field(default_factory=dict)  # the metrics since the last log line
     settings: dict[str, float] = field(default_factory=dict)  # the latest learning rates, and the like

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,14 @@ _THUMBNAIL_SIDE = 160
 
 def details(evaluation: Evaluation, records: list[Record], split: str, step: int) -> dict[str, Any]:
     """Stored with the run, so that a report needs neither the data nor a model."""
+
+    def named_scores(score_each: Callable[[list[Record]], tuple[str, Sequence[float]]]) -> dict[str, Any]:
+        if evaluation.scored is None:
+            return _named(*score_each(records))
+        name, scores = score_each([records[index] for index in evaluation.scored])
+        by_index = dict(zip(evaluation.scored, scores, strict=True))
+        return _named(name, [by_index.get(index, math.nan) for index in range(len(records))])
+
     gallery = []
     for index, record in enumerate(records[:GALLERY_SIZE] if evaluation.sample else ()):
         assert evaluation.sample is not None
@@ -29,8 +37,8 @@ def details(evaluation: Evaluation, records: list[Record], split: str, step: int
         "format_version": FORMAT_VERSION,
         "split": split,
         "step": step,
-        **_named(*(evaluation.example_scores(records) if evaluation.example_scores else (None, []))),
-        **({"usual": _named(*evaluation.usual_scores(records))} if evaluation.usual_scores else {}),
+        **(named_scores(evaluation.example_scores) if evaluation.example_scores else _named(None, [])),
+        **({"usual": named_scores(evaluation.usual_scores)} if evaluation.usual_scores else {}),
         "gallery": gallery,
     }
 

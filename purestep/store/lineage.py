@@ -5,9 +5,9 @@ test whether an image was trained on, so an export's stay in the exporter's cach
 """
 
 import hashlib
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,13 +18,14 @@ from purestep.config.outline import walk_fields
 from purestep.store import migrations
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import EXPORT_DESCRIPTION, NOT_HELD_OUT, SOURCES, TRAINED_ON, Mark, RunFolder
-from purestep.tasks.interface import Sources, Weights
-
-log = logging.getLogger("purestep")
+from purestep.tasks.interface import Sources, Stage, Weights
 
 _OWN = "this run"
 # The digests of the training images of each run, by its path. `_OWN` stands for the weights' own.
 Lineage = dict[str, frozenset[str]]
+_UNKNOWN = frozenset({"unknown"})  # stands for the digests of an export that doesn't record them
+# For each example of a split, the digests of what it holds. See `Task.example_digests`.
+Digests = Sequence[Sequence[str]]
 
 
 def image_digests(sources: Sources, split: str) -> list[str]:
@@ -35,20 +36,67 @@ def image_digests(sources: Sources, split: str) -> list[str]:
     ]
 
 
-def mark(lineage: Lineage, digests: Sequence[str], split: str) -> Mark | None:
-    """What to say beside a score on these images, or None if none of them was trained on."""
-    counts = {run: sum(digest in seen for digest in digests) for run, seen in lineage.items()}
+def parents_of(lineage: Lineage) -> Lineage:
+    return {run: seen for run, seen in lineage.items() if run != _OWN}
+
+
+def find_untrained(lineage: Lineage, digests: Digests) -> list[int]:
+    """Returns the indices of the examples that share nothing with any run's training data."""
+    return [i for i, held in enumerate(digests) if all(seen.isdisjoint(held) for seen in lineage.values())]
+
+
+def mark(lineage: Lineage, digests: Digests, split: str, avoided: Lineage | None = None) -> Mark | None:
+    """Returns what to say beside a score on these examples, or None if they are all known to be held out.
+
+    The score leaves out those that the `avoided` runs have trained on.
+    """
+    counts = {run: len(digests) - len(find_untrained({run: seen}, digests)) for run, seen in lineage.items()}
     runs = {run: count for run, count in counts.items() if count}
-    if not runs:
+    unchecked = [run for run, seen in lineage.items() if seen >= _UNKNOWN and digests]
+    if not (runs or unchecked):
         return None
-    images = sum(any(digest in lineage[run] for run in runs) for digest in digests)
+    fields = {
+        "images": len(digests) - len(find_untrained(lineage, digests)),
+        "of": len(digests),
+        "runs": runs,
+    }
+    if avoided and (scored := len(find_untrained(avoided, digests))) < len(digests):
+        fields["scored"] = scored
+    return _with_note(fields | ({"unchecked": unchecked} if unchecked else {}), split)
+
+
+def is_held_out(mark: Mark | None) -> bool:
+    """Returns whether no example that a score is of is known to have been trained on."""
+    return not mark or mark.get("scored", mark.get("of")) == mark.get("of", 0) - mark.get("images", 1)
+
+
+def _with_note(mark: Mark, split: str) -> Mark:
+    """The note continues "These scores are"."""
+    runs, parts = mark["runs"], []
     where = " and of ".join(
         (run if run == _OWN else f"its parent {run}") + f" ({count:,})" * (len(runs) > 1)
         for run, count in runs.items()
     )
-    what = "images" if split == "all" else f"{split} images"
-    note = f"not held out: {images:,} of {len(digests):,} {what} are in the training data of {where}"
-    return {"note": note, "images": images, "of": len(digests), "runs": runs}
+    what = "examples" if split == "all" else f"{split} examples"
+    trained = f"{mark['images']:,} of {mark['of']:,} {what} are in the training data of {where}"
+    if runs and is_held_out(mark):
+        parts.append(f"of the {mark['scored']:,} that are held out: {trained}")
+    elif runs:
+        parts.append(f"not held out: {trained}")
+    if "unchecked" in mark:
+        parts.append(
+            f"unchecked: {' and '.join(mark['unchecked'])} may have been trained on these {what}, and "
+            "doesn't record its own. To have them checked, export its run again with --trained_on"
+        )
+    return mark | {"note": "; and ".join(parts)}
+
+
+def mark_without_paths(mark: Mark, split: str) -> Mark:
+    """Like `without_paths`, for a mark."""
+    mark = mark | {"runs": {Path(run).name: count for run, count in mark["runs"].items()}}
+    if "unchecked" in mark:
+        mark["unchecked"] = [Path(run).name for run in mark["unchecked"]]
+    return _with_note(mark, split)
 
 
 @dataclass(frozen=True)
@@ -110,17 +158,25 @@ def history(
     stages: Sequence[Any],
     sources: Mapping[str, Sources],
     children: tuple[Path, ...] = (),
+    examples: Mapping[str, Mapping[str, Digests]] = {},
 ) -> History:
     """`stages` are all of the experiment's, or their outlines.
 
-    `sources` has those of each stage that the run trains.
+    `sources` has those of each stage that the run trains, and `examples` the digests of each of its splits,
+    if its task gives them.
     """
     origin = folder.info().origin if folder.is_run() else None
     visited, names = (*children, folder.path.resolve()), [stage.name for stage in stages]
     lineages: dict[str, Lineage] = {}
     marks, kept = {}, lineages_of(folder) if (folder.path / TRAINED_ON).exists() else {}
     for name, stage_sources in sources.items():
-        splits = {split: image_digests(stage_sources, split) for split in ("train", "val", "test")}
+        splits: dict[str, Digests] = {
+            split: [[digest] for digest in image_digests(stage_sources, split)]
+            for split in ("train", "val", "test")
+        }
+        given = examples.get(name, {})
+        trained = frozenset(x for held in chain(splits["train"], given.get("train", ())) for x in held)
+        splits |= given
         stage = stages[names.index(name)]
         parents = list(_parents(getattr(stage, "task", None)))
         start, inherited = _as_weights(getattr(stage, "start_from", None)), []
@@ -133,12 +189,19 @@ def history(
         elif start and origin:  # A fork skips that stage.
             parents.append(Weights(origin["run"], before))
         first = _joined(*inherited, *(_inherited(parent, visited) for parent in parents))
-        lineages[name] = _joined({_OWN: frozenset(splits["train"])}, first, kept.get(name, {}))
+        lineages[name] = _joined({_OWN: trained}, first, kept.get(name, {}))
         last = "test" if splits["test"] else "val"
-        found = {split: mark(lineages[name], splits[split], split) for split in ("val", "test")}
-        found["untuned"] = mark(first, splits[last], last)
+        avoided = {x: parents_of(lineages[name]) if avoids_trained(stage, x) else {} for x in given}
+        found = {x: mark(lineages[name], splits[x], x, avoided.get(x)) for x in ("val", "test")}
+        found["untuned"] = mark(first, splits[last], last, avoided.get(last))
         marks[name] = {score: each for score, each in found.items() if each}
     return History(lineages, marks)
+
+
+def avoids_trained(stage: Stage, split: str) -> bool:
+    """Returns whether the split's scores leave out what was trained on. The user may have asked for it."""
+    is_asked_for = stage.score_trained or (split == "val" and stage.select_on_trained)
+    return not is_asked_for and split not in stage.train_on
 
 
 def _worked_out(folder: RunFolder, children: tuple[Path, ...]) -> History:
@@ -146,11 +209,8 @@ def _worked_out(folder: RunFolder, children: tuple[Path, ...]) -> History:
     if folder.is_run():
         trained, sources = folder.info().stages, folder.sources()
     else:
-        trained, sources = [read_json(folder.path / EXPORT_DESCRIPTION)["stage"]], {}
-        log.warning(
-            f"The export {folder.path} doesn't record the images that it was trained on, so no score can be "
-            "checked against them. To have them checked, export its run again with --trained_on."
-        )
+        stage = read_json(folder.path / EXPORT_DESCRIPTION)["stage"]
+        trained, sources = [stage], {"train/unknown": {"image": next(iter(_UNKNOWN))}}
     stages, stage_sources = migrations.reconstruct_history(folder.config(), trained, sources, folder.path)
     return history(folder, stages, stage_sources, children)
 

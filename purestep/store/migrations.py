@@ -22,12 +22,15 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base.files import read_text
+from purestep.base import archives
+from purestep.base.errors import UserError
+from purestep.base.files import read_json, read_text
 from purestep.base.private import find_quoted_texts, hide_text
 from purestep.config import gin_registry, gin_syntax, settings
 from purestep.config.config import fill_macros
 from purestep.config.gin_syntax import Binding, Config, Key, Reference
 from purestep.config.outline import outline, walk_fields
+from purestep.data.images.finding import files_below
 
 FORMAT_VERSION = 3
 _DATA_VERSION = "Experiment.data_version"
@@ -124,6 +127,39 @@ def _former_training(config: Config) -> list[Binding]:
         for key, value in defaults.items()
         if (key.scope, settings.parameter_name(str(key))) not in bound
     ]
+
+
+def with_implied_encoding(config: Config, folder: Path, data: str | None) -> Config:
+    """Binds Windows-1252 for a run whose data was read so. Earlier releases fell back on it unasked.
+
+    `data` is the path that is read now. Other data than the run's own gets no such guess.
+    """
+    if not (data and (folder / "run.json").exists() and is_outdated(folder)):
+        return config
+    is_own_path = data == read_json(folder / "run.json").get("data")
+    was_guessed = is_own_path  # Not every reading was recorded.
+    with suppress(UserError, LookupError, TypeError):
+        was_guessed = any("cp1252" in plan["encodings"] for plan in read_json(folder / "reading.json"))
+    if not (was_guessed and _needs_code_page(Path(data))):
+        return config
+    key = Key("", "purestep.Data" if config.outside_imports() else "Data", "encoding")
+    binding = Binding(key, "cp1252", str(gin_syntax.CONFIG_ROOT / "gin"), 0)
+    return Config(config.imports, [binding, *config.bindings])
+
+
+def _needs_code_page(data: Path) -> bool:
+    """Returns whether some of the data's text files aren't Unicode, and the others are plain ASCII."""
+    suffixes: tuple[str, ...] = (".csv", ".tsv", ".txt", ".token", ".caption", ".json", ".jsonl")
+    suffixes += tuple(f"{suffix}.gz" for suffix in suffixes)
+    files = files_below(data, suffixes, 3) if archives.is_dir(data) else [str(data)]
+    needs_one = False
+    for file in (Path(file) for file in files if file.lower().endswith(suffixes)):
+        try:
+            if not read_text(file).isascii():
+                return False
+        except UserError:
+            needs_one = True
+    return needs_one
 
 
 def implied_checks(folder: Path, stages: Iterable[str]) -> Fields:

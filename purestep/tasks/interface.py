@@ -92,6 +92,8 @@ class Evaluation:
     Where that is a reward, `usual_scores` gives the score by which a report compares it with other stages.
     If the scores rest on an assumption about the chunks, `check(state, records)` raises unless it holds. It
     is called before `score`, and after a stage's first step without any records.
+    If a parent of the run has trained on some examples, the driver lists the others in `scored`, and `score`
+    then gets only their records.
     """
 
     size: int
@@ -105,6 +107,11 @@ class Evaluation:
     file_format: str = "json"
     usual_scores: Callable[[list[Record]], tuple[str, Sequence[float]]] | None = None
     check: Callable[[TrainState, list[Record]], None] | None = None
+    scored: Sequence[int] | None = None
+
+    def scored_examples(self) -> Sequence[int]:
+        """Returns the indices of the examples that its scores are of."""
+        return range(self.size) if self.scored is None else self.scored
 
 
 class Query(NamedTuple):
@@ -203,6 +210,14 @@ class Task(ABC):
         """
         return {}
 
+    def example_digests(self, setup: "Setup", split: str) -> Sequence[Sequence[str]] | None:
+        """For each example of the split's `Evaluation`, digests of its pictures or, without any, of its text.
+
+        An example that shares one with a parent's training data is left out of the scores. With None, it
+        is only marked, by `sources`.
+        """
+        return None
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -254,6 +269,7 @@ class Stage:
     scaler: LossScaler | None = None
     train_on: Sequence[str] = ("train",)
     select_on_trained: bool = False
+    score_trained: bool = False
     eval_every: Length = 0.25
     eval_batch_size: int = 100
     metric: str | None = None

@@ -1,12 +1,14 @@
-"""A score whose images were also trained on is marked wherever it is shown."""
+"""A score leaves out what a parent has trained on. What the user allows is marked wherever it is shown."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.commands import bind, results
-from tests.support import cli, write_csv_data
+from tests.support import cli, refused, write_csv_data
 
 SMALL = ["--gin_file=experiments/scst.gin", *bind("STEPS=1", "BATCH_SIZE=2", "Captioner.max_length=4")]
 XE = [*SMALL, *bind("Experiment.stages=[@xe/Stage()]")]
@@ -38,13 +40,13 @@ def parent(tmp_path_factory):
     """It trains on the image that is test00 in other data. Its own test01 is a copy of a training image."""
     folder = tmp_path_factory.mktemp("parent")
     flag = data(folder / "data", train00="test00", test00="val00", test01="train01")
-    return folder / "run", cli(*XE, flag, f"--workdir={folder / 'run'}")
+    return folder / "run", cli(*XE, flag, "--split_by=row", f"--workdir={folder / 'run'}")
 
 
-def test_a_copy_of_a_training_image_is_marked_everywhere(parent, tmp_path):
+def test_a_copy_that_the_user_allows_is_marked_everywhere(parent, tmp_path):
     run, trained = parent
-    note = "not held out: 1 of 2 test images are in the training data of this run"
-    assert note in trained.out and note in trained.err and "val images" not in trained.out + trained.err
+    note = "not held out: 1 of 2 test examples are in the training data of this run"
+    assert note in trained.out and note in trained.err and "val examples" not in trained.out + trained.err
     assert {split: x["note"] for split, x in results(run)["xe"]["not_held_out"].items()} == {"test": note}
     assert note in cli("evaluate", run).out
     for suffix in ("html", "md", "csv", "tex"):
@@ -55,12 +57,53 @@ def test_a_copy_of_a_training_image_is_marked_everywhere(parent, tmp_path):
     assert note in (tmp_path / "model/README.md").read_text().replace("\\", "")
 
 
+def test_every_score_comes_with_its_number_of_examples(tmp_path):
+    run = tmp_path / "run"
+    trained = cli(*XE, f"--data={write_csv_data(tmp_path / 'data', 4, 3, 2)}", f"--workdir={run}")
+    assert (
+        "on 3 examples" in trained.err and "on 3 examples" in trained.out and "on 2 examples" in trained.out
+    )
+    assert [results(run)["xe"][name]["examples"] for name in ("best", "test")] == [3, 2]
+    assert cli("report", run, f"--out={tmp_path}/report.csv", "--json").json["rows"][0]["examples"] == 2
+    cli("export", run, tmp_path / "model")
+    assert "The test scores are of 2 examples." in (tmp_path / "model/README.md").read_text()
+
+
 def test_evaluate_checks_the_images_that_it_scores(parent, tmp_path):
     run, other = parent[0], data(tmp_path)
     assert evaluated(run, "--split=val") is None
     assert evaluated(run, "--split=train") == (4, 4, {"this run": 4})
     assert evaluated(run, other) == (4, 8, {"this run": 4})  # train01 to train03, and test00
     assert evaluated(run, other, "--split=test") == (1, 2, {"this run": 1})
+    assert cli("evaluate", run, other, "--split_by=image", "--json").json["examples"] == 4
+
+
+def test_the_score_is_of_the_examples_that_no_parent_has_trained_on(tmp_path):
+    cli(*XE, data(tmp_path / "first", train00="test00", test00="val00"), f"--workdir={tmp_path / 'parent'}")
+    flag, child = data(tmp_path / "second"), tmp_path / "child"
+    image = tmp_path / "second/images/test00.png"
+    Image.open(image).save(image, compress_level=0)
+    start = bind(f"Stage.start_from='{tmp_path / 'parent'}'")
+    said = cli(*XE, flag, *start, f"--workdir={child}").out
+    assert "of the 1 that are held out: 1 of 2 test examples are in the training data of its parent" in said
+    test, again = results(child)["xe"]["test"], cli("evaluate", child, "--json").json
+    assert (test["examples"], again["examples"], again["scores"], again["changes"]) == (
+        1,
+        1,
+        test["scores"],
+        [],
+    )
+    assert len(json.loads(Path(again["predictions"]).read_text())) == 2
+
+    rows = (tmp_path / "second/captions.csv").read_text().splitlines()
+    (tmp_path / "second/one.csv").write_text("\n".join(x for x in rows if x.startswith(("image", "test01"))))
+    alone = cli("evaluate", child, f"--data={tmp_path / 'second/one.csv'}", "--json").json
+    assert alone["scores"] == pytest.approx(test["scores"], rel=1e-5)
+
+    flag = data(tmp_path / "third", test00="train02", test01="train03", train02="val00", train03="val01")
+    assert "Stage.score_trained=True" in refused(*XE, flag, *start, f"--workdir={tmp_path / 'none'}")
+    cli(*XE, flag, *start, *bind("Stage.score_trained=True"), f"--workdir={tmp_path / 'none'}")
+    assert results(tmp_path / "none")["xe"]["not_held_out"]["test"]["note"].startswith("not held out: 2 of 2")
 
 
 @pytest.mark.parametrize("way", ["fork", "start_from", "backbone", "export", "file"])
@@ -97,7 +140,10 @@ def test_a_grandparent_counts_through_an_export_and_in_a_released_run(parent, tm
     third = cli(*XE, flag, *bind(f"Vision.weights='{tmp_path}/model'"), "--workdir=third", "--json").json
     assert counts(third["stages"]["xe"]["not_held_out"]["test"]) == (1, 2, {"first": 1})
     fourth = cli(*XE, flag, *bind(f"Vision.weights='{tmp_path}/without_record'"), "--workdir=fourth")
-    assert "doesn't record the images" in fourth.err
+    cli("export", "fourth", tmp_path / "last")
+    shown = [fourth.out, cli("evaluate", "fourth").out, cli("report", "fourth", "--out=s.md").out]
+    card = (tmp_path / "last/README.md").read_text()
+    assert all("unchecked: " in text for text in (*shown, card)) and str(tmp_path) not in card
 
 
 def test_only_the_stage_that_trains_on_val_is_marked(tmp_path):

@@ -156,6 +156,23 @@ class Splits:
                     sources.setdefault(f"{name}/{entry}", {}).update(self._digest_texts(split, index))
         return sources
 
+    def entry_digests(self, name: str) -> list[list[str]] | None:
+        """Returns `Task.example_digests` for each entry of a split. None if splits may share pictures."""
+        if self.data.split_by == "row":
+            return None
+        split = self.split(name)
+        if split is None:
+            return []
+        # A parent's task may have given only the digests of its files.
+        files, pictures = (
+            x(self.setup.cache_dir) for x in (split.images.digests, split.images.picture_digests)
+        )
+        return [
+            [x for image in split.image_indices(index) for x in (files[image], pictures[image])]
+            or ["-".join(split.names[index].split("-")[:2])]  # A text's name starts with its digest.
+            for index in range(len(split))
+        ]
+
     def _digest_texts(self, split: Split, index: int) -> dict[str, str]:
         items = split.items(index)
         for item in items:
@@ -233,7 +250,7 @@ class Dataset(Splits):
 
     def new_examples(self, query: Query, items: list[Any]) -> Examples:
         """The images of a `predict`, each with all `items`."""
-        images = self.vision.new_inputs(query.paths)
+        images = self.data.open_images(self.vision.new_inputs(query.paths).paths, self.setup.cache_dir)
         entries = [Entry(path, path, items) for path in images.paths]
         parts: dict[str, Images] = {"image": images}
         by_stem = [Entry(Path(path).stem, path, [], regions=Path(path).stem) for path in images.paths]
@@ -283,6 +300,13 @@ class ImageTask(Task):
 
     def sources(self, setup: Setup) -> Sources:
         return self.dataset(setup).sources()
+
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
+        dataset = self.dataset(setup)
+        digests, examples = dataset.entry_digests(split), dataset.split(split)
+        if not (digests and examples and dataset.per_item):
+            return digests
+        return [digests[index] for index in range(len(examples)) for _ in examples.item_indices(index)]
 
     def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
         if self.example_query and self.dataset(setup).vision.precomputed():

@@ -1,7 +1,8 @@
 """What `predict` asks a pretrained model: about images, about a text alone, or a file's conversations."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,35 +49,39 @@ def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:
         ]
 
     questions: list[Question] = []
+    open_files = partial(vlm.data.open_images, cache_dir=setup.cache_dir)
     for path in query.paths:
         if holds_conversations(vlm, path) and not (query.texts and archives.is_dir(path)):
             require(not query.texts, f"{path} holds its own questions, so --text doesn't apply.")
-            questions += _read_conversations(setup, path, wording)
+            questions += _read_conversations(vlm, setup, path, wording)
         else:
             advice = "Give the question: --text='What colour is the door?'."
             if vlm.kind == "conversations":
                 advice += f" Captions were the answers to {CAPTION_PROMPT!r}"
             require(query.texts or not vlm.has_questions(), advice)
-            questions += _ask_about_images(path, query, wording if query.texts else vlm.wording())
+            questions += _ask_about_images(path, query, open_files, wording if query.texts else vlm.wording())
     return questions
 
 
-def _ask_about_images(path: Path, query: Query, wording: Wording) -> Iterator[Question]:
+def _ask_about_images(
+    path: Path, query: Query, open_files: Callable[[list[str]], Images], wording: Wording
+) -> Iterator[Question]:
     for file in expand([path], IMAGE_SUFFIXES):
         for text in query.texts or [""]:
             turns = [make_turn("user", text)]
             images = place_images(turns, [file])
             example = Example(file, Conversation(wording.apply(turns)), range(len(images)))
             if query.texts:
-                yield Question(example, ImageFiles(images), {"image": file, "text": text})
+                yield Question(example, open_files(images), {"image": file, "text": text})
             else:
-                yield Question(example, ImageFiles(images), {"image": file}, "caption")
+                yield Question(example, open_files(images), {"image": file}, "caption")
 
 
-def _read_conversations(setup: Setup, path: Path, wording: Wording) -> list[Question]:
+def _read_conversations(vlm: Vlm, setup: Setup, path: Path, wording: Wording) -> list[Question]:
     """Returns them in the order of the file, each without the assistant's last turn if it ends with one."""
-    data = Data(max_missing=0, split_by="row", columns={"split": "", "desirable": ""})
-    splits = data.load(KINDS["conversations"], path, setup.cache_dir, whole=True)
+    columns = {"split": "", "desirable": ""}
+    data = Data(max_missing=0, split_by="row", columns=columns, image_bits=vlm.data.image_bits)
+    splits = data.load(KINDS["conversations"]._replace(is_scored=False), path, setup.cache_dir, whole=True)
     require(splits, f"{path} holds no conversations.")
     examples, questions = Examples(splits["all"], True, wording), []
     for index, example in enumerate(examples):

@@ -70,6 +70,13 @@ class VlmTask(Task):
     def sources(self, setup: Setup) -> Sources:
         return self.vlm.splits(setup).sources()
 
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
+        digests = self.vlm.splits(setup).entry_digests(split)
+        examples = self.vlm.examples(setup, split) if digests and split != "train" else None
+        if not (digests and examples):
+            return digests
+        return [digests[examples.entry(index)] for index in range(len(examples))]
+
     def model(self, setup: Setup) -> Any:
         base, paths = self.vlm.base(setup), self.vlm.fast_paths(setup)
         require(
