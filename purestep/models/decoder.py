@@ -13,8 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.base.errors import require, require_int
-from purestep.models.layers import Packing, attend, dropout, split_heads
+from purestep.core.trees import host_can_read
+from purestep.models.layers import Packing, attend, attend_row_by_row, dropout, split_heads
 from purestep.models.linear import Linear, linear
+
+# Past this many tokens, one long caption would make a CPU hold its square for each caption in the batch.
+_LONGEST_PADDED_ATTENTION = 256
 
 
 @dataclass(frozen=True)
@@ -99,9 +103,18 @@ class _Layer(nn.Module):
         return Memory(keys, values, visible)
 
     def forward(
-        self, x: Tensor, packing: Packing, memory: Memory, cache: Cache | None, words: Tensor | None
+        self,
+        x: Tensor,
+        packing: Packing,
+        memory: Memory,
+        cache: Cache | None,
+        words: Tensor | None,
+        lengths: list[int] | None,
     ) -> Tensor:
-        """[N, H] to [N, H]. With `words`, bool [B · K, T], a token sees those instead of the earlier ones."""
+        """[N, H] to [N, H]. With `words`, bool [B · K, T], a token sees those instead of the earlier ones.
+
+        With the captions' `lengths`, each attends on its own.
+        """
         heads, rate = self.config.heads, self.config.dropout if self.training else 0.0
 
         def attend_to_words(x: Tensor) -> Tensor:
@@ -109,9 +122,11 @@ class _Layer(nn.Module):
             queries, keys, values = split_heads(packing.unpack(projected).flatten(0, 1), 3, heads)
             if cache is not None:
                 keys, values = cache.extend(keys, values)
-            mixed = attend(
-                queries, keys, values, causal=cache is None and words is None, visible=words, rate=rate
-            )
+            causal = cache is None and words is None
+            if lengths:
+                mixed = attend_row_by_row(queries, keys, values, lengths, causal=causal, rate=rate)
+            else:
+                mixed = attend(queries, keys, values, causal=causal, visible=words, rate=rate)
             return self.self_attn.out_proj(packing.pack(mixed.unflatten(0, packing.shape[:2])))
 
         def attend_to_image(x: Tensor) -> Tensor:
@@ -141,7 +156,7 @@ class TextDecoder(nn.Module):
 
     def __init__(self, config: Decoder, feature_width: int, vocabulary: int, positions: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.max_length = config, positions
         self.visual_projection = Linear(feature_width, config.width)
         self.words = nn.Embedding(vocabulary, config.width)
         self.positions = nn.Embedding(positions, config.width)
@@ -173,12 +188,15 @@ class TextDecoder(nn.Module):
         To read `both_ways` is to see all tokens that aren't 0, which is padding.
         """
         words = tokens.flatten(0, 1) != 0 if both_ways else None
+        lengths = None
+        if tokens.shape[2] > _LONGEST_PADDED_ATTENTION and host_can_read(tokens):
+            lengths = [int(count) for count in (tokens != 0).sum(2).flatten()]
         first = caches[0].length if caches else 0
         positions = torch.arange(first, first + tokens.shape[2], device=tokens.device).expand_as(tokens)
         x = self.embedding_norm(self.words(packing.pack(tokens)) + self.positions(packing.pack(positions)))
         x = dropout(x, self.config.dropout * self.training)
         for index, layer in enumerate(self.layers):
-            x = layer(x, packing, memories[index], caches[index] if caches else None, words)
+            x = layer(x, packing, memories[index], caches[index] if caches else None, words, lengths)
         return self.final_norm(x)
 
     def logits(self, outputs: Tensor, offsets: Tensor | None = None) -> Tensor:

@@ -79,3 +79,14 @@ def attend(
     else:
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, rate, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
+
+
+def attend_row_by_row(
+    queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int], *, causal: bool, rate: float
+) -> Tensor:
+    """Attends within the first `lengths` tokens of each row, which spares the memory for the padding."""
+    rows = []
+    for length, *row in zip(lengths, queries.split(1), keys.split(1), values.split(1), strict=True):
+        mixed = attend(*(x[:, :, :length] for x in row), causal=causal, visible=None, rate=rate)
+        rows.append(F.pad(mixed, (0, 0, 0, queries.shape[2] - length)))
+    return torch.cat(rows)

@@ -48,6 +48,20 @@ def unpadded(tokens):
     return [token for token in tokens.tolist() if token]
 
 
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_long_captions_attend_row_by_row_to_the_same_effect(decoder, both_ways, monkeypatch):
+    tokens = torch.tensor([[[1, 3, 4, 5], [1, 6, 0, 0]], [[1, 5, 5, 0], [1, 0, 0, 0]]])
+
+    def outputs_and_gradient():
+        packing, memories = Packing.of(tokens != 0), decoder.precompute_cross_attention(features(2))
+        outputs = packing.unpack(decoder(tokens, packing, memories, both_ways=both_ways))[tokens != 0]
+        return outputs, torch.autograd.grad(outputs.square().sum(), decoder.words.weight)
+
+    padded = outputs_and_gradient()
+    monkeypatch.setattr("purestep.models.decoder._LONGEST_PADDED_ATTENTION", 0)
+    torch.testing.assert_close(outputs_and_gradient(), padded)
+
+
 def test_surprisal_and_its_gradient_match_torchs_decoder(decoder):
     images, visible = features(2), torch.tensor([[True, True, True], [True, False, False]])
     targets = torch.tensor([[[3, 4, 5, 2], [6, 2, 0, 0]], [[5, 5, 2, 0], [0, 0, 0, 0]]])
