@@ -36,7 +36,7 @@ from purestep.store.findings import read_findings
 from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
-from purestep.tasks.interface import Evaluation, Setup, Sources, Stage, Weights
+from purestep.tasks.interface import Evaluation, Setup, Sources, Stage
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Run:
             reduce=self.group.reduce(),
             barrier=self.group.barrier,
             environment=environment.cache_key(self.group.device),
-            load_weights_=_load_weights_,
+            load_weights_=weights.load_backbone_,
             new_weights=self.new_weights,
             memo=self.memo,
             first_weights=partial(_first_weights, self.folder, self.info),
@@ -143,10 +143,6 @@ def _first_weights(folder: RunFolder, info: RunInfo) -> Iterator[Params]:
         if not (info.origin and (folder := RunFolder(Path(info.origin["run"]))).is_run()):
             return
         info = folder.info()
-
-
-def _load_weights_(own: Params, wanted: Weights, layouts: Sequence[str]) -> None:
-    weights.load_into_(own, *weights.read_weights(wanted), wanted, layouts)
 
 
 def open_run(

@@ -44,9 +44,16 @@ def align_result(folder: RunFolder, stage: str, manifest: Manifest, has_ended: b
 def first_state(run: Run, job: Job) -> tuple[TrainState, Start]:
     """For a stage that has no checkpoint."""
     state, sizes = starting_state(run, job), run.group.from_rank_0(lambda: _log_sizes_before(run, job.stage))
+    run.group.from_rank_0(lambda: _require_whole_encoders(run, job))
     has_learned = run.group.from_rank_0(lambda: _has_origin_learned(run, job.stage))
     manifest = Manifest(int(state.step), is_evaluated_first(run, job), None, sizes, has_learned=has_learned)
     return state, Start(manifest, is_saved=False)
+
+
+def _require_whole_encoders(run: Run, job: Job) -> None:
+    is_forked = run.info.origin and job.stage.name == run.info.stages[0]
+    if (wanted := job.stage.start_from) and wanted.path and not is_forked:
+        weights.require_whole_encoders(job.model, wanted, job.stage.task.layouts)
 
 
 def _has_origin_learned(run: Run, stage: Stage) -> bool:

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from purestep.base.errors import UserError, did_you_mean, require
+from purestep.models.first_weights import fetching, load_published
 from purestep.models.linear import Linear
 from purestep.models.resizing import DeterministicBicubic
 
@@ -239,10 +240,11 @@ class HuggingFace(Backbone):
         from transformers import AutoConfig, AutoModel
 
         config = AutoConfig.for_model(**description["config"])
-        with fetching(self.name):
-            if download:
-                model = AutoModel.from_pretrained(self.name, config=config, dtype=torch.float32)
-            else:
+        if download:
+            remedy = "Load its file with Vision.weights=@Weights(), and Weights.rename or Weights.exclude."
+            model = load_published(AutoModel, self.name, remedy, config=config)
+        else:
+            with fetching(self.name):
                 model = AutoModel.from_config(config, dtype=torch.float32)
         require(model.main_input_name == "pixel_values", f"{self.name} is not a vision encoder.")
         return model, _last_hidden_state
@@ -283,11 +285,3 @@ def _last_hidden_state(net: nn.Module, images: Tensor) -> Tensor:
 
 def _call(net: nn.Module, images: Tensor) -> Tensor:
     return net(images)
-
-
-@contextmanager
-def fetching(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"Can't load the model {name!r}. Check its name and the network. {error}") from error

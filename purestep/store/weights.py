@@ -10,10 +10,10 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purestep.base.errors import UserError, require, some
-from purestep.core.adapters import is_lora, without_lora
+from purestep.core.adapters import ADAPTER, is_lora, without_lora
 from purestep.core.patterns import outline
 from purestep.core.trees import Params
 from purestep.store.checkpoints import last_trained_stage, state_in
@@ -24,6 +24,11 @@ from purestep.tasks.interface import Weights
 log = logging.getLogger("purestep")
 
 _ROW = re.compile(r"\[\d+\]$")  # A new name such as "table[2]" stands for one row of a tensor.
+# These have an entry for each position of a text, so their length follows the data.
+_POSITION_TABLES = ("decoder.positions.weight", "*embeddings.position_embeddings.weight")
+_POSITION_BUFFERS = ("*embeddings.position_ids", "*embeddings.token_type_ids")
+# Parts of names that may stay new in an encoder whose other tensors are loaded.
+_OPTIONAL = {ADAPTER, "pooler", "mask_token"}
 
 
 def read_weights(wanted: Weights) -> tuple[Params, str]:
@@ -83,9 +88,13 @@ def new_names(names: Iterable[str], wanted: Weights, layouts: Sequence[str] = ()
     for stored in names:
         name = stored.removeprefix("module.")
         name = next((new + name.removeprefix(old) for old, new in rules if name.startswith(old)), name)
-        if _matches(name, wanted.include) and not _matches(name, wanted.exclude):
+        if _is_chosen(name, wanted):
             chosen[stored] = name
     return chosen
+
+
+def _is_chosen(name: str, wanted: Weights) -> bool:
+    return _matches(name, wanted.include) and not _matches(name, wanted.exclude)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -117,7 +126,7 @@ def load_into_(
 
     `other_vocabularies` are patterns of tensors whose rows the source may number otherwise than this run.
     """
-    _require_effect(wanted, stored, layouts, source)
+    _require_effect(wanted, stored, own, layouts, source)
     named = new_names(stored, wanted, layouts)
     own = _with_rows(own, named.values())
     plain = {without_lora(name): name for name in own}
@@ -144,10 +153,12 @@ def load_into_(
         f"stand for the wrong words or classes. Leave them out with Weights.exclude={numbered[:5]}, or, if "
         "you know that it is the same, bind Weights.same_vocabulary=True.",
     )
+    parts = {new: _common_positions(new, stored[old], own[new]) for old, new in pairs.items()}
     misfits = [
         f"{new} (stored {list(stored[old].shape)}, needed {list(own[new].shape)})"
         for old, new in pairs.items()
-        if stored[old].shape not in (own[new].shape, (1, *own[new].shape))  # A table of one row is a vector.
+        # A table of one row is a vector.
+        if not parts[new] and stored[old].shape not in (own[new].shape, (1, *own[new].shape))
     ]
     require(
         not misfits,
@@ -155,7 +166,10 @@ def load_into_(
         "these out with Weights.exclude.",
     )
     for old, new in pairs.items():
-        own[new].copy_(stored[old].reshape(own[new].shape))
+        if part := parts[new]:
+            own[new][part].copy_(stored[old][part])
+        else:
+            own[new].copy_(stored[old].reshape(own[new].shape))
     loaded = set(pairs.values())
     report = {
         "loaded": list(pairs.values()),
@@ -168,7 +182,87 @@ def load_into_(
     log.info(f"Weights from {source}:{''.join(lines)}")
 
 
-def _require_effect(wanted: Weights, stored: Params, layouts: Sequence[str], source: str) -> None:
+def _common_positions(name: str, stored: Tensor, needed: Tensor) -> tuple[slice, ...] | None:
+    """Returns the index of the positions that both have, if the tensors differ only in a text's length."""
+    if "backbone" in name or not stored.ndim == needed.ndim == 2:
+        return None
+    if _matches(name, _POSITION_TABLES) and stored.shape[1] == needed.shape[1]:
+        return (slice(min(len(stored), len(needed))),)
+    if _matches(name, _POSITION_BUFFERS):
+        return slice(1), slice(min(stored.shape[1], needed.shape[1]))
+    return None
+
+
+def load_backbone_(backbone: Params, wanted: Weights, layouts: Sequence[str]) -> None:
+    """Overwrites the tensors of a backbone, and refuses if one stays new that `wanted` doesn't leave out."""
+    stored, source = read_weights(wanted)
+    load_into_(backbone, stored, source, wanted, layouts)
+    _require_whole(_needed_names(backbone, wanted), stored, source, wanted, layouts)
+
+
+def require_whole_encoders(model: nn.Module, wanted: Weights, layouts: Sequence[str]) -> None:
+    """Refuses weights that lack a tensor of one of the model's backbones or text encoders.
+
+    An encoder that is pretrained may be left out as a whole. So may a user's own `backbone` or `encoder`,
+    since there is no telling whether it is.
+    """
+    encoders = {
+        prefix: module for prefix, module in model.named_modules() if hasattr(module, "is_pretrained_encoder")
+    }
+    if not encoders:
+        encoders = {name: child for name, child in model.named_children() if name in ("backbone", "encoder")}
+    if not encoders:
+        return
+    stored, source = read_weights(wanted)
+    loaded = set(map(without_lora, new_names(stored, wanted, layouts).values()))
+    for prefix, encoder in encoders.items():
+        needed = _needed_names(encoder.state_dict(prefix=f"{prefix}." if prefix else ""), wanted)
+        if not (getattr(encoder, "is_pretrained_encoder", True) and loaded.isdisjoint(needed)):
+            _require_whole(needed, stored, source, wanted, layouts)
+
+
+def _needed_names(encoder: Params, wanted: Weights) -> list[str]:
+    """Returns the names of the tensors that have to be loaded. Integers are counters or indices."""
+    return [
+        without_lora(name)
+        for name, tensor in encoder.items()
+        if tensor.is_floating_point()
+        and not is_lora(name)
+        and _OPTIONAL.isdisjoint(name.split("."))
+        and _is_chosen(name, wanted)
+        and _is_chosen(without_lora(name), wanted)
+    ]
+
+
+def _require_whole(
+    needed: list[str], stored: Params, source: str, wanted: Weights, layouts: Sequence[str]
+) -> None:
+    loaded = {without_lora(_ROW.sub("", name)) for name in new_names(stored, wanted, layouts).values()}
+    missing = [name for name in needed if name not in loaded]
+    if not missing:
+        return
+    patterns = dict.fromkeys(_widest_pattern(name, loaded) for name in missing)
+    raise UserError(
+        f"{source} lacks {len(missing)} of the {len(needed)} tensors of an encoder, which would stay new: "
+        f"{some(missing, 3)}. It has {outline(stored)}. If it names them otherwise, bind @Weights() with "
+        f"Weights.path and rules such as Weights.rename=['old.->new.']. If they are meant to stay new, bind "
+        f"it with Weights.exclude={[*wanted.exclude, *patterns]}."
+    )
+
+
+def _widest_pattern(name: str, loaded: Collection[str]) -> str:
+    """Returns a pattern for the outermost module around the tensor `name` of which nothing is loaded."""
+    parts = name.split(".")
+    for depth in range(1, len(parts)):
+        prefix = ".".join(parts[:depth]) + "."
+        if not any(other.startswith(prefix) for other in loaded):
+            return f"{prefix}*"
+    return name
+
+
+def _require_effect(
+    wanted: Weights, stored: Params, own: Params, layouts: Sequence[str], source: str
+) -> None:
     """A rule or a pattern that matches nothing is nearly always a typing mistake."""
     for rule in wanted.rename:
         prefix = rule.partition("->")[0].strip()
@@ -178,7 +272,9 @@ def _require_effect(wanted: Weights, stored: Params, layouts: Sequence[str], sou
         )
     names = new_names(stored, Weights(rename=wanted.rename), layouts).values()
     for pattern in (*wanted.include, *wanted.exclude):
+        # An exclusion may also name the model's tensors that are meant to stay new.
+        candidates = [*names, *own, *map(without_lora, own)] if pattern in wanted.exclude else names
         require(
-            any(_matches(name, [pattern]) for name in names),
+            any(_matches(name, [pattern]) for name in candidates),
             f"The pattern {pattern!r} matches nothing in {source}, which has {outline(names)}.",
         )

@@ -11,7 +11,7 @@ import torch
 
 from purestep.base.errors import UserError, require, require_choice, require_int, some
 from purestep.base.files import read_json
-from purestep.models.backbones import fetching
+from purestep.models.first_weights import fetching
 
 ADAPTER_CONFIG = "adapter_config.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
