@@ -27,10 +27,19 @@ _MEASURED_REFERENCES = 1000
 
 @dataclass(frozen=True)
 class Limit:
-    """The most `tokens` that a conversation may have, if any, and what to do with a longer one."""
+    """The most `tokens` that a conversation may have, if any, and what to do with a longer one.
+
+    If it `is_ceiling`, the model has positions for more.
+    """
 
     tokens: int | None
     too_long: str
+    is_ceiling: bool = False
+
+    def remedy(self) -> str:
+        if self.is_ceiling:
+            return f"{_REMEDY} If the memory suffices, raise Vlm.ceiling."
+        return _REMEDY
 
     def apply(
         self, example: Example, prompt: Prompt, answers: list[list[int]]
@@ -41,7 +50,7 @@ class Limit:
             return prompt, answers
         require(
             self.too_long == "cut",
-            f"{example.name} has {length:,} tokens, and the limit is {self.tokens:,}. {_REMEDY}",
+            f"{example.name} has {length:,} tokens, and the limit is {self.tokens:,}. {self.remedy()}",
         )
         is_inside = prompt.places + 1 < self.tokens
         inputs = select_tokens(prompt.inputs, slice(self.tokens))
@@ -91,7 +100,7 @@ def fit_to_limit(chat: Chat, examples: Examples, limit: Limit, title: str) -> Ex
     )
     if limit.too_long == "refuse":
         names = listed([f"{name} has {length:,}." for name, length in lengths.items()])
-        raise UserError(f"{problem}:{names}\n{_REMEDY}")
+        raise UserError(f"{problem}:{names}\n{limit.remedy()}")
     require(len(left_out) < len(examples), f"{problem}, and none of them leaves room for an answer.")
     log.info(
         f"{problem}: {some(list(lengths))}. {len(lengths) - len(left_out):,} are cut, and "

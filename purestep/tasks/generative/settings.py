@@ -38,8 +38,8 @@ class Vlm:
     `kind` is "conversations", "questions", "captions", or "images" for a folder without annotations.
     `prompt` is the user's turn, in which "{question}" stands for the data's. `system` comes before it.
     `max_new_tokens` limits a generated text with its end token. Unset, it fits the references.
-    `max_length` limits a conversation, by default to the model's positions. `too_long` says what to do with
-    a longer one: "refuse", "cut" or "leave_out".
+    `max_length` limits a conversation, by default to the model's positions or the `ceiling`, whichever is
+    less. `too_long` says what to do with a longer one: "refuse", "cut" or "leave_out".
     `image_options` go to the image processor, such as {'do_image_splitting': False}.
     With `cache_features`, the frozen vision tower runs once per image instead of in every step.
     """
@@ -54,12 +54,13 @@ class Vlm:
     image_options: Mapping[str, Any] = field(default_factory=dict)
     cache_features: bool = False
     data: Data = field(default_factory=Data)
+    ceiling: int | None = 16_384  # Positions alone would admit texts that no memory holds.
 
     def __post_init__(self) -> None:
         require(isinstance(self.model, Source), "Vlm.model must be @Pretrained() or @RandomVlm().")
         require_choice("Vlm.kind", self.kind, KINDS)
         require_choice("Vlm.too_long", self.too_long, TOO_LONG)
-        for name in ("max_new_tokens", "max_length"):
+        for name in ("max_new_tokens", "max_length", "ceiling"):
             if getattr(self, name) is not None:
                 require_int(f"Vlm.{name}", getattr(self, name), minimum=2)
         require(isinstance(self.image_options, Mapping), "Vlm.image_options must be a dictionary.")
@@ -117,6 +118,8 @@ class Vlm:
             not (positions and self.max_length and self.max_length > positions),
             f"Vlm.max_length is {self.max_length}, but the model has only {positions} positions.",
         )
+        if not self.max_length and self.ceiling and (positions is None or self.ceiling < positions):
+            return Limit(self.ceiling, self.too_long, is_ceiling=True)
         return Limit(self.max_length or positions, self.too_long)
 
     def examples(self, setup: Setup, name: str) -> Examples | None:

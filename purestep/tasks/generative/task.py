@@ -120,6 +120,7 @@ class VlmTask(Task):
         self, setup: Setup, model: Any, batch: Callable[[int, int], Batch], train_step: TrainStep
     ) -> Training:
         vlm, stage, examples = self.vlm, setup.stage, self.vlm.training_examples(setup)
+        vlm.examples(setup, "test")  # An example that is refused shouldn't wait for the end of the training.
         require(not stage.compile, "Stage.compile isn't supported for pretrained models, whose shapes vary.")
         require(
             vlm.model.dtype in ("fp32", stage.precision),
@@ -222,6 +223,12 @@ class VlmTask(Task):
             require(
                 not limit or count < limit,
                 f"{example.name} has {count:,} tokens, and the model takes {limit}.",
+            )
+            ceiling = self.vlm.limit(setup)
+            require(
+                not ceiling.is_ceiling or count <= (ceiling.tokens or 0),
+                f"{example.name} has {count:,} tokens, and Vlm.ceiling is {ceiling.tokens}. If the memory "
+                "suffices, raise it.",
             )
             return prompt
 
