@@ -36,6 +36,28 @@ FORMAT_VERSION = 3
 _DATA_VERSION = "Experiment.data_version"
 _CLIPPING = ("clip_by_norm", "clip_by_value")
 
+# The former defaults of the settings that now follow the data.
+_FORMER_DATA_DEFAULTS = {
+    "Captioner.max_length": 30,
+    "Pythia.max_length": 14,
+    "Text.max_length": 30,
+    "ExtractiveQa.max_question_length": 64,
+    "ExtractiveQa.answer_windows": False,
+    "Augmentation.flip": 0.5,
+    "Precomputed.image_size": "extent",
+    "Vlm.ceiling": None,
+}
+# Today's shipped files bind these, or no longer bind them, since their settings follow the data.
+_CHANGED_IN_SHIPPED_FILES = {
+    *_FORMER_DATA_DEFAULTS,
+    "Captioner.min_positions",
+    "VlBert.flip_regions",
+    "VlBertPretraining.passage_words",
+    "Vision.flip_names",
+}
+# As in a shipped file, a binding from here that a narrower scope overrides is no mistake.
+_SHIPPED = str(gin_syntax.CONFIG_ROOT / "gin")
+
 Fields = dict[str, Any]
 
 
@@ -79,9 +101,59 @@ def migrate_config(config: Config, folder: Path) -> Config:
     if "Experiment.stages" in names and "Experiment.state_checksums" not in names:
         bindings.append(Binding(Key("", "Experiment", "state_checksums"), False, bindings[0].file, 0))
     migrated = Config(list(dict.fromkeys(imports)), bindings)
-    return _drop_idle_clipping(
-        Config(migrated.imports, [*_former_defaults(migrated), *_former_training(migrated), *bindings])
+    former = [*_former_defaults(migrated), *_former_training(migrated), *_former_data_defaults(migrated)]
+    return _drop_idle_clipping(Config(migrated.imports, [*former, *bindings]))
+
+
+def _former_data_defaults(config: Config) -> list[Binding]:
+    """Returns bindings that keep cutting texts, flipping images and scaling boxes as the run has done."""
+    values = config.values()
+    references = [link for value in values.values() for link in gin_syntax.links(value)]
+    parts = {_built_in_name(x.name, config) for x in references if isinstance(x, Reference)}
+    bound = {settings.parameter_name(str(key)) for key in values if not key.scope}
+    prefix = "purestep." if config.outside_imports() else ""
+
+    defaults: dict[str, object] = {
+        name: value for name, value in _FORMER_DATA_DEFAULTS.items() if name.partition(".")[0] in parts
+    }
+    # A `Text` that no binding gives is built without gin, so no binding would reach it.
+    given = {settings.parameter_name(str(key)) for key in values}
+    for part in ("ClipLite", "GappedText", "VlBert"):
+        if part in parts and f"{part}.text" not in given:
+            defaults |= {f"{part}.text": Reference(f"{prefix}Text", called=True), "Text.max_length": 30}
+    return [
+        Binding(Key("", prefix + name.partition(".")[0], name.partition(".")[2]), value, _SHIPPED, 0)
+        for name, value in defaults.items()
+        if name not in bound
+    ]
+
+
+def _built_in_name(reference: str, config: Config) -> str | None:
+    """Returns the name of the part that a reference such as "xe/purestep.Text" means, if it is built in."""
+    module, _, name = reference.rpartition("/")[2].rpartition(".")
+    return (
+        name if module in ("", "purestep") and name in gin_registry.built_in_parts(config.imports) else None
     )
+
+
+def migrate_request(requested: Config, stored: Config, environments: list[dict[str, str]]) -> Config:
+    """Migrates the gin files of a command that resumes or forks a run which an earlier release started.
+
+    The command names shipped files that have changed since. Where they have, the run's own values count.
+    """
+    if not environments or environments[0].get("arithmetic") != "1":
+        return requested
+
+    def has_changed(binding: Binding) -> bool:
+        return settings.parameter_name(str(binding.key)) in _CHANGED_IN_SHIPPED_FILES
+
+    def is_shipped(binding: Binding) -> bool:
+        folders = ((gin_syntax.CONFIG_ROOT / name).resolve() for name in ("gin", "experiments"))
+        return any(map(Path(binding.file).resolve().is_relative_to, folders))
+
+    kept = [binding for binding in requested.bindings if not (has_changed(binding) and is_shipped(binding))]
+    former = [binding._replace(file=_SHIPPED) for binding in stored.bindings if has_changed(binding)]
+    return Config(requested.imports, [*former, *kept])
 
 
 def _former_defaults(config: Config) -> list[Binding]:
@@ -120,10 +192,8 @@ def _former_training(config: Config) -> list[Binding]:
         ):
             defaults[key._replace(parameter="whole_batch")] = False
     bound = {(key.scope, settings.parameter_name(str(key))) for key in values}
-    # As in a shipped file, a binding that a narrower scope overrides is no mistake.
-    file = str(gin_syntax.CONFIG_ROOT / "gin")
     return [
-        Binding(key, value, file, 0)
+        Binding(key, value, _SHIPPED, 0)
         for key, value in defaults.items()
         if (key.scope, settings.parameter_name(str(key))) not in bound
     ]
@@ -204,7 +274,7 @@ def _drop_idle_clipping(config: Config) -> Config:
                 binding, has_dropped = binding._replace(value=kept), True
         bindings.append(binding)
     if has_dropped:  # As with a shipped file, the bindings that have lost their use are then no mistake.
-        bindings = [binding._replace(file=str(gin_syntax.CONFIG_ROOT / "gin")) for binding in bindings]
+        bindings = [binding._replace(file=_SHIPPED) for binding in bindings]
     return Config(config.imports, bindings)
 
 

@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int, some
+from purestep.base.errors import listed, require, require_int, some
 from purestep.base.files import read_text
 from purestep.base.progress import Progress
 from purestep.base.strings import Strings
@@ -36,13 +36,16 @@ from purestep.tasks.common.terms import (
     summed,
     sums_per_example,
 )
-from purestep.tasks.common.text import Text
+from purestep.tasks.common.text import Text, new_positions
+from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
 from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pair_batch
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
 
 log = logging.getLogger("purestep")
 
 Batch = dict[str, Tensor]
+
+_USUAL_WINDOW = 384
 
 # What the masked language models of `transformers` call their encoders.
 _BASE_MODELS = ("albert", "bert", "deberta", "distilbert", "electra", "model", "mpnet", "roberta")
@@ -52,21 +55,25 @@ _BASE_MODELS = ("albert", "bert", "deberta", "distilbert", "electra", "model", "
 class ExtractiveQa(Task):
     """Marks the answer to a question in its context, with a start and an end score for each token.
 
-    A context that doesn't fit into `Text.max_length` is read in windows that share `overlap` tokens. A
-    question is cut to `max_question_length` tokens, and a predicted answer has at most
-    `max_answer_length`.
+    A context is read in windows of `Text.max_length` tokens, by default 384, that share `overlap` tokens.
+    A question stays whole, unless `max_question_length` cuts it. A predicted answer has at most
+    `max_answer_length` tokens.
+
+    If no window holds a training answer whole, one is added around it. Without `answer_windows`, the
+    question is left out instead.
 
     With `unanswerable`, as for SQuAD 2.0, a context may hold no answer. The model then gives none if that
     scores more than `null_threshold` above the best span.
     """
 
-    text: Text = field(default_factory=partial(Text, max_length=384))
+    text: Text = field(default_factory=Text)
     data: Data = field(default_factory=Data)
     overlap: int = 128
-    max_question_length: int = 64
+    max_question_length: int | None = None
     max_answer_length: int = 30
     unanswerable: bool = False
     null_threshold: float = 0.0
+    answer_windows: bool = True
 
     metric = "f1"
     maximize = True
@@ -76,7 +83,8 @@ class ExtractiveQa(Task):
 
     def __post_init__(self) -> None:
         require_int("ExtractiveQa.overlap", self.overlap, minimum=0)
-        require_int("ExtractiveQa.max_question_length", self.max_question_length)
+        if self.max_question_length is not None:
+            require_int("ExtractiveQa.max_question_length", self.max_question_length)
         require_int("ExtractiveQa.max_answer_length", self.max_answer_length)
         require(
             self.unanswerable or not self.null_threshold,
@@ -120,45 +128,76 @@ class ExtractiveQa(Task):
 
         return self.text.vocabulary(setup, texts)
 
+    def _positions(self, setup: Setup) -> int:
+        """Returns the most tokens that the encoder takes."""
+        if self.text.name:
+            return self.text.published_positions(setup) or max(CEILING, self.text.max_length or 0)
+        return new_positions(self.text.max_length or 0)
+
     def _windows(self, setup: Setup) -> Windows:
-        windows = Windows(
-            self._vocabulary(setup), self.text.max_length, self.overlap, self.max_question_length
-        )
+        length = self.text.max_length or min(_USUAL_WINDOW, self._positions(setup))
+        windows = Windows(self._vocabulary(setup), length, self.overlap, self.max_question_length)
+        room = min(windows.least_room(), length - windows.vocabulary.separators - 3)
         require(
-            windows.least_room() > self.overlap,
-            f"Text.max_length={self.text.max_length} leaves {max(0, windows.least_room())} tokens for the "
-            f"context beside a question of {self.max_question_length}, which must be more than the overlap "
-            f"of {self.overlap}. Raise it, or lower ExtractiveQa.overlap or max_question_length.",
+            room > self.overlap,
+            f"Text.max_length={length} leaves {max(0, room)} tokens for the context beside a question of "
+            f"{self.max_question_length or 1}, which must be more than the overlap of {self.overlap}. Raise "
+            "it, or lower ExtractiveQa.overlap or max_question_length.",
         )
         return windows
+
+    def _check_questions(self, setup: Setup, title: str, questions: Strings) -> None:
+        """Refuses those that leave the encoder too little room for a context, or logs how many are cut."""
+        windows, setting = self._windows(setup), "ExtractiveQa.max_question_length"
+        specials = windows.vocabulary.separators + 2
+        most = (
+            self.max_question_length or min(self._positions(setup), CEILING) - windows.least_room() - specials
+        )
+        tokens = [len(windows.vocabulary.pieces(Question.unpacked(x).question)) for x in questions]
+        # A question that is cut doesn't make its windows longer.
+        cut_to = max(1, windows.max_length - windows.least_room() - specials)
+        TextLimit(setting, most, most, cuts=self.max_question_length is not None, advised=cut_to).check(
+            Lengths(title, tokens, lambda index: _name(Question.unpacked(questions[index])))
+        )
+
+    def _training_windows(self, windows: Windows, question: Question) -> list[Window]:
+        """Returns the question's windows, or none if they would all say wrongly that it has no answer."""
+        regular = list(windows.of(question))
+        if _is_taught(question, regular):
+            return regular
+        added = windows.around_answer(question) if self.answer_windows else None
+        return [*regular, added] if added else []
 
     def _window_starts(self, setup: Setup) -> list[np.ndarray]:
         """For each training file: how many windows come before each question, and then how many it has."""
 
         def count(questions: Strings) -> np.ndarray:
-            windows, counts, lost, cut = self._windows(setup), [], [], 0
+            windows, counts, lost = self._windows(setup), [], []
             with Progress("cutting windows", len(questions), "questions") as progress:
                 for question in map(Question.unpacked, questions):
                     self._require_trainable(question, "train")
-                    own = list(windows.of(question))
-                    counts.append(len(own) * _is_taught(question, own))
-                    lost += [] if counts[-1] else [_name(question)]
-                    cut += len(windows.vocabulary.pieces(question.question)) > self.max_question_length
+                    counts.append(len(self._training_windows(windows, question)))
+                    lost += [] if counts[-1] else [question]
                     progress.advance()
-            problem = (
-                f"No window holds the whole answer to {len(lost)} training question(s): {some(lost, 3)}. An "
-                "answer that has tokens always fits if ExtractiveQa.overlap is at least as long."
-            )
-            require(any(counts), problem)
             if lost:
-                log.warning(f"{problem} They are left out.")
-            if cut:
-                log.warning(f"{cut} training question(s) are cut to ExtractiveQa.max_question_length.")
+                problem = f"No window holds the whole answer to {len(lost)} training question(s)"
+                require(
+                    any(counts) and not self.answer_windows,
+                    f"{problem}:{listed([_why_lost(windows, question) for question in lost])}\nCorrect them, "
+                    f"raise Text.max_length up to the encoder's {self._positions(setup)} positions, or leave "
+                    "them out with ExtractiveQa.answer_windows=False.",
+                )
+                log.warning(f"{problem}: {some(list(map(_name, lost)), 3)}. They are left out.")
             log.info(f"{len(questions):,} training questions are read in {sum(counts):,} windows.")
             return np.cumsum([0, *counts])
 
-        what = ("windows", self.data, self.text, self.overlap, self.max_question_length, self.unanswerable)
-        return setup.memoize(what, lambda: list(map(count, self._training_files(setup))))
+        def count_all() -> list[np.ndarray]:
+            for split, files in self._splits(setup).items():
+                for questions in files:
+                    self._check_questions(setup, f"{split} questions", questions)
+            return list(map(count, self._training_files(setup)))
+
+        return setup.memoize((self, "windows"), count_all)
 
     def _require_trainable(self, question: Question, split: str) -> None:
         require(
@@ -188,7 +227,8 @@ class ExtractiveQa(Task):
     def _batch(self, setup: Setup, windows: Sequence[Window]) -> Batch:
         """`target` [W, 2] has the positions of the answer's first and last token."""
         rows = [window.tokens for window in windows]
-        inputs = pair_batch(setup, rows, self._vocabulary(setup), self.text.max_length)
+        limit = TextLimit("Text.max_length", self._windows(setup).max_length, self._positions(setup))
+        inputs = pair_batch(setup, rows, self._vocabulary(setup), limit)
         return inputs | {"target": torch.tensor([window.target for window in windows])}
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
@@ -204,8 +244,8 @@ class ExtractiveQa(Task):
 
         def window(file: int, example: int) -> Window:
             index = int(np.searchsorted(starts[file], example, "right")) - 1
-            own = windows.of(Question.unpacked(files[file][index]))
-            return next(islice(own, int(example - starts[file][index]), None))
+            question = Question.unpacked(files[file][index])
+            return self._training_windows(windows, question)[example - starts[file][index]]
 
         def batch(step: int, shard: int) -> Batch:
             chosen = [(file, visit.example) for file, visit in epochs.visits(step, shard)]
@@ -227,6 +267,7 @@ class ExtractiveQa(Task):
 
     def _answering(self, setup: Setup, model: nn.Module, questions: Strings) -> Evaluation:
         windows, most = self._windows(setup), setup.stage.eval_batch_size
+        self._check_questions(setup, "questions", questions)
 
         def batch(indices: range) -> Batch:
             rows, owners = [], []
@@ -332,6 +373,15 @@ class ExtractiveQa(Task):
 
 def _name(question: Question) -> str:
     return f"{question.question!r:.80}" + f" (id {question.id})" * (question.id is not None)
+
+
+def _why_lost(windows: Windows, question: Question) -> str:
+    length = windows.length_for_answer(question)
+    if length is None:
+        return f"{_name(question)} has an answer without any token."
+    if length <= windows.max_length:
+        return f"{_name(question)} has an answer that lies across two windows."
+    return f"{_name(question)} needs Text.max_length={length}."
 
 
 def _is_taught(question: Question, windows: list[Window]) -> bool:

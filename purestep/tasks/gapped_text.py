@@ -5,8 +5,8 @@ Shapes: B examples, T tokens, G gaps, M chosen tokens.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from functools import cache, partial
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from purestep.tasks.common.terms import (
     sums_per_example,
 )
 from purestep.tasks.common.text import Text
+from purestep.tasks.common.text_limits import Lengths, TextLimit, quote_start
 from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pair_batch
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
 
@@ -114,11 +115,37 @@ class GappedText(Task):
 
         return self.text.vocabulary(setup, texts)
 
-    def model(self, setup: Setup) -> nn.ModuleDict:
+    def _measure(self, setup: Setup, split: str | None = None) -> list[Lengths]:
+        """Returns the lengths of the examples in each file of a split, or of all."""
         vocabulary = self._vocabulary(setup)
-        encoder = self.text.network(
-            setup, vocabulary, "AutoModelForMaskedLM" if self.mlm_weight else "AutoModel"
-        )
+
+        def measure(title: str, texts: Strings) -> Lengths:
+            if not generated_files(setup.data):
+                tokens = _most_tokens(texts, vocabulary, self.gaps, self.fragment_words[1])
+                return Lengths(
+                    f"{title} passages (with the longest fragment)",
+                    tokens,
+                    lambda index: quote_start(texts[index]),
+                )
+            return Lengths(
+                f"{title} examples",
+                [_count_tokens(Gapped.unpacked(text), vocabulary) for text in texts],
+                lambda index: f"Number {index + 1}, {quote_start(Gapped.unpacked(texts[index]).fragment)},",
+            )
+
+        return [
+            setup.memoize(("lengths", setup.stage.name, name, number), partial(measure, name, texts))
+            for name, files in self._splits(setup).items()
+            if split in (name, None)
+            for number, texts in enumerate(files)
+        ]
+
+    def _limit(self, setup: Setup) -> TextLimit:
+        return self.text.limit(setup, partial(self._measure, setup))
+
+    def model(self, setup: Setup) -> nn.ModuleDict:
+        vocabulary, kind = self._vocabulary(setup), "AutoModelForMaskedLM" if self.mlm_weight else "AutoModel"
+        encoder = self.text.network(setup, vocabulary, kind, self._limit(setup).longest)
         add_gap_token_(encoder, vocabulary)
         return nn.ModuleDict({"encoder": encoder, "gap_score": nn.Linear(encoder.config.hidden_size, 1)})
 
@@ -126,22 +153,18 @@ class GappedText(Task):
         self, setup: Setup, examples: Sequence[Gapped], rngs: Sequence[np.random.Generator] | None
     ) -> Batch:
         """`gaps` [B, 1 + G] has the positions of the first token and each gap, then -1. `rngs` mask words."""
-        vocabulary, most, padded_length = (
-            self._vocabulary(setup),
-            self.text.max_length,
-            setup.stage.padded_length,
-        )
-        rows = [_tokens(example, vocabulary, most) for example in examples]
+        vocabulary, limit = self._vocabulary(setup), self._limit(setup)
+        rows = [_tokens(example, vocabulary, limit.most) for example in examples]
         gaps = [[0, *(index for index, token in enumerate(row) if token == vocabulary.size)] for row in rows]
         batch = {
-            "gaps": padded(gaps, -1, padded_length(max(map(len, gaps)))),
+            "gaps": padded(gaps, -1, setup.stage.padded_length(max(map(len, gaps)))),
             "target": torch.tensor([example.target for example in examples]),
         }
         if rngs and self.mlm_weight:
             rows, positions, targets = zip(*map(partial(_masked, vocabulary), rows, rngs), strict=True)  # type: ignore[assignment]
-            chosen = padded_length(max(map(len, positions)), most)
+            chosen = limit.padded_length(setup.stage, max(map(len, positions)))
             batch |= {"places": padded(positions, 0, chosen), "words": padded(targets, IGNORED, chosen)}
-        return batch | pair_batch(setup, rows, vocabulary, most)
+        return batch | pair_batch(setup, rows, vocabulary, limit)
 
     def forward(self, model: Any, batch: Batch) -> tuple[Loss, Tensor]:
         """The loss per example, and the chosen gap [B]."""
@@ -174,6 +197,7 @@ class GappedText(Task):
             "Stage.compile can't trace how Hugging Face gives both words and gaps. "
             "Set mlm_weight to 0, or don't compile.",
         )
+        self._limit(setup).check(*self._measure(setup))
         files, make = self._splits(setup)["train"], self._maker(setup)
         epochs = EpochFiles(setup, list(map(len, files)))
 
@@ -194,6 +218,7 @@ class GappedText(Task):
         )
         if files is None:
             return None
+        self._limit(setup).check(*self._measure(setup, None if split == "all" else split))
         texts, make = files[0] if len(files) == 1 else Strings(chain(*files)), self._maker(setup)
 
         def examples(indices: range) -> list[Gapped]:
@@ -224,6 +249,8 @@ class GappedText(Task):
         require(query.texts, f"Give text files with {GAP} in them, and the fragment: --text='...'.")
         pairs = [(path, text) for path in query.paths for text in query.texts]
         examples = [Gapped.of(text, read_text(path)) for path, text in pairs]
+        tokens = [_count_tokens(example, self._vocabulary(setup)) for example in examples]
+        self._limit(setup).check(Lengths("passages", tokens, lambda index: str(pairs[index][0])))
 
         def records(indices: range, outputs: tuple[Loss, Tensor]) -> list[Record]:
             columns = zip(indices, outputs[1].tolist(), strict=True)
@@ -233,6 +260,26 @@ class GappedText(Task):
             return self._batch(setup, [examples[index] for index in indices], None)
 
         return Evaluation(len(pairs), batch, setup.make_eval_step(model, self.forward), records)
+
+
+def _count_tokens(example: Gapped, vocabulary: Vocabulary) -> int:
+    pieces = sum(len(vocabulary.pieces(text)) for text in (example.fragment, *example.parts))
+    return pieces + 1 + vocabulary.separators + len(example.parts)
+
+
+def _most_tokens(passages: Strings, vocabulary: Vocabulary, gaps: int, fragment_words: int) -> np.ndarray:
+    """Returns for each passage a number of tokens that no example made of it exceeds.
+
+    The fragment may be the longest of any other passage.
+    """
+    count_pieces = cache(lambda word: len(vocabulary.pieces(word)))
+    totals, longest_fragment = [], 0
+    for passage in passages:
+        ends = [0, *accumulate(map(count_pieces, passage.split()))]
+        totals.append(ends[-1])
+        spans = zip(ends, ends[fragment_words:], strict=False)
+        longest_fragment = max([longest_fragment, *(end - start for start, end in spans)])
+    return np.array(totals) + longest_fragment + 2 + vocabulary.separators + gaps
 
 
 def _tokens(example: Gapped, vocabulary: Vocabulary, max_length: int) -> list[int]:

@@ -1,10 +1,11 @@
 """Visual question answering with Pythia."""
 
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -19,13 +20,11 @@ from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.questions import QuestionTask
 from purestep.tasks.common.terms import padded
 from purestep.tasks.common.text import vocabulary_rules
+from purestep.tasks.common.text_limits import TextLimit, find_limit
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Setup
 
-log = logging.getLogger("purestep")
-
 _PAD, _UNKNOWN, _SPECIALS = 0, 1, 2
-_CUT_FRACTION_TO_WARN = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,19 +33,21 @@ class Pythia(QuestionTask):
 
     `second` is another stream of features. `glove` is a text file of vectors to start the words from.
 
-    A model that is `question_only` is the baseline that sees no image.
+    A model that is `question_only` is the baseline that sees no image. `max_length` cuts each question to so
+    many words. Unset, questions stay whole.
     """
 
     vision: Vision
     second: Vision | None = None
     sizes: PythiaSizes = field(default_factory=PythiaSizes)
     data: Data = field(default_factory=Data)
-    max_length: int = 14
+    max_length: int | None = None
     glove: str | None = None
     question_only: bool = False
 
     def __post_init__(self) -> None:
-        require_int("Pythia.max_length", self.max_length)
+        if self.max_length is not None:
+            require_int("Pythia.max_length", self.max_length)
         self.vision.require_no_boxes("Pythia")
         require(
             not self.second or not (self.vision.augmentation or self.second.augmentation),
@@ -60,21 +61,22 @@ class Pythia(QuestionTask):
     def words(self, setup: Setup) -> dict[str, int]:
         def build() -> bytes:
             rules = vocabulary_rules(setup, "words.json")
-            questions = list(map(rules.question_words, self.questions(setup)))
-            cut = sum(len(words) > self.max_length for words in questions)
-            if cut > _CUT_FRACTION_TO_WARN * len(questions):
-                log.warning(
-                    f"{cut} of {len(questions)} training questions lose their ends. The longest has "
-                    f"{max(map(len, questions))} words, or characters in a script without spaces. Raise "
-                    f"Pythia.max_length, which is {self.max_length}."
-                )
+            questions = map(rules.question_words, self.questions(setup))
             return json.dumps(sorted({word for words in questions for word in words})).encode()
 
         stored = json.loads(setup.assets.get("words.json", build, "words.*", is_vocabulary=True))
         return {word: number for number, word in enumerate(stored, _SPECIALS)}
 
+    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+        rules = vocabulary_rules(setup, "words.json")
+        return lambda item: len(rules.question_words(item["question"]))
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        return find_limit(setup, "Pythia.max_length", self.max_length, partial(self.measure, setup))
+
     def model(self, setup: Setup) -> PythiaModel:
         dataset, words = self.dataset(setup), self.words(setup)
+        self.text_limit(setup)  # An export holds the assets that are asked for here.
         streams = [dataset.backbone(), *([dataset.second_backbone()] if self.second else [])]
         model = PythiaModel(
             self.sizes,
@@ -95,15 +97,15 @@ class Pythia(QuestionTask):
         return model
 
     def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
-        words, most, rules = self.words(setup), self.max_length, vocabulary_rules(setup, "words.json")
+        words, limit, rules = self.words(setup), self.text_limit(setup), vocabulary_rules(setup, "words.json")
 
         def encode(inputs: Inputs, questions: list[str]) -> Inputs:
             rows = [
-                [words.get(word, _UNKNOWN) for word in rules.question_words(text)[:most]] or [_UNKNOWN]
+                [words.get(word, _UNKNOWN) for word in rules.question_words(text)[: limit.most]] or [_UNKNOWN]
                 for text in questions
             ]
             return inputs | {
-                "words": padded(rows, _PAD, setup.stage.padded_length(max(map(len, rows)), most))
+                "words": padded(rows, _PAD, limit.padded_length(setup.stage, max(map(len, rows))))
             }
 
         return encode

@@ -21,7 +21,7 @@ def test_the_flip_exchanges_whole_words_only():
 def test_a_mirrored_view_says_so():
     images, flip_only = (
         scenes.SceneImages([scenes.make_scene("train", 0)]),
-        Augmentation(min_area=1, jitter=0),
+        Augmentation(min_area=1, flip=0.5, jitter=0),
     )
     plain = centre_crop(images, 0, 48)
     views = [flip_only(images, 0, 48, np.random.default_rng(seed)) for seed in range(8)]

@@ -324,5 +324,7 @@ def test_what_it_cannot_learn_is_refused_or_reported(tmp_path):
         | {"question_id": "long", "answers": rows[0]["context"] * 2, "context": rows[0]["context"] * 2}
     )
     formats.write_lines(tmp_path / "rows.jsonl", rows)
-    said = cli(*flags, f"--workdir={tmp_path / 'c'}", f"--data={tmp_path / 'rows.jsonl'}").err
+    flags += [f"--workdir={tmp_path / 'c'}", f"--data={tmp_path / 'rows.jsonl'}"]
+    assert "(id long) needs Text.max_length=52" in refused(*flags)
+    said = cli(*flags, *bind("ExtractiveQa.answer_windows=False")).err
     assert "No window holds the whole answer to 1 training question(s)" in said and "(id long)" in said

@@ -67,17 +67,19 @@ class Augmentation:
 
     `min_area` is the smallest fraction of the image that a crop covers; 1 turns cropping off.
     `flip` and `jitter` are probabilities. `strength` bounds brightness, contrast and saturation.
+    A flip may make a label or a text false. So unset, `flip` is 0.5 for the built-in scenes and for the data
+    that `Vision.flip_names` matches, and otherwise 0.
     """
 
     min_area: float = 0.2
-    flip: float = 0.5
+    flip: float | None = None
     jitter: float = 0.8
     strength: float = 0.4
     hue: float = 0.1
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            require(0 <= value <= 1, f"Augmentation.{name} must be from 0 to 1, not {value}.")
+            require(0 <= (value or 0) <= 1, f"Augmentation.{name} must be from 0 to 1, not {value}.")
         require(self.min_area > 0, "Augmentation.min_area must be above 0.")
 
     def __call__(
@@ -88,7 +90,7 @@ class Augmentation:
         image = image.resize(
             (size, size), Image.Resampling.BICUBIC, self._crop(image, rng) or _centre(image, crop)
         )
-        mirrored = rng.random() < self.flip
+        mirrored = rng.random() < (self.flip or 0)
         if mirrored:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         if rng.random() < self.jitter:

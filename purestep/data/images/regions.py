@@ -7,7 +7,7 @@ import base64
 import hashlib
 import json
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,6 +25,7 @@ from purestep.base.writing import only_saving_time, write_json
 from purestep.data.images.stamps import remember_readings
 
 REGION_SUFFIXES = (".npy", ".npz", ".json")
+EXTENT = "extent"
 _TSV_FIELDS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
 _ROW = "\0"  # Separates a TSV file's path from the byte range of one row.
 
@@ -34,11 +35,23 @@ class Precomputed:
     """Features instead of a backbone: a bottom-up TSV, or a folder of those or of one file per image.
 
     `path` may count from the data's folder, which is also the default.
+    `image_size` is for files with boxes in pixels that don't state their image's size: the (width, height)
+    of all images, or "extent" to take the farthest edges of an image's boxes for its own.
     """
 
     path: str = "."
+    image_size: Sequence[float] | str | None = None
 
     MUTABLE_ON_RESUME = ("path",)  # A run may change it when it resumes: digests guard the content.
+
+    def __post_init__(self) -> None:
+        size = self.image_size
+        is_pair = isinstance(size, list | tuple) and len(size) == 2
+        require(
+            size in (None, EXTENT)
+            or (is_pair and all(isinstance(x, int | float) and x > 0 for x in size or ())),
+            f"Precomputed.image_size must be like (640, 480), {EXTENT!r} or None, not {size!r}.",
+        )
 
     def root(self, data_folder: Path) -> Path:
         path = Path(self.path).expanduser()
@@ -53,8 +66,43 @@ class Regions(NamedTuple):
     classes: np.ndarray | None = None  # float32 [R, C], the detector's probabilities
 
 
-def read_regions(reference: str) -> Regions:
-    """`reference` is a file's path, or a row from `tsv_rows`."""
+# Regions with their boxes as the file has them, and the image's width and height if the file has those.
+_Stored = tuple[Regions, np.ndarray | None]
+
+
+def read_regions(
+    reference: str,
+    image_size: Sequence[float] | str | None = EXTENT,
+    measure_image: Callable[[], tuple[int, int]] | None = None,
+) -> Regions:
+    """Reads the regions in a file, or in a row from `tsv_rows`.
+
+    Args:
+        image_size: as in `Precomputed`. The default is for callers that don't use the boxes.
+        measure_image: gives the image's width and height, where the run has the image.
+    """
+    (features, boxes, classes), sides = _read_as_stored(reference)
+    if boxes is None:
+        return Regions(features, None, classes)
+    if image_size == EXTENT:
+        sides = np.maximum(boxes[:, 2:].max(0), 1) if sides is None else sides
+    elif boxes.max() < 2:  # They are fractions, which a detector may let pass the edge a little.
+        sides = np.ones(2)
+    elif sides is None and image_size:
+        sides = np.array(image_size, float)
+    elif sides is None and measure_image:
+        sides = np.array(measure_image(), float)
+    elif sides is None:
+        raise UserError(
+            f"{reference} has boxes in pixels, but not the image's size. Save image_w and image_h with them, "
+            "or save them as fractions of the sides. If all images have one size, bind it, as in "
+            f"Precomputed.image_size=(640, 480). With Precomputed.image_size={EXTENT!r}, the boxes' own "
+            "extent stands in for it."
+        )
+    return Regions(features, (boxes / np.tile(sides, 2)).astype(np.float32), classes)
+
+
+def _read_as_stored(reference: str) -> _Stored:
     path, _, span = reference.partition(_ROW)
     try:
         if span:
@@ -74,7 +122,7 @@ def read_regions(reference: str) -> Regions:
         raise UserError(f"Can't read the features {where}: {cause}.") from None
 
 
-def _decoded(fields: dict[str, Any]) -> Regions:
+def _decoded(fields: dict[str, Any]) -> _Stored:
     for name in fields.keys() & {"boxes", "features", "classes"}:
         values = np.frombuffer(base64.b64decode(fields[name]), "<f4")
         fields[name] = values.reshape(int(fields["num_boxes"]), -1)
@@ -82,20 +130,20 @@ def _decoded(fields: dict[str, Any]) -> Regions:
     return _checked({"features": np.zeros((int(fields["num_boxes"]), 0))} | fields)
 
 
-def _checked(fields: Mapping[str, Any]) -> Regions:
+def _checked(fields: Mapping[str, Any]) -> _Stored:
     features = _as_rows(np.atleast_2d(fields["feat" if "feat" in fields else "features"])).astype(np.float32)
     require(len(features), f"their shape is {features.shape}, not [regions, width]")
     boxes, classes = fields.get("boxes", fields.get("bbox")), fields.get("classes")
+    sides = None
     if boxes is not None:
         require(boxes.shape == (len(features), 4), f"the boxes' shape is {boxes.shape}, not [regions, 4]")
-        sides = np.maximum(boxes[:, 2:].max(0), 1)  # Without the image's size, the boxes' extent stands in.
+        require(boxes.dtype.kind in "fiu", "the boxes aren't numbers")
         if "image_w" in fields:
             sides = np.array([float(fields["image_w"]), float(fields["image_h"])])
-        boxes = (boxes / np.tile(sides, 2)).astype(np.float32)
     if classes is not None:
         require(classes.ndim == 2 and len(classes) == len(features), "the classes aren't [regions, classes]")
         classes = classes.astype(np.float32)
-    return Regions(features, boxes, classes)
+    return Regions(features, boxes, classes), sides
 
 
 def _as_rows(features: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ Shapes: B images, K captions per image, T tokens.
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from purestep.base.errors import require, require_choice, require_int
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
+from purestep.data.annotations.entries import SPLITS
 from purestep.data.order import Visit
 from purestep.data.splits import Data
 from purestep.data.text.tokenizer import END, PAD, SPECIALS, START, Tokenizer, train_tokenizer
@@ -30,6 +32,7 @@ from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
 from purestep.tasks.common.dataset import Dataset, Examples, ImageTask
 from purestep.tasks.common.terms import mean_scores, sums_per_example
 from purestep.tasks.common.text import vocabulary_rules
+from purestep.tasks.common.text_limits import Lengths, TextLimit, find_limit, measure_splits
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
 
@@ -42,7 +45,10 @@ ALPHABET = Alphabet(pad=PAD, start=START, end=END, specials=SPECIALS)
 class Captioner:
     """The captioning model and its data, which the captioning tasks share.
 
-    `max_length` counts a caption's tokens with its end token. `decoding` is for evaluation.
+    The decoder has a position for each token of the data's longest caption with its end token, and at least
+    `min_positions`. With `max_length` it has so many, and longer captions are cut.
+
+    `decoding` is for evaluation.
 
     `java_scores` adds "meteor" or "spice" to each evaluation, where they can be computed.
     """
@@ -50,14 +56,17 @@ class Captioner:
     vision: Vision
     decoder: Decoder = field(default_factory=Decoder)
     vocabulary_size: int = 10_000
-    max_length: int = 30
+    max_length: int | None = None
     decoding: Decoding = field(default_factory=Decoding)
     data: Data = field(default_factory=Data)
     java_scores: Sequence[str] = ()
+    min_positions: int = 30
 
     def __post_init__(self) -> None:
         require_int("Captioner.vocabulary_size", self.vocabulary_size)
-        require_int("Captioner.max_length", self.max_length, minimum=2)
+        require_int("Captioner.min_positions", self.min_positions, minimum=2)
+        if self.max_length is not None:
+            require_int("Captioner.max_length", self.max_length, minimum=2)
         for name in self.java_scores:
             require_choice("Each of Captioner.java_scores", name, JAVA_SCORES)
 
@@ -79,9 +88,22 @@ class Captioner:
             "tokenizer", lambda: Tokenizer(model, vocabulary_rules(setup, "tokenizer.model"))
         )
 
-    def model(self, setup: Setup) -> CaptionModel:
+    def token_counter(self, setup: Setup, with_start: bool = False) -> Callable[[str], int]:
+        """Returns a function that counts a caption's tokens with its end token, and perhaps its start."""
+        tokenizer = self.tokenizer(setup)
+        return lambda caption: len(tokenizer.encode(tokenizer.rules.plain(caption))) + with_start
+
+    def text_limit(self, setup: Setup, measure: Callable[[], list[Lengths]]) -> TextLimit:
+        """Returns the limit, whose `most` is the number of the decoder's positions."""
+        limit = find_limit(setup, "Captioner.max_length", self.max_length, measure)
+        if limit.cuts:
+            return limit
+        positions = max(limit.longest, self.min_positions)
+        return replace(limit, longest=positions, most=positions)
+
+    def model(self, setup: Setup, positions: int) -> CaptionModel:
         vocabulary, (backbone, width) = len(self.tokenizer(setup)), self.dataset(setup).backbone()
-        return CaptionModel(backbone, TextDecoder(self.decoder, width, vocabulary, self.max_length))
+        return CaptionModel(backbone, TextDecoder(self.decoder, width, vocabulary, positions))
 
 
 def previous_tokens(targets: Tensor, first: int = START) -> Tensor:
@@ -121,8 +143,15 @@ class CaptionTask(ImageTask):
     def dataset(self, setup: Setup) -> Dataset:
         return self.captioner.dataset(setup)
 
+    def measure(self, setup: Setup, splits: Sequence[str] = SPLITS) -> list[Lengths]:
+        """Returns the lengths of the captions in these splits."""
+        return measure_splits(self.dataset(setup), self.captioner.token_counter(setup), splits)
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        return self.captioner.text_limit(setup, partial(self.measure, setup))
+
     def model(self, setup: Setup) -> CaptionModel:
-        return self.captioner.model(setup)
+        return self.captioner.model(setup, self.text_limit(setup).most)
 
     def likelihood(self, model: CaptionModel, batch: Inputs) -> Loss:
         """The loss for each image, of its captions in `targets`."""
@@ -144,13 +173,14 @@ class CaptionTask(ImageTask):
         examples, tokenizer = self.dataset(setup).examples(split), self.captioner.tokenizer(setup)
         if examples is None:
             return None
-        data, max_length = examples.split, self.captioner.max_length
+        data, limit = examples.split, self.text_limit(setup)
+        limit.check(*self.measure(setup, [split]))
         if not data.item_count():
             return self._captioning(setup, model, examples, lambda index: {"image_id": data.id(index)})
 
         def batch(indices: range) -> Inputs:
             targets = [
-                [tokenizer.encode(tokenizer.rules.plain(text), max_length) for text in data.items(i)]
+                [tokenizer.encode(tokenizer.rules.plain(text), limit.most) for text in data.items(i)]
                 for i in indices
             ]
             noise = self._noise(setup, [data.names[index] for index in indices])
@@ -205,9 +235,8 @@ class CaptionTask(ImageTask):
     def _noise(self, setup: Setup, names: Sequence[str]) -> Tensor:
         """[B, T]. It depends on the image's name, so that a sampled caption doesn't depend on its batch."""
         generators = (np.random.default_rng(derive_seed(setup.seed, "decoding", name)) for name in names)
-        return torch.from_numpy(
-            np.stack([rng.random(self.captioner.max_length, np.float32) for rng in generators])
-        )
+        length = self.text_limit(setup).most
+        return torch.from_numpy(np.stack([rng.random(length, np.float32) for rng in generators]))
 
     def _decode(self, model: CaptionModel, batch: Inputs) -> Tensor:
         """Tokens [B, T]."""

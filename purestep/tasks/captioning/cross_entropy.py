@@ -35,8 +35,9 @@ class Captioning(CaptionTask):
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
         split, tokenizer = self.dataset(setup).train(), self.captioner.tokenizer(setup)
-        load = self.make_loader(setup)
-        max_length, most = self.captioner.max_length, min(self.captions_per_image, split.most_items())
+        load, limit = self.make_loader(setup), self.text_limit(setup)
+        limit.check(*self.measure(setup))
+        max_length, most = limit.most, min(self.captions_per_image, split.most_items())
         stage = setup.stage
         rows = most if stage.compile or stage.pad_to_multiple else 0
 

@@ -69,14 +69,14 @@ class Scst(PolicyGradient, CaptionTask):
 
         words, finished = spelling.words(drawn), (tokens == END).any(-1)
         group = Group(tokens != PAD, finished, cider_reward(words, batch["references"], frequencies))
-        loss = self.policy_loss(nll, group, self.captioner.max_length)
+        loss = self.policy_loss(nll, group, model.decoder.max_length)
         lengths = (words[:, : self.samples] != 0).sum(-1) - finished.long()
         metrics = {**loss.metrics, "caption_length": Mean(lengths.sum(), lengths.numel())}
         return loss._replace(metrics=metrics), tokens, group.rewards[:, : self.samples]
 
     def _sample(self, model: CaptionModel, memories: list[Memory]) -> Tensor:
         keys = memories[0].keys
-        shape = (len(keys), self.samples + self.greedy(), self.captioner.max_length)
+        shape = (len(keys), self.samples + self.greedy(), model.decoder.max_length)
         noise = torch.rand(shape, device=keys.device)
         return sample(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=self.greedy())
 
@@ -87,7 +87,8 @@ class Scst(PolicyGradient, CaptionTask):
         )
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
-        tokenizer, max_length = self.captioner.tokenizer(setup), self.captioner.max_length
+        tokenizer, max_length = self.captioner.tokenizer(setup), model.decoder.max_length
+        self.text_limit(setup).check(*self.measure(setup))
         if self.rewards or self.kl_weight or not _spells_the_rewards_words(tokenizer):
             return self._training_in_two_passes(setup, model)
         examples = self.dataset(setup).training_examples()
@@ -147,7 +148,7 @@ class Scst(PolicyGradient, CaptionTask):
                 return self._negative_log_likelihood(model, model.encode(drawn.inputs), drawn.tokens), None
 
         batch(0, 0)  # A reward that can't be called shouldn't wait for this stage's turn.
-        policy = Policy(draw, score, self.captioner.tokenizer(setup).caption, self.captioner.max_length)
+        policy = Policy(draw, score, self.captioner.tokenizer(setup).caption, model.decoder.max_length)
         return with_rollouts(
             setup, model, self, policy, rewards, partial(self.usual_training, setup, model, batch)
         )

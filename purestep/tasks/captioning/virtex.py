@@ -1,8 +1,10 @@
 """VirTex's objectives on captions, besides forward captioning. Shapes: B images, K captions, T tokens."""
 
 import math
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from purestep.tasks.captioning.cross_entropy import Captioning
 from purestep.tasks.common.dataset import Dataset, Examples
 from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, gathered, padded, set_cross_entropy
+from purestep.tasks.common.text_limits import TextLimit, find_limit
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Record, Sample, Setup
 
@@ -66,11 +69,17 @@ class _OnOneCaption(Supervised):
     def dataset(self, setup: Setup) -> Dataset:
         return self.captioner.dataset(setup)
 
+    def token_counter(self, setup: Setup) -> Callable[[str], int]:
+        return self.captioner.token_counter(setup, with_start=True)
+
+    @abstractmethod
+    def text_limit(self, setup: Setup) -> TextLimit: ...
+
     def pieces(self, setup: Setup, captions: list[str], rng: np.random.Generator) -> list[int]:
         """Those of one of the captions, leaving room for the start and the end."""
         tokenizer = self.captioner.tokenizer(setup)
         text = tokenizer.rules.plain(captions[rng.integers(len(captions))])
-        return tokenizer.encode(text, max(2, self.captioner.max_length - 1))[:-1]
+        return tokenizer.encode(text, max(2, self.text_limit(setup).most - 1))[:-1]
 
     def shown(self, content: Any, record: Record) -> Sample:
         return Sample("", references=content)
@@ -80,11 +89,14 @@ class _OnOneCaption(Supervised):
 class MaskedCaptioning(_OnOneCaption):
     """Masked language modelling on ⌈0.15 n⌉ of a caption's n tokens: 85% masked, 10% random, all scored."""
 
+    def text_limit(self, setup: Setup) -> TextLimit:
+        return self.captioner.text_limit(setup, partial(self.measure, setup))
+
     def model(self, setup: Setup) -> CaptionModel:
-        return self.captioner.model(setup)
+        return self.captioner.model(setup, self.text_limit(setup).most)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        ordinary, length = range(SPECIALS, len(self.captioner.tokenizer(setup))), self.captioner.max_length
+        ordinary, length = range(SPECIALS, len(self.captioner.tokenizer(setup))), self.text_limit(setup).most
 
         def encode(inputs: Inputs, contents: list[Any], rngs: list[np.random.Generator]) -> Inputs:
             rows = []
@@ -119,6 +131,11 @@ class MaskedCaptioning(_OnOneCaption):
 @dataclass(frozen=True)
 class TokenClassification(_OnOneCaption):
     """Predicts the set of a caption's tokens from the pooled image."""
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        """This model has no positions, so it also takes captions that are longer than its data's."""
+        measure = partial(self.measure, setup)
+        return find_limit(setup, "Captioner.max_length", self.captioner.max_length, measure)
 
     def model(self, setup: Setup) -> Classifier:
         self.captioner.vision.require_no_boxes("TokenClassification")

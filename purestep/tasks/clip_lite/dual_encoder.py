@@ -5,6 +5,7 @@ Shapes: B images, N texts, T tokens, H text width, P projection width.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from purestep.base.errors import require, require_choice
 from purestep.data import kinds
+from purestep.data.annotations.entries import SPLITS
 from purestep.data.packed import Split
 from purestep.data.splits import Data
 from purestep.data.text.vocabulary import Vocabulary
@@ -23,6 +25,7 @@ from purestep.tasks.common.caching import filled_cache
 from purestep.tasks.common.dataset import Dataset, Examples, ImageTask, class_names, text_digest
 from purestep.tasks.common.terms import padded
 from purestep.tasks.common.text import Text, vocabulary_rules
+from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_splits, measure_texts
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Sources
 
@@ -65,14 +68,26 @@ class DualEncoderTask(ImageTask):
         )
 
     def dataset(self, setup: Setup) -> Dataset:
-        return Dataset(setup, kinds.CAPTIONS, self.data, self.vision)
+        vision = self.vision.with_default_flip(0.0) if self.cache_text else self.vision
+        return Dataset(setup, kinds.CAPTIONS, self.data, vision)
 
     def vocabulary(self, setup: Setup) -> Vocabulary:
         return self.text.vocabulary(setup, lambda: self.dataset(setup).train().all_items())
 
+    def _token_counter(self, setup: Setup) -> Callable[[str], int]:
+        vocabulary = self.vocabulary(setup)
+        return lambda text: len(vocabulary.pieces(text)) + 2
+
+    def measure(self, setup: Setup, splits: Sequence[str] = SPLITS) -> list[Lengths]:
+        """Returns the lengths of the captions in these splits."""
+        return measure_splits(self.dataset(setup), self._token_counter(setup), splits)
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        return self.text.limit(setup, partial(self.measure, setup))
+
     def text_network(self, setup: Setup) -> Any:
         setup = replace(setup, new_weights=setup.new_weights or self.cache_text)
-        network = self.text.network(setup, self.vocabulary(setup))
+        network = self.text.network(setup, self.vocabulary(setup), longest=self.text_limit(setup).longest)
         has_pooler = getattr(network, "pooler", None) is not None
         require(has_pooler or self.pooling == "mean", f"{self.text.name} has no pooler. Use pooling='mean'.")
         if self.pooling == "mean":
@@ -80,9 +95,9 @@ class DualEncoderTask(ImageTask):
         return network
 
     def tokens(self, setup: Setup, texts: Sequence[str]) -> Inputs:
-        vocabulary, most = self.vocabulary(setup), self.text.max_length
-        rows = [vocabulary.sentence(text, most) for text in texts]
-        tokens = padded(rows, vocabulary.pad, setup.stage.padded_length(max(map(len, rows)), most))
+        vocabulary, limit = self.vocabulary(setup), self.text_limit(setup)
+        rows = [vocabulary.sentence(text, limit.most) for text in texts]
+        tokens = padded(rows, vocabulary.pad, limit.padded_length(setup.stage, max(map(len, rows))))
         return {"tokens": tokens, "visible": tokens != vocabulary.pad}
 
     def _frozen_vectors(self, setup: Setup, texts: Sequence[str]) -> Tensor:
@@ -152,6 +167,7 @@ class DualEncoderTask(ImageTask):
     def _retrieval(self, setup: Setup, model: ContrastiveModel, examples: Examples, title: str) -> Evaluation:
         split = examples.split
         require(split.item_count(), f"Retrieval needs captions, and {setup.data} lists only images.")
+        self.text_limit(setup).check(*self.measure(setup, [title]))
         read = self.caption_reader(setup, split, title)
 
         def batch(indices: range) -> dict[str, Any]:
@@ -185,6 +201,7 @@ class DualEncoderTask(ImageTask):
         key: str,
     ) -> Evaluation:
         """Picks for each image the one of `texts` that fits it best, and gives that one's name."""
+        self.text_limit(setup).check(measure_texts(texts, self._token_counter(setup)))
         inputs = (
             {"vectors": self._frozen_vectors(setup, texts).cpu()}
             if self.cache_text

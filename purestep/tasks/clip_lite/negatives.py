@@ -14,8 +14,10 @@ from purestep.core.lengths import Length, check_length, in_steps
 from purestep.data.order import Visit
 from purestep.data.packed import Split
 from purestep.data.text.clusters import clusterings, word_vectors
-from purestep.models.backbones import fetching
 from purestep.models.classifier import pooled
+from purestep.models.first_weights import fetching, load_published
+from purestep.tasks.common.text import count_positions
+from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
 from purestep.tasks.interface import Setup
 
 _CHUNK = 64
@@ -47,15 +49,20 @@ class Clusters:
         epoch_start = -(-(step * batch_size // size * size) // batch_size)
         return min(self.most, max(2, round(self.most * (epoch_start - start) / max(1, total - start))))
 
-    def pairing(self, setup: Setup, split: Split) -> Callable[[list[Visit], int], list[Visit]]:
-        """A function of a shard's visits and the step, which puts a partner in every second position."""
+    def pairing(
+        self, setup: Setup, split: Split, max_length: int | None = None
+    ) -> Callable[[list[Visit], int], list[Visit]]:
+        """A function of a shard's visits and the step, which puts a partner in every second position.
+
+        `max_length` is the limit that the user has bound for the captions, if any.
+        """
         require(
             setup.stage.batch_size % (2 * setup.shards) == 0,
             f"Clustered negatives come in pairs: make BATCH_SIZE a multiple of {2 * setup.shards}.",
         )
 
         def build() -> bytes:
-            vectors = self._vectors([split.items(index)[0] for index in range(len(split))], setup)
+            vectors = self._vectors(split, setup.device, max_length)
             return safetensors.numpy.save(
                 {"labels": clusterings(vectors, range(2, self.most + 1), setup.seed)}
             )
@@ -85,22 +92,29 @@ class Clusters:
 
         return paired
 
-    def _vectors(self, texts: list[str], setup: Setup) -> np.ndarray:
-        device = setup.device
+    def _vectors(self, split: Split, device: torch.device, max_length: int | None) -> np.ndarray:
+        texts = [split.items(index)[0] for index in range(len(split))]
         if self.sentence_model is None:
             return word_vectors(list(map(UNICODE.compared, texts)))
         from transformers import AutoModel, AutoTokenizer
 
         with fetching(self.sentence_model):
             tokenizer = AutoTokenizer.from_pretrained(self.sentence_model)
-            network = AutoModel.from_pretrained(self.sentence_model, dtype=torch.float32).to(device)
+        remedy = "Choose another Clusters.sentence_model."
+        network = load_published(AutoModel, self.sentence_model, remedy).to(device)
+        texts = list(map(UNICODE.composed, texts))
+        most = min(count_positions(network.config) or CEILING, max_length or CEILING)
+        tokens = [len(tokenizer(text, verbose=False)["input_ids"]) for text in texts]
+        TextLimit("Text.max_length", most, most, cuts=max_length is not None).check(
+            Lengths("captions for Clusters.sentence_model", tokens, split.names.__getitem__)
+        )
         vectors = []
         for start in range(0, len(texts), _CHUNK):
             inputs = tokenizer(
-                list(map(UNICODE.composed, texts[start : start + _CHUNK])),
+                texts[start : start + _CHUNK],
                 padding=True,
                 truncation=True,
-                max_length=64,
+                max_length=most,
                 return_tensors="pt",
             ).to(device)
             with torch.inference_mode():

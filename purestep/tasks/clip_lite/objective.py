@@ -183,9 +183,14 @@ class ClipLite(DualEncoderTask):
             "A shard needs two pairs, for its negatives and its BatchNorm: make BATCH_SIZE at least twice "
             "SHARDS.",
         )
+        self.text_limit(setup).check(*self.measure(setup))
         examples = self.dataset(setup).training_examples()
         split, read = examples.split, self.caption_reader(setup, examples.split, "train")
-        paired = self.clusters.pairing(setup, split) if self.clusters else lambda visits, step: visits
+        paired = (
+            self.clusters.pairing(setup, split, self.text.max_length)
+            if self.clusters
+            else lambda visits, step: visits
+        )
 
         def captions(visits: list[Visit], texts: list[list[str]], rows: list[int]) -> dict[str, Tensor]:
             item_indices = [

@@ -1,9 +1,12 @@
 """What the tasks on images share: the splits, their examples as tensors, and their digests."""
 
 import hashlib
+import logging
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,8 @@ from purestep.core.trees import Params, Tree
 from purestep.data.annotations.entries import Annotations, Entry
 from purestep.data.annotations.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
-from purestep.data.images.loading import Images
+from purestep.data.images.decoding import FULL_SIZE
+from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.images.screening import screened
 from purestep.data.kinds import Kind
@@ -29,8 +33,12 @@ from purestep.models.backbones import ImageEncoder
 from purestep.tasks.common.vision import Inputs, Reader, Vision, padded_arrays, region_files
 from purestep.tasks.interface import Query, Setup, Sources, Stage, Task, Training
 
+log = logging.getLogger("purestep")
+
 # For an image's index: its boxes [R, 4], and perhaps the detector's probabilities [R, C].
 Detector = Callable[[int], tuple[np.ndarray | None, np.ndarray | None]]
+
+_USUAL_FLIP = 0.5
 
 
 @dataclass(frozen=True)
@@ -189,17 +197,30 @@ class Splits:
 class Dataset(Splits):
     """`second` is another view of the same images. `scene_boxes` gives the scenes a perfect detector.
 
-    `flip_regions` is for a model that reads the boxes of precomputed regions. See `Examples`.
+    `flip_regions` is for a model that `reads_boxes` of precomputed regions. See `Examples`. With None, it
+    depends on the data, as an unset `Augmentation.flip` does.
     """
 
     vision: Vision
     per_item: bool = False
     second: Vision | None = None
     scene_boxes: bool = False
-    flip_regions: float = 0.0
+    flip_regions: float | None = 0.0
+    reads_boxes: bool = False
 
     def split(self, name: str) -> Split | None:
         return self._split(name, self.vision.precomputed())
+
+    def flips(self) -> bool:
+        """Returns whether training mirrors some examples."""
+        vision, flip_regions = self._with_flips(self.train())
+        return bool(flip_regions or (vision.augmentation and vision.augmentation.flip))
+
+    def _with_flips(self, split: Split) -> tuple[Vision, float]:
+        """Returns `vision` and `flip_regions`, with the data's default for a probability that is unset."""
+        default = _USUAL_FLIP if _is_known_to_mirror(split, self.vision.flip_names) else 0.0
+        flip_regions = default if self.flip_regions is None else self.flip_regions
+        return self.vision.with_default_flip(default), flip_regions
 
     def _parts(self, name: str, split: Split) -> dict[str, Images]:
         """The files of each image: its own, those of a second view, and those of its boxes."""
@@ -265,17 +286,37 @@ class Dataset(Splits):
 
     def _examples(self, split: Split, parts: dict[str, Images], title: str) -> Examples:
         detector: Detector | None = None
-        if "boxes" in parts:
-            files = region_files(parts["boxes"])
-            detector = lambda index: read_regions(files[index])[1:]  # noqa: E731
+        if self.vision.boxes:
+            detector = partial(_read_detections, self.vision.boxes, parts["boxes"], split.images)
         elif self.scene_boxes and isinstance(split.images, SceneImages):
             detector = split.images.detections
-        reader = self.vision.reader(self.setup, split.images, title)
+        vision, flip_regions = self._with_flips(split)
+        if title == "train" and vision.flip_names and not self.flips():
+            log.info("No example is flipped. By default only the data set that the recipe is for would be.")
+        reader = vision.reader(self.setup, split.images, title, self.reads_boxes)
         seen = parts.get("second view", split.images)
         second = self.second.reader(self.setup, seen, title) if self.second else None
         return Examples(
-            split, self.vision, reader, self.per_item, second, detector, self.setup.stage, self.flip_regions
+            split, vision, reader, self.per_item, second, detector, self.setup.stage, flip_regions
         )
+
+
+def _read_detections(
+    boxes: Precomputed, files: Images, images: Images, index: int
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    file = region_files(files)[index]
+    return read_regions(file, boxes.image_size, lambda: images.open(index, FULL_SIZE).size)[1:]
+
+
+def _is_known_to_mirror(split: Split, flip_names: str | None) -> bool:
+    """Returns whether the split is of the built-in scenes, or of the data set that `flip_names` describes."""
+    if isinstance(split.images, SceneImages):
+        return True
+    if flip_names is None:
+        return False
+    matches = re.compile(flip_names).fullmatch
+    annotation_files = split.plan["files"] if split.plan else []
+    return any(map(matches, annotation_files)) or all(map(matches, split.image_names))
 
 
 def class_names(splits: Iterable[Split]) -> list[str]:

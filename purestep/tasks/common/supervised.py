@@ -15,8 +15,10 @@ from torch import Tensor
 from purestep.base.errors import UserError
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss
+from purestep.data.annotations.entries import SPLITS
 from purestep.tasks.common.dataset import Examples, ImageTask
 from purestep.tasks.common.terms import example_means, mean_scores, summed, sums_per_example
+from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_query, measure_splits
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Training
 
@@ -35,6 +37,18 @@ class Supervised(ImageTask):
     @abstractmethod
     def forward(self, model: Any, batch: Inputs) -> tuple[Loss, Inputs]:
         """The loss per example, as in `terms`, and outputs [B, ...] for the records."""
+
+    def text_limit(self, setup: Setup) -> TextLimit | None:
+        """Returns how long the model's texts may be. A task that has a limit also has `token_counter`."""
+        return None
+
+    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+        """Returns a function that gives the number of tokens that the model reads for an item."""
+        raise NotImplementedError
+
+    def measure(self, setup: Setup, splits: Sequence[str] = SPLITS) -> list[Lengths]:
+        """Returns the lengths of the texts in these splits."""
+        return measure_splits(self.dataset(setup), self.token_counter(setup), splits)
 
     def counts(self, batch: Inputs) -> Mapping[str, Tensor | int]:
         """Each term's count."""
@@ -74,6 +88,8 @@ class Supervised(ImageTask):
         return batch
 
     def training(self, setup: Setup, model: Any) -> Training:
+        if limit := self.text_limit(setup):
+            limit.check(*self.measure(setup))
         train_step = setup.make_train_step(model, self.loss, self.counts)
         return self.usual_training(setup, model, self.make_batch(setup), train_step)
 
@@ -81,6 +97,8 @@ class Supervised(ImageTask):
         examples = self.dataset(setup).examples(split)
         if examples is None:
             return None
+        if limit := self.text_limit(setup):
+            limit.check(*self.measure(setup, [split]))
 
         def sample(example: int, record: Record) -> Sample:
             return self.shown(examples.content(example), record)._replace(pixels=examples.picture(example))
@@ -94,7 +112,10 @@ class Supervised(ImageTask):
         )
 
     def prediction(self, setup: Setup, model: Any, query: Query) -> Evaluation:
-        examples = self.dataset(setup).new_examples(query, self.new_items(query))
+        items = self.new_items(query)
+        if limit := self.text_limit(setup):
+            limit.check(measure_query(query, items, self.token_counter(setup)))
+        examples = self.dataset(setup).new_examples(query, items)
 
         def identity(example: int) -> Record:
             text = {"text": query.texts[example % len(query.texts)]} if query.texts else {}

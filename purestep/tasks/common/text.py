@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import safetensors.torch
@@ -14,11 +14,14 @@ from purestep.base.words import TextRules
 from purestep.core.keys import key, seeded
 from purestep.data.text.tokenizer import train_tokenizer
 from purestep.data.text.vocabulary import SPECIAL_ROLES, Vocabulary
-from purestep.models.backbones import fetching
+from purestep.models.first_weights import fetching, load_published, mark_as_encoder_
 from purestep.tasks.common.caching import serialized
+from purestep.tasks.common.text_limits import Lengths, TextLimit, find_limit
 from purestep.tasks.interface import Setup
 
 _WORD_TABLES = "*word_embeddings.* *tok_embeddings.* word_bias"
+_NEW_POSITIONS = 512  # the fewest that a new BERT has
+_AFTER_THE_TEXT = 2  # VL-BERT gives its regions and its end the next two positions.
 
 
 def vocabulary_rules(setup: Setup, asset_name: str) -> TextRules:
@@ -32,13 +35,15 @@ class Text:
 
     `name` is a Hugging Face model or folder, taken with its weights if `pretrained`.
 
-    Without a name it is a new BERT of the given sizes, with a tokenizer that the run trains. `max_length`
-    counts all tokens of a text. `dropout`, if given, replaces the model's own.
+    Without a name it is a new BERT of the given sizes, with a tokenizer that the run trains. `dropout`, if
+    given, replaces the model's own.
+
+    `max_length` cuts each text to so many tokens, the special ones among them. Unset, texts stay whole.
     """
 
     name: str | None = None
     pretrained: bool = True
-    max_length: int = 30
+    max_length: int | None = None
     dropout: float | None = None
     layers: int = 12
     width: int = 768
@@ -48,7 +53,8 @@ class Text:
     vocabulary_size: int = 10_000
 
     def __post_init__(self) -> None:
-        require_int("Text.max_length", self.max_length, minimum=6)
+        if self.max_length is not None:
+            require_int("Text.max_length", self.max_length, minimum=6)
         for name in ("layers", "width", "heads", "vocabulary_size"):
             require_int(f"Text.{name}", getattr(self, name))
         require(
@@ -74,14 +80,36 @@ class Text:
         settings = f"Text.name={self.name!r}" if self.name else f"vocabulary_size={self.vocabulary_size}"
         return setup.assets.get("text_tokenizer", build, _WORD_TABLES, settings, is_vocabulary=True)
 
-    def network(self, setup: Setup, vocabulary: Vocabulary, kind: str = "AutoModel") -> Any:
-        """A model of the `transformers` class `kind`, with its first weights."""
+    def limit(
+        self, setup: Setup, measure: Callable[[], Iterable[Lengths]], has_regions: bool = False
+    ) -> TextLimit:
+        """Returns how long the encoder's texts may be. `measure` gives their lengths in all splits."""
+        if self.name:
+            positions = self.published_positions(setup)
+            if positions and has_regions:
+                positions -= _AFTER_THE_TEXT
+            return find_limit(setup, "Text.max_length", self.max_length, measure, positions)
+        limit = find_limit(setup, "Text.max_length", self.max_length, measure)
+        if limit.cuts:
+            return limit
+        return replace(limit, most=new_positions(limit.longest) - _AFTER_THE_TEXT)
+
+    def published_positions(self, setup: Setup) -> int | None:
+        """Returns how many tokens the encoder with this `name` takes, if it has a limit."""
+        return setup.memoize((self.name, "positions"), lambda: count_positions(self._published_config(setup)))
+
+    def network(self, setup: Setup, vocabulary: Vocabulary, kind: str = "AutoModel", longest: int = 0) -> Any:
+        """Returns a model of the `transformers` class `kind`, with its first weights.
+
+        A new BERT gets enough positions for texts of `max_length` tokens, or else of the `longest`.
+        """
         import transformers
 
-        config = self._config(setup, vocabulary)
-        positions = getattr(config, "max_position_embeddings", self.max_length)
+        config = self._config(setup, vocabulary, self.max_length or longest)
+        positions = getattr(config, "max_position_embeddings", None)
         require(
-            self.max_length <= positions, f"Text.max_length is past the {positions} positions of {self.name}."
+            not (positions and self.max_length and self.max_length > positions),
+            f"Text.max_length is past the {positions} positions of {self.name}.",
         )
         if self.dropout is not None:
             config.update(
@@ -100,6 +128,7 @@ class Text:
             network.set_attn_implementation(_always_masked_attention())
         if self.name and self.pretrained and setup.new_weights:
             network.load_state_dict(safetensors.torch.load(self.first_weights(setup, kind)))
+        mark_as_encoder_(network.base_model, is_pretrained=bool(self.name and self.pretrained))
         return network.train()
 
     def first_weights(self, setup: Setup, kind: str = "AutoModel") -> bytes:
@@ -108,22 +137,29 @@ class Text:
         def download() -> bytes:
             import transformers
 
-            transformers.logging.set_verbosity_error()  # It would list the heads that it leaves out.
-            with fetching(str(self.name)), seeded(key(setup.seed)):
-                return serialized(getattr(transformers, kind).from_pretrained(self.name, dtype=torch.float32))
+            remedy = (
+                "To start without them, bind Text.pretrained=False. Stage.start_from can then load its file, "
+                "with Weights.rename or Weights.exclude."
+            )
+            with seeded(key(setup.seed)):
+                return serialized(load_published(getattr(transformers, kind), str(self.name), remedy))
 
         return setup.assets.get(f"text_{kind}.safetensors", download, _WORD_TABLES)
 
-    def _config(self, setup: Setup, vocabulary: Vocabulary) -> Any:
-        from transformers import AutoConfig, BertConfig
+    def _config(self, setup: Setup, vocabulary: Vocabulary, longest: int) -> Any:
+        from transformers import BertConfig
 
         if self.name is None:
             return BertConfig(
                 vocab_size=vocabulary.size, hidden_size=self.width, num_hidden_layers=self.layers,
                 num_attention_heads=self.heads, intermediate_size=self.mlp_width or 4 * self.width,
-                max_position_embeddings=max(512, self.max_length + 2), initializer_range=self.init_std,
+                max_position_embeddings=new_positions(longest), initializer_range=self.init_std,
                 pad_token_id=vocabulary.pad,
             )  # fmt: skip
+        return self._published_config(setup)
+
+    def _published_config(self, setup: Setup) -> Any:
+        from transformers import AutoConfig
 
         def download() -> bytes:
             with fetching(str(self.name)):
@@ -132,6 +168,23 @@ class Text:
         return AutoConfig.for_model(
             **json.loads(setup.assets.get("text_config.json", download, _WORD_TABLES))
         )
+
+
+def new_positions(longest: int) -> int:
+    """Returns the number of positions of a new BERT whose texts have up to `longest` tokens."""
+    return max(_NEW_POSITIONS, longest + _AFTER_THE_TEXT)
+
+
+def count_positions(config: Any) -> int | None:
+    """Returns how many tokens an encoder with this config takes, if it has a limit."""
+    from transformers import AutoModel
+
+    with torch.device("meta"), seeded(key(0)):
+        embeddings = getattr(AutoModel.from_config(config), "embeddings", None)
+    positions = getattr(config, "max_position_embeddings", None)
+    # RoBERTa and its kin start to count after the row that they keep for padding.
+    padding_row = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return positions - padding_row - 1 if positions and padding_row is not None else positions
 
 
 def _always_masked_attention() -> str:

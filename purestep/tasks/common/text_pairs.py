@@ -15,6 +15,7 @@ from purestep.core.shards import shard_rows
 from purestep.data.order import Draw, Visit
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.tasks.common.terms import padded
+from purestep.tasks.common.text_limits import TextLimit
 from purestep.tasks.interface import Setup
 
 
@@ -24,11 +25,11 @@ def add_gap_token_(encoder: Any, vocabulary: Vocabulary) -> None:
 
 
 def pair_batch(
-    setup: Setup, rows: Sequence[list[int]], vocabulary: Vocabulary, most: int
+    setup: Setup, rows: Sequence[list[int]], vocabulary: Vocabulary, limit: TextLimit
 ) -> dict[str, Tensor]:
-    """`tokens`, `segments` and `visible` [B, T], for rows of at `most` that many tokens."""
+    """`tokens`, `segments` and `visible` [B, T]."""
     first_segments = [[0] * (row.index(vocabulary.sep) + 1) for row in rows]
-    length = setup.stage.padded_length(max(map(len, rows)), most)
+    length = limit.padded_length(setup.stage, max(map(len, rows)))
     return {
         "tokens": padded(rows, vocabulary.pad, length),
         "segments": padded(first_segments, vocabulary.second_segment, length),

@@ -5,9 +5,10 @@ Shapes: B images, S image size, R regions, D feature width, C detector classes.
 
 import io
 import json
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
+from purestep.base.errors import UserError, require, require_int
 from purestep.base.files import read_json
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, raw_bytes
 from purestep.data.images.augmentation import Augmentation, centre_crop
 from purestep.data.images.finding import IMAGE_SUFFIXES, expand
 from purestep.data.images.loading import ImageFiles, Images, verified
-from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
+from purestep.data.images.regions import EXTENT, REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.order import Visit
 from purestep.models.backbones import Backbone, Description, ImageEncoder
+from purestep.models.first_weights import mark_as_encoder_
 from purestep.models.layouts import BACKBONE_LAYOUTS, for_torchvision
 from purestep.tasks.common.caching import filled_cache, serialized
 from purestep.tasks.interface import Setup, Stage, Weights
@@ -60,6 +62,9 @@ class Vision:
     `crop` is the fraction of the short side that the central square covers. None stretches the whole image.
     `boxes` gives a detector's boxes, over which the backbone's features are pooled into regions.
     `role` tells apart the stored weights of two backbones in one task.
+
+    `flip_names` is how a recipe knows the data set that it is for, whose examples stay true in a mirror. It
+    is a regular expression that matches the names of all training images, or that of an annotation file.
     """
 
     backbone: Backbone | Precomputed
@@ -70,6 +75,7 @@ class Vision:
     weights: Weights | str | None = None
     boxes: Precomputed | None = None
     role: str = "backbone"
+    flip_names: str | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -95,6 +101,16 @@ class Vision:
         )
         if self.boxes:
             self.require_whole_image("Vision.boxes")
+        try:
+            re.compile(self.flip_names or "")
+        except re.error as error:
+            raise UserError(f"Vision.flip_names is no regular expression: {error}.") from None
+
+    def with_default_flip(self, probability: float) -> "Vision":
+        """Returns it with this `Augmentation.flip`, unless that is bound."""
+        if self.augmentation is None or self.augmentation.flip is not None:
+            return self
+        return replace(self, augmentation=replace(self.augmentation, flip=probability))
 
     def require_whole_image(self, reason: str) -> None:
         require(
@@ -188,13 +204,16 @@ class Vision:
             encoder = self.backbone.build(json.loads(self._description(setup)), self.image_size)
         if self.cache_features or (setup.new_weights and (self.backbone.pretrained or self.weights)):
             encoder.load_state_dict(safetensors.torch.load(self._weights(setup)))
+        mark_as_encoder_(encoder, is_pretrained=bool(self.backbone.pretrained or self.weights))
         return encoder
 
-    def reader(self, setup: Setup, images: Images, title: str) -> Reader:
+    def reader(self, setup: Setup, images: Images, title: str, reads_boxes: bool = False) -> Reader:
+        """Returns what gives the model its images. Only if it `reads_boxes` must their scale be known."""
         if isinstance(self.backbone, Precomputed):
             width, files = self._width(setup, lambda: images), region_files(images)
+            size = self.backbone.image_size if reads_boxes else EXTENT
             return Reader(
-                lambda indices: padded_regions([files[index] for index in indices], width, setup.stage)
+                lambda indices: padded_regions([files[index] for index in indices], width, size, setup.stage)
             )
         if self.cache_features:
             return self._cached_reader(setup, images, title)
@@ -276,8 +295,10 @@ def _stacked(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(arrays))
 
 
-def padded_regions(files: Sequence[str], width: int, stage: Stage) -> Inputs:
-    each = [read_regions(file) for file in files]
+def padded_regions(
+    files: Sequence[str], width: int, image_size: Sequence[float] | str | None, stage: Stage
+) -> Inputs:
+    each = [read_regions(file, image_size) for file in files]
     layouts = [
         {n: None if x is None else x.shape[1] for n, x in regions._asdict().items()} for regions in each
     ]

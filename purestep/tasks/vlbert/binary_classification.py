@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from purestep.scoring.ranking import auroc
 from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.supervised import Supervised
 from purestep.tasks.common.terms import IGNORED, each, mean_scores
+from purestep.tasks.common.text_limits import TextLimit
 from purestep.tasks.interface import Record, Sample, Scores, Setup, Training
 from purestep.tasks.vlbert.settings import VlBert
 
@@ -49,6 +51,9 @@ class BinaryClassification(Supervised):
         return self.vlbert.text.vocabulary(
             setup, lambda: map(self.statement, self.dataset(setup).train().all_items())
         )
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        return self.vlbert.text_limit(setup, partial(self.measure, setup))
 
     def training(self, setup: Setup, model: Any) -> Training:
         split = self.dataset(setup).train()

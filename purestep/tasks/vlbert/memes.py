@@ -1,5 +1,6 @@
 """Binary classification of an image with its text, by VL-BERT, in the format of Hateful Memes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from purestep.base.errors import require
 from purestep.core.losses import Loss
 from purestep.data import kinds
+from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset, Examples
 from purestep.tasks.common.supervised import Encode
@@ -38,24 +40,25 @@ class Memes(BinaryClassification):
     def statement(self, item: Any) -> str:
         return " ".join([item["text"], *item["tags"]])
 
+    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+        vocabulary = self.vocabulary(setup)
+        return lambda item: len(_joined_pieces(vocabulary, item)) + 2
+
     def model(self, setup: Setup) -> VlBertModel:
-        return self.vlbert.with_head(self.dataset(setup), self.vocabulary(setup), "verdict", 1)
+        return self.vlbert.with_head(
+            self.dataset(setup), self.vocabulary(setup), self.text_limit(setup), "verdict", 1
+        )
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        vocabulary, most = self.vocabulary(setup), self.vlbert.text.max_length
+        vocabulary, limit = self.vocabulary(setup), self.text_limit(setup)
 
         def row(item: Any) -> list[int]:
-            parts = ([*vocabulary.pieces(text), vocabulary.sep] for text in (item["text"], *item["tags"]))
-            return [
-                vocabulary.cls,
-                *[token for part in parts for token in part][:-1][: most - 2],
-                vocabulary.sep,
-            ]
+            return [vocabulary.cls, *_joined_pieces(vocabulary, item)[: limit.most - 2], vocabulary.sep]
 
         def encode(inputs: Inputs, items: list[Any], rngs: object) -> Inputs:
             return (
                 inputs
-                | self.vlbert.tensors(setup, vocabulary, list(map(row, items)))
+                | self.vlbert.tensors(setup, vocabulary, limit, list(map(row, items)))
                 | {"label": labels_of(items)}
             )
 
@@ -89,3 +92,9 @@ class Memes(BinaryClassification):
     def new_items(self, query: Query) -> list[Any]:
         require(query.texts, "Give the words that go with the image: --text='...'.")
         return [{"text": text, "tags": [], "label": None} for text in query.texts]
+
+
+def _joined_pieces(vocabulary: Vocabulary, item: Any) -> list[int]:
+    """Returns the pieces of a meme's text and of its tags, with a separator between each two."""
+    parts = ([*vocabulary.pieces(text), vocabulary.sep] for text in (item["text"], *item["tags"]))
+    return [token for part in parts for token in part][:-1]

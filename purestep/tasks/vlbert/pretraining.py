@@ -4,8 +4,9 @@ Shapes: B examples, T tokens, M chosen tokens, R regions, C detector classes.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from purestep.base.errors import require, require_int
 from purestep.base.strings import Strings
 from purestep.core.losses import Loss
 from purestep.data import kinds
+from purestep.data.annotations.entries import SPLITS
 from purestep.data.annotations.image_column import data_folder
 from purestep.data.corpus import read_corpus
 from purestep.data.images.augmentation import mirror_text
@@ -29,6 +31,7 @@ from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset, Examples, text_digest
 from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, each, gathered, padded
+from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_texts
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Record, Sample, Setup, Sources, Training
 from purestep.tasks.vlbert.settings import VlBert
@@ -44,7 +47,10 @@ class VlBertPretraining(Supervised):
 
     With `relationship`, half of the captions are another image's, and those pairs mask nothing.
     With `text_only`, each step also reads `text_batch_size` passages, by default BATCH_SIZE, of the plain
-    text `corpus`. Text and regions together are cut to `Text.max_length`, from the longer of the two.
+    text `corpus`. A passage has `passage_words`.
+
+    `Text.max_length`, if it is bound, takes the place of `passage_words`, and cuts a text and its regions
+    together, from the longer of the two.
     """
 
     vlbert: VlBert
@@ -53,6 +59,7 @@ class VlBertPretraining(Supervised):
     text_only: bool = False
     corpus: str | None = None
     text_batch_size: int | None = None
+    passage_words: int = 64
 
     metric = "accuracy_words"
     maximize = True
@@ -61,6 +68,7 @@ class VlBertPretraining(Supervised):
 
     def __post_init__(self) -> None:
         require_int("VlBertPretraining.text_batch_size", self.text_batch_size or 1)
+        require_int("VlBertPretraining.passage_words", self.passage_words, minimum=6)
         require(
             self.text_only or not self.corpus, "A corpus is only read with VlBertPretraining.text_only=True."
         )
@@ -75,7 +83,7 @@ class VlBertPretraining(Supervised):
         path = Path(self.corpus).expanduser() if self.corpus else None
         if path and setup.data and (data_folder(setup.data) / path).exists():
             path = data_folder(setup.data) / path
-        how = (path, self.vlbert.text.max_length, self.vlbert.data)
+        how = (path, self.vlbert.text.max_length or self.passage_words, self.vlbert.data)
         return setup.memoize(how, lambda: read_corpus(*how))
 
     def sources(self, setup: Setup) -> Sources:
@@ -92,8 +100,29 @@ class VlBertPretraining(Supervised):
 
         return self.vlbert.text.vocabulary(setup, texts)
 
+    def token_counter(self, setup: Setup) -> Callable[[str], int]:
+        vocabulary = self._vocabulary(setup)
+        return lambda text: len(vocabulary.pieces(text)) + 2
+
+    def measure(self, setup: Setup, splits: Sequence[str] = SPLITS) -> list[Lengths]:
+        def measure_passages() -> list[Lengths]:
+            return [
+                measure_texts(passages, self.token_counter(setup))._replace(title=f"{name} passages")
+                for name, passages in self._passages(setup).items()
+            ]
+
+        captions = super().measure(setup, splits)
+        if not self.corpus:
+            return captions
+        return captions + setup.memoize(("passage lengths", setup.stage.name), measure_passages)
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        return self.vlbert.text_limit(setup, partial(self.measure, setup))
+
     def model(self, setup: Setup) -> VlBertModel:
-        model, (relationship, word_bias) = self.vlbert.model(self.dataset(setup), self._vocabulary(setup))
+        model, (relationship, word_bias) = self.vlbert.model(
+            self.dataset(setup), self._vocabulary(setup), self.text_limit(setup)
+        )
         model.word_bias = word_bias
         if self.relationship:
             model.add_module("relationship", relationship)
@@ -118,12 +147,15 @@ class VlBertPretraining(Supervised):
 
     def _words(self, setup: Setup, vocabulary: Vocabulary, rows: list[Masked]) -> Inputs:
         tokens, positions, targets = zip(*rows, strict=True)
-        length = setup.stage.padded_length(max(map(len, positions)), self.vlbert.text.max_length)
+        limit = self.text_limit(setup)
+        length = limit.padded_length(setup.stage, max(map(len, positions)))
         chosen = {"places": padded(positions, 0, length), "targets": padded(targets, IGNORED, length)}
-        return self.vlbert.tensors(setup, vocabulary, tokens) | chosen
+        return self.vlbert.tensors(setup, vocabulary, limit, tokens) | chosen
 
     def _text_only(self, setup: Setup, texts: Iterable[str], rngs: Iterable[np.random.Generator]) -> Any:
-        vocabulary, most = self._vocabulary(setup), self.vlbert.text.max_length
+        vocabulary, most = self._vocabulary(setup), self.text_limit(setup).most
+        if not self.corpus:  # The built-in stories are generated to fill a passage, and end where it does.
+            most = self.vlbert.text.max_length or min(most, self.passage_words)
         rows = [
             _masked_text(vocabulary, vocabulary.words(text), most, rng)
             for text, rng in zip(texts, rngs, strict=True)
@@ -131,7 +163,7 @@ class VlBertPretraining(Supervised):
         return self._words(setup, vocabulary, rows)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        vocabulary, most = self._vocabulary(setup), self.vlbert.text.max_length
+        vocabulary, limit = self._vocabulary(setup), self.text_limit(setup)
 
         def encode(inputs: Inputs, captions: list[str], rngs: list[np.random.Generator]) -> Inputs:
             inputs = _most_confident_first(inputs)
@@ -148,15 +180,13 @@ class VlBertPretraining(Supervised):
                     else None
                 )
                 words = vocabulary.words(other or caption)
-                # The whole image is a region too.
-                regions = min(
-                    1 + int(visible[row, :slots].sum()), max(most // 2, most - 2 - sum(map(len, words)))
-                )
+                regions, length = 1 + int(visible[row, :slots].sum()), limit.most  # The whole image is one.
+                if limit.cuts:
+                    regions = min(regions, max(length // 2, length - 2 - sum(map(len, words))))
+                    length -= regions
                 if slots:
                     visible[row, regions - 1 :] = False
-                rows.append(
-                    _masked_text(vocabulary, words, most - regions, rng, 0 if other else _CHOSEN_FRACTION)
-                )
+                rows.append(_masked_text(vocabulary, words, length, rng, 0 if other else _CHOSEN_FRACTION))
                 if not other:
                     draws[row, : regions - 1] = torch.from_numpy(rng.random(regions - 1))
                 fits.append(other is None)

@@ -1,6 +1,6 @@
 """What VL-BERT's tasks share: the model's settings, and texts as tensors. Shapes: B examples, T tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.terms import gathered, padded
 from purestep.tasks.common.text import Text
+from purestep.tasks.common.text_limits import Lengths, TextLimit
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Setup, Training
 from purestep.tasks.vlbert.checks import refusing_frozen_zero_gains, warn_if_nothing_flips
@@ -32,7 +33,8 @@ class VlBert:
     layer's rows starts as the mean embedding of its class's name.
 
     `flip_regions` is the probability that a training example with precomputed regions is flipped: its boxes
-    are mirrored, its features stay, and its texts exchange "left" and "right".
+    are mirrored, its features stay, and its texts exchange "left" and "right". Unset, it is 0.5 for the data
+    that `Vision.flip_names` matches, and otherwise 0.
     """
 
     vision: Vision
@@ -42,19 +44,30 @@ class VlBert:
     visual_gain: float = 0.0
     head_dropout: float = 0.1
     rows_from_words: bool = False
-    flip_regions: float = 0.0
+    flip_regions: float | None = None
 
     def __post_init__(self) -> None:
         require_int("VlBert.frequencies", self.frequencies)
         require(0 <= self.head_dropout < 1, "VlBert.head_dropout must be from 0 to below 1.")
-        require(0 <= self.flip_regions <= 1, "VlBert.flip_regions is a probability, from 0 to 1.")
+        require(0 <= (self.flip_regions or 0) <= 1, "VlBert.flip_regions is a probability, from 0 to 1.")
 
     def dataset(self, setup: Setup, kind: Kind) -> Dataset:
-        return Dataset(setup, kind, self.data, self.vision, per_item=True, flip_regions=self.flip_regions)
+        return Dataset(
+            setup,
+            kind,
+            self.data,
+            self.vision,
+            per_item=True,
+            flip_regions=self.flip_regions,
+            reads_boxes=True,
+        )
 
-    def model(self, dataset: Dataset, vocabulary: Vocabulary) -> tuple[VlBertModel, Any]:
+    def text_limit(self, setup: Setup, measure: Callable[[], Iterable[Lengths]]) -> TextLimit:
+        return self.text.limit(setup, measure, has_regions=True)
+
+    def model(self, dataset: Dataset, vocabulary: Vocabulary, limit: TextLimit) -> tuple[VlBertModel, Any]:
         """The model without heads, and the parts of BERT that only pretraining uses."""
-        network = self.text.network(dataset.setup, vocabulary, "AutoModelForPreTraining")
+        network = self.text.network(dataset.setup, vocabulary, "AutoModelForPreTraining", limit.longest)
         require(
             network.config.model_type == "bert", f"VL-BERT is built on a BERT, which {self.text.name} isn't."
         )
@@ -66,8 +79,10 @@ class VlBert:
             *dataset.backbone(), not self.vision.precomputed(), network, self.frequencies, self.visual_gain
         ), heads
 
-    def with_head(self, dataset: Dataset, vocabulary: Vocabulary, name: str, classes: int) -> VlBertModel:
-        model, _ = self.model(dataset, vocabulary)
+    def with_head(
+        self, dataset: Dataset, vocabulary: Vocabulary, limit: TextLimit, name: str, classes: int
+    ) -> VlBertModel:
+        model, _ = self.model(dataset, vocabulary, limit)
         model.add_module(name, model.new_linear(classes))
         return model
 
@@ -99,11 +114,16 @@ class VlBert:
         return replace(training, init=init)
 
     def tensors(
-        self, setup: Setup, vocabulary: Vocabulary, rows: Sequence[Sequence[int]], asks: bool = False
+        self,
+        setup: Setup,
+        vocabulary: Vocabulary,
+        limit: TextLimit,
+        rows: Sequence[Sequence[int]],
+        asks: bool = False,
     ) -> Inputs:
         """Rows that are whole sentences. One that `asks` gets a second segment with a mask."""
         tail = [vocabulary.mask, vocabulary.sep] * asks
-        length = setup.stage.padded_length(max(map(len, rows)) + len(tail), self.text.max_length)
+        length = limit.padded_length(setup.stage, max(map(len, rows)) + len(tail))
         return {
             "tokens": padded([[*row, *tail] for row in rows], vocabulary.pad, length),
             "segments": padded([[0] * len(row) + [1] * len(tail) for row in rows], 0, length),

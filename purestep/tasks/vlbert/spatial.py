@@ -4,6 +4,7 @@ Shapes: B statements, T tokens, H width.
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +30,7 @@ from purestep.tasks.vlbert.settings import at_the_mask
 
 # The phrases, their regions and their masks all stand in this order. The predicate's box is the union.
 _PHRASES = ("subject", "predicate", "object")
+_SPECIAL_TOKENS = 4  # the start, the mask and two ends
 _EXAMPLE = (
     '{"subject": "cat", "predicate": "on", "object": "mat", "boxes": [[0.2, 0.1, 0.6, 0.5], [0, 0.4, 1, 1]]}'
 )
@@ -65,9 +67,20 @@ class SpatialRelations(BinaryClassification):
     def statement(self, item: Any) -> str:
         return " ".join(item[phrase] for phrase in _PHRASES)
 
+    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+        vocabulary = self.vocabulary(setup)
+
+        def count(item: Any) -> int:
+            lengths = [len(vocabulary.pieces(item[phrase])) for phrase in _PHRASES]
+            if self.vlbert.text.max_length:  # It gives each phrase a third.
+                return _SPECIAL_TOKENS + 3 * max(lengths)
+            return _SPECIAL_TOKENS + sum(lengths)
+
+        return count
+
     def model(self, setup: Setup) -> VlBertModel:
         model = self.vlbert.with_head(
-            self.dataset(setup), self.vocabulary(setup), "predicates", len(PREDICATES)
+            self.dataset(setup), self.vocabulary(setup), self.text_limit(setup), "predicates", len(PREDICATES)
         )
         if self.spatial_branch:
             branch = SpatialBranch(model.width, self.vlbert.head_dropout, self.one_more_layer)
@@ -86,7 +99,8 @@ class SpatialRelations(BinaryClassification):
         return self.vlbert.checked(training, self.dataset(setup), model)
 
     def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        vocabulary, most = self.vocabulary(setup), (self.vlbert.text.max_length - 4) // 3
+        vocabulary, limit = self.vocabulary(setup), self.text_limit(setup)
+        most = (limit.most - _SPECIAL_TOKENS) // 3 if limit.cuts else None
 
         def encode(inputs: Inputs, items: list[Any], rngs: object) -> Inputs:
             """`phrase` [B, T] is 1, 2 or 3 for the tokens of a phrase, and 0 for the others."""
@@ -95,7 +109,7 @@ class SpatialRelations(BinaryClassification):
                 [vocabulary.cls, *first, *second, *third, vocabulary.sep] for first, second, third in phrases
             ]
             numbers = [[0, *(n for n, pieces in enumerate(own, 1) for _ in pieces)] for own in phrases]
-            text = self.vlbert.tensors(setup, vocabulary, rows, asks=True)
+            text = self.vlbert.tensors(setup, vocabulary, limit, rows, asks=True)
             return (
                 inputs
                 | text

@@ -51,7 +51,7 @@ def test_the_reward_on_the_device_folds_case_as_the_reward_function_does(tmp_pat
     slots = ["Weiße Große Süße", "Straße Soße Füße", "σκύλος γάτος ΛΎΚΟΣ", "می\u200cرود 猫"]
     rewards = []
     for name, bindings in (("device", []), ("function", ["Scst.rewards=[@cider_d]"])):
-        short = ["STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12"]
+        short = ["STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12", "Augmentation.flip=0.5"]
         train("scst", tmp_path / name, ["caption"], captions(slots, " "), *short, *bindings)
         rewards.append(log_lines(tmp_path / name / "run")[-1]["reward"])
     assert rewards[0] == pytest.approx(rewards[1], rel=1e-4)
@@ -78,7 +78,8 @@ def test_cutting_off_a_long_reference_leaves_the_reward_alone():
 
 
 def test_very_long_captions_train_and_their_reward_of_0_fails_the_stage(tmp_path):
-    ran = train("scst", tmp_path, ["caption"], lambda: ["a grey dog sits on " * 900], status=2)
+    long = ["a grey dog sits on " * 900]
+    ran = train("scst", tmp_path, ["caption"], lambda: long, "Captioner.max_length=20", status=2)
     assert "equal rewards. Their mean is 0." in ran.err
 
 
@@ -88,7 +89,7 @@ def test_pythias_words_keep_their_vowel_signs(tmp_path):
         "vqa", tmp_path, ["question", "answer"], lambda: [next(questions), "yes"], "Pythia.max_length=1"
     )
     assert set(json.loads((tmp_path / "run/assets/words.json").read_text())) == {"काला", "कील", "ปู", "ปี"}
-    assert "training questions lose their ends" in ran.err
+    assert "Pythia.max_length=1 cuts 16 of the 32 train questions" in ran.err
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,8 @@ def test_the_vqa_recipe_flips_boxes_questions_and_answers_together(tmp_path):
 
 def test_the_pretraining_recipe_flips_boxes(tmp_path):
     flags = [*shrunken.arguments("vlbert_captions", tmp_path), *bind("BATCH_SIZE=80", "SHARDS=1")]
+    index = tmp_path / "data/train_frcnn.json"
+    index.write_text(index.read_text().replace("train_image/", "train_image/0000000"))  # the data set's names
     batch, flips = first_job(flags, tmp_path / "run")[0].training.batch(0, 0), []
     for boxes, example in zip(batch["boxes"], batch["example"].tolist(), strict=True):
         stored = formats.random_regions(example)

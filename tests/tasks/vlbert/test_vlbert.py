@@ -125,7 +125,11 @@ def test_fine_tuning_starts_from_pretraining_with_rows_from_its_words(tmp_path):
 
 def test_a_mirrored_statement_swaps_its_words_and_its_boxes(tmp_path):
     job, _ = first_job(
-        [*shrunken.arguments("spatial_spatialsense", tmp_path), *bind("BATCH_SIZE=20")], tmp_path / "run"
+        [
+            *shrunken.arguments("spatial_spatialsense", tmp_path),
+            *bind("BATCH_SIZE=20", "Augmentation.flip=0.5"),
+        ],
+        tmp_path / "run",
     )
     batch, stored = job.training.batch(0, 0), json.loads((tmp_path / "data/annotations.json").read_text())
     assert set(batch["predicate"].tolist()) == {6, 7}
