@@ -77,6 +77,8 @@ def plan_run(
     else:
         if request.gin_files or not base:
             requested = _with_gpu_defaults(request.config or gin_syntax.read(request.gin_files), base, group)
+            if base:
+                requested = migrations.migrate_request(requested, base.config(), base.info().environments)
             search_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
             import_paths = search_paths
         else:

@@ -174,6 +174,37 @@ def test_a_released_pretrained_run_exports_with_every_fast_path(tmp_path):
     assert FastPaths.from_json(stored) == FastPaths(**dict.fromkeys(MEANINGS, True))
 
 
+@pytest.mark.parametrize(
+    ("experiment", "expected"),
+    [
+        ("scst_coco", {"Captioner.max_length": 30, "Augmentation.flip": 0.5}),
+        ("vqa_v2", {"Pythia.max_length": 14, "Precomputed.image_size": "extent"}),
+        ("clip_lite_photos", {"Text.max_length": 30}),
+        ("extractive_qa", {"ExtractiveQa.max_question_length": 64, "ExtractiveQa.answer_windows": False}),
+    ],
+)
+def test_an_old_run_keeps_cutting_and_flipping_as_it_did(experiment, expected, tmp_path):
+    former = gin_syntax.read([ROOT / f"experiments/{experiment}.gin"])
+    migrated = migrations.migrate_config(former, copy("2/run", tmp_path)).values()
+    assert {str(key): value for key, value in migrated.items()}.items() >= expected.items()
+
+
+def test_an_old_runs_command_still_resumes_it_though_the_shipped_files_have_changed(tmp_path):
+    run = copy("2/captioner_run", tmp_path)
+    recipe = gin_syntax.read([ROOT / "experiments/scst.gin"])
+    stored = RunFolder(run).config().values()
+    # Its command is the shipped file, and the bindings that it added to that.
+    added = [
+        f"{key}={gin_syntax.render(value)}"
+        for key, value in stored.items()
+        if recipe.values().get(key, "unset") != value and key.parameter not in ("max_length", "flip")
+    ]
+    flags = ["--gin_file=experiments/scst.gin", *bind(*added), f"--workdir={run}"]
+    assert "Captioner.max_length: 6 -> 7" in refused(*flags, *bind("Captioner.max_length=7"))
+    assert cli(*flags, "--json").json["finished"]
+    assert "Nothing was trained" in cli(*flags).err
+
+
 def test_a_pretrained_models_run_keeps_its_former_limit_and_metric(tmp_path):
     run = copy("2/run", tmp_path)
     recipe = gin_syntax.read([ROOT / "experiments/vlm.gin"]).overridden(["Vlm.kind='questions'"])
