@@ -26,6 +26,8 @@ nav:
       - how-to/pretraining.md
       - how-to/vl-bert-and-pythia.md
       - how-to/gapped-text-and-wgan.md
+      - how-to/long-texts.md
+      - how-to/flips.md
       - how-to/weights.md
       - how-to/resume-and-fork.md
       - how-to/share.md
