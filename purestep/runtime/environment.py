@@ -63,6 +63,11 @@ def explaining_torch_errors() -> Iterator[None]:
             f"Raise SHARDS or lower BATCH_SIZE, so that fewer examples are held at once. {error}"
         ) from None
     except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):
+            raise UserError(
+                "The memory doesn't suffice. Raise SHARDS, lower BATCH_SIZE, or make the model or its inputs "
+                f"smaller. {error}"
+            ) from None
         operation, found, _ = str(error).partition(" does not have a deterministic implementation")
         if not found:
             raise

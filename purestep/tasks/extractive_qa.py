@@ -121,6 +121,12 @@ class ExtractiveQa(Task):
             for n, questions in enumerate(files, 1)
         }
 
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
+        if self.data.split_by == "row":
+            return None
+        questions = map(Question.unpacked, chain(*self._splits(setup, split == "all").get(split, [])))
+        return [[text_digest((question.question, question.context))] for question in questions]
+
     def _vocabulary(self, setup: Setup) -> Vocabulary:
         def texts() -> Iterable[str]:
             questions = map(Question.unpacked, self._training_files(setup)[0])

@@ -82,7 +82,7 @@ class GappedText(Task):
 
         def read() -> dict[str, list[Strings]]:
             if files := generated_files(setup.data):
-                return {name: list(map(read_generated, own)) for name, own in files.items()}
+                return _without_copies({name: list(map(read_generated, x)) for name, x in files.items()})
             corpus = read_corpus(setup.data, self.passage_words, self.data)
             return {name: [passages] for name, passages in corpus.items()}
 
@@ -105,6 +105,9 @@ class GappedText(Task):
             for name, files in splits
             for n, x in enumerate(files, 1)
         }
+
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]]:
+        return [[text_digest(text)] for texts in self._splits(setup).get(split, []) for text in texts]
 
     def _vocabulary(self, setup: Setup) -> Vocabulary:
         def texts() -> Iterable[str]:
@@ -280,6 +283,14 @@ def _most_tokens(passages: Strings, vocabulary: Vocabulary, gaps: int, fragment_
         spans = zip(ends, ends[fragment_words:], strict=False)
         longest_fragment = max([longest_fragment, *(end - start for start, end in spans)])
     return np.array(totals) + longest_fragment + 2 + vocabulary.separators + gaps
+
+
+def _without_copies(splits: dict[str, list[Strings]]) -> dict[str, list[Strings]]:
+    """Leaves the generated examples that val or test also has out of training."""
+    held_out = {text for name in ("val", "test") for texts in splits.get(name, []) for text in texts}
+    epochs = [Strings(text for text in texts if text not in held_out) for texts in splits["train"]]
+    require(all(map(len, epochs)), "An epoch's file holds no example that dev or test doesn't have too.")
+    return splits | {"train": epochs}
 
 
 def _tokens(example: Gapped, vocabulary: Vocabulary, max_length: int) -> list[int]:

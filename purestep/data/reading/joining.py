@@ -1,5 +1,6 @@
 """Adds the columns of a second table to each row of a first, by a key that both have."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,9 @@ from purestep.base.errors import UserError, require, some
 from purestep.data.reading.columns import RowError, plain_name
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Objects, Table
+
+# As pandas writes one if a cell of its column is blank, or as a spreadsheet may show it.
+_WHOLE_NUMBER = re.compile(r"\d{1,15}\.0|\d(\.\d+)?E\+0\d")
 
 
 def joined_file(plan: Plan) -> Path | None:
@@ -26,6 +30,8 @@ def cell_of(row: Mapping[str, Any], name: str) -> Any:
     if name not in row:
         name = next((column for column in row if plain_name(column) == plain_name(name)), name)
     value = row.get(name)
+    if isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value) and float(value).is_integer():
+        return int(float(value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -21,7 +21,7 @@ from purestep.data.annotations.entries import Annotations, Entry
 from purestep.data.annotations.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.images.decoding import FULL_SIZE
-from purestep.data.images.loading import ImageFiles, Images
+from purestep.data.images.loading import Images
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.images.screening import screened
 from purestep.data.kinds import Kind

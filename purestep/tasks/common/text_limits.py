@@ -12,7 +12,7 @@ from purestep.base.progress import Progress
 from purestep.base.strings import Strings
 from purestep.data.annotations.entries import SPLITS
 from purestep.data.images.augmentation import mirror_item
-from purestep.data.splits import Split
+from purestep.data.packed import Split
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.interface import Query, Setup, Stage
 

@@ -230,7 +230,7 @@ class Vision:
 
     def _cached_reader(self, setup: Setup, images: Images, title: str) -> Reader:
         encoder, probe = setup.memoize((self, "encoder"), lambda: self._probed_encoder(setup))
-        conditions = repr((self.image_size, self.crop)).encode()
+        conditions = repr((self.image_size, self.crop, images.bits)).encode()
         digests = images.digests(setup.cache_dir)
         verified_images = verified(images, digests)
 

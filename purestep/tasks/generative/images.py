@@ -91,7 +91,9 @@ def feature_encoder(
     """Fills the cache first. `model` gives the vision tower, if it has the base's weights."""
     conditions = (base.identity(), chat.processor.image_processor.to_json_string(), setup.stage.precision)
     digests = examples.split.images.digests(setup.cache_dir)
-    folder = features_folder(setup, [b"conversations", repr(conditions).encode()])
+    folder = features_folder(
+        setup, [b"conversations", repr((conditions, examples.split.images.bits)).encode()]
+    )
     stored = _Cache(folder, chat, verified(examples.split.images, digests), digests)
 
     @cache

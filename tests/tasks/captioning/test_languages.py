@@ -51,7 +51,7 @@ def test_the_reward_on_the_device_folds_case_as_the_reward_function_does(tmp_pat
     slots = ["Weiße Große Süße", "Straße Soße Füße", "σκύλος γάτος ΛΎΚΟΣ", "می\u200cرود 猫"]
     rewards = []
     for name, bindings in (("device", []), ("function", ["Scst.rewards=[@cider_d]"])):
-        short = ["STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12", "Augmentation.flip=0.5"]
+        short = ["STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12"]
         train("scst", tmp_path / name, ["caption"], captions(slots, " "), *short, *bindings)
         rewards.append(log_lines(tmp_path / name / "run")[-1]["reward"])
     assert rewards[0] == pytest.approx(rewards[1], rel=1e-4)
