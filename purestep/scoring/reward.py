@@ -62,17 +62,19 @@ class Spelling(NamedTuple):
     hashes: Tensor  # int64 [V]: each piece without its leading space
     sizes: Tensor  # int64 [V]: in bytes
     breaks: Tensor  # bool [V]: whether a word ends before this piece
+    ends: Tensor  # bool [V]: whether a word ends after it
     powers: Tensor  # int64: of the hash's base, for every offset that a caption can reach
 
     @staticmethod
     def of(spellings: Sequence[bytes], end: int, max_tokens: int) -> "Spelling":
         spellings = [b" " + _END_WORD if token == end else text for token, text in enumerate(spellings)]
-        bare = [text.lstrip() for text in spellings]
+        bare = [text.strip() for text in spellings]
         offsets = range(max(map(len, bare)) * max_tokens + 1)
         return Spelling(
             torch.tensor([_hash(text) for text in bare]),
             torch.tensor([len(text) for text in bare]),
             torch.tensor([text[:1].isspace() for text in spellings]),
+            torch.tensor([text[-1:].isspace() for text in spellings]),
             torch.tensor([_wrapped(pow(_BYTE_BASE, offset, 2**64)) for offset in offsets]),
         )
 
@@ -80,7 +82,8 @@ class Spelling(NamedTuple):
         """Tokens [B, K, T], padded with a piece that spells nothing, to words [B, K, T]."""
         sizes = self.sizes.take(tokens)
         starts = sizes.cumsum(-1) - sizes
-        offsets = starts - (starts * self.breaks.take(tokens)).cummax(-1).values
+        breaks = self.breaks.take(tokens) | self.ends.take(tokens).roll(1, -1)
+        offsets = starts - (starts * breaks).cummax(-1).values
         slots = (((offsets == 0) & (sizes > 0)).cumsum(-1) - 1).clamp(min=0)
         return torch.zeros_like(tokens).scatter_add(
             -1, slots, self.hashes.take(tokens) * self.powers.take(offsets)

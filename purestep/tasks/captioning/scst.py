@@ -99,6 +99,8 @@ class Scst(PolicyGradient, CaptionTask):
         # Pieces and references are folded alike. A character that is spelled in bytes can't be, in either.
         folds = {ord(each): UNICODE.folded(each) for each in _characters(tokenizer)}
         pieces = (piece.decode(errors="surrogateescape").translate(folds) for piece in tokenizer.spellings)
+        # A Chinese character is a word by itself, even where a sample has no space beside it.
+        pieces = (f" {piece.strip()} " if " " in UNICODE.cut(piece.strip()) else piece for piece in pieces)
         spelling = Spelling.of([piece.encode(errors="surrogateescape") for piece in pieces], END, max_length)
         spelling = Spelling(*(table.to(setup.device) for table in spelling))
         stage = setup.stage
