@@ -59,7 +59,7 @@ def summary_of(outcome: Outcome, device: str | None) -> Output:
 
 def _describe_scores(scored: dict[str, Any]) -> str:
     count = f"  on {scored['examples']:,} examples" if "examples" in scored else ""
-    return format_scores(scored["scores"]) + count
+    return (format_scores(scored["scores"]) or "no scores") + count
 
 
 def _estimated(estimates: dict[str, Estimate]) -> Output:

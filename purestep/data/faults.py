@@ -5,13 +5,63 @@ from itertools import compress
 from typing import Any
 
 from purestep.base.errors import UserError, listed, require, some
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry, Fault
+from purestep.data.annotations.entries import SPLITS, Annotations, Entry, Fault, list_images
 from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.annotations.locating import Located
 from purestep.data.annotations.turns import is_trained
 from purestep.data.kinds import Kind
 
 HELD_OUT = ("val", "test")
+
+
+def leave_out_rows(
+    source: Annotations, kind: Kind, skipped: Collection[str], named: Collection[object]
+) -> None:
+    """Drops what is broken or blank, or refuses it. `refuse_held_out` describes the arguments."""
+    path, warnings = source.plan.path, source.plan.warnings
+    broken = _broken_rows(source)
+    warnings += skip_or_refuse(broken, f"row(s) of {path} can't be read", skipped, named)
+    if unlisted := [entry.file for entry in source.unlisted]:
+        warnings.append(
+            f"{path}: {len(unlisted)} image(s) in no split's list are left out: {some(unlisted)}."
+        )
+    blank, lost = drop_blank_items(source, kind)
+    refuse_held_out(lost, f"image(s) of {path} have no {kind.name}, unlike the others", skipped, named)
+    if blank:
+        warnings.append(f"{path}: blank {kind.name} are left out, for {some(blank)}.")
+    unlabelled = _drop_unlabelled(source, find_unlabelled(source, kind))
+    what = f"example(s) of {path} have no label or answer, unlike the others"
+    warnings += skip_or_refuse(unlabelled, what, skipped, named)
+
+
+def leave_out_images(
+    source: Annotations,
+    located: Located,
+    are_features: bool,
+    max_missing: float,
+    skipped: Collection[str],
+    named: Collection[object],
+) -> None:
+    """Drops the entries whose images are missing or can't be read, or refuses them."""
+    warnings = source.plan.warnings
+    missing, unreadable = _find_lost_images(source.entries, located)
+    place = f"in {source.plan.path} have no {'features in' if are_features else 'file below'} {located.root}"
+    if missing:
+        trainable = [entry for entry in source.entries if entry.split not in HELD_OUT]
+        lacking = [fault for fault in missing if fault.split not in HELD_OUT]
+        names = list(dict.fromkeys(fault.message for fault in missing))
+        problem = f"{len(names):,} of the {len(list_images(source.entries)):,} images {place}: {some(names)}."
+        remedy = f"Bind {'Precomputed.path' if are_features else 'Data.image_dir'} to their folder"
+        require(located.names, f"{problem} {remedy}, or give their paths' pattern with --image_path.")
+        require(
+            len(lacking) <= max_missing * len(list_images(trainable)),
+            f"{problem} {remedy}, or raise Data.max_missing.",
+        )
+        refuse_held_out(missing, f"image(s) {place}", skipped, named)
+        warnings.append(f"{problem} They are left out.")
+    warnings += skip_or_refuse(unreadable, "image(s) can't be read", skipped, named)
+    if missing or unreadable:
+        source.entries = [entry for entry in source.entries if located.has_images_of(entry)]
 
 
 def refuse_held_out(
@@ -53,7 +103,7 @@ def skip_or_refuse(
     return [f"{problem}They are left out."] if faults else []
 
 
-def broken_rows(source: Annotations) -> list[Fault]:
+def _broken_rows(source: Annotations) -> list[Fault]:
     """Returns the rows that can't be read. One that doesn't tell its split has that of its image."""
     wanted = {fault.file for fault in source.broken if not fault.split}
     splits = {entry.file: entry.split for entry in source.entries if entry.file in wanted} if wanted else {}
@@ -77,12 +127,13 @@ def drop_blank_items(source: Annotations, kind: Kind) -> tuple[list[str], list[F
     if not (blank and needs_items):
         return [entry.file for entry in blank], []
     source.entries = [entry for entry in source.entries if entry.items]
-    left = {entry.split for entry in source.entries}
+    # A picture without any of the classes is no example of `InstanceClassification`, and isn't damaged.
+    left = {entry.split for entry in source.entries if kind.name != "labels"}
     lost = [Fault(entry.file, entry.split) for entry in blank if not entry.items and entry.split in left]
     return [entry.file for entry in blank], lost
 
 
-def find_lost_images(entries: Sequence[Entry], located: Located) -> tuple[list[Fault], list[Fault]]:
+def _find_lost_images(entries: Sequence[Entry], located: Located) -> tuple[list[Fault], list[Fault]]:
     """Returns a fault for each image that is missing, and one for each that can't be read."""
     missing_names, missing, unreadable = set(located.missing), [], []
     for entry in entries if missing_names or located.unreadable else ():
@@ -116,7 +167,7 @@ def lacks_answer(item: Any) -> bool:
     return not any(item["answers"]) and not any(map(is_trained, item.get("turns", ())))
 
 
-def drop_unlabelled(source: Annotations, unlabelled: Sequence[Entry]) -> list[Fault]:
+def _drop_unlabelled(source: Annotations, unlabelled: Sequence[Entry]) -> list[Fault]:
     """Takes the examples without a label out of a val or test split in which others have one."""
     without_any = {id(entry) for entry in unlabelled if all(map(lacks_answer, entry.items))}
     labelled = {entry.split for entry in source.entries if id(entry) not in without_any}
@@ -134,8 +185,3 @@ def drop_unlabelled(source: Annotations, unlabelled: Sequence[Entry]) -> list[Fa
     if emptied:
         source.entries = [entry for entry in source.entries if id(entry) not in emptied]
     return faults
-
-
-def describe_missing(missing: Sequence[Fault], total: int, place: str) -> str:
-    names = list(dict.fromkeys(fault.message for fault in missing))
-    return f"{len(names):,} of the {total:,} images {place}: {some(names)}."

@@ -16,10 +16,10 @@ from purestep.data import faults, kinds
 from purestep.data.annotations.entries import SPLITS, Entry, list_images, repeated_names
 from purestep.data.annotations.locating import locate
 from purestep.data.corpus import read_corpus
-from purestep.data.holding_out import contents_in
+from purestep.data.holding_out import contents_in, find_copies
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
-from purestep.data.passages import find_copies, holds_passages, placed_questions, with_held_out
+from purestep.data.passages import find_copied_questions, holds_passages, placed_questions, with_held_out
 from purestep.data.reading.plan import Plan
 from purestep.data.recognition import KINDS, recognised
 from purestep.data.splits import Data
@@ -101,7 +101,11 @@ def inspect(
     source.entries = usable or entries
     data.complete_splits(source, kind, located if usable else None)
 
-    same_content = _alike(usable, lambda entry: tuple(contents_in(located)(entry)))
+    contents = contents_in(usable, located)
+    same_content = _alike(
+        usable, lambda entry: tuple(contents(entry)) if entry.image_entries() else contents(entry)[0]
+    )
+    copies = find_copies(usable, ["train"], contents)
     same_id = _alike(entries, lambda entry: str(entry.id))
     same_name = _alike(entries, lambda entry: entry.file) if repeated_names(entries) else []
     if data.split_by == "row":
@@ -116,7 +120,10 @@ def inspect(
         "examples without a label": [entry.file for entry in unlabelled],
         "duplicate images": _named([group for group in same_content if not _spans_splits(group)]),
         "ids shared between splits": _named(list(filter(_spans_splits, same_id + same_name))),
-        "images shared between splits": _named(list(filter(_spans_splits, same_content))),
+        "questions shared between splits": [x.items[0]["question"] for x in copies if not x.image_entries()],
+        "images shared between splits": _named(
+            [x for x in same_content if _spans_splits(x) and x[0].image_entries()]
+        ),
     }
     items = [item for entry in entries for item in entry.items]
     sizes = Counter(entry.split or "" for entry in usable or entries)
@@ -144,7 +151,7 @@ def _inspect_passages(path: Path, data: Data) -> Inspected:
     found = {
         "broken rows": [fault.message for fault in broken],
         "questions shared between splits": [
-            question.question for _, question in find_copies(placed_in_files)
+            question.question for _, question in find_copied_questions(placed_in_files)
         ],
         "examples without a label": [each.question for each in scored if each.answers is None],
         "unanswerable questions": [each.question for each in scored if each.answers == []],

@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,14 @@ from purestep.base.errors import UserError, require, some
 from purestep.base.files import cache_dir
 from purestep.base.strings import Strings
 from purestep.data import faults
-from purestep.data.annotations.choosing import annotation_files, stated_files
+from purestep.data.annotations.choosing import annotation_files, stated_files, unwrapped
 from purestep.data.annotations.entries import FILE_COLUMNS, Fault, describe_broken_row
-from purestep.data.containers.hub_formats import indexed_rows
+from purestep.data.annotations.table_files import open_table
+from purestep.data.containers.finding import find_container
 from purestep.data.reading.joining import join_table
 from purestep.data.reading.numbered_files import require_whole_sets
 from purestep.data.reading.plan import Plan, describe
 from purestep.data.reading.stated import SPLITS, Stated
-from purestep.data.reading.tables import Table
 from purestep.data.scenes.passages import passage_row
 from purestep.data.splits import Data
 from purestep.data.text.gaps import generated_files
@@ -32,7 +31,7 @@ log = logging.getLogger("purestep")
 
 # A question's split if one is named, and the epoch whose file holds it, counted from 0.
 _Place = tuple[str | None, int]
-_SUFFIXES = {"json", "jsonl", "csv", "tsv", "xlsx", "parquet"}
+_SUFFIXES = {"json", "jsonl", "csv", "tsv", "xlsx", "parquet", "arrow"}
 _TELLING_ROWS = 100
 _IMAGE_COLUMNS = (*FILE_COLUMNS, "images", "image_id")
 
@@ -77,14 +76,14 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
     return Passages({name: list(map(Strings, own.values())) for name, own in parts.items()}, plan.summary())
 
 
-def find_copies(placed: list[tuple[_Place, Question]]) -> list[tuple[_Place, Question]]:
+def find_copied_questions(placed: list[tuple[_Place, Question]]) -> list[tuple[_Place, Question]]:
     """Returns the training questions that val or test also asks, about the same context."""
     held_out = {(x.question, x.context) for (split, _), x in placed if split != "train"}
     return [(place, x) for place, x in placed if place[0] == "train" and (x.question, x.context) in held_out]
 
 
 def _without_copies(placed: list[tuple[_Place, Question]], plan: Plan) -> list[tuple[_Place, Question]]:
-    copies = {id(question): question.question for _, question in find_copies(placed)}
+    copies = {id(question): question.question for _, question in find_copied_questions(placed)}
     if not copies or plan.stated.split_by == "row":
         return placed
     kept = [(place, question) for place, question in placed if id(question) not in copies]
@@ -118,7 +117,7 @@ def holds_passages(path: Path, stated: Stated) -> bool:
     with suppress(UserError):
         file = next(iter(_files(path, plan)))
         if _SUFFIXES.intersection(file.name.lower().split(".")[1:]):  # An archive may be huge.
-            rows = islice(question_rows(_table(file, plan), {"file": _IMAGE_COLUMNS}), _TELLING_ROWS)
+            rows = islice(question_rows(open_table(file, plan), {"file": _IMAGE_COLUMNS}), _TELLING_ROWS)
             whole = [row for _, row in rows if isinstance(row, dict)]
             return bool(whole) and not any("file" in row for row in whole)
     return False
@@ -126,13 +125,16 @@ def holds_passages(path: Path, stated: Stated) -> bool:
 
 def _files(path: Path, plan: Plan) -> dict[Path, _Place]:
     stated = plan.stated
-    if not path.is_dir():
+    plan.path = path = unwrapped(path)
+    if not archives.is_dir(path):
         return {path: (None, 0)}
     if not stated.files and (generated := generated_files(path)):
         plan.splits_from.append("the names of the files")
         return {file: (split, n) for split, own in generated.items() for n, file in enumerate(own)}
     tables = [file for file in annotation_files(path, plan) if file.suffix.lower() != ".txt"]
     present = [*tables, *sorted(path.glob("*.parquet")), *sorted(path.glob("*/*.parquet"))]
+    if (container := find_container(path, cache_dir())) and container.format == "datasets":
+        present = [part.path for part in container.parts]
     files = stated_files(path, plan) if stated.files else present
     require(files, f"{path} holds no JSON, JSONL, CSV, Excel or Parquet file.")
     named = {file: stated.split_in_name(plan.name(file)) if len(files) > 1 else None for file in files}
@@ -143,18 +145,11 @@ def _files(path: Path, plan: Plan) -> dict[Path, _Place]:
     return {file: (split, 0) for file, split in named.items()}
 
 
-def _table(file: Path, plan: Plan) -> Table:
-    if file.suffix.lower() != ".parquet" or not archives.is_file(file):
-        return Table.read(file, plan)
-    plan.files[file], plan.format = "", "parquet"
-    return Table(file, "parquet", plan, objects=partial(indexed_rows, file, file.name, cache_dir()))
-
-
 def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[Fault]]:
     """The questions at the plan's path, and what is wrong with each row that can't be read."""
     placed, broken, moved = [], [], []
     for file, (split, epoch) in _files(plan.path, plan).items():
-        for where, row in question_rows(join_table(_table(file, plan))):
+        for where, row in question_rows(join_table(open_table(file, plan), open_table)):
             try:
                 if isinstance(row, UserError):
                     raise row

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -11,10 +11,10 @@ import numpy as np
 from purestep.base.errors import require, require_int, some
 from purestep.data import faults
 from purestep.data.annotations.entries import SPLITS, Annotations, Entry, list_images, repeated_names
-from purestep.data.annotations.image_column import image_root
+from purestep.data.annotations.image_paths import image_root
 from purestep.data.annotations.locating import Located, locate
 from purestep.data.columns import complete_columns
-from purestep.data.holding_out import contents_in, find_copies, hold_out
+from purestep.data.holding_out import contents_in, find_copies, hold_out, leave_out_copies
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.loading import ImageFiles
 from purestep.data.images.regions import Precomputed
@@ -137,12 +137,14 @@ class Data:
         source, located = self._read(kind, path, cache_dir, features, whole)
         if not whole:
             self.complete_splits(source, kind, located)
-            self._leave_out_copies(source, located)
+            if self.split_by != "row":
+                leave_out_copies(source, located)
             source.entries = self._subset(source.entries)
         source.plan.require_settled()
         splits, members = {}, self._take_splits(source, train_on, whole)
         if "val" in train_on and members.keys() >= {"train", "test"} and self.split_by != "row":
-            copies = find_copies(members["train"] + members["test"], train_on, contents_in(located))
+            compared = members["train"] + members["test"]
+            copies = find_copies(compared, train_on, contents_in(compared, located))
             dropped = set(map(id, copies))  # Those of val still count for its own score.
             members["train"] = [entry for entry in members["train"] if id(entry) not in dropped]
         for name, entries in members.items():
@@ -225,7 +227,7 @@ class Data:
             for entry in source.entries:
                 entry.split = "test"
         named = {entry.split for entry in source.entries}
-        self._leave_out_rows(source, kind, named)
+        faults.leave_out_rows(source, kind, self.skipped_splits(), named)
         if kind.with_columns:
             complete_columns(source)
         for entry in () if kind.with_columns else source.entries:
@@ -234,71 +236,11 @@ class Data:
         source.entries.sort(key=lambda entry: entry.file)
         located = locate(list_images(source.entries), root, features, cache_dir, plan)
         plan.refuse_doubts()
-        self._leave_out_images(source, located, features, named)
+        faults.leave_out_images(
+            source, located, bool(features), self.max_missing, self.skipped_splits(), named
+        )
         require_known_depth(located.checks, self.image_bits, path)
         return source, located
-
-    def _leave_out_rows(self, source: Annotations, kind: Kind, named: Collection[object]) -> None:
-        """Drops what is broken or blank, or refuses it. `named` are the splits that the data names."""
-        path, warnings, skipped = source.plan.path, source.plan.warnings, self.skipped_splits()
-        broken = faults.broken_rows(source)
-        warnings += faults.skip_or_refuse(broken, f"row(s) of {path} can't be read", skipped, named)
-        if unlisted := [entry.file for entry in source.unlisted]:
-            warnings.append(
-                f"{path}: {len(unlisted)} image(s) in no split's list are left out: {some(unlisted)}."
-            )
-        blank, lost = faults.drop_blank_items(source, kind)
-        faults.refuse_held_out(
-            lost, f"image(s) of {path} have no {kind.name}, unlike the others", skipped, named
-        )
-        if blank:
-            warnings.append(f"{path}: blank {kind.name} are left out, for {some(blank)}.")
-        unlabelled = faults.drop_unlabelled(source, faults.find_unlabelled(source, kind))
-        what = f"example(s) of {path} have no label or answer, unlike the others"
-        warnings += faults.skip_or_refuse(unlabelled, what, skipped, named)
-
-    def _leave_out_images(
-        self, source: Annotations, located: Located, features: Precomputed | None, named: Collection[object]
-    ) -> None:
-        """Drops the entries whose images are missing or can't be read, or refuses them."""
-        warnings, skipped = source.plan.warnings, self.skipped_splits()
-        missing, unreadable = faults.find_lost_images(source.entries, located)
-        place = f"in {source.plan.path} have no {'features in' if features else 'file below'} {located.root}"
-        if missing:
-            trainable = [entry for entry in source.entries if entry.split not in faults.HELD_OUT]
-            lacking = [fault for fault in missing if fault.split not in faults.HELD_OUT]
-            problem = faults.describe_missing(missing, len(list_images(source.entries)), place)
-            remedy = f"Bind {'Precomputed.path' if features else 'Data.image_dir'} to their folder"
-            require(located.names, f"{problem} {remedy}, or give their paths' pattern with --image_path.")
-            require(
-                len(lacking) <= self.max_missing * len(list_images(trainable)),
-                f"{problem} {remedy}, or raise Data.max_missing.",
-            )
-            faults.refuse_held_out(missing, f"image(s) {place}", skipped, named)
-            warnings.append(f"{problem} They are left out.")
-        warnings += faults.skip_or_refuse(unreadable, "image(s) can't be read", skipped, named)
-        if missing or unreadable:
-            source.entries = [entry for entry in source.entries if located.has_images_of(entry)]
-
-    def _leave_out_copies(self, source: Annotations, located: Located) -> None:
-        """Keeps copies of val's and test's examples out of training, so that those splits stay whole."""
-        copies = (
-            [] if self.split_by == "row" else find_copies(source.entries, ["train"], contents_in(located))
-        )
-        if not copies:
-            return
-        problem = (
-            f"{source.plan.path}: {len(copies):,} training example(s) have a picture or a text of val or "
-            f"test: {some([entry.file for entry in copies])}."
-        )
-        remedy = "If the splits share them on purpose, give --split_by=row."
-        require(
-            len(copies) < sum(x.split == "train" for x in source.entries),
-            f"{problem} No other is left. {remedy}",
-        )
-        source.plan.warnings.append(f"{problem} They are left out of training. {remedy}")
-        dropped = set(map(id, copies))
-        source.entries = [entry for entry in source.entries if id(entry) not in dropped]
 
     def root(self, source: Annotations, features: Precomputed | None) -> Path:
         """The folder that the images' names count from. It completes the plan."""
@@ -333,7 +275,7 @@ class Data:
         sizes = dict.fromkeys(["val", "test"] if unnamed else ["val"], self.held_out_count(len(pool)))
         # An example without a label would be lacking from the score.
         unlabelled = {id(entry) for entry in faults.find_unlabelled(source, kind) if entry.split != "test"}
-        contents = contents_in(located) if located else lambda entry: [entry.file]
+        contents = contents_in(pool, located) if located else lambda entry: [entry.file]
         hold_out(pool, sizes, contents, unlabelled if len(unlabelled) < len(pool) else ())
         if len(pool) > len(sizes) and not any(entry.split == "train" for entry in pool):
             source.plan.warnings.append(

@@ -121,9 +121,7 @@ class ExtractiveQa(Task):
             for n, questions in enumerate(files, 1)
         }
 
-    def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
-        if self.data.split_by == "row":
-            return None
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]]:
         questions = map(Question.unpacked, chain(*self._splits(setup, split == "all").get(split, [])))
         return [[text_digest((question.question, question.context))] for question in questions]
 

@@ -12,7 +12,7 @@ from purestep.data.corpus import read_corpus
 from purestep.data.passages import read_passages
 from purestep.data.splits import Data
 from purestep.data.text.spans import Question
-from tests.data.containers.writers import WRITERS, write_tar
+from tests.data.containers.writers import WRITERS, write_tar, write_zip
 from tests.data.tables import NAMES, SPLITS, load, picture, sizes, split_rows, write_pictures, write_table
 
 CAPTIONS = [f"door number {index}" for index in range(20)]
@@ -220,6 +220,8 @@ def test_a_listed_test_image_needs_its_annotation(tmp_path, kind, field):
         (["train-0000", "val-0000", "val-0002"], "val-0001"),
         (["train-00001-of-00002", "train-00002-of-00002", "val-00001-of-00001"], None),
         (["train-0000", "train-0001", "val-0002"], None),
+        (["2024-04", "2024-05", "2024-07"], None),
+        ([f"part-0000{n}-{'0a1b2c3d-' * 4}c000.snappy" for n in (0, 1, 3)], "part-00002"),
         (["train2014", "train2017", "val2017"], None),
     ],
 )
@@ -255,3 +257,49 @@ def test_questions_on_passages_are_all_labelled_and_told_apart(tmp_path):
         read_passages(tmp_path, Data())
     (test,) = read_passages(tmp_path, Data(columns={"question_id": ""})).splits["test"]
     assert [json.loads(question)[-1] for question in test] == [None, None]
+
+
+def test_a_prompt_is_held_out_however_it_is_stored_or_answered(tmp_path):
+    def chat(*texts):
+        return {
+            "messages": [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+        }
+
+    greetings = [chat("Hello", "Hi", f"Spell {n}.", str(n)) for n in range(30)]
+    write_table(
+        tmp_path / "train.jsonl", [*greetings, chat("1 + 1?", "Two."), chat("2 + 2?", "4", "Sure?", "Yes")]
+    )
+    write_table(tmp_path / "val.jsonl", [chat("Hello", "Hi", "Spell x.", "x")])
+    write_table(tmp_path / "test.jsonl", [{"question": f"{n} + {n}?", "answer": str(2 * n)} for n in (1, 2)])
+    assert sizes(load(tmp_path, kinds.CONVERSATIONS)) == {"train": 30, "val": 1, "test": 2}
+
+
+def test_a_caption_file_that_has_lost_its_image_counts(tmp_path):
+    for name, split in zip(NAMES, SPLITS, strict=True):
+        (write_pictures(tmp_path / split, [name]) / name).with_suffix(".txt").write_text("a door")
+    (tmp_path / "test/notes.txt").write_text("Taken in May.")
+    assert sizes(load(tmp_path)) == WHOLE
+    (tmp_path / "test" / NAMES[19]).unlink()
+    with pytest.raises(UserError, match="test/p19"):
+        load(tmp_path)
+
+
+def test_an_image_without_objects_in_cocos_val_is_no_fault(tmp_path):
+    write_pictures(tmp_path)
+    for split, ids in (("train", range(4)), ("val", range(4, 8))):
+        objects = [{"image_id": i, "category_id": i % 2, "bbox": [0, 0, 1, 1]} for i in ids[1:]]
+        images = [{"id": i, "file_name": NAMES[i]} for i in ids]
+        write_table(tmp_path / f"instances_{split}.json", {"images": images, "annotations": objects})
+    assert sizes(load(tmp_path, kinds.INSTANCES)) == {"train": 3, "val": 3}
+
+
+@pytest.mark.parametrize("form", ["zip", "saved"])
+def test_questions_on_passages_in_a_container(tmp_path, form):
+    rows = {"train": passage_rows(range(4)), "validation": passage_rows([5, 6])}
+    if form == "zip":
+        path = write_zip(tmp_path / "a.zip", [(f"set/{x}.json", json.dumps(rows[x])) for x in rows])
+    else:
+        datasets, path = pytest.importorskip("datasets"), tmp_path
+        datasets.DatasetDict({x: datasets.Dataset.from_list(rows[x]) for x in rows}).save_to_disk(path)
+    splits = read_passages(path, Data()).splits
+    assert {name: len(questions) for name, (questions,) in splits.items()} == {"train": 4, "val": 2}

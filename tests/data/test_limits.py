@@ -58,4 +58,4 @@ def test_a_small_file_that_stands_for_too_much(tmp_path, write, limit):
     ran = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     status, kilobytes = map(int, ran.stdout.split())
     assert status == 2 and limit in ran.stderr
-    assert kilobytes < 700_000
+    assert kilobytes < 1_000_000  # Importing `datasets`, and with it torch, takes 600 MB.

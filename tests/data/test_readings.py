@@ -6,6 +6,8 @@ import struct
 import zlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -142,7 +144,7 @@ def test_two_tables_are_joined_by_a_key(tmp_path, first, second):
     assert list(splits["test"].names) == NAMES[16:]
     assert "has no column 'nothing'" in refused("inspect", tmp_path, f"--join=photos.{second}:nothing")
     write_table(tmp_path / f"texts.{first}", rows[:-2])
-    with pytest.raises(UserError, match="no row has the photo '19'"):
+    with pytest.raises(UserError, match="no row has the key '19'"):
         load(tmp_path, join=f"photos.{second}:photo=id")
     write_table(tmp_path / f"texts.{first}", [*rows, rows[0] | {"photo": 77}])
     with pytest.raises(UserError, match="has no row whose id is '77'"):
@@ -316,3 +318,69 @@ def test_what_datasets_has_stored_as_json_reads_as_from_jsonl(tmp_path, form):
     )
     assert [item["turns"] for item in first.all_items()] == [item["turns"] for item in second.all_items()]
     assert second.item(0)["answers"] == [NAMES[0]]
+
+
+def test_a_join_spans_several_files_and_follows_the_stated_split(tmp_path):
+    photos = [{"id": i, "file": name, "fold": SPLITS[i]} for i, name in enumerate(NAMES)]
+    pq.write_table(pa.Table.from_pylist(photos), write_pictures(tmp_path) / "photos.parquet")
+    rows = [{"id": i, "caption": str(i)} for i in range(20)]
+    write_table(tmp_path / "a.csv", rows[:17])
+    write_table(tmp_path / "b.csv", rows[17:])
+    settings = {"join": "photos.parquet:id", "columns": {"split": "fold"}}
+    assert sizes(load(tmp_path, files=["*.csv"], **settings)) == {"train": 12, "val": 4, "test": 4}
+    with pytest.raises(UserError, match="no row has the key '17'"):
+        load(tmp_path, files=["a.csv"], **settings)
+
+
+def test_a_files_name_gives_a_pattern_its_split(tmp_path):
+    for split in ("train", "val"):
+        write_pictures(tmp_path, [f"{split}/{index}.png" for index in range(4)])
+        write_table(tmp_path / f"{split}.csv", [{"id": i, "caption": f"{split}/{i}.png"} for i in range(4)])
+    found = items_by_file(load(tmp_path, image_path="{split}/{image}"), tmp_path)
+    assert len(found) == 8 and all(items == [file] for file, items in found.items())
+
+
+def test_splits_in_a_column_of_another_name_arent_replaced(tmp_path):
+    rows = [{"image": x, "caption": x, "subset": split} for x, split in zip(NAMES, SPLITS, strict=True)]
+    write_table(write_pictures(tmp_path) / "rows.csv", rows)
+    assert readings(tmp_path)["--columns=split=subset"]["splits"] == {"train": 12, "val": 4, "test": 4}
+
+
+def test_class_folders_follow_the_lists_of_their_splits(tmp_path):
+    names = [f"{'ab'[index % 2]}/{name}" for index, name in enumerate(NAMES)]
+    write_pictures(tmp_path / "images", names)
+    (tmp_path / "meta").mkdir()
+    for split, listed in (("train", names[:15]), ("test", names[15:])):
+        (tmp_path / f"meta/{split}.txt").write_text("".join(f"{name[:-4]}\n" for name in listed))
+    assert sorted(load(tmp_path, kinds.LABELS)["test"].names) == sorted(f"images/{x}" for x in names[15:])
+
+
+def test_two_labels_from_two_files_are_a_doubt_too(tmp_path):
+    rows = split_rows(label=["cat", "dog"] * 10)
+    write_table(write_pictures(tmp_path) / "a.csv", rows)
+    write_table(tmp_path / "b.csv", [rows[0] | {"label": "dog"}])
+    assert "--labels_per_image=one" in refused("inspect", tmp_path, "--files=*.csv")
+
+
+def test_withheld_test_labels_are_no_class(tmp_path):
+    write_table(write_pictures(tmp_path) / "rows.csv", split_rows(label=[0, 1] * 8 + [-1] * 4))
+    test = load(tmp_path, kinds.LABELS)["test"]
+    assert (len(test), test.item_count()) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "answers", "expected"),
+    [
+        ({str(n): f"word{n}" for n in range(1, 12)}, ["B"] * 20, "word2"),
+        (["A: fig", "B: yam"], ["B"] * 20, "yam"),
+        (["fig", "yam"], [0, 1] * 9 + [0, -1], None),
+        ("fig|yam", ["B"] * 20, None),
+    ],
+)
+def test_an_answer_points_to_the_right_option_or_is_refused(tmp_path, options, answers, expected):
+    rows = [row | {"question": "Which?", "options": options} for row in split_rows(answer=answers)]
+    write_table(write_pictures(tmp_path) / "rows.jsonl", rows)
+    if expected:
+        assert load(tmp_path, kinds.QUESTIONS)["train"].item(0)["answers"] == [expected]
+    else:
+        assert "--columns=options=" in refused("inspect", tmp_path)

@@ -181,7 +181,15 @@ def _texts_beside_images(files: list[str], suffix: str, plan: Plan) -> dict[str,
         if file.lower().endswith(IMAGE_SUFFIXES)
     }
     count = sum(map(bool, beside.values()))
-    return beside if 2 * count > len(beside) or (count and plan.stated.format) else {}
+    if not (2 * count > len(beside) or (count and plan.stated.format)):
+        return {}
+    # A text that is named like the others, apart from its digits, has lost its image.
+    paired = set(filter(None, beside.values()))
+    shapes = {re.sub(r"\d+", "0", text) for text in paired}
+    lost = (
+        name for name, text in texts.items() if text not in paired and re.sub(r"\d+", "0", text) in shapes
+    )
+    return beside | {name: texts[name] for name in lost}
 
 
 def _text_file_rows(folder: Path, beside: dict[str, str | None], plan: Plan) -> Iterator[Row]:

@@ -13,7 +13,7 @@ from purestep.data.reading.delimited import parsed
 from purestep.data.reading.plan import Plan
 
 _COLUMNS = {"options": ("options", "choices", "option", "choice", "candidates")}
-_LETTERED = re.compile(r"(?:(?:option|choice|answer|opt)_?)?([a-j])")
+_LETTERED = re.compile(r"(?:(?:option|choice|answer|opt?)_?)?([a-j])")
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 
 Asked = list[tuple[dict[str, Any], list[str]]]  # items, each with its options
@@ -28,6 +28,12 @@ def resolve_choices(annotations: Annotations, plan: Plan) -> None:
     header = dict.fromkeys(name for _, row in rows for name in row if name not in plan.used_columns)
     names = _option_columns(list(header), plan)
     asked = [(item, options) for item, row in rows if any(options := _options(row, names, plan.as_written))]
+    cells = [row.get(names[0]) for _, row in rows] if len(names) == 1 else []
+    if not asked and (texts := [cell for cell in cells if isinstance(cell, str) and cell.strip("[] ")]):
+        plan.doubts.append(
+            f"The column {names[0]!r} of {plan.path} holds {texts[0]!r:.60}, which is no list of options. "
+            "Write it as one, such as ['cat', 'dog'], or pass it over with --columns=options=."
+        )
     are_bare_letters = plan.stated.columns_of("options") is None and all(len(name) == 1 for name in names)
     if not names or (are_bare_letters and not _point_to_options(asked)):
         return  # Columns named a and b may be anything, such as the terms of a sum.
@@ -88,7 +94,8 @@ def _choose_reading(asked: Asked, plan: Plan) -> str:
     for name, index_of in _READINGS.items():
         if all(0 <= index_of(answer, options) < len(options) for answer, options in answers):
             fitting[name] = tuple(options[index_of(answer, options)] for answer, options in answers)
-    are_numbers = all(answer.isdecimal() for answer, _ in answers)
+    numbers = sum(answer.isdecimal() and answer not in options for answer, options in answers)
+    are_numbers = all(answer.isdecimal() for answer, _ in answers) or 2 * numbers > len(answers)
     # Where the options are 1, 2 and 3 in that order, the answer 2 is plain, whatever else would fit.
     is_plain = "texts" in fitting and list(fitting.values()).count(fitting["texts"]) > 1
     if (len(set(fitting.values())) > 1 and not is_plain) or (are_numbers and not fitting):
@@ -96,7 +103,7 @@ def _choose_reading(asked: Asked, plan: Plan) -> str:
         plan.doubts.append(
             f"The answers of {plan.path} stand for the options in {some(plan.columns['options'])}, but it "
             f"isn't clear whether as {' or as '.join(readings)}. Write each as a letter in brackets, such as "
-            "(B), or keep them as they are with --columns=options=."
+            "(B), and leave unknown ones blank, or keep them as they are with --columns=options=."
         )
     letters = sum(_letter_index(answer) >= 0 for answer, _ in answers)
     return next(iter(fitting), "letters" if 2 * letters > len(answers) else "texts")
@@ -182,7 +189,8 @@ def _labels(row: dict[str, Any], names: list[str]) -> list[str]:
 def _options(row: dict[str, Any], names: list[str], as_written: bool) -> list[str]:
     values = _cell(row, names)
     if isinstance(values, dict):
-        values = values.get("text", [values[key] for key in sorted(values)])
+        keys = sorted(values, key=lambda key: key.zfill(9) if key.isdecimal() else key)
+        values = values.get("text", [values[key] for key in keys])
     if not isinstance(values, list):
         return []
     texts = [
@@ -192,7 +200,7 @@ def _options(row: dict[str, Any], names: list[str], as_written: bool) -> list[st
     matches = [
         re.match(rf"\(?{x}[.):]\s*(?=\S)", text) for x, text in zip(ascii_uppercase, texts, strict=False)
     ]
-    if as_written and all(matches) and 1 < len(texts) == len(matches):  # They have their letters already.
+    if all(matches) and 1 < len(texts) == len(matches):  # They have their letters already.
         return [match.string[match.end() :] for match in matches if match]
     return texts
 

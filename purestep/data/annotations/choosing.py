@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from purestep.base import archives
-from purestep.base.errors import require, some
+from purestep.base.errors import UserError, require, some
 from purestep.base.files import cache_dir
 from purestep.data.annotations.entries import Annotations, Entry
-from purestep.data.annotations.image_column import holds_annotations, prepare_table
+from purestep.data.annotations.image_column import prepare_table
+from purestep.data.annotations.image_paths import holds_annotations
 from purestep.data.annotations.split_lists import IMAGE_LIST, with_listed_splits
 from purestep.data.containers.records import Container, may_hold_container
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
@@ -126,7 +127,15 @@ def read_by_split(
         f"Give {either(f'--files={plan.name(file)}' for file in files[:5])}, or several with commas. If "
         "one adds columns to another's rows, give it as --join=FILE:KEY.",
     )
-    parts = [read_table(Table.read(file, plan)) for file in files]
+    parts = []
+    for file, split in zip(files, splits, strict=True):
+        try:
+            parts.append(read_table(Table.read(file, plan)))
+        except UserError as error:
+            others = ",".join(plan.name(other) for other in files if other != file)
+            if split != "test" or not others:
+                raise
+            raise UserError(f"{error} To do without it, give {either([f'--files={others}'])}.") from None
     for file, part in zip(files, parts, strict=True):
         # A name may count from the file's own folder, as in Hugging Face's layout, or from its namesake.
         folder = path / file.name.partition(".")[0] if file.parent == path else file.parent

@@ -9,6 +9,7 @@ from purestep.data.annotations.choosing import annotation_files, chosen_containe
 from purestep.data.annotations.containers import read_container
 from purestep.data.annotations.entries import IMAGE_COLUMNS, Annotations, Entry, Fault, composed, grouped
 from purestep.data.annotations.label_formats import LIKELY, holds_labels
+from purestep.data.annotations.split_lists import with_listed_splits
 from purestep.data.images.finding import IMAGE_SUFFIXES, files_below
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table
@@ -69,6 +70,9 @@ def read_class_folders(path: Path, plan: Plan) -> Annotations | None:
         else:
             annotations.broken.append(Fault(f"{path / name}: it lies in no class's folder.", split))
     require(annotations.entries, f"{path} holds no folder for each class, and no file of labels.")
+    for folder in (path, path / "meta"):  # Food-101 has its lists there.
+        if archives.is_dir(folder):
+            with_listed_splits(annotations, folder / "classes", plan)
     return annotations
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from purestep.base import archives
 from purestep.base.errors import UserError, require
 from purestep.data.annotations.choosing import annotation_files, unwrapped
-from purestep.data.annotations.entries import Annotations
+from purestep.data.annotations.entries import Annotations, Fault
 from purestep.data.annotations.label_tables import settle_label_case
+from purestep.data.reading.columns import plain_name
 from purestep.data.reading.joining import joined_file
 from purestep.data.reading.numbered_files import require_whole_sets
 from purestep.data.reading.plan import Plan
@@ -57,6 +58,22 @@ def read_annotations(kind: str, path: Path, plan: Plan | None = None) -> Annotat
     raise UserError(f"{path} is in no known format of {kind}.")
 
 
+def _doubt_split_column(plan: Plan) -> None:
+    """Splits in a column of an unusual name mustn't be replaced by our own."""
+    for name in plan.first_rows[0].keys() - plan.used_columns if plan.first_rows else ():
+        values = {str(row.get(name)).lower() for row in plan.first_rows}
+        flags = f"--columns=split={name}"
+        if plain_name(name) in ("is_train", "is_training") and values <= {"0", "1", "true", "false"}:
+            flags += " --split_names=" + (
+                "train=1,test=0" if values & {"0", "1"} else "train=true,test=false"
+            )
+        elif not all(map(plan.stated.split_called, values)):
+            continue
+        plan.doubts.append(
+            f"The column {name!r} of {plan.path} could name the splits. Give {flags} or --columns=split=."
+        )
+
+
 def _complete(plan: Plan, annotations: Annotations) -> None:
     """Refuses whatever was stated in vain."""
     stated, what = plan.stated, f"{plan.path} was read as {plan.kind} in the format {annotations.format!r}"
@@ -78,6 +95,11 @@ def _complete(plan: Plan, annotations: Annotations) -> None:
         f"--image_path (Data.image_path) can only hold {{image}} here, since {what}.",
     )
     require_whole_sets(plan)
+    for key, name in (plan.unjoined or {}).items():
+        if (split := stated.split_called(name)) in ("val", "test"):
+            annotations.broken.append(Fault(f"{joined_file(plan)}: no row has the key {key!r}.", split))
+    if not any(entry.split for entry in annotations.entries) and stated.columns_of("split") is None:
+        _doubt_split_column(plan)
     if plan.kind == "labels":
         settle_label_case(annotations, plan)
     plan.format, annotations.plan = annotations.format, plan

@@ -3,47 +3,27 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, product
-from pathlib import Path, PurePosixPath
+from itertools import islice
+from pathlib import PurePosixPath
 from typing import Any
 
 from purestep.base import archives
-from purestep.base.errors import UserError, require, some
-from purestep.data.annotations.entries import FILE_COLUMNS, as_list, stem
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, Finder, files_below
-from purestep.data.reading.columns import RowError, find_columns, plain_name
-from purestep.data.reading.joining import cell_of, join_table
+from purestep.base.errors import UserError, some
+from purestep.data.annotations.entries import FILE_COLUMNS, stem
+from purestep.data.annotations.image_paths import Rows, fill_paths, find_pattern, image_root, is_file_name
+from purestep.data.annotations.table_files import open_table
+from purestep.data.images.finding import IMAGE_SUFFIXES, Finder
+from purestep.data.reading.columns import find_columns, plain_name
+from purestep.data.reading.joining import join_table
 from purestep.data.reading.plan import Plan
-from purestep.data.reading.stated import fill_pattern, placeholders
+from purestep.data.reading.stated import placeholders
 from purestep.data.reading.tables import Table
-
-Rows = list[dict[str, Any]]
 
 _FIRST_ROWS = 100
 _FOR_IMAGES_ONLY = (*FILE_COLUMNS, "images")
 _FOR_ANY_ID = ("image_id", "id", "key")  # These may as well number the rows.
 _ABOUT_AN_IMAGE = re.compile(r"ima?g|photo|pic|file|path|url")
 _OWN_LAYOUTS = {"images", "annotations", "questions"}  # keys of COCO's, Karpathy's and VQA's files
-
-
-def holds_annotations(folder: Path) -> bool:
-    return folder.name.lower() == "annotations" or folder.name.lower().endswith("_text")
-
-
-def image_root(plan: Plan) -> Path:
-    """Returns the folder that the images' names count from."""
-    return Path(plan.stated.image_dir).expanduser() if plan.stated.image_dir else data_folder(plan.path)
-
-
-def data_folder(path: Path) -> Path:
-    """Returns the folder that holds a data set, given its path or that of its annotations."""
-    folder = path if archives.is_dir(path) else path.parent
-    real = archives.resolved(folder)
-    # Flickr8k_text lies beside its images, but a folder such as alt_text may well hold its own.
-    may_hold_images = real.name.lower().endswith("_text")
-    if may_hold_images and any(files_below(real, IMAGE_SUFFIXES, SEARCH_DEPTH)):
-        return folder
-    return real.parent if holds_annotations(real) else folder
 
 
 def prepare_table(table: Table) -> Table:
@@ -53,7 +33,7 @@ def prepare_table(table: Table) -> Table:
     """
     if isinstance(table.document, dict) and table.document.keys() & _OWN_LAYOUTS:
         return table
-    table, plan = join_table(table), table.plan
+    table, plan = join_table(table, open_table), table.plan
     if table.renamed:  # It holds the images themselves.
         return table
     stated_columns, pattern = plan.stated.columns_of("file"), plan.stated.image_path or ""
@@ -73,10 +53,10 @@ def prepare_table(table: Table) -> Table:
         finder = Finder(image_root(plan), IMAGE_SUFFIXES)
         if stated_columns is None:
             _doubt_column(column, rows, finder, plan)
-        pattern = _find_pattern(column, rows, finder, plan)
+        pattern = find_pattern(column, rows, finder, plan)
     if set(placeholders(pattern)) <= {"image"}:
         return table
-    return _fill_paths(table, pattern, column, names, header)
+    return fill_paths(table, pattern, column, names, header)
 
 
 def _names_of_other_ids(table: Table, names: list[str]) -> tuple[str, ...]:
@@ -105,7 +85,7 @@ def _doubt_column(column: str, rows: Rows, finder: Finder, plan: Plan) -> None:
     candidates = [
         name
         for name in (rows[0] if rows else ())
-        if name != column and (_ABOUT_AN_IMAGE.search(name.lower()) or _is_file_name(rows[0][name]))
+        if name != column and (_ABOUT_AN_IMAGE.search(name.lower()) or is_file_name(rows[0][name]))
     ]
 
     def files_of(name: str) -> list[str | None]:
@@ -128,7 +108,7 @@ def _doubt_column(column: str, rows: Rows, finder: Finder, plan: Plan) -> None:
         rivals = [
             name
             for name in candidates
-            if _is_file_name(rows[0][name]) and not _is_file_name(rows[0][column])
+            if is_file_name(rows[0][name]) and not is_file_name(rows[0][column])
             if any(stem(PurePosixPath(str(row.get(name))).name) != str(row[column]) for row in rows)
         ]
     if rivals:
@@ -140,10 +120,6 @@ def _doubt_column(column: str, rows: Rows, finder: Finder, plan: Plan) -> None:
         )
 
 
-def _is_file_name(value: Any) -> bool:
-    return isinstance(value, str) and value.lower().endswith(IMAGE_SUFFIXES)
-
-
 def _find(finder: Finder, value: Any) -> str | None:
     """Returns the file that a cell leads to, or the cell if it leads to several."""
     if type(value) not in (str, int) or not str(value).strip():
@@ -152,69 +128,3 @@ def _find(finder: Finder, value: Any) -> str | None:
         return finder.find(str(value).strip().replace("\\", "/"))
     except UserError:
         return str(value)
-
-
-def _find_pattern(column: str, rows: Rows, finder: Finder, plan: Plan) -> str:
-    """Returns the pattern of the images' paths if all have one name, in folders that other columns name."""
-    rows = [row for row in rows if _is_file_name(row.get(column))]
-    if len(rows) < 2 or len({row[column] for row in rows}) > 1:
-        return ""
-    root, first = archives.resolved(image_root(plan)), rows[0]
-    if archives.is_file(root / first[column]) or len(namesakes := finder.namesakes(f"/{first[column]}")) < 2:
-        return ""
-    patterns = set()
-    for file in namesakes:
-        folders = Path(file).relative_to(root).parts[:-1]
-        choices = [[f"{{{name}}}" for name in first if str(first[name]) == x] or [x] for x in folders]
-        patterns |= {
-            "/".join((*parts, "{image}")) for parts in product(*choices) if "{" in "".join(parts[-1:])
-        }
-    reached = {}
-    for pattern in sorted(patterns):
-        values = (
-            {name: row.get(name) for name in placeholders(pattern)} | {"image": row[column]} for row in rows
-        )
-        paths = {fill_pattern(pattern, row_values) for row_values in values}
-        reached[pattern] = frozenset(path for path in paths if archives.is_file(root / path))
-    most = max(map(len, reached.values()), default=0)
-    best = list({files: pattern for pattern, files in reached.items() if len(files) == most > 1}.values())
-    if len(best) > 1:
-        plan.doubt(
-            f"Each image of {plan.path} is called {first[column]}. Several columns could name its folder.",
-            [f"--image_path={pattern}" for pattern in best],
-        )
-    return best[0] if best else ""
-
-
-def _fill_paths(table: Table, pattern: str, column: str | None, names: list[str], header: list[str]) -> Table:
-    """Returns the table with each row's image named by its whole path."""
-    plan, wanted = table.plan, placeholders(pattern)
-    present = {*map(plain_name, header), *(["image"] if column else [])}
-    lacking = [name for name in wanted if plain_name(name) not in present]
-    require(
-        not lacking,
-        f"--image_path (Data.image_path): {table.path} has no column {some(lacking)}. Its columns are "
-        f"{some(header, 30) or 'not those'}.",
-    )
-    require(
-        "image" in wanted or not plan.stated.columns_of("file"),
-        "--columns names the image's column, so --image_path (Data.image_path) must hold {image}.",
-    )
-    plan.image_path, target = pattern, str(column) if "image" in wanted else "image"
-
-    def with_path(row: Any) -> Any:
-        if not isinstance(row, dict) or ("image" in wanted and row.get(target) in (None, "")):
-            return row
-        values = {name: cell_of(row, target if name == "image" else name) for name in wanted}
-        if blank := [name for name, value in values.items() if value in (None, "")]:
-            return RowError(
-                f"it has no {blank[0]}, which its image's path needs.", {"split": cell_of(row, "split")}
-            )
-        paths = [fill_pattern(pattern, values | {"image": image}) for image in as_list(values.get("image"))]
-        return row | {target: paths[0] if len(paths) == 1 else paths}
-
-    rows = [(where, with_path(row)) for where, row in table.whole_rows(names, plan)]
-    return replace(
-        table, text="", document=None, objects=lambda: rows, renamed={"file": [plain_name(target)]},
-        no_images=(), has_text_cells=table.has_text_cells or table.format in ("csv", "xlsx"),
-    )  # fmt: skip

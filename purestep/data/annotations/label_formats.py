@@ -14,7 +14,13 @@ from purestep.base.files import numbered_lines
 from purestep.data.annotations.choosing import read_by_split
 from purestep.data.annotations.coco import coco_files, coco_rows
 from purestep.data.annotations.entries import SPLITS, Annotations, as_list, composed, grouped, text_of
-from purestep.data.annotations.label_tables import COLUMNS, read_label_table, separate_labels
+from purestep.data.annotations.label_tables import (
+    COLUMNS,
+    drop_hidden_labels,
+    read_label_table,
+    separate_labels,
+    settle_repeated_images,
+)
 from purestep.data.reading.columns import Row, object_rows
 from purestep.data.reading.plan import Plan
 from purestep.data.reading.tables import Table, json_items
@@ -38,6 +44,9 @@ def read_label_files(path: Path, plan: Plan) -> Annotations:
     annotations.classes = list(dict.fromkeys(composed(name) for name in annotations.classes))
     if not annotations.classes:
         separate_labels(annotations, plan)
+    if annotations.format not in (*MULTI_LABEL_FORMATS, "inaturalist"):
+        settle_repeated_images(annotations, plan)
+        drop_hidden_labels(annotations, plan)
     return annotations
 
 

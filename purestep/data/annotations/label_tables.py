@@ -38,16 +38,15 @@ def read_label_table(table: Table) -> Annotations:
 
     annotations = grouped(table.format, rows, labels, plan)
     annotations.classes = classes
-    has_lists = (
-        classes or stated.label_separator not in (None, "none") or any(isinstance(x, list) for x in cells)
-    )
-    if not has_lists or stated.labels_per_image == "one":
-        _settle_repeated_images(annotations, plan)
+    plan.has_label_lists |= bool(classes) or any(isinstance(cell, list) for cell in cells)
     return annotations
 
 
-def _settle_repeated_images(annotations: Annotations, plan: Plan) -> None:
+def settle_repeated_images(annotations: Annotations, plan: Plan) -> None:
     """One image with two labels would make the whole task multi-label, with another loss and score."""
+    has_lists = plan.has_label_lists or plan.stated.label_separator not in (None, "none")
+    if has_lists and plan.stated.labels_per_image != "one":
+        return
     repeated = [entry for entry in annotations.entries if len(dict(entry.items)) > 1]
     described = [f"{entry.file} has the labels {some(list(dict(entry.items)))}" for entry in repeated]
     if plan.stated.labels_per_image == "one":
@@ -60,6 +59,15 @@ def _settle_repeated_images(annotations: Annotations, plan: Plan) -> None:
             f"labels: {described[0]}. That could be a mistake, or a multi-label task.",
             ["--labels_per_image=one", "--labels_per_image=several"],
         )
+
+
+def drop_hidden_labels(annotations: Annotations, plan: Plan) -> None:
+    """A test split whose labels are withheld often has -1 for each, which is then no class."""
+    hidden = [entry for entry in annotations.entries if entry.items == [["-1", True]]]
+    if hidden and hidden == [entry for entry in annotations.entries if entry.split == "test"]:
+        plan.note("Every test label is -1, and no other is, so the test split counts as unlabelled.")
+        for entry in hidden:
+            entry.items = []
 
 
 def settle_label_case(annotations: Annotations, plan: Plan) -> None:

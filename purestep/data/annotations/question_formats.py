@@ -187,7 +187,7 @@ def _official_rows(path: Path, document: dict[str, Any], plan: Plan) -> Iterator
             "VQA's server wants an answer to every test question, also for test-dev. For a submission, "
             f"evaluate on the file of test2015, and not on {path.name}."
         )
-    answers = {}
+    answers, asked = {}, set()
     items = json_items(document.get("annotations", []), f"{path}: annotations")
     for where, row in object_rows(items, ANSWER_COLUMNS, ("question_id", "answers")):
         if isinstance(row, UserError):
@@ -200,8 +200,11 @@ def _official_rows(path: Path, document: dict[str, Any], plan: Plan) -> Iterator
     for where, row in object_rows(items, columns, ("file", "question", "question_id"), plan, path):
         if isinstance(row, dict) and answers:
             found = answers.get(str(row["question_id"]))
+            asked.add(str(row["question_id"]))
             row = found | row if found else RowError(f"question {row['question_id']} has no annotation.", row)
         yield where, row
+    if unasked := len(answers.keys() - asked):
+        plan.warnings.append(f"{unasked:,} annotation(s) have no question in {path}, and aren't used.")
 
 
 def _partner(path: Path, kind: str, plan: Plan) -> Path | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from purestep.base import archives
 from purestep.base.errors import UserError, require, some
 from purestep.data.reading.columns import RowError, plain_name
 from purestep.data.reading.plan import Plan
-from purestep.data.reading.tables import Objects, Table
+from purestep.data.reading.tables import Table
 
 # As pandas writes one if a cell of its column is blank, or as a spreadsheet may show it.
 _WHOLE_NUMBER = re.compile(r"\d{1,15}\.0|\d(\.\d+)?E\+0\d")
@@ -35,7 +35,7 @@ def cell_of(row: Mapping[str, Any], name: str) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def join_table(table: Table) -> Table:
+def join_table(table: Table, open_table: Callable[[Path, Plan], Table]) -> Table:
     """Returns the table with the columns of the one that `--join` names, and a row for each match.
 
     A row without a match is broken. Of a column that both have, the second's is called FILE.COLUMN.
@@ -45,7 +45,7 @@ def join_table(table: Table) -> Table:
         return table
     key, _, other_key = str(plan.stated.join).rpartition(":")[2].partition("=")
     other_key = other_key or key
-    other = Table.read(file, replace(plan.trial(), stated=replace(plan.stated, format=None, sheet=None)))
+    other = open_table(file, replace(plan.trial(), stated=replace(plan.stated, format=None, sheet=None)))
     plan.files |= other.plan.files
     plan.note(f"Each row gets the columns of the row in {file.name} whose {other_key} is its {key}.")
 
@@ -54,6 +54,9 @@ def join_table(table: Table) -> Table:
         require(isinstance(row, dict), f"{where}: {row}")
         matches[_spell(cell_of(row, other_key))].append(row)
     matches.pop("", None)
+    split_column = (plan.stated.columns_of("split") or ["split"])[0]
+    if plan.unjoined is None:
+        plan.unjoined = {value: str(cell_of(rows[0], split_column)) for value, rows in matches.items()}
 
     rows: list[tuple[str, Any]] = []
     for where, row in _rows_with_key(table, key):
@@ -61,13 +64,13 @@ def join_table(table: Table) -> Table:
             rows.append((where, row))
         elif (value := _spell(cell_of(row, key))) not in matches:
             problem = f"{file.name} has no row whose {other_key} is {value!r}."
-            rows.append((where, RowError(problem, {"split": cell_of(row, "split")})))
+            rows.append((where, RowError(problem, {"split": cell_of(row, split_column)})))
         else:
+            plan.unjoined.pop(value, None)
             for match in matches[value]:
                 added = {f"{file.stem}.{x}" if x in row else x: cell for x, cell in match.items()}
                 added.pop(f"{file.stem}.{other_key}", None)
                 rows.append((where, row | added))
-    rows += _held_out_without_a_row(matches, [row for _, row in rows], key, file, plan)
     has_text_cells = bool({table.format, other.format} & {"csv", "xlsx"})
     return replace(table, text="", document=None, objects=lambda: rows, has_text_cells=has_text_cells)
 
@@ -86,19 +89,6 @@ def _rows_with_key(table: Table, key: str) -> list[tuple[str, Any]]:
         + (f", but {some(list(first), 30)}." if first else "."),
     )
     return rows
-
-
-def _held_out_without_a_row(
-    matches: Mapping[str, list[dict[str, Any]]], rows: list[Any], key: str, file: Path, plan: Plan
-) -> Objects:
-    """Yields a broken row for each that the second table puts in val or test, and that the first lacks."""
-    if len(plan.files) > 2:  # Another of the first table's files may have it.
-        return
-    used = {_spell(cell_of(row, key)) for row in rows if isinstance(row, dict)}
-    for value, unmatched in matches.items():
-        split = plan.stated.split_called(str(cell_of(unmatched[0], "split")))
-        if value not in used and split in ("val", "test"):
-            yield str(file), RowError(f"no row has the {key} {value!r}.", {"split": split})
 
 
 def _spell(key: Any) -> str:

@@ -9,9 +9,10 @@ from purestep.base import archives
 from purestep.base.errors import UserError, some
 from purestep.data.reading.plan import Plan, either
 
-# Such as test-00002-of-00004.parquet, whose name may end with a digest, or 00002.tar.
+# Such as test-00002-of-00004.parquet, whose name may end with a digest, or 00002.tar. Spark
+# puts an id after the number.
 _WITH_TOTAL = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})(?:-[0-9a-f]+)?((?:\.\w+)+)")
-_WITHOUT_TOTAL = re.compile(r"(.*?)(?<!\d)(\d{1,9})(\.(?:tar|parquet))")
+_WITHOUT_TOTAL = re.compile(r"(.*?)(?<!\d)(\d{3,9})(?:-[0-9a-f-]{36}[\w.-]*)?(\.(?:tar|parquet))")
 
 
 def require_whole_sets(plan: Plan) -> None:

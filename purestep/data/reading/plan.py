@@ -35,6 +35,8 @@ class Plan:
     files: dict[Path, str] = field(default_factory=dict)  # each with its encoding, if it is text
     columns: dict[str, list[str]] = field(default_factory=dict)  # by the readers' fields
     first_rows: list[dict[str, Any]] = field(default_factory=list)  # of its first table, with all columns
+    unjoined: dict[str, str] | None = None  # the split of each key in the joined table that no row has had
+    has_label_lists: bool = False  # A row says by itself that its image may have several labels.
     image_folder: str = ""
     image_path: str = ""  # the pattern by which the rows have got their images' whole paths, if any
     splits_from: list[str] = field(default_factory=list)

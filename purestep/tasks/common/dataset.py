@@ -166,11 +166,11 @@ class Splits:
 
     def entry_digests(self, name: str) -> list[list[str]] | None:
         """Returns `Task.example_digests` for each entry of a split. None if splits may share pictures."""
-        if self.data.split_by == "row":
-            return None
         split = self.split(name)
         if split is None:
             return []
+        if self.data.split_by == "row" and len(split.images):
+            return None
         # A parent's task may have given only the digests of its files.
         files, pictures = (
             x(self.setup.cache_dir) for x in (split.images.digests, split.images.picture_digests)

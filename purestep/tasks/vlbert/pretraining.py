@@ -20,7 +20,7 @@ from purestep.base.strings import Strings
 from purestep.core.losses import Loss
 from purestep.data import kinds
 from purestep.data.annotations.entries import SPLITS
-from purestep.data.annotations.image_column import data_folder
+from purestep.data.annotations.image_paths import data_folder
 from purestep.data.corpus import read_corpus
 from purestep.data.images.augmentation import mirror_text
 from purestep.data.packed import Split
