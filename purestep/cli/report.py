@@ -14,7 +14,7 @@ from purestep.store.outputs import require_free, write_output
 _TABLES = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
 _START_OF_A_REPORT = re.compile(
     rb"\s*<!doctype html>.{0,300}<title>[^<]* purestep</title>"
-    rb"|(\| |\\begin\{tabular\}\{l+\}\n\\hline\n)?runs\W+stage\W+split\W+seeds"
+    rb"|(\| |\\begin\{tabular\}\{l+\}\n\\hline\n)?runs\W+stage\W+split\W+(examples\W+)?seeds"
     rb"|(\\begin\{tabular\}\{l+\}\n\\hline\n)?[^\n]*\bstage\W+n\W+(notes\W+)?(val|test)[ _]",
     re.DOTALL,
 )

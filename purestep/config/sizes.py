@@ -17,7 +17,8 @@ _SETTINGS_BY_LIMIT = {
         "VlBertPretraining.text_batch_size",
     ),
     1_000_000: (
-        "Stage.pad_to_multiple", "Captioner.max_length", "Text.max_length", "Pythia.max_length",
+        "Stage.pad_to_multiple", "Captioner.max_length", "Captioner.min_positions",
+        "Text.max_length", "Pythia.max_length",
         "Vlm.max_new_tokens", "Swa.refresh_batches", "Clusters.most",
     ),
     200_000: (

@@ -170,7 +170,10 @@ class Data:
         return {name: entries for name, entries in members.items() if entries}
 
     def _image_names(self, entries: list[Entry]) -> list[str]:
-        names = [image.file for entry in entries for image in entry.image_entries()]
+        return self.shown_images([image.file for entry in entries for image in entry.image_entries()])
+
+    def shown_images(self, names: list[str]) -> list[str]:
+        """Returns the image that is shown in the place of each of a split's: its own, unless shuffled."""
         if self.shuffle_images:
             return [names[index] for index in np.random.default_rng(self.split_seed).permutation(len(names))]
         return names

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -223,7 +224,10 @@ class _Record:
 
 
 def _edited(job: Job, line: Line, changes: Mapping[str, str]) -> list[str]:
-    names = map(job.training.example_name, line["examples"]) if changes else ()
+    names = []
+    for example in line["examples"] if changes else ():
+        with suppress(IndexError):  # The data may have fewer examples now.
+            names.append(job.training.example_name(example))
     return [changes[name] for name in dict.fromkeys(names) if name in changes]
 
 

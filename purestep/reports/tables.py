@@ -97,9 +97,9 @@ def as_csv(comparison: Comparison | Summary) -> str:
         return csv_text(
             [
                 {**line.settings, "stage": line.stage, "n": len(line.runs), "notes": _notes(comparison, line)}
-                | {f"{x}_examples": line.runs[0].count_examples(line.stage, x) for x in ("val", "test")}
                 | _numbers(line.val, "val_")
                 | _numbers(line.test, "test_")
+                | {f"{x}_examples": line.runs[0].count_examples(line.stage, x) for x in ("val", "test")}
                 for line in comparison.lines
             ]
         )

@@ -36,6 +36,7 @@ def test_early_stopping_stops_all_processes_and_leaves_the_best_weights(tmp_path
     assert result["step"] == max(losses) == best + 6 < 60
     assert result["test"] == {
         "step": best,
+        "examples": 10,
         "scores": {"loss": losses[best]},
     }  # The toy's splits are the same.
 

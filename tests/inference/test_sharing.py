@@ -200,7 +200,9 @@ def test_an_export_tells_its_training_images_only_on_request(tmp_path):
 
     def knows_parent(export, name):
         cli(*flags, *bind(f"Stage.start_from='{tmp_path / export}'"), f"--workdir={tmp_path / name}")
-        return len(json.loads((tmp_path / name / "trained_on.json").read_text())["stages"]["classify"]) == 2
+        stored = json.loads((tmp_path / name / "trained_on.json").read_text())
+        _, parent = stored["stages"]["classify"].values()
+        return digest in stored["images"][parent]
 
     assert knows_parent("plain", "mine")
     with as_another_user(tmp_path / "home"):

@@ -77,18 +77,18 @@ def test_the_sbatch_example_requeues_itself_only_when_its_time_is_up(fault, stat
 _CHECKING = """
 import sys, time
 from pathlib import Path
-from purestep.data.images import loading
+from purestep.data.images import checking
 from purestep.runtime.process_group import join
 
-folder, check, checked = Path(sys.argv[1]), loading._check, []
+folder, check, checked = Path(sys.argv[1]), checking._check, []
 paths = sorted(map(str, folder.glob("*.png")))
-loading._check = lambda path: (time.sleep(0.03), checked.append(path), check(path))[2]
+checking._check = lambda path: (time.sleep(0.03), checked.append(path), check(path))[2]
 with join() as group:
     group.barrier()
-    assert loading.checksums(paths, folder / f"cache{group.rank}") == list(map(check, paths))
+    assert checking.checksums(paths, folder / f"cache{group.rank}") == [check(x)[:16] for x in paths]
     counts = group.gather(len(checked))
     assert sum(counts) == len(paths) and min(counts) > 0, counts
-    group.from_rank_0(lambda: loading.checksums(paths[:20], folder / "alone"))
+    group.from_rank_0(lambda: checking.checksums(paths[:20], folder / "alone"))
 """
 
 

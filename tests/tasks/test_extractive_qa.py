@@ -126,7 +126,7 @@ def test_broken_rows_are_listed_and_refused_or_left_out(tmp_path):
     causes = "(?s)2: the answer '199' is not in.*3: the context is blank.*4: answer_start.*5: 'fold1'"
     with pytest.raises(UserError, match=causes):
         read(tmp_path / "rows.jsonl")
-    assert len(read(tmp_path / "rows.jsonl", skip_broken=True)) == 1
+    assert len(read(tmp_path / "rows.jsonl", skip_broken=["test"])) == 1
     assert re.search(causes, cli("inspect", tmp_path).out)
 
 

@@ -67,8 +67,8 @@ def with_boxes(boxes, write=formats.hateful_memes):
 
     def write_data(folder):
         write(folder)
-        for image in folder.rglob("*.png"):
-            np.savez(image.with_suffix(".npz"), features=np.ones((1, 8)), boxes=np.array([boxes]))
+        for number, image in enumerate(sorted(folder.rglob("*.png"))):
+            np.savez(image.with_suffix(".npz"), features=np.full((1, 8), number), boxes=np.array([boxes]))
         return folder
 
     return write_data
@@ -99,3 +99,16 @@ def test_with_a_backbone_the_size_is_read_from_the_image(tmp_path):
     flags = shrunken.arguments("memes", tmp_path, with_boxes([6, 12, 24, 36]))
     job, _ = first_job([*flags, *bind("Vision.boxes=@Precomputed()")], tmp_path / "run")
     assert job.training.batch(0, 0)["rois"][0].tolist() == [[0.125, 0.25, 0.5, 0.75]]
+
+
+def test_equal_files_of_boxes_dont_make_two_pictures_one(tmp_path):
+    def write_data(folder):
+        with_boxes([0.1, 0.1, 0.5, 0.5])(folder)
+        first, *others = folder.rglob("*.npz")
+        for file in others:
+            file.write_bytes(first.read_bytes())
+        return folder
+
+    flags = [x for x in shrunken.arguments("memes", tmp_path, write_data) if "scenes" not in x]
+    job, _ = first_job([*flags, *bind("Vision.boxes=@Precomputed()", "Vision.crop=None")], tmp_path / "run")
+    assert job.stage.task.examples(job.run.setup(job.stage)) == 10

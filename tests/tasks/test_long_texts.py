@@ -165,7 +165,9 @@ def test_gapped_text_takes_the_positions_that_roberta_really_has(tmp_path):
 
 def test_a_passage_of_plain_text_is_not_cut(tmp_path):
     flags = [*shrunken.arguments("gapped_text_prose", tmp_path), *WHOLE_SPLIT]
-    (tmp_path / "data/book.txt").write_text("red,red,red " * 48 * 8)
+    (tmp_path / "data/book.txt").write_text(
+        "".join(f"{x},red,{y} " * 48 for x in ("red", "blue") for y in ("red", "blue", "a", "cross"))
+    )
     job, _ = first_job(flags, tmp_path / "run")
     assert job.training.batch(0, 0)["visible"].sum(1).min() > (48 - 3 * 12) * 5 + 6 * 5
 
@@ -206,9 +208,9 @@ def test_a_pretrained_models_many_positions_do_not_admit_a_huge_caption(tmp_path
 def squad_flags(folder, context, question, answer, *bindings):
     def write(data):
         row = {"question": question, "answers": [{"text": answer, "answer_start": context.index(answer)}]}
-        paragraphs = [{"context": context, "qas": [row | {"id": "q7"}]}]
         data.mkdir(parents=True)
-        for name in ("train", "dev"):
+        for name, ending in (("train", ""), ("dev", " ")):
+            paragraphs = [{"context": context + ending, "qas": [row | {"id": "q7"}]}]
             (data / f"{name}-v1.1.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
         return data
 

@@ -49,9 +49,8 @@ class Located:
     def files(self, names: Iterable[str], bits: int | None = None) -> ImageFiles:
         """Returns the images with these names."""
         indices = np.fromiter((bisect_left(self.names, name) for name in names), np.int64)
-        if np.array_equal(indices, np.arange(len(self.names))):
-            return ImageFiles(self.paths, self.checks, bits)
-        return ImageFiles((self.paths[index] for index in indices), self.checks[indices], bits)
+        images = ImageFiles(self.paths, self.checks, bits)
+        return images if np.array_equal(indices, np.arange(len(images))) else images.select(indices)
 
 
 def locate(

@@ -53,6 +53,11 @@ class ImageFiles:
         location = self.paths[index]
         return decode_image(read_image(location), location, short_side, self.bits)
 
+    def select(self, indices: Sequence[int] | np.ndarray) -> "ImageFiles":
+        """Returns the images at these indices."""
+        checks = None if self._checks is None else self._checks[np.asarray(indices, np.int64)]
+        return ImageFiles((self.paths[index] for index in indices), checks, self.bits)
+
     def checks(self, cache_dir: Path) -> np.ndarray:
         """Returns a `CHECK` for each image, and refuses any that can't be read."""
         if self._checks is not None:

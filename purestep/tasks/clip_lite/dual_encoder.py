@@ -153,6 +153,12 @@ class DualEncoderTask(ImageTask):
             replace(dataset, kind=kinds.LABELS) if self.zero_shot and is_for_a_score else dataset
         ).sources()
 
+    def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
+        dataset, is_for_a_score = self.dataset(setup), split != "train" or len(setup.source_splits) == 1
+        if self.zero_shot and is_for_a_score:
+            dataset = replace(dataset, kind=kinds.LABELS)
+        return dataset.entry_digests(split)
+
     def evaluation(self, setup: Setup, model: ContrastiveModel, split: str) -> Evaluation | None:
         dataset = self.dataset(setup)
         examples = (replace(dataset, kind=kinds.LABELS) if self.zero_shot else dataset).examples(split)

@@ -17,11 +17,11 @@ from purestep.base.errors import UserError, require, some
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, Tree
-from purestep.data.annotations.entries import Annotations, Entry
+from purestep.data.annotations.entries import SPLITS, Annotations, Entry
 from purestep.data.annotations.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.images.decoding import FULL_SIZE
-from purestep.data.images.loading import Images
+from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.images.screening import screened
 from purestep.data.kinds import Kind
@@ -228,14 +228,23 @@ class Dataset(Splits):
         wanted |= {"boxes": self.vision.boxes} if self.vision.boxes else {}
         parts = {"image": split.images}
         for part, features in wanted.items():
-            other = self._split(name, features)
-            odd = sorted(set(split.names) ^ set(other.names if other else ()))
-            require(
-                not odd, f"Each image needs its {part}, and the other way round. That fails for {some(odd)}."
-            )
-            assert other is not None
-            parts[part] = other.images
+            parts[part] = self._further_files(split, features, part)
         return parts
+
+    def _further_files(self, split: Split, features: Precomputed | None, part: str) -> Images:
+        """Returns each image's file among the `features`. Their content mustn't choose other splits."""
+        if features == self.vision.precomputed():
+            return split.images
+        setup = self.setup
+        require(setup.data, "Precomputed features need annotations: give --data.")
+        data = replace(self.data, skip_broken=SPLITS, shuffle_images=False)
+        how = (self.kind._replace(is_scored=False), setup.data, setup.cache_dir, features)
+        whole = setup.memoize((data, how), lambda: data.load(*how, whole=True))["all"]
+        assert isinstance(whole.images, ImageFiles)
+        indices = {name: index for index, name in enumerate(whole.names)}
+        lacking = [name for name in split.names if name not in indices]
+        require(not lacking, f"Each image needs its {part}. That fails for {some(lacking)}.")
+        return whole.images.select([indices[name] for name in self.data.shown_images(list(split.names))])
 
     def backbone(self) -> tuple[ImageEncoder | None, int]:
         return self.vision.build(self.setup, lambda: self.train().images)

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from purestep import past_step
@@ -127,7 +128,15 @@ def test_steps_never_overwrite_a_state_that_is_being_saved(trained, tmp_path, mo
 
 def test_other_data_is_scored_whole(trained, tmp_path):
     flags = f"--data={write_csv_data(tmp_path / 'data', 4, 1, 0)}", f"--out={tmp_path / 'out.json'}", "--json"
-    assert cli("evaluate", trained[1], *flags).json["examples"] == 5
+    assert cli("evaluate", trained[1], *flags, *bind("Stage.score_trained=True")).json["examples"] == 5
+    assert cli("evaluate", trained[1], *flags).json["examples"] == 1  # The others were trained on.
+    assert len(json.loads((tmp_path / "out.json").read_text())) == 5
+
+
+def test_replay_names_a_training_image_that_has_become_a_copy(trained, tmp_path):
+    data = shutil.copytree(trained[1].parent / "data", tmp_path / "data")
+    shutil.copy(data / "images/val00.png", data / "images/train00.png")
+    assert "data first differs" in cli("replay", trained[1], f"--data={data}", status=1).out
 
 
 def test_lookahead_starts_from_the_inherited_weights(trained, tmp_path):
@@ -145,7 +154,7 @@ def test_replay_and_resume_name_edited_data(trained, part, tmp_path):
     example = log_lines(run, "fingerprints.jsonl")[1]["examples"][0]
     name = f"train{example:02}.png"
     if part == "image":
-        shutil.copy(data / "images/val00.png", data / "images" / name)
+        Image.new("RGB", (48, 48), "teal").save(data / "images" / name)
     else:
         (data / "captions.csv").write_text(
             (data / "captions.csv").read_text().replace(f"{name},a ", f"{name},one ", 1)

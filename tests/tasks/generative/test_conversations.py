@@ -237,7 +237,7 @@ def test_a_long_conversation_is_refused_cut_or_left_out(tmp_path):
         "long question": [turn("user", "z" * 200), turn("assistant", "z")],
     }
     rows = [{"messages": x, "split": "train"} for x in (short, *long.values())] + [
-        {"messages": short, "split": "val"}
+        {"messages": [turn("user", "y"), turn("assistant", "y")], "split": "val"}
     ]
     flags = chat(tiny_vlms.shared("llama"), write_rows(tmp_path, rows), "Vlm.max_length=64")
     refusal = refused(*flags, f"--workdir={tmp_path / 'refused'}")

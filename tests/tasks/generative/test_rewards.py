@@ -205,7 +205,10 @@ def test_a_reward_sees_the_image_mirrored_wherever_the_references_are(tmp_path):
         (folder / "captions.csv").write_text("\n".join(["image,caption", *rows]))
         return folder
 
-    job, _ = first_job(flags("scst", tmp_path, "@brightness", data=sides), tmp_path / "run")
+    job, _ = first_job(
+        [*flags("scst", tmp_path, "@brightness", data=sides), *bind("Augmentation.flip=0.5")],
+        tmp_path / "run",
+    )
     told = [each for step in range(4) for shard in sharded(job, step).shards for each in shard["for_rewards"]]
     seen = {(each["columns"]["references"][0].split()[-1], int(each["pixels"][0][0, 0, 1])) for each in told}
     assert seen == {("left", 255), ("right", 0)}
