@@ -44,6 +44,7 @@ _FORMER_DATA_DEFAULTS = {
     "ExtractiveQa.max_question_length": 64,
     "ExtractiveQa.answer_windows": False,
     "Augmentation.flip": 0.5,
+    "VlBert.flip_regions": 0.0,
     "Precomputed.image_size": "extent",
     "Vlm.ceiling": None,
 }
@@ -51,7 +52,6 @@ _FORMER_DATA_DEFAULTS = {
 _CHANGED_IN_SHIPPED_FILES = {
     *_FORMER_DATA_DEFAULTS,
     "Captioner.min_positions",
-    "VlBert.flip_regions",
     "VlBertPretraining.passage_words",
     "Vision.flip_names",
 }

@@ -41,7 +41,13 @@ def find_other_bits(released: Path, today: Path) -> str | None:
 
 
 def _find_other_entry(released: dict[str, Any], today: dict[str, Any]) -> str | None:
-    return next((name for name in released if name not in today or today[name] != released[name]), None)
+    for name, value in released.items():
+        if isinstance(value, dict) and isinstance(today.get(name), dict):
+            if _find_other_entry(value, today[name]):
+                return name
+        elif name not in today or today[name] != value:
+            return name
+    return None
 
 
 def is_same_up_to_rounding(released: Any, today: Any) -> bool:
