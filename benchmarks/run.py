@@ -295,7 +295,8 @@ def rows(bench: Bench) -> Iterator[Row]:
         title, peer = f"{many:,} rows, {name}", f"{few:,} rows"
         yield amount(f"First start, {title}", first["seconds"], peer, small["seconds"], "s")
         yield amount(f"Second start, {title}", second["seconds"], "the first", first["seconds"], "s")
-        yield amount(f"Peak memory, {title}", first["peak"], peer, small["peak"])
+        yield amount(f"Peak memory, first start, {title}", first["peak"], peer, small["peak"])
+        yield amount(f"Peak memory, second start, {title}", second["peak"], "the first", first["peak"])
         yield amount(f"Peak memory, {peer} of 10 kB, {name}", heavy["peak"], "of 0.4 kB", small["peak"])
 
 
