@@ -9,7 +9,8 @@ from tests.support import cli, refused, write_csv_data
 
 FLAGS = [
     "--gin_file=experiments/scst.gin",
-    *bind("STEPS=2", "Captioner.max_length=20", "Augmentation.flip=0.5", "BATCH_SIZE=2", "Experiment.stages=[@xe/Stage()]"),
+    *bind("STEPS=2", "BATCH_SIZE=2", "Experiment.stages=[@xe/Stage()]"),
+    *bind("Captioner.max_length=20", "Augmentation.flip=0.5"),  # as the releases had them
 ]
 
 

@@ -123,7 +123,7 @@ def test_five_gib_are_refused_within_500_mb(tmp_path, name):
     write_zip(tmp_path / "gzip.zip", [("big.gz", gzipped)])
     lying = write_zip(tmp_path / "lying.zip", [("big", deflated)], zipfile.ZIP_STORED)
     patch_directory(lying, 10, struct.pack("<H", zipfile.ZIP_DEFLATED))
-    patch_directory(lying, 24, struct.pack("<I", 1 << 30))
+    patch_directory(lying, 24, struct.pack("<I", 1 << 27))
     said = subprocess.check_output([sys.executable, "-c", _READ_AND_MEASURE, tmp_path / name], text=True)
-    assert name in said and ("damaged" if "lying" in name else "more than 4 GiB") in said
+    assert name in said and ("damaged" if "lying" in name else "limit of 100 times") in said
     assert int(said.split()[-1]) * 1024 < 500e6
