@@ -303,3 +303,15 @@ def test_questions_on_passages_in_a_container(tmp_path, form):
         datasets.DatasetDict({x: datasets.Dataset.from_list(rows[x]) for x in rows}).save_to_disk(path)
     splits = read_passages(path, Data()).splits
     assert {name: len(questions) for name, (questions,) in splits.items()} == {"train": 4, "val": 2}
+
+
+def test_an_annotated_val_question_must_be_among_the_questions(tmp_path):
+    write_pictures(tmp_path)
+    for split, ids in (("train", range(4)), ("val", range(4, 8))):
+        questions = [{"question_id": i, "image_id": NAMES[i], "question": "Open?"} for i in ids[1:]]
+        annotations = [{"question_id": i, "answers": [{"answer": "yes"}]} for i in ids]
+        write_table(tmp_path / f"{split}_questions.json", {"questions": questions})
+        write_table(tmp_path / f"{split}_annotations.json", {"annotations": annotations})
+    with pytest.raises(UserError, match="lacks question 4"):
+        load(tmp_path, kinds.QUESTIONS)
+    assert sizes(load(tmp_path, kinds.QUESTIONS, skip_broken=["val"])) == {"train": 3, "val": 3}

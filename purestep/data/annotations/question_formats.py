@@ -203,8 +203,12 @@ def _official_rows(path: Path, document: dict[str, Any], plan: Plan) -> Iterator
             asked.add(str(row["question_id"]))
             row = found | row if found else RowError(f"question {row['question_id']} has no annotation.", row)
         yield where, row
-    if unasked := len(answers.keys() - asked):
-        plan.warnings.append(f"{unasked:,} annotation(s) have no question in {path}, and aren't used.")
+    unasked, split = sorted(answers.keys() - asked), plan.stated.split_in_name(path.name)
+    if split in ("val", "test"):
+        for name in unasked:
+            yield str(path), RowError(f"it lacks question {name}, which has an annotation.", {"split": split})
+    elif unasked:
+        plan.warnings.append(f"{len(unasked):,} annotation(s) have no question in {path}, and aren't used.")
 
 
 def _partner(path: Path, kind: str, plan: Plan) -> Path | None:

@@ -7,14 +7,13 @@ are copied to the start of the index.
 
 import glob
 import json
-import logging
 import math
 import mmap
 import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -103,12 +102,28 @@ def _parquet_rows(path: Path, store: _Store) -> Iterator[dict[str, Any]]:
                 path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             ) as file:
                 size, features = file.metadata.num_rows, _readable_features(file.schema_arrow, path)
+                names = file.schema_arrow.names
                 _require_sensible_size(file, path)
             dataset = datasets.IterableDataset.from_parquet(
                 glob.escape(str(link)), columns=list(features), features=features, batch_size=_BATCH_ROWS,
                 cache_dir=scratch,
             )  # fmt: skip
-        yield from _plain_rows(dataset, size, path, store)
+        others = _other_columns(path, [name for name in names if name not in features], store)
+        for row in _plain_rows(dataset, size, path, store):
+            row |= next(others, {})
+            yield {name: row[name] for name in names if name in row}
+
+
+def _other_columns(path: Path, names: list[str], store: _Store) -> Iterator[dict[str, Any]]:
+    """Yields each row's cells in the columns whose type `datasets` doesn't know, such as maps."""
+    import pyarrow.parquet
+
+    if not names:
+        return
+    with _explained(path), pyarrow.parquet.ParquetFile(path) as file:
+        for batch in file.iter_batches(_BATCH_ROWS, columns=names):
+            for row in batch.to_pylist(maps_as_pydicts="strict"):
+                yield {name: _plain(value, None, name, store) for name, value in row.items()}
 
 
 def _readable_features(schema: Any, path: Path) -> Any:
@@ -119,10 +134,8 @@ def _readable_features(schema: Any, path: Path) -> Any:
     require(len(set(schema.names)) == len(schema), f"{path} has two columns of one name. Rename one of them.")
     features = datasets.Features()
     for column in schema:
-        try:
+        with suppress(ValueError):  # `_other_columns` reads those.
             features.update(datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata)))
-        except ValueError as error:
-            logging.getLogger("purestep").warning(f"{path}: the column {column.name!r} isn't read. {error}")
     return features
 
 

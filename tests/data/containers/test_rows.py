@@ -105,7 +105,7 @@ def test_binary_columns_across_batches_and_row_groups(tmp_path, rows, monkeypatc
     assert [where for where, _ in part.rows()] == [f"{part.path}, row {n}" for n in range(1, 8)]
 
 
-def test_other_columns_become_json(tmp_path, rows, caplog):
+def test_other_columns_become_json(tmp_path, rows):
     columns = {
         "image": pa.array(
             [{"bytes": None, "path": "a.png"}], pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -124,9 +124,9 @@ def test_other_columns_become_json(tmp_path, rows, caplog):
             "score": None,
             "kind": "cat",
             "box": [1, 2],
+            "votes": {"yes": 3},
         }
     ]
-    assert "the column 'votes' isn't read" in caplog.text
     pq.write_table(pa.table({"file": ["a.png"]}), tmp_path / "a.parquet")
     assert rows(tmp_path / "a.parquet") == [{"file": "a.png"}]
 
