@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from purestep.base.errors import require, some
 from purestep.data.annotations.entries import Annotations, Entry
+from purestep.data.annotations.image_lists import digest_in_name
 from purestep.data.annotations.locating import Located
 from purestep.data.annotations.turns import text_of_turn
 
@@ -26,7 +27,7 @@ def contents_in(entries: Sequence[Entry], located: Located) -> Contents:
     def contents(entry: Entry) -> Sequence[Hashable]:
         if entry.pictures != []:
             return [located.picture_of(image.file) for image in entry.image_entries()]
-        whole = "-".join(entry.file.split("-")[:2])  # Its name starts with a digest of all of its text.
+        whole = digest_in_name(entry.file)
         return [whole, *(prompt for prompt in prompts[id(entry)] if times[prompt] <= max(2, most))]
 
     return contents

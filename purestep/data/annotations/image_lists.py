@@ -72,6 +72,11 @@ def name_texts(annotations: Annotations) -> None:
     annotations.entries = [*(x for x in annotations.entries if x.image_entries()), *named.values()]
 
 
+def digest_in_name(name: str) -> str:
+    """Returns the part of a name from `name_texts` that stands for the text, without any split."""
+    return "-".join(name.split("-")[:2])
+
+
 def doubt_lost_images(annotations: Annotations, plan: Plan) -> None:
     """Data whose images stand in a column of an unusual name mustn't pass for text alone."""
     entries = annotations.entries

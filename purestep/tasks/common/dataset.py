@@ -18,6 +18,7 @@ from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, Tree
 from purestep.data.annotations.entries import SPLITS, Annotations, Entry
+from purestep.data.annotations.image_lists import digest_in_name
 from purestep.data.annotations.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.images.decoding import FULL_SIZE
@@ -172,12 +173,11 @@ class Splits:
         if self.data.split_by == "row" and len(split.images):
             return None
         # A parent's task may have given only the digests of its files.
-        files, pictures = (
-            x(self.setup.cache_dir) for x in (split.images.digests, split.images.picture_digests)
-        )
+        files = split.images.digests(self.setup.cache_dir)
+        pictures = split.images.picture_digests(self.setup.cache_dir)
         return [
             [x for image in split.image_indices(index) for x in (files[image], pictures[image])]
-            or ["-".join(split.names[index].split("-")[:2])]  # A text's name starts with its digest.
+            or [digest_in_name(split.names[index])]
             for index in range(len(split))
         ]
 
