@@ -4,6 +4,8 @@ Names load on first use, so that the command line answers `--help` without impor
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,6 +14,11 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 # Raise it with the first change after a release that moves any bit of any run.
 ARITHMETIC_VERSION = 2
+
+# cuBLAS reads this at its first product, and the size of its workspace may change bits. Once CUDA has started
+# it may be too late, and then a run must record that it is unset.
+if "torch.cuda" not in sys.modules or not sys.modules["torch.cuda"].is_initialized():
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 # These bring the driver along, or its store, so `from purestep import *` leaves them out.
 _DRIVER = {

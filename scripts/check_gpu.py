@@ -2,7 +2,8 @@
 
     python -m scripts.check_gpu [--device=cpu] [--only=CASE]... [--minutes=M]
 
-Each case runs in a process of its own, so a failure doesn't hide the others. `--device=cpu` rehearses it.
+Each case runs in a process of its own, so a failure doesn't hide the others. The most valuable come first,
+in case the time runs out. `--device=cpu` rehearses them on a stand-in for a GPU.
 """
 
 import argparse
@@ -18,11 +19,12 @@ from pathlib import Path
 import torch
 
 import benchmarks.gpu_cases  # noqa: F401 (a missing package shouldn't wait for the last case)
-from tests import shrunken
+from scripts.gpu_checks import cases as checks
 
 ROOT = Path(__file__).resolve().parent.parent
-CASES = ("compilation", "two_processes", "fallback", *shrunken.EXPERIMENTS, *shrunken.VARIANTS, "benchmark")
+CASES = (*checks.CASES, "benchmark")
 _MOST_PROCESSES = 10
+_SHARE_BEFORE_BENCHMARK = 0.5
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "4"}
 
 
@@ -68,15 +70,24 @@ def main() -> None:
         print(output if passed else f"{output}FAILED   {case}\n", end="", flush=True)
         return passed
 
+    def passes_before_benchmark(case: str) -> bool | None:
+        """Returns None for a case that must wait, since the benchmark is worth more and needs the time."""
+        is_late = time.monotonic() > started + _SHARE_BEFORE_BENCHMARK * (deadline - started)
+        return None if is_late and case not in checks.MOST_VALUABLE else passes(case)
+
+    exact = [case for case in cases if case != "benchmark"]
+    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        with ThreadPoolExecutor(min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))) as pool:
+        with ThreadPoolExecutor(processes) as pool:
             if on_gpu and "benchmark" in cases:
                 pool.submit(run, [*benchmark, f"--compile_into={cache}"], deadline)
-            exact = [case for case in cases if case != "benchmark"]
-            passed = dict(zip(exact, pool.map(passes, exact), strict=True))
+            passed = dict(zip(exact, pool.map(passes_before_benchmark, exact), strict=True))
         if "benchmark" in cases:  # Nothing else may run while it is timed.
             passed["benchmark"] = passes("benchmark")
+        with ThreadPoolExecutor(processes) as pool:
+            waiting = [case for case in exact if passed[case] is None]
+            passed |= zip(waiting, pool.map(passes, waiting), strict=True)
     failed = [case for case in passed if not passed[case]]
     print(f"{len(passed) - len(failed)} of {len(passed)} cases passed in {time.monotonic() - started:.0f} s.")
     sys.exit(f"These failed: {', '.join(failed)}." if failed else 0)

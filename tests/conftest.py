@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.fake_gpu import as_on_a_gpu
+from tests.fake_gpu import pretend_gpu
 from tests.support import TOY, cli
 
 
@@ -20,10 +20,10 @@ def _one_thread_and_one_seed():
 
 
 @pytest.fixture
-def fake_gpu():
-    """Gives the list of the graphs that are recorded meanwhile."""
-    with as_on_a_gpu() as graphs:
-        yield graphs
+def gpu():
+    """A stand-in, on which everything for the device "cuda" runs during the test."""
+    with pretend_gpu() as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(scope="session")

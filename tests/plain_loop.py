@@ -7,6 +7,8 @@ from torch.utils.data import default_collate
 
 import purestep as ps
 from purestep.core.keys import seeded_with_python_and_numpy
+from purestep.core.snapshots import leaving_unchanged
+from purestep.core.trees import map_tensors
 
 
 def train_plainly(model, loss_fn, make_optimizer, batches, rng=None):
@@ -30,7 +32,13 @@ def in_order(rows, batch_size, steps, collate_fn=default_collate):
     return [collate_fn([rows[(start + row) % len(rows)] for row in range(batch_size)]) for start in starts]
 
 
-def train_by_steps(model, loss_fn, optimizer, batches, **options):
+def train_by_steps(model, loss_fn, optimizer, batches, device="cpu", **options):
+    """Trains on the `device`, and returns the state on the host. The model stays there."""
+    if device != "cpu":
+        batches = map_tensors(lambda x: x.to(device), list(batches))
+        with leaving_unchanged(model):
+            state = train_by_steps(model.to(device), loss_fn, optimizer, batches, **options)
+        return map_tensors(torch.Tensor.cpu, state)
     step, state = ps.make_train_step(model, loss_fn, optimizer, **options), ps.init_state(model, optimizer)
     for batch in batches:
         state, _ = step(state, batch)

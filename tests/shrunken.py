@@ -121,6 +121,7 @@ VARIANTS = {
     "vlm_bf16": ("vlm_photos", ["Stage.precision='bf16'", "Pretrained.dtype='bf16'"]),
     "dinov2_trained": ("scst_photos", ["Vision.cache_features=False", "Vision.image_size=24"]),
 }
+PRETRAINED = ("chat", "vlm", "vlm_bf16", "vlm_coco", "vlm_photos")
 _MODELS = {
     "smolvlm": lambda folder: tiny_vlms.shared("smolvlm"),
     "qwen": lambda folder: tiny_vlms.shared("qwen2_5_vl"),

@@ -29,7 +29,8 @@ class Experiment:
     """Stages that run one after another.
 
     `shards` and `threads` default to the process and thread counts of the first launch. `workers`
-    defaults to none on a CPU, and on a GPU to the cores that are to spare.
+    defaults to none on a CPU, and on a GPU to the cores that are to spare. They build as many batches ahead
+    as fit into `prefetch_mb` for each process, and at least one.
     From `late_from` on, a checkpoint also comes at each `late_every`, and all of those are kept.
     `state_checksums` adds a checksum of the state to each step's fingerprint.
     """
@@ -49,11 +50,12 @@ class Experiment:
     late_every: Length = None
     wandb: Wandb | None = None
     state_checksums: bool = True
+    prefetch_mb: int = 2000
 
     # A run may change these when it resumes, since they leave the bits alone.
     MUTABLE_ON_RESUME = (
         "workers", "log_every", "checkpoint_every", "keep_checkpoints", "keep_best", "late_from",
-        "late_every", "wandb", "state_checksums",
+        "late_every", "wandb", "state_checksums", "prefetch_mb",
     )  # fmt: skip
 
     def __post_init__(self) -> None:
@@ -68,6 +70,7 @@ class Experiment:
         require_int("SHARDS", 1 if self.shards is None else self.shards)
         require_int("THREADS", 1 if self.threads is None else self.threads)
         require_int("WORKERS", 0 if self.workers is None else self.workers, minimum=0)
+        require_int("Experiment.prefetch_mb", self.prefetch_mb)
         require_sensible_sizes(self, *self.stages)
         require_int("Experiment.keep_checkpoints", self.keep_checkpoints)
         require_int("Experiment.keep_best", self.keep_best)

@@ -24,6 +24,7 @@ class Holder:
 
     def __init__(self, model: nn.Module) -> None:
         names = {id(tensor): name for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+        self._recurrent_layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
         self._places: dict[str, list[Place]] = defaultdict(list)
         for module in model.modules():
             tables: list[dict[str, Any]] = [module._parameters, module._buffers]
@@ -52,7 +53,11 @@ class Holder:
         the module another tensor instead, that one takes its place in the dictionary.
         """
         loans = []
+        # On CUDA this method moves the weights into new memory, which would count as overwriting them.
+        silenced = [layer for layer in self._recurrent_layers if "flatten_parameters" not in vars(layer)]
         try:
+            for layer in silenced:
+                vars(layer)["flatten_parameters"] = _do_nothing
             for name, places in self._places.items():
                 original, weight = self.tensor(name), weights[name]
                 lent = original
@@ -68,6 +73,8 @@ class Holder:
                     lent.requires_grad = name in trained
             yield
         finally:
+            for layer in silenced:
+                vars(layer).pop("flatten_parameters", None)
             for name, original, lent, data, grad, requires_grad, version in loans:
                 latest = self.tensor(name)
                 if lent._version != version:
@@ -81,3 +88,7 @@ class Holder:
                     lent.requires_grad = requires_grad
                 for table, key in self._places[name]:
                     table[key] = original
+
+
+def _do_nothing() -> None:
+    pass

@@ -11,7 +11,7 @@ from purestep.core.adapters import Adapter, is_lora
 from purestep.core.keys import chosen_seed, key
 from purestep.core.patterns import matching
 from purestep.core.scaler import LossScaler, loss_scaler
-from purestep.core.transforms import Transform
+from purestep.core.transforms import Transform, init_on_device
 from purestep.core.trees import Params, Tree, map_tensors
 
 
@@ -114,7 +114,7 @@ def init_state(
         params=trained,
         buffers=copies(buffers, False),
         frozen=copies(params | buffers, True),
-        opt_state=optimizer.init(trained),
+        opt_state=init_on_device(optimizer, trained),
         scaler=map_tensors(lambda leaf: leaf.to(device), scaler or loss_scaler()),
         rng=key((chosen_seed() or 0) if seed is None else seed),
         first_nonfinite=torch.tensor(0, device=device),

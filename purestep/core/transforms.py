@@ -21,7 +21,7 @@ from purestep.base.errors import UserError, require
 from purestep.core.contents import contents
 from purestep.core.gating import update_if_
 from purestep.core.patterns import PerPattern, as_rules, assign
-from purestep.core.trees import Params, Tree, clone, copy_all_, has_list_kernels, host_can_read
+from purestep.core.trees import Params, Tree, clone, copy_all_, has_list_kernels, host_can_read, map_tensors
 
 # A dictionary in an optimizer's state. It has a counter only for a parameter that has missed an update.
 MISSED = "missed"
@@ -68,6 +68,18 @@ class Gated:
 
     def __call__(self, params: Params, grads: Params, state: Tree, lr_scale: float) -> None:
         self.run_(params, grads, state, lr_scale, None)
+
+
+def init_on_device(transform: Transform, params: Params) -> Tree:
+    """Returns `transform.init(params)`. For a user's own transform, it is moved to the params' device.
+
+    A GPU decides by itself whether a step is skipped, and couldn't take back a change on the host.
+    """
+    state = transform.init(params)
+    if isinstance(transform.update_, Gated) or not params:
+        return state
+    device = next(iter(params.values())).device
+    return map_tensors(lambda leaf: leaf.to(device), state)
 
 
 def apply_if_(
@@ -164,7 +176,7 @@ def chain(transforms: Sequence[Transform]) -> Transform:
 
     rates = {pattern: rate for each in transforms for pattern, rate in each.learning_rates.items()}
     return Transform(
-        lambda params: tuple(each.init(params) for each in transforms),
+        lambda params: tuple(init_on_device(each, params) for each in transforms),
         Gated(update_, all(is_clipping)),
         rates,
         {name: value for each in transforms for name, value in each.settings.items()},
@@ -197,8 +209,15 @@ class ParameterGroups:
         self._sorted(tuple(params))
 
     def of(self, *trees: Params) -> Iterator[tuple[float, float, list[list[Tensor]]]]:
-        """For each group: its rate, its decay, and its tensors from each tree, of the names that all have."""
-        shortest = min(trees, key=len)
-        for (rate, decay), members in self._sorted(tuple(trees[0])).items():
-            if names := [name for name in members if name in shortest]:
+        """For each group: its rate, its decay, and its tensors from each tree, of the names that all have.
+
+        The first tree has the parameters. Each group has one dtype, as a GPU's fused kernels need.
+        """
+        params, shortest = trees[0], min(trees, key=len)
+        for (rate, decay), members in self._sorted(tuple(params)).items():
+            names_by_dtype = defaultdict(list)
+            for name in members:
+                if name in shortest:
+                    names_by_dtype[params[name].dtype].append(name)
+            for names in names_by_dtype.values():
                 yield rate, decay, [[tree[name] for name in names] for tree in trees]

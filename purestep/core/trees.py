@@ -51,16 +51,19 @@ def unpacked(value: Any) -> Node | None:
     return Node(children, rebuild)
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
-    """It also reaches into the mappings and dataclasses that are leaves to optree."""
+def map_tensors(function: Callable[[Any], Any], tree: Tree, whole: tuple[type, ...] = ()) -> Tree:
+    """Returns the tree with `function` applied to each tensor, and to each node of a type in `whole`.
+
+    It also reaches into the mappings and dataclasses that are leaves to optree.
+    """
 
     def mapped(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, (Tensor, *whole)):
             return function(leaf)
         node = unpacked(leaf)
-        return node.rebuild(map_tensors(function, node.children)) if node else leaf
+        return node.rebuild(map_tensors(function, node.children, whole)) if node else leaf
 
-    return optree.tree_map(mapped, tree)
+    return optree.tree_map(mapped, tree, is_leaf=(lambda node: isinstance(node, whole)) if whole else None)
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
@@ -119,6 +122,11 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
     if len(set(names)) < len(names):
         raise ValueError("Two leaves have the same name. Keep '/' out of dictionary keys.")
     return dict(zip(names, leaves, strict=True))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Returns the number of elements from a tensor's first to its last in memory."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:

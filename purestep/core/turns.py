@@ -12,7 +12,7 @@ from purestep.core.keys import fold_in
 from purestep.core.patterns import outline
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
-from purestep.core.transforms import Gated, Transform, apply_if_, require_transform
+from purestep.core.transforms import Gated, Transform, apply_if_, init_on_device, require_transform
 from purestep.core.trees import Params, Tree
 
 
@@ -37,7 +37,7 @@ def by_part(optimizers: Mapping[str, Transform]) -> Transform:
             name for name in params if sum(bool(params_of({name: params[name]}, x)) for x in optimizers) != 1
         ]
         require(not odd, f"Each trained parameter needs exactly one optimizer, unlike {some(odd)}.")
-        return {part: optimizer.init(params_of(params, part)) for part, optimizer in optimizers.items()}
+        return {part: init_on_device(x, params_of(params, part)) for part, x in optimizers.items()}
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         for part, optimizer in optimizers.items():

@@ -12,7 +12,8 @@ from purestep.core.findings import Probe, StageChecks
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.shards import Sharded, shard_rows
 from purestep.core.trees import Tree, named_leaves
-from purestep.runtime.prefetching import Prefetcher, to_device
+from purestep.runtime.prefetching import Prefetcher
+from purestep.runtime.transfer import to_device
 from purestep.store.fingerprints import ShardFingerprint, batch_checksum, shard_fingerprint
 
 

@@ -28,7 +28,7 @@ from purestep.driver.evaluation import (
     score_one_batch,
 )
 from purestep.driver.failures import describe_futility, describe_nonfinite_scores, describe_nonfinite_step
-from purestep.driver.first_checks import check_first_launch
+from purestep.driver.first_checks import check_first_launch, try_evaluation
 from purestep.driver.job import Job
 from purestep.driver.loop import Completed, Updated
 from purestep.driver.metrics_logger import GROUPS_BEFORE_JUDGING, DataWatch, MetricsLogger
@@ -153,6 +153,9 @@ class StageBookkeeping:
         self.is_stopped = logged.is_stopped
         if step == self._first_step + 1 and job.validation and job.validation.check:
             job.validation.check(state.averaged(), [])
+        has_validated = bool(self._evaluations)
+        if step == self._start.manifest.step + 1 and not has_validated and step < job.stage.steps:
+            try_evaluation(self._run, job, state)  # Before the first checkpoint fixes the settings.
         is_line = self._evaluated or self._logs_at(step) or logged.has_content()
         values = self._write_line(state, logged) if is_line else {}
         if self._follows_checkpoint(step):

@@ -50,7 +50,9 @@ def _estimate(run: Run, job: Job, signals: Signals) -> Estimate:
         for event in run_steps(job, state, last_step, donate=True, validate=bookkeeping.validate):
             state = event.state
             bookkeeping.observe(event)
-    if tree_digest(nearest_state(run, job, state, last_step)[0]) != tree_digest(state):
+    saved_digest = tree_digest(state)
+    state, _ = nearest_state(run, job, state, last_step)
+    if tree_digest(state) != saved_digest:
         raise RuntimeError(f"Stage {stage.name}: the restored state differs from the saved one.")
 
     per_evaluation, per_step = _time_evaluation(job, state), _time_steps(job, state)

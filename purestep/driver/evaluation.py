@@ -13,14 +13,20 @@ from purestep.base.progress import Progress
 from purestep.core.calls import Sampled, sample_outputs
 from purestep.core.contents import contents
 from purestep.core.keys import derive_seed, fold_in, key, seeded_with_python_and_numpy
+from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree
-from purestep.runtime.prefetching import Prefetcher, to_device
+from purestep.runtime.prefetching import Prefetcher
+from purestep.runtime.transfer import to_device
 from purestep.store.fingerprints import batch_checksum
 from purestep.tasks.interface import Evaluation, Record, Sample, Scores
 
 _SAMPLES = 4
 _FLIPPED_FRACTION = 0.05  # how far rounding may move a score, through the predictions that it tips
+_SMALLER_CHUNKS = (
+    "Lower Stage.eval_batch_size (for fit, eval_batch_size). A run that has a checkpoint trains on with "
+    "another size only as a fork."
+)
 
 
 class Evaluated(NamedTuple):
@@ -54,6 +60,12 @@ def build_chunk(evaluation: Evaluation, chunk: range) -> Tree:
     """Returns the batch of those examples, on the host."""
     with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", chunk.start)):
         return evaluation.batch(chunk)
+
+
+def evaluate_batch(evaluation: Evaluation, state: TrainState, batch: Tree, examples: int) -> Tree:
+    """Returns the outputs for a batch of so many examples, which is still on the host."""
+    with explaining_lack_of_memory(f"evaluating {examples} examples at once", _SMALLER_CHUNKS):
+        return evaluation.eval_step(state, to_device(batch, state.device()))
 
 
 def find_other_score(recorded: Scores, validate: Callable[[], Scores], is_elsewhere: bool) -> str | None:
@@ -99,7 +111,7 @@ def evaluate(
         for chunk, (batch, checksum) in zip(local, prefetcher.map(build, local), strict=True):
             if should_stop():
                 break
-            outputs = evaluation.eval_step(state, to_device(batch, group.device))
+            outputs = evaluate_batch(evaluation, state, batch, len(chunk))
             sampled = [] if chunk.start else sample_outputs(outputs)
             results[chunk.start] = evaluation.records(chunk, outputs), checksum, sampled
             progress.advance()
@@ -125,7 +137,7 @@ def score_one_batch(evaluation: Evaluation, size: int, state: TrainState) -> Sco
     stride = math.ceil(evaluation.size / size)
     indices = range(derive_seed("val_batch", int(state.step)) % stride, evaluation.size, stride)
     with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", indices.start)):
-        outputs = evaluation.eval_step(state, to_device(evaluation.batch(indices), state.device()))
+        outputs = evaluate_batch(evaluation, state, evaluation.batch(indices), len(indices))
         scores = evaluation.score(evaluation.records(indices, outputs))
     return {name: float(value) for name, value in scores.items()}
 
@@ -143,9 +155,7 @@ def find_nonfinite_examples(
     def is_bad_alone(example: int) -> bool:
         """A chunk's records may hold only its sums."""
         alone = range(example, example + 1)
-        outputs = evaluation.eval_step(
-            state.averaged(), to_device(build_chunk(evaluation, alone), state.device())
-        )
+        outputs = evaluate_batch(evaluation, state.averaged(), build_chunk(evaluation, alone), 1)
         return is_bad(evaluation.records(alone, outputs))
 
     for chunk in cut_into_chunks(evaluation, size):

@@ -1,5 +1,7 @@
-"""What a stage's first launch checks beside the step's own checks: that its batches and its step repeat."""
+"""What a first launch checks beside the step's own checks: that a stage repeats, and fits the memory."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from purestep.base.errors import UserError, require, some
@@ -7,10 +9,12 @@ from purestep.core.hidden_state import find_changes
 from purestep.core.lengths import shortest_interval
 from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
-from purestep.driver.job import Job
+from purestep.driver.evaluation import build_chunk, cut_into_chunks, evaluate_batch
+from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.run import Run
 from purestep.driver.trials import build_batch, fingerprint_batch, is_finite, try_step
 from purestep.store.fingerprints import has_other_rewards_alone, results_of
+from purestep.tasks.interface import Stage
 
 _ROUNDING = 1e-5
 _WAY_OUT = (
@@ -18,6 +22,29 @@ _WAY_OUT = (
     "the global generators of torch, random or numpy.random, which are seeded. To give up exact repetition "
     "instead, say deterministic=False (in gin, Experiment.deterministic)."
 )
+
+
+def try_stages(run: Run, stages: Sequence[Stage]) -> None:
+    """Takes a step and an evaluation batch of each, so that no mistake or lack of memory waits for its turn.
+
+    The weights that they will start from aren't there yet, so what a step finds out here isn't kept.
+    """
+    for stage in stages:
+        _try_stage(replace(run, findings={}), stage)
+
+
+def _try_stage(run: Run, stage: Stage) -> None:
+    job = build_job(run, stage)
+    state, _ = job.take_step(initial_state(run, job), build_batch(job, 1), donate=True)
+    try_evaluation(run, job, state)
+
+
+def try_evaluation(run: Run, job: Job, state: TrainState) -> None:
+    """Evaluates one batch of the validation split or, if the stage has none, of the test split."""
+    evaluation = job.validation or job.stage.task.evaluation(run.setup(job.stage), job.model, "test")
+    if evaluation and evaluation.size:
+        chunk = cut_into_chunks(evaluation, job.stage.eval_batch_size)[0]
+        evaluate_batch(evaluation, state, build_chunk(evaluation, chunk), len(chunk))
 
 
 def check_first_launch(run: Run, job: Job, state: TrainState) -> None:

@@ -21,6 +21,7 @@ from purestep.config.settings import bound_values, parameter_name
 from purestep.core.shards import local_shards
 from purestep.driver import repair
 from purestep.driver.forks import require_same_origin, with_origin
+from purestep.driver.gpu_defaults import with_fitting_evaluation, with_gpu_defaults
 from purestep.driver.lengthening import LENGTHS
 from purestep.driver.request import Built, Request, refuse
 from purestep.driver.run import Run, provenance_of, trusted_search_paths
@@ -76,7 +77,8 @@ def plan_run(
         experiment, used = request.built.experiment, request.built.description
     else:
         if request.gin_files or not base:
-            requested = _with_gpu_defaults(request.config or gin_syntax.read(request.gin_files), base, group)
+            requested = request.config or gin_syntax.read(request.gin_files)
+            requested = with_gpu_defaults(requested, base, group.device)
             if base:
                 requested = migrations.migrate_request(requested, base.config(), base.info().environments)
             search_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
@@ -89,6 +91,10 @@ def plan_run(
                 requested, base.path, base.info().with_data(request.data).data
             )
         experiment, used = config.build(requested.overridden(request.bindings), search_paths)
+        if not base and group.device.type == "cuda":
+            requested = with_fitting_evaluation(requested, experiment, experiment.shards or group.size)
+            experiment, used = config.build(requested.overridden(request.bindings), search_paths)
+    machine = machine | environment.describe_rounding(group.device)  # The user's modules are imported by now.
 
     inherited = base.info() if base else None
     info = RunInfo(
@@ -242,21 +248,6 @@ def _claim_folder(
         )
     folder.start(info, plan.config)
     return replace(plan, info=info)
-
-
-def _with_gpu_defaults(
-    requested: gin_syntax.Config, base: RunFolder | None, group: ProcessGroup
-) -> gin_syntax.Config:
-    """Puts a GPU's defaults before the bindings. A run that goes on from `base` keeps its own instead."""
-    if not base and group.device.type != "cuda":
-        return requested
-    defaults = gin_syntax.read([gin_syntax.CONFIG_ROOT / "gin/gpu.gin"]).bindings
-    if base:
-        stored = base.config().values()
-        defaults = [
-            binding._replace(value=stored[binding.key]) for binding in defaults if binding.key in stored
-        ]
-    return gin_syntax.Config(requested.imports, [*defaults, *requested.bindings])
 
 
 def _check_fit(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> None:

@@ -36,12 +36,10 @@ def run_steps(
     validate: Callable[[TrainState], Scores] | None,
 ) -> Iterator[Updated | Completed]:
     """Runs the steps after `state`, and writes nothing. With `donate`, each overwrites the state before."""
-    train_step = job.training.train_step
-    train_step = getattr(train_step, "donating", train_step) if donate else train_step
     if has_ended(job.stage, state):
         return
     for batch in job.batches(range(int(state.step) + 1, last_step + 1)):
-        state, metrics = train_step(state, batch.shards)
+        state, metrics = job.take_step(state, batch, donate)
         yield Updated(state, batch, metrics)
 
         scores, is_due = None, job.validates_at(batch.step)

@@ -51,7 +51,8 @@ class DataWatch:
             self._warned = True
             log.warning(
                 f"Training waits for data {self._waited / self._seconds:.0%} of the time. If there are cores "
-                f"to spare, raise WORKERS, which is {self._workers}. That leaves the bits alone."
+                f"to spare, raise WORKERS, which is {self._workers}, and for very large batches "
+                "Experiment.prefetch_mb. That leaves the bits alone."
             )
 
 

@@ -9,7 +9,7 @@ from purestep.driver.evaluation import build_chunk
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.driver.trials import build_batch, try_step
-from purestep.runtime.prefetching import to_device
+from purestep.runtime.transfer import to_device
 from purestep.tasks.interface import Evaluation
 
 _EXAMPLES = 2

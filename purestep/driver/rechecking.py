@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NoReturn, TypeVar
 
+from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
 from purestep.driver.job import Job
@@ -57,9 +59,17 @@ def check_stage(run: Run, job: Job, state: TrainState, manifest: Manifest) -> st
     if verdict.has_same_batch and not run.has_sources:
         _require_same_batches(run, job, manifest)
     if has_edits(run) and not verdict.inexact:
-        _require_same_first_steps(run, job, state, manifest)
+        with borrowing(state) as template:
+            _require_same_first_steps(run, job, template, manifest)
         _require_same_validation(run, job, state, manifest)
     return verdict.inexact
+
+
+@contextmanager
+def _visiting(run: Run, job: Job, state: TrainState, checkpoint: Manifest) -> Iterator[TrainState | None]:
+    """Gives that checkpoint in the memory of `state`, or None if it is corrupt. Then `state` comes back."""
+    with borrowing(state) as template:
+        yield read_state(run, job, template, checkpoint)
 
 
 def _repeat_latest_step(run: Run, job: Job, state: TrainState, manifest: Manifest) -> Verdict:
@@ -67,10 +77,10 @@ def _repeat_latest_step(run: Run, job: Job, state: TrainState, manifest: Manifes
     while recorded := run.group.from_rank_0(lambda: next(steps, None)):
         checkpoint = recorded.checkpoint
         is_loaded = (checkpoint.step, checkpoint.evaluation_due) == (manifest.step, manifest.evaluation_due)
-        start = state if is_loaded else read_state(run, job, state, checkpoint)
-        if start is None:
-            continue
-        verdict = judge_step(run, job, start, recorded.line, has_edits(run))
+        with nullcontext(state) if is_loaded else _visiting(run, job, state, checkpoint) as start:
+            if start is None:
+                continue
+            verdict = judge_step(run, job, start, recorded.line, has_edits(run))
         if not verdict.difference:
             return verdict._replace(inexact=verdict.inexact or (problem and "its steps round otherwise"))
         step = recorded.line["step"]
@@ -171,9 +181,15 @@ def _require_same_validation(run: Run, job: Job, state: TrainState, manifest: Ma
     best = run.group.from_rank_0(lambda: _best_manifest(run, job, manifest))
     if not (job.validation and manifest.best and best):
         return
-    best_state = state if best.step == manifest.step else read_state(run, job, state, best)
-    if best_state is None:
-        return
+    with nullcontext(state) if best.step == manifest.step else _visiting(run, job, state, best) as best_state:
+        if best_state is not None:
+            _require_same_scores(run, job, best_state, best, manifest)
+
+
+def _require_same_scores(
+    run: Run, job: Job, best_state: TrainState, best: Manifest, manifest: Manifest
+) -> None:
+    assert manifest.best is not None
     olds = run.info.environments_of(job.stage.name, best.step)
     is_elsewhere = environment.has_other_machine(olds, run.environment()) or not run.experiment.deterministic
     recorded = dict(manifest.best["scores"])

@@ -1,4 +1,8 @@
-"""Computes a state from a stage's start or from the nearest checkpoint. It writes nothing."""
+"""Computes a state from a stage's start or from the nearest checkpoint. It writes nothing.
+
+A device may have room for one state only. So a function that takes a `template` overwrites it, and a caller
+that still needs that state gives one from `borrowing`.
+"""
 
 import logging
 import re
@@ -10,16 +14,14 @@ from pathlib import Path
 
 from purestep.base.errors import UserError, require
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, named_leaves, tree_digest
+from purestep.core.trees import Params, clone, leaf_digest, named_leaves
 from purestep.driver.controls import with_candidate
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job, initial_state, restore_checkpoint_, restore_state_
 from purestep.driver.loop import Completed, Updated, run_steps
 from purestep.driver.run import Run
-from purestep.runtime.process_group import ProcessGroup
 from purestep.store import weights
 from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest, described, read
-from purestep.store.checkpoints import Checkpoints
-from purestep.store.restoring import restored, restored_checkpoint
+from purestep.store.checkpoints import Checkpoints, state_in
 from purestep.store.run_folder import RunFolder
 from purestep.tasks.interface import Scores, Stage, Weights
 
@@ -31,7 +33,7 @@ def nearest_state(run: Run, job: Job, template: TrainState, step: int) -> tuple[
     checkpoints = run.checkpoints(job.stage)
     loaded = checkpoints.read_latest(up_to=step) if run.group.is_rank_0 else None
     if run.group.from_rank_0(lambda: loaded is not None):
-        return restored_checkpoint(template, loaded, run.group)
+        return restore_checkpoint_(run, job, template, loaded)
     problem = f"{checkpoints.folder} holds no valid checkpoint at or before step {step}"
     own = build_job(run, run.experiment.stage(job.stage.name))  # A job gives only one initial state.
     state = starting_state(run, own)
@@ -51,7 +53,7 @@ def read_state(run: Run, job: Job, template: TrainState, checkpoint: Manifest) -
             loaded = read(run.checkpoints(job.stage).path(checkpoint.step, checkpoint.evaluation_due))
     if run.group.from_rank_0(lambda: loaded is None):
         return None
-    return restored_checkpoint(template, loaded, run.group)[0]
+    return restore_checkpoint_(run, job, template, loaded)[0]
 
 
 def _manifest_of(checkpoints: Checkpoints, first: TrainState) -> Manifest:
@@ -92,17 +94,21 @@ def starting_state(run: Run, job: Job) -> TrainState:
     if (origin := run.info.origin) and stage.name == run.info.stages[0]:
         checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
         fresh = initial_state(run, job)
-        state = _forked(stage, fresh, checkpoints, origin["step"], run.group)
+        must_keep_frozen = run.request and run.request.built and not wanted
+        own_digests = _digest_untrained(fresh) if must_keep_frozen else {}
+        state = _forked(run, job, fresh, checkpoints, origin["step"])
         if stage.plateau and origin.get("has_new_rates"):  # They count as given, and not times its cuts.
             state = state.replace(controls=state.controls | {"plateau": stage.plateau.init()})
         require(
-            not (run.request and run.request.built)
-            or wanted
-            or tree_digest(state.frozen) == tree_digest({x: fresh.weights()[x] for x in state.frozen}),
+            not must_keep_frozen or all(leaf_digest(x) == own_digests[n] for n, x in state.frozen.items()),
             f"The model has other frozen weights than {origin['run']}, and a fork would keep those.",
         )
         return state
     return initial_state(run, job, partial(_load_weights_, run, stage, wanted) if wanted else None)
+
+
+def _digest_untrained(state: TrainState) -> dict[str, str]:
+    return {name: leaf_digest(tensor) for name, tensor in (state.buffers | state.frozen).items()}
 
 
 def is_evaluated_first(run: Run, job: Job) -> bool:
@@ -118,11 +124,11 @@ def starts_untuned(run: Run, stage: Stage) -> bool:
     return is_first and stage.task.starts_pretrained and not stage.start_from
 
 
-def _forked(
-    stage: Stage, fresh: TrainState, checkpoints: Checkpoints, step: int, group: ProcessGroup
-) -> TrainState:
+def _forked(run: Run, job: Job, fresh: TrainState, checkpoints: Checkpoints, step: int) -> TrainState:
+    stage = job.stage
+    new_rng, new_scaler, new_flag = clone((fresh.rng, fresh.scaler, fresh.first_nonfinite))
     require(step <= stage.steps, f"The fork starts at step {step}, past the {stage.steps} of its stage.")
-    leaves = checkpoints.read(step)[0] if group.is_rank_0 else None
+    leaves = checkpoints.read(step)[0] if run.group.is_rank_0 else None
     # A control that the origin lacks starts anew, and one that only it has is dropped.
     if leaves is not None:
         leaves = _with_places_in_chain(leaves, named_leaves(fresh))
@@ -133,18 +139,18 @@ def _forked(
             if name in controls or not name.startswith("controls/")
         }
     try:
-        state = restored(fresh, leaves, group, f"The state in {checkpoints.path(step)}")
+        state = restore_state_(run, job, fresh, leaves, f"The state in {checkpoints.path(step)}")
     except UserError as error:
         raise UserError(
             f"{error} Or don't fork: start afresh, or from the weights alone with Stage.start_from."
         ) from None
     # What the new configuration says about the seed and the loss scale's limits counts.
-    scale = state.scaler.scale.clamp(fresh.scaler.minimum, fresh.scaler.maximum)
-    scaler = fresh.scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
+    scale = state.scaler.scale.clamp(new_scaler.minimum, new_scaler.maximum)
+    scaler = new_scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
     if stage.early_stopping:  # A fork picks its own best, and its patience starts anew.
         stopping = stage.early_stopping.init(step)
         state = state.replace(controls=state.controls | {"early_stopping": stopping})
-    return state.replace(rng=fresh.rng, scaler=scaler, first_nonfinite=fresh.first_nonfinite)
+    return state.replace(rng=new_rng, scaler=scaler, first_nonfinite=new_flag)
 
 
 def _with_places_in_chain(leaves: Params, wanted: Params) -> Params:
@@ -173,15 +179,25 @@ def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> 
             step = run.group.from_rank_0(run.checkpoints(source).best_step)
             if note := run.group.from_rank_0(run.checkpoints(source).untrained_note):
                 log.warning(f"Stage {stage.name} starts from the best of stage {name}. {note}")
-            # If that checkpoint is corrupt, this recomputes it from an earlier one.
-            earlier = build_job(run, source)
-            stored = state_at(run, earlier, initial_state(run, earlier), step).averaged().weights()
-            weights.load_into_(tensors, stored, f"stage {name}, step {step}", wanted)
+            stored = _read_weights(run, source, step)
+            if run.group.is_rank_0:
+                weights.load_into_(tensors, stored, f"stage {name}, step {step}", wanted)
         else:  # A fork skips that stage.
             wanted = replace(wanted, path=(run.info.origin or {})["run"], stage=name)
-    if wanted.path is not None:
-        if run.group.is_rank_0:
-            vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
-            stored, source_name = weights.read_weights(wanted)
-            weights.load_into_(tensors, stored, source_name, wanted, stage.task.layouts, vocabularies)
-        run.group.broadcast_(list(tensors.values()))
+    if wanted.path is not None and run.group.is_rank_0:
+        vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
+        stored, source_name = weights.read_weights(wanted)
+        weights.load_into_(tensors, stored, source_name, wanted, stage.task.layouts, vocabularies)
+    run.group.broadcast_(list(tensors.values()))
+
+
+def _read_weights(run: Run, stage: Stage, step: int) -> Params:
+    """Returns an earlier stage's weights on rank 0. They stay on the host, unless they must be recomputed."""
+    stored: Params = {}
+    if run.group.is_rank_0:
+        with suppress(CorruptCheckpoint):
+            stored = state_in(read(run.checkpoints(stage).path(step))[0]).averaged().weights()
+    if run.group.from_rank_0(lambda: bool(stored)):
+        return stored
+    job = build_job(run, stage)
+    return state_at(run, job, initial_state(run, job), step).averaged().weights()

@@ -11,7 +11,7 @@ from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
 from purestep.core.trees import combined_digest, leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job, initial_state, restore_checkpoint_
 from purestep.driver.lengthening import require_same_earlier_stages, require_same_past, require_same_points
 from purestep.driver.rechecking import check_stage, has_edits
 from purestep.driver.recompute import starting_state
@@ -22,7 +22,6 @@ from purestep.store import migrations
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Loaded
 from purestep.store.findings import write_findings
-from purestep.store.restoring import restored_checkpoint
 from purestep.tasks.interface import Stage
 
 log = logging.getLogger("purestep")
@@ -42,7 +41,7 @@ def resume(run: Run, stage: Stage, loaded: Loaded | None) -> tuple[Job, TrainSta
     causes = [_check_earlier_stage(run, other) for other in earlier]
 
     job = build_job(run, stage)
-    state, manifest = restored_checkpoint(_checked_template(run, job), loaded, run.group)
+    state, manifest = restore_checkpoint_(run, job, _checked_template(run, job), loaded)
     require_same_past(run, job, state)
     causes.append(check_stage(run, job, state, manifest))
     require_same_points(run, job, step)
@@ -63,7 +62,7 @@ def _check_earlier_stage(run: Run, stage: Stage) -> str | None:
     if run.group.from_rank_0(lambda: loaded is None):
         return None
     job = build_job(run, stage)
-    return check_stage(run, job, *restored_checkpoint(_checked_template(run, job), loaded, run.group))
+    return check_stage(run, job, *restore_checkpoint_(run, job, _checked_template(run, job), loaded))
 
 
 def _checked_template(run: Run, job: Job) -> TrainState:

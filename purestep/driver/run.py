@@ -1,11 +1,13 @@
 """An open run: its folder, its experiment and its processes."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
@@ -19,6 +21,7 @@ from purestep.config.isolation import Isolation
 from purestep.config.overrides import Overrides
 from purestep.core.findings import StageChecks, StageFindings
 from purestep.core.keys import fold_in, key, seeded
+from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
@@ -37,6 +40,12 @@ from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.tasks.interface import Evaluation, Setup, Sources, Stage
+
+FEWER_WEIGHTS = (
+    "Each process holds all of them. Train fewer, with Stage.lora or Stage.frozen, or take a smaller model. "
+    "Pretrained.dtype='bf16' halves a pretrained model's frozen weights."
+)
+_MODELS_ON_A_GPU: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,12 @@ class Run:
                 stage.task.add_lora_(self.setup(stage), model, stage.lora)
         if is_in_eval_mode:  # With new layers in training mode, a step would keep the others in eval mode.
             model.eval()
-        return model.to(self.group.device)
+        if self.group.device.type == "cuda":
+            if any(earlier is not model for earlier in _MODELS_ON_A_GPU):
+                gc.collect()  # A model that is done with has cycles, and would stay beside this one.
+            _MODELS_ON_A_GPU.add(model)
+        with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
+            return model.to(self.group.device)
 
     def stages(self) -> list[Stage]:
         """The stages that this run trains. A fork skips those before its origin."""
@@ -123,7 +137,7 @@ class Run:
         return local_shards(self.info.shards, self.group.rank, self.group.size)
 
     def prefetcher(self) -> Prefetcher:
-        return Prefetcher(self.group, self.experiment.workers)
+        return Prefetcher(self.group, self.experiment.workers, self.experiment.prefetch_mb)
 
     def evaluate(
         self,

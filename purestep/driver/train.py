@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 
 from purestep.base.errors import require
 from purestep.core.keys import restoring_generators_once
+from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.driver import repair, starts
 from purestep.driver.bookkeeping import StageBookkeeping
 from purestep.driver.controls import has_ended
 from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
 from purestep.driver.failures import require_progress
+from purestep.driver.first_checks import try_stages
 from purestep.driver.held_out import build_evaluation, record_history
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import run_steps
@@ -23,6 +26,7 @@ from purestep.driver.overview import describe_stage
 from purestep.driver.recompute import starts_untuned, state_at
 from purestep.driver.resuming import record_launch, resume
 from purestep.driver.run import Run
+from purestep.runtime import environment
 from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.details import details
@@ -48,6 +52,8 @@ def train(
     repair.rebuild_frozen_weights(run)
     first, loaded = starts.latest_checkpoint(run) if group.is_rank_0 else (0, None)
     first, is_resumed = group.gather((first, loaded is not None))[0]
+    if is_resumed and environment.differs_in(run.info.environments[-1:], run.environment(), "device"):
+        try_stages(run, stages[first + 1 :])
     resumed = [resume(run, stages[first], loaded)] if is_resumed else []
     del loaded
     record_history(run)
@@ -56,8 +62,7 @@ def train(
     else:
         if group.is_rank_0 and not run.is_new:  # Every checkpoint is corrupt, so it starts over.
             record_launch(run, stages[0].name, run.info.first_step(stages[0].name), None)
-        for stage in stages[1:]:  # A mistake in a later stage shouldn't wait for its turn.
-            initial_state(run, build_job(run, stage))
+        try_stages(run, stages[1:])
 
     budget = math.inf if stop_after is None else stop_after
     for stage in stages[first:]:
@@ -152,9 +157,11 @@ def _score_step(
     file: Path,
 ) -> Evaluated:
     """Writes the predictions, and into `file` what a report shows of them."""
-    state = latest if step == int(latest.step) else state_at(run, job, latest, step)
+    is_latest = step == int(latest.step)
     try:
-        with signals.deferred():
+        with ExitStack() as stack:
+            state = latest if is_latest else state_at(run, job, stack.enter_context(borrowing(latest)), step)
+            stack.enter_context(signals.deferred())
             evaluated = job.evaluate(evaluation, state, lambda: signals.received)
     except EvaluationInterrupted:
         raise stopped_by(run.group.maximum(signals.received)) from None

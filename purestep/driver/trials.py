@@ -9,12 +9,12 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import optree
 import torch
 
 from purestep.base.errors import UserError
+from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.driver.batches import Batch
@@ -54,20 +54,11 @@ def fingerprint_step(run: Run, job: Job, batch: Batch, metrics: Metrics) -> Line
 
 def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
     """Returns the fingerprint of a step on `batch`, on every process, and leaves `state` as it was."""
-    changing: Any = state.replace(frozen={})
-    leaves, structure = optree.tree_flatten(changing)
-    # The copy is on the host, since a device may have no room for a second state.
-    originals = [leaf.detach().to("cpu", copy=True) for leaf in leaves]
-    start: Any = optree.tree_unflatten(structure, leaves)
-    start = start.replace(frozen=state.frozen, step=torch.full_like(state.step, batch.step - 1))
-    train_step = getattr(job.training.train_step, "donating", job.training.train_step)
-    try:
-        after, metrics = train_step(start, batch.shards)
+    with borrowing(state) as borrowed:
+        start = borrowed.replace(step=torch.full_like(state.step, batch.step - 1))
+        after, metrics = job.take_step(start, batch, donate=True)
         line = fingerprint_step(run, job, batch, metrics)
         return run.group.from_rank_0(lambda: line | {LEAVES: state_entry(state_checksum(after))})
-    finally:
-        for leaf, original in zip(leaves, originals, strict=True):
-            leaf.detach().copy_(original)
 
 
 def record_trial(run: Run, job: Job, state: TrainState, batch: Batch, evaluation_due: bool) -> None:

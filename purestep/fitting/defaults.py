@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from purestep.core.keys import chosen_seed
+from purestep.driver.gpu_defaults import choose_eval_batch_size
 from purestep.store.definition import Definition
 from purestep.store.run_folder import RunFolder
 
@@ -52,3 +53,16 @@ def fill_in_options(
     if base and is_resumed and "Experiment.seed" not in base.settings():
         return {}, implied | seed
     return seed, implied
+
+
+def fill_in_eval_batch_size(
+    workdir: Path, fork_from: Path | None, batch_size: int, shards: int, device: torch.device
+) -> dict[str, int]:
+    """Returns that option for a call that leaves it open: the stored run's, or on a GPU one that fits."""
+    if base := find_base(workdir, fork_from):
+        size = read_setting(base, "Stage.eval_batch_size")
+        return {"eval_batch_size": size} if size else {}
+    are_numbers = all(isinstance(x, int) and x > 0 for x in (batch_size, shards))  # Others are refused later.
+    if device.type == "cuda" and are_numbers:
+        return {"eval_batch_size": choose_eval_batch_size(batch_size, shards)}
+    return {}

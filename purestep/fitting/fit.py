@@ -26,7 +26,7 @@ from purestep.core.turns import by_part
 from purestep.driver.launch import launch, open_built
 from purestep.driver.request import Request
 from purestep.driver.train import train
-from purestep.fitting.defaults import fill_in_options
+from purestep.fitting.defaults import fill_in_eval_batch_size, fill_in_options
 from purestep.fitting.description import OWNERS, describe_call, find_changed_lengths
 from purestep.fitting.habits import require_indexed, require_known_options, require_loss_fn
 from purestep.fitting.own_step import OwnStep
@@ -72,7 +72,8 @@ def fit(
 
     The same call resumes the run in `workdir`, and with more `steps` trains it on. One with other settings,
     data or first weights, or with code that computes something else, raises a `UserError`. `model` gives the
-    first weights, and is left as it is: `state.load_into(model)` gives it the trained ones.
+    first weights, and is left as it is: `state.load_into(model)` gives it the trained ones. On a GPU the
+    state shares its frozen weights with a model that is there already.
 
     Args:
         loss_fn: `(model, batch)` to a loss, as for `make_train_step`, which explains `counts`.
@@ -144,13 +145,18 @@ def fit(
         order = Order(shuffle, sample_weights, lengths, drop_last)
         task = DatasetTask(
             model, loss_fn, train_step, by_name, counts, dataset, order,
-            collate_fn or default_collate, validation, metric_fn, score_fn, group.broadcast_,
+            collate_fn or default_collate, validation, metric_fn, score_fn, group,
         )  # fmt: skip
         bound, implied = group.from_rank_0(
             partial(fill_in_options, options.keys(), folder, origin, not (resume or only_reads))
         )
         options = bound | options
         settings = implied | options
+        if "eval_batch_size" not in options:
+            shards = options.get("shards") or group.size
+            settings |= group.from_rank_0(
+                partial(fill_in_eval_batch_size, folder, origin, batch_size, shards, group.device)
+            )
         # The validation set is the user's own, as in their loop, so what it shares is only marked.
         stage = Stage(
             "fit", task, transform, steps, batch_size, score_trained=True, **_options_of(Stage, settings)

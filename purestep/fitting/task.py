@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import optree
-from torch import Tensor, nn
+from torch import nn
 
 from purestep.core.adapters import Lora, is_lora
 from purestep.core.gradients import CountFn
@@ -18,6 +17,8 @@ from purestep.fitting.overlap import digest_examples
 from purestep.fitting.own_step import OwnStep, wrap_own_step
 from purestep.fitting.reading import Reader
 from purestep.fitting.validation import MetricFn, ScoreFn, Validation
+from purestep.runtime.process_group import ProcessGroup
+from purestep.store.restoring import take_from_rank_0
 from purestep.tasks.interface import Evaluation, Order, Scores, Setup, Task, Training
 
 
@@ -36,7 +37,7 @@ class DatasetTask(Task):
     validation: Any
     metric_fn: MetricFn | None
     score_fn: ScoreFn | None
-    broadcast_: Callable[[list[Tensor]], None]
+    group: ProcessGroup
 
     def model(self, setup: Setup) -> nn.Module:
         return self.module
@@ -62,10 +63,10 @@ class DatasetTask(Task):
         reader = Reader(self.dataset, self.collate_fn)
 
         def init() -> TrainState:
-            state = setup.init_state(model)
+            # The host has room for a copy, which keeps the result apart from the user's model.
+            state = setup.init_state(model, share_frozen=setup.device.type != "cpu")
             # As with DDP, all start from rank 0's weights, however each has initialised its model.
-            self.broadcast_(optree.tree_leaves(state))  # type: ignore[arg-type]
-            return state
+            return take_from_rank_0(state, self.group)
 
         def batch(step: int, shard: int) -> dict[str, Any]:
             draw = setup.draw(step, shard)

@@ -32,7 +32,7 @@ from purestep.core.step import make_eval_step
 from purestep.core.trees import Tree
 from purestep.fitting.outputs import join_outputs, on_host, score_outputs
 from purestep.fitting.reading import Reader
-from purestep.runtime.prefetching import to_device
+from purestep.runtime.transfer import to_device
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 
 MetricFn = Callable[..., Any]

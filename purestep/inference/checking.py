@@ -13,7 +13,7 @@ from purestep.driver.held_out import build_evaluation
 from purestep.driver.model_calls import has_own_model
 from purestep.inference.trained import Trained, load_checkpoint
 from purestep.runtime import environment
-from purestep.runtime.prefetching import to_device
+from purestep.runtime.transfer import to_device
 from purestep.store import checkpoint_format
 from purestep.store.assets import AssetStore
 from purestep.store.definition import Definition, compare, list_pairs

@@ -19,7 +19,7 @@ from purestep.driver.run import Scope, build_stored, open_run
 from purestep.inference.checking import find_difference_in_export, find_difference_in_run, open_checked
 from purestep.inference.inputs import Input, Predictions, flattened
 from purestep.inference.trained import Trained, load_checkpoint, trained, warn_if_untrained
-from purestep.runtime.process_group import ProcessGroup
+from purestep.runtime.process_group import ProcessGroup, alone
 from purestep.store.export_format import verified_description
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo
 from purestep.tasks.interface import Query, Setup
@@ -145,5 +145,5 @@ def load(
     folder, bindings = Path(path).expanduser(), [bindings] if isinstance(bindings, str) else bindings
     scope = Scope(folder)
     with scope.active():
-        group = ProcessGroup(torch.device(device))
+        group = alone(device)
         return Model(open_model(folder, group, bindings=bindings, trust_code=trust_code), scope)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from torch import nn
 
 from purestep.base.errors import UserError, listed, require
+from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.state import TrainState
 from purestep.core.trees import map_tensors
-from purestep.driver.run import Run
+from purestep.driver.run import FEWER_WEIGHTS, Run
 from purestep.inference.inputs import Predictions
 from purestep.store.checkpoints import last_trained_stage, state_in
 from purestep.store.restoring import require_fit
@@ -115,5 +116,16 @@ def trained(run: Run, stage: Stage, read: Callable[[Setup, nn.Module], TrainStat
             model = run.model(stage)
         state = read(run.setup(stage), model)
     require_fit(dict([*model.named_parameters(), *model.named_buffers()]), state.weights(), source)
-    moved = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), state)
-    return Trained(run, stage, model, moved.replace(step=state.step, rng=state.rng))
+    others = state.replace(params={}, buffers={}, frozen={})
+    with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
+        moved = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), others)
+        # Each weight takes the place of the model's own at once, so that the device never holds both sets.
+        tensors = dict([*model.named_parameters(), *model.named_buffers()])
+        for name, weight in state.weights().items():
+            tensors[name].data = weight.detach().to(run.group.device, copy=True)
+    params, buffers, frozen = (
+        {name: tensors[name].detach() for name in names}
+        for names in (state.params, state.buffers, state.frozen)
+    )
+    moved = moved.replace(step=state.step, rng=state.rng, params=params, buffers=buffers, frozen=frozen)
+    return Trained(run, stage, model, moved)

@@ -53,10 +53,11 @@ def is_nonfinite(metrics: Metrics) -> bool:
 
 
 def diagnose(job: Job, state: TrainState, batch: Batch) -> Diagnosis:
+    """Takes the step from `state`, which it overwrites, and watches every module."""
     bad_inputs, culprits = find_bad_inputs(batch)
     examples = culprits or [example for each in batch.fingerprints for example in each.examples]
     with _watched(job.model) as findings, torch.compiler.set_stance("force_eager"):
-        job.training.train_step(state, batch.shards)
+        job.take_step(state, batch, donate=True)
     module, backward = findings[0] if findings else (None, False)
     return Diagnosis(
         list(map(job.training.example_name, dict.fromkeys(examples))),

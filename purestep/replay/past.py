@@ -14,7 +14,7 @@ from purestep.base.errors import require, some
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics, TrainStep
-from purestep.core.trees import Tree, named_leaves, tree_digest
+from purestep.core.trees import Tree, clone, named_leaves, tree_digest
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.judging import judge_step
@@ -118,7 +118,8 @@ def look_inside(
         """By now the caller may have donated the state, or edited the batch."""
         if checksums() == first_checksums:
             return state, batch
-        return state_at(opened, job, state, batch.step - 1), build_batch(job, batch.step)
+        template = clone(state.replace(frozen={})).replace(frozen=state.frozen)  # `state` is the caller's.
+        return state_at(opened, job, template, batch.step - 1), build_batch(job, batch.step)
 
     def model() -> nn.Module:
         with scope():

@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
 
 from purestep.base.errors import require, some
 from purestep.base.progress import Progress
+from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES
 from purestep.core.trees import leaf_digest, named_leaves, tree_digest
 from purestep.driver.job import Job, build_job, initial_state
 from purestep.driver.loop import Completed, Updated, run_steps
-from purestep.driver.recompute import nearest_state, validator
+from purestep.driver.recompute import nearest_state, state_at, validator
 from purestep.driver.run import Run
 from purestep.replay.diagnose import Diagnosis, diagnose, is_nonfinite
 from purestep.replay.record import (
@@ -108,11 +109,11 @@ def replay(run: Run, stage_name: str | None, step: int | None, all_steps: bool =
     earlier = run.info.stages[: run.info.stages.index(stage.name)] if all_steps and stage_name is None else []
     steps_before = 0
     for name in earlier:
-        result, _ = _replay_stage(run, run.experiment.stage(name), None, all_steps, changes)
+        result = _replay_stage(run, run.experiment.stage(name), None, all_steps, changes)[0]
         steps_before += result.steps_recomputed
         if result.mismatch:
             return replace(result, steps_recomputed=steps_before)
-    result, _ = _replay_stage(run, stage, step, all_steps, changes)
+    result = _replay_stage(run, stage, step, all_steps, changes)[0]
     if changes.data and not result.mismatch:
         edited = some(list(changes.data.values()))
         log.warning(f"These steps don't read it, but the data has changed: {edited}.")
@@ -130,24 +131,32 @@ def _replay_stage(
     record = _Record(run, job, start, changes)
     mismatch, diagnosis, done = None, None, 0
     with Progress(f"replaying {stage.name}", last - start.step, "steps") as progress:
-        # It doesn't donate, since a diagnosis needs the state from before the step.
-        for event in run_steps(job, state, last, donate=False, validate=validator(job)):
+        for event in run_steps(job, state, last, donate=True, validate=validator(job)):
             if isinstance(event, Updated):
                 update = event
                 continue
             done += 1
             progress.advance()
-            mismatch = record.check(state, update, event, mismatch)
+            state = event.state
+            mismatch = record.check(update, event, mismatch)
             # After a difference in the numbers, the next checkpoint tells which leaves it reached.
             if mismatch and (mismatch.cause == "data" or mismatch.leaves):
                 break
             # An fp16 overflow that the scaler has handled leaves the flag at 0.
             if update.batch.step == last and event.state.first_nonfinite and is_nonfinite(update.metrics):
-                diagnosis = diagnose(job, state, update.batch)
-            state = event.state
+                with _going_back(run, job, event.state) as before:
+                    diagnosis = diagnose(job, before, update.batch)
     samples = update.metrics.get(SAMPLES) if done and not mismatch else None
     samples = samples if isinstance(samples, list) else []
     return Replayed(stage.name, start.step, last, done, mismatch, diagnosis, samples), state
+
+
+@contextmanager
+def _going_back(run: Run, job: Job, state: TrainState) -> Iterator[TrainState]:
+    """Gives the state from before the latest step. It is computed again, so a replay needn't hold two."""
+    earlier_step = int(state.step) - 1
+    with borrowing(state) as template:
+        yield state_at(run, job, template, earlier_step)
 
 
 class _Record:
@@ -155,7 +164,7 @@ class _Record:
 
     def __init__(self, run: Run, job: Job, start: Manifest, changes: Changes) -> None:
         folder, stage = run.folder.path, job.stage.name
-        self._job, self._changes, self._edits = job, changes.data, list_edits(changes)
+        self._run, self._job, self._changes, self._edits = run, job, changes.data, list_edits(changes)
         self._environment_changes = changes.environment
         # Each with the next, which has a checksum of the state that this step has left.
         self._fingerprints = pairwise(chain(lines_of(folder, FINGERPRINTS, stage, start), [{}]))
@@ -163,9 +172,7 @@ class _Record:
         manifests = run.checkpoints(job.stage).manifests()
         self._manifests = {manifest.step: manifest for manifest in manifests if not manifest.evaluation_due}
 
-    def check(
-        self, before: TrainState, update: Updated, completed: Completed, earlier: Mismatch | None
-    ) -> Mismatch | None:
+    def check(self, update: Updated, completed: Completed, earlier: Mismatch | None) -> Mismatch | None:
         """The first mismatch so far, with the leaves that differ if this step has a checkpoint."""
         step, leaves = update.batch.step, []
         if step in self._manifests:
@@ -187,11 +194,14 @@ class _Record:
         if not found:
             return None
         cause, detail = found
-        again = partial(self._job.training.train_step, before, update.batch.shards)
-        operator = None if cause == "data" else unrepeatable_operator(again)
-        is_repeatable = False if operator else None
-        if cause != "data" and in_step and not operator:  # A trace hides some faults.
-            is_repeatable = len({tree_digest(again()[0]) for _ in range(_REPEATS)}) == 1
+        operator, is_repeatable = None, None
+        if cause != "data":
+            with _going_back(self._run, self._job, completed.state) as before:
+                again = partial(self._job.training.train_step, before, update.batch.shards)
+                operator = unrepeatable_operator(again)
+                is_repeatable = False if operator else None
+                if in_step and not operator:  # A trace hides some faults.
+                    is_repeatable = len({tree_digest(again()[0]) for _ in range(_REPEATS)}) == 1
         if self._edits:
             detail = f"{detail}. The code has changed ({'; '.join(self._edits)})"
             cause = cause if cause == "data" and self._changes else "code"

@@ -17,9 +17,13 @@ import torch
 
 from purestep import ARITHMETIC_VERSION, __version__
 from purestep.base.errors import UserError
+from purestep.core.memory import explaining_lack_of_memory
 
 _PACKAGE = Path(__file__).parent.parent
-_LIBRARIES = ("torch", "torchvision", "numpy", "pillow", "sentencepiece", "timm", "transformers")
+_LIBRARIES = (
+    "torch", "torchvision", "numpy", "pillow", "sentencepiece", "timm", "transformers", "peft", "tokenizers",
+)  # fmt: skip
+_CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
 OTHER_PROCESSES = "other processes"  # the entry that says how they differ from the first, if they do
 _LABELS = ("purestep", "commit")  # These tell what to install. The "arithmetic" tells whether it matters.
 
@@ -30,7 +34,6 @@ def prepare(threads: int, deterministic: bool) -> None:
     torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not deterministic
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @contextmanager
@@ -56,18 +59,11 @@ def preserved() -> Iterator[None]:
 
 @contextmanager
 def explaining_torch_errors() -> Iterator[None]:
+    """Turns a lack of memory that nothing has explained, or of a deterministic kernel, into a `UserError`."""
     try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"Raise SHARDS or lower BATCH_SIZE, so that fewer examples are held at once. {error}"
-        ) from None
+        with explaining_lack_of_memory("the model and its inputs", "Make one of them smaller."):
+            yield
     except RuntimeError as error:
-        if "DefaultCPUAllocator" in str(error):
-            raise UserError(
-                "The memory doesn't suffice. Raise SHARDS, lower BATCH_SIZE, or make the model or its inputs "
-                f"smaller. {error}"
-            ) from None
         operation, found, _ = str(error).partition(" does not have a deterministic implementation")
         if not found:
             raise
@@ -83,7 +79,33 @@ def describe(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         hardware["device"] = torch.cuda.get_device_name(device)
         hardware["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-    return hardware | _software()
+    return hardware | describe_rounding(device) | _software()
+
+
+def describe_rounding(device: torch.device) -> dict[str, str]:
+    """Returns the switches that change how products are rounded, such as TF32. Any import may set them."""
+    backends: Any = torch.backends
+    if device.type != "cuda":
+        kinds = {"matmul": backends.mkldnn.matmul, "conv": backends.mkldnn.conv, "rnn": backends.mkldnn.rnn}
+        return _describe_float32(kinds)
+    matmul = backends.cuda.matmul
+    return (
+        _describe_float32({"matmul": matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn})
+        | {name: os.environ.get(name, "unset") for name in _CUDA_VARIABLES}
+        | {
+            name: str(getattr(matmul, name))
+            for name in (
+                "allow_bf16_reduced_precision_reduction",
+                "allow_fp16_reduced_precision_reduction",
+                "allow_fp16_accumulation",
+            )
+        }
+    )
+
+
+def _describe_float32(backends: Mapping[str, Any]) -> dict[str, str]:
+    # "none" is what torch has until something is set, and means the same as "ieee".
+    return {f"float32 {kind}": x.fp32_precision.replace("none", "ieee") for kind, x in backends.items()}
 
 
 def cache_key(device: torch.device) -> dict[str, str]:
@@ -97,7 +119,7 @@ def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """Returns a phrase such as "torch: 2.9 -> 2.10" for each difference that can change bits."""
     phrases = []
     for name in {**old, **new}:
-        if old.get(name) != new.get(name) and name not in _LABELS:
+        if name not in _LABELS and differs_in([old], new, name):
             phrases.append(f"{name}: {old.get(name)} -> {new.get(name)}")
             if name == "arithmetic":
                 commit = f" at commit {old['commit'][:10]}" if "commit" in old else ""
@@ -106,8 +128,15 @@ def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 
 
 def differs_in(olds: Iterable[Mapping[str, str]], new: Mapping[str, str], *names: str) -> bool:
-    """Returns whether one of the `olds` has another value than `new` for one of the `names`."""
-    return any(old.get(name) != new.get(name) for old in olds for name in names)
+    """Returns whether one of the `olds` has another value than `new` for one of the `names`.
+
+    What only one of them has recorded, such as a library that was installed later, doesn't count.
+    """
+    return any(
+        old.get(name) != new.get(name) and (name == OTHER_PROCESSES or (name in old and name in new))
+        for old in olds
+        for name in names
+    )
 
 
 def has_other_machine(olds: Iterable[Mapping[str, str]], new: Mapping[str, str]) -> bool:

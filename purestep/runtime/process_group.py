@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import socket
 import sys
 import threading
 import time
@@ -39,6 +40,7 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     tensor_group: Any = None  # NCCL. Python objects and CPU tensors go through gloo, the default group.
+    core_sharers: int = 1  # the processes that may run on this one's cores, itself included
 
     @property
     def is_rank_0(self) -> bool:
@@ -119,7 +121,7 @@ def chosen_device(name: str | torch.device | None) -> torch.device:
         f"The device is cuda, but torch {torch.__version__} sees no GPU. Check the driver and "
         "CUDA_VISIBLE_DEVICES, or choose the device cpu.",
     )
-    return torch.device("cuda", device.index or 0)
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 def alone(device: str | torch.device | None = None) -> ProcessGroup:
@@ -136,7 +138,7 @@ def join(device_name: str | None = None) -> Iterator[ProcessGroup]:
     # Imported any later, it would keep the group alive, whose threads can then abort Python as it exits.
     importlib.import_module("torch.distributed.nn")
     store, rank, size = meet()
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    _connect(store, rank, size)
     with _failing_together(store, rank, size), _explaining_lost_peers(), sharing.through(store):
         group = ProcessGroup(torch.device("cpu"), rank, size)
         if chosen_device(device_name).type == "cuda":
@@ -144,13 +146,34 @@ def join(device_name: str | None = None) -> Iterator[ProcessGroup]:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
             _require_own_gpu(group, device)
             torch.cuda.set_device(device)
-            group = ProcessGroup(device, rank, size, dist.new_group(backend="nccl", timeout=TIMEOUT))
+            nccl = dist.new_group(backend="nccl", timeout=TIMEOUT)
+            group = ProcessGroup(device, rank, size, nccl, _count_core_sharers(group))
         if not group.is_rank_0:
             logging.getLogger("purestep").setLevel(logging.ERROR)
         yield group
         group.barrier()
     group.barrier()  # Rank 0 may hold the store, and must outlive the others' watch on it.
     dist.destroy_process_group()
+
+
+def _connect(store: Any, rank: int, size: int) -> None:
+    try:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    except RuntimeError as error:
+        if not re.search("connectFullMesh|Unable to find (address|interface)", str(error)):
+            raise
+        raise UserError(
+            "The processes have met, but gloo can't connect them. It takes the address of the machine's own "
+            "name, which others may not reach. On each machine, set GLOO_SOCKET_IFNAME to the network "
+            f"interface that joins them, such as eth0.\n{error}"
+        ) from None
+
+
+def _count_core_sharers(group: ProcessGroup) -> int:
+    """torchrun lets all processes of a machine use all its cores, while srun may give each its own."""
+    machine, cores = socket.gethostname(), os.sched_getaffinity(0)
+    others = group.gather((machine, cores))
+    return sum(name == machine and not cores.isdisjoint(allowed) for name, allowed in others)
 
 
 def _require_own_gpu(group: ProcessGroup, device: torch.device) -> None:

@@ -1,6 +1,6 @@
 """Puts stored tensors into a state that a task has built, on every process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import optree
@@ -12,45 +12,63 @@ from purestep.core.state import TrainState
 from purestep.core.transforms import MISSED
 from purestep.core.trees import named_leaves
 from purestep.runtime.process_group import ProcessGroup
-from purestep.store.checkpoint_format import Manifest
-from purestep.store.checkpoints import Loaded
 
 
-def restored_checkpoint(
-    template: TrainState, loaded: Loaded | None, group: ProcessGroup
-) -> tuple[TrainState, Manifest]:
-    """The checkpoint that rank 0 has `loaded`, on every process, in the template's frozen memory."""
-    manifest = group.from_rank_0(lambda: loaded and loaded[1])
-    assert manifest is not None
-    source = f"The checkpoint of step {manifest.step}"
-    return restored(template, loaded and loaded[0], group, source, reuse_frozen=True), manifest
-
-
-def restored(
-    template: TrainState,
-    leaves: Mapping[str, Tensor] | None,
-    group: ProcessGroup,
-    source: str,
-    reuse_frozen: bool = False,
+def restore_into_(
+    template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, source: str
 ) -> TrainState:
-    """A state like `template` that holds rank 0's `leaves`, on every process."""
-    reusable = template.frozen if reuse_frozen else {}
+    """Returns a state like `template` that holds rank 0's `leaves`, on every process.
+
+    It takes the template's memory, since a device may have no room for a second state.
+
+    Args:
+        source: what an error calls the leaves, such as "The checkpoint of step 3".
+    """
+    untrained = template.buffers | template.frozen
     template = _as_stored(template, group.from_rank_0(lambda: list(leaves or ())))
-    expected = named_leaves(template)
     if leaves is not None:
-        require_fit(expected, leaves, source)
-    # Memory from torch's own allocator is aligned as in the run that saved it, and kernels depend on that.
-    own = [
-        leaf.detach()
-        if name.startswith("frozen/") and name.removeprefix("frozen/") in reusable and leaf.is_contiguous()
-        else torch.empty_like(leaf, memory_format=torch.contiguous_format)
-        for name, leaf in expected.items()
-    ]
-    if leaves is not None:
-        for name, leaf in zip(expected, own, strict=True):
-            leaf.copy_(leaves[name])
-    group.broadcast_(own)
-    return optree.tree_unflatten(optree.tree_structure(template), own)  # type: ignore[arg-type,return-value]
+        require_fit(named_leaves(template), leaves, source)
+    return _receive_(template, leaves, group, untrained.values())
+
+
+def take_from_rank_0(state: TrainState, group: ProcessGroup) -> TrainState:
+    """Returns rank 0's state on every process, in the memory of each one's own."""
+    if group.size == 1:
+        return state
+    leaves = named_leaves(state) if group.is_rank_0 else None
+    return _receive_(state, leaves, group, state.frozen.values())
+
+
+def _receive_(
+    template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, shared: Iterable[Tensor]
+) -> TrainState:
+    """Overwrites what a step would: the params and the optimizer's state. Other tensors may be anybody's.
+
+    The `shared` ones are large, and may lie in a user's own model. Each keeps its memory if it has the right
+    bits, and otherwise lets go of it.
+    """
+    shared_ids, used_storages, tensors = set(map(id, shared)), set(), []
+    for name, leaf in named_leaves(template).items():
+        is_overwritten = name.startswith(("params/", "opt_state")) and leaf.is_contiguous()
+        if is_overwritten and leaf.untyped_storage() not in used_storages:
+            used_storages.add(leaf.untyped_storage())
+            tensor = leaf.detach()
+        else:  # Memory from torch's own allocator is aligned as in the run that saved it, as kernels need.
+            tensor = torch.empty_like(leaf, memory_format=torch.contiguous_format)
+        if leaves is not None:
+            tensor.copy_(leaves[name])
+        group.broadcast_([tensor])
+        if id(leaf) in shared_ids:
+            shared_ids.remove(id(leaf))
+            if not (leaf.is_contiguous() and torch.equal(_as_bytes(leaf), _as_bytes(tensor))):
+                leaf.data = tensor
+            tensor = leaf
+        tensors.append(tensor)
+    return optree.tree_unflatten(optree.tree_structure(template), tensors)  # type: ignore[arg-type,return-value]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _as_stored(template: TrainState, names: list[str]) -> TrainState:

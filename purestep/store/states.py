@@ -6,11 +6,11 @@ from pathlib import Path
 from purestep.base.errors import require
 from purestep.core.averaging import new_average
 from purestep.core.state import TrainState
-from purestep.core.trees import named_leaves
+from purestep.core.trees import clone, named_leaves
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store import checkpoint_format
 from purestep.store.checkpoints import last_trained_stage, state_in
-from purestep.store.restoring import restored
+from purestep.store.restoring import restore_into_
 from purestep.store.run_folder import RunFolder
 
 
@@ -48,4 +48,4 @@ def restore(template: TrainState, path: str | Path) -> TrainState:
         if "average" in controls:
             controls["average"] = new_average(template)
         template = template.replace(controls=controls)
-    return restored(template, leaves, ProcessGroup(template.device()), f"The checkpoint {folder}")
+    return restore_into_(clone(template), leaves, ProcessGroup(template.device()), f"The checkpoint {folder}")

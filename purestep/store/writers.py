@@ -121,6 +121,7 @@ class WandbWriter:
             self._run = wandb.init(
                 id=read_text(id_file), resume="allow", dir=run, config=dict(config), **options,
                 settings=wandb.Settings(console="off", silent=True),
+                reinit="create_new",  # Otherwise it would take over, and finish, the user's own active run.
             )  # fmt: skip
         except wandb.Error as error:
             raise UserError(

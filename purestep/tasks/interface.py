@@ -463,9 +463,12 @@ class Setup:
         return Draw(seed, range(start, stop), first, batch_size)
 
     def init_state(
-        self, model: nn.Module, optimizer: Transform | None = None, share_frozen: bool = False
+        self, model: nn.Module, optimizer: Transform | None = None, share_frozen: bool = True
     ) -> TrainState:
-        """`purestep.init_state` with the stage's seed, frozen weights, loss scaler and optimizer."""
+        """`purestep.init_state` with the stage's seed, frozen weights, loss scaler and optimizer.
+
+        Here the frozen weights are by default the model's own tensors, so that the device holds them once.
+        """
         stage = self.stage
         seed = derive_seed(self.seed, stage.name)
         frozen = [stage.frozen] if isinstance(stage.frozen, str) else list(stage.frozen)

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import purestep as ps
 from purestep.testing import assert_pure, assert_trees_equal
-from tests.fake_gpu import Operators, as_on_a_gpu
+from tests.fake_gpu import pretend_gpu
 from tests.plain_loop import SGD, in_order, plain_sgd, train_by_steps, train_plainly, weights_of
 
 ROWS = list(torch.randn(24, 3, generator=torch.Generator().manual_seed(0)))
@@ -113,7 +113,7 @@ def with_heads():
 
     def loss_fn(model, x):
         errors = model.main(x).square().sum(1)
-        for name, rows in (("rare", x[:, 0] > 0.5), ("late", (x == ROWS[17]).all(1))):
+        for name, rows in (("rare", x[:, 0] > 0.5), ("late", (x == ROWS[17].to(x.device)).all(1))):
             if rows.any():
                 errors = errors + rows * model[name](x).square().sum(1)
         return errors.mean()
@@ -152,8 +152,8 @@ def test_a_parameter_that_no_shard_reaches_is_left_alone_with_its_state(train, n
 def test_so_it_is_under_torch_func_and_as_on_a_gpu(name):
     train = partial(train_by_steps, batches=BATCHES)
     assert_as_in_pytorch(train, with_heads, OPTIMIZERS[name], backward="func")
-    with as_on_a_gpu():
-        assert_as_in_pytorch(train, with_heads, OPTIMIZERS[name])
+    with pretend_gpu():
+        assert_as_in_pytorch(train, with_heads, OPTIMIZERS[name], device="cuda")
 
 
 @pytest.mark.parametrize("options", [{}, {"shards": 2}, {"backward": "func"}], ids=str)
@@ -412,16 +412,15 @@ def test_a_nan_gradient_raises_unless_skipping_is_asked_for():
     assert_trees_equal(state.params, weights_of(network()))
 
 
-def test_on_a_gpu_it_raises_at_the_next_step(fake_gpu):
-    model = network()
+def test_on_a_gpu_it_raises_at_the_next_step(gpu):
+    model, batches = network().cuda(), [batch.cuda() for batch in BATCHES]
     step, first = ps.make_train_step(model, squares, SGD), ps.init_state(model, SGD)
-    step(first, BATCHES[0])
-    with Operators(on_host=(first.step, first.rng)) as operators:
-        failed, _ = step(first, BATCHES[0] * torch.nan)
-    assert not operators.waits
+    step(first, batches[0])
+    failed, _ = step(first, batches[0] * torch.nan)
+    assert not gpu.steps[-1].waits
     with pytest.raises(FloatingPointError, match="step 1 "):
-        step(failed, BATCHES[1])
-    assert not step(step(first, BATCHES[0])[0], BATCHES[1])[1]["skipped"]
+        step(failed, batches[1])
+    assert not step(step(first, batches[0])[0], batches[1])[1]["skipped"]
 
 
 def test_a_flag_that_the_loss_sets_in_every_step_counts(train):

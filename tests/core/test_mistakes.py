@@ -15,7 +15,6 @@ from transformers import BatchEncoding
 import purestep as ps
 from purestep.core.cutting import cut
 from purestep.testing import assert_pure, assert_trees_equal
-from tests.fake_gpu import Operators
 
 X = torch.arange(12.0).view(4, 3) / 10
 
@@ -119,13 +118,12 @@ def test_counts_that_disagree_with_the_loss_name_the_term(shards):
         take_step(two_terms, shards=shards, counts=lambda x: {"first": len(x), "second": len(x)})
 
 
-def test_on_a_gpu_wrong_counts_fail_without_a_host_wait(fake_gpu):
+def test_on_a_gpu_wrong_counts_fail_without_a_host_wait(gpu):
     options = {"shards": 2, "counts": lambda x: {"first": len(x), "second": len(x)}}
     with pytest.raises(RuntimeError, match="term 'second'"):
-        take_step(two_terms, **options)
-    with Operators() as operators:  # The meta device has no values to read.
-        take_step(two_terms, batch=X.to("meta"), model=nn.Linear(3, 2, device="meta"), **options)
-    assert sum("_assert_async" in str(op) for op, *_ in operators.calls) == 2
+        take_step(two_terms, batch=X.cuda(), model=nn.Linear(3, 2).cuda(), **options)
+    assert gpu.steps[-1].kernels["_assert_async"] == 1  # that of the first term, which has passed
+    assert not [wait for wait in gpu.steps[-1].waits if "core/gradients.py" in wait]
 
 
 def test_a_weight_that_names_no_term_is_refused():
@@ -143,11 +141,11 @@ def test_a_transform_that_returns_new_values_is_refused(wrap):
 
 
 @pytest.mark.parametrize("is_finite", [True, False])
-def test_a_transform_may_put_new_tensors_into_its_dictionaries(is_finite, fake_gpu):
+def test_a_transform_may_put_new_tensors_into_its_dictionaries(is_finite, gpu):
     def update_(params, grads, state, lr_scale):
         params.update({name: param - grads[name] for name, param in params.items()})
 
-    model, batch = nn.Linear(3, 2), X if is_finite else X * torch.nan
+    model, batch = nn.Linear(3, 2).cuda(), (X if is_finite else X * torch.nan).cuda()
     optimizers = ps.Transform(lambda params: (), update_), ps.sgd(1.0, momentum=0.0)
     assert_trees_equal(*(take_step(squares, each, batch, model)[0].params for each in optimizers))
 

@@ -95,8 +95,8 @@ def test_so_it_does_in_fit_across_a_resume_and_in_validation(name, run):
 
 
 @pytest.mark.parametrize("options", [{"backward": "func"}, {"cuda_graphs": True}], ids=str)
-def test_so_it_does_under_torch_func_and_with_graphs(options, fake_gpu):
-    state = train_by_steps(network(), accumulated, SGD, BATCHES, shards=3, **options)
+def test_so_it_does_under_torch_func_and_with_graphs(options, gpu):
+    state = train_by_steps(network(), accumulated, SGD, BATCHES, "cuda", shards=3, **options)
     torch.testing.assert_close(
         state.params, weights_of(train_plainly(network(), accumulated, plain_sgd, BATCHES))
     )

@@ -132,20 +132,19 @@ def test_tied_weights_stay_tied():
     assert "2.weight" not in state.weights()
 
 
-@pytest.mark.parametrize("host_reads", [True, False], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("halt", [True, False])
-def test_a_nonfinite_step_never_reaches_the_state(halt, host_reads, request):
-    if not host_reads:
-        request.getfixturevalue("fake_gpu")
+def test_a_nonfinite_step_never_reaches_the_state(halt, device, gpu):
+    good = {name: tensor.to(device) for name, tensor in batch().items()}
     optimizer = ps.chain([ps.clip_by_norm(1.0), ps.adam(0.1), ps.lookahead(2)])
     step, state = build(
-        network(nn.BatchNorm1d(8)), optimizer, halt_on_nonfinite=halt, skip_nonfinite=not halt
+        network(nn.BatchNorm1d(8)).to(device), optimizer, halt_on_nonfinite=halt, skip_nonfinite=not halt
     )
-    state, _ = step(state, batch())
-    after, metrics = step(state, batch() | {"x": batch()["x"] * torch.nan})
+    state, _ = step(state, good)
+    after, metrics = step(state, good | {"x": good["x"] * torch.nan})
     assert metrics["skipped"]
     assert_trees_equal(after, state.replace(step=torch.tensor(2), first_nonfinite=torch.tensor(2)))
-    later, _ = step(after, batch())
+    later, _ = step(after, good)
     assert (ps.tree_digest(later.params) == ps.tree_digest(state.params)) == halt
 
 

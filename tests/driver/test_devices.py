@@ -8,7 +8,8 @@ import torch
 
 from purestep import past_step
 from purestep.config import gin_syntax
-from purestep.driver import launch, metrics_logger
+from purestep.driver import metrics_logger
+from purestep.driver.gpu_defaults import with_gpu_defaults
 from purestep.driver.run import open_run
 from purestep.runtime import environment
 from purestep.store import checkpoint_format
@@ -30,11 +31,11 @@ def test_the_gpu_checks_pass_with_a_recorder(case, capsys):
     assert capsys.readouterr().out.startswith("ok")
 
 
-def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(fake_gpu, run):
+def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(gpu, run):
     cli(TOY, f"--workdir={run}", *bind("Stage.cuda_graphs=True", "Stage.metric='loss'"))
-    assert [graph.replays for graph in fake_gpu] == [4 * (2 + 8 + 1)]  # with the first and the last trials
+    assert [graph.replays for graph in gpu.graphs] == [4 * (2 + 8 + 1)]  # with the first and the last trials
     cli("replay", run, "--all")
-    assert len(fake_gpu) == 1
+    assert len(gpu.graphs) == 1
 
 
 def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
@@ -47,8 +48,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
 def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):
     def settings(base, device, *bindings):
         requested = gin_syntax.read([ROOT / "tests/toy/toy.gin"])
-        group = mock.Mock(device=device)
-        config = launch._with_gpu_defaults(requested, base and RunFolder(base), group).overridden(bindings)
+        config = with_gpu_defaults(requested, base and RunFolder(base), device).overridden(bindings)
         values = {key.parameter: value for key, value in config.values().items()}
         return values.get("pad_to_multiple"), values["eval_batch_size"]
 
@@ -71,9 +71,7 @@ def test_asking_for_a_gpu_that_is_not_there_is_refused(subcommand, unbroken, tmp
     assert not list(tmp_path.iterdir())
 
 
-def test_the_cpu_can_be_chosen_beside_a_gpu_and_replay_follows_the_run(unbroken, run, monkeypatch):
-    monkeypatch.setattr("purestep.runtime.process_group.torch", mock.Mock(wraps=torch, device=torch.device))
-    monkeypatch.setattr("purestep.runtime.process_group.torch.cuda", mock.Mock(is_available=lambda: True))
+def test_the_cpu_can_be_chosen_beside_a_gpu_and_replay_follows_the_run(unbroken, run, gpu):
     assert "--device=cpu" in cli(TOY, f"--workdir={run}", "--stop_after=2", "--device=cpu").out
     cli(f"--workdir={run}", "--device=cpu")
     assert_same_run(run, unbroken)

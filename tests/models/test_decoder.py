@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ from torch import nn
 from purestep.models.decoder import Decoder, TextDecoder
 from purestep.models.decoding import Alphabet, Decoding, sample
 from purestep.models.layers import Packing, attend, dropout
+from tests.fake_gpu import pretend_gpu
 
 ALPHABET = Alphabet(pad=0, start=1, end=2, specials=3)
 VOCABULARY, LENGTH = 7, 6
@@ -114,7 +116,7 @@ def test_beam_search_equals_a_plain_one(decoder, decoding):
 
 
 @pytest.mark.parametrize("decoding", [Decoding(), Decoding(3), Decoding(temperature=1.3, top_p=0.8)])
-def test_a_caption_does_not_depend_on_its_neighbours(decoder, decoding, monkeypatch):
+def test_a_caption_does_not_depend_on_its_neighbours(decoder, decoding):
     images, noise = features(8), torch.rand(8, LENGTH)
     together = decoding(decoder, decoder.precompute_cross_attention(images), ALPHABET, noise)
     alone = [
@@ -122,11 +124,10 @@ def test_a_caption_does_not_depend_on_its_neighbours(decoder, decoding, monkeypa
         for i in range(8)
     ]
     assert torch.equal(together, torch.cat(alone))
-    for module in ("layers", "decoding"):  # As on a GPU, where finished rows stay in the batch.
-        monkeypatch.setattr(f"purestep.models.{module}.host_can_read", lambda tensor: False)
-    assert torch.equal(
-        together, decoding(decoder, decoder.precompute_cross_attention(images), ALPHABET, noise)
-    )
+    with pretend_gpu():  # There, finished rows stay in the batch.
+        on_gpu = copy.deepcopy(decoder).cuda()
+        memories = on_gpu.precompute_cross_attention(images.cuda())
+        assert torch.equal(together, decoding(on_gpu, memories, ALPHABET, noise.cuda()).cpu())
 
 
 def test_temperature_and_nucleus_give_the_stated_distribution(decoder):

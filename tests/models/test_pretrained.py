@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoProcessor
 
 import purestep as ps
+from purestep.core.snapshots import leaving_unchanged
+from purestep.core.trees import map_tensors
 from purestep.data.annotations.turns import make_turn
 from purestep.models.pretrained import answering, logits
 from purestep.models.pretrained.answering import log_probabilities, prepare_model_, sample
@@ -22,6 +25,7 @@ from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.template import Conversation
 from tests import tiny_vlms
 from tests.conversations import apply_template, noise, turn
+from tests.fake_gpu import pretend_gpu
 
 TEXTS = ["what?", "what is to the left of the red circle?", "a square"]
 IMAGES = [noise(0, size) for size in ((40, 40), (16, 64), (24, 16))]
@@ -38,9 +42,11 @@ class Pair(NamedTuple):
     def prompts(self, images=IMAGES, texts=TEXTS):
         count = int(self.chat.takes_images)
         pairs = zip(images, texts, strict=True)
-        return [
-            self.chat.encode_with(Conversation([make_turn("user", x, count)]), [i] * count) for i, x in pairs
-        ]
+        asked = [(Conversation([make_turn("user", text, count)]), [image] * count) for image, text in pairs]
+        return self.beside_ours([self.chat.encode_with(*question) for question in asked])
+
+    def beside_ours(self, tree):
+        return map_tensors(lambda x: x.to(self.ours.device), tree)
 
     def their_inputs(self, image, text):
         return apply_template(self.chat.processor, [turn("user", text)], [image], ask=True)
@@ -52,6 +58,14 @@ class Pair(NamedTuple):
                 inputs[name] = torch.cat([inputs[name], torch.zeros_like(answer[None]) + more], 1)
         scores = self.theirs(**inputs).logits[0, -len(answer) - 1 : -1]
         return scores.log_softmax(-1).gather(1, answer[:, None])[:, 0]
+
+
+@contextmanager
+def moved(pair, on_gpu):
+    """Within the block our model is on the stand-in, if it is to be `on_gpu`."""
+    with pretend_gpu() if on_gpu else nullcontext(), leaving_unchanged(pair.ours):
+        pair.ours.to("cuda" if on_gpu else "cpu")
+        yield
 
 
 def load_pair(name, paths=ALL, **image_options):
@@ -77,17 +91,20 @@ def assert_scored_as_by_forward(pair, texts=TEXTS):
     tokens = torch.randint(50, 300, (3, 2, 5), generator=generator)
     scored, weights = torch.arange(5) < lengths[..., None], torch.randn(3, 2, 5, generator=generator)
     ours = log_probabilities(
-        pair.ours, pair.paths, pair.prompts(texts=texts), Answers(tokens, scored)
+        pair.ours, pair.paths, pair.prompts(texts=texts), pair.beside_ours(Answers(tokens, scored))
     ).answers
     theirs = torch.zeros(3, 2, 5)
     for row, column in lengths.nonzero().tolist():
         answer = tokens[row, column, : lengths[row, column]]
         theirs[row, column, : len(answer)] = pair.their_log_probs(IMAGES[row], texts[row], answer)
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours.cpu(), theirs)
     grads = [
-        torch.autograd.grad((log_probs * weights).sum(), list(model.parameters()), materialize_grads=True)
+        torch.autograd.grad(
+            (log_probs * weights.to(model.device)).sum(), list(model.parameters()), materialize_grads=True
+        )
         for log_probs, model in ((ours, pair.ours), (theirs, pair.theirs))
     ]
+    grads[0] = [grad.cpu() for grad in grads[0]]
     scale = max(float(grad.abs().max()) for grad in grads[1])
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5 * scale)
 
@@ -95,9 +112,9 @@ def assert_scored_as_by_forward(pair, texts=TEXTS):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_log_probabilities_and_the_gradient_are_those_of_forward(pair, on_gpu, monkeypatch):
     if on_gpu:
-        monkeypatch.setattr("purestep.models.layers.host_can_read", lambda tensor: False)
         monkeypatch.setattr(logits, "LOGITS_IN_A_CHUNK", 1000)
-    assert_scored_as_by_forward(pair)
+    with moved(pair, on_gpu):
+        assert_scored_as_by_forward(pair)
 
 
 def test_a_text_past_the_sliding_window_leaves_the_packed_path():
@@ -157,8 +174,6 @@ def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu, monkeypatch):
     """Ends are frequent here, so the answers finish at different lengths."""
-    for module in ("layers", "pretrained.packed") if on_gpu else ():
-        monkeypatch.setattr(f"purestep.models.{module}.host_can_read", lambda tensor: False)
     drawn, draw = {}, answering.draw
 
     def recording(scores, uniform, temperature):
@@ -168,10 +183,13 @@ def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu,
         return tokens
 
     monkeypatch.setattr(answering, "draw", recording)
-    uniform, prompts = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0)), pair.prompts()
-    answers = sample(pair.ours, pair.paths, prompts, [*pair.chat.media, *range(100, 160)], uniform, 0.7)
+    uniform = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0))
+    with moved(pair, on_gpu):
+        prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 160)]
+        answers = sample(pair.ours, pair.paths, prompts, stops, pair.beside_ours(uniform), 0.7)
+        log_probs = log_probabilities(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
+        answers, log_probs = map_tensors(torch.Tensor.cpu, (answers, log_probs))
     assert len(set(answers.scored.sum(-1).flatten().tolist())) > 3
-    log_probs = log_probabilities(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
     sampling = torch.tensor([drawn[each] for each in uniform[answers.scored].tolist()])
     torch.testing.assert_close(log_probs[answers.scored], sampling, rtol=0, atol=2e-5)
 

@@ -41,12 +41,12 @@ def test_other_arithmetic_names_the_step_and_the_leaves(unbroken, run, monkeypat
     assert "torch: 2.9.0 ->" in out
 
 
-@pytest.mark.parametrize("host_reads", [True, False], ids=["noticed at once", "noticed at the next log"])
-def test_a_nan_stops_the_run_before_it_and_replay_finds_the_cause(host_reads, unbroken, run, monkeypatch):
-    monkeypatch.setattr("purestep.driver.bookkeeping.host_can_read", lambda tensor: host_reads)
+@pytest.mark.parametrize("device", ["cpu", "cuda"], ids=["noticed at once", "noticed at the next log"])
+def test_a_nan_stops_the_run_before_it_and_replay_finds_the_cause(device, gpu, tmp_path, run):
+    cli(TOY, f"--workdir={(unbroken := tmp_path / 'unbroken')}", f"--device={device}")
     for _ in range(2):  # Resuming meets the same step, and loses nothing.
         stopped = cli(
-            TOY, f"--workdir={run}", *bind("Regression.nan_input_at=7"), "--stop_after=99", status=1
+            TOY, f"--workdir={run}", *bind("Regression.nan_input_at=7"), f"--device={device}", status=1
         )
         assert f"purestep replay {run} --stage=fit --step=7" in stopped.err
         assert results(run)["fit"]["state_digest"] == tree_digest(past_step(unbroken, 7).state)

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -14,23 +14,12 @@ NO_ROOM = "its graphs don't fit in the GPU's memory beside an eager step"
 
 
 class Uncapturable(Exception):
-    """Its message completes the sentence "The step runs without CUDA graphs, because ..."."""
+    """Its message completes the sentence "It runs without CUDA graphs, because ..."."""
 
 
-class Capturer(Protocol):
+class Capturer:
     """Captures graphs that share one memory pool. Each method may raise `Uncapturable`."""
 
-    def require_room(self) -> None:
-        """For an eager step beside the pool."""
-
-    def warm_up(self, function: Callable[[], object]) -> None:
-        """Runs `function`, so that libraries set themselves up before the capture."""
-
-    def capture(self, function: Callable[[], object]) -> Callable[[], object]:
-        """Records the kernels of `function` without running them. Returns what replays them."""
-
-
-class CudaCapturer:
     _stream: torch.cuda.Stream
 
     def __init__(self, device: torch.device) -> None:
@@ -44,12 +33,14 @@ class CudaCapturer:
         _LIVE.add(self)
 
     def require_room(self) -> None:
+        """Raises unless an eager step fits beside the pool."""
         # Short of memory, cuDNN would silently choose other algorithms, and those give other bits.
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info(self._device)[0] < self._pool_bytes:
             raise Uncapturable(NO_ROOM)
 
     def warm_up(self, function: Callable[[], object]) -> None:
+        """Runs `function`, so that libraries set themselves up before the capture."""
         # A host wait would abort a capture, which is hard to recover from. Here it does no harm.
         with self._side_stream(), host_waits() as waits:
             function()
@@ -57,6 +48,7 @@ class CudaCapturer:
             raise Uncapturable(f"it makes the host wait for the GPU at {waits[0]}")
 
     def capture(self, function: Callable[[], object]) -> Callable[[], object]:
+        """Records the kernels of `function` without running them. Returns what replays them."""
         graph = torch.cuda.CUDAGraph()
         with self._side_stream(), _no_garbage_collection():
             reserved = torch.cuda.memory_reserved()
@@ -104,9 +96,7 @@ class CudaCapturer:
                 torch.cuda.synchronize()
 
 
-# By device type. The tests add one for the CPU.
-CAPTURERS: dict[str, Callable[[torch.device], Capturer]] = {"cuda": CudaCapturer}
-_LIVE: WeakSet[CudaCapturer] = WeakSet()
+_LIVE: WeakSet[Capturer] = WeakSet()
 # torch's allocator for pinned memory may still point to these graphs, so they must stay alive.
 _ABORTED: list[torch.cuda.CUDAGraph] = []
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch._C._functorch import get_interpreter_stack
 
-from purestep.core.graphs.capture import CAPTURERS, NO_ROOM, Capturer, Uncapturable
+from purestep.core.graphs.capture import NO_ROOM, Capturer, Uncapturable
 from purestep.core.keys import fold_in, generators_of, seeded, seeded_with_python_and_numpy
-from purestep.core.trees import Tree, copy_all_, leaf_digest, named_leaves
+from purestep.core.trees import Tree, copy_all_, leaf_digest, named_leaves, span
 
 log = logging.getLogger("purestep")
 
@@ -45,7 +45,7 @@ class _Layout(NamedTuple):
         if not self.offset:
             return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         memory = torch.empty(
-            self.offset + _span(self.shape, self.strides), dtype=self.dtype, device=self.device
+            self.offset + span(self.shape, self.strides), dtype=self.dtype, device=self.device
         )
         return memory.as_strided(self.shape, self.strides, self.offset)
 
@@ -71,11 +71,12 @@ class Graphed:
 
     Each graph's first replay is compared with the eager result. If it differs, or the function can't be
     captured, a warning gives the reason once, and the function runs eagerly from then on.
+    `subject` is what that warning calls it.
     """
 
-    def __init__(self, function: Callable[[Tree, Tree], Tree]) -> None:
-        self._function = function
-        self._has_failed = self._is_full = False
+    def __init__(self, function: Callable[[Tree, Tree], Tree], subject: str = "The step") -> None:
+        self._function, self._subject = function, subject
+        self.has_failed = self._is_full = False
         self._moving: set[int] = set()  # the indices of the weights that haven't kept their address
         self._in_place: dict[int, Tensor] = {}  # the others, which this keeps alive for the graphs
         self._graphs: dict[Hashable, _Graph] = {}
@@ -86,15 +87,15 @@ class Graphed:
     def __call__(self, rng: Tensor, device: torch.device, weights: Tree, inputs: Tree) -> Tree:
         """The function's result with the generators seeded by `rng`. The caller owns every tensor in it."""
         # Under vmap and the like, tensors are wrappers without an address.
-        if not (self._has_failed or torch.compiler.is_compiling() or get_interpreter_stack()):
+        if not (self.has_failed or torch.compiler.is_compiling() or get_interpreter_stack()):
             try:
                 return self._replayed(rng, device, weights, inputs)
             except Uncapturable as error:
                 reason = str(error)
             except torch.OutOfMemoryError:
                 reason = NO_ROOM
-            log.warning(f"The step runs without CUDA graphs, because {reason}.")
-            self._has_failed = True
+            log.warning(f"{self._subject} runs without CUDA graphs, because {reason}.")
+            self.has_failed = True
             self._release()
         return self._eager(rng, device, weights, inputs)
 
@@ -103,7 +104,7 @@ class Graphed:
             return self._function(weights, inputs)
 
     def _replayed(self, rng: Tensor, device: torch.device, weights: Tree, inputs: Tree) -> Tree:
-        if device.type not in CAPTURERS:
+        if device.type != "cuda":
             raise Uncapturable(f"the state is on the device {device}")
         leaves, structure = optree.tree_flatten((weights, inputs))  # type: ignore[arg-type,var-annotated]
         signature = (structure, _torch_settings(device), *(_described(leaf, device) for leaf in leaves))
@@ -162,7 +163,7 @@ class Graphed:
         output_layouts: list[_Layout],
         output_structure: optree.PyTreeSpec,
     ) -> _Graph:
-        capturer = self._capturer = self._capturer or CAPTURERS[device.type](device)
+        capturer = self._capturer = self._capturer or Capturer(device)
         weights = range(structure.child(0).num_leaves)
         self._in_place = {index: leaves[index].detach() for index in weights if index not in self._moving}
         copied = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and i not in self._in_place]
@@ -216,16 +217,11 @@ def _digests(tree: Tree) -> dict[str, str]:
     return {name: leaf_digest(leaf) for name, leaf in named_leaves(tree).items()}
 
 
-def _span(shape: torch.Size, strides: tuple[int, ...]) -> int:
-    """The number of elements from a tensor's first to its last in memory."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-
-
 def _copy_memory_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies between tensors of equal layout, also where they are expanded or have gaps."""
 
     def memory(x: Tensor) -> Tensor:
-        return x if x.is_contiguous() else x.as_strided((_span(x.shape, x.stride()),), (1,))
+        return x if x.is_contiguous() else x.as_strided((span(x.shape, x.stride()),), (1,))
 
     with torch.no_grad():
         copy_all_([memory(target) for target in targets], [memory(source) for source in sources])

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.adapters import language_model
+from purestep.core.graphs.loops import LoopGraphs
 from purestep.models.decoding import draw
 from purestep.models.linear import DecodingLinear
 from purestep.models.pretrained import attention, packed, unpacked
 from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.launches import read_window_lengths_once_
 from purestep.models.pretrained.parts import plain_attention_limit, position_limit, with_features
 from purestep.models.pretrained.prompts import Answers, Choose, LogProbs, Prompt
 
@@ -35,6 +37,8 @@ def prepare_model_(model: Any, paths: FastPaths, pad_token: int) -> None:
             layer.__class__ = DecodingLinear
     if paths.packing:
         attention.switch_on_(language_model(model).config)
+    if paths.window_lengths_once:
+        read_window_lengths_once_(model)
 
 
 def encode_images(model: Any, paths: FastPaths, prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -73,11 +77,12 @@ def decode(
     choose: Choose,
     count: int,
     length: int,
+    graphs: LoopGraphs | None = None,
 ) -> Tensor:
     """Returns `count` answers to each prompt, int64 [B, K, T], with the tokens that `choose` picks."""
     prompts = encode_images(model, paths, prompts)
     if can_pack(model, paths, prompts, count * length):
-        return packed.decode(model, paths.squashing, prompts, stops, choose, count, length)
+        return packed.decode(model, paths, prompts, stops, choose, count, length, graphs)
     return unpacked.decode(model, paths, prompts, stops, choose, count, length)
 
 
@@ -89,17 +94,19 @@ def sample(
     noise: Tensor,
     temperature: float = 1.0,
     greedy: int = 0,
+    graphs: LoopGraphs | None = None,
 ) -> Answers:
     """Returns answers from uniform `noise` [B, K, T]. The last `greedy` of each prompt's are greedy.
 
     An answer ends at any of the `stops`, after T tokens, or at the model's last position.
+    With `graphs`, the packed path replays each token's pass as a CUDA graph.
     """
     _, count, length = noise.shape
     limit = None if model.config.is_encoder_decoder else position_limit(model.config)
     room = min(length, limit + 1 - max(len(prompt.tokens()) for prompt in prompts)) if limit else length
     if room < length and len(prompts) > 1:  # The longest prompt mustn't shorten the others' answers.
         pairs = zip(prompts, noise.split(1), strict=True)
-        parts = [sample(model, paths, [prompt], stops, own, temperature, greedy) for prompt, own in pairs]
+        parts = [sample(model, paths, [x], stops, rows, temperature, greedy, graphs) for x, rows in pairs]
         return Answers(*map(torch.cat, zip(*parts, strict=True)))
 
     def choose(logits: Tensor, indices: Tensor, position: int) -> Tensor:
@@ -108,7 +115,7 @@ def sample(
         drawn = draw(logits, noise[:, :, position].flatten()[indices], temperature)
         return torch.where(indices % count >= count - greedy, logits.argmax(-1), drawn) if greedy else drawn
 
-    tokens = decode(model, paths, prompts, stops, choose, count, room)
+    tokens = decode(model, paths, prompts, stops, choose, count, room, graphs)
     is_stop = is_among(tokens, stops).long()
     scored = is_stop.cumsum(-1) == is_stop
     return Answers(F.pad(tokens * scored, (0, length - room)), F.pad(scored, (0, length - room)))

@@ -7,6 +7,7 @@ Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, N packed
 G key/value heads, D width of a head.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,28 +19,9 @@ from torch import Tensor
 
 from purestep.base.errors import require
 from purestep.models.layers import Packing
+from purestep.models.pretrained.key_values import KeysAndValues, KeyValueCache
 
 _NAME = "purestep_shared_prompt"
-
-
-@dataclass
-class KeyValueCache:
-    """For each layer, keys and values [B, G, P + T · K, D]: the prompt, then each position's K tokens."""
-
-    size: int
-    layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def extended(self, layer: int, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Writes keys and values [B, G, new, D] at `start`, and returns all up to their end."""
-        if layer not in self.layers:
-            shape = (*keys.shape[:2], self.size)
-            self.layers[layer] = (
-                values.new_empty(*shape, keys.shape[3]),
-                values.new_empty(*shape, values.shape[3]),
-            )
-        all_keys, all_values = (x[:, :, : start + keys.shape[2]] for x in self.layers[layer])
-        all_keys[:, :, start:], all_values[:, :, start:] = keys, values
-        return all_keys, all_values
 
 
 class WholeAnswers(NamedTuple):
@@ -48,14 +30,14 @@ class WholeAnswers(NamedTuple):
     packing: Packing
     visible: Tensor  # bool [B, P]: False for the prompt's padding
     answers: int
-    cache: KeyValueCache | None = None  # receives the prompt
+    prompt_entries: dict[int, KeysAndValues] | None = None  # receives those of the prompt, by layer
 
     def mix(self, layer: int, attention: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Queries [B, A, P + K · T, D], and keys and values [B, G, P + K · T, D], to outputs like queries."""
         prompt, count = self.visible.shape[1], self.answers
         queries, keys, values = (x[:, :, :prompt] for x in tensors)
-        if self.cache:
-            self.cache.extended(layer, 0, keys, values)
+        if self.prompt_entries is not None:
+            self.prompt_entries[layer] = keys, values
         repeated = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
         mixed = attention(queries, *repeated, is_causal=True)
         if not (length := (self.packing.shape[2] - prompt) // count):
@@ -68,28 +50,33 @@ class WholeAnswers(NamedTuple):
         )
         causal = self.visible.new_ones(length, length).tril().expand(len(self.visible), -1, -1)
         mask = torch.cat([self.visible[:, None].expand(-1, length, -1), causal], 2)
-        answered = _grouped(
-            attention, own_queries.flatten(0, 1), keys, values, mask.repeat_interleave(count, 0)
-        )
+        mask = mask.repeat_interleave(count, 0).repeat(1, queries.shape[1] // keys.shape[1], 1)
+        answered = _grouped(attention, own_queries.flatten(0, 1), keys, values, mask)
         return torch.cat([mixed, answered.unflatten(0, (-1, count)).transpose(1, 2).flatten(2, 3)], 2)
 
 
-class NextTokens(NamedTuple):
-    """`packing` is [B, 1, K]: the token at one `position` of each answer."""
+@dataclass(frozen=True)
+class NextTokens:
+    """`packing` is [B, 1, K]: the latest token of each answer."""
 
     packing: Packing
-    visible: Tensor  # bool [B, K, P + T · K]: the entries of the cache that belong to each answer
-    prompt: int
-    position: int
+    visible: Tensor  # bool [B, K, S]: which of the cache's first S entries belong to each answer
     cache: KeyValueCache
+    _masks: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
 
     def mix(self, layer: int, attention: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Decoding is bound by memory, so all K queries read the cache in one pass, under a mask."""
         queries, keys, values = tensors
-        keys, values = self.cache.extended(
-            layer, self.prompt + self.position * queries.shape[2], keys, values
-        )
-        return _grouped(attention, queries, keys, values, self.visible[:, :, : keys.shape[2]])
+        keys, values = self.cache.write_latest(layer, keys, values, self.visible.shape[2])
+        mask = self._additive_mask(queries.shape[1] // keys.shape[1], values.dtype)
+        return _grouped(attention, queries, keys, values, mask)
+
+    def _additive_mask(self, repeats: int, dtype: torch.dtype) -> Tensor:
+        """Returns [B, repeats · K, S]. Given a boolean mask, torch would make this anew in each layer."""
+        if (repeats, dtype) not in self._masks:
+            mask = torch.full_like(self.visible, -math.inf, dtype=dtype).masked_fill_(self.visible, 0)
+            self._masks[repeats, dtype] = mask.repeat(1, repeats, 1)
+        return self._masks[repeats, dtype]
 
 
 Layout = WholeAnswers | NextTokens
@@ -98,12 +85,12 @@ Layout = WholeAnswers | NextTokens
 def _grouped(
     attention: Callable[..., Tensor], queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
 ) -> Tensor:
-    """The query heads of one key/value head count as further queries, so that no key is copied for them."""
-    repeats = queries.shape[1] // keys.shape[1]
+    """The query heads of one key/value head count as further queries, so that no key is copied for them.
+
+    So `mask` is [B, A / G · queries, keys].
+    """
     folded = queries.reshape(len(queries), keys.shape[1], -1, queries.shape[3])
-    return attention(folded, keys, values, mask.repeat(1, repeats, 1)[:, None]).reshape(
-        *queries.shape[:3], -1
-    )
+    return attention(folded, keys, values, mask[:, None]).reshape(*queries.shape[:3], -1)
 
 
 def switch_on_(config: Any) -> None:

@@ -23,6 +23,9 @@ class FastPaths:
     batching: bool = False
     key_value_cache: bool = False
     packing: bool = False
+    # These two spare only the host's time beside a GPU, so they aren't announced. See `launches.py`.
+    fused_norms: bool = False
+    window_lengths_once: bool = False
     squashing: Squashing = Squashing()  # noqa: RUF009 (It is immutable.)
 
     def names(self) -> list[str]:

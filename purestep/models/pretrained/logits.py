@@ -52,7 +52,8 @@ def pick_log_probs(
     log_probs = -F.nll_loss(everything, targets, reduction="none", ignore_index=-1)
     if not with_entropy:
         return log_probs, torch.zeros_like(log_probs)
-    return log_probs, -torch.linalg.vecdot(everything.detach().exp(), everything.detach())
+    # Autocast would round a dot product to bf16.
+    return log_probs, -everything.detach().exp().mul_(everything.detach()).sum(-1)
 
 
 def compute_logits(head: nn.Module, squashing: Squashing, hidden: Tensor) -> Tensor:

@@ -14,9 +14,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from purestep.core.adapters import language_model
+from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.trees import host_can_read
 from purestep.models.layers import Packing
-from purestep.models.pretrained.attention import KeyValueCache, Layout, NextTokens, WholeAnswers
+from purestep.models.pretrained.attention import Layout, NextTokens, WholeAnswers
+from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.key_values import KeysAndValues, KeyValueCache
+from purestep.models.pretrained.launches import with_fewer_kernels
 from purestep.models.pretrained.logits import Squashing, chunked_log_probs, compute_logits
 from purestep.models.pretrained.parts import arguments_of
 from purestep.models.pretrained.prompts import Answers, Choose, LogProbs, Prompt, collate
@@ -104,42 +108,60 @@ def log_probabilities(
 
 def decode(
     model: Any,
-    squashing: Squashing,
+    paths: FastPaths,
     prompts: Sequence[Prompt],
     stops: Sequence[int],
     choose: Choose,
     count: int,
     length: int,
+    graphs: LoopGraphs | None,
 ) -> Tensor:
-    """Returns `count` answers to each prompt, int64 [B, K, T]. What follows a stop has no meaning."""
-    embedded, decoder, head = _embed(model, prompts), language_model(model), model.get_output_embeddings()
-    (rows, prompt), device = embedded.visible.shape, embedded.visible.device
-    cache = KeyValueCache(prompt + (length - 1) * count)
-    layout = WholeAnswers(Packing.of(embedded.visible[:, None]), embedded.visible, count, cache)
-    outputs = _run_language_model(model, embedded.embeddings, embedded.positions, layout)
-    outputs = embedded.select_last(outputs).expand(-1, count, -1)
+    """Returns `count` answers to each prompt, int64 [B, K, T]. What follows a stop has no meaning.
 
-    own = torch.eye(count, dtype=torch.bool, device=device).repeat(rows, 1, length - 1)
-    visible = torch.cat([embedded.visible[:, None].expand(-1, count, -1), own], 2)
-    starts = embedded.next_position().expand(-1, count, embedded.positions.shape[2])
+    On a GPU each token's pass through the language model has the same shapes, and `graphs` may replay it.
+    """
+    outputs, starts, cache = _read_prompts(model, prompts, count, length)
+    head, rows, device = model.get_output_embeddings(), len(prompts), outputs.device
+
+    def read_tokens(inputs: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        """Tokens [B, K], positions [B, K, axes] and which answers go on, to the last layer [B, K, H]."""
+        latest, positions, live = inputs
+        visible = cache.visible[:, :, : cache.filled] if host_can_read(live) else cache.visible
+        layout = NextTokens(Packing.of(live[:, None]), visible, cache)
+        words = language_model(model).get_input_embeddings()(latest)
+        return _run_language_model(model, words, positions, layout)
+
+    step = graphs.wrap(read_tokens, device) if graphs else read_tokens
     indices = torch.arange(rows * count, device=device).view(rows, 1, count)
     tokens = torch.zeros(rows, count, length, dtype=torch.int64, device=device)
     live = torch.ones(rows, count, dtype=torch.bool, device=device)
-    packing = Packing.of(live[:, None])
-    for position in range(length):
-        logits = compute_logits(head, squashing, packing.pack(outputs[:, None]))
-        latest = packing.unpack(choose(logits, packing.pack(indices), position))[:, 0] * live
-        tokens[..., position] = latest
-        for stop in stops:
-            live = live & (latest != stop)
-        may_ask = host_can_read(live) or (position + 1) % _TOKENS_BETWEEN_WAITS == 0
-        if position == length - 1 or (may_ask and not live.any()):
-            break
-        packing = Packing.of(live[:, None])
-        words = decoder.get_input_embeddings()(latest * live)
-        following = NextTokens(packing, visible, prompt, position, cache)
-        outputs = _run_language_model(model, words, starts + position, following)
+    with with_fewer_kernels(model, paths.fused_norms):
+        for position in range(length):
+            packing = Packing.of(live[:, None])
+            logits = compute_logits(head, paths.squashing, packing.pack(outputs[:, None]))
+            latest = packing.unpack(choose(logits, packing.pack(indices), position))[:, 0] * live
+            tokens[..., position] = latest
+            for stop in stops:
+                live = live & (latest != stop)
+            may_ask = host_can_read(live) or (position + 1) % _TOKENS_BETWEEN_WAITS == 0
+            if position == length - 1 or (may_ask and not live.any()):
+                break
+            outputs = step((latest * live, starts + position, live))
+            cache.keep_latest()
     return tokens
+
+
+def _read_prompts(
+    model: Any, prompts: Sequence[Prompt], count: int, length: int
+) -> tuple[Tensor, Tensor, KeyValueCache]:
+    """Returns the last layer before each answer [B, K, H], its first position [B, K, axes], and the cache."""
+    embedded, entries = _embed(model, prompts), dict[int, KeysAndValues]()
+    layout = WholeAnswers(Packing.of(embedded.visible[:, None]), embedded.visible, count, entries)
+    outputs = embedded.select_last(
+        _run_language_model(model, embedded.embeddings, embedded.positions, layout)
+    )
+    starts = embedded.next_position().expand(-1, count, embedded.positions.shape[2])
+    return outputs.expand(-1, count, -1), starts, KeyValueCache(entries, embedded.visible, count, length - 1)
 
 
 def _run_language_model(model: Any, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from purestep.base.errors import UserError, require
 from purestep.core.adapters import language_model
+from purestep.core.snapshots import Snapshot
 from purestep.models.pretrained import attention
 from purestep.models.pretrained.answering import can_pack, decode, encode_images, log_probabilities
 from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
+from purestep.models.pretrained.launches import is_rms_norm, read_window_lengths_once_
 from purestep.models.pretrained.logits import measure_squashing
+from purestep.models.pretrained.parts import call_forward
 from purestep.models.pretrained.prompts import Answers, Prompt, append_answer, collate
 
 log = logging.getLogger("purestep")
@@ -60,7 +63,9 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
         "to copy. Use a model that generates text.",
     )
 
-    for name in MEANINGS:
+    # It comes first, since later paths get the tower's features in place of the pixels.
+    paths = replace(paths, window_lengths_once=_can_read_window_lengths_once(model, prompts))
+    for name in (*MEANINGS, "fused_norms"):
         try:
             paths, prompts = _try_path(model, paths, name, prompts, answers, watched, reference)
         except torch.OutOfMemoryError:
@@ -68,6 +73,22 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
         except Exception as error:  # A model may refuse a shortcut in any way.
             log.debug(f"The fast path {name} is off: {type(error).__name__}: {error}")
     return paths
+
+
+def _can_read_window_lengths_once(model: Any, prompts: Sequence[Prompt]) -> bool:
+    """A tower that needs them on the device raises. The comparisons that follow run with the hooks."""
+    snapshot = Snapshot(model)
+    if model.device.type == "cpu" or not read_window_lengths_once_(model):
+        return False
+    try:
+        with torch.no_grad():
+            call_forward(model, collate(prompts[:1]))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        snapshot.restore()
+        return False
+    return True
 
 
 def _try_path(
@@ -98,9 +119,13 @@ def _try_path(
             model, _compute(model, replace(paths, packing=False), prompts, answers, watched), reference
         )
 
-    if name != "key_value_cache":
+    if name == "fused_norms":
+        require(paths.packing, "only the packed path decodes with them")
+        require(any(map(is_rms_norm, language_model(model).modules())), "the model has no such norms")
+
+    if name not in ("key_value_cache", "fused_norms"):
         _require_equal(model, _compute(model, paths, prompts, answers, watched), reference)
-    if name in ("key_value_cache", "packing"):
+    if name in ("key_value_cache", "packing", "fused_norms"):
         _require_equal(model, reference._replace(answers=_decode(model, paths, prompts, answers)), reference)
     return paths, prompts
 

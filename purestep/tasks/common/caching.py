@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep.base.cache import entry_path, hold
+from purestep.core.memory import explaining_lack_of_memory
 from purestep.data.images.features import FeatureCache
 from purestep.tasks.interface import Setup
 
@@ -18,12 +18,8 @@ from purestep.tasks.interface import Setup
 def features_folder(setup: Setup, identity: Sequence[bytes]) -> Path:
     """Returns the cache's entry for the encoder that `identity` stands for, and holds it."""
     # Whatever changes the bits is in the key, so that a replay finds the same features or remakes them.
-    backends: Any = torch.backends
-    precisions = [backend.fp32_precision for backend in (backends.cuda.matmul, backends.cudnn.conv)]
     parts = [hashlib.sha256(part).hexdigest() for part in identity]
-    return hold(
-        entry_path(setup.cache_dir, "features", (sorted(setup.environment.items()), precisions, parts))
-    )
+    return hold(entry_path(setup.cache_dir, "features", (sorted(setup.environment.items()), parts)))
 
 
 def filled_cache(
@@ -38,7 +34,9 @@ def filled_cache(
 
     @torch.inference_mode()
     def encoded(indices: range) -> np.ndarray:
-        return encode(indices).contiguous().cpu().numpy()
+        what = f"the features of {len(indices)} examples at once"
+        with explaining_lack_of_memory(what, "Lower Stage.cache_batch_size."):
+            return encode(indices).contiguous().cpu().numpy()
 
     cache.fill(encoded, f"{title} features", setup.reduce.rank, setup.reduce.processes)
     setup.barrier()

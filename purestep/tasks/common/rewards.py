@@ -131,10 +131,10 @@ class Rewards:
         """
         records: list[Record] = [{"text": each.text, "reward": None, "rewards": {}} for each in completions]
 
-        def log_extra(name: str, values: Sequence[object]) -> None:
+        def log_extra(column: str, values: Sequence[object]) -> None:
             for record, value in zip(records, values, strict=False):
                 is_plain = value is None or isinstance(value, str | int | float)
-                record.setdefault("logged", {})[name] = value if is_plain else str(value)
+                record.setdefault("logged", {})[column] = value if is_plain else str(value)
 
         for (name, function), weight in zip(self.functions.items(), self.weights, strict=True):
             try:

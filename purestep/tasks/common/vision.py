@@ -239,11 +239,13 @@ class Vision:
                 return encoder(self._pixels(verified_images, indices, pool.map).to(setup.device))
 
         identity = (self._weights(setup), self._description(setup), conditions, probe)
+        encoder.to(setup.device)
         cache = filled_cache(setup, identity, digests, encode, title)
+        encoder.cpu()  # Training needs the device's memory.
         return Reader(lambda indices: {"features": _stacked([cache[index] for index in indices])})
 
     def _probed_encoder(self, setup: Setup) -> tuple[ImageEncoder, bytes]:
-        """Returns the frozen encoder on the device, and its features for one image of noise.
+        """Returns the frozen encoder on the host, and its features for one image of noise.
 
         Those tell apart networks with equal weights: another activation, stride or grid, or edited code.
         They are computed on the CPU, which repeats them even if the run isn't deterministic.
@@ -252,7 +254,7 @@ class Vision:
         noise = np.random.default_rng(0).integers(256, size=(1, self.image_size, self.image_size, 3))
         with torch.no_grad(), seeded(key(0)):
             probe = raw_bytes(encoder(torch.from_numpy(noise.astype(np.uint8)))).tobytes()
-        return encoder.to(setup.device), probe
+        return encoder, probe
 
     def _pixels(self, images: Images, indices: Sequence[int], mapped: Callable[..., Any] = map) -> Tensor:
         return _stacked(list(mapped(lambda i: centre_crop(images, i, self.image_size, self.crop), indices)))

@@ -74,4 +74,5 @@ class VlmCrossEntropy(VlmTask):
             totals, counts = sum_losses(log_probs, batch["answers"])
             return Mean(totals.sum(), counts.sum())
 
-        return self.usual_training(setup, model, batch, setup.make_train_step(model, loss))
+        train_step = self.without_step_graphs(setup).make_train_step(model, loss)
+        return self.usual_training(setup, model, batch, train_step)

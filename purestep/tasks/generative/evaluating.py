@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purestep.core.graphs.loops import LoopGraphs
 from purestep.models.pretrained.answering import encode_images, log_probabilities, sample
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.parts import without_pixels
@@ -35,12 +36,12 @@ def sum_losses(log_probs: LogProbs, answers: Answers) -> tuple[Tensor, Tensor]:
 
 
 def answer_greedily(
-    model: Any, paths: FastPaths, chat: Chat, prompts: Sequence[Prompt], length: int
+    model: Any, paths: FastPaths, chat: Chat, prompts: Sequence[Prompt], length: int, graphs: LoopGraphs
 ) -> Answers:
     noise = torch.zeros(len(prompts), 1, length, device=prompts[0].places.device)
     # The reference reads an answer again for each further token, and can't read an image's token in it.
     stops = chat.ends if paths.key_value_cache or paths.packing else [*chat.ends, *chat.media]
-    return sample(model, paths, prompts, stops, noise, greedy=1)
+    return sample(model, paths, prompts, stops, noise, greedy=1, graphs=graphs)
 
 
 def list_tokens(answers: Answers) -> list[list[int]]:
@@ -59,6 +60,7 @@ class Scorer:
     encode: Encoder
     limit: Limit
     new_tokens: int | None
+    graphs: LoopGraphs
 
     def batch(self, indices: range) -> Batch:
         """A conversation's loss needs it whole, and a prediction needs it without its last answer."""
@@ -85,7 +87,7 @@ class Scorer:
             prompt if question is None else question._replace(features=prompt.features)
             for prompt, question in zip(prompts, batch["questions"], strict=True)
         ]
-        said = answer_greedily(model, self.paths, self.chat, questions, self.new_tokens)
+        said = answer_greedily(model, self.paths, self.chat, questions, self.new_tokens, self.graphs)
         return {"totals": totals, "counts": counts, "said": said}
 
     def records(self, indices: range, outputs: dict[str, Any]) -> list[Record]:

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from purestep.base.errors import UserError
+from purestep.base.errors import UserError, require
 from purestep.base.progress import Progress
 from purestep.base.writing import only_saving_time, write_atomically
 from purestep.core.functional import functional, mode
 from purestep.core.trees import map_tensors
 from purestep.data.images.loading import Images, verified
-from purestep.models.pretrained.parts import image_features, without_pixels
+from purestep.models.pretrained.parts import image_features, vision_tower_names, without_pixels
 from purestep.models.pretrained.prompts import Inputs, Prompt
 from purestep.tasks.common.caching import features_folder
 from purestep.tasks.generative.base_model import BaseModel
@@ -29,6 +29,7 @@ from purestep.tasks.interface import Setup
 
 # Gives the prompt of a conversation that has the example's images.
 Encoder = Callable[[Example, Conversation], Prompt]
+TRAINED_WITHOUT_CACHE = "This stage was trained without cached features, so bind Vlm.cache_features=False."
 
 
 def pixel_encoder(chat: Chat, images: Images) -> Encoder:
@@ -88,7 +89,7 @@ class _Cache:
 def feature_encoder(
     setup: Setup, base: BaseModel, chat: Chat, model: Any, examples: Examples, title: str
 ) -> Encoder:
-    """Fills the cache first. `model` gives the vision tower, if it has the base's weights."""
+    """Fills the cache first. `model` gives the vision tower, which must be the pretrained one."""
     conditions = (base.identity(), chat.processor.image_processor.to_json_string(), setup.stage.precision)
     digests = examples.split.images.digests(setup.cache_dir)
     folder = features_folder(
@@ -97,13 +98,23 @@ def feature_encoder(
     stored = _Cache(folder, chat, verified(examples.split.images, digests), digests)
 
     @cache
-    def loaded_model() -> Any:
-        return model if setup.new_weights else base.build(base.weights(setup)).to(setup.device)
+    def require_pretrained_tower() -> None:
+        if setup.new_weights:
+            return
+        pretrained = base.weights(setup)
+        require(
+            all(
+                name in pretrained and torch.equal(model.get_parameter(name).cpu(), pretrained[name])
+                for name in vision_tower_names(model)
+            ),
+            TRAINED_WITHOUT_CACHE,
+        )
 
     def tower(inputs: Inputs) -> Inputs:
-        weights = dict([*loaded_model().named_parameters(), *loaded_model().named_buffers()])
-        apply = functional(loaded_model(), image_features, setup.stage.precision)
-        with torch.no_grad(), mode(loaded_model(), training=False):
+        require_pretrained_tower()  # Other runs read this cache too.
+        weights = dict([*model.named_parameters(), *model.named_buffers()])
+        apply = functional(model, image_features, setup.stage.precision)
+        with torch.no_grad(), mode(model, training=False):
             features = apply(weights, map_tensors(lambda x: x.to(setup.device), inputs))
         return map_tensors(lambda x: x.to("cpu", copy=True), features)
 

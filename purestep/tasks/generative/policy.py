@@ -40,7 +40,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
     def policy(self, setup: Setup, model: Any) -> Policy:
         """Dropout is off, so that the distribution that is differentiated is the one that was sampled."""
         chat, paths, length = self.vlm.chat(setup), self.vlm.fast_paths(setup), self.new_tokens(setup)
-        trains_tower = bool(self.trained_in_tower(setup, model))
+        trains_tower, graphs = bool(self.trained_in_tower(setup, model)), self.decoding_graphs(setup)
 
         def draw(model: Any, batch: Batch) -> Drawn:
             with mode(model, training=False):
@@ -49,7 +49,9 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
                 noise = torch.rand(shape, device=batch["example"].device)
                 # `forward` can't read an image's token without an image, so that ends a text as unfinished.
                 stops = [*chat.ends, *chat.media]
-                tokens, scored = sample(model, paths, prompts, stops, noise, self.temperature, self.greedy())
+                tokens, scored = sample(
+                    model, paths, prompts, stops, noise, self.temperature, self.greedy(), graphs
+                )
             finished = (is_among(tokens, chat.ends) & scored).any(-1)
             return Drawn(batch["prompts"] if trains_tower else prompts, tokens, scored, finished)
 
@@ -103,7 +105,8 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             }
 
         training = partial(self.usual_training, setup, model, batch)
-        return with_rollouts(setup, model, self, self.policy(setup, model), rewards, training)
+        policy = self.policy(setup, model)
+        return with_rollouts(self.without_step_graphs(setup), model, self, policy, rewards, training)
 
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
         evaluation = super().evaluation(setup, model, split)

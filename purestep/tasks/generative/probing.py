@@ -9,6 +9,7 @@ from PIL import Image
 
 from purestep.base import allocator
 from purestep.core.keys import key, seeded
+from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.trees import map_tensors
 from purestep.data.annotations.turns import make_turn
 from purestep.models.pretrained.answering import prepare_model_
@@ -30,8 +31,9 @@ def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
     allocator.release_freed_memory()  # Loading has freed another copy of the weights.
     if model.num_parameters() <= _MOST_PARAMETERS_IN_FLOAT32:
         model.float()
-    prepare_model_(model.to(device), FastPaths(), chat.pad_token)
-    with seeded(key(0), device):
+    advice = "Bind Pretrained.dtype='bf16' and Stage.precision='bf16', or take a smaller model."
+    with explaining_lack_of_memory("the pretrained model", advice), seeded(key(0), device):
+        prepare_model_(model.to(device), FastPaths(), chat.pad_token)
         return find_fast_paths(model, *map_tensors(lambda x: x.to(device), _make_examples(chat)))
 
 

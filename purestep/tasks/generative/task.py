@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,20 @@ import torch
 
 from purestep.base.errors import require, some
 from purestep.core.adapters import Lora, is_lora
+from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.state import TrainState, frozen_names
 from purestep.core.step import TrainStep
 from purestep.core.trees import Params, tree_digest
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
 from purestep.models.pretrained.answering import prepare_model_
+from purestep.models.pretrained.launches import skip_lora_casts_
 from purestep.models.pretrained.parts import position_limit, vision_tower_names
 from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.tasks.generative.adapters import add_first_adapter_
 from purestep.tasks.generative.evaluating import Batch, Scorer, answer_greedily, list_tokens
 from purestep.tasks.generative.exporting import TransformersFormat
-from purestep.tasks.generative.images import Encoder, pixel_encoder
+from purestep.tasks.generative.images import TRAINED_WITHOUT_CACHE, Encoder, pixel_encoder
 from purestep.tasks.generative.lengths import longest_reference
 from purestep.tasks.generative.predicting import holds_conversations, list_questions
 from purestep.tasks.generative.settings import Vlm
@@ -94,6 +96,17 @@ class VlmTask(Task):
             add_first_adapter_(setup, self.vlm.base(setup), model, lora)
         else:
             super().add_lora_(setup, model, lora)
+        if setup.stage.precision != "fp32":
+            skip_lora_casts_(model)
+
+    def decoding_graphs(self, setup: Setup) -> LoopGraphs:
+        """Returns what replays decoding as CUDA graphs, if the stage asks for those."""
+        is_on = setup.stage.cuda_graphs
+        return setup.memoize(("decoding graphs", is_on), lambda: LoopGraphs("Decoding", is_on))
+
+    def without_step_graphs(self, setup: Setup) -> Setup:
+        """Returns the setup for the gradient pass. Its prompts vary in length, and the model reads them."""
+        return replace(setup, stage=replace(setup.stage, cuda_graphs=False))
 
     def export_format(self, setup: Setup, model: Any) -> TransformersFormat:
         return TransformersFormat(self.vlm, setup, model, self.new_tokens(setup))
@@ -141,7 +154,7 @@ class VlmTask(Task):
                 f"Stage {stage.name} starts from a vision tower that has been trained, but cached features "
                 f"are those of the pretrained one. So {_NO_CACHE}",
             )
-            state = setup.init_state(model, share_frozen=True)
+            state = setup.init_state(model)
             rounded = [name for name, param in state.params.items() if param.dtype != torch.float32]
             require(
                 not rounded,
@@ -177,14 +190,12 @@ class VlmTask(Task):
         if self.generates() and not new_tokens:
             new_tokens = self.new_tokens(setup, longest_reference(chat, examples))
         encode, uses_cache = self.encoder(setup, model, split), vlm.uses_cache(setup)
-        scorer = Scorer(examples, chat, vlm.fast_paths(setup), encode, vlm.limit(setup), new_tokens)
+        graphs = self.decoding_graphs(setup)
+        scorer = Scorer(examples, chat, vlm.fast_paths(setup), encode, vlm.limit(setup), new_tokens, graphs)
         compute = setup.make_eval_step(model, scorer.compute)
 
         def eval_step(state: TrainState, batch: Batch) -> dict[str, Any]:
-            require(
-                not uses_cache or _TOWER_CHECKED in (state.extras or {}),
-                f"This stage was trained without cached features, so {_NO_CACHE}",
-            )
+            require(not uses_cache or _TOWER_CHECKED in (state.extras or {}), TRAINED_WITHOUT_CACHE)
             return compute(state, batch)
 
         has_scores = new_tokens and (vlm.has_questions() or examples.split.item_count())
@@ -212,6 +223,7 @@ class VlmTask(Task):
     def prediction(self, setup: Setup, model: Any, query: Query) -> Evaluation:
         chat, paths, length = self.vlm.chat(setup), self.vlm.fast_paths(setup), self.new_tokens(setup)
         questions, limit = list_questions(self.vlm, setup, query), position_limit(model.config)
+        graphs = self.decoding_graphs(setup)
         for question in questions:
             with question.example.named_in_errors():
                 chat.require_readable(question.example.conversation)
@@ -244,7 +256,7 @@ class VlmTask(Task):
             len(questions),
             lambda indices: list(map(encode, indices)),
             setup.make_eval_step(
-                model, lambda model, prompts: answer_greedily(model, paths, chat, prompts, length)
+                model, lambda model, prompts: answer_greedily(model, paths, chat, prompts, length, graphs)
             ),
             records,
         )

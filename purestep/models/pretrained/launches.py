@@ -1,0 +1,115 @@
+"""Spares the host what it would repeat in every layer: launching small kernels, and waiting for the GPU."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from purestep.core.adapters import language_model
+
+
+@contextmanager
+def with_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
+    """Within the block, the language model's LoRA layers take three kernels each, and its RMS norms two.
+
+    It is for decoding: without gradients, in eval mode, and while the weights stay as they are. The adapter
+    isn't merged, since that would take a second copy of the weights.
+    """
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    for layer in language_model(model).modules():
+        if "forward" in vars(layer):
+            continue
+        if _is_plain_lora(layer):
+            forwards[layer] = _make_lora_forward(layer)
+        elif fuses_norms and is_rms_norm(layer):
+            forwards[layer] = partial(_normalise, layer)
+    for layer, forward in forwards.items():
+        layer.forward = forward
+    try:
+        yield
+    finally:
+        for layer in forwards:
+            del layer.forward
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Returns whether peft computes just Wx + scale · BAx for the layer. DoRA, for one, is left to peft."""
+    if not hasattr(layer, "lora_A"):
+        return False
+    from peft.tuners.lora import Linear
+
+    return (
+        type(layer) is Linear
+        and list(layer.lora_A) == layer.active_adapters == ["default"]
+        and not (layer.training or layer.merged or layer.disable_adapters or layer.lora_variant)
+        and layer.lora_B["default"].bias is None
+        and _computing_dtype(layer.lora_A["default"].weight) == _computing_dtype(layer.weight)
+    )
+
+
+def _computing_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def _make_lora_forward(layer: Any) -> Callable[[Tensor], Tensor]:
+    base, scale, dtype = layer.base_layer, layer.scaling["default"], _computing_dtype(layer.weight)
+    # Autocast would cast these for every token.
+    down, up = (matrices["default"].weight.to(dtype).T for matrices in (layer.lora_A, layer.lora_B))
+
+    def forward(x: Tensor) -> Tensor:
+        x = x.to(dtype)
+        result = base(x)
+        result.view(-1, result.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]) @ down, up, alpha=scale)
+        return result
+
+    return forward
+
+
+def is_rms_norm(layer: nn.Module) -> bool:
+    """Returns whether the layer looks like Llama's norm. Only a comparison tells whether it is one."""
+    return "RMSNorm" in type(layer).__name__ and hasattr(layer, "variance_epsilon")
+
+
+def _normalise(layer: Any, x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):  # The kernel works in float32 by itself.
+        return layer.weight * F.rms_norm(x, x.shape[-1:], eps=layer.variance_epsilon)
+
+
+def skip_lora_casts_(model: Any) -> None:
+    """Keeps peft from casting the language model's activations to float32, which autocast would undo."""
+    for layer in language_model(model).modules():
+        if hasattr(layer, "lora_A"):
+            layer.cast_input_dtype_enabled = False
+
+
+def read_window_lengths_once_(model: Any) -> int:
+    """Gives the vision tower's attention its windows' bounds on the host. Returns the number of such layers.
+
+    Without FlashAttention, towers like Qwen's cut their patches by these, and read them anew in each layer.
+    """
+    of_language = set(language_model(model).modules())
+    layers = [
+        layer
+        for layer in model.modules()
+        if layer not in of_language
+        and "Attention" in type(layer).__name__
+        and "cu_seqlens" in inspect.signature(layer.forward).parameters
+    ]
+    for layer in layers:
+        layer.register_forward_pre_hook(_with_bounds_on_host, with_kwargs=True)
+    return len(layers)
+
+
+def _with_bounds_on_host(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    bounds = kwargs.get("cu_seqlens")
+    if bounds is None or bounds.is_cpu:
+        return args, kwargs
+    if not hasattr(bounds, "on_host"):  # All layers get the same tensor, and the copy goes with it.
+        bounds.on_host = bounds.cpu()
+    return args, kwargs | {"cu_seqlens": bounds.on_host}

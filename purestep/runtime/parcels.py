@@ -1,0 +1,97 @@
+"""Sends a batch from a worker to the training process, with all its tensors in one shared buffer.
+
+torch would share each tensor by itself, through a file descriptor, and a process may have only so many.
+"""
+
+import io
+import pickle
+from dataclasses import dataclass, replace
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from purestep.core.trees import span
+
+_ALIGNMENT_BYTES = 64  # that of torch's allocator
+
+
+class _Place(NamedTuple):
+    """Where a tensor lies in the buffer. It keeps its strides and alignment, on which bits may depend."""
+
+    dtype: torch.dtype
+    offset: int  # in elements
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def tensor_in(self, buffer: Tensor) -> Tensor:
+        # Unlike a view, it has a version of its own, so a write to it doesn't make autograd reject the rest.
+        tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+        return tensor.set_(buffer.untyped_storage(), self.offset, self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """`content` is a pickle that refers to its tensors by their index in `places`."""
+
+    content: bytes
+    places: list[_Place]
+    buffer: Tensor  # uint8 [bytes]
+
+    def size(self) -> int:
+        """Returns its number of bytes."""
+        return len(self.content) + self.buffer.nbytes
+
+    def pin_memory(self) -> "Parcel":
+        """A `DataLoader` calls this, in a thread of its own."""
+        return replace(self, buffer=self.buffer.pin_memory())
+
+    def open(self) -> Any:
+        """Returns the batch."""
+        tensors = [place.tensor_in(self.buffer) for place in self.places]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> Tensor:
+                return tensors[index]
+
+        return Unpickler(io.BytesIO(self.content)).load()
+
+
+def pack(batch: Any) -> Parcel:
+    """Returns the parcel of any object that can be pickled."""
+    tensors: list[Tensor] = []
+    indices: dict[int, int] = {}
+
+    class Pickler(ForkingPickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if type(value) is not Tensor or not _is_plain(value):
+                return None
+            if id(value) not in indices:
+                indices[id(value)] = len(tensors)
+                tensors.append(value)
+            return indices[id(value)]
+
+    Pickler(content := io.BytesIO()).dump(batch)
+    places, size = [], 0
+    for tensor in tensors:
+        start = size + int(tensor.storage_offset()) * tensor.itemsize % _ALIGNMENT_BYTES
+        places.append(_Place(tensor.dtype, start // tensor.itemsize, tuple(tensor.shape), tensor.stride()))
+        size = start + span(tensor.shape, tensor.stride()) * tensor.itemsize
+        size += -size % _ALIGNMENT_BYTES
+
+    # `share_memory_` would first allocate the same amount in this process.
+    storage = torch.UntypedStorage._new_shared(max(size, 1))
+    buffer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    for tensor, place in zip(tensors, places, strict=True):
+        whole_span = (span(tensor.shape, tensor.stride()),), (1,)
+        place.tensor_in(buffer).as_strided(*whole_span).copy_(tensor.as_strided(*whole_span))
+    return Parcel(content.getvalue(), places, buffer)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Returns whether it is only its memory, and has no wide gaps in that. Others go torch's own way."""
+    if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
+        return False
+    has_flags = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    return not has_flags and span(tensor.shape, tensor.stride()) <= max(4 * tensor.numel(), 1 << 16)
