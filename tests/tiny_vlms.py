@@ -71,6 +71,9 @@ def _idefics3(hf, prefix="Idefics3"):
         vision_config=_TOWER, text_config=_sizes(tokenizer, model_type="llama"),
         scale_factor=2, image_token_id=2, pad_token_id=0,
     )  # fmt: skip
+    if prefix == "SmolVLM":
+        images = hf.SmolVLMImageProcessor(size=images.size, max_image_size=images.max_image_size)
+        return config, hf.SmolVLMProcessor(images, tokenizer, hf.SmolVLMVideoProcessor(), 4, template)
     return config, hf.Idefics3Processor(images, tokenizer, 4, template)
 
 

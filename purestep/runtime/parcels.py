@@ -49,30 +49,41 @@ class Parcel:
 
     def open(self) -> Any:
         """Returns the batch."""
-        tensors = [place.tensor_in(self.buffer) for place in self.places]
+        return _Unpickler(self.content, [place.tensor_in(self.buffer) for place in self.places]).load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, index: int) -> Tensor:
-                return tensors[index]
 
-        return Unpickler(io.BytesIO(self.content)).load()
+class _Pickler(ForkingPickler):
+    """Sets the plain tensors aside in `tensors`, and pickles their indices."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+        self._indices: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is not Tensor or not _is_plain(value):
+            return None
+        if id(value) not in self._indices:
+            self._indices[id(value)] = len(self.tensors)
+            self.tensors.append(value)
+        return self._indices[id(value)]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, tensors: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._tensors = tensors
+
+    def persistent_load(self, index: int) -> Tensor:
+        return self._tensors[index]
 
 
 def pack(batch: Any) -> Parcel:
     """Returns the parcel of any object that can be pickled."""
-    tensors: list[Tensor] = []
-    indices: dict[int, int] = {}
-
-    class Pickler(ForkingPickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if type(value) is not Tensor or not _is_plain(value):
-                return None
-            if id(value) not in indices:
-                indices[id(value)] = len(tensors)
-                tensors.append(value)
-            return indices[id(value)]
-
-    Pickler(content := io.BytesIO()).dump(batch)
+    content = io.BytesIO()
+    pickler = _Pickler(content)
+    pickler.dump(batch)
+    tensors = pickler.tensors
     places, size = [], 0
     for tensor in tensors:
         start = size + int(tensor.storage_offset()) * tensor.itemsize % _ALIGNMENT_BYTES

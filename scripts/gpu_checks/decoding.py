@@ -33,7 +33,8 @@ def build_deep_qwen(head_width: int) -> Any:
     text = {
         "hidden_size": 16 * head_width, "intermediate_size": 32 * head_width, "num_hidden_layers": _LAYERS,
         "num_attention_heads": 16, "num_key_value_heads": 2, "vocab_size": _VOCABULARY, "bos_token_id": None,
-        "eos_token_id": 1, "rope_parameters": {"rope_type": "default", "mrope_section": [2 * section, section, section]},
+        "eos_token_id": 1,
+        "rope_parameters": {"rope_type": "default", "mrope_section": [2 * section, section, section]},
     }  # fmt: skip
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
     config = Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"out_hidden_size": 16})

@@ -49,7 +49,10 @@ def use_trained_run(run: Path) -> None:
     if inputs is None:
         assert "only pretrains" in refused("predict", scratch / "export", scratch, "--device=cuda")
         return
-    query = [f"--{name}={value}" for name, value in task.example_query if name != "path"]
+    query = []
+    for name, values in task.example_query:
+        if name != "path":
+            query += [f"--{name}={x}" for x in (values if isinstance(values, list | tuple) else [values])]
     assert cli("predict", scratch / "export", inputs, *query, "--device=cuda", "--json").json
 
 

@@ -1,12 +1,17 @@
 """What the driver does for a GPU, as far as a CPU can show it."""
 
+import os
+import subprocess
+import sys
 import time
+from functools import partial
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
 import torch
 
-from purestep import past_step
+from purestep import adam, fit, past_step
 from purestep.config import gin_syntax
 from purestep.driver import metrics_logger
 from purestep.driver.gpu_defaults import with_gpu_defaults
@@ -14,21 +19,11 @@ from purestep.driver.run import open_run
 from purestep.runtime import environment
 from purestep.store import checkpoint_format
 from purestep.store.run_folder import RunFolder
-from scripts import gpu_checks
 from tests.commands import bind
+from tests.fake_gpu import pretend_gpu
 from tests.support import ROOT, TOY, assert_same_run, cli, refused
 
 CUDA = torch.device("cuda", 0)
-
-
-@pytest.mark.parametrize(
-    "case",
-    ["memes", "wgan", "fallback"]
-    + [pytest.param(case, marks=pytest.mark.long) for case in ("scst_lengths", "clip_lite", "two_processes")],
-)
-def test_the_gpu_checks_pass_with_a_recorder(case, capsys):
-    assert gpu_checks.run_case(case, "cpu") == 0
-    assert capsys.readouterr().out.startswith("ok")
 
 
 def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(gpu, run):
@@ -95,3 +90,52 @@ def test_a_run_that_mostly_waits_for_data_is_told_once(waits, warnings):
     assert all(
         "90% of the time" in text and "WORKERS, which is 3" in text for (text,), _ in warning.call_args_list
     )
+
+
+def test_fit_takes_the_current_gpu(run):
+    with pretend_gpu(count=2):
+        torch.cuda.set_device(1)
+        model, rows = torch.nn.Linear(2, 1), list(torch.ones(4, 2))
+        state = fit(
+            model, lambda model, x: model(x).mean(), adam(0.1), rows, workdir=run, steps=1, batch_size=2
+        )
+        assert state.device() == torch.device("cuda", 1)
+
+
+def test_a_run_records_the_switches_that_round_products_and_a_replay_names_them(
+    gpu, tmp_path, run, monkeypatch, request
+):
+    """The run's own module sets one, as it is imported."""
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    (tmp_path / "with_tf32.py").write_text(
+        "import torch\ntorch.backends.cuda.matmul.fp32_precision = 'tf32'\n"
+    )
+    (tmp_path / "with_tf32.gin").write_text("import with_tf32\n")
+    cli(TOY, f"--gin_file={tmp_path / 'with_tf32.gin'}", f"--workdir={run}", "--stop_after=2")
+    (recorded,) = RunFolder(run).info().environments
+    assert recorded["float32 matmul"] == "tf32"
+    assert recorded["CUBLAS_WORKSPACE_CONFIG"] == os.environ["CUBLAS_WORKSPACE_CONFIG"]
+    assert (recorded["peft"], recorded["tokenizers"]) == (version("peft"), version("tokenizers"))
+
+    key = environment.cache_key(CUDA)
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    monkeypatch.setenv("TOY_DRIFT", "1e-3")
+    assert environment.cache_key(CUDA) != key
+    assert "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: unset -> 1" in cli("replay", run, status=1).out
+
+
+def test_what_an_earlier_version_did_not_record_is_no_change():
+    now = environment.describe(torch.device("cpu"))
+    earlier = {name: value for name, value in now.items() if name not in ("peft", "float32 matmul")}
+    assert not environment.changes(earlier, now) and not environment.has_other_machine([earlier], now)
+
+
+@pytest.mark.parametrize(
+    ("before", "value"), [("", ":4096:8"), ("torch.cuda.is_initialized = lambda: 1", "None")]
+)
+def test_importing_sets_the_workspace_of_cublas_unless_it_is_too_late(before, value, monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG")
+    code = f"import os, torch\n{before}\nimport purestep\n"
+    code += "print(os.environ.get('CUBLAS_WORKSPACE_CONFIG'))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == value

@@ -16,8 +16,8 @@ raises a RuntimeError. Since a caller may swallow that, the block also fails at 
 | `graphs.py` | `torch.cuda.CUDAGraph` |
 | `cuda_module.py` | The rest of `torch.cuda`, and NCCL |
 
-It can't see a kernel's rounding, speed or workspace, the order of streams, or what other threads do. A backward
-pass must stay on one side: it doesn't follow a copy between the host and the device.
+It can't see a kernel's rounding, speed or workspace, the order of streams, or what other threads do.
+A backward pass must stay on one side: it doesn't follow a copy between the host and the device.
 """
 
 from contextlib import contextmanager

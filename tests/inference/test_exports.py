@@ -86,3 +86,25 @@ def test_a_resumed_run_continues_its_wandb_curves(tmp_path, monkeypatch):
     lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     curve = [(row["fit/step"], row["fit/train/loss"]) for file in files for row in logged_to_wandb(file)]
     assert curve == [(line["step"], line["loss"]) for line in lines]
+
+
+def test_a_wandb_run_of_the_users_own_stays_open_and_gets_none_of_ours(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    try:
+        with wandb.init(mode="offline", dir=tmp_path) as users_run:
+            cli(
+                TOY,
+                *bind("Experiment.wandb=@Wandb()", "Wandb.mode='offline'"),
+                f"--workdir={tmp_path / 'run'}",
+            )
+            assert wandb.run is users_run
+            wandb.log({"theirs": 1})
+    finally:
+        wandb.teardown()
+    (theirs,), (ours,) = (tmp_path.glob(f"{x}wandb/offline-run-*/*.wandb") for x in ("", "run/"))
+    assert [row.get("theirs") for row in logged_to_wandb(theirs)] == [1]
+    assert [row["fit/step"] for row in logged_to_wandb(ours)] == [3, 4, 6, 8]

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from purestep import UserError
-from purestep.runtime.process_group import _require_own_gpu
+from purestep.runtime.process_group import _count_core_sharers, _require_own_gpu
 from purestep.runtime.rendezvous import fresh_prefix, slurm_variables
 from tests.commands import results
 from tests.support import ROOT, TOY, assert_same_run, finish, spawn, write_images
@@ -136,3 +136,24 @@ def test_a_fresh_torchrun_agent_takes_the_place_of_a_killed_one(backend, unbroke
     assert "Lost contact" in logs or "Stopped by SIGTERM" in logs
     assert "at step 4 of stage fit" in logs
     assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("others", "sharers"),
+    [
+        ([("here", {8, 9}), ("here", {10, 11}), ("there", {0, 1})], 1),
+        ([("here", {0, 1}), ("here", {0, 1}), ("there", {0, 1})], 3),
+    ],
+    ids=["srun binds each task", "torchrun binds none"],
+)
+def test_only_the_processes_on_the_same_cores_share_them(others, sharers, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "here")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    assert _count_core_sharers(SimpleNamespace(gather=lambda own: [own, *others])) == sharers
+
+
+def test_processes_that_gloo_cannot_connect_name_its_variable(run):
+    ran = finish(
+        spawn(TOY, f"--workdir={run}", processes=2, env=os.environ | {"GLOO_SOCKET_IFNAME": "none0"})
+    )
+    assert "purestep: The processes have met" in ran.err and "set GLOO_SOCKET_IFNAME" in ran.err

@@ -14,7 +14,7 @@ _counter = itertools.count()
 
 
 def token_sum(completion_ids, log_extra, **kwargs):
-    log_extra("ids", [" ".join(map(str, ids)) for ids in completion_ids])
+    log_extra(column="ids", values=[" ".join(map(str, ids)) for ids in completion_ids])
     return [None if ids[0] % 5 == 0 else math.sin(sum(ids)) for ids in completion_ids]
 
 

@@ -1,0 +1,23 @@
+"""The cases of `make check-gpu`, on the stand-in."""
+
+import pytest
+
+from scripts.gpu_checks.cases import run_case
+
+# The other experiments differ from these only by what the tests of their lifecycle show.
+_ALWAYS = ("fit", "decoding", "memory", "fallback", "chat", "memes", "wgan")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *_ALWAYS,
+        *(
+            pytest.param(case, marks=pytest.mark.long)
+            for case in ("scst_lengths", "scst_fp16", "clip_lite", "vlm_bf16", "two_processes")
+        ),
+    ],
+)
+def test_the_case_passes(case, capsys):
+    failures, printed = run_case(case, is_rehearsal=True), capsys.readouterr().out
+    assert not failures and printed.startswith("ok"), printed

@@ -1,0 +1,135 @@
+"""Decoding a pretrained model beside a GPU: few operators, few waits, and one graph for all its tokens."""
+
+import pytest
+import torch
+
+import purestep as ps
+from purestep.core.functional import autocast
+from purestep.core.graphs import graphed
+from purestep.core.graphs.loops import LoopGraphs
+from purestep.models.pretrained import launches
+from purestep.models.pretrained.answering import encode_images, sample
+from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.logits import pick_log_probs
+from purestep.tasks.generative.probing import probe_model
+from scripts.gpu_checks import decoding
+from tests import tiny_vlms
+from tests.models.test_pretrained import ALL, load_pair
+
+
+def test_at_qwens_depth_a_token_takes_under_2000_operators_and_with_a_graph_a_few_dozen(gpu):
+    model = decoding.build_deep_qwen(8)
+
+    def count(tokens, graphs=None):
+        with gpu.counting() as counts:
+            decoding.decode(model, tokens, graphs)
+        return counts
+
+    token = count(3).kernels - count(2).kernels
+    assert 36 * 21 < token.total() < 2000
+    assert token["_to_copy"] < 10
+
+    short, long = (count(tokens, LoopGraphs("Decoding", True)) for tokens in (2, 5))
+    assert (short.replays, long.replays, len(gpu.graphs)) == (1, 4, 2)
+    assert (long.operators - short.operators) / 3 < 50
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gpt2"])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"use_rslora": True}, {"lora_bias": True}], ids=str
+)
+def test_an_adapter_decodes_as_peft_computes_it(family, options):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    pair = load_pair(tiny_vlms.shared(family), ALL)
+    targets = ["c_attn", "c_fc"] if family == "gpt2" else ["q_proj", "v_proj"]
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=targets, fan_in_fan_out=family == "gpt2", **options)
+    inject_adapter_in_model(config, pair.ours).eval()
+    for name, param in pair.ours.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(param, std=0.3)
+    tokens = torch.randint(50, 300, (2, 5))
+    with torch.no_grad():
+        expected = pair.ours(input_ids=tokens).logits
+        with launches.with_fewer_kernels(pair.ours, fuses_norms=True):
+            torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(pair.theirs(input_ids=tokens).logits, expected, atol=0.01)
+    assert not any("forward" in vars(module) for module in pair.ours.modules())
+
+
+def test_the_probe_keeps_only_norms_that_compute_what_llamas_does(monkeypatch):
+    def probe():
+        pair = load_pair(tiny_vlms.shared("llama"), FastPaths())
+        return probe_model(pair.ours, pair.chat, torch.device("cpu"))
+
+    assert probe().fused_norms
+    monkeypatch.setattr(launches, "_normalise", lambda layer, x: 1.01 * type(layer).forward(layer, x))
+    assert probe().packing and not probe().fused_norms
+
+
+def test_the_waits_for_an_image_do_not_grow_with_the_towers_depth(gpu):
+    pair = load_pair(tiny_vlms.shared("qwen2_5_vl"), FastPaths())
+    paths = probe_model(pair.ours, pair.chat, torch.device("cuda"))
+    assert paths.window_lengths_once
+
+    def count_waits(paths, repeats):
+        pair = load_pair(tiny_vlms.shared("qwen2_5_vl"), paths)
+        tower = pair.ours.cuda().model.visual
+        tower.blocks = torch.nn.ModuleList([*tower.blocks] * repeats)
+        prompts = pair.prompts()[:1]
+        with gpu.counting() as counts:
+            encode_images(pair.ours, paths, prompts)
+        return len(counts.waits)
+
+    assert count_waits(paths, 16) == count_waits(paths, 1) < 15
+    assert count_waits(ALL, 16) > 96
+
+
+def test_a_tower_that_needs_its_lengths_on_the_device_keeps_them_there(gpu):
+    pair = load_pair(tiny_vlms.shared("qwen2_5_vl"), FastPaths())
+    attention = pair.ours.model.visual.blocks[0].attn
+    attention.register_forward_hook(
+        lambda _, args, kwargs, y: y + 0 * kwargs["cu_seqlens"][:1], with_kwargs=True
+    )
+    paths = probe_model(pair.ours, pair.chat, torch.device("cuda"))
+    assert paths.packing and not paths.window_lengths_once
+    gpu.faults.clear()  # The probe has tried it.
+
+
+def test_a_model_that_makes_the_host_wait_is_told_once_and_decodes_eagerly(gpu, monkeypatch):
+    warnings, pair = [], load_pair(tiny_vlms.shared("llama"))
+    monkeypatch.setattr(graphed.log, "warning", warnings.append)
+    pair.ours.cuda().model.norm.register_forward_hook(lambda layer, args, y: y if y.any() else None)
+    noise, graphs = torch.rand(3, 2, 5).cuda(), LoopGraphs("Decoding", True)
+    results = [
+        sample(pair.ours, ALL, pair.prompts(), [1], noise, graphs=x).tokens for x in (None, graphs, graphs)
+    ]
+    assert results[0].tolist() == results[1].tolist() == results[2].tolist()
+    (warning,) = warnings
+    assert warning.startswith(
+        f"Decoding runs without CUDA graphs, because it makes the host wait for the GPU at {__file__}"
+    )
+
+
+def test_without_pefts_casts_the_gradient_keeps_its_bits(gpu):
+    results = []
+    for skips in (False, True):
+        pair = load_pair(tiny_vlms.shared("llama"))
+        with ps.seeded(ps.key(0)):
+            ps.Lora(rank=2).add_to(pair.ours.bfloat16())
+        model = pair.ours.cuda()
+        if skips:
+            launches.skip_lora_casts_(model)
+        with gpu.counting() as counts, autocast(model.device, "bf16"):
+            loss = model(input_ids=torch.arange(50, 60)[None].cuda()).logits.float().square().sum()
+        grads = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+        results.append((ps.tree_digest(grads), counts.kernels["_to_copy"]))
+    assert results[0][0] == results[1][0]
+    assert results[0][1] - results[1][1] == 2 * 7 * 2  # there and back, for each projection of two layers
+
+
+def test_the_entropy_is_not_rounded_by_autocast():
+    logits = torch.randn(3, 5000)
+    with torch.autocast("cpu", torch.bfloat16):
+        _, entropy = pick_log_probs(logits, torch.zeros(3, dtype=torch.int64), 1.0, with_entropy=True)
+    torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy())

@@ -1,0 +1,151 @@
+"""Memory is planned: a lack of it shows at launch and names the setting, and nothing is held twice."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import purestep as ps
+from purestep.driver.run import open_run
+from purestep.store.run_folder import RunFolder
+from purestep.testing import assert_trees_equal
+from scripts.gpu_checks import memory
+from tests import shrunken, tiny_vlms
+from tests.commands import bind, results
+from tests.fake_gpu import pretend_gpu
+from tests.plain_loop import weights_of
+from tests.support import cli, refused
+
+WIDTH = 256
+WEIGHTS = memory.body_bytes(WIDTH)
+
+
+def refusal_at_launch(capacity, flags, run):
+    with pretend_gpu(capacity):
+        message = refused(*flags, f"--workdir={run}")
+    assert not RunFolder(run).has_trained()
+    return message
+
+
+def test_weights_that_do_not_fit_are_named(tmp_path, run):
+    message = refusal_at_launch(WEIGHTS // 2, memory.write_gin(tmp_path, WIDTH), run)
+    assert "the weights of stage second" in message and "Stage.lora" in message
+
+
+@pytest.mark.parametrize("stage", ["first", "second"])
+def test_an_optimizer_that_does_not_fit_is_named_before_any_stage_trains(stage, tmp_path, run):
+    flags = [*memory.write_gin(tmp_path, WIDTH), *bind(f"{stage}/Stage.frozen=[]")]
+    assert f"the optimizer of stage {stage}" in refusal_at_launch(2 * WEIGHTS, flags, run)
+
+
+SCST = bind("Data.scenes=(64, 64, 3)", "BATCH_SIZE=4", "SHARDS=1", "STEPS=3", "EVAL_EVERY=3")
+
+
+@pytest.mark.parametrize(
+    ("too_large", "named", "remedy"),
+    [
+        ("xe/Stage.batch_size=64", "a step of stage xe. Raise SHARDS", "xe/Stage.batch_size=4"),
+        ("scst/Stage.batch_size=64", "a step of stage scst. Raise SHARDS", "scst/Stage.batch_size=4"),
+        ("xe/Stage.eval_batch_size=64", "64 examples at once. Lower Stage.eval_batch_size", None),
+        ("scst/Stage.eval_batch_size=64", "64 examples at once. Lower Stage.eval_batch_size", None),
+    ],
+)
+def test_each_stage_tries_a_step_and_an_evaluation_batch_at_launch(too_large, named, remedy, tmp_path, run):
+    flags = [*shrunken.arguments("scst", tmp_path), *SCST]
+    assert named in refusal_at_launch(2_500_000, [*flags, *bind(too_large)], run)
+    if remedy:  # The folder takes the mended setting.
+        with pretend_gpu(2_500_000):
+            cli(*flags, *bind(remedy), f"--workdir={run}", "--stop_after=1")
+
+
+def test_cached_features_name_their_own_setting(tmp_path, run, monkeypatch):
+    monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "cache"))
+    flags = [*shrunken.arguments("probe", tmp_path), *bind("Data.scenes=(128, 3, 3)")]
+    assert "Lower Stage.cache_batch_size" in refusal_at_launch(1_000_000, flags, run)
+
+
+def test_trying_a_later_stage_leaves_no_findings_of_its_untrained_weights(tmp_path, run):
+    cli(*memory.write_gin(tmp_path, 8), f"--workdir={run}", "--stop_after=1")
+    findings = open_run(run).findings
+    assert findings["first"].steps and not (findings.get("second") and findings["second"].steps)
+
+
+@pytest.mark.parametrize(("batch_size", "shards", "expected"), [(6, 2, 12), (100, 1, 256)])
+def test_on_a_gpu_evaluation_is_sized_from_training(batch_size, shards, expected, gpu, tmp_path, run):
+    sizes = bind(f"BATCH_SIZE={batch_size}", f"SHARDS={shards}")
+    flags = [*memory.write_gin(tmp_path, 8), *sizes, f"--workdir={run}"]
+    cli(*flags, "--stop_after=1")
+    cli(*flags, "--stop_after=1", "--device=cpu")
+    assert [stage.eval_batch_size for stage in open_run(run).stages()] == [expected] * 2
+
+    seen, rows = set(), list(torch.randn(300, 8))
+
+    def metric_fn(model, x):
+        seen.add(len(x))
+        return {"size": ps.Mean(x.sum(), len(x))}
+
+    options = {
+        "workdir": tmp_path / "fit",
+        "steps": 2,
+        "batch_size": batch_size,
+        "shards": shards,
+        "workers": 0,
+    }
+    options |= {"validation": rows, "metric_fn": metric_fn, "maximize": True, "eval_every": 1}
+    model = memory.build_tall_model(8)
+    for device in ("cuda", "cpu"):  # A resume keeps it.
+        ps.fit(model, memory.loss, ps.adam(0.1), rows, device=device, stop_after=1, **options)
+        assert expected in seen and 100 not in seen
+
+
+def test_a_whole_state_that_trains_also_resumes_replays_and_is_tested_in_that_memory(tmp_path, run):
+    flags = [*memory.write_gin(tmp_path, WIDTH), *bind("Stage.frozen=[]", "CHECKPOINT_EVERY=1")]
+    with pretend_gpu() as gpu:
+        cli(*flags, f"--workdir={tmp_path / 'straight'}", "--stop_after=1")
+        assert 4 * WEIGHTS < gpu.memory.peak < 4.3 * WEIGHTS  # with a gradient and two moments
+        cli(*flags, f"--workdir={tmp_path / 'straight'}")
+    with pretend_gpu(capacity=4.3 * WEIGHTS):
+        cli(*flags, f"--workdir={run}", "--stop_after=3")
+        cli(*flags, f"--workdir={run}", "--stop_after=3")
+        cli(*flags, f"--workdir={run}")
+        assert cli("replay", run, "--all", "--json").json["identical"]
+        cli(f"--from={run}", "--stage=second", f"--workdir={tmp_path / 'fork'}", *bind("STEPS=5"))
+    assert results(run) == results(tmp_path / "straight")
+    assert any(stage["best"]["step"] < stage["step"] for stage in results(run).values())
+
+
+def test_a_resume_never_writes_into_the_users_model(gpu, run):
+    """The run has other frozen weights than the model, which it took from a file."""
+    model, other = memory.build_tall_model(8).cuda(), memory.build_tall_model(8)
+    torch.save(other.state_dict(), file := run.with_name("other.pt"))
+    before = {name: tensor.clone() for name, tensor in weights_of(model).items()}
+    options = {"workdir": run, "steps": 3, "batch_size": 2, "frozen": ["body.*"], "workers": 0}
+    for further in ({"stop_after": 1}, {}, {"replay": True}):
+        rows = list(torch.ones(4, 8))
+        state = ps.fit(model, memory.loss, ps.adam(0.1), rows, start_from=str(file), **options, **further)
+        assert_trees_equal(state.frozen["body.0.weight"].cpu(), other.body[0].weight.detach())
+        assert_trees_equal(weights_of(model), before)
+
+
+@pytest.mark.parametrize("cache_features", [False, True])
+def test_a_pretrained_model_is_on_the_device_once(cache_features, tmp_path, run, monkeypatch):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    folder = shutil.copytree(tiny_vlms.shared("smolvlm"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"] |= {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 1024}
+    (folder / "config.json").write_text(json.dumps(config))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder)
+    size = sum(param.nbytes for param in model.parameters())
+    flags = [
+        *shrunken.arguments("vlm_photos", tmp_path),
+        *bind(
+            f"Pretrained.name='{folder}'", "STEPS=2", "BATCH_SIZE=2", f"Vlm.cache_features={cache_features}"
+        ),
+    ]
+    with pretend_gpu():
+        memory.assert_weights_once(lambda: cli(*flags, f"--workdir={run}", "--stop_after=3"), size)
+        monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty_cache"))
+        memory.assert_weights_once(lambda: cli("evaluate", run), size)
