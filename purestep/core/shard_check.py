@@ -62,7 +62,14 @@ def check_shards(
     if not (checks_loss or unruled):
         return
     failure = None
-    for (whole, parts), is_users_cut in _list_probes(batch, shard, checks, int(state.step), objective.shards):
+
+    def list_probes() -> Iterator[tuple[Probe, bool]]:
+        yield from _list_probes(batch, shard, checks, int(state.step), objective.shards)
+        # None could be run. Two shards at once may not fit the memory, but one does.
+        if failure is None and (halves := halve(shard.batch)):
+            yield (shard.batch, halves), isinstance(batch, Sharded)
+
+    for (whole, parts), is_users_cut in list_probes():
         outcome = _try_probe(
             passes, state, shard, whole, parts, checks_loss, findings.readings if only_verifies else {}
         )

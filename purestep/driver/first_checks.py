@@ -25,7 +25,7 @@ _WAY_OUT = (
 
 
 def try_stages(run: Run, stages: Sequence[Stage]) -> None:
-    """Takes a step and an evaluation batch of each, so that no mistake or lack of memory waits for its turn.
+    """Builds each, and on a GPU takes a step and an evaluation batch, so that no fault waits for its turn.
 
     The weights that they will start from aren't there yet, so what a step finds out here isn't kept.
     """
@@ -35,8 +35,11 @@ def try_stages(run: Run, stages: Sequence[Stage]) -> None:
 
 def _try_stage(run: Run, stage: Stage) -> None:
     job = build_job(run, stage)
-    state, _ = job.take_step(initial_state(run, job), build_batch(job, 1), donate=True)
-    try_evaluation(run, job, state)
+    state = initial_state(run, job)
+    # A CPU's memory follows the lengths of sampled texts, which untrained weights would overstate.
+    if run.group.device.type != "cpu":
+        state, _ = job.take_step(state, build_batch(job, 1), donate=True)
+        try_evaluation(run, job, state)
 
 
 def try_evaluation(run: Run, job: Job, state: TrainState) -> None:

@@ -116,7 +116,7 @@ def test_each_integer_setting_has_a_limit_or_needs_none():
         "seed", "split_seed", "keep_checkpoints", "keep_best", "max_steps", "lr_batch_size", "train_last",
         "period", "growth_interval", "patience", "cooldown", "heads", "per_beam", "max_images", "overlap",
         "max_question_length", "max_answer_length", "passage_words", "fragment_words", "answer_count",
-        "ceiling", "image_bits",
+        "ceiling", "image_bits", "prefetch_mb",
     }  # fmt: skip
     settings = {
         f"{name}.{parameter.name}"

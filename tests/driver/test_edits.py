@@ -268,7 +268,7 @@ def test_a_device_that_draws_other_dropout_masks_resumes(run):
     def other_masks(self, x):
         return dropout(self, x.flip(1)).flip(1)
 
-    with on_another_machine(cuda="13.0"), mock.patch.object(torch.nn.Dropout, "forward", other_masks):
+    with on_another_machine(device="A GPU"), mock.patch.object(torch.nn.Dropout, "forward", other_masks):
         cli(TOY, f"--workdir={run}")
     assert results(run)["fit"]["exact_until"]["step"] == 5
 

@@ -1,5 +1,7 @@
 """Decoding a pretrained model beside a GPU: few operators, few waits, and one graph for all its tokens."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,10 +13,14 @@ from purestep.models.pretrained import launches
 from purestep.models.pretrained.answering import encode_images, sample
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.logits import pick_log_probs
+from purestep.models.pretrained.sources import processor_class
 from purestep.tasks.generative.probing import probe_model
 from scripts.gpu_checks import decoding
-from tests import tiny_vlms
+from tests import conversations, tiny_vlms
+from tests.commands import bind
+from tests.fake_gpu import pretend_gpu
 from tests.models.test_pretrained import ALL, load_pair
+from tests.support import cli
 
 
 def test_at_qwens_depth_a_token_takes_under_2000_operators_and_with_a_graph_a_few_dozen(gpu):
@@ -26,7 +32,7 @@ def test_at_qwens_depth_a_token_takes_under_2000_operators_and_with_a_graph_a_fe
         return counts
 
     token = count(3).kernels - count(2).kernels
-    assert 36 * 21 < token.total() < 2000
+    assert 36 * 18 < token.total() < 2000
     assert token["_to_copy"] < 10
 
     short, long = (count(tokens, LoopGraphs("Decoding", True)) for tokens in (2, 5))
@@ -42,7 +48,7 @@ def test_an_adapter_decodes_as_peft_computes_it(family, options):
     from peft import LoraConfig, inject_adapter_in_model
 
     pair = load_pair(tiny_vlms.shared(family), ALL)
-    targets = ["c_attn", "c_fc"] if family == "gpt2" else ["q_proj", "v_proj"]
+    targets = ["c_attn", "c_fc"] if family == "gpt2" else ["q_proj", "v_proj", "o_proj", "down_proj"]
     config = LoraConfig(r=2, lora_alpha=6, target_modules=targets, fan_in_fan_out=family == "gpt2", **options)
     inject_adapter_in_model(config, pair.ours).eval()
     for name, param in pair.ours.named_parameters():
@@ -133,3 +139,33 @@ def test_the_entropy_is_not_rounded_by_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         _, entropy = pick_log_probs(logits, torch.zeros(3, dtype=torch.int64), 1.0, with_entropy=True)
     torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", [*tiny_vlms.VISION_FAMILIES, *tiny_vlms.TEXT_FAMILIES])
+def test_each_family_trains_and_decodes_on_a_gpu_with_the_fast_paths_of_a_cpu(family, tmp_path):
+    from transformers import AutoConfig
+
+    folder = tiny_vlms.shared(family)
+    processor = processor_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+    images = hasattr(processor, "image_processor")
+    rows = (
+        conversations.chat_rows(2 * images) if processor.chat_template else conversations.plain_rows(images)
+    )
+    data = conversations.write_rows(tmp_path / "data", [row | {"split": "val"} for row in rows])
+    flags = [
+        "--gin_file=experiments/chat.gin", f"--data={data}",
+        *bind(f"Pretrained.name='{folder}'", "STEPS=1", f"BATCH_SIZE={len(rows)}", "SHARDS=1", "WORKERS=0"),
+        *bind("Stage.train_on=['train', 'val']", "Stage.select_on_trained=True", "Vlm.max_new_tokens=4"),
+        *bind("Lora.rank=2", "Stage.cuda_graphs=True"),
+    ]  # fmt: skip
+    paths, answers = {}, {}
+    for device in ("cpu", "cuda"):
+        with pretend_gpu():
+            cli(*flags, f"--workdir={tmp_path / device}", f"--device={device}")
+        paths[device] = FastPaths.from_json((tmp_path / device / "assets/fast_paths.json").read_bytes())
+        (answers[device],) = (
+            file.read_text() for file in (tmp_path / device).glob("predictions/*_0_val.json")
+        )
+    assert replace(paths["cuda"], window_lengths_once=False) == paths["cpu"]
+    assert answers["cuda"] == answers["cpu"]

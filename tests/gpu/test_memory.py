@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import purestep as ps
 from purestep.driver.run import open_run
@@ -65,7 +66,7 @@ def test_cached_features_name_their_own_setting(tmp_path, run, monkeypatch):
     assert "Lower Stage.cache_batch_size" in refusal_at_launch(1_000_000, flags, run)
 
 
-def test_trying_a_later_stage_leaves_no_findings_of_its_untrained_weights(tmp_path, run):
+def test_trying_a_later_stage_leaves_no_findings_of_its_untrained_weights(gpu, tmp_path, run):
     cli(*memory.write_gin(tmp_path, 8), f"--workdir={run}", "--stop_after=1")
     findings = open_run(run).findings
     assert findings["first"].steps and not (findings.get("second") and findings["second"].steps)
@@ -149,3 +150,22 @@ def test_a_pretrained_model_is_on_the_device_once(cache_features, tmp_path, run,
         memory.assert_weights_once(lambda: cli(*flags, f"--workdir={run}", "--stop_after=3"), size)
         monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty_cache"))
         memory.assert_weights_once(lambda: cli("evaluate", run), size)
+
+
+def test_a_loss_that_depends_on_the_shards_is_refused_also_where_two_of_them_do_not_fit():
+    def contrastive(model, x):
+        features = (model(x)[:, None] * x.new_ones(10_000, 1)).tanh().mean(1)
+        return F.cross_entropy(features @ features.T, torch.arange(len(x), device=x.device))
+
+    def take_step(**options):
+        model, optimizer = torch.nn.Linear(3, 4).cuda(), ps.sgd(0.1, 0.9)
+        step = ps.make_train_step(model, contrastive, optimizer, shards=2, **options)
+        step(ps.init_state(model, optimizer), torch.randn(16, 3).cuda())
+
+    with pretend_gpu() as gpu:
+        take_step(loss_per_shard=True)
+    with (
+        pretend_gpu(capacity=1.2 * gpu.memory.peak),
+        pytest.raises(ps.UserError, match="how the batch is cut"),
+    ):
+        take_step()

@@ -1,6 +1,7 @@
 """Spares the host what it would repeat in every layer: launching small kernels, and waiting for the GPU."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,19 +16,25 @@ from purestep.core.adapters import language_model
 
 @contextmanager
 def with_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
-    """Within the block, the language model's LoRA layers take three kernels each, and its RMS norms two.
+    """Within the block, the language model's LoRA layers and RMS norms launch fewer kernels.
 
     It is for decoding: without gradients, in eval mode, and while the weights stay as they are. The adapter
     isn't merged, since that would take a second copy of the weights.
     """
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for layer in language_model(model).modules():
-        if "forward" in vars(layer):
-            continue
-        if _is_plain_lora(layer):
-            forwards[layer] = _make_lora_forward(layer)
-        elif fuses_norms and is_rms_norm(layer):
-            forwards[layer] = partial(_normalise, layer)
+    for parent in language_model(model).modules():
+        siblings = defaultdict(list)
+        children: Iterator[Any] = parent.children()
+        for layer in children:
+            if "forward" in vars(layer):
+                continue
+            if _is_plain_lora(layer):
+                siblings[layer.in_features, _computing_dtype(layer.weight)].append(layer)
+            elif fuses_norms and is_rms_norm(layer):
+                forwards[layer] = partial(_normalise, layer)
+        for (_, dtype), layers in siblings.items():
+            adapters = _SiblingAdapters(layers, dtype)
+            forwards |= {layer: partial(adapters.forward, index) for index, layer in enumerate(layers)}
     for layer, forward in forwards.items():
         layer.forward = forward
     try:
@@ -57,18 +64,29 @@ def _computing_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
 
 
-def _make_lora_forward(layer: Any) -> Callable[[Tensor], Tensor]:
-    base, scale, dtype = layer.base_layer, layer.scaling["default"], _computing_dtype(layer.weight)
-    # Autocast would cast these for every token.
-    down, up = (matrices["default"].weight.to(dtype).T for matrices in (layer.lora_A, layer.lora_B))
+class _SiblingAdapters:
+    """LoRA layers of one module and one input width. Most get the same input, as an attention's three do."""
 
-    def forward(x: Tensor) -> Tensor:
-        x = x.to(dtype)
-        result = base(x)
-        result.view(-1, result.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]) @ down, up, alpha=scale)
+    def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
+        self._layers, self._dtype = layers, dtype
+        # Autocast would cast these for every token.
+        downs = [layer.lora_A["default"].weight for layer in layers]
+        self._down, self._ranks = torch.cat(downs).to(dtype).T, [len(down) for down in downs]
+        self._ups = [layer.lora_B["default"].weight.to(dtype).T for layer in layers]
+        self._input: Tensor | None = None  # the latest
+        self._reduced: tuple[Tensor, ...] = ()  # Ax of each layer, for that input
+
+    def forward(self, index: int, x: Tensor) -> Tensor:
+        """Returns Wx + scale · BAx of that layer. One product gives all layers their Ax."""
+        if x is not self._input:  # No model writes to it in between, since autograd would need it.
+            self._input = x
+            self._reduced = (x.reshape(-1, x.shape[-1]).to(self._dtype) @ self._down).split(self._ranks, 1)
+        layer = self._layers[index]
+        result = layer.base_layer(x)
+        result.view(-1, result.shape[-1]).addmm_(
+            self._reduced[index], self._ups[index], alpha=layer.scaling["default"]
+        )
         return result
-
-    return forward
 
 
 def is_rms_norm(layer: nn.Module) -> bool:
