@@ -157,6 +157,14 @@ class Calls(TorchFunctionMode):
         result = self._run(is_there, Tensor.to, (tensor,), options)
         return result if result.is_meta else self._move(result, is_wanted_on_gpu, non_blocking)
 
+    def histc(self, tensor, *args, **kwargs):
+        """Only CUDA's takes integers, and only for those is it deterministic."""
+        if not is_on_gpu(tensor):
+            return torch.histc(tensor, *args, **kwargs)
+        if tensor.is_floating_point() and torch.are_deterministic_algorithms_enabled():
+            self._gpu.refuse("histc does not have a deterministic implementation")
+        return self._run(True, lambda: torch.histc(tensor.float(), *args, **kwargs).to(tensor.dtype), (), {})
+
     def flatten_rnn_weights(self, weights, *sizes):
         """As cuDNN does, it moves the weights into one new buffer, in place."""
         flat = self._run(True, torch.cat, ([weight.flatten() for weight in weights],), {})
@@ -175,5 +183,6 @@ _SPECIAL = {
     "cpu": lambda calls, tensor, **options: calls.to(tensor, "cpu", **options),
     "cuda": lambda calls, tensor, device=None, **options: calls.to(tensor, device or "cuda", **options),
     "is_pinned": lambda calls, tensor: hasattr(storage_of(tensor), "pinned"),
+    "histc": Calls.histc,
     "_cudnn_rnn_flatten_weight": Calls.flatten_rnn_weights,
 }

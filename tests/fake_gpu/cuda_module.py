@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from tests.fake_gpu.graphs import RecordedGraph
 
 NAME = "A stand-in"
+_MEMORY_BUS = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}  # transformers asks for these.
 _MEMORY_WITHOUT_LIMIT = 1 << 40
 
 
@@ -60,7 +61,7 @@ def _list_cuda_functions(gpu):
         "device_of": _DeviceScope,
         "get_device_name": lambda device=None: NAME,
         "get_device_capability": lambda device=None: (9, 0),
-        "get_device_properties": lambda device: SimpleNamespace(uuid=device.index),
+        "get_device_properties": lambda device: SimpleNamespace(uuid=device.index, **_MEMORY_BUS),
         "is_bf16_supported": lambda including_emulation=True: True,
         "default_generators": (gpu.generator,) * gpu.count,
         "get_rng_state": lambda device="cuda": gpu.generator.get_state(),

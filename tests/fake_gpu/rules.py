@@ -14,7 +14,7 @@ _NONDETERMINISTIC = {
     "avg_pool3d_backward", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward",
     "adaptive_max_pool2d_backward", "upsample_linear1d_backward", "upsample_bicubic2d_backward",
     "_upsample_bicubic2d_aa_backward", "_upsample_bilinear2d_aa_backward", "reflection_pad1d_backward",
-    "_ctc_loss_backward", "histc", "grid_sampler_2d_backward", "grid_sampler_3d_backward",
+    "_ctc_loss_backward", "grid_sampler_2d_backward", "grid_sampler_3d_backward",
 }  # fmt: skip
 
 
