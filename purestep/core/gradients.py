@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from purestep.base.errors import UserError, require, require_choice
 from purestep.core.adding import OTHER_TERMS, ShardAdder, Totals
 from purestep.core.attributes import assignments_of
-from purestep.core.backward import divides_afterwards
+from purestep.core.backward import LATE_WRITE, divides_afterwards
 from purestep.core.buffers import buffer_rules_of, combine_buffers
 from purestep.core.cutting import cut, shard_sizes
 from purestep.core.findings import Checks
@@ -144,7 +144,7 @@ class GradientFn:
         scale = state.scaler.scale if passes.precision == "fp16" else torch.ones((), device=device)
         shards = self._with_gathered(state, self._cut(state, batch))
         passes.objective.switches.clear()
-        with self._frozen_watch.refusing_changes(state.frozen):
+        with self._frozen_watch.refusing_changes(state.frozen, LATE_WRITE):
             totals, counts = self._add_up_exactly(state, shards, scale)
         if self._takes_step:
             self._require_switches_set(state, shards[0])

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,17 @@ def leaving_unchanged(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         snapshot.restore()
+
+
+@contextmanager
+def keeping_values_on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards the tensors' memory holds what it did, whatever the block has written there."""
+    originals = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for memory, original in originals:
+            memory.copy_(original)
 
 
 @contextmanager

@@ -101,7 +101,8 @@ def init_state(
         # The fused optimizers need each parameter, its gradient and its moments in one layout.
         return {
             name: tensor.detach().to(
-                memory_format=torch.contiguous_format, copy=not (are_frozen and share_frozen)
+                memory_format=torch.contiguous_format,
+                copy=not (are_frozen and share_frozen and _is_like_a_copy(tensor)),
             )
             for name, tensor in tensors.items()
             if (name in fixed) == are_frozen
@@ -119,6 +120,11 @@ def init_state(
         rng=key((chosen_seed() or 0) if seed is None else seed),
         first_nonfinite=torch.tensor(0, device=device),
     )
+
+
+def _is_like_a_copy(tensor: Tensor) -> bool:
+    """Returns whether it is laid out as after a resume. A transposed or a mapped one may round otherwise."""
+    return tensor.is_contiguous() and not tensor.storage_offset() and tensor.untyped_storage().resizable()
 
 
 def frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[str, int] | None) -> set[str]:

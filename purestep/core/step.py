@@ -24,12 +24,13 @@ from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, apply_if_, global_norm, require_transform
 from purestep.core.trees import Params, Tree, clone, host_can_read
 from purestep.core.vmapping import unfused_if_vmapped
-from purestep.core.writes import known_writes
+from purestep.core.writes import FrozenWatch, known_writes
 
 # Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
 Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]
 SAMPLES = "samples"
 EvalStep = Callable[[TrainState, Tree], Tree]
+_READ_ONLY = "An evaluation must leave the state as it is."
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,8 @@ def make_eval_step(
         # Aliases, so that code which sets `requires_grad` doesn't reach the state.
         read_only = {name: tensor.detach() for name, tensor in weights.items() if name not in writable}
         with (
-            refusing_writes(read_only, "An evaluation must leave the state as it is."),
+            FrozenWatch().refusing_changes(read_only, _READ_ONLY),
+            refusing_writes(read_only, _READ_ONLY),
             torch.no_grad(),
             setting_attributes_aside(model, modules),
             mode(model, False),

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep.base.errors import UserError, some
-from purestep.core.backward import LATE_WRITE
 from purestep.core.trees import Params, has_list_kernels, host_can_read
 
 _IN_PLACE_OPERATORS = {
@@ -89,7 +88,7 @@ class FrozenWatch:
         self._samples: dict[torch.dtype, Params] = {}  # views of those
 
     @contextmanager
-    def refusing_changes(self, frozen: Params) -> Iterator[None]:
+    def refusing_changes(self, frozen: Params, why: str) -> Iterator[None]:
         """On a GPU it is an assertion on the device, which ends the process without making the host wait."""
         if not frozen or not has_list_kernels():
             yield
@@ -100,11 +99,11 @@ class FrozenWatch:
             samples = self._samples[dtype]
             differs = (now != before[dtype]) & (now == now)  # A NaN may stay one.
             if not host_can_read(differs):
-                torch._assert_async(~differs.any(), "The loss overwrites a frozen weight.")
+                torch._assert_async(~differs.any(), f"The forward pass overwrites a weight. {why}")
             elif differs.any():
                 parts = zip(samples, differs.split([len(x) for x in samples.values()]), strict=True)
                 names = [name for name, part in parts if part.any()]
-                raise UserError(f"The forward pass overwrites the weight {some(names)}. {LATE_WRITE}")
+                raise UserError(f"The forward pass overwrites the weight {some(names)}. {why}")
 
     def _read(self, frozen: Params) -> dict[torch.dtype, Tensor]:
         if len(frozen) != len(self._weights) or not all(map(is_, frozen.values(), self._weights)):

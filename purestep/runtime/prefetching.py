@@ -50,7 +50,7 @@ class Prefetcher:
         done = 0
         if self.worker_count() and len(items) > 1:
             first = build(items[0])  # Its size tells how many fit into the budget.
-            largest, done = sum(tensor.nbytes for tensor in tensors_in(first)), 1
+            largest, done = _count_bytes(first), 1
             yield first
             del first
             try:
@@ -73,10 +73,10 @@ class Prefetcher:
                 _from_workers(build, items[done:], workers, per_worker, self.group.device)
             ) as parcels:
                 for parcel in parcels:
-                    largest, done = max(largest, parcel.size()), done + 1
+                    result = parcel.open()  # An unusual tensor is fetched from its worker only now.
+                    largest, done = max(largest, parcel.size(), _count_bytes(result)), done + 1
                     if ahead > 1 and ahead * largest > budget:
                         parcels.close()  # It ends this loop, and frees what was built ahead.
-                    result = parcel.open()
                     if isinstance(result, UserError):
                         raise result
                     yield result
@@ -94,6 +94,11 @@ class Prefetcher:
             ) from None
         else:
             raise error
+
+
+def _count_bytes(batch: Any) -> int:
+    """Returns those of the batch's dense tensors."""
+    return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
 
 
 def _from_workers(

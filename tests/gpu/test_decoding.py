@@ -129,6 +129,7 @@ def test_without_pefts_casts_the_gradient_keeps_its_bits(gpu):
         with gpu.counting() as counts, autocast(model.device, "bf16"):
             loss = model(input_ids=torch.arange(50, 60)[None].cuda()).logits.float().square().sum()
         grads = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+        assert model(input_ids=torch.arange(50, 60)[None].cuda()).logits.isfinite().all()  # without autocast
         results.append((ps.tree_digest(grads), counts.kernels["_to_copy"]))
     assert results[0][0] == results[1][0]
     assert results[0][1] - results[1][1] == 2 * 7 * 2  # there and back, for each projection of two layers

@@ -169,3 +169,32 @@ def test_a_loss_that_depends_on_the_shards_is_refused_also_where_two_of_them_do_
         pytest.raises(ps.UserError, match="how the batch is cut"),
     ):
         take_step()
+
+
+@pytest.mark.parametrize("writes_in", ["a late step", "validation"])
+def test_a_refused_write_to_a_frozen_weight_leaves_the_users_model_as_it_was(writes_in, gpu, run):
+    def loss_fn(model, x):
+        if (model.training and x.max() > 4) if writes_in == "a late step" else not model.training:
+            model.body[0].weight.data.mul_(0.9)
+        return memory.loss(model, x)
+
+    model, rows = memory.build_tall_model(8).cuda(), [torch.full((8,), float(row)) for row in range(8)]
+    before = {name: tensor.clone() for name, tensor in weights_of(model).items()}
+    options = {"steps": 4, "batch_size": 2, "shuffle": False, "frozen": ["body.*"], "workers": 0}
+    with pytest.raises(RuntimeError, match="overwrites a weight"):
+        ps.fit(model, loss_fn, ps.adam(0.1), rows, validation=rows[:2], workdir=run, **options)
+    assert_trees_equal(weights_of(model), before)
+
+
+def test_a_transposed_frozen_weight_resumes_with_the_same_bits(gpu, tmp_path):
+    def fit(name, **options):
+        torch.manual_seed(0)
+        model, rows = memory.build_tall_model(64), list(torch.randn(8, 64))
+        model.body[0].weight.data = torch.linalg.qr(torch.randn(64, 64))[0]
+        options |= {"steps": 4, "batch_size": 2, "frozen": ["body.*"], "workers": 0}
+        return ps.fit(model.cuda(), memory.loss, ps.adam(0.1), rows, workdir=tmp_path / name, **options)
+
+    straight = fit("straight")
+    assert straight.frozen["body.0.weight"].is_contiguous()
+    fit("resumed", stop_after=2)
+    assert_trees_equal(fit("resumed"), straight)

@@ -116,3 +116,15 @@ def test_writing_to_one_tensor_of_a_batch_leaves_the_others_usable_by_autograd()
     y.add_(1)
     loss.backward()
     assert weight.grad.tolist() == [1, 1]
+
+
+def test_tensors_of_a_subclass_count_and_arrive_also_when_the_plan_changes():
+    from torchvision.tv_tensors import Image
+
+    def build(item):
+        return Image(torch.full((1, 1000 if item > 1 else 1, 1000), item, dtype=torch.uint8))
+
+    with mock.patch.object(prefetching, "_from_workers", wraps=prefetching._from_workers) as starting:
+        batches = list(prefetcher(workers=2, budget_mb=2).map(build, range(8)))
+    assert [(type(batch), batch.max()) for batch in batches] == [(Image, item) for item in range(8)]
+    assert [call.args[2:4] for call in starting.call_args_list] == [(2, 2), (1, 1)]

@@ -100,10 +100,17 @@ def _normalise(layer: Any, x: Tensor) -> Tensor:
 
 
 def skip_lora_casts_(model: Any) -> None:
-    """Keeps peft from casting the language model's activations to float32, which autocast would undo."""
+    """Keeps peft from casting the language model's activations to float32 where autocast would undo that."""
     for layer in language_model(model).modules():
         if hasattr(layer, "lora_A"):
-            layer.cast_input_dtype_enabled = False
+            layer.cast_input_dtype_enabled = _OutsideAutocast()
+
+
+class _OutsideAutocast:
+    """A switch that is on just while autocast is off, as it is when a user calls the model."""
+
+    def __bool__(self) -> bool:
+        return not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
 
 
 def read_window_lengths_once_(model: Any) -> int:

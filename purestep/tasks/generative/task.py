@@ -96,8 +96,7 @@ class VlmTask(Task):
             add_first_adapter_(setup, self.vlm.base(setup), model, lora)
         else:
             super().add_lora_(setup, model, lora)
-        if setup.stage.precision != "fp32":
-            skip_lora_casts_(model)
+        skip_lora_casts_(model)
 
     def decoding_graphs(self, setup: Setup) -> LoopGraphs:
         """Returns what replays decoding as CUDA graphs, if the stage asks for those."""
