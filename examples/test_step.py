@@ -27,7 +27,7 @@ def test_the_step_is_pure_even_with_dropout(parts):
 def test_a_bad_batch_never_reaches_the_weights(parts):
     train_step, state, batch, _ = parts
     before = train_step(state, batch)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError):  # On a GPU, one of the next steps raises it.
         train_step.donating(state, batch | {"y": batch["y"] * torch.nan})
     assert_trees_equal(train_step(state, batch), before)
 

@@ -1,7 +1,9 @@
 """Runs each of a step's shards, and adds up their gradients, terms and buffers over all processes."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import optree
@@ -60,12 +62,16 @@ class ShardAdder:
             self._differentiate["func"] = torch.compile(
                 passes.differentiate["func"], fullgraph=True, dynamic=False
             )
-        self._graphed = Graphed(self._shard_sums) if cuda_graphs else None
+        self._graphed = self._make_graphs() if cuda_graphs else None
 
     def forget_graphs(self) -> None:
         """Call it when the loss computes something else than it did for the same batch."""
         if self._graphed:
-            self._graphed = Graphed(self._shard_sums)
+            self._graphed = self._make_graphs()
+
+    def _make_graphs(self) -> Graphed:
+        # Without a cycle, the graphs' memory is freed as soon as the step is dropped.
+        return Graphed(partial(ShardAdder._shard_sums, weakref.proxy(self)))
 
     def survey(
         self,

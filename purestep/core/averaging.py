@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from purestep.base.errors import require, require_int
 from purestep.core.gating import assign_if_, lerp_if_
 from purestep.core.lengths import Length, check_length, in_steps, is_due
+from purestep.core.memory import borrowing
 from purestep.core.schedules import Schedule
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
@@ -141,8 +142,10 @@ def with_refreshed_statistics(
     }
     probe = state.replace(params=average["params"], buffers=average["buffers"] | zeros)
     buffers, seen = clone(average["buffers"]), dict.fromkeys(momenta, 0)
+    donating = getattr(train_step, "donating", train_step)
     for number, batch in enumerate(batches):
-        measured = train_step(probe.replace(step=torch.tensor(number)), batch)[0].buffers
+        with borrowing(probe) as borrowed:
+            measured = clone(donating(borrowed.replace(step=torch.tensor(number)), batch)[0].buffers)
         for layer, momentum in momenta.items():
             if updates := int(measured[layer + names[2]]):
                 seen[layer] += 1

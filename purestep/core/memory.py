@@ -6,6 +6,7 @@ from typing import Any
 
 import optree
 import torch
+from torch import Tensor
 
 from purestep.base.errors import UserError
 from purestep.core.state import TrainState
@@ -29,6 +30,13 @@ def explaining_lack_of_memory(what: str, advice: str) -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def replace_memory_(tensor: Tensor, values: Tensor) -> None:
+    """Gives the tensor new memory on its device, with `values` from the host. It lets go of the old first."""
+    device = tensor.device
+    tensor.data = tensor.new_empty(0)
+    tensor.data = values.to(device, copy=True)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Makes a `Transform` of a `torch.optim` optimizer, with all that it remembers in the `TrainState`."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from purestep.base.errors import UserError, require, some
 from purestep.core.hidden_state import find_changes
 from purestep.core.keys import fold_in, key, seeded
+from purestep.core.snapshots import keeping_values_on_host
 from purestep.core.transforms import MISSED, Gated, Transform, count_missed_
 from purestep.core.trees import Params, Tree, clone
 
@@ -41,11 +43,12 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
         return optimizer, aliases
 
     def init(params: Params) -> Tree:
-        """torch makes its state in the first step. So one is taken on a copy, to learn the state's shape."""
-        optimizer, aliases = built(clone(params), {name: torch.ones_like(x) for name, x in params.items()})
+        """torch makes its state in the first step. So one is taken and undone, to learn the state's shape."""
+        optimizer, aliases = built(params, {name: torch.ones_like(x) for name, x in params.items()})
         settings = clone({(owner, name): x for _, owner, name, x in _remembered(optimizer, aliases)})
         try:
-            changed = _find_changes_outside_state(optimizer)
+            with keeping_values_on_host(params.values()):
+                changed = _find_changes_outside_state(optimizer)
         except TypeError as error:
             raise UserError(f"from_torch needs an optimizer that steps without a closure: {error}") from error
         require(
@@ -55,7 +58,10 @@ def from_torch(make_optimizer: Callable[[Any], Optimizer], *, named: bool = Fals
         )
         state: Tree = {"tensors": {}, "numbers": {}, "settings": {}, MISSED: {}}
         state["count"] = torch.tensor(0, device="cpu")
-        for kind, owner, name, value in _remembered(optimizer, aliases):
+        remembered = deque(_remembered(optimizer, aliases))
+        optimizer.state.clear()
+        while remembered:  # Each tensor of the trial is freed as its zeros are made.
+            kind, owner, name, value = remembered.popleft()
             state[kind].setdefault(owner, {})[name] = torch.zeros_like(value)
             if owner not in params and (owner, name) in settings:
                 state["settings"].setdefault(owner, {})[name] = settings[owner, name]

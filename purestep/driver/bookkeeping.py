@@ -153,9 +153,8 @@ class StageBookkeeping:
         self.is_stopped = logged.is_stopped
         if step == self._first_step + 1 and job.validation and job.validation.check:
             job.validation.check(state.averaged(), [])
-        has_validated = bool(self._evaluations)
-        if step == self._start.manifest.step + 1 and not has_validated and step < job.stage.steps:
-            try_evaluation(self._run, job, state)  # Before the first checkpoint fixes the settings.
+        if step == self._start.manifest.step + 1:  # Before the first checkpoint fixes the settings.
+            try_evaluation(self._run, job, state, has_validated=bool(self._evaluations))
         is_line = self._evaluated or self._logs_at(step) or logged.has_content()
         values = self._write_line(state, logged) if is_line else {}
         if self._follows_checkpoint(step):

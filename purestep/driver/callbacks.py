@@ -17,6 +17,7 @@ from purestep.core.functional import mode
 from purestep.core.holding import Holder
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Mean
+from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import clone
@@ -92,7 +93,9 @@ class Callback:
     def __call__(self, state: TrainState, metrics: Metrics, scores: Scores | None) -> Logged:
         if self._function is None:
             return Logged()
-        return self._group.from_rank_0(lambda: self._call(state, metrics, scores or {}))
+        advice = "It gets a copy of the state. Leave it out, which a resume allows."
+        with explaining_lack_of_memory("the callback", advice):
+            return self._group.from_rank_0(lambda: self._call(state, metrics, scores or {}))
 
     def _call(self, state: TrainState, metrics: Metrics, scores: Scores) -> Logged:
         assert self._function is not None

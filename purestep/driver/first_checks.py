@@ -42,12 +42,17 @@ def _try_stage(run: Run, stage: Stage) -> None:
         try_evaluation(run, job, state)
 
 
-def try_evaluation(run: Run, job: Job, state: TrainState) -> None:
-    """Evaluates one batch of the validation split or, if the stage has none, of the test split."""
-    evaluation = job.validation or job.stage.task.evaluation(run.setup(job.stage), job.model, "test")
-    if evaluation and evaluation.size:
-        chunk = cut_into_chunks(evaluation, job.stage.eval_batch_size)[0]
-        evaluate_batch(evaluation, state, build_chunk(evaluation, chunk), len(chunk))
+def try_evaluation(run: Run, job: Job, state: TrainState, has_validated: bool = False) -> None:
+    """Evaluates one batch of the validation split and, if it may have a larger one, of the test split."""
+    size, validation = job.stage.eval_batch_size, job.validation
+    evaluations = [] if has_validated else [validation]
+    # A CPU hardly ever refuses memory, so there a second batch would only cost time.
+    if validation is None or (validation.size < size and run.group.device.type != "cpu"):
+        evaluations.append(job.stage.task.evaluation(run.setup(job.stage), job.model, "test"))
+    for evaluation in evaluations:
+        if evaluation and evaluation.size:
+            chunk = cut_into_chunks(evaluation, size)[0]
+            evaluate_batch(evaluation, state, build_chunk(evaluation, chunk), len(chunk))
 
 
 def check_first_launch(run: Run, job: Job, state: TrainState) -> None:

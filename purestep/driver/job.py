@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from purestep.base.errors import require, some
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.lengths import Steps, completes, is_due
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explaining_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, named_leaves
@@ -28,7 +27,8 @@ from purestep.tasks.interface import Evaluation, Scores, Stage, Training
 _STEPS_PER_EVALUATION, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 25, 4, 20
 _SMALLER_STEPS = (
     "Raise SHARDS or lower BATCH_SIZE (for fit, shards and batch_size), so that fewer examples are held at "
-    "once. Stage.recompute and Stage.precision='bf16' save memory too."
+    "once. Stage.recompute and Stage.precision='bf16' save memory too. But each doubling of a process's "
+    "shards holds one more gradient, so if the trained weights take most of it, lower SHARDS or train fewer."
 )
 
 
@@ -113,8 +113,8 @@ def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | 
     with explaining_lack_of_memory(f"the weights and the optimizer of stage {job.stage.name}", FEWER_WEIGHTS):
         if load_weights_:
             tensors = _list_weights(job.model)
-            for tensor in tensors.values():
-                tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
+            for tensor in tensors.values():  # Their memory may be a user's, or mapped from a file.
+                replace_memory_(tensor, tensor.detach().cpu().contiguous())
             load_weights_({name: tensor.detach() for name, tensor in tensors.items()})
         with seeded(fold_in(key(run.experiment.seed), "state", job.stage.name), run.group.device):
             state = job.training.init()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 from purestep.base.errors import UserError, listed, require
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explaining_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState
 from purestep.core.trees import map_tensors
 from purestep.driver.run import FEWER_WEIGHTS, Run
@@ -122,7 +122,7 @@ def trained(run: Run, stage: Stage, read: Callable[[Setup, nn.Module], TrainStat
         # Each weight takes the place of the model's own at once, so that the device never holds both sets.
         tensors = dict([*model.named_parameters(), *model.named_buffers()])
         for name, weight in state.weights().items():
-            tensors[name].data = weight.detach().to(run.group.device, copy=True)
+            replace_memory_(tensors[name], weight.detach())
     params, buffers, frozen = (
         {name: tensors[name].detach() for name in names}
         for names in (state.params, state.buffers, state.frozen)

@@ -10,8 +10,10 @@ from torch import Tensor
 from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
 from purestep.core.transforms import MISSED
-from purestep.core.trees import named_leaves
+from purestep.core.trees import map_tensors, named_leaves
 from purestep.runtime.process_group import ProcessGroup
+
+_PARTS, _SMALLEST_PART_BYTES = 16, 1 << 16
 
 
 def restore_into_(
@@ -35,7 +37,7 @@ def take_from_rank_0(state: TrainState, group: ProcessGroup) -> TrainState:
     """Returns rank 0's state on every process, in the memory of each one's own."""
     if group.size == 1:
         return state
-    leaves = named_leaves(state) if group.is_rank_0 else None
+    leaves = named_leaves(map_tensors(Tensor.detach, state)) if group.is_rank_0 else None
     return _receive_(state, leaves, group, state.frozen.values())
 
 
@@ -49,22 +51,42 @@ def _receive_(
     """
     shared_ids, used_storages, tensors = set(map(id, shared)), set(), []
     for name, leaf in named_leaves(template).items():
+        stored = None if leaves is None else leaves[name]
         is_overwritten = name.startswith(("params/", "opt_state")) and leaf.is_contiguous()
-        if is_overwritten and leaf.untyped_storage() not in used_storages:
-            used_storages.add(leaf.untyped_storage())
-            tensor = leaf.detach()
-        else:  # Memory from torch's own allocator is aligned as in the run that saved it, as kernels need.
-            tensor = torch.empty_like(leaf, memory_format=torch.contiguous_format)
-        if leaves is not None:
-            tensor.copy_(leaves[name])
-        group.broadcast_([tensor])
         if id(leaf) in shared_ids:
             shared_ids.remove(id(leaf))
-            if not (leaf.is_contiguous() and torch.equal(_as_bytes(leaf), _as_bytes(tensor))):
-                leaf.data = tensor
-            tensor = leaf
-        tensors.append(tensor)
+            if not _has_same_bits(leaf, stored, group):
+                shape = leaf.shape
+                leaf.data = leaf.new_empty(0)
+                leaf.data = _fill_(leaf.new_empty(shape), stored, group)
+            tensors.append(leaf)
+        elif is_overwritten and leaf.untyped_storage() not in used_storages:
+            used_storages.add(leaf.untyped_storage())
+            tensors.append(_fill_(leaf.detach(), stored, group))
+        else:  # Memory from torch's own allocator is aligned as in the run that saved it, as kernels need.
+            tensors.append(_fill_(leaf.new_empty(leaf.shape), stored, group))
     return optree.tree_unflatten(optree.tree_structure(template), tensors)  # type: ignore[arg-type,return-value]
+
+
+def _fill_(target: Tensor, stored: Tensor | None, group: ProcessGroup) -> Tensor:
+    """Overwrites `target` with the tensor that rank 0 has `stored`, and returns it."""
+    if stored is not None:
+        target.copy_(stored)
+    group.broadcast_([target])
+    return target
+
+
+def _has_same_bits(leaf: Tensor, stored: Tensor | None, group: ProcessGroup) -> bool:
+    """Returns whether every process's leaf equals rank 0's `stored`. It compares them part by part."""
+    if group.maximum(int(not leaf.is_contiguous())):
+        return False
+    size, is_same = max(_SMALLEST_PART_BYTES, leaf.nbytes // _PARTS), True
+    stored_bytes = None if stored is None else _as_bytes(stored.contiguous())
+    for start in range(0, leaf.nbytes, size):
+        part = _as_bytes(leaf)[start : start + size]
+        stored_part = None if stored_bytes is None else stored_bytes[start : start + size]
+        is_same &= torch.equal(part, _fill_(torch.empty_like(part), stored_part, group))
+    return not group.maximum(int(not is_same))
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -8,12 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from purestep.base.errors import UserError, require
 from purestep.base.exits import log_to_standard_error
 from purestep.base.files import read_json
 from purestep.config import config, gin_syntax
 from purestep.config.isolation import Isolation
 from purestep.core.lengths import Length
+from purestep.core.snapshots import waiting_on_host
 from purestep.driver.launch import launch
 from purestep.driver.request import Built, Request
 from purestep.driver.run import provenance_of
@@ -97,6 +100,8 @@ def tune(
         ):
             stack.enter_context(scope)
         signals, group = stack.enter_context(Signals().installed()), stack.enter_context(join(device))
+        if isinstance(model, nn.Module):  # The run loads a copy of its own.
+            stack.enter_context(waiting_on_host(model))
         earlier_inputs = set(inputs.glob("*"))
         try:
             data = group.from_rank_0(lambda: store_rows(rows, validation, inputs))

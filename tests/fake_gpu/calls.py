@@ -137,6 +137,10 @@ class Calls(TorchFunctionMode):
         self._gpu.require_own_process()
         with torch._C._DisableTorchDispatch():
             copy = tensor.clone()
+        if copy.grad_fn is not None and tensor.grad_fn is not None:
+            copy.register_hook(
+                lambda grad: self._gpu.refuse("The stand-in can't differentiate a copy across")
+            )
         if is_wanted_on_gpu:
             self._gpu.allocate(storage_of(copy))
         return copy

@@ -66,6 +66,7 @@ def _list_cuda_functions(gpu):
         "default_generators": (gpu.generator,) * gpu.count,
         "get_rng_state": lambda device="cuda": gpu.generator.get_state(),
         "set_rng_state": lambda state, device="cuda": gpu.generator.set_state(state),
+        "manual_seed": gpu.generator.manual_seed,
         "manual_seed_all": gpu.generator.manual_seed,
         "Stream": stream_class,
         "current_stream": stream_class,

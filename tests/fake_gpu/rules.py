@@ -22,8 +22,17 @@ def find_problem(op, name, args, on_host):
     """Returns why CUDA would refuse the call, or None. `on_host` are those of its tensors that are there."""
     if name.startswith("_fused_") and isinstance(args[0], list) and len({x.dtype for x in args[0]}) > 1:
         return f"{name} gets several dtypes"
-    if name in _NONDETERMINISTIC and torch.are_deterministic_algorithms_enabled():
+    is_weighted_count = name == "bincount" and len(list_tensors(args)) > 1
+    is_nondeterministic = (
+        name in _NONDETERMINISTIC
+        or is_weighted_count
+        or op is torch.ops.aten.median.dim
+        or (name == "nll_loss2d_forward" and args[3])  # with a reduction
+    )
+    if is_nondeterministic and torch.are_deterministic_algorithms_enabled():
         return f"{name} does not have a deterministic implementation"
+    if name in ("mm", "bmm", "addmm") and not args[-1].is_floating_point() and not args[-1].is_complex():
+        return f"{name} gets integers"
     if name in _PACKING:
         return None if on_host else f"{name} gets lengths on the device"
     if not on_host or name in ("copy_", "_foreach_copy_", "set_"):

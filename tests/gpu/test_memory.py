@@ -1,5 +1,6 @@
 """Memory is planned: a lack of it shows at launch and names the setting, and nothing is held twice."""
 
+import gc
 import json
 import shutil
 
@@ -12,7 +13,7 @@ from purestep.driver.run import open_run
 from purestep.store.run_folder import RunFolder
 from purestep.testing import assert_trees_equal
 from scripts.gpu_checks import memory
-from tests import shrunken, tiny_vlms
+from tests import conversations, shrunken, tiny_vlms
 from tests.commands import bind, results
 from tests.fake_gpu import pretend_gpu
 from tests.plain_loop import weights_of
@@ -129,17 +130,22 @@ def test_a_resume_never_writes_into_the_users_model(gpu, run):
         assert_trees_equal(weights_of(model), before)
 
 
-@pytest.mark.parametrize("cache_features", [False, True])
-def test_a_pretrained_model_is_on_the_device_once(cache_features, tmp_path, run, monkeypatch):
+def write_large_vlm(parent):
+    """Returns its folder, the model, and its bytes."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    folder = shutil.copytree(tiny_vlms.shared("smolvlm"), tmp_path / "model")
+    folder = shutil.copytree(tiny_vlms.shared("smolvlm"), parent / "model")
     config = json.loads((folder / "config.json").read_text())
     config["vision_config"] |= {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 1024}
     (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
     model.save_pretrained(folder)
-    size = sum(param.nbytes for param in model.parameters())
+    return folder, model, sum(param.nbytes for param in model.parameters())
+
+
+@pytest.mark.parametrize("cache_features", [False, True])
+def test_a_pretrained_model_is_on_the_device_once(cache_features, tmp_path, run, monkeypatch):
+    folder, _, size = write_large_vlm(tmp_path)
     flags = [
         *shrunken.arguments("vlm_photos", tmp_path),
         *bind(
@@ -198,3 +204,84 @@ def test_a_transposed_frozen_weight_resumes_with_the_same_bits(gpu, tmp_path):
     assert straight.frozen["body.0.weight"].is_contiguous()
     fit("resumed", stop_after=2)
     assert_trees_equal(fit("resumed"), straight)
+
+
+def count_copies(model, run, optimizer=None, **options):
+    """Returns the peak of `fit` with a stop, a resume and an early best, in units of the model's bytes."""
+    rows, size = list(torch.randn(8, WIDTH)), sum(param.nbytes for param in model.parameters())
+    options |= {"steps": 4, "batch_size": 2, "workers": 0, "eval_every": 2, "validation": rows, "seed": 0}
+    with pretend_gpu() as gpu:
+        for stop_after in (1, None):
+            ps.fit(
+                model,
+                memory.loss,
+                optimizer or ps.adam(1e-3),
+                rows,
+                workdir=run,
+                stop_after=stop_after,
+                **options,
+            )
+    return gpu.memory.peak / size
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options", "copies"),
+    [
+        (None, {"average": ps.Ema(start=3)}, 5),
+        (None, {"average": ps.Swa(start=2, every=1, refresh_batches=2)}, 5),
+        (ps.chain([ps.adam(1e-3), ps.lookahead(2)]), {}, 5),
+        (ps.from_torch(torch.optim.AdamW), {}, 7),  # In its first step torch makes moments of its own.
+    ],
+    ids=["EMA", "SWA", "Lookahead", "from_torch"],
+)
+def test_a_copy_of_the_weights_costs_no_more_than_that(optimizer, options, copies, run):
+    """Adam alone has the weights, a gradient and two moments."""
+    model = memory.build_tall_model(WIDTH)
+    model.body.append(torch.nn.BatchNorm1d(WIDTH))
+    assert count_copies(model, run, optimizer, **options) < copies + 0.4
+
+
+def test_one_large_frozen_tensor_is_not_held_twice_on_a_resume(run):
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(WIDTH, 4096), "head": torch.nn.Linear(4096, 1)})
+    assert count_copies(model, run, frozen=["body.*"]) < 1.3
+
+
+def test_a_short_validation_split_does_not_hide_a_test_batch_that_is_too_large(tmp_path, run):
+    sizes = bind("Data.scenes=(64, 2, 64)", "Stage.eval_batch_size=64")
+    assert "64 examples at once" in refusal_at_launch(
+        2_500_000, [*shrunken.arguments("scst", tmp_path), *SCST, *sizes], run
+    )
+
+
+def test_a_dropped_step_frees_its_graphs_without_the_garbage_collector(gpu):
+    model, optimizer = memory.build_tall_model(8).cuda(), ps.sgd(0.1, 0.9)
+    state, before = ps.init_state(model, optimizer), gpu.memory.alive
+    gc.disable()
+    try:
+        step = ps.make_train_step(model, memory.loss, optimizer, cuda_graphs=True)
+        step.donating(state, torch.ones(2, 8).cuda())
+        with_graph = gpu.memory.alive
+        del step
+        assert gpu.graphs and gpu.memory.alive - before < (with_graph - before) / 4
+    finally:
+        gc.enable()
+
+
+def test_tune_fits_where_the_users_model_in_bf16_does(tmp_path, run):
+    folder, model, size = write_large_vlm(tmp_path)
+    rows = conversations.write_data(tmp_path / "data")
+    with pretend_gpu(capacity=0.8 * size):
+        model = type(model).from_pretrained(folder, dtype=torch.bfloat16).cuda()
+        digest = ps.tree_digest(weights_of(model))
+        settings = [
+            "Pretrained.dtype='bf16'",
+            "Stage.precision='bf16'",
+            "Stage.eval_batch_size=2",
+            "Vlm.max_new_tokens=2",
+            "WORKERS=0",
+        ]
+        with pytest.raises(ps.UserError, match="bind Pretrained.dtype"):
+            ps.tune(model, rows, workdir=tmp_path / "in_float32", steps=1, batch_size=2)
+        assert all(param.is_cuda for param in model.parameters())
+        ps.tune(model, rows, workdir=run, steps=1, batch_size=2, bindings=settings)
+        assert model.device.type == "cuda" and ps.tree_digest(weights_of(model)) == digest

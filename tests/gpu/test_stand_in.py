@@ -37,6 +37,9 @@ def take_step(loss_fn, model=None, optimizer=None, **options):
         (lambda y: torch.as_tensor(y.detach().numpy()), "can't be converted to NumPy"),
         (lambda y: F.binary_cross_entropy(y.sigmoid(), y.detach().sigmoid()), "unsafe to autocast"),
         (lambda y: F.adaptive_avg_pool2d(y[None].float(), (3, 3)), "does not have a deterministic"),
+        (lambda y: y.median(1).values, "median does not have a deterministic"),
+        (lambda y: y.long() @ y.long().T, "mm gets integers"),
+        (lambda y: y.cpu(), "can't differentiate a copy across"),
         (lambda y: y.to("cuda:1"), "the current device is cuda:0"),
     ],
 )

@@ -29,9 +29,14 @@ def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
     """Returns the fast paths that equal the model's own `forward`. The model is of no use afterwards."""
     log.info("Comparing the fast paths with the model's own forward pass.")
     allocator.release_freed_memory()  # Loading has freed another copy of the weights.
-    if model.num_parameters() <= _MOST_PARAMETERS_IN_FLOAT32:
+    parameters = model.num_parameters()
+    # In float32 it takes 4 bytes for each, and half as much again leaves room for the probe's passes.
+    has_room = device.type != "cuda" or 6 * parameters < torch.cuda.mem_get_info(device)[0]
+    if parameters <= _MOST_PARAMETERS_IN_FLOAT32 and has_room:
         model.float()
-    advice = "Bind Pretrained.dtype='bf16' and Stage.precision='bf16', or take a smaller model."
+    advice = (
+        "Take a smaller one or, if it is in float32, bind Pretrained.dtype and Stage.precision to 'bf16'."
+    )
     with explaining_lack_of_memory("the pretrained model", advice), seeded(key(0), device):
         prepare_model_(model.to(device), FastPaths(), chat.pad_token)
         return find_fast_paths(model, *map_tensors(lambda x: x.to(device), _make_examples(chat)))
