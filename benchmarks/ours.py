@@ -16,7 +16,8 @@ from benchmarks.workloads import Workload
 from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.data.text.tokenizer import END, START
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.launch import launch
 from purestep.driver.request import Request
 from purestep.main import main

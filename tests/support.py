@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from purestep import Sharded
 from purestep.data.scenes import scenes
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.recompute import state_at
 from purestep.driver.run import Run, open_run
 from purestep.main import main

@@ -10,7 +10,8 @@ from purestep.core.lengths import shortest_interval
 from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, evaluate_batch
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.run import Run
 from purestep.driver.trials import build_batch, fingerprint_batch, is_finite, try_step
 from purestep.store.fingerprints import has_other_rewards_alone, results_of

@@ -16,7 +16,8 @@ from purestep.base.errors import UserError, require
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, clone, leaf_digest, named_leaves
 from purestep.driver.controls import with_candidate
-from purestep.driver.job import Job, build_job, initial_state, restore_checkpoint_, restore_state_
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state, restore_checkpoint_, restore_state_
 from purestep.driver.loop import Completed, Updated, run_steps
 from purestep.driver.run import Run
 from purestep.store import weights

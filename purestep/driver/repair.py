@@ -8,7 +8,8 @@ from purestep.base.errors import require
 from purestep.base.writing import json_bytes
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves, tree_digest
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.recompute import repeat_steps, starting_state, state_at
 from purestep.driver.run import Run
 from purestep.store import checkpoint_format

@@ -11,7 +11,8 @@ from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
 from purestep.core.trees import combined_digest, leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
-from purestep.driver.job import Job, build_job, initial_state, restore_checkpoint_
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state, restore_checkpoint_
 from purestep.driver.lengthening import require_same_earlier_stages, require_same_past, require_same_points
 from purestep.driver.rechecking import check_stage, has_edits
 from purestep.driver.recompute import starting_state

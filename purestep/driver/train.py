@@ -20,7 +20,8 @@ from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
 from purestep.driver.failures import require_progress
 from purestep.driver.first_checks import try_stages
 from purestep.driver.held_out import build_evaluation, record_history
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.loop import run_steps
 from purestep.driver.overview import describe_stage
 from purestep.driver.recompute import starts_untuned, state_at

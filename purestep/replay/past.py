@@ -16,7 +16,8 @@ from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics, TrainStep
 from purestep.core.trees import Tree, clone, named_leaves, tree_digest
 from purestep.driver.batches import Batch
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.judging import judge_step
 from purestep.driver.recompute import state_at
 from purestep.driver.run import Run, Scope

@@ -13,7 +13,8 @@ from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES
 from purestep.core.trees import leaf_digest, named_leaves, tree_digest
-from purestep.driver.job import Job, build_job, initial_state
+from purestep.driver.job import Job, build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.loop import Completed, Updated, run_steps
 from purestep.driver.recompute import nearest_state, state_at, validator
 from purestep.driver.run import Run

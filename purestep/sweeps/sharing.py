@@ -14,7 +14,8 @@ from purestep.config import config
 from purestep.config.gin_syntax import Config
 from purestep.core.trees import leaf_digest
 from purestep.driver.held_out import record_history
-from purestep.driver.job import build_job, initial_state
+from purestep.driver.job import build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.recompute import starting_state
 from purestep.driver.run import Run
 from purestep.store import checkpoint_format, logs

@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 from purestep.core.graphs.capture import host_waits
-from purestep.driver.job import build_job, initial_state
+from purestep.driver.job import build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.run import open_run
 from purestep.runtime.process_group import alone
 from scripts.gpu_checks import Checks

@@ -280,7 +280,7 @@ def test_tune_fits_where_the_users_model_in_bf16_does(tmp_path, run):
             "Vlm.max_new_tokens=2",
             "WORKERS=0",
         ]
-        with pytest.raises(ps.UserError, match="bind Pretrained.dtype"):
+        with pytest.raises(ps.UserError, match=r"bind Pretrained\.dtype"):
             ps.tune(model, rows, workdir=tmp_path / "in_float32", steps=1, batch_size=2)
         assert all(param.is_cuda for param in model.parameters())
         ps.tune(model, rows, workdir=run, steps=1, batch_size=2, bindings=settings)

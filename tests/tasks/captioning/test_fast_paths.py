@@ -7,7 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from purestep import UserError, past_step
-from purestep.driver.job import build_job, initial_state
+from purestep.driver.job import build_job
+from purestep.driver.job_states import initial_state
 from purestep.driver.launch import launch
 from purestep.driver.request import Request
 from purestep.runtime.process_group import alone
