@@ -5,7 +5,7 @@ import pytest
 from scripts.gpu_checks.cases import run_case
 
 # The other experiments differ from these only by what the tests of their lifecycle show.
-_ALWAYS = ("fit", "decoding", "memory", "fallback", "chat", "memes", "wgan")
+_ALWAYS = ("fit", "decoding", "memory", "fallback", "memes", "wgan")
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ _ALWAYS = ("fit", "decoding", "memory", "fallback", "chat", "memes", "wgan")
         *_ALWAYS,
         *(
             pytest.param(case, marks=pytest.mark.long)
-            for case in ("scst_lengths", "scst_fp16", "clip_lite", "vlm_bf16", "two_processes")
+            for case in ("chat", "scst_lengths", "scst_fp16", "clip_lite", "vlm_bf16", "two_processes")
         ),
     ],
 )
