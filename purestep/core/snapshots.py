@@ -1,10 +1,8 @@
 """Puts a module back as it was, and copies one without its memory."""
 
 import copy
-import gc
-import traceback
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,38 +44,6 @@ def leaving_unchanged(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         snapshot.restore()
-
-
-@contextmanager
-def keeping_values_on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Afterwards the tensors' memory holds what it did, whatever the block has written there."""
-    originals = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
-    try:
-        yield
-    finally:
-        for memory, original in originals:
-            memory.copy_(original)
-
-
-@contextmanager
-def waiting_on_host(model: nn.Module) -> Iterator[None]:
-    """Moves a model's tensors off the GPU for the length of the block."""
-    devices = [(x, x.device) for x in (*model.parameters(), *model.buffers()) if x.is_cuda]
-    try:
-        for tensor, _ in devices:
-            tensor.data = tensor.data.cpu()
-        yield
-    except BaseException as error:
-        cause = error if devices else None
-        while cause:  # Its frames would keep the block's own model on the GPU.
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise
-    finally:
-        if devices:
-            gc.collect()  # The block's own models have cycles, and may take the room that this one needs.
-        for tensor, device in devices:
-            tensor.data = tensor.data.to(device)
 
 
 @contextmanager

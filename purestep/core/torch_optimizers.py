@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from purestep.base.errors import UserError, require, some
 from purestep.core.hidden_state import find_changes
 from purestep.core.keys import fold_in, key, seeded
-from purestep.core.snapshots import keeping_values_on_host
+from purestep.core.memory import keeping_values_on_host
 from purestep.core.transforms import MISSED, Gated, Transform, count_missed_
 from purestep.core.trees import Params, Tree, clone
 

@@ -18,8 +18,9 @@ from purestep.base.exits import Stopped, log_to_standard_error
 from purestep.config.experiment import Experiment, Wandb
 from purestep.core.gradients import CountFn
 from purestep.core.lengths import Length
+from purestep.core.memory import keeping_values_on_host
 from purestep.core.objective import LossFn
-from purestep.core.snapshots import keeping_values_on_host, leaving_unchanged
+from purestep.core.snapshots import leaving_unchanged
 from purestep.core.transforms import Transform, require_transform
 from purestep.core.trees import Tree
 from purestep.core.turns import by_part
@@ -143,7 +144,8 @@ def fit(
         signals = stack.enter_context(Signals().installed())
         group = alone(device) if only_reads else stack.enter_context(join(device))
         # The state shares the frozen ones of these, and a loss that writes to one is stopped only afterwards.
-        on_gpu = [x for x in (*model.parameters(), *model.buffers()) if x.is_cuda]
+        # `.data` stays with the user's memory, while the run points the model's tensors elsewhere.
+        on_gpu = [x.data for x in (*model.parameters(), *model.buffers()) if x.is_cuda]
         stack.enter_context(keeping_values_on_host(on_gpu))
         order = Order(shuffle, sample_weights, lengths, drop_last)
         task = DatasetTask(

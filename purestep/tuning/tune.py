@@ -16,7 +16,7 @@ from purestep.base.files import read_json
 from purestep.config import config, gin_syntax
 from purestep.config.isolation import Isolation
 from purestep.core.lengths import Length
-from purestep.core.snapshots import waiting_on_host
+from purestep.core.memory import waiting_on_host
 from purestep.driver.launch import launch
 from purestep.driver.request import Built, Request
 from purestep.driver.run import provenance_of
