@@ -11,7 +11,7 @@ from purestep.base.errors import require, some
 from purestep.base.writing import atomic
 from purestep.core.adapters import Lora, is_lora, without_lora
 from purestep.core.snapshots import copy_structure
-from purestep.core.state import TrainState
+from purestep.core.state import TrainState, weights_of
 
 
 def save_lora(
@@ -30,7 +30,7 @@ def save_lora(
     if not any(is_lora(name) for name, _ in adapted.named_parameters()):
         lora.add_to(adapted)
     state = state.averaged()
-    weights, tensors = state.weights(), dict([*adapted.named_parameters(), *adapted.named_buffers()])
+    weights, tensors = state.weights(), weights_of(adapted)
     odd = [name for name in weights | tensors if name not in weights or name not in tensors]
     odd = odd or [name for name, tensor in tensors.items() if tensor.shape != weights[name].shape]
     require(not odd, f"The state isn't one of this model with this Lora: they differ in {some(odd)}.")

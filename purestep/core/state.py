@@ -12,7 +12,7 @@ from purestep.core.keys import chosen_seed, key
 from purestep.core.patterns import matching
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
-from purestep.core.trees import Params, Tree, map_tensors
+from purestep.core.trees import Params, Tree, clone, map_tensors
 
 
 class TrainState(NamedTuple):
@@ -52,7 +52,7 @@ class TrainState(NamedTuple):
 
     def load_into(self, model: nn.Module) -> None:
         """Copies the weights into `model`. Unlike `load_state_dict`, it needs a tied weight only once."""
-        weights, targets = self.weights(), dict([*model.named_parameters(), *model.named_buffers()])
+        weights, targets = self.weights(), weights_of(model)
         odd = sorted(weights.keys() ^ targets.keys())
         hint = " Call the Lora's add_to(model) first." if any(map(is_lora, weights)) else ""
         require(not odd, f"The state and the model differ: only one of them has {some(odd)}.{hint}")
@@ -72,6 +72,16 @@ class TrainState(NamedTuple):
     def device(self) -> torch.device:
         """The device of the weights."""
         return self.first_nonfinite.device
+
+
+def weights_of(model: nn.Module) -> Params:
+    """Returns the model's own parameters and buffers, under the names that `TrainState.weights` has."""
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def clone_sharing_frozen(state: TrainState) -> TrainState:
+    """Returns a copy of the state that shares only the frozen weights with it."""
+    return clone(state.replace(frozen={})).replace(frozen=state.frozen)
 
 
 def init_state(

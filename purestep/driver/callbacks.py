@@ -18,7 +18,7 @@ from purestep.core.holding import Holder
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Mean
 from purestep.core.memory import explaining_lack_of_memory
-from purestep.core.state import TrainState
+from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import Metrics
 from purestep.core.trees import clone
 from purestep.driver.job import Job
@@ -107,7 +107,7 @@ class Callback:
         }
         values |= {f"val/{name}": score for name, score in scores.items()}
         # The next step overwrites the run's own state, and the callback may keep the one that it gets.
-        copy, logged = clone(state.replace(frozen={})).replace(frozen=state.frozen), Logged()
+        copy, logged = clone_sharing_frozen(state), Logged()
         weights = copy.weights() | clone(copy.buffers)
         with (
             setting_attributes_aside(self._model, self._modules),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from purestep.base.errors import require, some
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import explaining_lack_of_memory, replace_memory_
-from purestep.core.state import TrainState
+from purestep.core.state import TrainState, weights_of
 from purestep.core.trees import Params, named_leaves
 from purestep.driver.job import Job
 from purestep.driver.run import FEWER_WEIGHTS, Run
@@ -24,7 +24,7 @@ def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | 
     """
     with explaining_lack_of_memory(f"the weights and the optimizer of stage {job.stage.name}", FEWER_WEIGHTS):
         if load_weights_:
-            tensors = _list_weights(job.model)
+            tensors = weights_of(job.model)
             for tensor in tensors.values():  # Their memory may be a user's, or mapped from a file.
                 replace_memory_(tensor, tensor.detach().cpu().contiguous())
             load_weights_({name: tensor.detach() for name, tensor in tensors.items()})
@@ -32,7 +32,7 @@ def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | 
             state = job.training.init()
     odd = [name for name, leaf in named_leaves(state).items() if not isinstance(leaf, Tensor)]
     require(not odd, f"Every leaf of a TrainState must be a tensor, unlike {some(odd)}.")
-    params = _list_weights(job.model)
+    params = weights_of(job.model)
     copied = [x for x in params.keys() & state.params if params[x].data_ptr() != state.params[x].data_ptr()]
     _release_weights_(job.model, set(copied))
     _share_weights_(job.model, state.frozen)
@@ -66,7 +66,7 @@ def restore_checkpoint_(
 
 def _share_weights_(model: nn.Module, weights: Params) -> None:
     """Gives those of the model's tensors that are in `weights` their memory, so that it isn't held twice."""
-    for name, tensor in _list_weights(model).items():
+    for name, tensor in weights_of(model).items():
         if name in weights:
             tensor.data = weights[name]
 
@@ -76,7 +76,3 @@ def _release_weights_(model: nn.Module, names: Collection[str]) -> None:
     for name, param in model.named_parameters():
         if name in names and param.is_floating_point():
             param.data = param.new_full((), math.nan).expand(param.shape)
-
-
-def _list_weights(model: nn.Module) -> Params:
-    return dict([*model.named_parameters(), *model.named_buffers()])

@@ -11,7 +11,7 @@ from torch import nn
 
 from purestep.base.errors import UserError, listed, require
 from purestep.core.memory import explaining_lack_of_memory, replace_memory_
-from purestep.core.state import TrainState
+from purestep.core.state import TrainState, weights_of
 from purestep.core.trees import map_tensors
 from purestep.driver.run import FEWER_WEIGHTS, Run
 from purestep.inference.inputs import Predictions
@@ -115,12 +115,12 @@ def trained(run: Run, stage: Stage, read: Callable[[Setup, nn.Module], TrainStat
         with run.assets.required():
             model = run.model(stage)
         state = read(run.setup(stage), model)
-    require_fit(dict([*model.named_parameters(), *model.named_buffers()]), state.weights(), source)
+    tensors = weights_of(model)
+    require_fit(tensors, state.weights(), source)
     others = state.replace(params={}, buffers={}, frozen={})
     with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
         moved = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), others)
         # Each weight takes the place of the model's own at once, so that the device never holds both sets.
-        tensors = dict([*model.named_parameters(), *model.named_buffers()])
         for name, weight in state.weights().items():
             replace_memory_(tensors[name], weight.detach())
     params, buffers, frozen = (

@@ -12,9 +12,9 @@ from torch import nn
 
 from purestep.base.errors import require, some
 from purestep.core.shards import Sharded
-from purestep.core.state import TrainState
+from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import SAMPLES, Metrics, TrainStep
-from purestep.core.trees import Tree, clone, named_leaves, tree_digest
+from purestep.core.trees import Tree, named_leaves, tree_digest
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job, build_job
 from purestep.driver.job_states import initial_state
@@ -119,7 +119,7 @@ def look_inside(
         """By now the caller may have donated the state, or edited the batch."""
         if checksums() == first_checksums:
             return state, batch
-        template = clone(state.replace(frozen={})).replace(frozen=state.frozen)  # `state` is the caller's.
+        template = clone_sharing_frozen(state)  # `state` is the caller's.
         return state_at(opened, job, template, batch.step - 1), build_batch(job, batch.step)
 
     def model() -> nn.Module:

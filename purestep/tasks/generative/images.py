@@ -16,6 +16,7 @@ from purestep.base.errors import UserError, require
 from purestep.base.progress import Progress
 from purestep.base.writing import only_saving_time, write_atomically
 from purestep.core.functional import functional, mode
+from purestep.core.state import weights_of
 from purestep.core.trees import map_tensors
 from purestep.data.images.loading import Images, verified
 from purestep.models.pretrained.parts import image_features, vision_tower_names, without_pixels
@@ -112,10 +113,9 @@ def feature_encoder(
 
     def tower(inputs: Inputs) -> Inputs:
         require_pretrained_tower()  # Other runs read this cache too.
-        weights = dict([*model.named_parameters(), *model.named_buffers()])
         apply = functional(model, image_features, setup.stage.precision)
         with torch.no_grad(), mode(model, training=False):
-            features = apply(weights, map_tensors(lambda x: x.to(setup.device), inputs))
+            features = apply(weights_of(model), map_tensors(lambda x: x.to(setup.device), inputs))
         return map_tensors(lambda x: x.to("cpu", copy=True), features)
 
     def fill(rank: int, processes: int) -> None:
