@@ -26,7 +26,8 @@ def assign_if_(condition: Tensor, targets: Sequence[Tensor], sources: Sequence[T
 
 
 def _select_bits_(condition: Tensor, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """torch has no `where` for lists of tensors. On the bits as integers, 0 · a + 1 · b is exact."""
+    """Overwrites the targets with the sources if `condition` holds, in a few kernels for them all."""
+    # torch has no `where` for lists of tensors. On the bits as integers, 0 · a + 1 · b is exact.
     for kept, taken in by_dtype([_as_integers(x) for x in targets], [_as_integers(x) for x in sources]):
         torch._foreach_mul_(kept, (~condition).to(kept[0].dtype))
         torch._foreach_add_(kept, torch._foreach_mul(taken, condition.to(kept[0].dtype)))

@@ -26,7 +26,7 @@ _WAY_OUT = (
 
 
 def try_stages(run: Run, stages: Sequence[Stage]) -> None:
-    """Builds each, and on a GPU takes a step and an evaluation batch, so that no fault waits for its turn.
+    """Builds each stage, and on a GPU takes a step and an evaluation batch, to find faults at launch.
 
     The weights that they will start from aren't there yet, so what a step finds out here isn't kept.
     """

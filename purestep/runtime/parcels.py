@@ -44,7 +44,7 @@ class Parcel:
         return len(self.content) + self.buffer.nbytes
 
     def pin_memory(self) -> "Parcel":
-        """A `DataLoader` calls this, in a thread of its own."""
+        """Returns the parcel in pinned memory. A `DataLoader` calls this, in a thread of its own."""
         return replace(self, buffer=self.buffer.pin_memory())
 
     def open(self) -> Any:

@@ -62,7 +62,7 @@ class Prefetcher:
         yield from map(build, items[done:])
 
     def _build_ahead(self, build: Callable[[Any], T], items: Sequence[Any], largest: int) -> Iterator[T]:
-        """Starts anew with fewer batches ahead whenever one is too large for the plan."""
+        """Yields the batches from workers, which start anew with fewer ahead if one is too large."""
         budget, done = self.budget_mb * 1_000_000, 0
         while done < len(items):
             fitting = max(1, int(budget / (_GROWTH * max(1, largest))))
@@ -97,7 +97,7 @@ class Prefetcher:
 
 
 def _count_bytes(batch: Any) -> int:
-    """Returns those of the batch's dense tensors."""
+    """Returns the number of bytes in the batch's dense tensors."""
     return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
 
 

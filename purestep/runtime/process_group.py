@@ -170,7 +170,10 @@ def _connect(store: Any, rank: int, size: int) -> None:
 
 
 def _count_core_sharers(group: ProcessGroup) -> int:
-    """torchrun lets all processes of a machine use all its cores, while srun may give each its own."""
+    """Returns how many processes may run on this one's cores, itself included.
+
+    torchrun lets all processes of a machine use all its cores, while srun may give each its own.
+    """
     machine, cores = socket.gethostname(), os.sched_getaffinity(0)
     others = group.gather((machine, cores))
     return sum(name == machine and not cores.isdisjoint(allowed) for name, allowed in others)

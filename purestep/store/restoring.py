@@ -44,8 +44,9 @@ def take_from_rank_0(state: TrainState, group: ProcessGroup) -> TrainState:
 def _receive_(
     template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, shared: Iterable[Tensor]
 ) -> TrainState:
-    """Overwrites what a step would: the params and the optimizer's state. Other tensors may be anybody's.
+    """Returns the template with rank 0's `leaves` as its values.
 
+    It overwrites what a step would: the params and the optimizer's state. Other tensors may be anybody's.
     The `shared` ones are large, and may lie in a user's own model. Each keeps its memory if it has the right
     bits, and otherwise lets go of it.
     """

@@ -64,9 +64,8 @@ def assert_no_host_wait(path: Path) -> None:
             continue
         job = build_job(run, stage)
         state, (first, *batches) = initial_state(run, job), job.batches(range(1, 7))
-        state, _ = job.take_step(
-            state, first, donate=True
-        )  # Libraries may wait while they set themselves up.
+        # Libraries may wait while they set themselves up.
+        state, _ = job.take_step(state, first, donate=True)
         with host_waits() as waits:
             for batch in batches:
                 state, _ = job.take_step(state, batch, donate=True)

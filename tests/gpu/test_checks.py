@@ -4,7 +4,7 @@ import pytest
 
 from scripts.gpu_checks.cases import run_case
 
-# The other experiments differ from these only by what the tests of their lifecycle show.
+# Every experiment also has a test of its lifecycle, so a few stand here for the rest.
 _ALWAYS = ("fit", "decoding", "memory", "fallback", "memes", "wgan")
 
 

@@ -64,7 +64,7 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
     )
 
     # It comes first, since later paths get the tower's features in place of the pixels.
-    paths = replace(paths, window_lengths_once=_can_read_window_lengths_once(model, prompts))
+    paths = replace(paths, window_lengths_once=_try_window_lengths_once_(model, prompts))
     for name in (*MEANINGS, "fused_norms"):
         try:
             paths, prompts = _try_path(model, paths, name, prompts, answers, watched, reference)
@@ -75,8 +75,11 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
     return paths
 
 
-def _can_read_window_lengths_once(model: Any, prompts: Sequence[Prompt]) -> bool:
-    """A tower that needs them on the device raises. The comparisons that follow run with the hooks."""
+def _try_window_lengths_once_(model: Any, prompts: Sequence[Prompt]) -> bool:
+    """Makes the vision tower read its windows' lengths on the host, and returns whether that works.
+
+    If it does, the model keeps the hooks, so that the comparisons that follow run with them.
+    """
     snapshot = Snapshot(model)
     if model.device.type == "cpu" or not read_window_lengths_once_(model):
         return False
