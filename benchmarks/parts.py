@@ -19,7 +19,6 @@ from benchmarks.measure import clocked, median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
 from purestep import TrainStep, adamw, init_state, make_train_step
-from purestep.base import allocator
 from purestep.data.text.tokenizer import END, Tokenizer, plain_words, train_tokenizer
 from purestep.driver import bookkeeping, launch
 from purestep.driver import resuming as resuming_module
@@ -32,6 +31,7 @@ from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
 from purestep.store.saver import Saver
 from purestep.tasks.captioning.captioner import padded_tokens
+from purestep.utils import allocator
 from tests.commands import command
 from tests.scoring.plain_cider import PlainCider
 

@@ -1,6 +1,5 @@
 """What `from purestep import ...` offers. None of it imports gin, jax or the driver."""
 
-from purestep.base.errors import UserError
 from purestep.core.adapters import Lora
 from purestep.core.averaging import Ema, Swa, averaging, new_average
 from purestep.core.feedback import EarlyStopping, Plateau
@@ -26,6 +25,7 @@ from purestep.core.step import TrainStep, make_eval_step, make_train_step
 from purestep.core.torch_optimizers import from_torch
 from purestep.core.transforms import Transform, chain
 from purestep.core.trees import tree_digest
+from purestep.utils.errors import UserError
 
 __all__ = [
     "EarlyStopping",

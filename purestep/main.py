@@ -12,12 +12,12 @@ import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from purestep.base.allocator import keep_freed_memory
-from purestep.base.errors import UserError
-from purestep.base.exits import Stopped, exit_status, log_to_standard_error, message_of
-from purestep.base.user_code import users_error
 from purestep.cli.arguments import parse
 from purestep.cli.output import Output
+from purestep.utils.allocator import keep_freed_memory
+from purestep.utils.errors import UserError
+from purestep.utils.exits import Stopped, exit_status, log_to_standard_error, message_of
+from purestep.utils.user_code import users_error
 
 _PR_SET_PDEATHSIG = 1
 

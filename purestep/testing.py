@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import some
 from purestep.core.contents import contents
 from purestep.core.keys import key, seeded_with_python_and_numpy
 from purestep.core.trees import Tree, clone, named_leaves, raw_bytes
-from purestep.tracing.comparing import NO_OPERATOR, unrepeatable_operator
+from purestep.replay.tracing.comparing import NO_OPERATOR, unrepeatable_operator
+from purestep.utils.errors import some
 
 __all__ = ["assert_deterministic", "assert_pure", "assert_trees_equal"]
 

@@ -20,10 +20,10 @@ from purestep.core.trees import clone, map_tensors
 from purestep.driver.job import build_job
 from purestep.driver.recompute import state_at
 from purestep.driver.run import open_run
+from purestep.replay.tracing.comparing import unrepeatable_operator
+from purestep.replay.tracing.recording import record
 from purestep.store.assets import AssetStore
 from purestep.testing import assert_pure, assert_trees_equal
-from purestep.tracing.comparing import unrepeatable_operator
-from purestep.tracing.recording import record
 from tests import shrunken
 from tests.commands import bind, command, log_lines, results
 from tests.support import ROOT, assert_same_run, cli, contents, job_at, refused

@@ -12,31 +12,32 @@ from tests.support import ROOT
 _DRIVER = ["core", "store", "config", "runtime", "tasks.interface"]
 _TASKS = ["core", "models", "data", "scoring", "tasks.interface"]
 _FAMILIES = ("captioning", "clip_lite", "generative", "vlbert", "wgan")
-# Besides itself and `base`. A subpackage's own line counts for it, and not its parent's.
+# Besides itself and `utils`. A subpackage's own line counts for it, and not its parent's.
 MAY_IMPORT = {
-    "base": [],
+    "utils": [],
     "core": [],
+    "core.checks": ["core"],
     "core.graphs": ["core"],
     "models": ["core"],
     "models.pretrained": ["core", "models"],
     "scoring": ["core"],
     "data": ["core"],
-    "data.annotations": ["data.images", "data.containers", "data.reading"],
+    "data.formats": ["data.images", "data.containers", "data.tables"],
     "data.containers": ["data.images"],
-    "data.text": ["data.reading"],
-    **{f"data.{name}": [] for name in ("images", "reading", "scenes")},
+    "data.text": ["data.tables"],
+    **{f"data.{name}": [] for name in ("images", "tables", "scenes")},
     "tasks": [*_TASKS, "tasks"],
     "tasks.common": _TASKS,
     **{f"tasks.{name}": [*_TASKS, "tasks.common"] for name in _FAMILIES},
-    "tracing": ["core"],
+    "replay.tracing": ["core"],
     "runtime": ["core"],
     "config": ["core", "tasks.interface"],
     "store": ["core", "config", "runtime", "data.images", "tasks.interface"],
     "driver": [*_DRIVER, "data.images"],
-    "replay": [*_DRIVER, "driver", "tracing"],
-    "inference": [*_DRIVER, "driver", "data.annotations"],
+    "replay": [*_DRIVER, "driver", "replay.tracing"],
+    "inference": [*_DRIVER, "driver", "data.formats"],
     "fitting": [*_DRIVER, "driver", "replay"],
-    "tuning": [*_DRIVER, "data.annotations", "models.pretrained", "driver", "fitting", "inference"],
+    "tuning": [*_DRIVER, "data.formats", "models.pretrained", "driver", "fitting", "inference"],
     "sweeps": [*_DRIVER, "driver"],
     "reports": ["store", "config", "runtime", "scoring"],
     "cli": [
@@ -48,7 +49,7 @@ MAY_IMPORT = {
         "inference",
         "reports",
         "sweeps",
-        "tracing",
+        "replay.tracing",
         "tasks.generative",
     ],
 }
@@ -77,7 +78,7 @@ def package_of(module):
 def test_a_package_has_one_job_and_imports_only_what_it_may(package):
     members = [module for module in MODULES if package_of(module) == package]
     assert ast.get_docstring(ast.parse(MODULES[f"purestep.{package}"].read_text()))
-    allowed = tuple(f"purestep.{name}." for name in (package, "base", *MAY_IMPORT[package]))
+    allowed = tuple(f"purestep.{name}." for name in (package, "utils", *MAY_IMPORT[package]))
     for module in members:
         for name in imported(module):
             assert not name.startswith("purestep.") or f"{name}.".startswith(allowed), (

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from purestep import __version__
-from purestep.base.errors import did_you_mean
 from purestep.cli.reading import add_reading_flags, reading_bindings
+from purestep.utils.errors import did_you_mean
 
 _SUBCOMMANDS = {
     "inspect": "say what a data set holds, and what is wrong with it",

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from purestep.base.cache import KINDS, files_of, list_entries, remove_if_unused, reserved
-from purestep.base.errors import UserError
-from purestep.base.files import cache_dir
 from purestep.cli.output import Output
+from purestep.utils.cache import KINDS, files_of, list_entries, remove_if_unused, reserved
+from purestep.utils.errors import UserError
+from purestep.utils.files import cache_dir
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from purestep.base.errors import require, some
 from purestep.cli.output import Output
+from purestep.replay.tracing.traces import Trace, compare_traces
 from purestep.reports.diff import Difference, diff
 from purestep.runtime import environment
 from purestep.store.run_folder import RunFolder
-from purestep.tracing.traces import Trace, compare_traces
+from purestep.utils.errors import require, some
 
 _FIRST = {
     "batch": "The batch differed first",

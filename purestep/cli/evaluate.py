@@ -3,12 +3,12 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from purestep.base.errors import some
 from purestep.cli.output import Output, score_lines
 from purestep.inference.evaluating import score_checkpoint
 from purestep.inference.loading import open_checkpoint
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import join
+from purestep.utils.errors import some
 
 
 def run(arguments: Namespace) -> Output | None:

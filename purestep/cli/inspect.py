@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from purestep.base.errors import listed
 from purestep.cli.output import Output
 from purestep.cli.reading import reading_settings
-from purestep.data.annotations.turns import is_trained
+from purestep.data.formats.turns import is_trained
 from purestep.data.images.regions import Precomputed
 from purestep.data.inspection import inspect
-from purestep.data.reading.plan import describe
 from purestep.data.splits import Data
+from purestep.data.tables.plan import describe
+from purestep.utils.errors import listed
 
 _ADVICE = {
     "broken rows": "A run refuses them. Data.skip_broken=True leaves out those of train.",

@@ -43,7 +43,7 @@ def reading_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         pairs = given[name]
         given[name] = {key: [value for own, value in pairs if own == key] for key, _ in pairs}
     if given.get("image_dir"):
-        given["image_dir"] = os.path.abspath(os.path.expanduser(given["image_dir"]))  # noqa: PTH100, PTH111
+        given["image_dir"] = os.path.abspath(os.path.expanduser(given["image_dir"]))
     return {name: value if name == "files" else value or None for name, value in given.items()}
 
 

@@ -7,9 +7,9 @@ from purestep.cli.output import Output
 from purestep.replay.past import trace_step
 from purestep.replay.record import open_for_replay
 from purestep.replay.replay import replay
+from purestep.replay.tracing.traces import START_OF_A_TRACE
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.store.outputs import require_free, write_output
-from purestep.tracing.traces import START_OF_A_TRACE
 
 
 @explaining_torch_errors()

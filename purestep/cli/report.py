@@ -3,13 +3,13 @@
 import re
 from argparse import Namespace
 
-from purestep.base.errors import require_choice
 from purestep.cli.output import Output
 from purestep.reports.comparison import compare, is_folder_of_runs
 from purestep.reports.page import page
 from purestep.reports.summary import summarize
 from purestep.reports.tables import as_csv, as_latex, as_markdown, as_text
 from purestep.store.outputs import require_free, write_output
+from purestep.utils.errors import require_choice
 
 _TABLES = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
 _START_OF_A_REPORT = re.compile(

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from purestep import __version__
-from purestep.base.errors import require
-from purestep.base.words import UNICODE
 from purestep.cli.output import Output
 from purestep.cli.reading import reading_settings
-from purestep.data.annotations.entries import stem
-from purestep.data.annotations.results import holds_answers, paired_answers, paired_captions
-from purestep.data.reading.stated import Stated
+from purestep.data.formats.entries import stem
+from purestep.data.formats.results import holds_answers, paired_answers, paired_captions
+from purestep.data.tables.stated import Stated
 from purestep.scoring.answers import accuracy_by_type, answer_accuracy
 from purestep.scoring.bootstrap import RESAMPLES, intervals
 from purestep.scoring.captions import caption_statistics, corpus_scores
 from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
+from purestep.utils.errors import require
+from purestep.utils.words import UNICODE
 
 
 def run(arguments: Namespace) -> Output:

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 
 import torch
 
-from purestep.base.errors import UserError, require
-from purestep.base.markup import plain_table
 from purestep.cli.output import Output
 from purestep.cli.train import summary_of
 from purestep.config import gin_syntax
@@ -29,6 +27,8 @@ from purestep.sweeps.handover import handed_over, handing_over
 from purestep.sweeps.members import Placed, Sweep
 from purestep.sweeps.processes import Failure, run_members
 from purestep.sweeps.sharing import sharing_first_stage
+from purestep.utils.errors import UserError, require
+from purestep.utils.markup import plain_table
 
 log = logging.getLogger("purestep")
 

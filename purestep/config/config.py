@@ -13,7 +13,6 @@ from typing import Any
 
 import gin
 
-from purestep.base.errors import UserError, did_you_mean, require
 from purestep.config import gin_registry
 from purestep.config.expansion import MAX_DEPTH, MAX_LINKS
 from purestep.config.experiment import Experiment
@@ -30,6 +29,7 @@ from purestep.config.gin_syntax import (
     require_few_bytes,
 )
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import UserError, did_you_mean, require
 
 _EXPERIMENT, _STAGE = gin_registry.selector_of(Experiment), gin_registry.selector_of(Stage)
 _Step = tuple[Key, str]  # a binding, and the scope in which it is read

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from purestep.base.errors import UserError
+from purestep.utils.errors import UserError
 
 MAX_DEPTH = 64  # gin takes several of Python's 1,000 stack frames for each level.
 MAX_LINKS = 100_000

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from purestep.base.errors import UserError, require, require_choice, require_int
 from purestep.config.sizes import require_sensible_sizes
 from purestep.core.lengths import Length, check_length, in_steps, intervals, is_due
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import UserError, require, require_choice, require_int
 
 
 @dataclass(frozen=True)

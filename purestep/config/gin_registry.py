@@ -10,14 +10,14 @@ from typing import Any
 
 import gin
 
-from purestep.base.errors import UserError, did_you_mean
-from purestep.base.user_code import is_library
 from purestep.config.experiment import Experiment, Wandb
 from purestep.core import optimizers, scaler, schedules, transforms
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
 from purestep.core.feedback import EarlyStopping, Plateau
 from purestep.tasks.interface import Stage, Weights
+from purestep.utils.errors import UserError, did_you_mean
+from purestep.utils.user_code import is_library
 
 _BUILT_IN: list[Callable[..., Any]] = [
     Experiment, Stage, Weights, scaler.loss_scaler,

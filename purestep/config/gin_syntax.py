@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from gin import config_parser
 
-from purestep.base.errors import UserError, did_you_mean, require
-from purestep.base.files import read_text
 from purestep.config.expansion import MAX_DEPTH, Link, OverLimit, Shape, require_small_expansion, too_deep
+from purestep.utils.errors import UserError, did_you_mean, require
+from purestep.utils.files import read_text
 
 _PACKAGE = Path(__file__).parent.parent
 CONFIG_ROOT = _PACKAGE / "_configs" if (_PACKAGE / "_configs").is_dir() else _PACKAGE.parent

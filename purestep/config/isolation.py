@@ -13,8 +13,8 @@ from typing import Any
 import gin
 from gin.selector_map import SelectorMap
 
-from purestep.base.user_code import is_users
 from purestep.config import gin_registry
+from purestep.utils.user_code import is_users
 
 # gin keeps all that it knows in these globals, and has no public way to set them aside.
 _GIN_GLOBALS = (

@@ -5,9 +5,9 @@ from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from purestep.base.errors import require
 from purestep.config.expansion import MAX_DEPTH
 from purestep.config.gin_syntax import Config, Key, Macro, Reference
+from purestep.utils.errors import require
 
 
 def outline(config: Config) -> Any:

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import fields, is_dataclass
 from itertools import takewhile
 
-from purestep.base.watching import Attribute, Watch
 from purestep.config import config, gin_registry
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import COMMAND_LINE, Config, Key
 from purestep.tasks.interface import Stage
+from purestep.utils.watching import Attribute, Watch
 
 # These are read while a run is opened, before the watch begins.
 _READ_ON_OPENING = ((Experiment, "stages"), (Experiment, "deterministic"), (Stage, "name"))

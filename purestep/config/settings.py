@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from purestep.base.private import hide_text
-from purestep.base.reprs import strip_addresses
 from purestep.config import gin_registry
 from purestep.config.config import arguments_in_force, environment_value, fill_macros
 from purestep.config.gin_syntax import Config, Key, Macro, Reference, links, render
+from purestep.utils.private import hide_text
+from purestep.utils.reprs import strip_addresses
 
 _RESOLVED_AT_LAUNCH = ("Experiment.shards", "Experiment.threads")
 

@@ -5,7 +5,7 @@ A few zeros too many would otherwise hang a run or exhaust its memory before any
 
 from dataclasses import is_dataclass
 
-from purestep.base.errors import UserError
+from purestep.utils.errors import UserError
 
 _SETTINGS_BY_LIMIT = {
     100_000_000: ("Data.scenes",),

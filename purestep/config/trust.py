@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
-from purestep.base.errors import require, some
-from purestep.base.files import cache_dir
-from purestep.base.user_code import find_module_file, import_root, imported_names, is_library_file
-from purestep.base.writing import WriteError, write_atomically
+from purestep.utils.errors import require, some
+from purestep.utils.files import cache_dir
+from purestep.utils.user_code import find_module_file, import_root, imported_names, is_library_file
+from purestep.utils.writing import WriteError, write_atomically
 
 
 def trust_files(files: Iterable[Path]) -> None:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from purestep.base.errors import require, require_int, some
 from purestep.core.patterns import matching
+from purestep.utils.errors import require, require_int, some
 
 ADAPTER = "adapter"
 # peft names an adapted layer's tensors LAYER.base_layer.weight and LAYER.lora_A.default.weight.

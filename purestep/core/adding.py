@@ -10,7 +10,6 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.core.backward import (
     LATE_WRITE,
     SHARED_WRITE,
@@ -20,16 +19,17 @@ from purestep.core.backward import (
     naming_autograd,
 )
 from purestep.core.buffers import flatten_buffers, keep_unruled, make_addable
+from purestep.core.checks.scalar_losses import let_tracer_compile
 from purestep.core.functional import refusing_writes
 from purestep.core.graphs.graphed import Graphed
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.objective import Shard
 from purestep.core.passes import Passes
-from purestep.core.scalars import let_tracer_compile
 from purestep.core.shards import Reduce, local_shards, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone, map_tensors
 from purestep.core.vmapping import is_transformed, is_vmapped
+from purestep.utils.errors import require
 
 OTHER_TERMS = (
     "The loss has other terms in one shard than in another. Return a Loss that has each term in every shard, "

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
 from purestep.core.gating import assign_if_, lerp_if_
 from purestep.core.lengths import Length, check_length, in_steps, is_due
 from purestep.core.memory import borrowing
@@ -15,6 +14,7 @@ from purestep.core.schedules import Schedule
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
 from purestep.core.trees import Tree, clone
+from purestep.utils.errors import require, require_int
 
 
 @dataclass(frozen=True)

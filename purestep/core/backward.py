@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.functional import autocast, functional
 from purestep.core.holding import Holder
 from purestep.core.hooks import suspending_hooks
 from purestep.core.losses import Loss, Mean, reciprocal
 from purestep.core.objective import Objective, Shard
 from purestep.core.trees import Params, clone
+from purestep.utils.errors import UserError, require, some
 
 _vjp: Callable[..., Any] = torch.func.vjp  # Its own annotation leaves out the auxiliary result.
 

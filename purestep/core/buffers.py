@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, require_choice, some
 from purestep.core.patterns import matching
 from purestep.core.trees import Params, clone, has_list_kernels, host_can_read
+from purestep.utils.errors import UserError, require_choice, some
 
 _RULES = ("mean", "sum", "max", "min")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
 from purestep.core.contents import contents
 from purestep.core.shards import Sharded, shard_rows
 from purestep.core.trees import Tree, unpacked
+from purestep.utils.errors import UserError, require
 
 _CUT_IT_YOURSELF = "Cut it yourself, and pass Sharded([...])."
 _AMBIGUOUS = f"A list in the batch may have one item for each example, or its items may. {_CUT_IT_YOURSELF}"

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from purestep.base.errors import require, require_int
 from purestep.core.lengths import Length, check_length, in_steps, list_due_steps, shortest_interval
 from purestep.core.trees import Params
+from purestep.utils.errors import require, require_int
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from purestep.base.errors import UserError, require_choice, some
 from purestep.core.holding import Holder
 from purestep.core.trees import Params, Tree, has_list_kernels
 from purestep.core.vmapping import is_transformed
+from purestep.utils.errors import UserError, require_choice, some
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
 from purestep.core.shards import Reduce
 from purestep.core.trees import Tree, map_tensors, tensors_in
+from purestep.utils.errors import UserError, require
 
 
 class Gathered(NamedTuple):

@@ -6,13 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, require, require_choice
 from purestep.core.adding import OTHER_TERMS, ShardAdder, Totals
 from purestep.core.attributes import assignments_of
 from purestep.core.backward import LATE_WRITE, divides_afterwards
 from purestep.core.buffers import buffer_rules_of, combine_buffers
+from purestep.core.checks.findings import Checks
+from purestep.core.checks.first_step import compare_with_backward, rehearse, require_no_use_of_attributes
+from purestep.core.checks.mode_switches import Switches, requiring_reset
+from purestep.core.checks.shard_equivalence import check_shards
+from purestep.core.checks.weight_writes import FrozenWatch, known_writes
 from purestep.core.cutting import cut, shard_sizes
-from purestep.core.findings import Checks
 from purestep.core.functional import DTYPES
 from purestep.core.gathering import gather
 from purestep.core.hooks import call_hooks_
@@ -20,15 +23,12 @@ from purestep.core.keys import fold_in
 from purestep.core.losses import Mean, reciprocal
 from purestep.core.objective import PART_OF_SCALAR, LossFn, Objective, Shard, takes_step
 from purestep.core.passes import Passes
-from purestep.core.rehearsal import compare_with_backward, rehearse, require_no_use_of_attributes
-from purestep.core.shard_check import check_shards
 from purestep.core.shards import Reduce
 from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
-from purestep.core.switches import Switches, requiring_reset
 from purestep.core.trees import Params, Tree, has_list_kernels, host_can_read
 from purestep.core.vmapping import is_transformed
-from purestep.core.writes import FrozenWatch, known_writes
+from purestep.utils.errors import UserError, require, require_choice
 
 CountFn = Callable[[Tree], Mapping[str, Tensor | int]]
 _HIDDEN_TERMS = (

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.core.holding import Holder
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
 from purestep.core.vmapping import is_vmapped
+from purestep.utils.errors import require
 
 
 def _hook_tables(param: Tensor) -> list[dict[int, Any]]:

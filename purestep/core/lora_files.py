@@ -7,11 +7,11 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from purestep.base.errors import require, some
-from purestep.base.writing import atomic
 from purestep.core.adapters import Lora, is_lora, without_lora
 from purestep.core.snapshots import copy_structure
 from purestep.core.state import TrainState, weights_of
+from purestep.utils.errors import require, some
+from purestep.utils.writing import atomic
 
 
 def save_lora(

@@ -10,8 +10,8 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError
 from purestep.core.state import TrainState
+from purestep.utils.errors import UserError
 
 
 @contextmanager

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, did_you_mean
+from purestep.core.checks.findings import Findings
+from purestep.core.checks.mode_switches import Switches, noting_switches
+from purestep.core.checks.parts_and_whole import likeliest_readings
+from purestep.core.checks.scalar_losses import Term, TermTracer, as_one_term, signature_of
 from purestep.core.cutting import example_count
-from purestep.core.findings import Findings
 from purestep.core.gathering import Gathered, with_live_rows
 from purestep.core.losses import Loss, Mean, WholeBatch
-from purestep.core.scalars import Term, TermTracer, as_one_term, signature_of
-from purestep.core.splitting import likeliest_readings
-from purestep.core.switches import Switches, noting_switches
 from purestep.core.trees import Tree, clone
 from purestep.core.vmapping import is_transformed
+from purestep.utils.errors import UserError, did_you_mean
 
 LossFn = Callable[..., Mean | Loss | WholeBatch | Tensor]
 PART_OF_SCALAR = "loss "  # It starts the names of a scalar's terms, which aren't logged.

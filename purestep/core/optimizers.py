@@ -8,8 +8,6 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require, require_int
-from purestep.base.reprs import settings_of
 from purestep.core.gating import assign_if_, lerp_if_, update_if_
 from purestep.core.patterns import PerPattern
 from purestep.core.transforms import (
@@ -22,6 +20,8 @@ from purestep.core.transforms import (
     global_norm,
 )
 from purestep.core.trees import Params, Tree, clone, host_can_read
+from purestep.utils.errors import UserError, require, require_int
+from purestep.utils.reprs import settings_of
 
 P = ParamSpec("P")
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from purestep.base.errors import UserError, require, some
+from purestep.utils.errors import UserError, require, some
 
 # One number for all parameters, or (pattern, number) pairs of which the first match counts.
 PerPattern = float | Sequence[tuple[str, float]]

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.attributes import derives_weights
 from purestep.core.contents import contents
 from purestep.core.functional import Caller
 from purestep.core.keys import generators_of
 from purestep.core.trees import clone
+from purestep.utils.errors import UserError, require, some
 
 
 def outermost_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
+from purestep.utils.errors import require, require_int
 
 
 class LossScaler(NamedTuple):

@@ -13,9 +13,9 @@ from typing import ParamSpec
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from purestep.base.errors import require, require_choice
-from purestep.base.reprs import settings_of
 from purestep.core.lengths import Length, check_length, in_steps, known
+from purestep.utils.errors import require, require_choice
+from purestep.utils.reprs import settings_of
 
 Schedule = Callable[[int, int | None], float]
 P = ParamSpec("P")

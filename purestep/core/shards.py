@@ -8,8 +8,8 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.core.trees import Tree, by_dtype
+from purestep.utils.errors import require
 
 
 class Sharded(NamedTuple):
@@ -64,7 +64,7 @@ def pairwise_sum(trees: Iterable[Tree]) -> Tree:
     for tree in trees:
         partial_sums.append(tree)
         del tree  # Or it would stay alive while the next one is computed.
-        count += 1  # noqa: SIM113 (enumerate would hold on to the tree)
+        count += 1
         while len(partial_sums) > count.bit_count():
             merge_last_two()
     while len(partial_sums) > 1:

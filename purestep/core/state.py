@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import did_you_mean, require, require_int, some
 from purestep.core.adapters import Adapter, is_lora
 from purestep.core.keys import chosen_seed, key
 from purestep.core.patterns import matching
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
 from purestep.core.trees import Params, Tree, clone, map_tensors
+from purestep.utils.errors import did_you_mean, require, require_int, some
 
 
 class TrainState(NamedTuple):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.attributes import setting_attributes_aside
-from purestep.core.findings import Checks
+from purestep.core.checks.findings import Checks
+from purestep.core.checks.weight_writes import FrozenWatch, known_writes
 from purestep.core.functional import functional, mode, refusing_writes
 from purestep.core.gating import assign_if_
 from purestep.core.gradients import CountFn, GradientFn
@@ -24,7 +25,6 @@ from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, apply_if_, global_norm, require_transform
 from purestep.core.trees import Params, Tree, clone, host_can_read
 from purestep.core.vmapping import unfused_if_vmapped
-from purestep.core.writes import FrozenWatch, known_writes
 
 # Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
 Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from purestep.base.errors import UserError, require, some
-from purestep.core.hidden_state import find_changes
+from purestep.core.checks.hidden_state import find_changes
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import keeping_values_on_host
 from purestep.core.transforms import MISSED, Gated, Transform, count_missed_
 from purestep.core.trees import Params, Tree, clone
+from purestep.utils.errors import UserError, require, some
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 

@@ -17,11 +17,11 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
 from purestep.core.contents import contents
 from purestep.core.gating import update_if_
 from purestep.core.patterns import PerPattern, as_rules, assign
 from purestep.core.trees import Params, Tree, clone, copy_all_, has_list_kernels, host_can_read, map_tensors
+from purestep.utils.errors import UserError, require
 
 # A dictionary in an optimizer's state. It has a counter only for a parameter that has missed an update.
 MISSED = "missed"

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from purestep.base.errors import require, some
 from purestep.core.keys import fold_in
 from purestep.core.patterns import outline
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.transforms import Gated, Transform, apply_if_, init_on_device, require_transform
 from purestep.core.trees import Params, Tree
+from purestep.utils.errors import require, some
 
 
 def params_of(params: Params, part: str) -> Params:

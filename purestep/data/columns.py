@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from purestep.data.annotations.entries import Annotations
+from purestep.data.formats.entries import Annotations
 
 # Only what a number prints as. "007" and "+1" are codes.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from purestep.base.errors import require
-from purestep.base.files import read_text
-from purestep.base.strings import Strings
-from purestep.data.annotations.entries import SPLITS
+from purestep.data.formats.entries import SPLITS
 from purestep.data.images.finding import files_below
 from purestep.data.scenes.scenes import describe, make_scene
 from purestep.data.splits import Data
+from purestep.utils.errors import require
+from purestep.utils.files import read_text
+from purestep.utils.strings import Strings
 
 
 def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any
 
-from purestep.base.errors import UserError, listed, require, some
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry, Fault, list_images
-from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
-from purestep.data.annotations.locating import Located
-from purestep.data.annotations.turns import is_trained
+from purestep.data.formats.entries import SPLITS, Annotations, Entry, Fault, list_images
+from purestep.data.formats.label_formats import MULTI_LABEL_FORMATS
+from purestep.data.formats.locating import Located
+from purestep.data.formats.turns import is_trained
 from purestep.data.kinds import Kind
+from purestep.utils.errors import UserError, listed, require, some
 
 HELD_OUT = ("val", "test")
 

@@ -4,11 +4,11 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 
-from purestep.base.errors import require, some
-from purestep.data.annotations.entries import Annotations, Entry
-from purestep.data.annotations.image_lists import digest_in_name
-from purestep.data.annotations.locating import Located
-from purestep.data.annotations.turns import text_of_turn
+from purestep.data.formats.entries import Annotations, Entry
+from purestep.data.formats.image_lists import digest_in_name
+from purestep.data.formats.locating import Located
+from purestep.data.formats.turns import text_of_turn
+from purestep.utils.errors import require, some
 
 _MOST_ANSWERS = 20  # to one prompt
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base import archives
-from purestep.base.errors import UserError, require
-from purestep.base.files import cache_dir
 from purestep.data import faults, kinds
-from purestep.data.annotations.entries import SPLITS, Entry, list_images, repeated_names
-from purestep.data.annotations.locating import locate
 from purestep.data.corpus import read_corpus
+from purestep.data.formats.entries import SPLITS, Entry, list_images, repeated_names
+from purestep.data.formats.locating import locate
 from purestep.data.holding_out import contents_in, find_copies
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
 from purestep.data.passages import find_copied_questions, holds_passages, placed_questions, with_held_out
-from purestep.data.reading.plan import Plan
 from purestep.data.recognition import KINDS, recognised
 from purestep.data.splits import Data
+from purestep.data.tables.plan import Plan
 from purestep.data.text.gaps import generated_files, read_generated
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
+from purestep.utils import archives
+from purestep.utils.errors import UserError, require
+from purestep.utils.files import cache_dir
 
 _PASSAGE_WORDS = 200
 _SHOWN_ROWS = 3

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from purestep.data.annotations.entries import Annotations
-from purestep.data.annotations.formats import read_annotations
-from purestep.data.reading.plan import Plan
-from purestep.data.reading.stated import Stated
+from purestep.data.formats.entries import Annotations
+from purestep.data.formats.readers import read_annotations
 from purestep.data.scenes import scene_items
 from purestep.data.scenes.scenes import Scene
+from purestep.data.tables.plan import Plan
+from purestep.data.tables.stated import Stated
 
 
 class Kind(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purestep.base.errors import require
 from purestep.core.keys import derive_seed
+from purestep.utils.errors import require
 
 _BATCHES_SORTED_TOGETHER = 50
 

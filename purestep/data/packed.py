@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base.strings import Strings
-from purestep.data.annotations.entries import Annotations, Entry
+from purestep.data.formats.entries import Annotations, Entry
 from purestep.data.images.loading import Images
+from purestep.utils.strings import Strings
 
 
 class Split:

@@ -9,23 +9,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from purestep.base import archives
-from purestep.base.errors import UserError, require, some
-from purestep.base.files import cache_dir
-from purestep.base.strings import Strings
 from purestep.data import faults
-from purestep.data.annotations.choosing import annotation_files, stated_files, unwrapped
-from purestep.data.annotations.entries import FILE_COLUMNS, Fault, describe_broken_row
-from purestep.data.annotations.table_files import open_table
 from purestep.data.containers.finding import find_container
-from purestep.data.reading.joining import join_table
-from purestep.data.reading.numbered_files import require_whole_sets
-from purestep.data.reading.plan import Plan, describe
-from purestep.data.reading.stated import SPLITS, Stated
+from purestep.data.formats.choosing import annotation_files, stated_files, unwrapped
+from purestep.data.formats.entries import FILE_COLUMNS, Fault, describe_broken_row
+from purestep.data.formats.table_files import open_table
 from purestep.data.scenes.passages import passage_row
 from purestep.data.splits import Data
+from purestep.data.tables.joining import join_table
+from purestep.data.tables.numbered_files import require_whole_sets
+from purestep.data.tables.plan import Plan, describe
+from purestep.data.tables.stated import SPLITS, Stated
 from purestep.data.text.gaps import generated_files
 from purestep.data.text.spans import Question, question_of, question_rows
+from purestep.utils import archives
+from purestep.utils.errors import UserError, require, some
+from purestep.utils.files import cache_dir
+from purestep.utils.strings import Strings
 
 log = logging.getLogger("purestep")
 

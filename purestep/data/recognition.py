@@ -5,18 +5,18 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from purestep.base import archives
-from purestep.base.errors import UserError
-from purestep.base.files import numbered_lines
 from purestep.data import kinds
-from purestep.data.annotations.choosing import annotation_files
-from purestep.data.annotations.entries import Annotations, stem
-from purestep.data.annotations.formats import read_annotations
-from purestep.data.annotations.image_lists import has_images_beside
-from purestep.data.annotations.question_formats import find_question_columns
-from purestep.data.reading.columns import plain_name
-from purestep.data.reading.plan import Plan
-from purestep.data.reading.stated import Stated
+from purestep.data.formats.choosing import annotation_files
+from purestep.data.formats.entries import Annotations, stem
+from purestep.data.formats.image_lists import has_images_beside
+from purestep.data.formats.question_formats import find_question_columns
+from purestep.data.formats.readers import read_annotations
+from purestep.data.tables.columns import plain_name
+from purestep.data.tables.plan import Plan
+from purestep.data.tables.stated import Stated
+from purestep.utils import archives
+from purestep.utils.errors import UserError
+from purestep.utils.files import numbered_lines
 
 # In the order in which they are tried: the more a format asks for, the earlier.
 KINDS = {

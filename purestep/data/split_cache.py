@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base import archives
-from purestep.base.cache import entry_path, hold
-from purestep.base.files import file_stamp
-from purestep.base.strings import Strings
-from purestep.base.writing import atomic, only_saving_time
 from purestep.data.containers.finding import find_container
 from purestep.data.images import locations
 from purestep.data.images.finding import files_below
 from purestep.data.images.loading import ImageFiles
 from purestep.data.images.stamps import Reading, remember_readings_later
 from purestep.data.packed import Split
+from purestep.utils import archives
+from purestep.utils.cache import entry_path, hold
+from purestep.utils.files import file_stamp
+from purestep.utils.strings import Strings
+from purestep.utils.writing import atomic, only_saving_time
 
 FEWEST_IMAGES = 10_000  # Fewer are read in a second or two.
 _MOST_FILES = 50_000  # With more, most are loose images, and each has to be looked at anyway.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.core.findings import Probe, StageChecks
+from purestep.core.checks.findings import Probe, StageChecks
 from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.shards import Sharded, shard_rows
 from purestep.core.trees import Tree, named_leaves

@@ -10,9 +10,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from purestep.base.errors import UserError
-from purestep.base.exits import Stopped
-from purestep.base.progress import Progress
 from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
@@ -44,6 +41,9 @@ from purestep.store.lineage import is_held_out
 from purestep.store.saver import Saver
 from purestep.store.writers import open_writers
 from purestep.tasks.interface import Scores
+from purestep.utils.errors import UserError
+from purestep.utils.exits import Stopped
+from purestep.utils.progress import Progress
 
 log = logging.getLogger("purestep")
 
@@ -114,7 +114,7 @@ class StageBookkeeping:
             has_trained = self._group.from_rank_0(self._checkpoints.steps)
             scores = self.validate(state)
             self._write_line(state)
-            if has_trained:  # noqa: SIM108
+            if has_trained:
                 state = job.feed_back(state, scores)
             else:  # A stage's first state is a candidate for the best. Nothing is fed back.
                 state = with_candidate(job.stage, state, scores)

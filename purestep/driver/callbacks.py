@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.attributes import setting_attributes_aside
 from purestep.core.functional import mode
 from purestep.core.holding import Holder
@@ -24,6 +23,7 @@ from purestep.core.trees import clone
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.tasks.interface import Scores
+from purestep.utils.errors import UserError, require, some
 
 
 @dataclass

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from purestep.base.progress import Progress
-from purestep.core.calls import Sampled, sample_outputs
+from purestep.core.checks.model_calls import Sampled, sample_outputs
 from purestep.core.contents import contents
 from purestep.core.keys import derive_seed, fold_in, key, seeded_with_python_and_numpy
 from purestep.core.memory import explaining_lack_of_memory
@@ -20,6 +19,7 @@ from purestep.runtime.prefetching import Prefetcher
 from purestep.runtime.transfer import to_device
 from purestep.store.fingerprints import batch_checksum
 from purestep.tasks.interface import Evaluation, Record, Sample, Scores
+from purestep.utils.progress import Progress
 
 _SAMPLES = 4
 _FLIPPED_FRACTION = 0.05  # how far rounding may move a score, through the predictions that it tips

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.state import TrainState
 from purestep.driver.batches import find_bad_inputs
 from purestep.driver.evaluation import Evaluated, find_nonfinite_examples
@@ -14,6 +13,7 @@ from purestep.driver.trials import build_batch, fingerprint_batch
 from purestep.store import logs
 from purestep.store.run_folder import METRICS
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import UserError, require, some
 
 
 def describe_nonfinite_step(run: Run, job: Job, step: int) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from purestep.base.errors import UserError, require, some
-from purestep.core.hidden_state import find_changes
+from purestep.core.checks.hidden_state import find_changes
 from purestep.core.lengths import shortest_interval
 from purestep.core.snapshots import trying_out
 from purestep.core.state import TrainState
@@ -16,6 +15,7 @@ from purestep.driver.run import Run
 from purestep.driver.trials import build_batch, fingerprint_batch, is_finite, try_step
 from purestep.store.fingerprints import has_other_rewards_alone, results_of
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import UserError, require, some
 
 _ROUNDING = 1e-5
 _WAY_OUT = (

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import require, some
 from purestep.config.experiment import Experiment
 from purestep.driver.lengthening import read_stored_stage
 from purestep.driver.request import Request, refuse
@@ -16,6 +15,7 @@ from purestep.store.checkpoints import Checkpoints, last_trained_stage
 from purestep.store.definition import Definition, compare
 from purestep.store.fingerprints import read_lines
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
+from purestep.utils.errors import require, some
 
 log = logging.getLogger("purestep")
 

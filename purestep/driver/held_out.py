@@ -3,11 +3,11 @@
 import logging
 from dataclasses import replace
 
-from purestep.base.errors import require
 from purestep.driver.run import Run
 from purestep.store import lineage
 from purestep.store.run_folder import Mark
 from purestep.tasks.interface import Evaluation, Stage
+from purestep.utils.errors import require
 
 log = logging.getLogger("purestep")
 

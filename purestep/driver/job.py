@@ -6,7 +6,6 @@ from functools import partial
 
 from torch import nn
 
-from purestep.base.errors import require
 from purestep.core.keys import fold_in, key
 from purestep.core.lengths import Steps, completes, is_due
 from purestep.core.memory import explaining_lack_of_memory
@@ -18,6 +17,7 @@ from purestep.driver.evaluation import Evaluated
 from purestep.driver.held_out import build_evaluation
 from purestep.driver.run import Run
 from purestep.tasks.interface import Evaluation, Scores, Stage, Training
+from purestep.utils.errors import require
 
 _STEPS_PER_EVALUATION, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 25, 4, 20
 _SMALLER_STEPS = (

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 
 from torch import Tensor, nn
 
-from purestep.base.errors import require, some
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import explaining_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState, weights_of
@@ -15,6 +14,7 @@ from purestep.driver.run import FEWER_WEIGHTS, Run
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Loaded
 from purestep.store.restoring import restore_into_
+from purestep.utils.errors import require, some
 
 
 def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | None = None) -> TrainState:

@@ -12,9 +12,6 @@ from pathlib import Path
 import torch
 
 from purestep import ARITHMETIC_VERSION
-from purestep.base import allocator
-from purestep.base.errors import require, some
-from purestep.base.writing import WriteError
 from purestep.config import config, gin_syntax, trust
 from purestep.config.experiment import Experiment
 from purestep.config.settings import bound_values, parameter_name
@@ -36,6 +33,9 @@ from purestep.store.findings import read_findings
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.tasks.interface import Sources
+from purestep.utils import allocator
+from purestep.utils.errors import require, some
+from purestep.utils.writing import WriteError
 
 log = logging.getLogger("purestep")
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep.base.writing import append
 from purestep.core.losses import Mean
 from purestep.core.step import SAMPLES, Metrics
 from purestep.driver.batches import Batch
@@ -25,6 +24,7 @@ from purestep.store.fingerprints import Line, ShardFingerprint, fingerprint
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
 from purestep.store.writers import Point, Writer, grouped
 from purestep.tasks.interface import Scores, Stage
+from purestep.utils.writing import append
 
 log = logging.getLogger("purestep")
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from purestep.config import config
-from purestep.core.calls import Call, keep_repeatable_calls, noting_calls, repeat_calls
+from purestep.core.checks.model_calls import Call, keep_repeatable_calls, noting_calls, repeat_calls
 from purestep.core.state import TrainState
 from purestep.driver.evaluation import build_chunk
 from purestep.driver.job import Job

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from purestep.base.errors import some
 from purestep.core.state import TrainState
 from purestep.driver.job import Job
 from purestep.driver.run import Run
+from purestep.utils.errors import some
 
 
 def describe_stage(run: Run, job: Job, state: TrainState) -> str:

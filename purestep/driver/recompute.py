@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from purestep.base.errors import UserError, require
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, clone, leaf_digest, named_leaves
 from purestep.driver.controls import with_candidate
@@ -25,6 +24,7 @@ from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest, descri
 from purestep.store.checkpoints import Checkpoints, state_in
 from purestep.store.run_folder import RunFolder
 from purestep.tasks.interface import Scores, Stage, Weights
+from purestep.utils.errors import UserError, require
 
 log = logging.getLogger("purestep")
 

@@ -4,8 +4,6 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from purestep.base.errors import require
-from purestep.base.writing import json_bytes
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves, tree_digest
 from purestep.driver.job import Job, build_job
@@ -18,6 +16,8 @@ from purestep.store.checkpoints import Checkpoints
 from purestep.store.checksums import CHECKSUMS, Checksum, renamed_as_corrupt
 from purestep.store.run_folder import NOT_HELD_OUT, READING, RESULT, SOURCES, TRAINED_ON, RunFolder
 from purestep.tasks.interface import Sources, Stage
+from purestep.utils.errors import require
+from purestep.utils.writing import json_bytes
 
 log = logging.getLogger("purestep")
 

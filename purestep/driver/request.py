@@ -7,12 +7,12 @@ from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
-from purestep.base.errors import UserError, require
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import Config
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import CONFIG, RunFolder
+from purestep.utils.errors import UserError, require
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from purestep import ARITHMETIC_VERSION
-from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
 from purestep.core.trees import combined_digest, leaf_digest, named_leaves
 from purestep.driver.controls import has_ended
@@ -24,6 +23,7 @@ from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Loaded
 from purestep.store.findings import write_findings
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import UserError, some
 
 log = logging.getLogger("purestep")
 

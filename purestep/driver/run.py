@@ -11,15 +11,12 @@ from weakref import WeakSet
 
 from torch import nn
 
-from purestep.base import files
-from purestep.base.errors import UserError
-from purestep.base.user_code import is_library
 from purestep.config import config, settings, trust
 from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
 from purestep.config.overrides import Overrides
-from purestep.core.findings import StageChecks, StageFindings
+from purestep.core.checks.findings import StageChecks, StageFindings
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.shards import local_shards
@@ -40,6 +37,9 @@ from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.tasks.interface import Evaluation, Setup, Sources, Stage
+from purestep.utils import files
+from purestep.utils.errors import UserError
+from purestep.utils.user_code import is_library
 
 FEWER_WEIGHTS = (
     "Each process holds all of them. Train fewer, with Stage.lora or Stage.frozen, or take a smaller model. "

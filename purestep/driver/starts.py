@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from purestep.base.errors import require
 from purestep.config.experiment import Experiment
 from purestep.core.state import TrainState
 from purestep.driver.job import Job
@@ -14,6 +13,7 @@ from purestep.store.checkpoint_format import Manifest, read_manifest
 from purestep.store.checkpoints import Checkpoints, Loaded
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import require
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import require
 from purestep.core.keys import restoring_generators_once
 from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
@@ -32,6 +31,7 @@ from purestep.runtime.signals import Signals, stopped_by
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.details import details
 from purestep.tasks.interface import Evaluation, Stage
+from purestep.utils.errors import require
 
 log = logging.getLogger("purestep")
 

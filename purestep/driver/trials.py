@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 
-from purestep.base.errors import UserError
 from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
@@ -24,6 +23,7 @@ from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import Line, fingerprint, read_lines, results_of, state_checksum, state_entry
 from purestep.store.run_folder import FINGERPRINTS
+from purestep.utils.errors import UserError
 
 LEAVES = "leaves"  # the entry of a trial's fingerprint with the checksum of the state that the step leaves
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from purestep.base.reprs import strip_addresses
-from purestep.base.user_code import is_users
 from purestep.core.trees import leaf_digest
+from purestep.utils.reprs import strip_addresses
+from purestep.utils.user_code import is_users
 
 _MOST_DEPTH, _MOST_ITEMS, _MOST_ELEMENTS = 6, 50, 10_000
 

@@ -13,8 +13,6 @@ from typing import Any
 from torch import nn
 from torch.utils.data import default_collate
 
-from purestep.base.errors import require
-from purestep.base.exits import Stopped, log_to_standard_error
 from purestep.config.experiment import Experiment, Wandb
 from purestep.core.gradients import CountFn
 from purestep.core.lengths import Length
@@ -39,6 +37,8 @@ from purestep.runtime import environment
 from purestep.runtime.process_group import alone, join
 from purestep.runtime.signals import Signals
 from purestep.tasks.interface import Order, Stage
+from purestep.utils.errors import require
+from purestep.utils.exits import Stopped, log_to_standard_error
 
 
 def fit(

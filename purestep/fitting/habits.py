@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
-from purestep.base.errors import UserError, did_you_mean, require
+from purestep.utils.errors import UserError, did_you_mean, require
 
 _ORDERS = (
     "A step's examples must be a function of the seed and the step, so fit takes no sampler. Give "

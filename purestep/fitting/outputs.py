@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
 from purestep.core.trees import Tree, map_tensors
 from purestep.tasks.interface import Scores
+from purestep.utils.errors import UserError, require
 
 
 def on_host(outputs: Tree) -> Tree:

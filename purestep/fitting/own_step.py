@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require
 from purestep.core.attributes import setting_attributes_aside
 from purestep.core.functional import mode, refusing_writes
 from purestep.core.holding import Holder
@@ -24,6 +23,7 @@ from purestep.core.trees import Tree, clone
 from purestep.core.turns import update_part
 from purestep.fitting.code_digests import name_of
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require
 
 OwnStep = Callable[..., tuple[TrainState, Mapping[str, Any]]]
 

@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from purestep.base.errors import UserError, require
-from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
-from purestep.core.losses import Mean, WholeBatch
-from purestep.core.objective import LossFn, as_loss, is_scalar, squeezed, takes_step
-from purestep.core.scalars import Term, TermTracer, signature_of
-from purestep.core.shard_check import halve
-from purestep.core.splitting import (
+from purestep.core.checks.parts_and_whole import (
     HeldStill,
     Part,
     Verdict,
@@ -27,6 +21,11 @@ from purestep.core.splitting import (
     stated_terms,
     value_of,
 )
+from purestep.core.checks.scalar_losses import Term, TermTracer, signature_of
+from purestep.core.checks.shard_equivalence import halve
+from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
+from purestep.core.losses import Mean, WholeBatch
+from purestep.core.objective import LossFn, as_loss, is_scalar, squeezed, takes_step
 from purestep.core.state import TrainState
 from purestep.core.step import make_eval_step
 from purestep.core.trees import Tree
@@ -34,6 +33,7 @@ from purestep.fitting.outputs import join_outputs, on_host, score_outputs
 from purestep.fitting.reading import Reader
 from purestep.runtime.transfer import to_device
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
+from purestep.utils.errors import UserError, require
 
 MetricFn = Callable[..., Any]
 ScoreFn = Callable[[Any], Mapping[str, Any] | float]

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import UserError, require
-from purestep.core.calls import Call, has_same_outputs, repeat_calls, sample_outputs
+from purestep.core.checks.model_calls import Call, has_same_outputs, repeat_calls, sample_outputs
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
 from purestep.driver.held_out import build_evaluation
 from purestep.driver.model_calls import has_own_model
@@ -20,6 +19,7 @@ from purestep.store.definition import Definition, compare, list_pairs
 from purestep.store.provenance import changed_code
 from purestep.store.run_folder import CONFIG, RunFolder
 from purestep.tasks.interface import Evaluation
+from purestep.utils.errors import UserError, require
 
 
 def open_checked(

@@ -9,9 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from purestep.base.errors import UserError, require
-from purestep.base.os_errors import READ_ONLY, error_number
-from purestep.base.writing import WriteError
 from purestep.driver.held_out import check_evaluation
 from purestep.driver.run import Run
 from purestep.inference.trained import Trained, idle_bindings
@@ -20,6 +17,9 @@ from purestep.store.definition import Definition, compare, has_same_examples
 from purestep.store.outputs import require_free, write_output
 from purestep.store.run_folder import Mark, RunFolder, predictions_bytes
 from purestep.tasks.interface import Record, Scores
+from purestep.utils.errors import UserError, require
+from purestep.utils.os_errors import READ_ONLY, error_number
+from purestep.utils.writing import WriteError
 
 log = logging.getLogger("purestep")
 

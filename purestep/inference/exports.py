@@ -11,11 +11,9 @@ from typing import Any
 import safetensors.torch
 
 from purestep import __version__
-from purestep.base.errors import UserError, require
-from purestep.base.writing import atomic, only_saving_time, write_atomically
 from purestep.config import config
 from purestep.config.gin_syntax import COMMAND_LINE, Config, render
-from purestep.core.calls import Call, keep_repeatable_calls
+from purestep.core.checks.model_calls import Call, keep_repeatable_calls
 from purestep.driver.model_calls import has_own_model, note_evaluation_calls
 from purestep.inference.local_paths import find_local_paths, shorten_asset, shorten_config
 from purestep.inference.model_card import model_card
@@ -25,6 +23,8 @@ from purestep.store.assets import AssetStore
 from purestep.store.export_format import write_description
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import EXPORTED_WEIGHTS, METRICS, RunFolder
+from purestep.utils.errors import UserError, require
+from purestep.utils.writing import atomic, only_saving_time, write_atomically
 
 
 def export(source: Trained, out: Path, merge: bool = False, with_trained_on: bool = False) -> dict[str, Any]:

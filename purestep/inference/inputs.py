@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from PIL import Image
 
-from purestep.base.errors import require
-from purestep.data.annotations.turns import holds_turns
+from purestep.data.formats.turns import holds_turns
 from purestep.tasks.interface import Record
+from purestep.utils.errors import require
 
 Input: TypeAlias = str | os.PathLike[str] | Image.Image | Mapping[str, Any]
 

@@ -11,10 +11,9 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from purestep.base.errors import require
 from purestep.core.scaler import loss_scaler
 from purestep.core.state import TrainState
-from purestep.data.annotations.writing import write_image, write_rows
+from purestep.data.formats.writing import write_image, write_rows
 from purestep.driver.run import Scope, build_stored, open_run
 from purestep.inference.checking import find_difference_in_export, find_difference_in_run, open_checked
 from purestep.inference.inputs import Input, Predictions, flattened
@@ -23,6 +22,7 @@ from purestep.runtime.process_group import ProcessGroup, alone
 from purestep.store.export_format import verified_description
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo
 from purestep.tasks.interface import Query, Setup
+from purestep.utils.errors import require
 
 
 def open_checkpoint(

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from purestep.base.markup import markdown_table, markdown_text
 from purestep.config import config
-from purestep.data.annotations.entries import as_list
+from purestep.data.formats.entries import as_list
 from purestep.inference.trained import Trained
+from purestep.utils.markup import markdown_table, markdown_text
 
 _FILES = {
     "model.safetensors": "The weights",

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from purestep.base.errors import UserError, listed, require
 from purestep.core.memory import explaining_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState, weights_of
 from purestep.core.trees import map_tensors
@@ -19,6 +18,7 @@ from purestep.store.checkpoints import last_trained_stage, state_in
 from purestep.store.restoring import require_fit
 from purestep.store.run_folder import without_private_keys
 from purestep.tasks.interface import Evaluation, Query, Setup, Stage
+from purestep.utils.errors import UserError, listed, require
 
 log = logging.getLogger("purestep")
 

@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, did_you_mean, require
 from purestep.models.first_weights import fetching, load_published
 from purestep.models.linear import Linear
 from purestep.models.resizing import DeterministicBicubic
+from purestep.utils.errors import UserError, did_you_mean, require
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 

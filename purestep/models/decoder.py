@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
 from purestep.core.trees import host_can_read
 from purestep.models.layers import Packing, attend, attend_row_by_row, dropout, split_heads
 from purestep.models.linear import Linear, linear
+from purestep.utils.errors import require, require_int
 
 # Past this many tokens, one long caption would make a CPU hold its square for each caption in the batch.
 _LONGEST_PADDED_ATTENTION = 256

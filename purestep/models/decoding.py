@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
 from purestep.core.trees import host_can_read
 from purestep.models.decoder import Cache, Memory, TextDecoder
 from purestep.models.layers import Packing
+from purestep.utils.errors import require, require_int
 
 
 @dataclass(frozen=True)

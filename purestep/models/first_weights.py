@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from purestep.base.errors import UserError, require, some
+from purestep.utils.errors import UserError, require, some
 
 # A checkpoint with a head usually lacks these, and no feature is computed with them.
 _OPTIONAL = {"pooler", "mask_token", "num_batches_tracked"}

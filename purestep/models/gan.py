@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from purestep.base.errors import require, require_int
+from purestep.utils.errors import require, require_int
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
 from purestep.models.backbones import ImageEncoder, image_features
 from purestep.models.linear import Linear, linear
+from purestep.utils.errors import require, require_int
 
 _GLIMPSES = 2
 _STREAMS = ("", "second_")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require
+from purestep.utils.errors import require
 
 _ROI_SAMPLES = 14
 

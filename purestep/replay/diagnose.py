@@ -10,13 +10,13 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import some
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Tree
 from purestep.driver.batches import Batch, find_bad_inputs, has_nonfinite_values
 from purestep.driver.job import Job
+from purestep.utils.errors import some
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from purestep.base.errors import require, some
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import SAMPLES, Metrics, TrainStep
@@ -29,13 +28,14 @@ from purestep.replay.record import (
     recorded_stage,
     recorded_step,
 )
+from purestep.replay.tracing.recording import record, tensor_hash
+from purestep.replay.tracing.traces import Trace
 from purestep.runtime import environment
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import shard_fingerprint
 from purestep.store.run_folder import FINGERPRINTS
 from purestep.tasks.interface import Record
-from purestep.tracing.recording import record, tensor_hash
-from purestep.tracing.traces import Trace
+from purestep.utils.errors import require, some
 
 log = logging.getLogger("purestep")
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from purestep.base.errors import require
 from purestep.driver.run import Run, open_run
 from purestep.runtime.process_group import alone
 from purestep.store.checkpoints import last_trained_stage
@@ -14,6 +13,7 @@ from purestep.store.definition import Changes, Definition, compare, list_pairs
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import FINGERPRINTS, RunFolder
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import require
 
 
 def open_for_replay(

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
 
-from purestep.base.errors import require, some
-from purestep.base.progress import Progress
 from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES
@@ -26,13 +24,15 @@ from purestep.replay.record import (
     recorded_step,
     recorded_steps,
 )
+from purestep.replay.tracing.comparing import NO_OPERATOR, Culprit, unrepeatable_operator
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.definition import Changes
 from purestep.store.fingerprints import Line, compare, fingerprint, state_checksum, states_differ
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import FINGERPRINTS, METRICS
 from purestep.tasks.interface import Record, Stage
-from purestep.tracing.comparing import NO_OPERATOR, Culprit, unrepeatable_operator
+from purestep.utils.errors import require, some
+from purestep.utils.progress import Progress
 
 log = logging.getLogger("purestep")
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base.errors import UserError, require
 from purestep.scoring.bootstrap import PairedTest, paired_test
 from purestep.store import definition
 from purestep.store.definition import DATA_FILE, Definition
 from purestep.store.lineage import is_held_out, marks_of
 from purestep.store.run_folder import PROVENANCE, SOURCES, Mark, RunFolder, runs_in
+from purestep.utils.errors import UserError, require
 
 _SEED = "Experiment.seed"
 UNTUNED = "untuned model"  # It is shown like a stage, and no stage's name has a space.

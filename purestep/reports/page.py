@@ -11,13 +11,13 @@ from typing import Any
 
 import jinja2
 
-from purestep.base.files import read_json
 from purestep.reports.comparison import Comparison, Reported, in_one_score
 from purestep.reports.summary import Summary, label, varied_settings
 from purestep.reports.tables import Cells, cells, sentences
 from purestep.store.lineage import is_held_out
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import METRICS, SAMPLED
+from purestep.utils.files import read_json
 
 _NOT_DRAWN = ("grad_norm/", "weight_norm/", "data_wait", "peak_memory", "skipped")
 _MOST_POINTS = 500

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from purestep.base.errors import require
 from purestep.reports.comparison import Comparison, Reported, Row, Statistics, statistics_of
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.lineage import is_held_out
+from purestep.utils.errors import require
 
 _REWARD_SETTINGS = (".rewards", ".reward_weights")
 _CHOOSES_DATA = re.compile(r"\b(Data\.\w+|Stage\.train_on)$")

@@ -1,9 +1,9 @@
 """A comparison's scores, or their summary, for a terminal or as Markdown, CSV or LaTeX."""
 
-from purestep.base.markup import latex_table, latex_text, markdown_table, markdown_text, plain_table
-from purestep.base.tables import csv_text
 from purestep.reports.comparison import Comparison, Statistics
 from purestep.reports.summary import Line, Summary
+from purestep.utils.markup import latex_table, latex_text, markdown_table, markdown_text, plain_table
+from purestep.utils.tables import csv_text
 
 Cells = tuple[list[str], list[list[str]]]  # the header and the rows
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from purestep import ARITHMETIC_VERSION, __version__
-from purestep.base.errors import UserError
 from purestep.core.memory import explaining_lack_of_memory
+from purestep.utils.errors import UserError
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = (

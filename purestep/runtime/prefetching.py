@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from purestep.base.errors import UserError
-from purestep.base.os_errors import explained
-from purestep.base.user_code import users_error
 from purestep.core.trees import tensors_in
 from purestep.runtime.parcels import Parcel, pack
 from purestep.runtime.process_group import ProcessGroup
 from purestep.runtime.signals import STOP_SIGNALS
+from purestep.utils.errors import UserError
+from purestep.utils.os_errors import explained
+from purestep.utils.user_code import users_error
 
 log = logging.getLogger("purestep")
 

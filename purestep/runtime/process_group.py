@@ -19,11 +19,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from purestep.base import sharing
-from purestep.base.errors import UserError, require, some
-from purestep.base.exits import Stopped, exit_status, message_of
 from purestep.core.shards import Reduce, pairwise_sum
 from purestep.runtime.rendezvous import TIMEOUT, meet, slurm_variables
+from purestep.utils import sharing
+from purestep.utils.errors import UserError, require, some
+from purestep.utils.exits import Stopped, exit_status, message_of
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from purestep.base.errors import require
+from purestep.utils.errors import require
 
 TIMEOUT = timedelta(hours=1)
 

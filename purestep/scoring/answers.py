@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from purestep.base.words import UNICODE
+from purestep.utils.words import UNICODE
 
 END_OF_THOUGHTS = "</think>"
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from purestep.base.words import UNICODE, as_letters
+from purestep.utils.words import UNICODE, as_letters
 
 _LETTER = r"[^\W\d_]"
 _ALNUM = r"[^\W_]"

@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.scoring.captions import SIGMA
 from purestep.scoring.ngrams import ORDERS
+from purestep.utils.errors import require
 
 _END_WORD = b"\xff\xfe"  # No text has these bytes.
 _BYTE_BASE = 0x5851F42D4C957F2D

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import UserError, require
-from purestep.base.files import read_json
-from purestep.base.writing import json_bytes, write_atomically
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store import migrations
 from purestep.store.checksums import CHECKSUMS, Checksums
+from purestep.utils.errors import UserError, require
+from purestep.utils.files import read_json
+from purestep.utils.writing import json_bytes, write_atomically
 
 _INDEX = "assets/index.json"
 

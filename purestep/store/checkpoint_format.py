@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
-from purestep.base.writing import atomic, sync, write_json, writing
 from purestep.core.trees import combined_digest, leaf_digest, raw_bytes
 from purestep.store.migrations import FORMAT_VERSION
 from purestep.store.orbax_arrays import read_arrays, write_arrays
+from purestep.utils.errors import UserError, require
+from purestep.utils.writing import atomic, sync, write_json, writing
 
 _TRIAL = "trial.json"
 
@@ -47,7 +47,7 @@ class Manifest:
     shared: str | None = None  # the folder of the frozen weights, relative to this one
     # By these two, a later command tells whether edited code still is the same model.
     evaluation: dict[str, Any] | None = None  # this step's first "outputs" and checksums of its "batches"
-    calls: list[dict[str, Any]] = field(default_factory=list)  # as in `purestep.core.calls`
+    calls: list[dict[str, Any]] = field(default_factory=list)  # as in `purestep.core.checks.model_calls`
     has_learned: bool = True  # False until a step of the stage has applied a gradient that its loss gave
 
     def digests(self) -> dict[str, str]:

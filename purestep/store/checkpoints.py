@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.scaler import LossScaler
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, combined_digest, leaf_digest, named_leaves
@@ -19,6 +18,7 @@ from purestep.store import checkpoint_format
 from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest
 from purestep.store.checksums import renamed_as_corrupt
 from purestep.store.run_folder import FROZEN, RunFolder
+from purestep.utils.errors import UserError, require, some
 
 log = logging.getLogger("purestep")
 

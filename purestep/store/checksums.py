@@ -13,8 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from purestep.base.errors import UserError
-from purestep.base.writing import append, sync, write_atomically, writing
+from purestep.utils.errors import UserError
+from purestep.utils.writing import append, sync, write_atomically, writing
 
 CHECKSUMS = "checksums.jsonl"
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from purestep.base.private import has_hidden_text
 from purestep.config import gin_registry
 from purestep.config.settings import is_mutable_on_resume, parameter_name
 from purestep.runtime import environment
 from purestep.store.provenance import Provenance, changed_code
 from purestep.store.run_folder import PROVENANCE, RunFolder
 from purestep.tasks.interface import Sources
+from purestep.utils.private import has_hidden_text
 
 DATA_FILE = "--data"  # It starts the names of `Provenance.inputs` that are files of the data.
 # What `fit` knows only by a digest: what a change means, and the settings that would say more precisely.

@@ -4,12 +4,12 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import require
-from purestep.base.files import read_json
-from purestep.base.writing import write_json
 from purestep.store.checkpoint_format import fields_checksum
 from purestep.store.migrations import FORMAT_VERSION, migrate_export_description
 from purestep.store.run_folder import EXPORT_DESCRIPTION
+from purestep.utils.errors import require
+from purestep.utils.files import read_json
+from purestep.utils.writing import write_json
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, replace
 
-from purestep.base.writing import json_bytes
-from purestep.core.findings import StageFindings
+from purestep.core.checks.findings import StageFindings
 from purestep.store import migrations
 from purestep.store.run_folder import CHECKS, RunFolder
+from purestep.utils.writing import json_bytes
 
 
 def read_findings(folder: RunFolder, is_edited: bool = False) -> dict[str, StageFindings]:

@@ -12,12 +12,12 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError
-from purestep.base.reprs import strip_addresses
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics
 from purestep.core.trees import Tree, raw_bytes, unpacked
+from purestep.utils.errors import UserError
+from purestep.utils.reprs import strip_addresses
 
 Line = dict[str, Any]
 _RESULTS = ("loss", "grad_norm")

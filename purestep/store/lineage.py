@@ -12,13 +12,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from purestep.base.errors import UserError
-from purestep.base.files import cache_dir, read_json
 from purestep.config.outline import walk_fields
 from purestep.store import migrations
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import EXPORT_DESCRIPTION, NOT_HELD_OUT, SOURCES, TRAINED_ON, Mark, RunFolder
 from purestep.tasks.interface import Sources, Stage, Weights
+from purestep.utils.errors import UserError
+from purestep.utils.files import cache_dir, read_json
 
 _OWN = "this run"
 # The digests of the training images of each run, by its path. `_OWN` stands for the weights' own.

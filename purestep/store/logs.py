@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from purestep.base.writing import append, atomic, sync, writing
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checksums import CHECKSUMS, Checksum, Checksums
 from purestep.store.fingerprints import Line, read_lines
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
+from purestep.utils.writing import append, atomic, sync, writing
 
 log = logging.getLogger("purestep")
 

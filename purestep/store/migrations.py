@@ -22,15 +22,15 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base import archives
-from purestep.base.errors import UserError
-from purestep.base.files import read_json, read_text
-from purestep.base.private import find_quoted_texts, hide_text
 from purestep.config import gin_registry, gin_syntax, settings
 from purestep.config.config import fill_macros
 from purestep.config.gin_syntax import Binding, Config, Key, Reference
 from purestep.config.outline import outline, walk_fields
 from purestep.data.images.finding import files_below
+from purestep.utils import archives
+from purestep.utils.errors import UserError
+from purestep.utils.files import read_json, read_text
+from purestep.utils.private import find_quoted_texts, hide_text
 
 FORMAT_VERSION = 3
 _DATA_VERSION = "Experiment.data_version"

@@ -7,15 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from purestep.base.digests import file_digest
-from purestep.base.errors import UserError
-from purestep.base.files import cache_dir
 from purestep.config.settings import is_mutable_on_resume, parameter_name
 from purestep.core.trees import combined_digest
 from purestep.store import checkpoint_format
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.definition import DATA_FILE
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
+from purestep.utils.digest_cache import file_digest
+from purestep.utils.errors import UserError
+from purestep.utils.files import cache_dir
 
 _NAMES_OF_STAGES = ("Stage.name", "Weights.stage")  # A run's folder is often called the same.
 _MOST_DATA_FILES = 2_000

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from purestep.base.errors import require
 from purestep.store import migrations
+from purestep.utils.errors import require
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions.
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from purestep.base.errors import require
-from purestep.base.files import cache_dir
-from purestep.base.writing import WriteError, write_atomically
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
+from purestep.utils.errors import require
+from purestep.utils.files import cache_dir
+from purestep.utils.writing import WriteError, write_atomically
 
 
 def require_free(out: Path, inputs: Iterable[Path] = (), flag: str = "--out") -> None:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from purestep.base.errors import UserError
-from purestep.base.user_code import import_root, users_files
-from purestep.base.writing import write_atomically
 from purestep.store import migrations
 from purestep.store.run_folder import CODE, PROVENANCE, RunFolder
+from purestep.utils.errors import UserError
+from purestep.utils.user_code import import_root, users_files
+from purestep.utils.writing import write_atomically
 
 _OBJECT = "object-"  # No module's name has a hyphen.
 

@@ -7,11 +7,11 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, some
 from purestep.core.state import TrainState
 from purestep.core.transforms import MISSED
 from purestep.core.trees import map_tensors, named_leaves
 from purestep.runtime.process_group import ProcessGroup
+from purestep.utils.errors import UserError, some
 
 _PARTS, _SMALLEST_PART_BYTES = 16, 1 << 16
 

@@ -10,16 +10,16 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import UserError, require, some
-from purestep.base.files import read_json, read_text
-from purestep.base.locks import locked
-from purestep.base.tables import csv_text
-from purestep.base.writing import json_bytes
 from purestep.config import gin_syntax
 from purestep.config.settings import bound_values
 from purestep.store import migrations
 from purestep.store.checksums import CHECKSUMS, Checksum, Checksums, CorruptFile
 from purestep.store.migrations import FORMAT_VERSION
+from purestep.utils.errors import UserError, require, some
+from purestep.utils.files import read_json, read_text
+from purestep.utils.locks import locked
+from purestep.utils.tables import csv_text
+from purestep.utils.writing import json_bytes
 
 log = logging.getLogger("purestep")
 
@@ -101,7 +101,7 @@ class RunInfo:
         if data is None:
             return self
         require(data.expanduser().exists(), f"--data: {data} doesn't exist.")
-        return replace(self, data=os.path.abspath(data.expanduser()))  # noqa: PTH100 (links stay links)
+        return replace(self, data=os.path.abspath(data.expanduser()))
 
 
 @dataclass(frozen=True)

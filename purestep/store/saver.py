@@ -9,12 +9,12 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.base import allocator
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
 from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints
+from purestep.utils import allocator
 
 
 class Saver:

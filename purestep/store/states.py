@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from purestep.base.errors import require
 from purestep.core.averaging import new_average
 from purestep.core.state import TrainState
 from purestep.core.trees import clone, named_leaves
@@ -12,6 +11,7 @@ from purestep.store import checkpoint_format
 from purestep.store.checkpoints import last_trained_stage, state_in
 from purestep.store.restoring import restore_into_
 from purestep.store.run_folder import RunFolder
+from purestep.utils.errors import require
 
 
 def save(state: TrainState, path: str | Path) -> None:

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.adapters import ADAPTER, is_lora, without_lora
 from purestep.core.patterns import outline
 from purestep.core.trees import Params
@@ -20,6 +19,7 @@ from purestep.store.checkpoints import last_trained_stage, state_in
 from purestep.store.export_format import verified_description
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder
 from purestep.tasks.interface import Weights
+from purestep.utils.errors import UserError, require, some
 
 log = logging.getLogger("purestep")
 

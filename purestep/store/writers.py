@@ -13,14 +13,14 @@ from urllib.parse import quote
 
 import numpy as np
 
-from purestep.base.errors import UserError, require
-from purestep.base.files import read_text
-from purestep.base.writing import append, write_atomically, writing
 from purestep.config.experiment import Wandb
 from purestep.data.images.loading import png_bytes
 from purestep.store.checksums import Checksums
 from purestep.store.run_folder import LOGGED, RunFolder
 from purestep.tasks.interface import Sample
+from purestep.utils.errors import UserError, require
+from purestep.utils.files import read_text
+from purestep.utils.writing import append, write_atomically, writing
 
 
 class Point(NamedTuple):

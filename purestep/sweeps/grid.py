@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from purestep.base.errors import UserError, require
 from purestep.config.expansion import OverLimit
 from purestep.config.gin_syntax import Config, Key, render
+from purestep.utils.errors import UserError, require
 
 MAX_MEMBERS = 10_000
 _LONGEST_NAME = 160  # in characters, well within any file system's limit

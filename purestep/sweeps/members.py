@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import UserError, require
 from purestep.config.experiment import Experiment
 from purestep.driver.launch import Plan, plan_run
 from purestep.driver.request import Request
@@ -20,6 +19,7 @@ from purestep.store.definition import Definition, compare
 from purestep.store.run_folder import RunFolder, runs_in
 from purestep.sweeps.grid import Member
 from purestep.sweeps.sharing import first_stage_key
+from purestep.utils.errors import UserError, require
 
 
 @dataclass(frozen=True)

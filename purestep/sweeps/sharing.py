@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from purestep.base.errors import UserError
-from purestep.base.locks import locked
-from purestep.base.writing import WriteError, atomic, sync
 from purestep.config import config
 from purestep.config.gin_syntax import Config
 from purestep.core.trees import leaf_digest
@@ -23,6 +20,9 @@ from purestep.store.checkpoints import Checkpoints
 from purestep.store.definition import Definition, compare
 from purestep.store.run_folder import METRICS, SAMPLED, RunFolder, runs_in
 from purestep.store.writers import Point, grouped, open_writers
+from purestep.utils.errors import UserError
+from purestep.utils.locks import locked
+from purestep.utils.writing import WriteError, atomic, sync
 
 log = logging.getLogger("purestep")
 

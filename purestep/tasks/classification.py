@@ -10,11 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require, some
-from purestep.base.words import UNICODE
 from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
-from purestep.data.annotations.label_formats import MULTI_LABEL_FORMATS
+from purestep.data.formats.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.images.augmentation import mirror_text
 from purestep.data.splits import Data
 from purestep.models.classifier import Classifier
@@ -25,6 +23,8 @@ from purestep.tasks.common.supervised import Encode, Supervised
 from purestep.tasks.common.terms import IGNORED, classified, each, mean_scores, set_cross_entropy
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
+from purestep.utils.errors import require, some
+from purestep.utils.words import UNICODE
 
 _NEW_HEAD = (
     "A fork keeps the classes, so start a new run without --from. Leave the weights' head out with "

@@ -15,10 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import listed, require, require_int, some
-from purestep.base.files import read_text
-from purestep.base.progress import Progress
-from purestep.base.strings import Strings
 from purestep.core.losses import Loss
 from purestep.data.passages import read_passages
 from purestep.data.splits import Data
@@ -40,6 +36,10 @@ from purestep.tasks.common.text import Text, new_positions
 from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
 from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pair_batch
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
+from purestep.utils.errors import listed, require, require_int, some
+from purestep.utils.files import read_text
+from purestep.utils.progress import Progress
+from purestep.utils.strings import Strings
 
 log = logging.getLogger("purestep")
 

@@ -13,9 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
-from purestep.base.files import read_text
-from purestep.base.strings import Strings
 from purestep.core.losses import Loss
 from purestep.data.corpus import read_corpus
 from purestep.data.splits import Data
@@ -39,6 +36,9 @@ from purestep.tasks.common.text import Text
 from purestep.tasks.common.text_limits import Lengths, TextLimit, quote_start
 from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pair_batch
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
+from purestep.utils.errors import require, require_int
+from purestep.utils.files import read_text
+from purestep.utils.strings import Strings
 
 Batch = dict[str, Tensor]
 

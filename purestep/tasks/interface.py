@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from purestep.base.errors import UserError, require, require_choice, require_int
-from purestep.base.watching import unwatched
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
+from purestep.core.checks.findings import StageChecks
 from purestep.core.feedback import EarlyStopping, Plateau
-from purestep.core.findings import StageChecks
 from purestep.core.gradients import CountFn
 from purestep.core.keys import derive_seed
 from purestep.core.lengths import Length, check_length, intervals
@@ -33,6 +31,8 @@ from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
 from purestep.data.images.watching import FileWatch
 from purestep.data.order import SHUFFLED, Draw, Order, Visit
+from purestep.utils.errors import UserError, require, require_choice, require_int
+from purestep.utils.watching import unwatched
 
 __all__ = [
     "Evaluation", "ExportFormat", "Order", "Query", "Record", "Sample", "Scores", "Setup", "Sources", "Stage",

@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
 from purestep.data import kinds
 from purestep.data.splits import Data
 from purestep.data.text.glove import read_glove
@@ -23,6 +22,7 @@ from purestep.tasks.common.text import vocabulary_rules
 from purestep.tasks.common.text_limits import TextLimit, find_limit
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require, require_int
 
 _PAD, _UNKNOWN, _SPECIALS = 0, 1, 2
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import require
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params
-from purestep.data.annotations.writing import write_rows
+from purestep.data.formats.writing import write_rows
 from purestep.models.pretrained.sources import ADAPTER_CONFIG, auto_class, no_progress_bars, processor_class
+from purestep.utils.errors import require
 
 _ROWS = "rows.jsonl"
 

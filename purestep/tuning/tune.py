@@ -10,9 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from purestep.base.errors import UserError, require
-from purestep.base.exits import log_to_standard_error
-from purestep.base.files import read_json
 from purestep.config import config, gin_syntax
 from purestep.config.isolation import Isolation
 from purestep.core.lengths import Length
@@ -33,6 +30,9 @@ from purestep.store.checkpoints import last_trained_stage
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
 from purestep.tuning.inputs import store_model, store_rows
+from purestep.utils.errors import UserError, require
+from purestep.utils.exits import log_to_standard_error
+from purestep.utils.files import read_json
 
 _USUAL_SHARDS = 4  # those of chat.gin
 _FOR_REWARDS = (

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import purestep
-from purestep.base.errors import UserError
+from purestep.utils.errors import UserError
 from scripts.release.cases import FIT, LATEST, OWN_TASK, Release, Workspace
 from scripts.release.comparisons import find_other_bits, is_same_up_to_rounding, judge_bits, read_results
 from scripts.release.fit import fit_regression

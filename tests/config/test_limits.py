@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import purestep
-from purestep.base.errors import UserError
 from purestep.config import config, gin_registry, gin_syntax, sizes
 from purestep.config.expansion import MAX_DEPTH
 from purestep.config.outline import outline
+from purestep.utils.errors import UserError
 from tests.commands import bind
 from tests.config.capped import capped_refusals
 from tests.support import ROOT, TOY, cli

@@ -8,9 +8,9 @@ import shlex
 
 from PIL import Image
 
-from purestep.base.files import cache_dir
 from purestep.data import kinds
 from purestep.data.splits import Data
+from purestep.utils.files import cache_dir
 
 NAMES = [f"p{index:02}.png" for index in range(20)]
 SPLITS = ["train"] * 12 + ["val"] * 4 + ["test"] * 4

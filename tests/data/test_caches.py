@@ -11,12 +11,12 @@ from unittest import mock
 import pytest
 from PIL import Image
 
-from purestep.base.digests import file_digest
 from purestep.data.containers import hub_formats, shards
 from purestep.data.images import regions
 from purestep.models import backbones
 from purestep.tasks.common import caching
 from purestep.tasks.generative import images as tower_images
+from purestep.utils.digest_cache import file_digest
 from tests import formats, shrunken
 from tests.commands import bind, log_lines
 from tests.data.containers.test_rows import SAMPLES

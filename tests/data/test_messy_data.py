@@ -13,7 +13,7 @@ from purestep.data.images.loading import ImageFiles
 from purestep.data.kinds import CAPTIONS
 from tests import formats, shrunken
 from tests.commands import bind
-from tests.data.annotations.test_caption_formats import load
+from tests.data.formats.test_caption_formats import load
 from tests.support import cli, refused, write_coco_data, write_csv_data, write_images
 
 
@@ -79,7 +79,7 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="past the limit of 150,000,000"):
         ImageFiles([str(tmp_path / "vast.png")]).open(0, 8)
 
-    monkeypatch.setattr("purestep.base.archives.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("purestep.utils.archives.MAX_UNPACKED_BYTES", 1000)
     for content, message in (
         (b"image,caption\na.jpg," + b"x" * 1_000_001, "line 2 is longer than the limit"),
         (b"[" * 100_000, "nested too deeply"),

@@ -9,8 +9,8 @@ import pytest
 
 from purestep import UserError
 from purestep.data import kinds
-from purestep.data.annotations.entries import Entry
-from purestep.data.annotations.locating import locate
+from purestep.data.formats.entries import Entry
+from purestep.data.formats.locating import locate
 from purestep.data.images import locations, regions
 from purestep.data.images.regions import Precomputed
 from purestep.data.images.watching import FileWatch

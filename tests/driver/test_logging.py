@@ -4,8 +4,8 @@ import re
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from purestep.base.progress import Progress
 from purestep.driver.run import open_run
+from purestep.utils.progress import Progress
 from tests import shrunken
 from tests.commands import bind, log_lines, results
 from tests.support import TOY, cli, job_at, refused

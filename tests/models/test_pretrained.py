@@ -15,7 +15,7 @@ from transformers import AutoProcessor
 import purestep as ps
 from purestep.core.snapshots import leaving_unchanged
 from purestep.core.trees import map_tensors
-from purestep.data.annotations.turns import make_turn
+from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained import answering, logits
 from purestep.models.pretrained.answering import log_probabilities, prepare_model_, sample
 from purestep.models.pretrained.fast_paths import FastPaths

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from purestep import init_state, make_train_step, past_step, sgd
+from purestep.replay.tracing.comparing import first_difference, unrepeatable_operator
+from purestep.replay.tracing.recording import record
 from purestep.testing import assert_deterministic
-from purestep.tracing.comparing import first_difference, unrepeatable_operator
-from purestep.tracing.recording import record
 from tests.support import TOY, cli, refused
 
 PLANTED = pytest.mark.parametrize(

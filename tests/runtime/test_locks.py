@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from purestep.base import locks
+from purestep.utils import locks
 from tests.support import TOY, assert_same_run, cli, finish, refused, spawn
 
 LEASE_SECONDS = 2
@@ -18,7 +18,7 @@ from unittest import mock
 
 if sys.argv[2] == "another host":
     socket.gethostname = lambda: "another-host"
-from purestep.base import locks
+from purestep.utils import locks
 
 locks._LEASE_SECONDS = {LEASE_SECONDS}
 with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "")), locks.locked(Path(sys.argv[1]), None):

@@ -1,17 +1,16 @@
 """Scores and rewards of text beyond ASCII, and the signature that `score` prints."""
-# ruff: noqa: RUF001
 
 import json
 import unicodedata
 
 import pytest
 
-from purestep.base.words import UNICODE
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 from purestep.scoring.answers import answer_accuracy, as_compared
 from purestep.scoring.captions import score_captions
 from purestep.scoring.ptb import tokenize
 from purestep.tasks.common import text_rewards
+from purestep.utils.words import UNICODE
 from tests.support import cli
 
 

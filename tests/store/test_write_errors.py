@@ -65,7 +65,7 @@ def test_an_export_for_transformers_that_does_not_fit_is_left_out_whole(tmp_path
 
 @pytest.mark.parametrize("log", ["metrics.jsonl", "fingerprints.jsonl", "events.out"])
 def test_a_log_that_does_not_fit_keeps_whole_lines(log, unbroken, run, monkeypatch):
-    from purestep.base.writing import append
+    from purestep.utils.writing import append
 
     def failing(path, content):
         if not path.name.startswith(log) or not content or not path.exists() or not path.stat().st_size:
@@ -87,7 +87,7 @@ def test_a_log_that_does_not_fit_keeps_whole_lines(log, unbroken, run, monkeypat
 
 def test_a_full_standard_output_is_explained():
     file = ROOT / "tests/stored/1/run/result.json"
-    with open("/dev/full", "w") as full:  # noqa: PTH123
+    with open("/dev/full", "w") as full:
         ran = subprocess.run(
             command("inspect", file, "--json"), stdout=full, stderr=subprocess.PIPE, text=True
         )

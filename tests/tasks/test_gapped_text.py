@@ -4,10 +4,10 @@ import torch
 import transformers
 
 from purestep import UserError
-from purestep.base.strings import Strings
 from purestep.data.corpus import read_corpus
 from purestep.data.splits import Data
 from purestep.data.text.gaps import cut, read_generated
+from purestep.utils.strings import Strings
 from tests import formats, shrunken
 from tests.commands import bind
 from tests.support import first_job, sharded, with_weights

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from purestep.base.cache import entry_path, hold, remove_if_unused
-from purestep.base.digests import file_digest, last_digest, require_digest
-from purestep.base.errors import UserError
-from purestep.base.writing import atomic
+from purestep.utils.cache import entry_path, hold, remove_if_unused
+from purestep.utils.digest_cache import file_digest, last_digest, require_digest
+from purestep.utils.errors import UserError
+from purestep.utils.writing import atomic
 
 
 def derived(

@@ -4,13 +4,13 @@ import re
 from functools import partial
 from pathlib import Path
 
-from purestep.base import archives
-from purestep.base.errors import require
-from purestep.base.files import read_json
 from purestep.data.containers.hub_formats import indexed_rows
 from purestep.data.containers.records import SUFFIXES, TARS, Container, Part, Rows
 from purestep.data.containers.shards import shard_rows
 from purestep.data.images.finding import SEARCH_DEPTH, files_below
+from purestep.utils import archives
+from purestep.utils.errors import require
+from purestep.utils.files import read_json
 
 
 def find_container(path: Path, cache_dir: Path) -> Container | None:

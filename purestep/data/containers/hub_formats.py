@@ -19,13 +19,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from purestep.base.archives import require_within_limit, require_within_ratio
-from purestep.base.errors import UserError, require
-from purestep.base.files import MAX_LINE
-from purestep.base.progress import Progress
 from purestep.data.containers.caching import derived
 from purestep.data.containers.records import Embedded, Rows
 from purestep.data.images.locations import span
+from purestep.utils.archives import require_within_limit, require_within_ratio
+from purestep.utils.errors import UserError, require
+from purestep.utils.files import MAX_LINE
+from purestep.utils.progress import Progress
 
 _BATCH_ROWS = 64
 _IMAGE = "\0image"  # the key under which the index has an image's name, offset and size

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from purestep.base.archives import require_within_limit
-from purestep.base.errors import UserError, require
-from purestep.base.files import decode_text
-from purestep.base.progress import Progress
 from purestep.data.containers.caching import derived
 from purestep.data.containers.records import Embedded, Rows
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.locations import span
+from purestep.utils.archives import require_within_limit
+from purestep.utils.errors import UserError, require
+from purestep.utils.files import decode_text
+from purestep.utils.progress import Progress
 
 _IMAGES = {"image", "img", "ppm", "pgm", "jp2", "heif", "jxl", *(suffix[1:] for suffix in IMAGE_SUFFIXES)}
 _TEXTS = ("txt", "caption", "text")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from purestep.base.errors import require
 from purestep.data.images.loading import Images
+from purestep.utils.errors import require
 
 _SIDES = re.compile(r"\b(left|right)(?=(?:most)?\b)", re.IGNORECASE)
 _WIDEST = 4 / 3

@@ -13,16 +13,16 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
-from purestep.base.cache import entry_path, hold
-from purestep.base.errors import UserError, require
-from purestep.base.progress import Progress
-from purestep.base.sharing import shared
-from purestep.base.strings import Strings
-from purestep.base.writing import only_saving_time, write_atomically
 from purestep.data.images import locations
 from purestep.data.images.decoding import describe_pixels, read_image
 from purestep.data.images.regions import REGION_SUFFIXES, read_regions
 from purestep.data.images.stamps import remember_readings
+from purestep.utils.cache import entry_path, hold
+from purestep.utils.errors import UserError, require
+from purestep.utils.progress import Progress
+from purestep.utils.sharing import shared
+from purestep.utils.strings import Strings
+from purestep.utils.writing import only_saving_time, write_atomically
 
 UNREADABLE = "!"
 # `digest` is of the bytes, `picture` of the pixels, and `bits` are those that a 16-bit image needs.

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from purestep.base.errors import UserError
 from purestep.data.images import locations
 from purestep.data.images.signatures import why_unreadable
+from purestep.utils.errors import UserError
 
 MAX_PIXELS = 150_000_000
 FULL_SIZE = 1 << 16  # a `short_side` at which no image is scaled down

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from purestep.base.errors import UserError
-from purestep.base.progress import Progress
-from purestep.base.writing import write_atomically
+from purestep.utils.errors import UserError
+from purestep.utils.progress import Progress
+from purestep.utils.writing import write_atomically
 
 
 class FeatureCache:

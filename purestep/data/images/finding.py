@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from purestep.base import archives
-from purestep.base.errors import UserError, require, some
+from purestep.utils import archives
+from purestep.utils.errors import UserError, require, some
 
 # Pillow can't read .heic. It is here so that such a file is listed as unreadable, and not passed over.
 IMAGE_SUFFIXES = (
@@ -21,7 +21,7 @@ _UPLOAD = re.compile(r"/data/upload/\d+/[0-9a-f]{8}-(.+)")  # Label Studio puts 
 
 def files_below(folder: Path, suffixes: tuple[str, ...], depth: int | None = None) -> Iterator[str]:
     """Links to folders are followed only with a `depth`. `folder` may lead into a zip file."""
-    return _walk(str(folder), suffixes, depth, lambda inner: depth is not None or not os.path.islink(inner))  # noqa: PTH114
+    return _walk(str(folder), suffixes, depth, lambda inner: depth is not None or not os.path.islink(inner))
 
 
 def _walk(
@@ -37,7 +37,7 @@ def _walk(
         if file.lower().endswith(suffixes) and not file.startswith("."):
             yield f"{folder}{os.sep}{file}"
     for name in folders if depth != 0 else ():
-        if not name.startswith(".") and enters(inner := os.path.join(folder, name)):  # noqa: PTH118
+        if not name.startswith(".") and enters(inner := os.path.join(folder, name)):
             yield from _walk(inner, suffixes, depth and depth - 1, enters)
 
 
@@ -120,14 +120,14 @@ class Finder:
 
     def is_exact(self, name: str, path: str) -> bool:
         """Whether `path` is where `name` says, so that no search was needed."""
-        return _spelling(path) == _spelling(os.path.join(self._root, name))  # noqa: PTH118
+        return _spelling(path) == _spelling(os.path.join(self._root, name))
 
     def namesakes(self, path: str) -> list[str]:
         """The files that differ from `path` only in their folder or suffix, and itself."""
         return self._by_stem.get(_stem(path), [])
 
     def find(self, name: str) -> str | None:
-        direct = os.path.join(self._root, name)  # noqa: PTH118 (a Path per image would double the time)
+        direct = os.path.join(self._root, name)
         has_suffix = name.lower().endswith(self._suffixes)
         if has_suffix and archives.is_file(direct):
             return direct
@@ -163,12 +163,12 @@ class Finder:
         """The path of `name`, with its accents as they are stored on disk."""
         path = str(self._root)
         if name.isascii() or name.startswith("/"):
-            return os.path.join(path, name)  # noqa: PTH118
+            return os.path.join(path, name)
         for part in name.split("/"):
             if path not in self._spellings:
                 inside = archives.children(Path(path)) if archives.is_dir(path) else []
                 self._spellings[path] = {_composed(child.name): child.name for child in inside}
-            path = os.path.join(path, self._spellings[path].get(_composed(part), part))  # noqa: PTH118
+            path = os.path.join(path, self._spellings[path].get(_composed(part), part))
         return path
 
     def _search(self, name: str) -> str | None:

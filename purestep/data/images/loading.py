@@ -9,12 +9,12 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
-from purestep.base.errors import require
-from purestep.base.strings import Strings
-from purestep.base.writing import write_atomically
 from purestep.data.images import locations
 from purestep.data.images.checking import check_images, content_digest
 from purestep.data.images.decoding import decode_image, read_image
+from purestep.utils.errors import require
+from purestep.utils.strings import Strings
+from purestep.utils.writing import write_atomically
 
 
 class Images(Protocol):

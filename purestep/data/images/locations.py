@@ -5,9 +5,9 @@ A location is a path, which may lead into a zip file, or a file with a place in 
 
 from collections.abc import Iterable, Iterator
 
-from purestep.base import archives
-from purestep.base.errors import UserError
-from purestep.base.files import file_stamp
+from purestep.utils import archives
+from purestep.utils.errors import UserError
+from purestep.utils.files import file_stamp
 
 _SEPARATOR = "\0"  # No path holds it.
 
@@ -49,7 +49,7 @@ def read(location: str) -> bytes:
     if len(place) > 2:
         return archives.read_member(file, archives.Member(*place), name_of(location))
     offset, size = place or (0, -1)
-    with open(file, "rb") as opened:  # noqa: PTH123
+    with open(file, "rb") as opened:
         if offset:
             opened.seek(offset)
         content = opened.read(size)

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purestep.base.cache import entry_path, hold
-from purestep.base.digests import file_digest, require_digest
-from purestep.base.errors import UserError, require
-from purestep.base.files import file_stamp
-from purestep.base.progress import Progress
-from purestep.base.writing import only_saving_time, write_json
 from purestep.data.images.stamps import remember_readings
+from purestep.utils.cache import entry_path, hold
+from purestep.utils.digest_cache import file_digest, require_digest
+from purestep.utils.errors import UserError, require
+from purestep.utils.files import file_stamp
+from purestep.utils.progress import Progress
+from purestep.utils.writing import only_saving_time, write_json
 
 REGION_SUFFIXES = (".npy", ".npz", ".json")
 EXTENT = "extent"

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from purestep.base.errors import UserError
 from purestep.data.images.checking import UNREADABLE, checksums
 from purestep.data.images.finding import expand
+from purestep.utils.errors import UserError
 
 
 def screened(

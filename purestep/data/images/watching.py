@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from purestep.base.errors import UserError, listed, require
-from purestep.base.strings import Strings
 from purestep.data.images import locations, regions
 from purestep.data.images.checking import content_digest
 from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.images.stamps import remember_readings, unconfirmed_readings
+from purestep.utils.errors import UserError, listed, require
+from purestep.utils.strings import Strings
 
 
 class FileWatch:

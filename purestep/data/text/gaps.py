@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from purestep.base.errors import UserError, listed, require
-from purestep.base.strings import Strings
-from purestep.data.reading.tables import Table
+from purestep.data.tables.tables import Table
+from purestep.utils.errors import UserError, listed, require
+from purestep.utils.strings import Strings
 
 GAP = "<gap>"
 _COLUMNS = {"fragment": ("fragment",), "passage": ("passage",), "target": ("target_gap", "target")}

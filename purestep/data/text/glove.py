@@ -3,7 +3,7 @@
 from collections.abc import Container
 from pathlib import Path
 
-from purestep.base.errors import UserError, require
+from purestep.utils.errors import UserError, require
 
 
 def read_glove(path: Path, words: Container[str], width: int) -> dict[str, list[float]]:

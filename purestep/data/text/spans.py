@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import regex
 
-from purestep.base.errors import UserError, require
-from purestep.data.reading.columns import Columns, Row, object_rows
-from purestep.data.reading.tables import Objects, Table, json_items
+from purestep.data.tables.columns import Columns, Row, object_rows
+from purestep.data.tables.tables import Objects, Table, json_items
+from purestep.utils.errors import UserError, require
 
 _COLUMNS = {
     "context": ("context", "passage", "paragraph"),

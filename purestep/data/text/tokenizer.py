@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import sentencepiece
 
-from purestep.base.errors import UserError
-from purestep.base.words import UNICODE, TextRules
+from purestep.utils.errors import UserError
+from purestep.utils.words import UNICODE, TextRules
 
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIALS = 5

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import regex
 
-from purestep.base.words import UNICODE, TextRules
 from purestep.data.text.tokenizer import END, MASK, PAD, SPECIALS, START, Tokenizer
+from purestep.utils.words import UNICODE, TextRules
 
 SPECIAL_ROLES = ("pad", "cls", "sep", "mask")
 

@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.models.layers import Packing
 from purestep.models.pretrained.key_values import KeysAndValues, KeyValueCache
+from purestep.utils.errors import require
 
 _NAME = "purestep_shared_prompt"
 

@@ -26,7 +26,7 @@ class FastPaths:
     # These two spare only the host's time beside a GPU, so they aren't announced. See `launches.py`.
     fused_norms: bool = False
     window_lengths_once: bool = False
-    squashing: Squashing = Squashing()  # noqa: RUF009 (It is immutable.)
+    squashing: Squashing = Squashing()
 
     def names(self) -> list[str]:
         """Returns the names of those that are on."""

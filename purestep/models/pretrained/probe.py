@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
 from purestep.core.adapters import language_model
 from purestep.core.snapshots import Snapshot
 from purestep.models.pretrained import attention
@@ -18,6 +17,7 @@ from purestep.models.pretrained.launches import is_rms_norm, read_window_lengths
 from purestep.models.pretrained.logits import measure_squashing
 from purestep.models.pretrained.parts import call_forward
 from purestep.models.pretrained.prompts import Answers, Prompt, append_answer, collate
+from purestep.utils.errors import UserError, require
 
 log = logging.getLogger("purestep")
 

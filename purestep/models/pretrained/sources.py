@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from purestep.base.errors import UserError, require, require_choice, require_int, some
-from purestep.base.files import read_json
 from purestep.models.first_weights import fetching
+from purestep.utils.errors import UserError, require, require_choice, require_int, some
+from purestep.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -14,11 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require, require_choice, require_int
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
-from purestep.data.annotations.entries import SPLITS
+from purestep.data.formats.entries import SPLITS
 from purestep.data.order import Visit
 from purestep.data.splits import Data
 from purestep.data.text.tokenizer import END, PAD, SPECIALS, START, Tokenizer, train_tokenizer
@@ -35,6 +34,7 @@ from purestep.tasks.common.text import vocabulary_rules
 from purestep.tasks.common.text_limits import Lengths, TextLimit, find_limit, measure_splits
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
+from purestep.utils.errors import require, require_choice, require_int
 
 log = logging.getLogger("purestep")
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from itertools import chain
 
-from purestep.base.errors import require_int
 from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
 from purestep.models.captioner import CaptionModel
@@ -11,6 +10,7 @@ from purestep.tasks.captioning.captioner import CaptionTask, padded_tokens
 from purestep.tasks.common.terms import summed
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Setup, Training
+from purestep.utils.errors import require_int
 
 
 @dataclass(frozen=True)

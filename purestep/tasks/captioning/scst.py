@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require
-from purestep.base.words import UNICODE
 from purestep.core.functional import mode
 from purestep.core.losses import Loss, Mean
 from purestep.core.state import TrainState
@@ -31,6 +29,8 @@ from purestep.tasks.common.rollouts import FOR_REWARDS, Drawn, Policy, with_roll
 from purestep.tasks.common.text_rewards import cider_d
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
+from purestep.utils.errors import require
+from purestep.utils.words import UNICODE
 
 _PROMPT = [{"role": "user", "content": [{"type": "image"}]}]
 

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_choice
 from purestep.data import kinds
-from purestep.data.annotations.entries import SPLITS
+from purestep.data.formats.entries import SPLITS
 from purestep.data.packed import Split
 from purestep.data.splits import Data
 from purestep.data.text.vocabulary import Vocabulary
@@ -28,6 +27,7 @@ from purestep.tasks.common.text import Text, vocabulary_rules
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_splits, measure_texts
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Sources
+from purestep.utils.errors import require, require_choice
 
 _RECALL_AT = (1, 5, 10)
 _PAIRS_AT_ONCE = 1 << 16

@@ -8,8 +8,6 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from purestep.base.errors import require, require_int
-from purestep.base.words import UNICODE
 from purestep.core.lengths import Length, check_length, in_steps
 from purestep.data.order import Visit
 from purestep.data.packed import Split
@@ -19,6 +17,8 @@ from purestep.models.first_weights import fetching, load_published
 from purestep.tasks.common.text import count_positions
 from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require, require_int
+from purestep.utils.words import UNICODE
 
 _CHUNK = 64
 

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_choice, require_int
 from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.data.order import Visit
 from purestep.models.contrastive import (
@@ -27,6 +26,7 @@ from purestep.tasks.clip_lite.dual_encoder import DualEncoderTask
 from purestep.tasks.clip_lite.negatives import Clusters
 from purestep.tasks.clip_lite.validation import HeldOutLoss
 from purestep.tasks.interface import Evaluation, Setup, Training
+from purestep.utils.errors import require, require_choice, require_int
 
 
 def jsd(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tensor) -> dict[str, Mean]:

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from purestep.base.cache import entry_path, hold
 from purestep.core.memory import explaining_lack_of_memory
 from purestep.data.images.features import FeatureCache
 from purestep.tasks.interface import Setup
+from purestep.utils.cache import entry_path, hold
 
 
 def features_folder(setup: Setup, identity: Sequence[bytes]) -> Path:

@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from purestep.base.errors import UserError, require, some
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, Tree
-from purestep.data.annotations.entries import SPLITS, Annotations, Entry
-from purestep.data.annotations.image_lists import digest_in_name
-from purestep.data.annotations.locating import locate
+from purestep.data.formats.entries import SPLITS, Annotations, Entry
+from purestep.data.formats.image_lists import digest_in_name
+from purestep.data.formats.locating import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.images.decoding import FULL_SIZE
 from purestep.data.images.loading import ImageFiles, Images
@@ -33,6 +32,7 @@ from purestep.data.splits import Data
 from purestep.models.backbones import ImageEncoder
 from purestep.tasks.common.vision import Inputs, Reader, Vision, padded_arrays, region_files
 from purestep.tasks.interface import Query, Setup, Sources, Stage, Task, Training
+from purestep.utils.errors import UserError, require, some
 
 log = logging.getLogger("purestep")
 

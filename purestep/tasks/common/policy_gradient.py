@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_choice, require_int
 from purestep.core.losses import Loss, Mean
 from purestep.tasks.common.rewards import Reward
+from purestep.utils.errors import require, require_choice, require_int
 
 _ESTIMATORS = ("scst", "rloo", "grpo", "dr_grpo", "dapo")
 _EPSILON = 1e-4  # TRL's

@@ -17,11 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require, require_choice, require_int, some
-from purestep.base.files import numbered_lines, read_text
-from purestep.base.words import UNICODE
 from purestep.core.losses import Loss
-from purestep.data.annotations.question_formats import question_id
+from purestep.data.formats.question_formats import question_id
 from purestep.scoring.answers import accuracy_by_type, answer_accuracy, as_compared, compared_spellings
 from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.supervised import Encode, Supervised
@@ -29,6 +26,9 @@ from purestep.tasks.common.terms import IGNORED, classified, each, mean_scores
 from purestep.tasks.common.text import vocabulary_rules
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
+from purestep.utils.errors import require, require_choice, require_int, some
+from purestep.utils.files import numbered_lines, read_text
+from purestep.utils.words import UNICODE
 
 
 @dataclass(frozen=True, kw_only=True)

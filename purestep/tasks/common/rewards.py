@@ -17,10 +17,6 @@ import numpy as np
 import safetensors.torch
 from PIL import Image, ImageOps
 
-from purestep.base.errors import UserError, require, some
-from purestep.base.private import hide_text
-from purestep.base.reprs import strip_addresses
-from purestep.base.words import UNICODE
 from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
 from purestep.core.lengths import Steps
 from purestep.core.trees import Tree
@@ -28,6 +24,10 @@ from purestep.data.images.decoding import FULL_SIZE
 from purestep.data.packed import Split
 from purestep.scoring.reward import Frequencies
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
+from purestep.utils.errors import UserError, require, some
+from purestep.utils.private import hide_text
+from purestep.utils.reprs import strip_addresses
+from purestep.utils.words import UNICODE
 
 Reward = Callable[..., Any]
 _OF_THE_COMPLETION = ("prompts", "completions", "completion_ids", "finished")

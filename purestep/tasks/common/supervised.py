@@ -12,15 +12,15 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from purestep.base.errors import UserError
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss
-from purestep.data.annotations.entries import SPLITS
+from purestep.data.formats.entries import SPLITS
 from purestep.tasks.common.dataset import Examples, ImageTask
 from purestep.tasks.common.terms import example_means, mean_scores, summed, sums_per_example
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_query, measure_splits
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Training
+from purestep.utils.errors import UserError
 
 # From the images' inputs, and each example's content and generator, to the whole batch.
 Encode = Callable[[Inputs, list[Any], list[np.random.Generator]], Inputs]

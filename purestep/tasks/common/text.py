@@ -8,9 +8,6 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from purestep.base.errors import require, require_int
-from purestep.base.spacing import text_rules
-from purestep.base.words import TextRules
 from purestep.core.keys import key, seeded
 from purestep.data.text.tokenizer import train_tokenizer
 from purestep.data.text.vocabulary import SPECIAL_ROLES, Vocabulary
@@ -18,6 +15,9 @@ from purestep.models.first_weights import fetching, load_published, mark_as_enco
 from purestep.tasks.common.caching import serialized
 from purestep.tasks.common.text_limits import Lengths, TextLimit, find_limit
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require, require_int
+from purestep.utils.spacing import text_rules
+from purestep.utils.words import TextRules
 
 _WORD_TABLES = "*word_embeddings.* *tok_embeddings.* word_bias"
 _NEW_POSITIONS = 512  # the fewest that a new BERT has

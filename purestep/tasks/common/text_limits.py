@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purestep.base.errors import UserError, listed
-from purestep.base.progress import Progress
-from purestep.base.strings import Strings
-from purestep.data.annotations.entries import SPLITS
+from purestep.data.formats.entries import SPLITS
 from purestep.data.images.augmentation import mirror_item
 from purestep.data.packed import Split
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.interface import Query, Setup, Stage
+from purestep.utils.errors import UserError, listed
+from purestep.utils.progress import Progress
+from purestep.utils.strings import Strings
 
 log = logging.getLogger("purestep")
 

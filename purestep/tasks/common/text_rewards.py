@@ -5,10 +5,10 @@ from typing import Any
 
 import regex
 
-from purestep.base.errors import UserError
-from purestep.base.words import UNICODE
 from purestep.scoring import answers
 from purestep.scoring.reward import OUT_OF_REACH, Frequencies, cider_reward, hash_references
+from purestep.utils.errors import UserError
+from purestep.utils.words import UNICODE
 
 Completions = Sequence[Sequence[dict[str, Any]] | str]
 References = Sequence[Sequence[str]]

@@ -17,8 +17,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from purestep.base.errors import UserError, require, require_int
-from purestep.base.files import read_json
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, raw_bytes
 from purestep.data.images.augmentation import Augmentation, centre_crop
@@ -31,6 +29,8 @@ from purestep.models.first_weights import mark_as_encoder_
 from purestep.models.layouts import BACKBONE_LAYOUTS, for_torchvision
 from purestep.tasks.common.caching import filled_cache, serialized
 from purestep.tasks.interface import Setup, Stage, Weights
+from purestep.utils.errors import UserError, require, require_int
+from purestep.utils.files import read_json
 
 Inputs = dict[str, Tensor]
 

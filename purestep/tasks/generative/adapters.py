@@ -8,10 +8,10 @@ from typing import Any
 
 import safetensors.torch
 
-from purestep.base.errors import UserError, require
 from purestep.core.adapters import Lora
 from purestep.tasks.generative.base_model import BaseModel, unzipped, zip_folder
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import UserError, require
 
 log = logging.getLogger("purestep")
 

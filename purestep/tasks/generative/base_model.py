@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from purestep.base.errors import did_you_mean, require, some
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, tree_digest
@@ -24,6 +23,7 @@ from purestep.models.pretrained.sources import (
     read_adapter_config,
 )
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import did_you_mean, require, some
 
 _RECORD = "origin.json"
 

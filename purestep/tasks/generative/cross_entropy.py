@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from purestep.base.errors import require, require_int
 from purestep.core.losses import Mean
-from purestep.data.annotations.turns import is_trained
+from purestep.data.formats.turns import is_trained
 from purestep.models.pretrained.answering import log_probabilities
 from purestep.models.pretrained.prompts import pad_answers
 from purestep.tasks.generative.evaluating import Batch, sum_losses
 from purestep.tasks.generative.task import VlmTask
 from purestep.tasks.interface import Scores, Setup, Training
+from purestep.utils.errors import require, require_int
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from purestep.base.errors import UserError
-from purestep.data.annotations.question_formats import question_id
-from purestep.data.annotations.turns import Turn, count_images, is_trained, make_turn, text_of_turn
+from purestep.data.formats.question_formats import question_id
+from purestep.data.formats.turns import Turn, count_images, is_trained, make_turn, text_of_turn
 from purestep.data.images.augmentation import centre_crop
 from purestep.data.images.decoding import FULL_SIZE
 from purestep.data.images.loading import Images
@@ -18,6 +17,7 @@ from purestep.data.packed import Split
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Record
+from purestep.utils.errors import UserError
 
 QUESTION = "{question}"
 _PICTURE_SIDE = 160
@@ -29,8 +29,8 @@ class Example(NamedTuple):
     name: str
     conversation: Conversation
     images: range  # indices into the split's images
-    references: list[str] = []  # noqa: RUF012 (Nothing changes it.)
-    options: list[str] = []  # noqa: RUF012
+    references: list[str] = []
+    options: list[str] = []
 
     def separate_answers(self) -> list[str]:
         """Returns the references that are trained on besides the conversation's own turns."""

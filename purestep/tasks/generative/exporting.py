@@ -12,9 +12,6 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from purestep.base.errors import require, some
-from purestep.base.files import cache_dir, read_json
-from purestep.base.writing import only_saving_time, write_atomically
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params, tree_digest
 from purestep.models.pretrained.sources import ADAPTER_CONFIG, DTYPES, Origin, Pretrained, no_progress_bars
@@ -23,6 +20,9 @@ from purestep.tasks.generative.base_model import BaseModel, stored_tensors, weig
 from purestep.tasks.generative.settings import Vlm
 from purestep.tasks.generative.usage import describe_use
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require, some
+from purestep.utils.files import cache_dir, read_json
+from purestep.utils.writing import only_saving_time, write_atomically
 
 log = logging.getLogger("purestep")
 

@@ -12,9 +12,6 @@ from typing import Any
 
 import torch
 
-from purestep.base.errors import UserError, require
-from purestep.base.progress import Progress
-from purestep.base.writing import only_saving_time, write_atomically
 from purestep.core.functional import functional, mode
 from purestep.core.state import weights_of
 from purestep.core.trees import map_tensors
@@ -27,6 +24,9 @@ from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example, Examples, open_images
 from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import UserError, require
+from purestep.utils.progress import Progress
+from purestep.utils.writing import only_saving_time, write_atomically
 
 # Gives the prompt of a conversation that has the example's images.
 Encoder = Callable[[Example, Conversation], Prompt]

@@ -9,13 +9,13 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from purestep.base.errors import UserError, listed, require, some
-from purestep.data.annotations.turns import make_turn
+from purestep.data.formats.turns import make_turn
 from purestep.data.images.loading import Images
 from purestep.models.pretrained.prompts import Prompt, select_tokens
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example, Examples, open_images
 from purestep.tasks.generative.template import Conversation
+from purestep.utils.errors import UserError, listed, require, some
 
 log = logging.getLogger("purestep")
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.core.functional import mode
 from purestep.models.pretrained.answering import encode_images, is_among, log_probabilities, sample
 from purestep.models.pretrained.prompts import Answers, Prompt
@@ -19,6 +18,7 @@ from purestep.tasks.generative.evaluating import Batch
 from purestep.tasks.generative.examples import Example
 from purestep.tasks.generative.task import VlmTask
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
+from purestep.utils.errors import require
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from purestep.base import archives
-from purestep.base.errors import require
-from purestep.data.annotations.question_formats import CAPTION_PROMPT
-from purestep.data.annotations.turns import make_turn, place_images
+from purestep.data.formats.question_formats import CAPTION_PROMPT
+from purestep.data.formats.turns import make_turn, place_images
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, expand, files_below
 from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.splits import Data
@@ -17,6 +15,8 @@ from purestep.tasks.generative.examples import QUESTION, Example, Examples, Word
 from purestep.tasks.generative.settings import KINDS, Vlm
 from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Query, Record, Setup
+from purestep.utils import archives
+from purestep.utils.errors import require
 
 _TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".tar", ".xlsx")
 

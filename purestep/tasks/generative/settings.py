@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
-from purestep.base.errors import require, require_choice, require_int
 from purestep.data import kinds
-from purestep.data.annotations.question_formats import CAPTION_PROMPT
-from purestep.data.annotations.turns import text_of_turn
+from purestep.data.formats.question_formats import CAPTION_PROMPT
+from purestep.data.formats.turns import text_of_turn
 from purestep.data.packed import Split
 from purestep.data.splits import Data
 from purestep.models.pretrained.fast_paths import FastPaths
@@ -24,6 +23,7 @@ from purestep.tasks.generative.lengths import TOO_LONG, Limit, fit_to_limit, lon
 from purestep.tasks.generative.probing import probe_model
 from purestep.tasks.generative.template import asks_for_date, fix_date_
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require, require_choice, require_int
 
 KINDS = {
     kind.name: kind._replace(with_columns=True, as_written=True)

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from purestep.base.errors import require
-from purestep.base.files import cache_dir
 from purestep.data.splits import Data
 from purestep.models.pretrained.parts import position_limit
 from purestep.models.pretrained.prompts import Prompt, append_answer
@@ -18,6 +16,8 @@ from purestep.tasks.generative.examples import Example
 from purestep.tasks.generative.images import Encoder, pixel_encoder
 from purestep.tasks.generative.lengths import Limit
 from purestep.tasks.generative.settings import KINDS, Vlm
+from purestep.utils.errors import require
+from purestep.utils.files import cache_dir
 
 _OPEN, _CLOSE = "⟦", "⟧"
 

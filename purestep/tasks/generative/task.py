@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from purestep.base.errors import require, some
 from purestep.core.adapters import Lora, is_lora
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.state import TrainState, frozen_names
@@ -29,6 +28,7 @@ from purestep.tasks.generative.predicting import holds_conversations, list_quest
 from purestep.tasks.generative.settings import Vlm
 from purestep.tasks.generative.showing import describe_example, format_example
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
+from purestep.utils.errors import require, some
 
 log = logging.getLogger("purestep")
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from purestep.base.errors import UserError, require
-from purestep.data.annotations.turns import Turn, count_images, is_trained, make_turn, text_of_turn
+from purestep.data.formats.turns import Turn, count_images, is_trained, make_turn, text_of_turn
 from purestep.scoring.answers import END_OF_THOUGHTS
+from purestep.utils.errors import UserError, require
 
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARKER = "purestepmarker"

@@ -1,6 +1,6 @@
 """The program in an export's model card, which answers with transformers and peft alone."""
 
-from purestep.data.annotations.turns import make_turn
+from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained.sources import DTYPES, auto_class, processor_class
 from purestep.tasks.generative.settings import Vlm
 from purestep.tasks.generative.template import Conversation

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import require, some
 from purestep.core.losses import Mean
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.layouts import VLBERT_LAYOUTS
@@ -23,6 +22,7 @@ from purestep.tasks.common.terms import IGNORED, each, mean_scores
 from purestep.tasks.common.text_limits import TextLimit
 from purestep.tasks.interface import Record, Sample, Scores, Setup, Training
 from purestep.tasks.vlbert.settings import VlBert
+from purestep.utils.errors import require, some
 
 
 def labels_of(items: list[Any]) -> Tensor:

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable
 
-from purestep.base.errors import UserError
 from purestep.core.state import TrainState
 from purestep.data.images.regions import read_regions
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset
 from purestep.tasks.common.vision import region_files
 from purestep.tasks.interface import Stage
+from purestep.utils.errors import UserError
 
 log = logging.getLogger("purestep")
 

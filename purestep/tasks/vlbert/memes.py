@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep.base.errors import require
 from purestep.core.losses import Loss
 from purestep.data import kinds
 from purestep.data.text.vocabulary import Vocabulary
@@ -18,6 +17,7 @@ from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Setup, Training
 from purestep.tasks.vlbert.binary_classification import BinaryClassification, binary_terms, labels_of
 from purestep.tasks.vlbert.roc_star import RocStar
+from purestep.utils.errors import require
 
 
 @dataclass(frozen=True)

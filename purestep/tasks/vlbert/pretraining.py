@@ -15,13 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
-from purestep.base.strings import Strings
 from purestep.core.losses import Loss
 from purestep.data import kinds
-from purestep.data.annotations.entries import SPLITS
-from purestep.data.annotations.image_paths import data_folder
 from purestep.data.corpus import read_corpus
+from purestep.data.formats.entries import SPLITS
+from purestep.data.formats.image_paths import data_folder
 from purestep.data.images.augmentation import mirror_text
 from purestep.data.packed import Split
 from purestep.data.text.masking import Masked, chosen_words, masked
@@ -35,6 +33,8 @@ from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_texts
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Record, Sample, Setup, Sources, Training
 from purestep.tasks.vlbert.settings import VlBert
+from purestep.utils.errors import require, require_int
+from purestep.utils.strings import Strings
 
 _CHOSEN_FRACTION, _HIDDEN_FRACTION = 0.15, 0.9
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep.base.errors import require, require_int
 from purestep.core.lengths import Length, check_length, in_steps, is_due
 from purestep.core.losses import Loss, Mean
 from purestep.core.shards import Sharded, local_shards, shard_rows
@@ -18,6 +17,7 @@ from purestep.core.step import Metrics, TrainStep
 from purestep.core.trees import Params
 from purestep.tasks.common.terms import IGNORED
 from purestep.tasks.interface import Setup
+from purestep.utils.errors import require, require_int
 
 _FIRST_MARGIN = 0.2
 _MISORDERED_FACTOR = 2

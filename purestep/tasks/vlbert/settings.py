@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
 from purestep.core.state import TrainState
 from purestep.data.kinds import Kind
 from purestep.data.splits import Data
@@ -20,6 +19,7 @@ from purestep.tasks.common.text_limits import Lengths, TextLimit
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Setup, Training
 from purestep.tasks.vlbert.checks import refusing_frozen_zero_gains, warn_if_nothing_flips
+from purestep.utils.errors import require, require_int
 
 
 @dataclass(frozen=True)

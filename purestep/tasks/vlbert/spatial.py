@@ -13,10 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.base.errors import UserError, require
 from purestep.core.losses import Loss
 from purestep.data import kinds
-from purestep.data.annotations.binary_formats import PREDICATES
+from purestep.data.formats.binary_formats import PREDICATES
 from purestep.models.regions import coverage, grid_of
 from purestep.models.spatial import MaskAttention, SpatialBranch
 from purestep.models.vlbert import VlBertModel
@@ -27,6 +26,7 @@ from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Setup, Training
 from purestep.tasks.vlbert.binary_classification import BinaryClassification, binary_terms, labels_of
 from purestep.tasks.vlbert.settings import at_the_mask
+from purestep.utils.errors import UserError, require
 
 # The phrases, their regions and their masks all stand in this order. The predicate's box is the union.
 _PHRASES = ("subject", "predicate", "object")

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.base.errors import require, require_int
 from purestep.core.losses import Loss, Mean
 from purestep.core.optimizers import clip_weights
 from purestep.core.shards import Sharded
@@ -33,6 +32,7 @@ from purestep.tasks.common.supervised import fixed_rngs
 from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Scores, Setup, Training
 from purestep.tasks.wgan.adversaries import all_or_nothing, copied
+from purestep.utils.errors import require, require_int
 
 _GRID_SIDE, _THUMBNAIL_SIDE, _JUDGED_SIZE = 5, 8, 96
 

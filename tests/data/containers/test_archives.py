@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from purestep.base import archives
-from purestep.base.errors import UserError
+from purestep.utils import archives
+from purestep.utils.errors import UserError
 from tests.data.containers.writers import write_zip
 
 
@@ -103,7 +103,7 @@ def test_gzip_from_a_pipe():
 _READ_AND_MEASURE = """
 import sys
 from pathlib import Path
-from purestep.base import archives
+from purestep.utils import archives
 try:
     archives.read_bytes(Path(sys.argv[1]))
 except archives.UserError as error:

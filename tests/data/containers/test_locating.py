@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from purestep.base.errors import UserError
-from purestep.data.annotations.entries import Entry
-from purestep.data.annotations.locating import locate
+from purestep.data.formats.entries import Entry
+from purestep.data.formats.locating import locate
 from purestep.data.images.finding import IMAGE_SUFFIXES, Finder, expand
 from purestep.data.images.loading import ImageFiles
 from purestep.data.images.locations import name_of
-from purestep.data.reading.plan import Plan
+from purestep.data.tables.plan import Plan
+from purestep.utils.errors import UserError
 from tests.data.containers.writers import write_zip
 
 Image.new("L", (2, 2)).save(_file := io.BytesIO(), "PNG")

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from purestep.base.errors import UserError
 from purestep.data.containers import finding, hub_formats, shards
 from purestep.data.containers.records import Embedded
 from purestep.data.images import checking, locations
+from purestep.utils.errors import UserError
 from tests.data.containers.writers import WRITERS, write_tar, write_zip
 
 
@@ -188,7 +188,7 @@ def test_shards_that_cannot_be_read_by_index(tmp_path, rows, monkeypatch):
     (tmp_path / "e.tar").write_bytes(whole.replace(b"b.png", b"c.png"))  # The header's checksum then fails.
     with pytest.raises(UserError, match=r"e\.tar is damaged"):
         rows(tmp_path / "e.tar")
-    monkeypatch.setattr("purestep.base.archives.MAX_UNPACKED_BYTES", 10)
+    monkeypatch.setattr("purestep.utils.archives.MAX_UNPACKED_BYTES", 10)
     with pytest.raises(UserError, match=r"d\.tar/a\.png: it unpacks to more than"):
         rows(tmp_path / "d.tar")
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from purestep.base.words import UNICODE
 from purestep.driver.metrics_logger import RewardWatch
 from purestep.scoring.reward import Frequencies, cider_reward, hash_references
 from purestep.tasks.common import text_rewards
+from purestep.utils.words import UNICODE
 from tests.commands import log_lines
 from tests.scoring.plain_cider import PlainCider
 from tests.support import ROOT, cli, write_images

@@ -8,7 +8,7 @@ import pytest
 from transformers import GenerationConfig, LlamaConfig
 
 from purestep import UserError
-from purestep.data.annotations.turns import parse_turns
+from purestep.data.formats.turns import parse_turns
 from purestep.models.pretrained.sources import train_byte_pairs
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.template import Conversation, fix_date_

@@ -200,7 +200,7 @@ def test_splits_without_labels_give_the_submission_files(tmp_path):
         cli("evaluate", tmp_path / name / "run", "--json").json for name in ("memes_hateful", "vqa_v2")
     )
     assert memes["scores"] == vqa["scores"] == {}
-    with open(memes["predictions"], newline="") as table, open(vqa["predictions"]) as answers:  # noqa: PTH123
+    with open(memes["predictions"], newline="") as table, open(vqa["predictions"]) as answers:
         header, *rows = csv.reader(table)
         assert (header, [row[0] for row in rows]) == (["id", "proba", "label"], ["300", "301", "302"])
         assert [(row["question_id"], list(row)) for row in json.load(answers)] == [
