@@ -55,4 +55,5 @@ nav:
       - architecture.md
       - reproducibility.md
       - performance.md
+      - tested.md
   - contributing.md
