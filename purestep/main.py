@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from purestep.cli.arguments import parse
 from purestep.cli.output import Output
+from purestep.cli.parser import parse
 from purestep.utils.allocator import keep_freed_memory
 from purestep.utils.errors import UserError
 from purestep.utils.exits import Stopped, exit_status, log_to_standard_error, message_of

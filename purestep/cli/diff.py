@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from purestep.cli.output import Output
 from purestep.replay.tracing.traces import Trace, compare_traces
-from purestep.reports.diff import Difference, diff
+from purestep.reports.run_diff import Difference, diff
 from purestep.runtime import environment
 from purestep.store.run_folder import RunFolder
 from purestep.utils.errors import require, some

@@ -4,8 +4,8 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from purestep.cli.output import Output, score_lines
-from purestep.inference.evaluating import score_checkpoint
-from purestep.inference.loading import open_checkpoint
+from purestep.inference.checkpoint_scores import score_checkpoint
+from purestep.inference.load import open_checkpoint
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import join
 from purestep.utils.errors import some

@@ -4,8 +4,8 @@ import shlex
 from argparse import Namespace
 
 from purestep.cli.output import Output
-from purestep.inference.exports import export
-from purestep.inference.loading import open_checkpoint
+from purestep.inference.export_writer import export
+from purestep.inference.load import open_checkpoint
 from purestep.runtime.process_group import alone
 
 

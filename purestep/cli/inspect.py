@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from purestep.cli.data_flags import reading_settings
 from purestep.cli.output import Output
-from purestep.cli.reading import reading_settings
 from purestep.data.formats.turns import is_trained
 from purestep.data.images.regions import Precomputed
 from purestep.data.inspection import inspect

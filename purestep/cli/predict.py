@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from purestep.cli.output import Output
-from purestep.inference.loading import open_model
+from purestep.inference.load import open_model
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import alone
 from purestep.tasks.interface import Query

@@ -6,8 +6,8 @@ from argparse import Namespace
 from purestep.cli.output import Output
 from purestep.reports.comparison import compare, is_folder_of_runs
 from purestep.reports.page import page
+from purestep.reports.score_table import as_csv, as_latex, as_markdown, as_text
 from purestep.reports.summary import summarize
-from purestep.reports.tables import as_csv, as_latex, as_markdown, as_text
 from purestep.store.outputs import require_free, write_output
 from purestep.utils.errors import require_choice
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from purestep import __version__
+from purestep.cli.data_flags import reading_settings
 from purestep.cli.output import Output
-from purestep.cli.reading import reading_settings
 from purestep.data.formats.entries import stem
 from purestep.data.formats.results import holds_answers, paired_answers, paired_captions
 from purestep.data.tables.stated import Stated

@@ -15,8 +15,8 @@ from purestep.driver.launch import launch
 from purestep.driver.request import Request
 from purestep.driver.train import train
 from purestep.reports.comparison import compare
+from purestep.reports.score_table import as_text
 from purestep.reports.summary import summarize
-from purestep.reports.tables import as_text
 from purestep.runtime.environment import explaining_torch_errors
 from purestep.runtime.process_group import alone, join
 from purestep.runtime.rendezvous import slurm_variables
@@ -24,9 +24,9 @@ from purestep.runtime.signals import Signals
 from purestep.store.run_folder import RunFolder
 from purestep.sweeps.grid import MAX_MEMBERS, Member, grid
 from purestep.sweeps.handover import handed_over, handing_over
+from purestep.sweeps.member_processes import Failure, run_members
 from purestep.sweeps.members import Placed, Sweep
-from purestep.sweeps.processes import Failure, run_members
-from purestep.sweeps.sharing import sharing_first_stage
+from purestep.sweeps.shared_stage import sharing_first_stage
 from purestep.utils.errors import UserError, require
 from purestep.utils.markup import plain_table
 

@@ -19,8 +19,8 @@ from purestep.core.transforms import Transform
 from purestep.driver.lengthening import read_stored_stage
 from purestep.driver.request import Built
 from purestep.fitting.code_digests import digest_code, digest_model, name_of
+from purestep.fitting.dataset_task import DatasetTask
 from purestep.fitting.defaults import find_base
-from purestep.fitting.task import DatasetTask
 from purestep.store.named_files import digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.tasks.interface import Stage

@@ -25,12 +25,12 @@ from purestep.core.turns import by_part
 from purestep.driver.launch import launch, open_built
 from purestep.driver.request import Request
 from purestep.driver.train import train
+from purestep.fitting.argument_checks import require_indexed, require_known_options, require_loss_fn
+from purestep.fitting.custom_step import OwnStep
+from purestep.fitting.dataset_task import DatasetTask
 from purestep.fitting.defaults import fill_in_eval_batch_size, fill_in_options
 from purestep.fitting.description import OWNERS, describe_call, find_changed_lengths
-from purestep.fitting.habits import require_indexed, require_known_options, require_loss_fn
-from purestep.fitting.own_step import OwnStep
 from purestep.fitting.past import look_inside_fit
-from purestep.fitting.task import DatasetTask
 from purestep.fitting.validation import MetricFn, ScoreFn
 from purestep.replay.replay import replay_to_state
 from purestep.runtime import environment

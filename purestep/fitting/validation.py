@@ -29,8 +29,8 @@ from purestep.core.objective import LossFn, as_loss, is_scalar, squeezed, takes_
 from purestep.core.state import TrainState
 from purestep.core.step import make_eval_step
 from purestep.core.trees import Tree
+from purestep.fitting.dataset_reader import Reader
 from purestep.fitting.outputs import join_outputs, on_host, score_outputs
-from purestep.fitting.reading import Reader
 from purestep.runtime.transfer import to_device
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 from purestep.utils.errors import UserError, require

@@ -7,7 +7,7 @@ from typing import Any
 
 from purestep.config import config
 from purestep.data.formats.entries import as_list
-from purestep.inference.trained import Trained
+from purestep.inference.trained_model import Trained
 from purestep.utils.markup import markdown_table, markdown_text
 
 _FILES = {

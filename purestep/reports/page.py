@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 
 from purestep.reports.comparison import Comparison, Reported, in_one_score
+from purestep.reports.score_table import Cells, cells, sentences
 from purestep.reports.summary import Summary, label, varied_settings
-from purestep.reports.tables import Cells, cells, sentences
 from purestep.store.lineage import is_held_out
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import METRICS, SAMPLED

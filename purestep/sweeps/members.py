@@ -18,7 +18,7 @@ from purestep.store.assets import AssetStore
 from purestep.store.definition import Definition, compare
 from purestep.store.run_folder import RunFolder, runs_in
 from purestep.sweeps.grid import Member
-from purestep.sweeps.sharing import first_stage_key
+from purestep.sweeps.shared_stage import first_stage_key
 from purestep.utils.errors import UserError, require
 
 

@@ -21,15 +21,15 @@ from purestep.driver.train import train
 from purestep.fitting.code_digests import digest_code
 from purestep.fitting.defaults import choose_seed
 from purestep.fitting.fit import as_python_errors
-from purestep.inference.exports import export
-from purestep.inference.loading import open_checkpoint
+from purestep.inference.export_writer import export
+from purestep.inference.load import open_checkpoint
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup, join
 from purestep.runtime.signals import Signals
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
-from purestep.tuning.inputs import store_model, store_rows
+from purestep.tuning.stored_inputs import store_model, store_rows
 from purestep.utils.errors import UserError, require
 from purestep.utils.exits import log_to_standard_error
 from purestep.utils.files import read_json

@@ -7,8 +7,8 @@ from PIL import Image
 
 from purestep import UserError, load
 from purestep.driver.run import open_run
-from purestep.inference.exports import export
-from purestep.inference.trained import load_checkpoint
+from purestep.inference.export_writer import export
+from purestep.inference.trained_model import load_checkpoint
 from tests.commands import bind
 from tests.support import ROOT, cli, refused, write_csv_data, write_images
 

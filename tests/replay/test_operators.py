@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from purestep import init_state, make_train_step, past_step, sgd
-from purestep.replay.tracing.comparing import first_difference, unrepeatable_operator
-from purestep.replay.tracing.recording import record
+from purestep.replay.tracing.culprit import first_difference, unrepeatable_operator
+from purestep.replay.tracing.recorder import record
 from purestep.testing import assert_deterministic
 from tests.support import TOY, cli, refused
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from purestep.sweeps import members, processes
+from purestep.sweeps import member_processes, members
 from tests import shrunken
 from tests.commands import bind
 from tests.own_project import HARMLESS_EDITS, OTHER_LOSS, Project, edit, launched
@@ -53,13 +53,13 @@ def test_an_edit_to_a_finished_members_code_is_judged_by_its_effect(change, stat
 def test_members_get_the_gin_file_as_the_sweep_has_read_it(run, tmp_path):
     for name in ("toy.gin", "toy_task.py"):
         shutil.copy(ROOT / "tests/toy" / name, tmp_path)
-    start = processes._Process
+    start = member_processes._Process
 
     def edit_and_start(*arguments):
         edit(tmp_path / "toy.gin", "0.05", "0.5")
         return start(*arguments)
 
-    with mock.patch.object(processes, "_Process", edit_and_start):
+    with mock.patch.object(member_processes, "_Process", edit_and_start):
         launched("sweep", f"--gin_file={tmp_path / 'toy.gin'}", "--vary=SEED=[0]", f"--workdir={run}")
     assert "adam.learning_rate = 0.05" in (run / "SEED=0/config.gin").read_text()
 

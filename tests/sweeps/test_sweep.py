@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from purestep import UserError
-from purestep.sweeps import processes
+from purestep.sweeps import member_processes
 from purestep.sweeps.grid import grid
 from tests import shrunken
 from tests.commands import bind, results
@@ -128,7 +128,7 @@ def test_a_run_of_another_name_stands_in_only_if_a_new_one_would_equal_it(run):
 def test_each_slot_gets_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 7")
-    given = [processes._variables(slot, 3, SimpleNamespace(type="cuda")) for slot in range(3)]
+    given = [member_processes._variables(slot, 3, SimpleNamespace(type="cuda")) for slot in range(3)]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in given] == ["5", "7", "5"]
 
 

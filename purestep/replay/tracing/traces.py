@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from purestep.replay.tracing.comparing import Culprit, first_difference
-from purestep.replay.tracing.recording import Operator
+from purestep.replay.tracing.culprit import Culprit, first_difference
+from purestep.replay.tracing.recorder import Operator
 from purestep.utils.errors import UserError, require, some
 from purestep.utils.files import read_json
 from purestep.utils.writing import json_bytes

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from purestep import __version__
-from purestep.cli.reading import add_reading_flags, reading_bindings
+from purestep.cli.data_flags import add_reading_flags, reading_bindings
 from purestep.utils.errors import did_you_mean
 
 _SUBCOMMANDS = {

@@ -13,9 +13,9 @@ from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree
+from purestep.fitting.custom_step import OwnStep, wrap_own_step
+from purestep.fitting.dataset_reader import Reader
 from purestep.fitting.overlap import digest_examples
-from purestep.fitting.own_step import OwnStep, wrap_own_step
-from purestep.fitting.reading import Reader
 from purestep.fitting.validation import MetricFn, ScoreFn, Validation
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.restoring import take_from_rank_0

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from purestep.core.trees import raw_bytes
-from purestep.replay.tracing.places import Places
+from purestep.replay.tracing.call_sites import Places
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from purestep.driver.held_out import check_evaluation
 from purestep.driver.run import Run
-from purestep.inference.trained import Trained, idle_bindings
+from purestep.inference.trained_model import Trained, idle_bindings
 from purestep.runtime import environment
 from purestep.store.definition import Definition, compare, has_same_examples
 from purestep.store.outputs import require_free, write_output

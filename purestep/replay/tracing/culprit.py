@@ -8,7 +8,7 @@ from itertools import takewhile
 import torch
 
 from purestep.core.keys import key, seeded_with_python_and_numpy
-from purestep.replay.tracing.recording import Operator, record
+from purestep.replay.tracing.recorder import Operator, record
 
 NO_OPERATOR = (
     "No operator differed in traced calls. The cause is rare, lies outside of torch's operators, in compiled "

@@ -15,9 +15,9 @@ from purestep.core.scaler import loss_scaler
 from purestep.core.state import TrainState
 from purestep.data.formats.writing import write_image, write_rows
 from purestep.driver.run import Scope, build_stored, open_run
-from purestep.inference.checking import find_difference_in_export, find_difference_in_run, open_checked
 from purestep.inference.inputs import Input, Predictions, flattened
-from purestep.inference.trained import Trained, load_checkpoint, trained, warn_if_untrained
+from purestep.inference.model_check import find_difference_in_export, find_difference_in_run, open_checked
+from purestep.inference.trained_model import Trained, load_checkpoint, trained, warn_if_untrained
 from purestep.runtime.process_group import ProcessGroup, alone
 from purestep.store.export_format import verified_description
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo

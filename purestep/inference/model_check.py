@@ -10,7 +10,7 @@ from purestep.core.checks.model_calls import Call, has_same_outputs, repeat_call
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
 from purestep.driver.held_out import build_evaluation
 from purestep.driver.model_calls import has_own_model
-from purestep.inference.trained import Trained, load_checkpoint
+from purestep.inference.trained_model import Trained, load_checkpoint
 from purestep.runtime import environment
 from purestep.runtime.transfer import to_device
 from purestep.store import checkpoint_format

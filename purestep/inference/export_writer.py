@@ -17,7 +17,7 @@ from purestep.core.checks.model_calls import Call, keep_repeatable_calls
 from purestep.driver.model_calls import has_own_model, note_evaluation_calls
 from purestep.inference.local_paths import find_local_paths, shorten_asset, shorten_config
 from purestep.inference.model_card import model_card
-from purestep.inference.trained import Trained
+from purestep.inference.trained_model import Trained
 from purestep.store import checkpoint_format, lineage, logs
 from purestep.store.assets import AssetStore
 from purestep.store.export_format import write_description
