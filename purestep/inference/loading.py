@@ -1,0 +1,1 @@
+from purestep.inference.load import load as load  # SHIM

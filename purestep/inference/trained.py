@@ -1,0 +1,1 @@
+from purestep.inference.trained_model import Trained as Trained  # SHIM
