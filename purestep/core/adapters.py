@@ -1,7 +1,7 @@
 """Small trainable layers inside a frozen model: bottlenecks (Houlsby and others, 2019), and LoRA."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from purestep.core.patterns import matching
+from purestep.core.patterns import match_any
 from purestep.utils.errors import require, require_int, some
 
 ADAPTER = "adapter"
@@ -36,7 +36,7 @@ class Adapters:
 
     def add_to(self, model: nn.Module) -> None:
         layers = _called_layers(model, (nn.Linear,))
-        for name in _matching_any(self.after, layers, "adapter"):
+        for name in match_any(self.after, layers, "adapter"):
             layers[name].add_module(ADAPTER, Adapter(layers[name].out_features, self.width))
             layers[name].register_forward_hook(_adapted)
 
@@ -105,10 +105,10 @@ class Lora:
         if self.modules is None:
             names = _language_layers(model, layers)
         else:
-            names = _matching_any(self.modules, layers, "LoRA")
+            names = match_any(self.modules, layers, "LoRA")
         require(names, "Lora.modules names no layer.")
         params = dict(model.named_parameters(remove_duplicate=False))
-        further = {id(params[name]) for name in _matching_any(self.also_train, params, "Lora.also_train")}
+        further = {id(params[name]) for name in match_any(self.also_train, params, "Lora.also_train")}
         # peft takes each name for a suffix, and would widen a regular expression to a mixture's experts.
         suffixes = tuple(f".{name}" for name in names)
         namesakes = [
@@ -172,8 +172,3 @@ def _called_layers(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict
         for name, module in model.named_modules()
         if isinstance(module, kinds) and not isinstance(module, NonDynamicallyQuantizableLinear)
     }
-
-
-def _matching_any(patterns: Sequence[str], names: Collection[str], purpose: str) -> list[str]:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    return sorted({name for pattern in patterns for name in matching(pattern, names, purpose)})

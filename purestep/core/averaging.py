@@ -12,7 +12,7 @@ from purestep.core.lengths import Length, check_length, in_steps, is_due
 from purestep.core.memory import borrowing
 from purestep.core.schedules import Schedule
 from purestep.core.state import TrainState
-from purestep.core.step import Metrics, TrainStep
+from purestep.core.step import Metrics, TrainStep, choose_step
 from purestep.core.trees import Tree, clone
 from purestep.utils.errors import require, require_int
 
@@ -93,7 +93,7 @@ def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         require("average" in (state.controls or {}), "The state has no average. Give it a `new_average`.")
-        state, metrics = (getattr(train_step, "donating", train_step) if donate else train_step)(state, batch)
+        state, metrics = choose_step(train_step, donate=donate)(state, batch)
         # Copied even where it doesn't change: a later step that donates would write into the old state's.
         average = state.controls["average"] if donate else clone(state.controls["average"])
         state = state.replace(controls=state.controls | {"average": average})
@@ -142,7 +142,7 @@ def with_refreshed_statistics(
     }
     probe = state.replace(params=average["params"], buffers=average["buffers"] | zeros)
     buffers, seen = clone(average["buffers"]), dict.fromkeys(momenta, 0)
-    donating = getattr(train_step, "donating", train_step)
+    donating = choose_step(train_step, donate=True)
     for number, batch in enumerate(batches):
         with borrowing(probe) as borrowed:
             measured = clone(donating(borrowed.replace(step=torch.tensor(number)), batch)[0].buffers)

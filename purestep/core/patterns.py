@@ -24,6 +24,12 @@ def matching(pattern: str, names: Collection[str], purpose: str) -> list[str]:
     return found
 
 
+def match_any(patterns: Sequence[str], names: Collection[str], purpose: str) -> list[str]:
+    """Returns the sorted names that match any of the patterns."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return sorted({name for pattern in patterns for name in matching(pattern, names, purpose)})
+
+
 def outline(names: Iterable[str]) -> str:
     """The first few of the names, each cut to two parts."""
     parts = (name.split(".", 2) for name in names)

@@ -1,18 +1,19 @@
 """`TrainState`: everything that changes during training."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from purestep.core.adapters import Adapter, is_lora
+from purestep.core.adapters import is_lora
+from purestep.core.freezing import find_frozen_names
+from purestep.core.freezing import untrained_statistics as untrained_statistics  # SHIM
 from purestep.core.keys import chosen_seed, key
-from purestep.core.patterns import matching
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
 from purestep.core.trees import Params, Tree, clone, map_tensors
-from purestep.utils.errors import did_you_mean, require, require_int, some
+from purestep.utils.errors import require, some
 
 
 class TrainState(NamedTuple):
@@ -93,6 +94,7 @@ def init_state(
     train_last: tuple[str, int] | None = None,
     scaler: LossScaler | None = None,
     share_frozen: bool = False,
+    freeze_untrained_statistics: bool = False,
 ) -> TrainState:
     """The state at step 0, with a copy of the model's weights, on the model's device.
 
@@ -104,7 +106,7 @@ def init_state(
     With `share_frozen` the frozen weights are the model's own tensors, which saves a large model's memory.
     """
     params, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-    fixed = frozen_names(model, frozen, train_last)
+    fixed = find_frozen_names(model, frozen, train_last, freeze_untrained_statistics)
     require(params.keys() - fixed, "There is nothing to train: the model has no parameter that isn't frozen.")
 
     def copies(tensors: dict[str, Any], are_frozen: bool) -> Params:
@@ -137,47 +139,4 @@ def _is_like_a_copy(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.storage_offset() and tensor.untyped_storage().resizable()
 
 
-def frozen_names(model: nn.Module, patterns: Sequence[str], train_last: tuple[str, int] | None) -> set[str]:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    # Tensors are compared by identity, so that a pattern finds a tied weight under any of its names.
-    aliases = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-    fixed = {id(aliases[name]) for pattern in patterns for name in matching(pattern, aliases, "frozen")}
-    if train_last is not None:
-        earlier, last = _parted_layers(model, train_last)
-        fixed = (fixed | _tensor_ids(earlier)) - _tensor_ids(last)
-    fixed -= _tensor_ids([module for module in model.modules() if isinstance(module, Adapter)])
-    fixed |= {id(buffer) for buffer in _buffers_beside(model, fixed)}
-    fixed |= {id(param) for param in model.parameters() if not param.requires_grad}
-    return {name for name, tensor in aliases.items() if id(tensor) in fixed}
-
-
-def untrained_statistics(model: nn.Module) -> list[str]:
-    """Returns the names of the buffers of each layer whose own parameters all need no gradient."""
-    untrained = {id(param) for param in model.parameters() if not param.requires_grad}
-    buffers = set(map(id, _buffers_beside(model, untrained)))
-    return [name for name, buffer in model.named_buffers() if id(buffer) in buffers]
-
-
-def _buffers_beside(model: nn.Module, param_ids: set[int]) -> Iterator[Tensor]:
-    """Yields the buffers of each layer whose own parameters are all among these."""
-    for module in model.modules():
-        layer_params = [id(param) for param in module.parameters(recurse=False)]
-        if layer_params and param_ids.issuperset(layer_params):
-            yield from module.buffers(recurse=False)
-
-
-def _parted_layers(model: nn.Module, train_last: tuple[str, int]) -> tuple[list[nn.Module], list[nn.Module]]:
-    require(
-        isinstance(train_last, list | tuple) and len(train_last) == 2,
-        f"train_last must be a module's name and a number of layers, not {train_last!r}.",
-    )
-    (name, count), modules = train_last, dict(model.named_modules())
-    require(name in modules, f"train_last: there is no module {name!r}.{did_you_mean(str(name), modules)}")
-    require_int("train_last's number of layers", count, minimum=0)
-    layers = [child for child in modules[name].children() if list(child.parameters())]
-    require(count <= len(layers), f"train_last asks for {count} layers, but {name} has {len(layers)}.")
-    return layers[: len(layers) - count], layers[len(layers) - count :]
-
-
-def _tensor_ids(modules: list[nn.Module]) -> set[int]:
-    return {id(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())}
+frozen_names = find_frozen_names  # SHIM

@@ -29,6 +29,7 @@ from purestep.core.vmapping import unfused_if_vmapped
 # Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
 Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]
 SAMPLES = "samples"
+StepFn = Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
 EvalStep = Callable[[TrainState, Tree], Tree]
 _READ_ONLY = "An evaluation must leave the state as it is."
 
@@ -47,6 +48,13 @@ class TrainStep:
     def donating(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
         """The same bits without a copy. It reuses the memory of `state`, which must not be read again."""
         return self._step(state, batch, True)
+
+
+def choose_step(train_step: StepFn, *, donate: bool) -> StepFn:
+    """Returns the step's `donating` form if `donate` is set and it has one, and otherwise the step itself."""
+    if donate:
+        return getattr(train_step, "donating", train_step)
+    return train_step
 
 
 def make_train_step(
