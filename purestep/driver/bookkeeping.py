@@ -24,7 +24,12 @@ from purestep.driver.evaluation import (
     format_scores,
     score_one_batch,
 )
-from purestep.driver.failures import describe_futility, describe_nonfinite_scores, describe_nonfinite_step
+from purestep.driver.failures import (
+    StoppedAtNan,
+    describe_futility,
+    describe_nonfinite_scores,
+    describe_nonfinite_step,
+)
 from purestep.driver.first_checks import check_first_launch, try_evaluation
 from purestep.driver.job import Job
 from purestep.driver.loop import Completed, Updated
@@ -284,7 +289,7 @@ class StageBookkeeping:
         self._save(before)
         self._logger.flush(up_to=step)
         self._record_trial(before, build_batch(self._job, step - 1) if step > 1 else None)
-        self._stop(Stopped(f"{problem} The state from before it is saved. To see the cause:\n  {command}", 1))
+        self._stop(StoppedAtNan(f"{problem} The state from before it is saved.", command))
 
     def _stop_on_signal(self, step: int) -> NoReturn:
         signal = self._group.maximum(self._signals.received)

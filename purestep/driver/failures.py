@@ -14,6 +14,19 @@ from purestep.store import logs
 from purestep.store.run_folder import METRICS
 from purestep.tasks.interface import Stage
 from purestep.utils.errors import UserError, require, some
+from purestep.utils.exits import Stopped
+
+
+class StoppedAtNan(Stopped):
+    """A step's loss or gradient was NaN or infinite.
+
+    Attributes:
+        problem: the message without the command that shows the cause.
+    """
+
+    def __init__(self, problem: str, command: str) -> None:
+        super().__init__(f"{problem} To see the cause:\n  {command}", status=1)
+        self.problem = problem
 
 
 def describe_nonfinite_step(run: Run, job: Job, step: int) -> str:

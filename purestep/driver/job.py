@@ -1,13 +1,13 @@
 """A stage built into a model, a step and its batches."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
 
 from purestep.core.keys import fold_in, key
-from purestep.core.lengths import Steps, completes, is_due
+from purestep.core.lengths import completes, is_due
 from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
@@ -16,6 +16,7 @@ from purestep.driver.controls import controlled
 from purestep.driver.evaluation import Evaluated
 from purestep.driver.held_out import build_evaluation
 from purestep.driver.run import Run
+from purestep.stage import ResolvedStage, resolve_stage
 from purestep.tasks.interface import Evaluation, Scores, Stage, Training
 from purestep.utils.errors import require
 
@@ -31,7 +32,7 @@ _SMALLER_STEPS = (
 class Job:
     """One stage, ready to step. Its length is in steps by now."""
 
-    stage: Stage
+    stage: ResolvedStage
     model: nn.Module
     training: Training
     validation: Evaluation | None
@@ -84,17 +85,6 @@ def build_job(run: Run, stage: Stage) -> Job:
     return Job(stage, model, training, validation, batches, partial(run.evaluate, stage))
 
 
-def with_lengths_in_steps(run: Run, stage: Stage) -> Stage:
+def with_lengths_in_steps(run: Run, stage: Stage) -> ResolvedStage:
     """Returns the stage with its length in steps, and with an interval for its evaluations if it has none."""
-    epoch = stage.task.examples(run.setup(stage))
-    steps = Steps.of(
-        stage.steps, stage.batch_size, epoch, stage.max_steps, run.info.position_offset(stage.name)
-    )
-    if stage.eval_every is not None:
-        return replace(stage, steps=steps)
-    # A control counts from one evaluation to the next, so with epochs a longer run has the same beginning.
-    has_epochs = epoch and steps * stage.batch_size >= _FEWEST_EVALUATIONS * epoch
-    if (stage.plateau or stage.early_stopping) and has_epochs:
-        return replace(stage, steps=steps, eval_every="1 epoch")
-    evaluations = min(max(steps // _STEPS_PER_EVALUATION, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
-    return replace(stage, steps=steps, eval_every=1 / evaluations)
+    return resolve_stage(stage, stage.task.examples(run.setup(stage)), run.info.position_offset(stage.name))

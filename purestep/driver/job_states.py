@@ -30,6 +30,8 @@ def initial_state(run: Run, job: Job, load_weights_: Callable[[Params], None] | 
             load_weights_({name: tensor.detach() for name, tensor in tensors.items()})
         with seeded(fold_in(key(run.experiment.seed), "state", job.stage.name), run.group.device):
             state = job.training.init()
+    if job.training.check_first_state and (load_weights_ or not job.stage.start_from):
+        job.training.check_first_state(state)
     odd = [name for name, leaf in named_leaves(state).items() if not isinstance(leaf, Tensor)]
     require(not odd, f"Every leaf of a TrainState must be a tensor, unlike {some(odd)}.")
     params = weights_of(job.model)

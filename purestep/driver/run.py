@@ -36,6 +36,7 @@ from purestep.store.findings import read_findings
 from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
+from purestep.task_setup import DriverInternals
 from purestep.tasks.interface import Evaluation, Setup, Sources, Stage
 from purestep.utils import files
 from purestep.utils.errors import UserError
@@ -70,6 +71,9 @@ class Run:
     findings: dict[str, StageFindings] = field(default_factory=dict)  # of each stage's checks
 
     def setup(self, stage: Stage) -> Setup:
+        checks = StageChecks(
+            self.findings.setdefault(stage.name, StageFindings()), self.experiment.deterministic
+        )
         return Setup(
             stage=stage,
             seed=self.experiment.seed,
@@ -83,14 +87,11 @@ class Run:
             environment=environment.cache_key(self.group.device),
             load_weights_=weights.load_backbone_,
             new_weights=self.new_weights,
-            memo=self.memo,
             first_weights=partial(_first_weights, self.folder, self.info),
-            readings=self.readings,
-            file_watch=self.file_watch,
-            checks=StageChecks(
-                self.findings.setdefault(stage.name, StageFindings()), self.experiment.deterministic
+            internals=DriverInternals(
+                self.memo, self.readings, self.file_watch, checks, self.info.position_offset(stage.name)
             ),
-            position_offset=self.info.position_offset(stage.name),
+            checks=checks,  # TEMP
         )
 
     def model(self, stage: Stage) -> nn.Module:

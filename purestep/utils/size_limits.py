@@ -51,25 +51,31 @@ _MACROS = {
 
 
 def require_sensible_sizes(*parts: object) -> None:
-    """Raises if a size is above its limit, in these dataclasses or in any that their fields hold."""
-    waiting, seen = list(parts), set()
+    """Raises a `UserError` if a size is above its limit.
+
+    Args:
+        parts: dataclasses of settings. Those that their fields hold are checked too.
+    """
+    waiting = list(parts)
+    seen_ids = set()
     while waiting:
         part = waiting.pop()
-        if id(part) in seen or not is_dataclass(part) or isinstance(part, type):
+        if id(part) in seen_ids or not is_dataclass(part) or isinstance(part, type):
             continue
-        seen.add(id(part))
+        seen_ids.add(id(part))
         # A user's class may extend one of purestep's, or only have its name.
-        classes = [kind.__name__ for kind in type(part).__mro__ if kind.__module__.startswith("purestep.")]
+        class_names = [cls.__name__ for cls in type(part).__mro__ if cls.__module__.startswith("purestep.")]
         for field, value in getattr(part, "__dict__", {}).items():
             waiting.append(value)
-            for name in classes:
-                _require_within_limit(f"{name}.{field}", value)
+            for class_name in class_names:
+                _require_within_limit(f"{class_name}.{field}", value)
 
 
 def _require_within_limit(setting: str, value: object) -> None:
     if setting not in LIMITS:
         return
     name = f"{_MACROS[setting]} ({setting})" if setting in _MACROS else setting
-    for size in value if isinstance(value, list | tuple) else [value]:
+    sizes = value if isinstance(value, list | tuple) else [value]
+    for size in sizes:
         if isinstance(size, int) and size > LIMITS[setting]:
             raise UserError(f"{name}: {size:,} is above the limit of {LIMITS[setting]:,}.")

@@ -1,0 +1,1 @@
+from purestep.utils.size_limits import LIMITS as LIMITS  # SHIM
