@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from purestep.models.first_weights import fetching, load_published
 from purestep.models.linear import Linear
+from purestep.models.published_weights import fetching, load_published
 from purestep.models.resizing import DeterministicBicubic
 from purestep.utils.errors import UserError, did_you_mean, require
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from purestep.core.trees import host_can_read
-from purestep.models.decoder import Cache, Memory, TextDecoder
 from purestep.models.layers import Packing
+from purestep.models.text_decoder import Cache, Memory, TextDecoder
 from purestep.utils.errors import require, require_int
 
 

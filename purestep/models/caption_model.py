@@ -5,8 +5,8 @@ import copy
 from torch import Tensor, nn
 
 from purestep.models.backbones import ImageEncoder, image_features
-from purestep.models.decoder import Memory, TextDecoder
-from purestep.models.regions import grid_of, roi_means
+from purestep.models.region_features import grid_of, roi_means
+from purestep.models.text_decoder import Memory, TextDecoder
 
 
 class CaptionModel(nn.Module):

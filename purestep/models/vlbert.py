@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from purestep.models.backbones import ImageEncoder, image_features
 from purestep.models.linear import Linear, linear
-from purestep.models.regions import RegionSet, box_geometry, cell_boxes, regions_of
+from purestep.models.region_features import RegionSet, box_geometry, cell_boxes, regions_of
 
 _VISUAL_SEGMENT = 2
 _IMAGE_WORD, _HIDDEN_IMAGE_WORD, _END_WORD = range(3)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from purestep.scoring.ngrams import ORDERS, Corpus, Words, count_ngrams
-from purestep.scoring.ptb import words_of
+from purestep.scoring.ptb_tokenizer import words_of
 
 SIGMA = 6.0
 _ROUGE_BETA = 1.2

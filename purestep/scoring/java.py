@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from purestep.scoring.ptb import words_of
+from purestep.scoring.ptb_tokenizer import words_of
 
 JAVA_SCORES = ("meteor", "spice")
 _TIMEOUT_SECONDS = 1800  # Less than the hour that the other processes of a run wait.

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from purestep.models.decoder import Decoder, TextDecoder
-from purestep.models.decoding import Alphabet, Decoding, sample
+from purestep.models.caption_decoding import Alphabet, Decoding, sample
 from purestep.models.layers import Packing, attend, dropout
+from purestep.models.text_decoder import Decoder, TextDecoder
 from tests.fake_gpu import pretend_gpu
 
 ALPHABET = Alphabet(pad=0, start=1, end=2, specials=3)
@@ -60,7 +60,7 @@ def test_long_captions_attend_row_by_row_to_the_same_effect(decoder, both_ways, 
         return outputs, torch.autograd.grad(outputs.square().sum(), decoder.words.weight)
 
     padded = outputs_and_gradient()
-    monkeypatch.setattr("purestep.models.decoder._LONGEST_PADDED_ATTENTION", 0)
+    monkeypatch.setattr("purestep.models.text_decoder._LONGEST_PADDED_ATTENTION", 0)
     torch.testing.assert_close(outputs_and_gradient(), padded)
 
 

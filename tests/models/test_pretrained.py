@@ -19,10 +19,10 @@ from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained import answering, logits
 from purestep.models.pretrained.answering import log_probabilities, prepare_model_, sample
 from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.model_specs import Pretrained
 from purestep.models.pretrained.prompts import Answers
-from purestep.models.pretrained.sources import Pretrained
 from purestep.tasks.generative.chat import Chat
-from purestep.tasks.generative.template import Conversation
+from purestep.tasks.generative.chat_template import Conversation
 from tests import tiny_vlms
 from tests.conversations import apply_template, noise, turn
 from tests.fake_gpu import pretend_gpu

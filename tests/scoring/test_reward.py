@@ -7,7 +7,7 @@ import torch
 
 from purestep.data.scenes import scenes
 from purestep.data.text.tokenizer import END, SPECIALS, Tokenizer, plain_words, train_tokenizer
-from purestep.scoring.reward import Frequencies, Spelling, cider_reward, hash_references
+from purestep.scoring.cider_reward import Frequencies, Spelling, cider_reward, hash_references
 from purestep.tasks.captioning.captioner import padded_tokens
 from tests.scoring.plain_cider import PlainCider
 

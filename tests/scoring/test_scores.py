@@ -9,9 +9,9 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from purestep.scoring import ngrams, ptb
+from purestep.scoring import ngrams, ptb_tokenizer
 from purestep.scoring.captions import score_captions
-from purestep.scoring.ptb import tokenize
+from purestep.scoring.ptb_tokenizer import tokenize
 from tests.support import cli, refused
 
 
@@ -63,9 +63,9 @@ def test_tokenising_by_example():
 
 
 def test_the_shortcut_for_a_word_with_punctuation_agrees_with_the_rules():
-    words = ["dog", "a", "I", "cannot", "www", "Gonna", "n", *ptb._ABBREVIATIONS]
+    words = ["dog", "a", "I", "cannot", "www", "Gonna", "n", *ptb_tokenizer._ABBREVIATIONS]
     for chunk in (form(word) + mark for word in words for form in (str, str.upper) for mark in ".,"):
-        assert ptb._split(chunk) == ptb._split_by_rules(chunk), chunk
+        assert ptb_tokenizer._split(chunk) == ptb_tokenizer._split_by_rules(chunk), chunk
 
 
 @pytest.mark.parametrize("scale", [1, 2**53, 2**54, 2**60])

@@ -8,7 +8,7 @@ import pytest
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 from purestep.scoring.answers import answer_accuracy, as_compared
 from purestep.scoring.captions import score_captions
-from purestep.scoring.ptb import tokenize
+from purestep.scoring.ptb_tokenizer import tokenize
 from purestep.tasks.common import text_rewards
 from purestep.utils.words import UNICODE
 from tests.support import cli

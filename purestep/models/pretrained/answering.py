@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from purestep.core.adapters import language_model
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.models.decoding import draw
+from purestep.models.caption_decoding import draw
 from purestep.models.linear import DecodingLinear
-from purestep.models.pretrained import attention, packed, unpacked
+from purestep.models.pretrained import packed_path, shared_prompt_attention, unpacked_path
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.launches import read_window_lengths_once_
-from purestep.models.pretrained.parts import plain_attention_limit, position_limit, with_features
+from purestep.models.pretrained.host_overhead import read_window_lengths_once_
+from purestep.models.pretrained.introspection import plain_attention_limit, position_limit, with_features
 from purestep.models.pretrained.prompts import Answers, Choose, LogProbs, Prompt
 
 
@@ -36,7 +36,7 @@ def prepare_model_(model: Any, paths: FastPaths, pad_token: int) -> None:
         if type(layer) is nn.Linear:
             layer.__class__ = DecodingLinear
     if paths.packing:
-        attention.switch_on_(language_model(model).config)
+        shared_prompt_attention.switch_on_(language_model(model).config)
     if paths.window_lengths_once:
         read_window_lengths_once_(model)
 
@@ -64,8 +64,10 @@ def log_probabilities(
     """Returns ln p of the answers' tokens, and of the prompts' own targets."""
     prompts = encode_images(model, paths, prompts)
     if can_pack(model, paths, prompts, answers.tokens[0].numel()):
-        return packed.log_probabilities(model, paths.squashing, prompts, answers, temperature, with_entropy)
-    return unpacked.log_probabilities(model, paths, prompts, answers, temperature, with_entropy)
+        return packed_path.log_probabilities(
+            model, paths.squashing, prompts, answers, temperature, with_entropy
+        )
+    return unpacked_path.log_probabilities(model, paths, prompts, answers, temperature, with_entropy)
 
 
 @torch.no_grad()
@@ -82,8 +84,8 @@ def decode(
     """Returns `count` answers to each prompt, int64 [B, K, T], with the tokens that `choose` picks."""
     prompts = encode_images(model, paths, prompts)
     if can_pack(model, paths, prompts, count * length):
-        return packed.decode(model, paths, prompts, stops, choose, count, length, graphs)
-    return unpacked.decode(model, paths, prompts, stops, choose, count, length)
+        return packed_path.decode(model, paths, prompts, stops, choose, count, length, graphs)
+    return unpacked_path.decode(model, paths, prompts, stops, choose, count, length)
 
 
 def sample(

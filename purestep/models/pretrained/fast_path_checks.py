@@ -10,12 +10,12 @@ from torch import Tensor
 
 from purestep.core.adapters import language_model
 from purestep.core.snapshots import Snapshot
-from purestep.models.pretrained import attention
+from purestep.models.pretrained import shared_prompt_attention
 from purestep.models.pretrained.answering import can_pack, decode, encode_images, log_probabilities
 from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
-from purestep.models.pretrained.launches import is_rms_norm, read_window_lengths_once_
+from purestep.models.pretrained.host_overhead import is_rms_norm, read_window_lengths_once_
+from purestep.models.pretrained.introspection import call_forward
 from purestep.models.pretrained.logits import measure_squashing
-from purestep.models.pretrained.parts import call_forward
 from purestep.models.pretrained.prompts import Answers, Prompt, append_answer, collate
 from purestep.utils.errors import UserError, require
 
@@ -116,7 +116,7 @@ def _try_path(
     if name == "packing":
         require(paths.answer_logits, "it needs the model's last hidden states")
         require(can_pack(model, paths, prompts, answers.tokens[0].numel()), "its window is too short")
-        attention.switch_on_(language_model(model).config)
+        shared_prompt_attention.switch_on_(language_model(model).config)
         # A batch that is too long for packing takes the other paths, through the attention that is on now.
         _require_equal(
             model, _compute(model, replace(paths, packing=False), prompts, answers, watched), reference

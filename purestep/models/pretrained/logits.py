@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.recomputation import call_recomputed
-from purestep.models.pretrained.parts import call_forward
+from purestep.models.pretrained.introspection import call_forward
 from purestep.models.pretrained.prompts import Inputs
 
 LOGITS_IN_A_CHUNK = 1 << 24

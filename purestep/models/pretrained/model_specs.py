@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from purestep.models.first_weights import fetching
+from purestep.models.published_weights import fetching
 from purestep.utils.errors import UserError, require, require_choice, require_int, some
 from purestep.utils.files import read_json
 

@@ -17,13 +17,13 @@ from purestep.core.adapters import language_model
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.trees import host_can_read
 from purestep.models.layers import Packing
-from purestep.models.pretrained.attention import Layout, NextTokens, WholeAnswers
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.key_values import KeysAndValues, KeyValueCache
-from purestep.models.pretrained.launches import with_fewer_kernels
+from purestep.models.pretrained.host_overhead import with_fewer_kernels
+from purestep.models.pretrained.introspection import arguments_of
+from purestep.models.pretrained.key_value_cache import KeysAndValues, KeyValueCache
 from purestep.models.pretrained.logits import Squashing, chunked_log_probs, compute_logits
-from purestep.models.pretrained.parts import arguments_of
 from purestep.models.pretrained.prompts import Answers, Choose, LogProbs, Prompt, collate
+from purestep.models.pretrained.shared_prompt_attention import Layout, NextTokens, WholeAnswers
 
 # Asking a GPU whether all answers have ended makes the host wait.
 _TOKENS_BETWEEN_WAITS = 8

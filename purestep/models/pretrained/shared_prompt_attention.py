@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purestep.models.layers import Packing
-from purestep.models.pretrained.key_values import KeysAndValues, KeyValueCache
+from purestep.models.pretrained.key_value_cache import KeysAndValues, KeyValueCache
 from purestep.utils.errors import require
 
 _NAME = "purestep_shared_prompt"

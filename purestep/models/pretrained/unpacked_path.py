@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.logits import chunked_log_probs, pick_log_probs
-from purestep.models.pretrained.parts import (
+from purestep.models.pretrained.introspection import (
     arguments_of,
     call_forward,
     in_dtype_of,
     keeping_attributes,
     rescaling_length,
 )
+from purestep.models.pretrained.logits import chunked_log_probs, pick_log_probs
 from purestep.models.pretrained.prompts import (
     Answers,
     Choose,

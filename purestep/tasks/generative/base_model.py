@@ -14,7 +14,7 @@ from typing import Any
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, tree_digest
-from purestep.models.pretrained.sources import (
+from purestep.models.pretrained.model_specs import (
     DTYPES,
     Origin,
     Source,

@@ -14,8 +14,8 @@ from PIL import Image
 from purestep.data.formats.turns import count_images, is_trained, make_turn, text_of_turn
 from purestep.models.pretrained.prompts import Inputs, Prompt, append_answer, select_tokens
 from purestep.scoring.answers import END_OF_THOUGHTS
+from purestep.tasks.generative.chat_template import Conversation, Template, count_shared
 from purestep.tasks.generative.control_tokens import ControlTokens
-from purestep.tasks.generative.template import Conversation, Template, count_shared
 from purestep.utils.errors import UserError, require
 
 _THOUGHT_TOKEN = re.compile("think|thought|reason", re.IGNORECASE)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from purestep.data.splits import Data
-from purestep.models.pretrained.parts import position_limit
+from purestep.models.pretrained.introspection import position_limit
+from purestep.models.pretrained.model_specs import Pretrained
 from purestep.models.pretrained.prompts import Prompt, append_answer
-from purestep.models.pretrained.sources import Pretrained
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example
 from purestep.tasks.generative.images import Encoder, pixel_encoder
-from purestep.tasks.generative.lengths import Limit
-from purestep.tasks.generative.settings import KINDS, Vlm
+from purestep.tasks.generative.token_limit import Limit
+from purestep.tasks.generative.vlm import KINDS, Vlm
 from purestep.utils.errors import require
 from purestep.utils.files import cache_dir
 

@@ -15,7 +15,7 @@ from purestep.data.images.decoding import FULL_SIZE
 from purestep.data.images.loading import Images
 from purestep.data.packed import Split
 from purestep.tasks.generative.chat import Chat
-from purestep.tasks.generative.template import Conversation
+from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.interface import Record
 from purestep.utils.errors import UserError
 

@@ -12,11 +12,11 @@ from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.trees import map_tensors
 from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained.answering import prepare_model_
+from purestep.models.pretrained.fast_path_checks import SHARED_TOKENS, find_fast_paths
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.probe import SHARED_TOKENS, find_fast_paths
 from purestep.models.pretrained.prompts import Answers, Prompt, pad_answers
 from purestep.tasks.generative.chat import Chat
-from purestep.tasks.generative.template import Conversation
+from purestep.tasks.generative.chat_template import Conversation
 from purestep.utils import allocator
 
 log = logging.getLogger("purestep")

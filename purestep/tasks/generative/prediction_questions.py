@@ -11,9 +11,9 @@ from purestep.data.formats.turns import make_turn, place_images
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, expand, files_below
 from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.splits import Data
+from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.examples import QUESTION, Example, Examples, Wording
-from purestep.tasks.generative.settings import KINDS, Vlm
-from purestep.tasks.generative.template import Conversation
+from purestep.tasks.generative.vlm import KINDS, Vlm
 from purestep.tasks.interface import Query, Record, Setup
 from purestep.utils import archives
 from purestep.utils.errors import require

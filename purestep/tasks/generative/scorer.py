@@ -14,14 +14,14 @@ from torch import Tensor
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.models.pretrained.answering import encode_images, log_probabilities, sample
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.parts import without_pixels
+from purestep.models.pretrained.introspection import without_pixels
 from purestep.models.pretrained.prompts import Answers, LogProbs, Prompt, pad_answers
 from purestep.scoring.answers import accuracy_by_type, answer_accuracy, as_submitted
 from purestep.scoring.captions import caption_statistics, score_captions
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Examples
 from purestep.tasks.generative.images import Encoder
-from purestep.tasks.generative.lengths import Limit
+from purestep.tasks.generative.token_limit import Limit
 from purestep.tasks.interface import Record, Sample, Scores
 
 Batch = dict[str, Any]

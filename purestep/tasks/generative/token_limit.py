@@ -13,8 +13,8 @@ from purestep.data.formats.turns import make_turn
 from purestep.data.images.loading import Images
 from purestep.models.pretrained.prompts import Prompt, select_tokens
 from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.examples import Example, Examples, open_images
-from purestep.tasks.generative.template import Conversation
 from purestep.utils.errors import UserError, listed, require, some
 
 log = logging.getLogger("purestep")

@@ -14,11 +14,17 @@ import torch
 
 from purestep.core.adapters import is_lora, without_lora
 from purestep.core.trees import Params, tree_digest
-from purestep.models.pretrained.sources import ADAPTER_CONFIG, DTYPES, Origin, Pretrained, no_progress_bars
-from purestep.tasks.generative.adapters import ADAPTER_WEIGHTS, peft_names
+from purestep.models.pretrained.model_specs import (
+    ADAPTER_CONFIG,
+    DTYPES,
+    Origin,
+    Pretrained,
+    no_progress_bars,
+)
 from purestep.tasks.generative.base_model import BaseModel, stored_tensors, weights_of
-from purestep.tasks.generative.settings import Vlm
+from purestep.tasks.generative.peft_adapters import ADAPTER_WEIGHTS, peft_names
 from purestep.tasks.generative.usage import describe_use
+from purestep.tasks.generative.vlm import Vlm
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require, some
 from purestep.utils.files import cache_dir, read_json

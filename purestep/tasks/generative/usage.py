@@ -1,9 +1,9 @@
 """The program in an export's model card, which answers with transformers and peft alone."""
 
 from purestep.data.formats.turns import make_turn
-from purestep.models.pretrained.sources import DTYPES, auto_class, processor_class
-from purestep.tasks.generative.settings import Vlm
-from purestep.tasks.generative.template import Conversation
+from purestep.models.pretrained.model_specs import DTYPES, auto_class, processor_class
+from purestep.tasks.generative.chat_template import Conversation
+from purestep.tasks.generative.vlm import Vlm
 from purestep.tasks.interface import Setup
 
 

@@ -12,16 +12,16 @@ from purestep.data.formats.turns import text_of_turn
 from purestep.data.packed import Split
 from purestep.data.splits import Data
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.parts import position_limit
-from purestep.models.pretrained.sources import Pretrained, Source
+from purestep.models.pretrained.introspection import position_limit
+from purestep.models.pretrained.model_specs import Pretrained, Source
 from purestep.tasks.common.dataset import Splits
 from purestep.tasks.generative.base_model import BaseModel
 from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.chat_template import asks_for_date, fix_date_
 from purestep.tasks.generative.examples import QUESTION, Examples, Wording, require_readable
+from purestep.tasks.generative.fast_path_probe import probe_model
 from purestep.tasks.generative.images import Encoder, feature_encoder, pixel_encoder
-from purestep.tasks.generative.lengths import TOO_LONG, Limit, fit_to_limit, longest_reference
-from purestep.tasks.generative.probing import probe_model
-from purestep.tasks.generative.template import asks_for_date, fix_date_
+from purestep.tasks.generative.token_limit import TOO_LONG, Limit, fit_to_limit, longest_reference
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require, require_choice, require_int
 

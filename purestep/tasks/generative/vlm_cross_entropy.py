@@ -9,8 +9,8 @@ from purestep.core.losses import Mean
 from purestep.data.formats.turns import is_trained
 from purestep.models.pretrained.answering import log_probabilities
 from purestep.models.pretrained.prompts import pad_answers
-from purestep.tasks.generative.evaluating import Batch, sum_losses
-from purestep.tasks.generative.task import VlmTask
+from purestep.tasks.generative.scorer import Batch, sum_losses
+from purestep.tasks.generative.vlm_task import VlmTask
 from purestep.tasks.interface import Scores, Setup, Training
 from purestep.utils.errors import require, require_int
 

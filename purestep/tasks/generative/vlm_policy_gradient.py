@@ -14,9 +14,9 @@ from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.tasks.common.policy_gradient import PolicyGradient
 from purestep.tasks.common.rewards import Completion, Rewards, with_reward_scores
 from purestep.tasks.common.rollouts import FOR_REWARDS, Drawn, Policy, with_rollouts
-from purestep.tasks.generative.evaluating import Batch
 from purestep.tasks.generative.examples import Example
-from purestep.tasks.generative.task import VlmTask
+from purestep.tasks.generative.scorer import Batch
+from purestep.tasks.generative.vlm_task import VlmTask
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
 from purestep.utils.errors import require
 

@@ -16,17 +16,17 @@ from purestep.core.trees import Params, tree_digest
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
 from purestep.models.pretrained.answering import prepare_model_
-from purestep.models.pretrained.launches import skip_lora_casts_
-from purestep.models.pretrained.parts import position_limit, vision_tower_names
+from purestep.models.pretrained.host_overhead import skip_lora_casts_
+from purestep.models.pretrained.introspection import position_limit, vision_tower_names
 from purestep.models.pretrained.prompts import Answers, Prompt
-from purestep.tasks.generative.adapters import add_first_adapter_
-from purestep.tasks.generative.evaluating import Batch, Scorer, answer_greedily, list_tokens
-from purestep.tasks.generative.exporting import TransformersFormat
+from purestep.tasks.generative.example_preview import describe_example, format_example
 from purestep.tasks.generative.images import TRAINED_WITHOUT_CACHE, Encoder, pixel_encoder
-from purestep.tasks.generative.lengths import longest_reference
-from purestep.tasks.generative.predicting import holds_conversations, list_questions
-from purestep.tasks.generative.settings import Vlm
-from purestep.tasks.generative.showing import describe_example, format_example
+from purestep.tasks.generative.peft_adapters import add_first_adapter_
+from purestep.tasks.generative.prediction_questions import holds_conversations, list_questions
+from purestep.tasks.generative.scorer import Batch, Scorer, answer_greedily, list_tokens
+from purestep.tasks.generative.token_limit import longest_reference
+from purestep.tasks.generative.transformers_format import TransformersFormat
+from purestep.tasks.generative.vlm import Vlm
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
 from purestep.utils.errors import require, some
 

@@ -6,7 +6,7 @@ import math
 import random
 
 from purestep.data.text.tokenizer import plain_words
-from purestep.scoring.reward import cider_reward, hash_references
+from purestep.scoring.cider_reward import cider_reward, hash_references
 from purestep.tasks.common.terms import padded
 
 calls, spellings = [], []

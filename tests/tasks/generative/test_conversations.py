@@ -173,7 +173,7 @@ def test_a_template_sees_the_date_of_the_runs_first_launch(tmp_path, monkeypatch
         today = staticmethod(lambda: datetime.date(1999, 1, 1))
 
     with monkeypatch.context() as patch:
-        patch.setattr("purestep.tasks.generative.settings.date", Earlier)
+        patch.setattr("purestep.tasks.generative.vlm.date", Earlier)
         assert "\n1999" in cli(*flags, "--dry_run").out
         cli(*flags, f"--workdir={tmp_path / 'run'}")
     assert cli("replay", tmp_path / "run", "--all", "--json").json["identical"]

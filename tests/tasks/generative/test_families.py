@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from purestep.models.pretrained import attention, logits, packed, unpacked
+from purestep.models.pretrained import logits, packed_path, shared_prompt_attention, unpacked_path
 from purestep.models.pretrained.fast_paths import MEANINGS
 from tests import tiny_vlms
 from tests.families import check_family
@@ -34,25 +34,31 @@ def test_a_family_keeps_the_laws_with_the_documented_fast_paths(family, tmp_path
 
 
 def plant_wrong_attention(monkeypatch):
-    mix = attention.WholeAnswers.mix
-    monkeypatch.setattr(attention.WholeAnswers, "mix", lambda *arguments: 1.01 * mix(*arguments))
+    mix = shared_prompt_attention.WholeAnswers.mix
+    monkeypatch.setattr(
+        shared_prompt_attention.WholeAnswers, "mix", lambda *arguments: 1.01 * mix(*arguments)
+    )
 
 
 def plant_wrong_gradient(monkeypatch):
     """The values stay right, but no gradient flows from an answer into the keys of its prompt."""
-    grouped = attention._grouped
-    monkeypatch.setattr(attention, "_grouped", lambda f, q, k, v, mask: grouped(f, q, k.detach(), v, mask))
+    grouped = shared_prompt_attention._grouped
+    monkeypatch.setattr(
+        shared_prompt_attention, "_grouped", lambda f, q, k, v, mask: grouped(f, q, k.detach(), v, mask)
+    )
 
 
 def plant_wrong_decoding(monkeypatch):
-    compute = packed.compute_logits
-    monkeypatch.setattr(packed, "compute_logits", lambda *arguments: 1.01 * compute(*arguments))
+    compute = packed_path.compute_logits
+    monkeypatch.setattr(packed_path, "compute_logits", lambda *arguments: 1.01 * compute(*arguments))
 
 
 def plant_wrong_padding(monkeypatch):
-    collate = unpacked.collate
+    collate = unpacked_path.collate
     monkeypatch.setattr(
-        unpacked, "collate", lambda prompts, side="left", pad_token=0: collate(prompts, "left", pad_token)
+        unpacked_path,
+        "collate",
+        lambda prompts, side="left", pad_token=0: collate(prompts, "left", pad_token),
     )
 
 

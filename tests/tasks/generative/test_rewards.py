@@ -14,7 +14,7 @@ import purestep
 from purestep.core.trees import named_leaves
 from purestep.data.scenes import scenes
 from purestep.data.text.tokenizer import END, plain_words
-from purestep.scoring.reward import Frequencies, Spelling
+from purestep.scoring.cider_reward import Frequencies, Spelling
 from purestep.tasks.common import text_rewards
 from purestep.tasks.common.policy_gradient import Group, PolicyGradient
 from tests import shrunken

@@ -9,9 +9,9 @@ from transformers import GenerationConfig, LlamaConfig
 
 from purestep import UserError
 from purestep.data.formats.turns import parse_turns
-from purestep.models.pretrained.sources import train_byte_pairs
+from purestep.models.pretrained.model_specs import train_byte_pairs
 from purestep.tasks.generative.chat import Chat
-from purestep.tasks.generative.template import Conversation, fix_date_
+from purestep.tasks.generative.chat_template import Conversation, fix_date_
 from tests.conversations import turn
 
 # The tokens at which each model's generation config stops.

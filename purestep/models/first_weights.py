@@ -1,0 +1,5 @@
+"""Moved."""
+
+from purestep.models.published_weights import fetching as fetching  # SHIM
+from purestep.models.published_weights import load_published as load_published  # SHIM
+from purestep.models.published_weights import mark_as_encoder_ as mark_as_encoder_  # SHIM

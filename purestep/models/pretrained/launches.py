@@ -1,0 +1,4 @@
+"""Moved."""
+
+from purestep.models.pretrained.host_overhead import skip_lora_casts_ as skip_lora_casts_  # SHIM
+from purestep.models.pretrained.host_overhead import with_fewer_kernels as with_fewer_kernels  # SHIM

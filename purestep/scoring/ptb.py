@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.scoring.ptb_tokenizer import tokenize as tokenize  # SHIM

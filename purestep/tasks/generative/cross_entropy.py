@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.tasks.generative.vlm_cross_entropy import VlmCrossEntropy as VlmCrossEntropy  # SHIM

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.tasks.generative.vlm_policy_gradient import VlmPolicyGradient as VlmPolicyGradient  # SHIM

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.tasks.generative.vlm import Vlm as Vlm  # SHIM
