@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from purestep.data.dataset import Data
 from purestep.data.formats.entries import SPLITS
 from purestep.data.images.finding import files_below
 from purestep.data.scenes.scenes import describe, make_scene
-from purestep.data.splits import Data
 from purestep.utils.errors import require
 from purestep.utils.files import read_text
 from purestep.utils.strings import Strings

@@ -6,8 +6,8 @@ from typing import Any
 
 from purestep.data.formats.entries import SPLITS, Annotations, Entry, Fault, list_images
 from purestep.data.formats.label_formats import MULTI_LABEL_FORMATS
-from purestep.data.formats.locating import Located
 from purestep.data.formats.turns import is_trained
+from purestep.data.image_lookup import Located
 from purestep.data.kinds import Kind
 from purestep.utils.errors import UserError, listed, require, some
 

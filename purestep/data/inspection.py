@@ -11,14 +11,14 @@ import numpy as np
 
 from purestep.data import faults, kinds
 from purestep.data.corpus import read_corpus
+from purestep.data.dataset import Data
 from purestep.data.formats.entries import SPLITS, Entry, list_images, repeated_names
-from purestep.data.formats.locating import locate
-from purestep.data.holding_out import contents_in, find_copies
+from purestep.data.hold_out import contents_in, find_copies
+from purestep.data.image_lookup import locate
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
+from purestep.data.kind_detection import KINDS, recognised
 from purestep.data.passages import find_copied_questions, holds_passages, placed_questions, with_held_out
-from purestep.data.recognition import KINDS, recognised
-from purestep.data.splits import Data
 from purestep.data.tables.plan import Plan
 from purestep.data.text.gaps import generated_files, read_generated
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer

@@ -9,7 +9,7 @@ from purestep.data.formats.readers import read_annotations
 from purestep.data.scenes import scene_items
 from purestep.data.scenes.scenes import Scene
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import Stated
+from purestep.data.tables.reading_settings import Stated
 
 
 class Kind(NamedTuple):

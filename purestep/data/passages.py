@@ -11,15 +11,15 @@ from typing import Any
 
 from purestep.data import faults
 from purestep.data.containers.finding import find_container
-from purestep.data.formats.choosing import annotation_files, stated_files, unwrapped
+from purestep.data.dataset import Data
+from purestep.data.formats.annotation_files import annotation_files, stated_files, unwrapped
 from purestep.data.formats.entries import FILE_COLUMNS, Fault, describe_broken_row
 from purestep.data.formats.table_files import open_table
 from purestep.data.scenes.passages import passage_row
-from purestep.data.splits import Data
-from purestep.data.tables.joining import join_table
+from purestep.data.tables.joins import join_table
 from purestep.data.tables.numbered_files import require_whole_sets
 from purestep.data.tables.plan import Plan, describe
-from purestep.data.tables.stated import SPLITS, Stated
+from purestep.data.tables.reading_settings import SPLITS, Stated
 from purestep.data.text.gaps import generated_files
 from purestep.data.text.spans import Question, question_of, question_rows
 from purestep.utils import archives

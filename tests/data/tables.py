@@ -9,7 +9,7 @@ import shlex
 from PIL import Image
 
 from purestep.data import kinds
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
 from purestep.utils.files import cache_dir
 
 NAMES = [f"p{index:02}.png" for index in range(20)]

@@ -9,8 +9,8 @@ from PIL import Image
 from purestep import UserError
 from purestep.data import kinds
 from purestep.data.corpus import read_corpus
+from purestep.data.dataset import Data
 from purestep.data.passages import read_passages
-from purestep.data.splits import Data
 from purestep.data.text.spans import Question
 from tests.data.containers.writers import WRITERS, write_tar, write_zip
 from tests.data.tables import NAMES, SPLITS, load, picture, sizes, split_rows, write_pictures, write_table

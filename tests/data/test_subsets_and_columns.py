@@ -4,7 +4,7 @@ import pytest
 
 from purestep import UserError
 from purestep.data import kinds
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
 from tests.support import cli, write_csv_data, write_images
 
 

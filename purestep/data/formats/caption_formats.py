@@ -7,14 +7,14 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from purestep.data.formats.choosing import annotation_files, read_by_split
+from purestep.data.formats.annotation_files import annotation_files, read_by_split
 from purestep.data.formats.coco import coco_files, coco_rows
 from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, stem, text_of
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.tables.columns import OTHER, Row, RowError, find_columns, object_rows
-from purestep.data.tables.delimited import LINES_ABOVE_HEADER, unquoted
+from purestep.data.tables.csv_rows import LINES_ABOVE_HEADER, unquoted
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table, json_items
+from purestep.data.tables.table import Table, json_items
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import numbered_lines

@@ -7,7 +7,7 @@ from typing import Any
 from purestep.data.formats.entries import FILE_COLUMNS
 from purestep.data.tables.columns import Columns, Row, object_rows
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import json_items
+from purestep.data.tables.table import json_items
 from purestep.utils.errors import UserError, require
 
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from purestep.data.formats.choices import list_pictured_options
+from purestep.data.formats.conversation_entries import Place
 from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, text_of
-from purestep.data.formats.image_lists import Place
+from purestep.data.formats.multiple_choice import list_pictured_options
 from purestep.data.formats.turns import (
     Turn,
     count_images,
@@ -26,9 +26,9 @@ from purestep.data.formats.turns import (
     text_of_turn,
 )
 from purestep.data.tables.columns import OTHER, Columns, Row, RowError
-from purestep.data.tables.delimited import parsed
+from purestep.data.tables.csv_rows import parsed
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 

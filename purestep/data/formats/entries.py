@@ -13,7 +13,7 @@ from purestep.data.containers.records import Embedded
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.tables.columns import OTHER, Row
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import SPLITS as SPLITS
+from purestep.data.tables.reading_settings import SPLITS as SPLITS
 from purestep.utils.errors import UserError, listed, require
 
 FILE_COLUMNS = (

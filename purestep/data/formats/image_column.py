@@ -12,10 +12,10 @@ from purestep.data.formats.image_paths import Rows, fill_paths, find_pattern, im
 from purestep.data.formats.table_files import open_table
 from purestep.data.images.finding import IMAGE_SUFFIXES, Finder
 from purestep.data.tables.columns import find_columns, plain_name
-from purestep.data.tables.joining import join_table
+from purestep.data.tables.joins import join_table
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import placeholders
-from purestep.data.tables.tables import Table
+from purestep.data.tables.reading_settings import placeholders
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, some
 

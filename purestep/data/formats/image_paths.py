@@ -9,10 +9,10 @@ from typing import Any
 from purestep.data.formats.entries import as_list
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, Finder, files_below
 from purestep.data.tables.columns import RowError, plain_name
-from purestep.data.tables.joining import cell_of
+from purestep.data.tables.joins import cell_of
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import fill_pattern, placeholders
-from purestep.data.tables.tables import Table
+from purestep.data.tables.reading_settings import fill_pattern, placeholders
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import require, some
 

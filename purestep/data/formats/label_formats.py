@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from purestep.data.formats.choosing import read_by_split
+from purestep.data.formats.annotation_files import read_by_split
 from purestep.data.formats.coco import coco_files, coco_rows
 from purestep.data.formats.entries import SPLITS, Annotations, as_list, composed, grouped, text_of
 from purestep.data.formats.label_tables import (
@@ -20,7 +20,7 @@ from purestep.data.formats.label_tables import (
 )
 from purestep.data.tables.columns import Row, object_rows
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table, json_items
+from purestep.data.tables.table import Table, json_items
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import numbered_lines

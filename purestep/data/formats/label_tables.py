@@ -8,7 +8,7 @@ from typing import Any
 from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, Fault, as_list, grouped, text_of
 from purestep.data.tables.columns import OTHER, Several
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table
+from purestep.data.tables.table import Table
 from purestep.utils.errors import UserError, some
 
 COLUMNS = {**IMAGE_COLUMNS, "label": ("label", "labels", "class", "classes", "category", "class_name")}

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from purestep.data.formats.annotation_files import annotation_files, joined, read_by_split
 from purestep.data.formats.bad_answers import leave_out_bad_answers
 from purestep.data.formats.caption_formats import read_caption_files, read_text_files
-from purestep.data.formats.choices import resolve_choices
-from purestep.data.formats.choosing import annotation_files, joined, read_by_split
+from purestep.data.formats.conversation_entries import doubt_lost_images, join_images, name_texts
 from purestep.data.formats.conversations import (
     ANSWER_COLUMNS,
     QUESTION_COLUMNS,
@@ -22,11 +22,11 @@ from purestep.data.formats.conversations import (
 )
 from purestep.data.formats.entries import SPLITS, Annotations, grouped
 from purestep.data.formats.image_column import prepare_table
-from purestep.data.formats.image_lists import doubt_lost_images, join_images, name_texts
+from purestep.data.formats.multiple_choice import resolve_choices
 from purestep.data.formats.readers import read_annotations
 from purestep.data.tables.columns import Row, RowError, object_rows, plain_name
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table, json_items
+from purestep.data.tables.table import Table, json_items
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require, some
 

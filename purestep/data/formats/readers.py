@@ -3,14 +3,14 @@
 import importlib
 from pathlib import Path
 
-from purestep.data.formats.choosing import annotation_files, unwrapped
+from purestep.data.formats.annotation_files import annotation_files, unwrapped
 from purestep.data.formats.entries import Annotations, Fault
 from purestep.data.formats.label_tables import settle_label_case
 from purestep.data.tables.columns import plain_name
-from purestep.data.tables.joining import joined_file
+from purestep.data.tables.joins import joined_file
 from purestep.data.tables.numbered_files import require_whole_sets
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import FIELDS, placeholders
+from purestep.data.tables.reading_settings import FIELDS, placeholders
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 
@@ -23,7 +23,7 @@ READERS = {
     ],
     "labels": [
         "label_formats.read_voc",
-        "folders.read_class_folders",
+        "image_folders.read_class_folders",
         "label_formats.read_label_files",
     ],
     "questions": [
@@ -33,13 +33,13 @@ READERS = {
         "question_formats.read_conversations",
     ],
     "memes": [
-        "binary_formats.read_memes",
+        "statement_formats.read_memes",
     ],
     "relations": [
-        "binary_formats.read_relations",
+        "statement_formats.read_relations",
     ],
     "images": [
-        "folders.read_images",
+        "image_folders.read_images",
     ],
 }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, Fault, composed, stem
 from purestep.data.tables.columns import plain_name
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import SPLIT_WORDS, SPLITS
+from purestep.data.tables.reading_settings import SPLIT_WORDS, SPLITS
 from purestep.utils import archives
 from purestep.utils.errors import require, some
 from purestep.utils.files import numbered_lines

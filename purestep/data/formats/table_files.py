@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table
+from purestep.data.tables.table import Table
 from purestep.utils.errors import require
 from purestep.utils.files import cache_dir
 

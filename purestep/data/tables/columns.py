@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.data.tables.plan import Plan, either
-from purestep.data.tables.stated import FIELDS
+from purestep.data.tables.reading_settings import FIELDS
 from purestep.utils.errors import UserError, require, some
 
 # For each field, the column names that may hold it, most telling first.

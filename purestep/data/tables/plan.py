@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from purestep.data.tables.stated import FIELDS, Stated
+from purestep.data.tables.reading_settings import FIELDS, Stated
 from purestep.utils import archives
 from purestep.utils.errors import require, some
 from purestep.utils.files import decode_text

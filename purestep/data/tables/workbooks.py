@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from purestep.data.tables.delimited import LINE_BREAK_IN_SHEET
+from purestep.data.tables.csv_rows import LINE_BREAK_IN_SHEET
 from purestep.utils import archives
 from purestep.utils.errors import UserError
 

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from purestep import UserError
+from purestep.data.dataset import Data
 from purestep.data.kinds import CAPTIONS
-from purestep.data.splits import Data
 from purestep.utils.files import cache_dir
 from tests.support import write_coco_data, write_images
 

@@ -11,8 +11,8 @@ import pytest
 
 from purestep import UserError
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.formats.turns import is_trained
-from purestep.data.splits import Data
 from tests.conversations import CODE, IMAGE, chat_rows, noise, turn, write_rows
 from tests.data.containers.writers import write_tar, write_zip
 from tests.support import cli, refused, write_images

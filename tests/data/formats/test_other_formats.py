@@ -6,8 +6,8 @@ import pytest
 
 from purestep import UserError
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.images.regions import Precomputed, read_regions, tsv_rows
-from purestep.data.splits import Data
 from purestep.utils.files import cache_dir
 from tests import formats
 from tests.data.formats.test_caption_formats import SAVED_AS

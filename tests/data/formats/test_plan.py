@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 
 from purestep.data import kinds
-from purestep.data.tables.stated import Stated
+from purestep.data.tables.reading_settings import Stated
 from purestep.main import main
 from tests.commands import bind
 from tests.support import ROOT, cli, refused, write_images

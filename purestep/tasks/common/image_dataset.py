@@ -16,9 +16,10 @@ import torch
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, Tree
+from purestep.data.dataset import Data
+from purestep.data.formats.conversation_entries import digest_in_name
 from purestep.data.formats.entries import SPLITS, Annotations, Entry
-from purestep.data.formats.image_lists import digest_in_name
-from purestep.data.formats.locating import locate
+from purestep.data.image_lookup import locate
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.images.decoding import FULL_SIZE
 from purestep.data.images.loading import ImageFiles, Images
@@ -26,9 +27,8 @@ from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, read_regi
 from purestep.data.images.screening import screened
 from purestep.data.kinds import Kind
 from purestep.data.order import Visit
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.data.scenes.scenes import SceneImages
-from purestep.data.splits import Data
 from purestep.models.backbones import ImageEncoder
 from purestep.tasks.common.vision import Inputs, Reader, Vision, padded_arrays, region_files
 from purestep.tasks.interface import Query, Setup, Sources, Stage, Task, Training

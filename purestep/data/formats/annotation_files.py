@@ -11,10 +11,10 @@ from purestep.data.formats.image_column import prepare_table
 from purestep.data.formats.image_paths import holds_annotations
 from purestep.data.formats.split_lists import IMAGE_LIST, with_listed_splits
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
-from purestep.data.tables.joining import joined_file
+from purestep.data.tables.joins import joined_file
 from purestep.data.tables.plan import Plan, either
-from purestep.data.tables.stated import SPLIT_WORDS
-from purestep.data.tables.tables import OTHER_SPREADSHEETS, Table
+from purestep.data.tables.reading_settings import SPLIT_WORDS
+from purestep.data.tables.table import OTHER_SPREADSHEETS, Table
 from purestep.data.tables.workbooks import WORKBOOK_SUFFIXES
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require, some
@@ -103,7 +103,7 @@ def read_by_split(
         return read_prepared(prepare_table(table))
 
     if container := chosen_container(path, plan, likely):
-        from purestep.data.formats.containers import read_container
+        from purestep.data.formats.container_tables import read_container
 
         return read_container(container, read_table, plan)
     if not archives.is_dir(path):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.data.tables.columns import OTHER, Columns, Row, RowError, find_columns, object_rows
-from purestep.data.tables.delimited import delimited_rows, parsed
+from purestep.data.tables.csv_rows import delimited_rows, parsed
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.workbooks import WORKBOOK_SUFFIXES, read_sheets
 from purestep.utils.errors import UserError, require, some

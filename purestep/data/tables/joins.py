@@ -9,7 +9,7 @@ from typing import Any
 
 from purestep.data.tables.columns import RowError, plain_name
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require, some
 

@@ -8,7 +8,7 @@ from typing import Any
 from purestep.data.formats.entries import Annotations, text_of
 from purestep.data.formats.turns import strip_placeholders
 from purestep.data.tables.columns import find_columns, plain_name
-from purestep.data.tables.delimited import parsed
+from purestep.data.tables.csv_rows import parsed
 from purestep.data.tables.plan import Plan
 from purestep.utils.errors import require, some
 

@@ -4,10 +4,10 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 
+from purestep.data.formats.conversation_entries import digest_in_name
 from purestep.data.formats.entries import Annotations, Entry
-from purestep.data.formats.image_lists import digest_in_name
-from purestep.data.formats.locating import Located
 from purestep.data.formats.turns import text_of_turn
+from purestep.data.image_lookup import Located
 from purestep.utils.errors import require, some
 
 _MOST_ANSWERS = 20  # to one prompt

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from pathlib import Path
 
-from purestep.data.formats.choosing import annotation_files, chosen_container
-from purestep.data.formats.containers import read_container
+from purestep.data.formats.annotation_files import annotation_files, chosen_container
+from purestep.data.formats.container_tables import read_container
 from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, Entry, Fault, composed, grouped
 from purestep.data.formats.label_formats import LIKELY, holds_labels
 from purestep.data.formats.split_lists import with_listed_splits
 from purestep.data.images.finding import IMAGE_SUFFIXES, files_below
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import require
 

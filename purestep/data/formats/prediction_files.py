@@ -11,8 +11,8 @@ from purestep.data.formats.question_formats import read_answers
 from purestep.data.formats.readers import read_annotations
 from purestep.data.images.finding import trailing_number
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import Stated
-from purestep.data.tables.tables import Table
+from purestep.data.tables.reading_settings import Stated
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, listed, require, some
 from purestep.utils.tables import unguarded

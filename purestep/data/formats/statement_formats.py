@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from purestep.data.formats.choosing import annotation_files, joined, read_by_split
+from purestep.data.formats.annotation_files import annotation_files, joined, read_by_split
 from purestep.data.formats.entries import FILE_COLUMNS, SPLITS, Annotations, grouped, text_of
 from purestep.data.formats.image_column import prepare_table
 from purestep.data.tables.columns import Row, object_rows
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Table, json_items
+from purestep.data.tables.table import Table, json_items
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 

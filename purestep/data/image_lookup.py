@@ -17,7 +17,7 @@ from purestep.data.images.loading import ImageFiles
 from purestep.data.images.namesakes import judge_namesakes
 from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, tsv_files, tsv_rows
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import ANY_FOLDER, fill_pattern
+from purestep.data.tables.reading_settings import ANY_FOLDER, fill_pattern
 from purestep.utils import archives
 from purestep.utils.errors import require, some
 from purestep.utils.strings import Strings

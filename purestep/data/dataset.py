@@ -9,20 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from purestep.data import faults
-from purestep.data.columns import complete_columns
+from purestep.data.column_types import complete_columns
 from purestep.data.formats.entries import SPLITS, Annotations, Entry, list_images, repeated_names
 from purestep.data.formats.image_paths import image_root
-from purestep.data.formats.locating import Located, locate
-from purestep.data.holding_out import contents_in, find_copies, hold_out, leave_out_copies
+from purestep.data.hold_out import contents_in, find_copies, hold_out, leave_out_copies
+from purestep.data.image_lookup import Located, locate
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.loading import ImageFiles
 from purestep.data.images.regions import Precomputed
 from purestep.data.kinds import Kind
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.data.scenes.scenes import SceneImages, make_scene
 from purestep.data.split_cache import SplitCache
 from purestep.data.tables.plan import describe
-from purestep.data.tables.stated import Names, Stated
+from purestep.data.tables.reading_settings import Names, Stated
 from purestep.utils.errors import require, require_int, some
 
 log = logging.getLogger("purestep")

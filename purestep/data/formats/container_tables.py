@@ -13,7 +13,7 @@ from purestep.data.images.checking import UNREADABLE, checksums
 from purestep.data.images.locations import name_of
 from purestep.data.tables.columns import Columns, RowError
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.tables import Objects, Table
+from purestep.data.tables.table import Objects, Table
 from purestep.utils.errors import UserError
 from purestep.utils.files import cache_dir, decode_text, numbered_lines
 

@@ -6,14 +6,14 @@ from itertools import islice
 from pathlib import Path
 
 from purestep.data import kinds
-from purestep.data.formats.choosing import annotation_files
+from purestep.data.formats.annotation_files import annotation_files
+from purestep.data.formats.conversation_entries import has_images_beside
 from purestep.data.formats.entries import Annotations, stem
-from purestep.data.formats.image_lists import has_images_beside
 from purestep.data.formats.question_formats import find_question_columns
 from purestep.data.formats.readers import read_annotations
 from purestep.data.tables.columns import plain_name
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.stated import Stated
+from purestep.data.tables.reading_settings import Stated
 from purestep.utils import archives
 from purestep.utils.errors import UserError
 from purestep.utils.files import numbered_lines
