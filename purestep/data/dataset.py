@@ -22,7 +22,7 @@ from purestep.data.packed_split import Split
 from purestep.data.scenes.scenes import SceneImages, make_scene
 from purestep.data.split_cache import SplitCache
 from purestep.data.tables.plan import describe
-from purestep.data.tables.reading_settings import Names, Stated
+from purestep.data.tables.reading_settings import ReadingSettings
 from purestep.utils.errors import require, require_int, some
 
 log = logging.getLogger("purestep")
@@ -31,7 +31,7 @@ _MOST_HELD_OUT = 5000
 
 
 @dataclass(frozen=True)
-class Data:
+class Data(ReadingSettings):
     """How the data is read.
 
     `image_dir` says where the images lie, if not in or below the annotations' folder.
@@ -53,7 +53,6 @@ class Data:
     with its key, such as "images.csv:image_id". `image_bits` says how many bits 16-bit images use.
     """
 
-    image_dir: str | None = None
     held_out: float = 0.1
     split_seed: int = 0
     max_missing: float = 0.01
@@ -61,34 +60,17 @@ class Data:
     shuffle_images: bool = False
     scenes: tuple[int, int, int] = (8000, 500, 500)
     max_images: tuple[int | None, int | None, int | None] = (None, None, None)
-    files: Sequence[str] = ()
-    format: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    columns: Names | None = None
-    split_names: Names | None = None
-    split_by: str = "image"
-    label_separator: str | None = None
-    labels_per_image: str | None = None
-    label_case: str | None = None
-    decimal_mark: str | None = None
-    image_path: str | None = None
-    join: str | None = None
-    image_bits: int | None = None
 
     # A run may change these when it resumes: digests guard the content.
     MUTABLE_ON_RESUME = ("image_dir", "files", "format", "encoding", "sheet", "columns", "image_path", "join")
 
     def __post_init__(self) -> None:
-        self.stated()
+        super().__post_init__()
         require(0 < self.held_out < 0.5, "Data.held_out must be above 0 and below 0.5.")
         require(
             isinstance(self.skip_broken, bool)
             or (isinstance(self.skip_broken, list | tuple) and all(x in SPLITS for x in self.skip_broken)),
             "Data.skip_broken must be True, False or a list of splits, such as ['train', 'test'].",
-        )
-        require(
-            self.image_bits in (None, *range(8, 17)), "--image_bits (Data.image_bits) must be from 8 to 16."
         )
         require(len(self.scenes) == 3, "Data.scenes must give three sizes: train, val and test.")
         for size in self.scenes:
@@ -100,8 +82,8 @@ class Data:
         for limit in self.max_images:
             require_int("Each of Data.max_images", 0 if limit is None else limit, minimum=0)
 
-    def stated(self) -> Stated:
-        return Stated(**{field.name: getattr(self, field.name) for field in fields(Stated)})
+    def stated(self) -> ReadingSettings:
+        return ReadingSettings(**{field.name: getattr(self, field.name) for field in fields(ReadingSettings)})
 
     def skipped_splits(self) -> list[str]:
         """Returns the splits from which what is broken may be left out."""

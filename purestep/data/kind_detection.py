@@ -13,7 +13,7 @@ from purestep.data.formats.question_formats import find_question_columns
 from purestep.data.formats.readers import read_annotations
 from purestep.data.tables.columns import plain_name
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import Stated
+from purestep.data.tables.reading_settings import ReadingSettings
 from purestep.utils import archives
 from purestep.utils.errors import UserError
 from purestep.utils.files import numbered_lines
@@ -35,7 +35,7 @@ _TELLING = {
 }
 
 
-def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
+def recognised(path: Path, stated: ReadingSettings) -> tuple[kinds.Kind, Annotations]:
     """Returns the first kind that reads most rows. Its plan has a doubt if another is as plausible."""
     try:
         kind, source = _recognised_with_images(path, stated)
@@ -56,7 +56,7 @@ def recognised(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
     return kinds.CONVERSATIONS if is_chat else kind, source
 
 
-def _recognised_with_images(path: Path, stated: Stated) -> tuple[kinds.Kind, Annotations]:
+def _recognised_with_images(path: Path, stated: ReadingSettings) -> tuple[kinds.Kind, Annotations]:
     for name, fields in _TELLING.items():
         if any(map(stated.columns_of, fields)):
             return KINDS[name], KINDS[name].read(path, stated)

@@ -9,7 +9,7 @@ from purestep.data.formats.readers import read_annotations
 from purestep.data.scenes import scene_items
 from purestep.data.scenes.scenes import Scene
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import Stated
+from purestep.data.tables.reading_settings import ReadingSettings
 
 
 class Kind(NamedTuple):
@@ -20,11 +20,11 @@ class Kind(NamedTuple):
     as_written: bool = False  # Text keeps its white space, and a conversation stays whole.
     is_scored: bool = True  # Otherwise the data is only predicted for, and any example may lack its answer.
 
-    def plan(self, stated: Stated) -> Plan:
+    def plan(self, stated: ReadingSettings) -> Plan:
         return Plan(stated, as_written=self.as_written, keeps_all_columns=self.with_columns)
 
-    def read(self, path: Path, stated: Stated | None = None) -> Annotations:
-        return read_annotations(self.name, path, self.plan(stated or Stated()))
+    def read(self, path: Path, stated: ReadingSettings | None = None) -> Annotations:
+        return read_annotations(self.name, path, self.plan(stated or ReadingSettings()))
 
 
 CAPTIONS = Kind("captions", scene_items.captions)

@@ -19,7 +19,7 @@ from purestep.data.scenes.passages import passage_row
 from purestep.data.tables.joins import join_table
 from purestep.data.tables.numbered_files import require_whole_sets
 from purestep.data.tables.plan import Plan, describe
-from purestep.data.tables.reading_settings import SPLITS, Stated
+from purestep.data.tables.reading_settings import SPLITS, ReadingSettings
 from purestep.data.text.gaps import generated_files
 from purestep.data.text.spans import Question, question_of, question_rows
 from purestep.utils import archives
@@ -111,7 +111,7 @@ def _without_unlabelled(
     return kept
 
 
-def holds_passages(path: Path, stated: Stated) -> bool:
+def holds_passages(path: Path, stated: ReadingSettings) -> bool:
     """Whether one of the first rows has a question and a context, and none names an image."""
     plan = Plan(stated, path=path)
     with suppress(UserError):
@@ -154,7 +154,7 @@ def placed_questions(plan: Plan) -> tuple[list[tuple[_Place, Question]], list[Fa
                 if isinstance(row, UserError):
                     raise row
                 question, is_moved = question_of(row)
-                own = row.get("split") not in (None, "") and plan.stated.split_called(str(row["split"]))
+                own = row.get("split") not in (None, "") and plan.stated.split_for_name(str(row["split"]))
                 require(own is not None, f"{row.get('split')!r} is no split. Name it with --split_names.")
             except UserError as error:
                 fault = describe_broken_row(where, row, error, plan)

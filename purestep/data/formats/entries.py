@@ -127,7 +127,7 @@ def describe_broken_row(where: str, row: dict[str, Any] | UserError, error: User
     """Returns the row's fault, with its split and its image as far as they can be read."""
     fields = row if isinstance(row, dict) else getattr(row, "fields", {})
     file = composed(str(fields["file"])) if type(fields.get("file")) in (str, int) else None
-    return Fault(f"{where}: {error}", plan.stated.split_called(str(fields.get("split"))), file)
+    return Fault(f"{where}: {error}", plan.stated.split_for_name(str(fields.get("split"))), file)
 
 
 def _entry(row: dict[str, Any], plan: Plan) -> Entry:
@@ -137,7 +137,7 @@ def _entry(row: dict[str, Any], plan: Plan) -> Entry:
         require(len(file) == 1, f"it has {len(file)} images, and an example takes one.")
         file = file[0]
     if row.get("split") not in (None, ""):
-        split = plan.stated.split_called(str(row["split"]))
+        split = plan.stated.split_for_name(str(row["split"]))
         require(
             split, f"the split {row['split']!r} is not train, val or test. --split_names can say which it is."
         )

@@ -14,7 +14,7 @@ from purestep.data.images.finding import IMAGE_SUFFIXES, Finder
 from purestep.data.tables.columns import find_columns, plain_name
 from purestep.data.tables.joins import join_table
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import placeholders
+from purestep.data.tables.reading_settings import list_placeholders
 from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, some
@@ -37,7 +37,7 @@ def prepare_table(table: Table) -> Table:
     if table.renamed:  # It holds the images themselves.
         return table
     stated_columns, pattern = plan.stated.columns_of("file"), plan.stated.image_path or ""
-    named = [name for name in placeholders(pattern) if name != "image"]
+    named = [name for name in list_placeholders(pattern) if name != "image"]
     names = list(map(plain_name, stated_columns or [*_FOR_IMAGES_ONLY, *_FOR_ANY_ID, *named]))
     rows: Rows = []
     with suppress(UserError):  # The table's reader says what is wrong.
@@ -54,7 +54,7 @@ def prepare_table(table: Table) -> Table:
         if stated_columns is None:
             _doubt_column(column, rows, finder, plan)
         pattern = find_pattern(column, rows, finder, plan)
-    if set(placeholders(pattern)) <= {"image"}:
+    if set(list_placeholders(pattern)) <= {"image"}:
         return table
     return fill_paths(table, pattern, column, names, header)
 

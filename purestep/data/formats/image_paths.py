@@ -11,7 +11,7 @@ from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, Finder, f
 from purestep.data.tables.columns import RowError, plain_name
 from purestep.data.tables.joins import cell_of
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import fill_pattern, placeholders
+from purestep.data.tables.reading_settings import fill_pattern, list_placeholders
 from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import require, some
@@ -61,7 +61,8 @@ def find_pattern(column: str, rows: Rows, finder: Finder, plan: Plan) -> str:
     reached = {}
     for pattern in sorted(patterns):
         values = (
-            {name: row.get(name) for name in placeholders(pattern)} | {"image": row[column]} for row in rows
+            {name: row.get(name) for name in list_placeholders(pattern)} | {"image": row[column]}
+            for row in rows
         )
         paths = {fill_pattern(pattern, row_values) for row_values in values}
         reached[pattern] = frozenset(path for path in paths if archives.is_file(root / path))
@@ -77,9 +78,9 @@ def find_pattern(column: str, rows: Rows, finder: Finder, plan: Plan) -> str:
 
 def fill_paths(table: Table, pattern: str, column: str | None, names: list[str], header: list[str]) -> Table:
     """Returns the table with each row's image named by its whole path."""
-    plan, wanted = table.plan, placeholders(pattern)
+    plan, wanted = table.plan, list_placeholders(pattern)
     # A file's name may stand in for the column of its split, as in train.csv beside the folder train.
-    splits = list(filter(plan.stated.split_called, re.findall(r"[^\W_]+", table.path.name)))
+    splits = list(filter(plan.stated.split_for_name, re.findall(r"[^\W_]+", table.path.name)))
     implied = {"split": splits[0]} if splits else {}
     present = {*map(plain_name, header), *implied, *(["image"] if column else [])}
     lacking = [name for name in wanted if plain_name(name) not in present]

@@ -11,7 +11,7 @@ from purestep.data.formats.question_formats import read_answers
 from purestep.data.formats.readers import read_annotations
 from purestep.data.images.finding import trailing_number
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import Stated
+from purestep.data.tables.reading_settings import ReadingSettings
 from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, listed, require, some
@@ -20,19 +20,19 @@ from purestep.utils.tables import unguarded
 _ANSWER_COLUMNS = {"question_id": ("question_id",), "answer": ("answer",)}
 
 
-def holds_answers(predictions: Path, stated: Stated) -> bool:
+def holds_answers(predictions: Path, stated: ReadingSettings) -> bool:
     return archives.is_file(predictions) and Table.read(predictions, _of_predictions(stated)).has(
         _ANSWER_COLUMNS
     )
 
 
-def _of_predictions(stated: Stated) -> Plan:
+def _of_predictions(stated: ReadingSettings) -> Plan:
     """What is stated describes the references. Only the encoding counts for both files."""
-    return Plan(Stated(encoding=stated.encoding))
+    return Plan(ReadingSettings(encoding=stated.encoding))
 
 
 def paired_captions(
-    predictions: Path, references: Path, subset: bool, stated: Stated
+    predictions: Path, references: Path, subset: bool, stated: ReadingSettings
 ) -> tuple[list[str], list[Entry]]:
     """Each image's caption, and its entry among the references. An image is known by its id or its name."""
     given = read_annotations("captions", predictions, _of_predictions(stated))
@@ -73,7 +73,7 @@ def paired_captions(
 
 
 def paired_answers(
-    predictions: Path, references: Path, subset: bool, stated: Stated
+    predictions: Path, references: Path, subset: bool, stated: ReadingSettings
 ) -> tuple[list[str], list[dict[str, Any]]]:
     """Each question's answer, and its item among the references."""
     table, ids, answers = Table.read(predictions, _of_predictions(stated)), [], []

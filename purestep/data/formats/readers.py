@@ -10,7 +10,7 @@ from purestep.data.tables.columns import plain_name
 from purestep.data.tables.joins import joined_file
 from purestep.data.tables.numbered_files import require_whole_sets
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import FIELDS, placeholders
+from purestep.data.tables.reading_settings import FIELDS, list_placeholders
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 
@@ -67,7 +67,7 @@ def _doubt_split_column(plan: Plan) -> None:
             flags += " --split_names=" + (
                 "train=1,test=0" if values & {"0", "1"} else "train=true,test=false"
             )
-        elif not all(map(plan.stated.split_called, values)):
+        elif not all(map(plan.stated.split_for_name, values)):
             continue
         plan.doubts.append(
             f"The column {name!r} of {plan.path} could name the splits. Give {flags} or --columns=split=."
@@ -91,12 +91,12 @@ def _complete(plan: Plan, annotations: Annotations) -> None:
         )
     require(joined_file(plan) in (None, *plan.files), f"--join (Data.join) is for plain tables, but {what}.")
     require(
-        plan.image_path or set(placeholders(stated.image_path or "")) <= {"image"},
+        plan.image_path or set(list_placeholders(stated.image_path or "")) <= {"image"},
         f"--image_path (Data.image_path) can only hold {{image}} here, since {what}.",
     )
     require_whole_sets(plan)
     for key, name in (plan.unjoined or {}).items():
-        if (split := stated.split_called(name)) in ("val", "test"):
+        if (split := stated.split_for_name(name)) in ("val", "test"):
             annotations.broken.append(Fault(f"{joined_file(plan)}: no row has the key {key!r}.", split))
     if not any(entry.split for entry in annotations.entries) and stated.columns_of("split") is None:
         _doubt_split_column(plan)

@@ -80,7 +80,7 @@ def _lists_beside(path: Path, plan: Plan) -> dict[Path, str]:
     found = {
         file: split
         for file in files
-        if (IMAGE_LIST.fullmatch(file.name) or (is_whole and stated.split_called(file.stem)))
+        if (IMAGE_LIST.fullmatch(file.name) or (is_whole and stated.split_for_name(file.stem)))
         and (split := stated.split_in_name(file.name))
     }
     if found or not is_whole:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from purestep.data.tables.reading_settings import FIELDS, Stated
+from purestep.data.tables.reading_settings import FIELDS, ReadingSettings
 from purestep.utils import archives
 from purestep.utils.errors import require, some
 from purestep.utils.files import decode_text
@@ -25,7 +25,7 @@ class Plan:
     the `used_columns`, or with `keeps_all_columns` all.
     """
 
-    stated: Stated = field(default_factory=Stated)
+    stated: ReadingSettings = field(default_factory=ReadingSettings)
     kind: str = ""
     path: Path = Path()
     as_written: bool = False

@@ -152,7 +152,7 @@ class Table:
     def _nested_rows(self, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
         """Of a JSON object whose keys are splits, or images, or of which one key wraps the rows."""
         plan, document = self.plan, self.document
-        parts = {key: split for key in document if (split := plan.stated.split_called(key))}
+        parts = {key: split for key in document if (split := plan.stated.split_for_name(key))}
         parts = {key: split for key, split in parts.items() if isinstance(document[key], list | dict)}
         plan.splits_from += ["the keys of the JSON object"] * bool(parts)
         wrapped = [

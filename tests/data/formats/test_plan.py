@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 
 from purestep.data import kinds
-from purestep.data.tables.reading_settings import Stated
+from purestep.data.tables.reading_settings import ReadingSettings
 from purestep.main import main
 from tests.commands import bind
 from tests.support import ROOT, cli, refused, write_images
@@ -36,7 +36,7 @@ def table(path, encoding="utf-8", **columns):
 
 
 def items(kind, path, **stated):
-    source = kind.read(path, Stated(**stated))
+    source = kind.read(path, ReadingSettings(**stated))
     source.plan.require_settled()
     return [entry.items for entry in source.all_entries()]
 

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.data.image_lookup import locate as locate  # SHIM

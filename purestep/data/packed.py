@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.data.packed_split import Split as Split  # SHIM

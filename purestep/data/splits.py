@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.data.dataset import Data as Data  # SHIM
