@@ -19,8 +19,8 @@ from purestep.data.packed import Split
 from purestep.utils import archives
 from purestep.utils.cache import entry_path, hold
 from purestep.utils.files import file_stamp
-from purestep.utils.strings import Strings
-from purestep.utils.writing import atomic, only_saving_time
+from purestep.utils.packed_strings import PackedStrings
+from purestep.utils.writing import replace_atomically, warn_if_write_fails
 
 FEWEST_IMAGES = 10_000  # Fewer are read in a second or two.
 _MOST_FILES = 50_000  # With more, most are loose images, and each has to be looked at anyway.
@@ -65,11 +65,10 @@ class SplitCache:
         if not self._stamps or sum(map(len, files)) < FEWEST_IMAGES:
             return
         holders = {locations.container_of(path) for images in files for path in images.paths}
-        known = {str(archives.resolved(Path(file))) for file in self._stamps}
+        known = {str(archives.resolve(Path(file))) for file in self._stamps}
         copies = self._cache_dir.absolute()
         if not all(
-            x and (str(archives.resolved(Path(x))) in known or Path(x).is_relative_to(copies))
-            for x in holders
+            x and (str(archives.resolve(Path(x))) in known or Path(x).is_relative_to(copies)) for x in holders
         ):
             return
         arrays: dict[str, Any] = {}
@@ -80,7 +79,7 @@ class SplitCache:
         }
         if _stamp_files(self._path, self._cache_dir) != self._stamps:
             return
-        with only_saving_time(), atomic(self._file) as partial, partial.open("wb") as file:
+        with warn_if_write_fails(), replace_atomically(self._file) as partial, partial.open("wb") as file:
             np.savez(file, description=np.frombuffer(json.dumps(described).encode(), np.uint8), **arrays)
 
 
@@ -112,7 +111,7 @@ def _pack(name: str, split: Split, arrays: dict[str, Any], cache_dir: Path) -> d
     attributes |= {"image_paths": split.images.paths, "image_checks": split.images.checks(cache_dir)}
     fields = {}
     for attribute, value in attributes.items():
-        if isinstance(value, Strings):
+        if isinstance(value, PackedStrings):
             arrays[f"{name}.{attribute}"], arrays[f"{name}.{attribute}.starts"] = value.to_arrays()
         elif isinstance(value, np.ndarray):
             arrays[f"{name}.{attribute}"] = value
@@ -128,7 +127,7 @@ def _unpack(name: str, fields: dict[str, Any], arrays: Any) -> Split:
         if split_name == name and "." not in attribute:
             is_text = f"{key}.starts" in arrays.files
             attributes[attribute] = (
-                Strings.from_arrays(arrays[key], arrays[f"{key}.starts"]) if is_text else arrays[key]
+                PackedStrings.from_arrays(arrays[key], arrays[f"{key}.starts"]) if is_text else arrays[key]
             )
     paths, checks = attributes.pop("image_paths"), attributes.pop("image_checks")
     split = object.__new__(Split)

@@ -1,1 +1,1 @@
-"""Utilities that need no torch: errors, files, tables and progress."""
+"""Utilities that need no torch: errors, reading and writing files, the cache, tables and progress."""

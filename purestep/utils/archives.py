@@ -1,4 +1,12 @@
-"""Treats a zip file as a folder, so that a path may lead into it, as in photos.zip/photos/captions.csv."""
+"""Treats a zip file as a folder, so that a path may lead into it, as in photos.zip/photos/captions.csv.
+
+The functions take ordinary paths too. Whatever is unpacked, from a zip file or a gzipped one, is held to the
+limits here, so that a small file can't fill the memory.
+
+`zipfile` reads the directory, and unpacks and verifies the members. But no `ZipFile` stays open: it holds
+500 bytes for each member, and each worker would need its own. A `Member` lets any process or thread read
+its file without the directory.
+"""
 
 import gzip
 import io
@@ -10,24 +18,41 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from purestep.utils.errors import UserError
+from purestep.utils.hashing import crc32
 
 MAX_UNPACKED_BYTES = 1 << 32
-MAX_PACKING_RATIO, MAX_FOLDER_DEPTH = 100, 100
+MAX_PACKING_RATIO = 100
+MAX_FOLDER_DEPTH = 100
 _BYTES_AT_ANY_RATIO = 1 << 28
 _KEPT_BYTES = 1 << 26  # Anything longer is measured before it is kept.
 _ZIP_SUFFIX = re.compile(rf"\.zip(?=/|{re.escape(os.sep)}|$)", re.IGNORECASE)
+_GZIP_MARK = b"\x1f\x8b"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its mark, and the lengths of the name and of the extra fields
-_IS_ENCRYPTED, _IS_UTF8, _UNICODE_NAME = 0x1, 0x800, 0x7075
+_ENCRYPTED_FLAG = 0x1
+_UTF8_FLAG = 0x800
+_UNICODE_NAME_FIELD = 0x7075
+
+# Opens a stream of bytes, at its start, each time that it is called.
+_Opener = Callable[[], AbstractContextManager[Any]]
 
 
 class Member(NamedTuple):
-    """All that is needed to read a file from a zip file without its directory."""
+    """A file in a zip file, as the zip file's directory describes it.
+
+    Attributes:
+        offset: where the member's header starts in the zip file.
+        size: its length in bytes, unpacked.
+        packed_size: its length in the zip file.
+        method: how it is packed, such as `zipfile.ZIP_DEFLATED`.
+        crc: the CRC-32 of its unpacked content.
+        flags: the zip format's general purpose bits.
+    """
 
     offset: int
     size: int
@@ -37,117 +62,186 @@ class Member(NamedTuple):
     flags: int
 
 
+class _ZipPath(NamedTuple):
+    archive: str
+    inner: str  # the rest of the path, with forward slashes. It is "" for the zip file itself.
+
+
 class _Directory(NamedTuple):
     members: dict[str, Member]
-    folders: dict[str, set[str]]  # The top folder is "".
+    folders: dict[str, set[str]]  # the names in each folder. The top folder is "".
 
 
 def exists(path: Path | str) -> bool:
-    return (is_dir(path) or is_file(path)) if _inside(path) else os.path.exists(path)
+    """Returns whether there is a file or a folder at `path`."""
+    if leads_into_zip(path):
+        return is_dir(path) or is_file(path)
+    return os.path.exists(path)
 
 
 def is_dir(path: Path | str) -> bool:
-    if inside := _inside(path):
-        return not inside[1] or inside[1] in _directory(inside[0]).folders
+    """Returns whether `path` is a folder, a zip file, or a folder in a zip file."""
+    if zip_path := _split_zip_path(path):
+        return not zip_path.inner or zip_path.inner in _directory_of(zip_path.archive).folders
     return os.path.isdir(path)
 
 
 def is_file(path: Path | str) -> bool:
-    if inside := _inside(path):
-        return bool(inside[1]) and inside[1] in _directory(inside[0]).members
+    """Returns whether `path` is a file in a folder or in a zip file. A zip file itself counts as a folder."""
+    if leads_into_zip(path):
+        return find_member(path) is not None
     return os.path.isfile(path)
 
 
-def children(path: Path) -> list[Path]:
-    """What a folder holds, sorted. A zip file among them counts as a folder for `is_dir`."""
-    folders, files = listing(path)
+def leads_into_zip(path: Path | str) -> bool:
+    """Returns whether `path` is a zip file, or continues inside one."""
+    return _split_zip_path(path) is not None
+
+
+def list_children(path: Path) -> list[Path]:
+    """Returns the sorted paths of the files and folders in the folder at `path`."""
+    folders, files = list_folder(path)
     return [path / name for name in sorted({*folders, *files})]
 
 
-def listing(path: Path | str) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's folders, and those of its files, which here include zip files."""
-    with _explained(path):
-        if inside := _inside(path):
-            directory, prefix = _directory(inside[0]), inside[1] and f"{inside[1]}/"
-            if inside[1] not in directory.folders:
+def list_folder(path: Path | str) -> tuple[list[str], list[str]]:
+    """Returns the sorted names of the folders at `path`, and those of the files, which include zip files."""
+    with _explain_read_errors(path):
+        if zip_path := _split_zip_path(path):
+            folders = _directory_of(zip_path.archive).folders
+            if zip_path.inner not in folders:
                 raise FileNotFoundError
-            found = {name: prefix + name in directory.folders for name in directory.folders[inside[1]]}
+            prefix = f"{zip_path.inner}/" if zip_path.inner else ""
+            is_folder = {name: prefix + name in folders for name in folders[zip_path.inner]}
         else:
             with os.scandir(path) as entries:
-                found = {entry.name: _is_folder(entry) for entry in entries}
-    names = sorted(found.keys() - {"__MACOSX"})
-    return [name for name in names if found[name]], [name for name in names if not found[name]]
+                is_folder = {entry.name: _is_folder(entry) for entry in entries}
+    names = sorted(is_folder.keys() - {"__MACOSX"})
+    return [name for name in names if is_folder[name]], [name for name in names if not is_folder[name]]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-def leads_into_zip(path: Path | str) -> bool:
-    return _inside(path) is not None
-
-
-def resolved(path: Path) -> Path:
-    """Like `Path.resolve`, but a link to a zip file keeps its name, by which it is known for one."""
-    if inside := _inside(path):
-        archive = Path(inside[0])
-        return archive.parent.resolve() / archive.name / inside[1]
+def resolve(path: Path) -> Path:
+    """Returns `path.resolve()`, except that a link to a zip file keeps its name, which marks it as one."""
+    if zip_path := _split_zip_path(path):
+        archive = Path(zip_path.archive)
+        return archive.parent.resolve() / archive.name / zip_path.inner
     return path.resolve()
 
 
-def member_at(path: Path | str) -> tuple[str, Member] | None:
-    """The zip file and the member that a path leads to, if it does."""
-    if (inside := _inside(path)) and inside[1] and (member := _directory(inside[0]).members.get(inside[1])):
-        return inside[0], member
-    return None
+def find_member(path: Path | str) -> tuple[str, Member] | None:
+    """Returns the zip file and the member that `path` leads to, or None if it leads to no member."""
+    zip_path = _split_zip_path(path)
+    if zip_path is None or not zip_path.inner:
+        return None
+    member = _directory_of(zip_path.archive).members.get(zip_path.inner)
+    return None if member is None else (zip_path.archive, member)
 
 
 def read_bytes(path: Path) -> bytes:
-    """A file's content, unpacked if it is gzipped."""
-    with _explained(path):
-        found = member_at(path)
-        if not found and _inside(path):
-            raise OSError("it is a folder, or a zip file") if is_dir(path) else FileNotFoundError
-        opener: Callable[[], Any] = partial(_open_member, *found) if found else partial(path.open, "rb")
-        with opener() as file:
-            if not file.peek(2).startswith(b"\x1f\x8b"):
-                return _within_limit(opener, found[1].packed_size) if found else file.read()
-            packed_size = found[1].packed_size if found else path.stat().st_size
-            if not found and not file.seekable():  # A pipe can't be opened twice.
+    """Returns the content of the file at `path`, unpacked if it is gzipped.
+
+    Raises:
+        UserError: if the file is missing or damaged, or unpacks to more than the limits allow.
+
+    Example:
+        >>> import tempfile, zipfile
+        >>> from pathlib import Path
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with zipfile.ZipFile(Path(folder, "set.zip"), "w") as archive:
+        ...         archive.writestr("notes/a.txt", "hello")
+        ...     read_bytes(Path(folder, "set.zip/notes/a.txt"))
+        b'hello'
+    """
+    with _explain_read_errors(path):
+        if leads_into_zip(path):
+            return _read_from_zip(path)
+        with path.open("rb") as file:
+            if not file.peek(2).startswith(_GZIP_MARK):
+                return file.read()
+            if not file.seekable():  # A pipe can't be opened twice.
                 packed = file.read()
-                opener, packed_size = partial(io.BytesIO, packed), len(packed)
-        return _within_limit(partial(_gunzipped, opener), packed_size)
+                return _gunzip(partial(io.BytesIO, packed), len(packed))
+        return _gunzip(partial(path.open, "rb"), path.stat().st_size)
+
+
+def _read_from_zip(path: Path) -> bytes:
+    archive_and_member = find_member(path)
+    if archive_and_member is None:
+        if is_dir(path):
+            raise OSError("it is a folder, or a zip file")
+        raise FileNotFoundError
+    archive, member = archive_and_member
+    opener = partial(_open_member, archive, member)
+    with opener() as file:
+        is_gzipped = file.peek(2).startswith(_GZIP_MARK)
+    if is_gzipped:
+        return _gunzip(opener, member.packed_size)
+    return _read_within_limit(opener, member.packed_size)
 
 
 def read_member(archive: str, member: Member, name: str) -> bytes:
-    """It shares no open file, so any thread or process may call it. `name` is for messages."""
-    with _explained(name):
-        if member.size > _KEPT_BYTES or not _is_readable(member):
-            return _within_limit(partial(_open_member, archive, member), member.packed_size)
-        # Each image of a batch is read here, and `zipfile`'s stream takes much longer than one call.
-        with open(archive, "rb") as file:
-            _seek_content(file, member)
-            content = file.read(min(member.packed_size, 2 * _KEPT_BYTES))
-        if member.method == zipfile.ZIP_DEFLATED:
-            content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, member.size + 1)
-        if len(content) != member.size or zlib.crc32(content) != member.crc:
+    """Returns a member's unpacked content. Calls share no open file, so any thread or process may make one.
+
+    Args:
+        archive: the path of the zip file.
+        member: what `find_member` has returned, in this process or another.
+        name: what messages call the member.
+    """
+    with _explain_read_errors(name):
+        if member.size > _KEPT_BYTES:
+            return _read_within_limit(partial(_open_member, archive, member), member.packed_size)
+        with _open_member(archive, member) as file:
+            content = file.read(member.size + 1)  # `zipfile` verifies the CRC once it meets the end.
+        if len(content) != member.size:
             raise zipfile.BadZipFile
         return content
 
 
-def _is_readable(member: Member) -> bool:
-    return member.method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not member.flags & _IS_ENCRYPTED
+def _open_member(archive: str, member: Member) -> zipfile.ZipExtFile:
+    if member.flags & _ENCRYPTED_FLAG:
+        raise OSError("it is encrypted. Unpack the zip file with its password")
+    # `zipfile` unpacks the other methods without a bound on memory.
+    if member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        method = zipfile.compressor_names.get(member.method, member.method)  # type: ignore[attr-defined]
+        raise OSError(f"it is packed with the method {method}, and not with deflate. Unpack the zip file")
+    _check_size(member.size, member.packed_size)
+    info = zipfile.ZipInfo()
+    _, info.file_size, info.compress_size, info.compress_type, info.CRC, _ = member
+    file = open(archive, "rb")  # noqa: SIM115 (The returned stream closes it.)
+    try:
+        file.seek(member.offset)
+        mark, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        if mark != b"PK\3\4":
+            raise zipfile.BadZipFile
+        file.seek(name_length + extra_length, os.SEEK_CUR)
+        return zipfile.ZipExtFile(file, "r", info, close_fileobj=True)
+    except BaseException:
+        file.close()
+        raise
 
 
 def require_within_limit(size: int, name: object, packed_size: int | None = None) -> None:
-    """Refuses content of `size` bytes if that is too many, by itself or for its `packed_size`."""
-    with _explained(name):
+    """Refuses content that is too large to unpack, by itself or for the size that it is stored in.
+
+    Args:
+        size: the content's unpacked length in bytes.
+        name: what the message calls the content.
+        packed_size: its stored length in bytes, if that is known.
+    """
+    with _explain_read_errors(name):
         _check_size(size, packed_size)
 
 
 def require_within_ratio(size: int, name: object, packed_size: int) -> None:
-    """For content that is never unpacked all at once, and so may have any size."""
-    with _explained(name):
+    """Refuses the content `name` if its `size` is too large for its `packed_size`.
+
+    This is for content that is never unpacked all at once, and so may have any size by itself.
+    """
+    with _explain_read_errors(name):
         _check_ratio(size, packed_size)
 
 
@@ -166,51 +260,35 @@ def _check_ratio(size: int, packed_size: int) -> None:
         )
 
 
-def _within_limit(opener: Callable[[], AbstractContextManager[Any]], packed_size: int) -> bytes:
-    """No header is believed. Long content is unpacked twice, so that refusing it takes little memory."""
+def _read_within_limit(opener: _Opener, packed_size: int) -> bytes:
+    """Reads a stream, and believes no header about its length.
+
+    Long content is unpacked twice, first only to measure it, so that refusing it takes little memory.
+    """
     with opener() as file:
         content = file.read(_KEPT_BYTES)
-        _check_size(size := len(content), packed_size)
+        size = len(content)
+        _check_size(size, packed_size)
         while block := file.read(1 << 22):
-            _check_size(size := size + len(block), packed_size)
+            size += len(block)
+            _check_size(size, packed_size)
     if size > len(content):
         with opener() as file:
             content = file.read(size)
     return content
 
 
-@contextmanager
-def _gunzipped(opener: Callable[[], AbstractContextManager[Any]]) -> Iterator[gzip.GzipFile]:
-    with opener() as packed, gzip.GzipFile(fileobj=packed) as file:
-        yield file
+def _gunzip(open_packed: _Opener, packed_size: int) -> bytes:
+    @contextmanager
+    def open_unpacked() -> Iterator[gzip.GzipFile]:
+        with open_packed() as packed, gzip.GzipFile(fileobj=packed) as file:
+            yield file
+
+    return _read_within_limit(open_unpacked, packed_size)
 
 
 @contextmanager
-def _open_member(archive: str, member: Member) -> Iterator[Any]:
-    if member.flags & _IS_ENCRYPTED:
-        raise OSError("it is encrypted. Unpack the zip file with its password")
-    # `zipfile` unpacks the other methods without a bound on memory.
-    if member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        method = zipfile.compressor_names.get(member.method, member.method)  # type: ignore[attr-defined]
-        raise OSError(f"it is packed with the method {method}, and not with deflate. Unpack the zip file")
-    _check_size(member.size, member.packed_size)
-    info = zipfile.ZipInfo()
-    _, info.file_size, info.compress_size, info.compress_type, info.CRC, _ = member
-    with open(archive, "rb") as file:
-        _seek_content(file, member)
-        yield zipfile.ZipExtFile(file, "r", info)
-
-
-def _seek_content(file: io.BufferedReader, member: Member) -> None:
-    file.seek(member.offset)
-    mark, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    if mark != b"PK\3\4":
-        raise zipfile.BadZipFile
-    file.seek(sum(lengths), os.SEEK_CUR)
-
-
-@contextmanager
-def _explained(name: object) -> Iterator[None]:
+def _explain_read_errors(name: object) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -221,41 +299,43 @@ def _explained(name: object) -> Iterator[None]:
         raise UserError(f"Can't read {name}: {error.strerror or error}.") from None
 
 
-def _inside(path: Path | str) -> tuple[str, str] | None:
-    """The zip file that a path leads into, and the rest of the path."""
+def _split_zip_path(path: Path | str) -> _ZipPath | None:
+    """Returns the zip file that `path` leads into and the rest of the path, or None if there is none."""
     text = os.fspath(path)
     for match in _ZIP_SUFFIX.finditer(text):
-        if os.path.isfile(archive := text[: match.end()]):
-            rest = posixpath.normpath(text[match.end() :].replace(os.sep, "/").lstrip("/"))
-            return archive, "" if rest == "." else rest
+        archive = text[: match.end()]
+        if os.path.isfile(archive):
+            inner = posixpath.normpath(text[match.end() :].replace(os.sep, "/").lstrip("/"))
+            return _ZipPath(archive, "" if inner == "." else inner)
     return None
 
 
-def _directory(archive: str) -> _Directory:
+def _directory_of(archive: str) -> _Directory:
     stat = os.stat(archive)
     return _read_directory(archive, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 @lru_cache(maxsize=64)
 def _read_directory(archive: str, stamp: tuple[int, ...]) -> _Directory:
-    with _explained(archive):
+    """Lists a zip file's members and folders. `stamp` keeps `lru_cache` from answering for an old file."""
+    with _explain_read_errors(archive):
         try:
             with zipfile.ZipFile(archive) as file:
                 infos = file.infolist()
-        except (ValueError, NotImplementedError):  # A damaged name or version.
+        except (ValueError, NotImplementedError):  # A name or a version is damaged.
             raise zipfile.BadZipFile from None
     members = {}
     folders: dict[str, set[str]] = defaultdict(set, {"": set()})
     infos.reverse()
     while infos:  # Each is let go as it is read, since a million of them take half a gigabyte.
         info = infos.pop()
-        written = _name(info).replace("\\", "/").replace("\0", "\ufffd")
-        name = "/".join(part for part in written.split("/") if part not in ("", ".", ".."))
+        stored_name = _decode_name(info).replace("\\", "/").replace("\0", "\ufffd")
+        name = "/".join(part for part in stored_name.split("/") if part not in ("", ".", ".."))
         if name.count("/") > MAX_FOLDER_DEPTH:
             raise UserError(
                 f"{archive}: the path {name[:40]}... is deeper than the limit of {MAX_FOLDER_DEPTH} folders."
             )
-        if written.endswith("/"):
+        if stored_name.endswith("/"):
             folders.setdefault(name, set())
         elif name:
             sizes = (info.file_size, info.compress_size)
@@ -268,16 +348,28 @@ def _read_directory(archive: str, stamp: tuple[int, ...]) -> _Directory:
     return _Directory(members, dict(folders))
 
 
-def _name(info: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so. Windows writes a code page, and may add the name in UTF-8."""
-    if info.flag_bits & _IS_UTF8 or (info.orig_filename.isascii() and b"up" not in info.extra):
+def _decode_name(info: zipfile.ZipInfo) -> str:
+    """Returns a member's name, also where `zipfile` misreads it.
+
+    macOS writes UTF-8 without saying so. Windows writes a code page, and may add the name in UTF-8 in an
+    extra field.
+    """
+    may_have_unicode_name = b"up" in info.extra  # the bytes of _UNICODE_NAME_FIELD
+    if info.flag_bits & _UTF8_FLAG or (info.orig_filename.isascii() and not may_have_unicode_name):
         return info.orig_filename
-    name, extra = info.orig_filename.encode("cp437"), info.extra
+    name = info.orig_filename.encode("cp437")
+    extra = info.extra
     while len(extra) >= 4:
         field, length = struct.unpack_from("<HH", extra)
-        if field == _UNICODE_NAME and extra[5:9] == struct.pack("<I", zlib.crc32(name)):
+        if field == _UNICODE_NAME_FIELD and extra[5:9] == struct.pack("<I", crc32(name)):
             name = extra[9 : 4 + length]
         extra = extra[4 + length :]
-    with suppress(UnicodeDecodeError):
+    try:
         return name.decode()
-    return info.orig_filename
+    except UnicodeDecodeError:
+        return info.orig_filename
+
+
+children = list_children  # SHIM
+listing = list_folder  # SHIM
+resolved = resolve  # SHIM

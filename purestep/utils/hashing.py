@@ -17,7 +17,7 @@ Bytes = bytes | bytearray | memoryview
 
 
 def hash_bytes(content: Bytes, digits: int = 64) -> str:
-    """Returns the first `digits` hex digits of the content's SHA-256.
+    """Returns the first `digits` hex digits of the SHA-256 of `content`.
 
     Example:
         >>> hash_bytes(b"abc", digits=8)
@@ -27,7 +27,7 @@ def hash_bytes(content: Bytes, digits: int = 64) -> str:
 
 
 def hash_parts(parts: Iterable[Bytes], digits: int = 64) -> str:
-    """Returns `hash_bytes` of the parts joined together, without holding all of them in memory."""
+    """Returns `digits` hex digits of the SHA-256 of the joined `parts`, without holding all in memory."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
@@ -35,21 +35,21 @@ def hash_parts(parts: Iterable[Bytes], digits: int = 64) -> str:
 
 
 def hash_text(text: str, digits: int = 64) -> str:
-    """Returns `hash_bytes` of the text in UTF-8. It takes any text, also a file name that isn't Unicode."""
+    """Returns `digits` hex digits of the SHA-256 of `text` in UTF-8, even if it isn't valid Unicode."""
     return hash_bytes(text.encode(errors="surrogatepass"), digits)
 
 
 def hash_json(value: object, digits: int = 64) -> str:
-    """Returns `hash_text` of the value as JSON. The order of a dictionary's keys doesn't count."""
+    """Returns `digits` hex digits of the SHA-256 of `value` as JSON, with the keys sorted."""
     return hash_text(json.dumps(value, sort_keys=True), digits)
 
 
 def hash_file(path: Path) -> str:
-    """Reads a file, and returns the SHA-256 of its content in hex."""
+    """Reads the file at `path`, and returns the SHA-256 of its content in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def crc32(content: Bytes, previous: int = 0) -> int:
-    """Returns the content's CRC-32. With the `previous` one of what came before, it is that of both."""
+    """Returns the CRC-32 of `content`. Given the `previous` CRC of what came before, it covers both."""
     return zlib.crc32(content, previous)

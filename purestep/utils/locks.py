@@ -1,6 +1,5 @@
 """Keeps two processes from writing to one folder."""
 
-import errno
 import fcntl
 import logging
 import os
@@ -11,28 +10,33 @@ from pathlib import Path
 
 import filelock
 
-from purestep.utils.errors import UserError, require
-from purestep.utils.writing import writing
+from purestep.utils.errors import LOCK_IS_TAKEN, UserError, require
+from purestep.utils.writing import explain_write_errors
 
 log = logging.getLogger("purestep")
 
-IS_TAKEN = (errno.EACCES, errno.EAGAIN)  # What `fcntl.lockf` raises if another process has the lock.
 _WAIT_SECONDS = 2  # A killed process takes a moment to go.
 _LEASE_SECONDS = 30  # A holder that hasn't renewed its lease for so long counts as dead.
 _RENEWALS_PER_LEASE = 15
 
 
 @contextmanager
-def locked(file: Path, refusal: str | None) -> Iterator[None]:
-    """Holds a lock that is freed however the process ends. Without a `refusal`, it waits for its turn."""
-    with writing(file.parent, "to "):
+def hold_lock(file: Path, refusal: str | None) -> Iterator[None]:
+    """Holds a lock during the block. The lock is freed however the process ends.
+
+    Args:
+        file: the lock file, which is created if it is missing.
+        refusal: the message of the `UserError` that is raised if another process has the lock. With None,
+            this process waits for its turn instead.
+    """
+    with explain_write_errors(file.parent, "to "):
         file.parent.mkdir(parents=True, exist_ok=True)
         stream = file.open("a")
     with stream:
         if _take_system_lock(stream.fileno(), refusal):
             yield
         else:
-            with _leased(file.with_name(f"{file.name}.lease"), refusal):
+            with _hold_lease(file.with_name(f"{file.name}.lease"), refusal):
                 yield
 
 
@@ -47,14 +51,14 @@ def _take_system_lock(descriptor: int, refusal: str | None) -> bool:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         except OSError as error:
-            if error.errno not in IS_TAKEN:
+            if error.errno not in LOCK_IS_TAKEN:
                 return False
         require(refusal is None or time.monotonic() < deadline, str(refusal))
         time.sleep(0.1)
 
 
 @contextmanager
-def _leased(file: Path, refusal: str | None) -> Iterator[None]:
+def _hold_lease(file: Path, refusal: str | None) -> Iterator[None]:
     """Holds a marker file that a thread keeps renewing.
 
     A killed holder's is taken over at once on its own host, and from any other when the lease has run out.
@@ -67,7 +71,7 @@ def _leased(file: Path, refusal: str | None) -> Iterator[None]:
     )
     if file.exists():
         log.info(f"Waiting to see whether the launch that has locked {file.parent} is still alive.")
-    with writing(file.parent, "to "):
+    with explain_write_errors(file.parent, "to "):
         try:
             lease.acquire(timeout=-1 if refusal is None else _LEASE_SECONDS + _WAIT_SECONDS)
         except filelock.Timeout:
@@ -79,9 +83,12 @@ def _leased(file: Path, refusal: str | None) -> Iterator[None]:
 
 
 def _exit_without_writing(folder: Path) -> None:
-    """Ends the process from the renewing thread. An orderly stop would save into what is now another's."""
+    """Ends the process from the renewing thread. An orderly stop would save into another launch's folder."""
     log.error(
         f"This launch has lost its lock on {folder}, as happens when it is suspended and another takes over. "
         "It stops without saving. If no other launch is running, the same command resumes."
     )
     os._exit(2)
+
+
+locked = hold_lock  # SHIM

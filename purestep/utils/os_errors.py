@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from purestep.utils.files import cache_dir
+from purestep.utils.cache import cache_dir
 
 _NO_ROOM = "Free some space there, or choose another disk."
 _NO_PERMISSION = "Change its permissions, or choose another place."
@@ -26,26 +26,32 @@ _NUMBER_IN_TEXT = re.compile(r"(?:os error |os_error_code='|OS error )(\d+)")
 
 
 def error_number(error: BaseException | None) -> int | None:
-    """The errno behind an error, or None if the operating system isn't its cause."""
+    """Returns the errno behind `error`, or None if the operating system isn't its cause."""
     while error is not None:
         if isinstance(error, OSError) and error.errno:
             return error.errno
-        if found := _NUMBER_IN_TEXT.search(str(error)):
-            return int(found[1])
+        if match := _NUMBER_IN_TEXT.search(str(error)):
+            return int(match[1])
         error = error.__cause__
     return None
 
 
 def cause_and_remedy(number: int, path: Path | None = None) -> str:
+    """Returns a sentence on what the errno `number` means for `path`, and one on what to do, if known."""
     remedy = _REMEDIES.get(number, "")
     if path and path.absolute().is_relative_to(cache_dir().absolute()):
         remedy = "Set PURESTEP_CACHE to a folder that is writable and has room."
     return f"{os.strerror(number)}. {remedy}".rstrip()
 
 
-def explained(error: OSError) -> str:
-    """For an error that nothing has turned into a message."""
+def explain_os_error(error: OSError) -> str:
+    """Returns a message with the path, the cause and the remedy, for an `error` that nothing has caught."""
     if not error.errno:
         return str(error)
-    path = Path(error.filename) if isinstance(error.filename, str | Path) else None
-    return f"{path}: " * bool(path) + cause_and_remedy(error.errno, path)
+    if not isinstance(error.filename, str | Path):
+        return cause_and_remedy(error.errno)
+    path = Path(error.filename)
+    return f"{path}: {cause_and_remedy(error.errno, path)}"
+
+
+explained = explain_os_error  # SHIM

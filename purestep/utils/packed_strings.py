@@ -6,15 +6,25 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 
-class Strings:
-    """Two buffers instead of many objects, whose reference counts would make each worker copy them."""
+class PackedStrings:
+    """A list of strings in two buffers.
+
+    Reading an ordinary list changes its strings' reference counts, and so makes each worker copy them.
+
+    Example:
+        >>> names = PackedStrings(["a.jpg", "b.jpg"])
+        >>> len(names), names[1]
+        (2, 'b.jpg')
+    """
 
     def __init__(self, items: Iterable[str] = ()) -> None:
-        self._bytes, self._starts = bytearray(), array("q", [0])
+        self._bytes = bytearray()
+        self._starts = array("q", [0])
         for item in items:
             self.append(item)
 
     def append(self, item: str) -> None:
+        """Adds `item` at the end."""
         self._bytes += item.encode(errors="surrogatepass")
         self._starts.append(len(self._bytes))
 
@@ -28,12 +38,13 @@ class Strings:
         return (self[index] for index in range(len(self)))
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns views of its bytes, uint8, and of where each string starts, int64."""
+        """Returns views of the strings' bytes, uint8, and of where each string starts, int64."""
         return np.frombuffer(self._bytes, np.uint8), np.frombuffer(self._starts, np.int64)
 
     @staticmethod
-    def from_arrays(content: np.ndarray, starts: np.ndarray) -> "Strings":
-        """Undoes `to_arrays`."""
-        strings = Strings()
-        strings._bytes, strings._starts = bytearray(content.data), array("q", starts.tobytes())
+    def from_arrays(content: np.ndarray, starts: np.ndarray) -> "PackedStrings":
+        """Returns the strings for which `to_arrays` has given `content` and `starts`."""
+        strings = PackedStrings()
+        strings._bytes = bytearray(content.data)
+        strings._starts = array("q", starts.tobytes())
         return strings

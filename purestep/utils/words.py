@@ -1,15 +1,21 @@
-"""How text in any script is cut into words, for models to learn and for rewards and scores to compare."""
+"""Cuts text in any script into words, for models to learn and for rewards and scores to compare.
 
+A vocabulary names the rules that it was made with: "unicode", or the simpler "spaces".
+"""
+
+import re
 import unicodedata
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
+
+from purestep.utils.errors import require_choice
 
 if TYPE_CHECKING:
     import regex
 
 
 @cache
-def _compiled(pattern: str) -> "regex.Pattern[str]":
+def _compile(pattern: str) -> "regex.Pattern[str]":
     """Compiles a pattern on its first use, since text in ASCII needs hardly any of them."""
     import regex
 
@@ -50,91 +56,170 @@ _WORD_PARTS = rf"[\p{{M}}[\p{{P}}--[\x00-\x7f{_SIGNS}]]]"
 _FULL_STOPS = r"[\p{Sentence_Terminal}--[!?]]+$"
 _QUESTION_WORD = r"'?[\p{L}\p{N}][\p{L}\p{N}\p{M}]*"
 
+# The patterns of `SpaceRules`, which need no Unicode properties.
+_CJK_CHARACTER = "[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+_CJK_PUNCTUATION = "[\u3001\u3002\u3008-\u3011\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"
+_CJK_CHARACTER_OR_PUNCTUATION = f"({_CJK_CHARACTER})|{_CJK_PUNCTUATION}"
+_BETWEEN_CJK_CHARACTERS = f"(?<={_CJK_CHARACTER}) (?={_CJK_CHARACTER})"
+_LATIN_EDGES = _EDGES + "\u2013\u2014\u2026\u2018\u2019\u201c\u201d\u00ab\u00bb\u00bf\u00a1"
+
 
 class TextRules(Protocol):
-    """Prepares the text that goes into a vocabulary, and the text that comes out of it."""
+    """The rules that prepare the text that goes into a vocabulary, and the text that comes out of it."""
 
-    def composed(self, text: str) -> str:
-        """Returns the text that a published tokenizer gets."""
+    def compose_accents(self, text: str) -> str:
+        """Returns `text` as a published tokenizer gets it."""
 
-    def plain(self, text: str) -> str:
-        """Returns the text that a trained tokenizer gets: lower-case words with spaces between them."""
+    def plain_words(self, text: str) -> str:
+        """Returns `text` as a trained tokenizer gets it: lower-case words with spaces between them."""
 
-    def joined(self, plain: str) -> str:
-        """Removes the spaces that `plain` puts between Chinese characters."""
+    def join_characters(self, words: str) -> str:
+        """Removes from `words` the spaces that `plain_words` puts between Chinese characters."""
 
     def question_words(self, text: str) -> list[str]:
-        """Returns the words of a question, for a table of whole words."""
+        """Returns the words of the question `text`, for a table of whole words."""
+
+    def composed(self, text: str) -> str: ...  # TEMP
+
+    def plain(self, text: str) -> str: ...  # TEMP
 
 
 class UnicodeRules:
-    """Cuts text in any script by Unicode's properties. Scores, rewards and new vocabularies use it."""
+    """The rules that cut any script by Unicode's properties. Scores, rewards and new vocabularies use them.
 
-    def composed(self, text: str) -> str:
-        """With one encoding for each accented letter."""
+    Example:
+        >>> UNICODE.plain_words("A cat, «Müller's» 黑猫。")
+        "a cat müller's 黑 猫"
+        >>> UNICODE.question_words("What's that?")
+        ['what', "'s", 'that']
+    """
+
+    def compose_accents(self, text: str) -> str:
+        """Returns `text` with one encoding for each accented letter (NFC)."""
         return unicodedata.normalize("NFC", text)
 
-    def canonical(self, text: str) -> str:
-        """Composed, in letters of the usual width, with typed apostrophes, and without layout's controls."""
+    def canonicalize(self, text: str) -> str:
+        """Returns `text` in one spelling, however it was typed.
+
+        Accents are composed, letters have the usual width, apostrophes and hyphens are ASCII's, and the
+        invisible characters that only control the layout are gone.
+        """
         if text.isascii():
             return text
-        text = _compiled(_IDLE).sub("", _compiled(_HIDDEN_SPACE).sub(" ", text))
-        text = _compiled(_VARIANTS).sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
-        return self.composed(text.translate(_TYPED))
+        text = _compile(_HIDDEN_SPACE).sub(" ", text)
+        text = _compile(_IDLE).sub("", text)
+        text = _compile(_VARIANTS).sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+        return self.compose_accents(text.translate(_TYPED))
 
     def lower(self, text: str) -> str:
-        # Python gives Turkish İ a second dot.
-        return text.lower() if text.isascii() else self.composed(text.lower().replace("i\u0307", "i"))
+        """Returns `text` in lower case, without the second dot that Python gives Turkish İ."""
+        if text.isascii():
+            return text.lower()
+        return self.compose_accents(text.lower().replace("i\u0307", "i"))
 
-    def folded(self, lowered: str) -> str:
-        """For comparing, not for showing: ß is ss, Greek has one sigma, and joiners are gone."""
-        return (
-            lowered if lowered.isascii() else self.composed(_compiled(_INVISIBLE).sub("", lowered).casefold())
-        )
+    def fold_case(self, lowered: str) -> str:
+        """Prepares a `lowered` text for comparing: ß becomes ss, Greek gets one sigma, and joiners go."""
+        if lowered.isascii():
+            return lowered
+        return self.compose_accents(_compile(_INVISIBLE).sub("", lowered).casefold())
 
-    def unpunctuated(self, text: str) -> str:
-        """With spaces for the punctuation beyond ASCII. Each score has its own rules for ASCII's."""
-        return text if text.isascii() else _compiled(_PUNCTUATION).sub(" ", text)
+    def blank_punctuation(self, text: str) -> str:
+        """Returns `text` with spaces for the punctuation beyond ASCII. Each score has rules for ASCII's."""
+        return text if text.isascii() else _compile(_PUNCTUATION).sub(" ", text)
 
     def without_full_stop(self, text: str) -> str:
-        return _compiled(_FULL_STOPS).sub("", text)
+        """Returns `text` without the full stops, of any script, at its end."""
+        return _compile(_FULL_STOPS).sub("", text)
 
-    def plain(self, text: str) -> str:
-        """As a model learns and writes it: in lower case, and without the punctuation around its words."""
+    def plain_words(self, text: str) -> str:
+        """Returns `text` as a model learns and writes it: in lower case, without punctuation around words."""
         if not text.isascii():
-            text = self.unpunctuated(self.canonical(text.encode(errors="replace").decode()))
-            text = _compiled(_CHARACTERS).sub(r" \g<0> ", text)
-        return _stripped(self.lower(text))
+            text = self.blank_punctuation(self.canonicalize(text.encode(errors="replace").decode()))
+            text = _compile(_CHARACTERS).sub(r" \g<0> ", text)
+        return _strip_words(self.lower(text), _EDGES)
 
-    def joined(self, plain: str) -> str:
-        """Without the spaces that `plain` puts between Chinese characters."""
-        return _compiled(_BETWEEN_CHARACTERS).sub("", plain)
+    def join_characters(self, words: str) -> str:
+        """Removes from `words` the spaces that `plain_words` puts between Chinese characters."""
+        return _compile(_BETWEEN_CHARACTERS).sub("", words)
 
     def cut(self, text: str) -> str:
-        """With spaces between the characters, clusters or syllables of the scripts that have none."""
-        return text if text.isascii() else _compiled(_UNITS).sub(r" \1 ", _compiled(_INVISIBLE).sub("", text))
+        """Returns `text` with spaces between the characters, clusters or syllables of scripts without any."""
+        if text.isascii():
+            return text
+        return _compile(_UNITS).sub(r" \1 ", _compile(_INVISIBLE).sub("", text))
 
-    def runs_on(self, plain: str) -> bool:
-        """Whether it is in a script that `plain` leaves as it is written, and that `cut` divides."""
-        return bool(_compiled(_RUNS_ON).search(plain))
+    def runs_on(self, text: str) -> bool:
+        """Returns whether `text` has a script, such as Thai, that `cut` divides and `plain_words` doesn't."""
+        return bool(_compile(_RUNS_ON).search(text))
 
-    def compared(self, text: str) -> str:
-        """The words that a reward compares, with spaces between them."""
-        plain = self.plain(text)
-        return plain if plain.isascii() else _stripped(self.folded(self.cut(plain)))
+    def words_to_compare(self, text: str) -> str:
+        """Returns the words of `text` as a reward compares them, with spaces between them."""
+        words = self.plain_words(text)
+        if words.isascii():
+            return words
+        return _strip_words(self.fold_case(self.cut(words)), _EDGES)
 
     def question_words(self, text: str) -> list[str]:
-        """Runs of letters and digits. An apostrophe starts a new one, as in what 's."""
-        return _compiled(_QUESTION_WORD).findall(self.compared(text))
+        """Returns the runs of letters and digits in `text`. An apostrophe starts a new one."""
+        return _compile(_QUESTION_WORD).findall(self.words_to_compare(text))
+
+    composed = compose_accents  # TEMP
+    canonical = canonicalize  # TEMP
+    folded = fold_case  # TEMP
+    unpunctuated = blank_punctuation  # TEMP
+    plain = plain_words  # TEMP
+    joined = join_characters  # TEMP
+    compared = words_to_compare  # TEMP
 
 
-def as_letters(text: str) -> str:
-    """An unpunctuated text at the same length, with a letter for each mark, for patterns that know none."""
-    return text if text.isascii() else _compiled(_WORD_PARTS).sub("\u00aa", text)
+class SpaceRules:
+    """The rules that cut scripts with spaces, and Chinese and Japanese, whose characters count as words.
 
+    A model's weights only fit the words that it has learned, so these rules must not change.
+    """
 
-def _stripped(text: str) -> str:
-    return " ".join(filter(None, (word.strip(_EDGES) for word in text.split())))
+    def compose_accents(self, text: str) -> str:
+        """Returns `text` unchanged, which leaves its accents to the tokenizer."""
+        return text
+
+    def plain_words(self, text: str) -> str:
+        """Returns the words of `text` in lower case, without Latin or Chinese punctuation around them."""
+        spaced = re.sub(_CJK_CHARACTER_OR_PUNCTUATION, r" \1 ", unicodedata.normalize("NFC", text))
+        return _strip_words(spaced.encode(errors="replace").decode().lower(), _LATIN_EDGES)
+
+    def join_characters(self, words: str) -> str:
+        """Removes from `words` the spaces that `plain_words` puts between Chinese characters."""
+        return re.sub(_BETWEEN_CJK_CHARACTERS, "", words)
+
+    def question_words(self, text: str) -> list[str]:
+        """Returns the runs of letters and digits in `text`. A vowel sign ends one, and ' starts one."""
+        return re.findall(r"'?[^\W_]+", self.plain_words(text))
+
+    composed = compose_accents  # TEMP
+    plain = plain_words  # TEMP
+    joined = join_characters  # TEMP
 
 
 UNICODE = UnicodeRules()
+SPACES = SpaceRules()
+_RULES_BY_NAME: dict[str, TextRules] = {"unicode": UNICODE, "spaces": SPACES}
+
+
+def text_rules(name: str) -> TextRules:
+    """Returns the rules that an entry of assets/index.json calls `name`."""
+    require_choice("A vocabulary's text_rules in assets/index.json", name, _RULES_BY_NAME)
+    return _RULES_BY_NAME[name]
+
+
+def as_letters(text: str) -> str:
+    """Returns `text` with a letter for each mark inside a word, for patterns that know only letters.
+
+    The length stays the same. Apply `UnicodeRules.blank_punctuation` first.
+    """
+    return text if text.isascii() else _compile(_WORD_PARTS).sub("\u00aa", text)
+
+
+def _strip_words(text: str, edges: str) -> str:
+    """Removes the characters `edges` from both ends of each word, and drops the words that this empties."""
+    words = (word.strip(edges) for word in text.split())
+    return " ".join(word for word in words if word)

@@ -1,6 +1,6 @@
-"""Divides work among those of a run's processes that come to it, and gives each of them all results.
+"""Divides work among those of a run's processes that come to it, and gives all results to all of them.
 
-It is no collective, because some work is only ever reached by rank 0.
+A collective operation wouldn't do, because some work is only ever reached by rank 0.
 """
 
 import json
@@ -14,8 +14,8 @@ _stores: dict[int, Any] = {}  # by process id, since a forked worker can't use i
 
 
 @contextmanager
-def through(store: Any) -> Iterator[None]:
-    """`store` is a `torch.distributed.Store` that all processes see."""
+def use_store(store: Any) -> Iterator[None]:
+    """Lets `divide_work` use `store`, a `torch.distributed.Store` that all processes see, in the block."""
     _stores[os.getpid()] = store
     try:
         yield
@@ -23,18 +23,37 @@ def through(store: Any) -> Iterator[None]:
         del _stores[os.getpid()]
 
 
-def shared(name: str, count: int, compute: Callable[[int], list[str]]) -> Iterator[tuple[int, list[str]]]:
-    """Each index up to `count` with its result, in any order. Equal names must stand for equal work."""
-    store, waiting = _stores.get(os.getpid()), set(range(count))
+def divide_work(
+    name: str, count: int, compute: Callable[[int], list[str]]
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields the index and the result of each piece of work, in any order, whichever process has done it.
+
+    Outside `use_store`, this process does all of the work.
+
+    Args:
+        name: what the processes know the work by. Equal names must stand for equal work.
+        count: the number of pieces.
+        compute: does the piece with an index. If it raises, the other processes go on waiting.
+
+    Example:
+        >>> dict(divide_work("squares", 3, lambda index: [str(index**2)]))
+        {0: ['0'], 1: ['1'], 2: ['4']}
+    """
+    store = _stores.get(os.getpid())
     if store is None:
-        yield from ((index, compute(index)) for index in range(count))
+        for index in range(count):
+            yield index, compute(index)
         return
-    while waiting and (index := store.add(f"work/{name}/next", 1) - 1) < count:
+    left_to_others = set(range(count))
+    while left_to_others:
+        index = store.add(f"work/{name}/next", 1) - 1
+        if index >= count:
+            break
         result = compute(index)
         store.set(f"work/{name}/{index}", json.dumps(result))
-        waiting.remove(index)
+        left_to_others.remove(index)
         yield index, result
-    for index in sorted(waiting):
+    for index in sorted(left_to_others):
         while not store.check([f"work/{name}/{index}"]):  # A `get` would block the store for other threads.
             time.sleep(0.02)
         yield index, json.loads(store.get(f"work/{name}/{index}"))

@@ -1,4 +1,7 @@
-"""Every write goes through here. It is whole or absent, and if it fails it names the cause."""
+"""Writes files so that each is whole or absent, and so that a failure names its cause.
+
+Every write of purestep goes through here.
+"""
 
 import json
 import logging
@@ -13,30 +16,52 @@ from purestep.utils.os_errors import cause_and_remedy, error_number
 
 
 class WriteError(UserError):
-    """The operating system has refused a write."""
+    """A write that the operating system has refused, as on a full disk."""
 
 
 @contextmanager
-def writing(path: Path, what: str = "") -> Iterator[None]:
-    """`what` stands before the path in the message, as "the checkpoint " does."""
+def explain_write_errors(path: Path, what: str = "") -> Iterator[None]:
+    """Turns the operating system's errors in the block into a `WriteError` with the cause and the remedy.
+
+    Args:
+        path: the file or folder that the block writes.
+        what: the words before the path in the message, such as "the checkpoint ".
+    """
     try:
         yield
     except Exception as error:
         is_explained = isinstance(error, UserError) and not isinstance(error, WriteError)
-        if is_explained or (number := error_number(error)) is None:
+        number = error_number(error)
+        if is_explained or number is None:
             raise
         raise WriteError(f"Can't write {what}{path}: {cause_and_remedy(number, path)}") from error
 
 
 @contextmanager
-def atomic(path: Path, what: str = "", is_only_writer: bool = False) -> Iterator[Path]:
-    """Gives a new path for a file or a folder, which takes the place of `path` once it is whole.
+def replace_atomically(path: Path, what: str = "", is_only_writer: bool = False) -> Iterator[Path]:
+    """Yields a temporary path. The file or folder that the block writes there then replaces `path`.
 
-    The only writer of a path also removes what a killed predecessor has left.
+    If the block fails or writes nothing, `path` stays as it was.
+
+    Args:
+        path: where the result belongs. Missing folders above it are created.
+        what: as for `explain_write_errors`.
+        is_only_writer: whether no other process can be writing `path`. Then the temporary name is always
+            the same, so that what a killed predecessor has left is removed.
+
+    Example:
+        >>> import tempfile
+        >>> from pathlib import Path
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with replace_atomically(Path(folder, "scores.txt")) as partial:
+        ...         _ = partial.write_text("0.9")
+        ...     Path(folder, "scores.txt").read_text()
+        '0.9'
     """
     target = path.parent.resolve() / path.name
-    partial = target.with_name(f".{target.name[:100]}{'' if is_only_writer else _unique()}.partial")
-    with writing(path, what):
+    tag = "" if is_only_writer else f".{os.urandom(8).hex()}"
+    partial = target.with_name(f".{target.name[:100]}{tag}.partial")
+    with explain_write_errors(path, what):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             _remove(partial)
@@ -48,16 +73,16 @@ def atomic(path: Path, what: str = "", is_only_writer: bool = False) -> Iterator
             _remove(partial)
 
 
-def _unique() -> str:
-    return f".{os.urandom(8).hex()}"
-
-
 def _remove(path: Path) -> None:
     with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def sync(path: Path) -> None:
+    """Waits until the file at `path`, or a folder's list of names, has reached the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -66,23 +91,27 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    with atomic(path) as partial:
+    """Replaces the file at `path` with `content`. A reader sees the old file or the new one, never a part."""
+    with replace_atomically(path) as partial:
         partial.write_bytes(content)
 
 
 def json_bytes(value: object, indent: int | None = 1) -> bytes:
+    """Returns `value` as JSON in UTF-8, indented by `indent` or else on one line, with a final line feed."""
     text = json.dumps(value, indent=indent, ensure_ascii=False) + "\n"
     return text.encode(errors="backslashreplace")  # A lone surrogate becomes its escape.
 
 
 def write_json(path: Path, value: object, indent: int | None = 1) -> None:
+    """Replaces the file at `path` with `value` as JSON, indented by `indent` or else on one line."""
     write_atomically(path, json_bytes(value, indent))
 
 
 def append(path: Path, content: bytes) -> None:
-    """If not all of it fits, the file is cut back to where it was."""
-    with writing(path), path.open("ab", buffering=0) as file:
-        size, rest = file.tell(), memoryview(content)
+    """Adds `content` to the file at `path`. If not all of it fits, the file is cut back to where it was."""
+    with explain_write_errors(path), path.open("ab", buffering=0) as file:
+        size = file.tell()
+        rest = memoryview(content)
         try:
             while rest:
                 rest = rest[file.write(rest) :]
@@ -92,9 +121,14 @@ def append(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def only_saving_time() -> Iterator[None]:
-    """For a write to the cache that the command can do without."""
+def warn_if_write_fails() -> Iterator[None]:
+    """Turns a `WriteError` into a warning, for a write to the cache that only saves time later."""
     try:
         yield
     except WriteError as error:
         logging.getLogger("purestep").warning(f"{error} Until then, each launch repeats this work.")
+
+
+writing = explain_write_errors  # SHIM
+atomic = replace_atomically  # SHIM
+only_saving_time = warn_if_write_fails  # SHIM

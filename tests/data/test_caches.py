@@ -16,7 +16,7 @@ from purestep.data.images import regions
 from purestep.models import backbones
 from purestep.tasks.common import caching
 from purestep.tasks.generative import images as tower_images
-from purestep.utils.digest_cache import file_digest
+from purestep.utils.derived_files import file_digest
 from tests import formats, shrunken
 from tests.commands import bind, log_lines
 from tests.data.containers.test_rows import SAMPLES
@@ -132,7 +132,7 @@ DERIVERS = {
 
 
 def derived_files(cache):
-    return {*cache.glob("containers/*/*"), *cache.glob("indexes/*")}
+    return {*cache.glob("containers/*/*"), *cache.glob("indexes/*/*")}
 
 
 @pytest.mark.parametrize("kind", DERIVERS)

@@ -21,7 +21,8 @@ if sys.argv[2] == "another host":
 from purestep.utils import locks
 
 locks._LEASE_SECONDS = {LEASE_SECONDS}
-with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "")), locks.locked(Path(sys.argv[1]), None):
+no_locks = mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, ""))
+with no_locks, locks.hold_lock(Path(sys.argv[1]), None):
     print("locked", flush=True)
     time.sleep(240)
 """
@@ -58,7 +59,7 @@ def test_a_live_launch_is_respected_and_a_killed_one_is_succeeded(host, unbroken
 def test_a_suspended_launch_stops_when_another_has_taken_over(run):
     with holder(run, "another host") as process:
         process.send_signal(signal.SIGSTOP)
-        with locks.locked(run / ".lock", "It is taken."):
+        with locks.hold_lock(run / ".lock", "It is taken."):
             process.send_signal(signal.SIGCONT)
             ran = finish(process)
     assert ran.status == 2 and "has lost its lock" in ran.err

@@ -19,10 +19,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from purestep.data.containers.caching import derived
 from purestep.data.containers.records import Embedded, Rows
 from purestep.data.images.locations import span
 from purestep.utils.archives import require_within_limit, require_within_ratio
+from purestep.utils.derived_files import DerivedFile
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import MAX_LINE
 from purestep.utils.progress import Progress
@@ -45,7 +45,9 @@ def indexed_rows(path: Path, name: str, cache_dir: Path) -> Rows:
             f"Reading {path} needs the library `datasets`. Install it with `pip install 'purestep[parquet]'`."
         ) from None
     is_parquet = path.suffix.lower() == ".parquet"
-    index = derived(path, ".rows", cache_dir, partial(_write_index, path, is_parquet), version)
+    index = DerivedFile.for_content(path, cache_dir, "containers", ".rows", version).create_if_missing(
+        partial(_write_index, path, is_parquet)
+    )
     holder, number = str(index if is_parquet else path.absolute()), 0
 
     def with_images(fields: dict[str, Any]) -> Any:

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from purestep.data.containers.caching import derived
 from purestep.data.containers.records import Embedded, Rows
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.locations import span
 from purestep.utils.archives import require_within_limit
+from purestep.utils.derived_files import DerivedFile
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import decode_text
 from purestep.utils.progress import Progress
@@ -29,7 +29,12 @@ _Sample = dict[str, Any]
 
 
 def shard_rows(path: Path, name: str, cache_dir: Path) -> Rows:
-    index, file = derived(path, ".jsonl", cache_dir, partial(_write_index, path)), str(path.absolute())
+    index, file = (
+        DerivedFile.for_content(path, cache_dir, "containers", ".jsonl").create_if_missing(
+            partial(_write_index, path)
+        ),
+        str(path.absolute()),
+    )
     for key, sample, main in _indexed(index):
         row: dict[str, Any] = {}
         for extension, value in sample.items():

@@ -19,10 +19,10 @@ from purestep.data.images.regions import REGION_SUFFIXES, read_regions
 from purestep.data.images.stamps import remember_readings
 from purestep.utils.cache import entry_path, hold
 from purestep.utils.errors import UserError, require
+from purestep.utils.packed_strings import PackedStrings
 from purestep.utils.progress import Progress
-from purestep.utils.sharing import shared
-from purestep.utils.strings import Strings
-from purestep.utils.writing import only_saving_time, write_atomically
+from purestep.utils.work_queue import divide_work
+from purestep.utils.writing import warn_if_write_fails, write_atomically
 
 UNREADABLE = "!"
 # `digest` is of the bytes, `picture` of the pixels, and `bits` are those that a 16-bit image needs.
@@ -49,7 +49,7 @@ def checksums(paths: Sequence[str], cache_dir: Path) -> list[str]:
     ]
 
 
-def check_images(paths: Sequence[str] | Strings, cache_dir: Path) -> Checks:
+def check_images(paths: Sequence[str] | PackedStrings, cache_dir: Path) -> Checks:
     """Checks each location. Afterwards a file is read again only if its size or a time stamp has changed."""
     listing, stamps = _digest_lines(paths), list(locations.stamps(paths))
     # The memo also says that the files can be decoded, which depends on Pillow.
@@ -65,7 +65,7 @@ def check_images(paths: Sequence[str] | Strings, cache_dir: Path) -> Checks:
     checks = Checks(table, {})
     if len(stale):
         _fill(checks, paths, stale, _digest_lines([listing, hashlib.sha256(table.data).hexdigest()]))
-        with only_saving_time():
+        with warn_if_write_fails():
             np.savez(content := io.BytesIO(), table=table)
             write_atomically(memo_file, content.getbuffer())
     remember_readings(zip(paths, stamps, (digest.decode() for digest in table["digest"]), strict=True))
@@ -95,7 +95,7 @@ def _digest_lines(lines: Iterable[str]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _fill(checks: Checks, paths: Sequence[str] | Strings, stale: np.ndarray, name: str) -> None:
+def _fill(checks: Checks, paths: Sequence[str] | PackedStrings, stale: np.ndarray, name: str) -> None:
     """Checks the `stale` images. The processes that have the same `name` for that work divide it."""
     size = max(16, min(_CHECKED_AT_ONCE, len(stale) // 64))
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
@@ -108,7 +108,7 @@ def _fill(checks: Checks, paths: Sequence[str] | Strings, stale: np.ndarray, nam
 
     try:
         with Progress("checking images", len(stale), "images") as progress:
-            for chunk, results in shared(name, math.ceil(len(stale) / size), check):
+            for chunk, results in divide_work(name, math.ceil(len(stale) / size), check):
                 for index, result in zip(indices_of(chunk), results, strict=True):
                     if result.startswith(UNREADABLE):
                         checks.unreadable[index], result = result.removeprefix(UNREADABLE), "  0"

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from purestep.utils import archives
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 # Pillow can't read .heic. It is here so that such a file is listed as unreadable, and not passed over.
 IMAGE_SUFFIXES = (
@@ -28,7 +28,7 @@ def _walk(
     folder: str, suffixes: tuple[str, ...], depth: int | None, enters: Callable[[str], bool]
 ) -> Iterator[str]:
     try:
-        folders, files = archives.listing(folder)
+        folders, files = archives.list_folder(folder)
     except UserError:
         if archives.leads_into_zip(folder):
             raise
@@ -77,7 +77,7 @@ class Finder:
     """Finds a file below `root` from the name in an annotation, which may lack folders or the suffix."""
 
     def __init__(self, root: Path, suffixes: tuple[str, ...]) -> None:
-        self._root, self._suffixes = archives.resolved(root), suffixes
+        self._root, self._suffixes = archives.resolve(root), suffixes
         self._spellings: dict[str, dict[str, str]] = {}
         self._inner: dict[str, Finder | None] = {}
 
@@ -166,7 +166,7 @@ class Finder:
             return os.path.join(path, name)
         for part in name.split("/"):
             if path not in self._spellings:
-                inside = archives.children(Path(path)) if archives.is_dir(path) else []
+                inside = archives.list_children(Path(path)) if archives.is_dir(path) else []
                 self._spellings[path] = {_composed(child.name): child.name for child in inside}
             path = os.path.join(path, self._spellings[path].get(_composed(part), part))
         return path
@@ -191,7 +191,7 @@ class Finder:
             candidates = [path for path in candidates if _spelling(path).endswith(spelled)] or candidates
         if len(candidates) > 1:
             raise UserError(
-                f"{name!r} could be any of {some(candidates)}. Give its folder in the annotations, or a "
+                f"{name!r} could be any of {join_some(candidates)}. Give its folder in the annotations, or a "
                 "pattern of its path with columns in braces, such as --image_path='{split}/{image}'."
             )
         return candidates[0] if candidates else None

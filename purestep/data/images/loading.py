@@ -13,7 +13,7 @@ from purestep.data.images import locations
 from purestep.data.images.checking import check_images, content_digest
 from purestep.data.images.decoding import decode_image, read_image
 from purestep.utils.errors import require
-from purestep.utils.strings import Strings
+from purestep.utils.packed_strings import PackedStrings
 from purestep.utils.writing import write_atomically
 
 
@@ -43,7 +43,7 @@ class ImageFiles:
     def __init__(
         self, paths: Iterable[str], checks: np.ndarray | None = None, bits: int | None = None
     ) -> None:
-        self.paths = paths if isinstance(paths, Strings) else Strings(paths)
+        self.paths = paths if isinstance(paths, PackedStrings) else PackedStrings(paths)
         self._checks, self.bits = checks, bits
 
     def __len__(self) -> int:

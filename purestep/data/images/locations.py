@@ -18,7 +18,7 @@ def span(file: str, offset: int, size: int, name: str) -> str:
 
 def direct(path: str) -> str:
     """A path into a zip file becomes a place in that file. Any other location stays as it is."""
-    if _SEPARATOR in path or not (found := archives.member_at(path)):
+    if _SEPARATOR in path or not (found := archives.find_member(path)):
         return path
     archive, member = found
     return _SEPARATOR.join((archive, " ".join(map(str, member)), path[len(archive) :]))

@@ -8,7 +8,6 @@ import hashlib
 import json
 import mmap
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,12 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purestep.data.images.stamps import remember_readings
-from purestep.utils.cache import entry_path, hold
-from purestep.utils.digest_cache import file_digest, require_digest
+from purestep.utils.derived_files import DerivedFile
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import file_stamp
 from purestep.utils.progress import Progress
-from purestep.utils.writing import only_saving_time, write_json
 
 REGION_SUFFIXES = (".npy", ".npz", ".json")
 EXTENT = "extent"
@@ -187,16 +184,12 @@ def _is_bottom_up(file: Path) -> bool:
 def tsv_rows(file: Path, cache_dir: Path) -> dict[str, tuple[str, str]]:
     """For each image id, its row's reference and digest. Only the first call reads the file through."""
     path = str(file.resolve())
-    stamp, table_digest = file_stamp(path), file_digest(file, cache_dir)
-    index = hold(entry_path(cache_dir, "indexes", table_digest, ".json"))
-    rows = None
-    with suppress(OSError, ValueError):
-        rows = json.loads(index.read_bytes())
+    stamp = file_stamp(path)
+    index = DerivedFile.for_content(file, cache_dir, "indexes", ".json")
+    rows = index.read(json.load)
     if rows is None:
         rows = _index(file)
-        require_digest(file, table_digest, cache_dir)
-        with only_saving_time():
-            write_json(index, rows, indent=None)
+        index.save_json(rows)
     located = {name: (f"{path}{_ROW}{start} {stop}", digest) for name, (start, stop, digest) in rows.items()}
     remember_readings((reference, stamp, digest) for reference, digest in located.values())
     return located

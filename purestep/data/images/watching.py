@@ -7,8 +7,8 @@ from purestep.data.images import locations, regions
 from purestep.data.images.checking import content_digest
 from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.images.stamps import remember_readings, unconfirmed_readings
-from purestep.utils.errors import UserError, listed, require
-from purestep.utils.strings import Strings
+from purestep.utils.errors import UserError, list_some, require
+from purestep.utils.packed_strings import PackedStrings
 
 
 class FileWatch:
@@ -16,12 +16,12 @@ class FileWatch:
 
     def __init__(self) -> None:
         # Each stage adds the same images, so they are keyed by their paths' identity and their digests.
-        self._watched: dict[tuple[int, int], tuple[Strings, Strings]] = {}
+        self._watched: dict[tuple[int, int], tuple[PackedStrings, PackedStrings]] = {}
 
     def add(self, images: Images, digests: Sequence[str]) -> None:
         """Watches `images`, if they are files. The stamps were noted when `digests` were computed."""
         if isinstance(images, ImageFiles):
-            self._watched[id(images.paths), hash(tuple(digests))] = images.paths, Strings(digests)
+            self._watched[id(images.paths), hash(tuple(digests))] = images.paths, PackedStrings(digests)
 
     def require_unchanged(self) -> None:
         """Refuses images that have changed or are gone. It reads only those with a new stamp."""
@@ -30,12 +30,12 @@ class FileWatch:
             faults += _faults(paths, digests)
         require(
             not faults,
-            f"The data has changed during the run:{listed(list(dict.fromkeys(faults)))}\n"
+            f"The data has changed during the run:{list_some(list(dict.fromkeys(faults)))}\n"
             "Put the files back as they were, and the same command resumes from the last checkpoint.",
         )
 
 
-def _faults(paths: Strings, digests: Strings) -> list[str]:
+def _faults(paths: PackedStrings, digests: PackedStrings) -> list[str]:
     suspects = unconfirmed_readings(zip(paths, locations.stamps(paths), digests, strict=True))
     faults, intact = [], []
     for index, stamp in zip(suspects, locations.stamps(paths[index] for index in suspects), strict=True):

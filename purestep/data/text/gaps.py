@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from purestep.data.tables.tables import Table
-from purestep.utils.errors import UserError, listed, require
-from purestep.utils.strings import Strings
+from purestep.utils.errors import UserError, list_some, require
+from purestep.utils.packed_strings import PackedStrings
 
 GAP = "<gap>"
 _COLUMNS = {"fragment": ("fragment",), "passage": ("passage",), "target": ("target_gap", "target")}
@@ -38,7 +38,7 @@ class Gapped(NamedTuple):
 
 
 def cut(
-    passages: Strings, index: int, gaps: int, lengths: tuple[int, int], rng: np.random.Generator
+    passages: PackedStrings, index: int, gaps: int, lengths: tuple[int, int], rng: np.random.Generator
 ) -> Gapped:
     """Cuts fragments of `lengths` words, the least and the most, with a word or more on either side.
 
@@ -83,7 +83,7 @@ def generated_files(path: Path | None) -> dict[str, list[Path]]:
     }
 
 
-def read_generated(path: Path) -> Strings:
+def read_generated(path: Path) -> PackedStrings:
     """Each example, packed."""
     examples, broken = [], []
     for where, row in Table.read(path).rows(_COLUMNS, list(_COLUMNS)):
@@ -97,5 +97,5 @@ def read_generated(path: Path) -> Strings:
             broken.append(f"{where}: target_gap should be from 0 to the number of {GAP} in the passage.")
         else:
             examples.append(Gapped.of(row["fragment"], row["passage"], row["target"]).packed())
-    require(not broken, f"{len(broken)} row(s) can't be read:{listed(broken)}")
-    return Strings(examples)
+    require(not broken, f"{len(broken)} row(s) can't be read:{list_some(broken)}")
+    return PackedStrings(examples)

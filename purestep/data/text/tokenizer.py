@@ -80,4 +80,4 @@ class Tokenizer:
 
     def caption(self, tokens: Sequence[int]) -> str:
         """Decoded, and without the spaces that `rules.plain` puts between Chinese characters."""
-        return self.rules.joined(self.decode(tokens))
+        return self.rules.join_characters(self.decode(tokens))

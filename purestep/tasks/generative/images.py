@@ -26,7 +26,7 @@ from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import UserError, require
 from purestep.utils.progress import Progress
-from purestep.utils.writing import only_saving_time, write_atomically
+from purestep.utils.writing import warn_if_write_fails, write_atomically
 
 # Gives the prompt of a conversation that has the example's images.
 Encoder = Callable[[Example, Conversation], Prompt]
@@ -58,7 +58,7 @@ class _Cache:
     def process(self, example: Example, text: str) -> Inputs:
         """Returns the processor's outputs, and keeps those that aren't pixels."""
         inputs = self.chat.process(text, open_images(self.images, example))
-        with only_saving_time():
+        with warn_if_write_fails():
             _write(self.file(example, text), without_pixels(inputs))
         return inputs
 

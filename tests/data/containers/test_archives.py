@@ -35,9 +35,9 @@ def test_a_zip_file_is_a_folder_like_its_unpacked_self(tmp_path):
     with zipfile.ZipFile(packed) as archive:
         archive.extractall(tmp_path / "plain")
     for root in (packed, tmp_path / "plain"):
-        assert archives.children(root) == [root / "e", root / "set"]
-        assert archives.children(root / "set") == [root / "set/a.txt", root / "set/deep"]
-        assert archives.children(root / "e") == []
+        assert archives.list_children(root) == [root / "e", root / "set"]
+        assert archives.list_children(root / "set") == [root / "set/a.txt", root / "set/deep"]
+        assert archives.list_children(root / "e") == []
         paths = [root / name for name in ("", "set/deep", "set/deep/../a.txt", "set/a")]
         assert list(map(archives.is_dir, paths)) == [True, True, False, False]
         assert list(map(archives.is_file, paths)) == [False, False, True, False]
@@ -46,7 +46,7 @@ def test_a_zip_file_is_a_folder_like_its_unpacked_self(tmp_path):
         with pytest.raises(UserError, match="set/a doesn't exist"):
             archives.read_bytes(root / "set/a")
     write_zip(packed, [("new.txt", b"new")])
-    assert archives.children(packed) == [packed / "new.txt"]
+    assert archives.list_children(packed) == [packed / "new.txt"]
 
 
 def test_names_from_windows_and_macos(tmp_path):

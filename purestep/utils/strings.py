@@ -1,0 +1,5 @@
+"""Moved."""
+
+from purestep.utils.packed_strings import PackedStrings
+
+Strings = PackedStrings  # SHIM
