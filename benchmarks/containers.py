@@ -41,7 +41,7 @@ def photographs(count: int) -> Samples:
         yield f"{index:07}.jpg", file.getvalue(), texts[0]
 
 
-def generated(count: int, image_bytes: int) -> Samples:
+def generate_samples(count: int, image_bytes: int) -> Samples:
     """Tiny JPEGs, filled up with random bytes that a decoder ignores and no container can compress."""
     rng, texts = np.random.default_rng(0), [text for group in make_captions(200) for text in group]
     Image.new("L", (8, 8)).save(file := io.BytesIO(), "JPEG")

@@ -46,7 +46,7 @@ COMPARISONS = {
 }
 
 
-def sized(bench: Bench, model: str, images: int) -> Workload:
+def size_workload(bench: Bench, model: str, images: int) -> Workload:
     if bench.quick:
         return replace(bench.work(model), images=8, steps=1, image_size=40)
     return replace(bench.work(model), images=images, steps=3 if images == 40 else 10)
@@ -64,17 +64,20 @@ def compile_all(bench: Bench, device: str, cache: Path) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     with ThreadPoolExecutor(2 * len(COMPARISONS)) as pool:
         for size, comparisons in COMPARISONS.items():
-            for name in _COMPILED if _BEST_OF_BOTH in comparisons else ():
-                pool.submit(measure, bench, replace(sized(bench, *size), steps=1), device, [name])
+            if _BEST_OF_BOTH not in comparisons:
+                continue
+            for name in _COMPILED:
+                pool.submit(measure, bench, replace(size_workload(bench, *size), steps=1), device, [name])
     for choice in cache.rglob("*.best_config"):
         choice.unlink()
 
 
-def rows(title: str, comparison: Comparison, results: dict[str, Any]) -> Iterator[list[str]]:
+def format_rows(title: str, comparison: Comparison, results: dict[str, Any]) -> Iterator[list[str]]:
     ours, peer = results[comparison.ours], results[comparison.peer]
     title = f"{title}, {comparison.ours}"
     if "error" in ours or "error" in peer:
-        yield [title, "FAILED" * ("error" in ours), comparison.peer, "FAILED" * ("error" in peer), "", ""]
+        first, second = ("FAILED" if "error" in side else "" for side in (ours, peer))
+        yield [title, first, comparison.peer, second, "", ""]
         return
     speed = peer["seconds"] / ours["seconds"]
     first, second = (f"{side['seconds'] * 1000:.1f} ms" for side in (ours, peer))
@@ -102,11 +105,15 @@ def print_table(bench: Bench, device: str) -> int:
     print("| Work | purestep | Against | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
     failures = 0
     for (model, images), comparisons in COMPARISONS.items():
-        comparisons = [each for each in comparisons if not (bench.quick and each.ours in _COMPILED)]
-        names = list(dict.fromkeys(name for each in comparisons for name in (each.ours, each.peer)))
-        results = measure(bench, sized(bench, model, images), device, names)
+        comparisons = [
+            comparison for comparison in comparisons if not (bench.quick and comparison.ours in _COMPILED)
+        ]
+        names = list(
+            dict.fromkeys(name for comparison in comparisons for name in (comparison.ours, comparison.peer))
+        )
+        results = measure(bench, size_workload(bench, model, images), device, names)
         for comparison in comparisons:
-            for row in rows(f"{model}, {images} images", comparison, results):
+            for row in format_rows(f"{model}, {images} images", comparison, results):
                 print(f"| {' | '.join(row)} |", flush=True)
         for name, result in results.items():
             if "error" in result:

@@ -27,7 +27,7 @@ _BATCHES, _SPANS = 3, 3
 Step = Callable[[], object]
 
 
-def ours(work: Workload, data: Path, scratch: Path, device: str, stage: str, *bindings: str) -> Step:
+def make_our_step(work: Workload, data: Path, scratch: Path, device: str, stage: str, *bindings: str) -> Step:
     if stage == "scst":  # On a GPU every caption takes all of its decoding steps, as the classic one's do.
         work = replace(work, max_length=work.sampled_length)
     common = ["Stage.precision='bf16'", "Stage.schedule=@cosine()", f"Stage.cuda_graphs={device == 'cuda'}"]
@@ -41,8 +41,8 @@ def ours(work: Workload, data: Path, scratch: Path, device: str, stage: str, *bi
     return step
 
 
-def peer(work: Workload, data: Path, scratch: Path, device: str, kind: str) -> Step:
-    """A tuned loop: fused AdamW, channels-last, cuDNN's autotuner, and no deterministic algorithms."""
+def make_peer_step(work: Workload, data: Path, scratch: Path, device: str, kind: str) -> Step:
+    """Returns a tuned loop's step: fused AdamW, channels-last, cuDNN's autotuner, and no determinism."""
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.benchmark = True
     dataset = Captions(work, data)
@@ -75,18 +75,18 @@ def peer(work: Workload, data: Path, scratch: Path, device: str, kind: str) -> S
 
 
 CASES: dict[str, tuple[Callable[..., Step], tuple[str, ...]]] = {
-    "graphs": (ours, ("xe",)),
-    "8 shards": (ours, ("xe", "SHARDS=8")),
-    "compiled": (ours, ("xe", "Stage.compile=True")),
-    "scst": (ours, ("scst",)),
-    "tuned eager": (peer, ("eager",)),
-    "reduce-overhead": (peer, ("reduce-overhead",)),
-    "classic SCST": (peer, ("classic",)),
+    "graphs": (make_our_step, ("xe",)),
+    "8 shards": (make_our_step, ("xe", "SHARDS=8")),
+    "compiled": (make_our_step, ("xe", "Stage.compile=True")),
+    "scst": (make_our_step, ("scst",)),
+    "tuned eager": (make_peer_step, ("eager",)),
+    "reduce-overhead": (make_peer_step, ("reduce-overhead",)),
+    "classic SCST": (make_peer_step, ("classic",)),
 }
 
 
 def seconds_per_step(step: Step, steps: int, device: str) -> float:
-    """The host runs ahead of the device, so a span of steps is timed, not a single one."""
+    """Times a span of steps and not a single one, since the host runs ahead of the device."""
     started = time.perf_counter()
     for _ in range(steps):
         step()
@@ -96,7 +96,7 @@ def seconds_per_step(step: Step, steps: int, device: str) -> float:
 
 
 def fresh_peak_mb() -> float:
-    """The most reserved memory since the last call. A graph's pool wouldn't count as allocated."""
+    """Returns the most reserved memory since the last call. A graph's pool wouldn't count as allocated."""
     peak = torch.cuda.max_memory_reserved() / 1e6
     gc.collect()
     torch.cuda.empty_cache()
@@ -104,7 +104,7 @@ def fresh_peak_mb() -> float:
     return peak
 
 
-def measured(build: Callable[[], Step], steps: int, device: str) -> dict[str, float]:
+def measure_step(build: Callable[[], Step], steps: int, device: str) -> dict[str, float]:
     if device != "cuda":
         return {"seconds": seconds_per_step(build(), steps, device)}
     torch.compiler.reset()
@@ -117,7 +117,7 @@ def measured(build: Callable[[], Step], steps: int, device: str) -> dict[str, fl
 
 
 def measure_all(work: Workload, data: Path, scratch: Path, device: str, *names: str) -> dict[str, Any]:
-    """Each case's figures, or its error. They share a process, since imports take longer than the steps."""
+    """Returns each case's figures, or its error. All share a process, since imports are slow."""
     results = {}
     for name in names:
         make, arguments = CASES[name]
@@ -125,7 +125,7 @@ def measure_all(work: Workload, data: Path, scratch: Path, device: str, *names: 
         try:
             # A step that fell back to eager must not pass for one with graphs.
             with mock.patch.object(graphs, "log") as log:
-                results[name] = measured(build, work.steps, device)
+                results[name] = measure_step(build, work.steps, device)
             assert not log.warning.called, log.warning.call_args
         except Exception:
             results[name] = {"error": traceback.format_exc()}

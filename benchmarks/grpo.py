@@ -53,11 +53,11 @@ def time_command(flags: list[str]) -> dict[str, float]:
     """Trains with purestep's command, and returns a step's seconds and the peak memory."""
     imports, clock, after_update = memory_mb("VmRSS"), Clock(), StageBookkeeping._after_update
 
-    def clocked(*arguments: Any) -> None:
+    def update_and_clock(*arguments: Any) -> None:
         after_update(*arguments)
         clock.on_step_end()
 
-    with mock.patch.object(StageBookkeeping, "_after_update", clocked):
+    with mock.patch.object(StageBookkeeping, "_after_update", update_and_clock):
         assert main(flags) == 0
     return {"seconds": clock.median_step(), "memory": memory_mb("VmHWM") - imports}
 

@@ -15,7 +15,7 @@ def memory_mb(field: str, process: int | str = "self", file: str = "status") -> 
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
 
 
-def clocked(function: Callable[..., Any], spans: list[tuple[float, float]]) -> Callable[..., Any]:
+def add_clock(function: Callable[..., Any], spans: list[tuple[float, float]]) -> Callable[..., Any]:
     """Returns the function with a clock around it, which adds each call's start and end to `spans`."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -27,7 +27,7 @@ def clocked(function: Callable[..., Any], spans: list[tuple[float, float]]) -> C
 
 
 def median_gap(moments: Sequence[float]) -> float:
-    """The median time from the start of one step to that of the next, after the warm-up."""
+    """Returns the median time from the start of one step to that of the next, after the warm-up."""
     return statistics.median(later - earlier for earlier, later in pairwise(moments[WARM_UP:]))
 
 

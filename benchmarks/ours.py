@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import torchvision
 
 import purestep.cli.train  # noqa: F401 (likewise)
-from benchmarks.measure import WARM_UP, clocked, median_gap, median_seconds, memory_mb
+from benchmarks.measure import WARM_UP, add_clock, median_gap, median_seconds, memory_mb
 from benchmarks.workloads import Workload
 from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
@@ -34,11 +34,11 @@ def through_driver(work: Workload, data: Path, scratch: Path, *bindings: str) ->
     imports, steps, batches = memory_mb("VmRSS"), [], []
 
     def clocked_training(init: Any, batch: Any, *rest: Any) -> Training:
-        return Training(init, clocked(batch, batches), *rest)
+        return Training(init, add_clock(batch, batches), *rest)
 
     flags = work.flags(data, XE_ALONE, f"STEPS={WARM_UP + work.steps + 1}", *bindings)
     with (
-        mock.patch.object(TrainStep, "donating", clocked(TrainStep.donating, steps)),
+        mock.patch.object(TrainStep, "donating", add_clock(TrainStep.donating, steps)),
         mock.patch("purestep.tasks.common.dataset.Training", clocked_training),
     ):
         assert main([*flags, f"--workdir={scratch / 'run'}"]) == 0
@@ -77,7 +77,7 @@ def scst(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
 
 
 def same_computation(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
-    """With the same weights and no dropout: the same loss, gradient norm and greedy captions."""
+    """Compares with the eager loop, without dropout: the loss, gradient norm and greedy captions."""
     from benchmarks import peers
     from benchmarks.peer_model import Captioner
 

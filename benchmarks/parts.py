@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 import purestep.cli.train  # noqa: F401 (imports are not what is timed)
-from benchmarks.measure import clocked, median_seconds, memory_mb
+from benchmarks.measure import add_clock, median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
 from purestep import TrainStep, adamw, init_state, make_train_step
@@ -61,8 +61,8 @@ def reward(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
         return cider_reward(spelling.words(tokens), references, frequencies)
 
     def dictionaries() -> list[list[float]]:
-        words = ([[*tokenizer.decode(each).split(), "<end>"] for each in group] for group in samples)
-        return [plain.rewards(own, theirs) for own, theirs in zip(words, as_words, strict=False)]
+        words = ([[*tokenizer.decode(ids).split(), "<end>"] for ids in group] for group in samples)
+        return [plain.rewards(drawn, truths) for drawn, truths in zip(words, as_words, strict=False)]
 
     torch.testing.assert_close(ours().float(), torch.tensor(dictionaries()), atol=1e-5, rtol=0)
     return {
@@ -72,7 +72,7 @@ def reward(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
 
 
 def saving(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
-    """A state of 400 MB in 500 leaves. A save costs what it adds to the steps that run beside it."""
+    """Times saving 400 MB in 500 leaves, by what that adds to the steps that run beside it."""
     model = torch.nn.Sequential(*(torch.nn.Linear(work.width, 784, bias=False) for _ in range(166)))
     state, folder = init_state(model, adamw(1e-3)), RunFolder(scratch)
     step = make_train_step(model, lambda model, x: sum(layer(x).mean() for layer in model), adamw(1e-3))
@@ -150,7 +150,7 @@ def resume_checks(work: Workload, data: Path, scratch: Path) -> dict[str, float]
         for name, functions in parts.items():
             for owner, function in functions:
                 stack.enter_context(
-                    mock.patch.object(owner, function, clocked(getattr(owner, function), spans[name]))
+                    mock.patch.object(owner, function, add_clock(getattr(owner, function), spans[name]))
                 )
         assert main([*flags, f"--stop_after={max(3, work.steps)}"]) == 0
     seconds = {name: [end - start for start, end in calls] for name, calls in spans.items()}
@@ -162,7 +162,7 @@ def resume_checks(work: Workload, data: Path, scratch: Path) -> dict[str, float]
 
 
 def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[str, float]:
-    """A first launch with a tiny model and two workers. Memory is read at a fifth of it, and near its end."""
+    """Times a tiny model's first launch with two workers, and reads its memory early and near the end."""
     tiny = replace(workload("features", quick=True), images=8, vocabulary=work.vocabulary, captions=1)
     imports, started, measured, add = memory_mb("VmRSS"), time.perf_counter(), {}, MetricsLogger.add
 
@@ -175,7 +175,9 @@ def large_data(work: Workload, data: Path, scratch: Path, steps: int) -> dict[st
         elif batch.step == steps - 1:
             measured["late"] = memory_mb("VmRSS") - imports
             workers = multiprocessing.active_children()
-            measured["worker"] = max(memory_mb("Private_Dirty", each.pid, "smaps_rollup") for each in workers)
+            measured["worker"] = max(
+                memory_mb("Private_Dirty", worker.pid, "smaps_rollup") for worker in workers
+            )
 
     flags = tiny.flags(data, XE_ALONE, f"STEPS={steps}", "WORKERS=2", "THREADS=1")
     with mock.patch.object(MetricsLogger, "add", add_and_measure):

@@ -56,7 +56,7 @@ class Captioner(nn.Module):
         return F.linear(x, self.words.weight, self.output_bias)
 
     def forward(self, inputs: Tensor, tokens: Tensor) -> Tensor:
-        """The cross-entropy of `tokens` [images · captions, T], which begin with the start token."""
+        """Returns the cross-entropy of `tokens` [images · captions, T], which begin with the start token."""
         logits = self.logits(self.encode(inputs), tokens[:, :-1])
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=PAD)
 
@@ -91,7 +91,7 @@ class Captions(Dataset[tuple[Tensor, list[Tensor], list[str]]]):
         pieces = self.tokenizer.encode(random.sample(texts, self.work.captions))
         return (
             inputs,
-            [torch.tensor([START, *each[: self.work.max_length - 1], END]) for each in pieces],
+            [torch.tensor([START, *ids[: self.work.max_length - 1], END]) for ids in pieces],
             texts,
         )
 
@@ -101,5 +101,5 @@ class Captions(Dataset[tuple[Tensor, list[Tensor], list[str]]]):
 
 def _collate(examples: list[tuple[Tensor, list[Tensor], list[str]]]) -> Batch:
     inputs, captions, texts = zip(*examples, strict=True)
-    tokens = nn.utils.rnn.pad_sequence([each for group in captions for each in group], batch_first=True)
+    tokens = nn.utils.rnn.pad_sequence([ids for group in captions for ids in group], batch_first=True)
     return torch.stack(inputs), tokens, list(texts)

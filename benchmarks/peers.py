@@ -20,7 +20,7 @@ from purestep.data.text.tokenizer import END, SPECIALS, START
 def eager(
     work: Workload, data: Path, scratch: Path, tuned: bool = False, compiled: bool = False
 ) -> dict[str, float]:
-    """A `tuned` loop has a fused optimizer and channels-last images."""
+    """Times an eager loop. A `tuned` one has a fused optimizer and channels-last images."""
     import torch._dynamo  # torch.optim would import it later, and imports don't count as memory.
 
     imports = memory_mb("VmRSS")

@@ -11,7 +11,7 @@ from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 
-def tokenized(rows: list[dict[str, str]]) -> dict[str, list[str]]:
+def tokenize(rows: list[dict[str, str]]) -> dict[str, list[str]]:
     by_image = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["image_id"]):
         by_image[row["image_id"]].append(row)
@@ -20,7 +20,7 @@ def tokenized(rows: list[dict[str, str]]) -> dict[str, list[str]]:
 
 if __name__ == "__main__":
     predictions, references = (json.loads(Path(path).read_text()) for path in sys.argv[1:])
-    pair = tokenized(references["annotations"]), tokenized(predictions)
+    pair = tokenize(references["annotations"]), tokenize(predictions)
     bleu = {f"bleu{size}": score for size, score in enumerate(Bleu().compute_score(*pair, verbose=0)[0], 1)}
     scores = {"cider": Cider().compute_score(*pair)[0], **bleu, "rouge_l": Rouge().compute_score(*pair)[0]}
     print(json.dumps({"scores": scores}))

@@ -21,7 +21,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from benchmarks.case import measure
-from benchmarks.containers import BATCH_SIZE, generated
+from benchmarks.containers import BATCH_SIZE, generate_samples
 from benchmarks.measure import median_seconds
 from benchmarks.workloads import Workload, make_captions, workload, write_data
 from tests.commands import command
@@ -49,18 +49,18 @@ class Bench:
                 with redirect_stdout(sys.stderr):
                     measure(case)
             else:
-                python(*command(case, processes=processes, program=("-m", "benchmarks.case"))[1:])
+                run_python(*command(case, processes=processes, program=("-m", "benchmarks.case"))[1:])
             return json.loads(Path(scratch, "measured.json").read_text())
 
 
-def python(*arguments: object) -> str:
+def run_python(*arguments: object) -> str:
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{arguments} failed:\n{done.stderr}")
     return done.stdout
 
 
-def speed(work: str, ours: float, peer: str, theirs: float) -> Row:
+def speed_row(work: str, ours: float, peer: str, theirs: float) -> Row:
     return (
         work,
         f"{ours * 1000:,.1f} ms",
@@ -70,11 +70,11 @@ def speed(work: str, ours: float, peer: str, theirs: float) -> Row:
     )
 
 
-def amount(work: str, ours: float, peer: str, theirs: float, unit: str = "MB") -> Row:
+def amount_row(work: str, ours: float, peer: str, theirs: float, unit: str = "MB") -> Row:
     return work, f"{ours:.4g} {unit}", peer, f"{theirs:.4g} {unit}", f"{ours / theirs:.3g} times as much"
 
 
-def driver_share(work: str, measured: dict[str, float]) -> Row:
+def driver_share_row(work: str, measured: dict[str, float]) -> Row:
     return work, "", "the step", "", f"{measured['driver_share']:.2%} of it"
 
 
@@ -95,30 +95,30 @@ def scst(bench: Bench) -> Iterator[Row]:
         ours, classic = (
             bench.case(side, bench.work(model))["seconds"] for side in ("ours.scst", "peers.classic_scst")
         )
-        yield speed(f"SCST step, {model}", ours, "classic SCST", classic)
+        yield speed_row(f"SCST step, {model}", ours, "classic SCST", classic)
 
 
 def xe(bench: Bench) -> Iterator[Row]:
     for model in MODELS:
         work, title = bench.work(model), f"Cross-entropy step, {model}"
         ours, eager = bench.case("ours.through_driver", work), bench.case("peers.eager", work)
-        yield speed(title, ours["seconds"], "eager loop", eager["seconds"])
-        yield speed(title, ours["seconds"], "Lightning", bench.case("peers.lightning", work)["seconds"])
-        yield speed(
+        yield speed_row(title, ours["seconds"], "eager loop", eager["seconds"])
+        yield speed_row(title, ours["seconds"], "Lightning", bench.case("peers.lightning", work)["seconds"])
+        yield speed_row(
             title,
             ours["seconds"],
             "eager, fused and channels-last",
             bench.case("peers.eager", work, True)["seconds"],
         )
-        yield amount(f"Peak memory, {model}", ours["memory"], "eager loop", eager["memory"])
-        yield driver_share(f"Driver, logs and fingerprints, {model}", ours)
+        yield amount_row(f"Peak memory, {model}", ours["memory"], "eager loop", eager["memory"])
+        yield driver_share_row(f"Driver, logs and fingerprints, {model}", ours)
         if work.backbone:
             lean = bench.case("ours.through_driver", work, "Stage.recompute=['backbone.net.layer?.*']")
-            yield amount("Peak memory with recomputation", lean["memory"], "without", ours["memory"])
-            yield speed("Step with recomputation", lean["seconds"], "without", ours["seconds"])
+            yield amount_row("Peak memory with recomputation", lean["memory"], "without", ours["memory"])
+            yield speed_row("Step with recomputation", lean["seconds"], "without", ours["seconds"])
         else:
             unchecked = bench.case("ours.through_driver", work, "Experiment.state_checksums=False")
-            yield driver_share(f"The same without `state_checksums`, {model}", unchecked)
+            yield driver_share_row(f"The same without `state_checksums`, {model}", unchecked)
 
 
 def grpo(bench: Bench) -> Iterator[Row]:
@@ -127,9 +127,9 @@ def grpo(bench: Bench) -> Iterator[Row]:
     for cached, title in ((True, "with cached features"), (False, "from pixels")):
         ours = bench.case("grpo.with_purestep", work, bench.quick, cached)
         lengths = f"{ours['tokens']:.1f} tokens a sample against {theirs['tokens']:.1f}"
-        yield speed(f"GRPO step, SmolVLM, {title} ({lengths})", ours["seconds"], "TRL", theirs["seconds"])
-        yield amount(f"Peak memory, GRPO, {title}", ours["memory"], "TRL", theirs["memory"])
-    yield amount("A checkpoint of that run", ours["checkpoint"], "its frozen weights", ours["frozen"])
+        yield speed_row(f"GRPO step, SmolVLM, {title} ({lengths})", ours["seconds"], "TRL", theirs["seconds"])
+        yield amount_row(f"Peak memory, GRPO, {title}", ours["memory"], "TRL", theirs["memory"])
+    yield amount_row("A checkpoint of that run", ours["checkpoint"], "its frozen weights", ours["frozen"])
 
 
 def sft(bench: Bench) -> Iterator[Row]:
@@ -138,8 +138,8 @@ def sft(bench: Bench) -> Iterator[Row]:
     for cached, title in ((True, "with cached features"), (False, "from pixels")):
         ours = bench.case("sft.with_purestep", work, bench.quick, cached)
         step = f"Cross-entropy step, SmolVLM, {title} ({theirs['tokens']:.0f} tokens a conversation)"
-        yield speed(step, ours["seconds"], "TRL", theirs["seconds"])
-        yield amount(f"Peak memory, cross-entropy, {title}", ours["memory"], "TRL", theirs["memory"])
+        yield speed_row(step, ours["seconds"], "TRL", theirs["seconds"])
+        yield amount_row(f"Peak memory, cross-entropy, {title}", ours["memory"], "TRL", theirs["memory"])
 
 
 def fit(bench: Bench) -> Iterator[Row]:
@@ -149,20 +149,22 @@ def fit(bench: Bench) -> Iterator[Row]:
         for side in [*results] * (1 if bench.quick else 5):
             with tempfile.TemporaryDirectory(dir=bench.folder) as scratch:
                 started = time.time()
-                measured = json.loads(python("-m", "benchmarks.fitting", side, model, steps, scratch))
+                measured = json.loads(run_python("-m", "benchmarks.fitting", side, model, steps, scratch))
             results[side].append(
                 {x: value - started if steps == 2 else value for x, value in measured.items()}
             )
-        return [{x: statistics.median(one[x] for one in runs) for x in runs[0]} for runs in results.values()]
+        return [{x: statistics.median(run[x] for run in runs) for x in runs[0]} for runs in results.values()]
 
     models = {"mlp": ("an MLP of 0.1M parameters", 5000), "transformer": ("a transformer of 10M", 80)}
-    for model, (title, steps) in {} if bench.quick else models.items():
+    if bench.quick:
+        models = {}
+    for model, (title, steps) in models.items():
         ours, plain = measure_sides(model, steps)
         for name, work in (
             ("median", f"A step of `fit`, {title}"),
             ("mean", "The mean, with logs and checkpoints"),
         ):
-            yield amount(work, ours[name] * 1000, "a plain loop", plain[name] * 1000, "ms")
+            yield amount_row(work, ours[name] * 1000, "a plain loop", plain[name] * 1000, "ms")
     ours_first, plain_first = measure_sides("mlp", 2)
     for name in ("first", "second"):
         times = ours_first[name], plain_first[name]
@@ -179,29 +181,32 @@ def compiled(bench: Bench) -> Iterator[Row]:
     for model in MODELS:
         work, title = bench.work(model), f"Cross-entropy step, {model}"
         ours, peer = bench.case("ours.through_driver", work), bench.case("peers.eager", work, True, True)
-        yield speed(title, ours["seconds"], "eager, fused, channels-last and compiled", peer["seconds"])
-        own = bench.case("ours.through_driver", work, "Stage.compile=True")
-        yield speed(f"{title}, `Stage.compile`", own["seconds"], "purestep without", ours["seconds"])
+        yield speed_row(title, ours["seconds"], "eager, fused, channels-last and compiled", peer["seconds"])
+        with_compile = bench.case("ours.through_driver", work, "Stage.compile=True")
+        yield speed_row(
+            f"{title}, `Stage.compile`", with_compile["seconds"], "purestep without", ours["seconds"]
+        )
 
 
 def processes(bench: Bench) -> Iterator[Row]:
     for model in MODELS:
         work = bench.work(model)
         work = replace(work, images=2 * work.images, steps=max(2, work.steps // 2))
-        two, one = (
+        two, single = (
             bench.case("ours.through_driver", work, "SHARDS=2", "THREADS=1", processes=n) for n in (2, 1)
         )
-        yield speed(
-            f"2 processes of 1 thread, {model}", two["seconds"], "1 process of 1 thread", one["seconds"]
+        yield speed_row(
+            f"2 processes of 1 thread, {model}", two["seconds"], "1 process of 1 thread", single["seconds"]
         )
 
 
 def resume(bench: Bench) -> Iterator[Row]:
-    for model in MODELS[1:] if bench.quick else MODELS:
+    models = ["features"] if bench.quick else MODELS
+    for model in models:
         times = [bench.case("parts.resume_checks", bench.work(model)) for _ in range(1 if bench.quick else 3)]
         checks, trial, step = (1000 * statistics.median(x[name] for x in times) for name in times[0])
-        yield amount(f"A resume's checks, {model}", checks, "a step", step, "ms")
-        yield amount(f"The trial that ends a launch, {model}", trial, "a step", step, "ms")
+        yield amount_row(f"A resume's checks, {model}", checks, "a step", step, "ms")
+        yield amount_row(f"The trial that ends a launch, {model}", trial, "a step", step, "ms")
 
 
 def parts(bench: Bench) -> Iterator[Row]:
@@ -209,7 +214,7 @@ def parts(bench: Bench) -> Iterator[Row]:
     reward, saving, resuming = (
         bench.case(f"parts.{name}", work) for name in ("reward", "saving", "resuming")
     )
-    yield speed(
+    yield speed_row(
         "CIDEr-D reward, 50 images by 5 samples",
         reward["ours"],
         "Python dictionaries",
@@ -220,11 +225,11 @@ def parts(bench: Bench) -> Iterator[Row]:
         "threads_1": "That and the writer's drag, with a core to spare",
         "threads_2": "That and the writer's drag, with none to spare",
     }.items():
-        yield amount(title, saving[name] * 1000, "`torch.save`", saving["torch_save"] * 1000, "ms")
-    yield amount("Resuming at step 1,000,000", resuming["far"], "at step 10", resuming["near"], "s")
+        yield amount_row(title, saving[name] * 1000, "`torch.save`", saving["torch_save"] * 1000, "ms")
+    yield amount_row("Resuming at step 1,000,000", resuming["far"], "at step 10", resuming["near"], "s")
     yield (
         "`--help`",
-        f"{median_seconds(lambda: python('-m', 'purestep.main', '--help'), 5) * 1000:.0f} ms",
+        f"{median_seconds(lambda: run_python('-m', 'purestep.main', '--help'), 5) * 1000:.0f} ms",
         "",
         "",
         "",
@@ -252,12 +257,12 @@ def score(bench: Bench) -> Iterator[Row]:
         ("-m", "purestep.main", "score", *files, "--json"),
         ("-m", "benchmarks.pycocoevalcap_score", *files),
     )
-    own, theirs = (json.loads(python(*command))["scores"] for command in commands)
-    gap = max(abs(own[name] - theirs[name]) for name in theirs)
+    our_scores, theirs = (json.loads(run_python(*command))["scores"] for command in commands)
+    gap = max(abs(our_scores[name] - theirs[name]) for name in theirs)
     ours, peer = (
-        median_seconds(lambda line=line: python(*line), 1 if bench.quick else 3, 0) for line in commands
+        median_seconds(lambda line=line: run_python(*line), 1 if bench.quick else 3, 0) for line in commands
     )
-    yield speed(
+    yield speed_row(
         f"`score`, {len(predictions):,} images (scores within {gap:.0e})", ours, "pycocoevalcap", peer
     )
 
@@ -272,18 +277,20 @@ def scale(bench: Bench) -> Iterator[Row]:
         write_data(bench.folder / str(size), size, side=24)
         measured.append(bench.case("parts.large_data", bench.work("features"), steps, data=str(size)))
     (small, large), title, peer = measured, f"{sizes[1]:,} images", f"{sizes[0]:,} images"
-    yield amount(f"First start-up, {title}", large["start_up"], peer, small["start_up"], "s")
-    yield amount(f"Peak memory, {title}", large["peak"], peer, small["peak"])
-    yield amount(f"A worker's own memory, {title}", large["worker"], peer, small["worker"])
-    yield amount(f"Memory near step {steps}, {title}", large["late"], f"at step {steps // 5}", large["early"])
+    yield amount_row(f"First start-up, {title}", large["start_up"], peer, small["start_up"], "s")
+    yield amount_row(f"Peak memory, {title}", large["peak"], peer, small["peak"])
+    yield amount_row(f"A worker's own memory, {title}", large["worker"], peer, small["worker"])
+    yield amount_row(
+        f"Memory near step {steps}, {title}", large["late"], f"at step {steps // 5}", large["early"]
+    )
 
 
 def containers(bench: Bench) -> Iterator[Row]:
     seconds = bench.case("containers.batches", bench.work("features"), 20 if bench.quick else 1000)
     files = seconds.pop("files")
-    for name, own in sorted(seconds.items()):
-        rates = f"{1 / own:.1f} batches/s", "from files", f"{1 / files:.1f} batches/s"
-        yield f"Batches of {BATCH_SIZE} images, {name}", *rates, f"{files / own:.2f} times as fast"
+    for name, container in sorted(seconds.items()):
+        rates = f"{1 / container:.1f} batches/s", "from files", f"{1 / files:.1f} batches/s"
+        yield f"Batches of {BATCH_SIZE} images, {name}", *rates, f"{files / container:.2f} times as fast"
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -293,17 +300,17 @@ def rows(bench: Bench) -> Iterator[Row]:
             _starts(bench, name, *size) for size in ((few, 400), (few, 10_000), (many, 400))
         )
         title, peer = f"{many:,} rows, {name}", f"{few:,} rows"
-        yield amount(f"First start, {title}", first["seconds"], peer, small["seconds"], "s")
-        yield amount(f"Second start, {title}", second["seconds"], "the first", first["seconds"], "s")
-        yield amount(f"Peak memory, first start, {title}", first["peak"], peer, small["peak"])
-        yield amount(f"Peak memory, second start, {title}", second["peak"], "the first", first["peak"])
-        yield amount(f"Peak memory, {peer} of 10 kB, {name}", heavy["peak"], "of 0.4 kB", small["peak"])
+        yield amount_row(f"First start, {title}", first["seconds"], peer, small["seconds"], "s")
+        yield amount_row(f"Second start, {title}", second["seconds"], "the first", first["seconds"], "s")
+        yield amount_row(f"Peak memory, first start, {title}", first["peak"], peer, small["peak"])
+        yield amount_row(f"Peak memory, second start, {title}", second["peak"], "the first", first["peak"])
+        yield amount_row(f"Peak memory, {peer} of 10 kB, {name}", heavy["peak"], "of 0.4 kB", small["peak"])
 
 
 def _starts(bench: Bench, container: str, count: int, image_bytes: int) -> list[dict[str, float]]:
-    """The first start and the second, each in its own process."""
+    """Measures the first start and the second, each in its own process."""
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
-        data = WRITERS[container](Path(folder), generated(count, image_bytes), 10_000)
+        data = WRITERS[container](Path(folder), generate_samples(count, image_bytes), 10_000)
         return [
             bench.case("containers.start", bench.work("features"), count, data=str(data)) for _ in range(2)
         ]

@@ -17,7 +17,7 @@ QUESTIONS = ("Describe this image.", "What else do you see?")
 
 
 def _make_rows(data: Path) -> list[dict]:
-    """Each has a system turn, an image and two exchanges, whose answers are the image's captions."""
+    """Returns rows with a system turn, an image and two exchanges, whose answers are the image's captions."""
     rows = []
     for line in (data / "captions.jsonl").read_text().splitlines()[: STEPS * CONVERSATIONS]:
         stored, messages = json.loads(line), [{"role": "system", "content": "Answer briefly."}]

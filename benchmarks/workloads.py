@@ -47,7 +47,7 @@ class Workload:
         return [
             f"--gin_file={gin_file}",
             f"--data={data}/captions.jsonl",
-            *(f"--gin_bindings={each}" for each in settings),
+            *(f"--gin_bindings={binding}" for binding in settings),
         ]
 
 

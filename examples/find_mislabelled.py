@@ -27,7 +27,7 @@ def gradient_norm(point: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
     gradients = grad(lambda params: F.cross_entropy(functional_call(model, params, point), label))(
         state.params
     )
-    return torch.stack([each.norm() for each in gradients.values()]).norm()
+    return torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
 
 
 norms = vmap(gradient_norm)(batch["points"], batch["label"])

@@ -23,11 +23,11 @@ def step_and_loss(state: ps.TrainState) -> tuple[ps.TrainState, torch.Tensor]:
     return state, metrics["loss"]
 
 
-each = [first_state(seed) for seed in range(8)]
-states = optree.tree_map(lambda *leaves: torch.stack(leaves), *each).replace(
-    step=each[0].step, rng=each[0].rng
+first_states = [first_state(seed) for seed in range(8)]
+states = optree.tree_map(lambda *leaves: torch.stack(leaves), *first_states).replace(
+    step=first_states[0].step, rng=first_states[0].rng
 )
-axes = optree.tree_map(lambda leaf: 0, each[0]).replace(step=None, rng=None)
+axes = optree.tree_map(lambda leaf: 0, first_states[0]).replace(step=None, rng=None)
 step_all = torch.func.vmap(step_and_loss, in_dims=(axes,), out_dims=(axes, 0))
 
 for _ in range(60):

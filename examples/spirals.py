@@ -13,7 +13,7 @@ SIZES = {"train": 512, "val": 128, "test": 128}
 
 
 def spirals(split: str) -> dict[str, Tensor]:
-    """`points` [N, 2] on two arms, and each one's arm as its `label` [N]."""
+    """Returns `points` [N, 2] on two arms, and each one's arm as its `label` [N]."""
     rng = torch.Generator().manual_seed(list(SIZES).index(split))
     radius, label = 0.3 + torch.rand(SIZES[split], generator=rng), torch.arange(SIZES[split]) % 2
     angle = 4 * radius + torch.pi * label + 0.15 * torch.randn(SIZES[split], generator=rng)

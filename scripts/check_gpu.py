@@ -29,7 +29,7 @@ _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "4"}
 
 
 def run(arguments: list[str], deadline: float) -> tuple[bool, str]:
-    """Whether `python -m` succeeded before the deadline, and what it printed."""
+    """Runs `python -m` with the `arguments`. Returns whether it succeeded in time, and what it printed."""
     if time.monotonic() > deadline:
         return False, "The time was up before it started.\n"
     process = subprocess.Popen(
@@ -61,7 +61,8 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name() if on_gpu else 'A rehearsal on the CPU'}, torch {torch.__version__}"
     )
-    deadline = started + 60 * (arguments.minutes or (7.8 if on_gpu else 30))
+    default_minutes = 7.8 if on_gpu else 30
+    deadline = started + 60 * (arguments.minutes or default_minutes)
     benchmark = ["benchmarks.gpu", f"--device={arguments.device}"]
 
     def passes(case: str) -> bool:

@@ -46,7 +46,7 @@ class Subject:
         return [("resume", True), *readers] if resume_first else [*readers, ("resume", True)]
 
     def outcome(self, verb: str, is_resumed: bool) -> tuple[int, str, object]:
-        """The exit status, the warnings with any error, and the result."""
+        """Runs a command, and returns its exit status, its warnings with any error, and its result."""
         page, export = self.folder / "report.html", self.folder / "export"
         shutil.rmtree(export, ignore_errors=True)
         # A page draws the measured speeds, which a resume changes.
@@ -65,9 +65,11 @@ class Subject:
         ):
             status = purestep([*map(str, arguments), "--json"])
         result = json.loads(printed.getvalue())
-        said = " ".join([*(str(call.args[0]) for call in warning.call_args_list), result.get("error", "")])
+        messages = " ".join(
+            [*(str(call.args[0]) for call in warning.call_args_list), result.get("error", "")]
+        )
         if status:
-            return status, said, None
+            return status, messages, None
         written = {
             "resume": lambda: (self._logs(), contents(self.run / "details")),
             "evaluate": lambda: Path(result["predictions"]).read_bytes(),
@@ -76,14 +78,17 @@ class Subject:
         }[verb]()
         if verb == "resume":
             written = written[0], {name: x for name, x in written[1].items() if name.endswith(".json")}
-        return status, said, (result, written)
+        return status, messages, (result, written)
 
     def _logs(self) -> object:
         """Parsing them also checks that every line is JSON."""
         return log_lines(self.run), log_lines(self.run, "fingerprints.jsonl")
 
-    def damaged(self, rng: random.Random) -> tuple[Path, str]:
-        """Each entry of the run folder is as likely as the others, though most files are of checkpoints."""
+    def damage_a_file(self, rng: random.Random) -> tuple[Path, str]:
+        """Damages one file of a fresh copy of the run, and returns that file and what was done to it.
+
+        Each entry of the run folder is as likely as the others, though most files are of checkpoints.
+        """
         shutil.rmtree(self.run)
         shutil.copytree(self.original, self.run)
         entry = rng.choice(sorted(path for path in self.run.iterdir() if path.name != ".lock"))
@@ -108,7 +113,7 @@ class Subject:
 def check(subject: Subject, seed: int) -> Counter[str]:
     """Counts how the commands ended. It raises AssertionError for a wrong ending."""
     rng = random.Random(seed)
-    file, damage = subject.damaged(rng)
+    file, damage = subject.damage_a_file(rng)
     # A checkpoint is named by its folder.
     name = next((str(up.parent) for up in (file, *file.parents) if up.name == "state"), file.name)
     name = str(file.parent) if file.name == "manifest.json" else name
@@ -116,20 +121,23 @@ def check(subject: Subject, seed: int) -> Counter[str]:
     for verb, is_resumed in subject.verbs(resume_first=rng.random() < 0.5):
         case = f"Case {seed}, {damage}, {verb}"
         try:
-            status, said, result = subject.outcome(verb, is_resumed)
+            status, messages, result = subject.outcome(verb, is_resumed)
         except Exception as error:
             raise AssertionError(f"{case}: it ended in a traceback.") from error
         if verb == "resume" and status and endings.total() == 0:
-            assert status == 2 and name in said, f"{case}: exit {status}, with {said!r}"
+            assert status == 2 and name in messages, f"{case}: exit {status}, with {messages!r}"
             return Counter(["refused"])
         is_same = result == subject.expected[verb, is_resumed]
-        assert is_same or (status in (0, 2) and name in said), f"{case}: exit {status}, with {said!r}"
-        endings["undamaged" if is_same else "refused" if status else "warned"] += 1
+        assert is_same or (status in (0, 2) and name in messages), f"{case}: exit {status}, with {messages!r}"
+        if is_same:
+            endings["undamaged"] += 1
+        else:
+            endings["refused" if status else "warned"] += 1
     return endings
 
 
-def subjects(folder: Path) -> list[Subject]:
-    """One that has finished, and one that stands in its second stage."""
+def train_subjects(folder: Path) -> list[Subject]:
+    """Returns a run that has finished, and one that stands in its second stage."""
     return [Subject(folder / name, steps) for name, steps in (("finished", 1000), ("stopped", 9))]
 
 
@@ -140,7 +148,7 @@ def main() -> int:
     arguments, endings, failures = parser.parse_args(), Counter[str](), 0
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PURESTEP_CACHE"] = f"{folder}/cache"
-        both = subjects(Path(folder))
+        both = train_subjects(Path(folder))
         for seed in range(arguments.first, arguments.first + arguments.cases):
             try:
                 endings += check(both[seed % 2], seed)

@@ -46,13 +46,13 @@ def wait_for(path: Path, process: subprocess.Popen[bytes]) -> float:
     return time.time()
 
 
-def record(run: Path) -> list[object]:
-    """Digests, scores, and every logged value that doesn't depend on the clock."""
+def read_outcome(run: Path) -> list[object]:
+    """Returns the digests, the scores, and every logged value that doesn't depend on the clock."""
     return [results(run), log_lines(run), log_lines(run, "fingerprints.jsonl")]
 
 
-def phase(run: Path) -> str:
-    """What the killed run was doing, as far as its folder tells."""
+def find_phase(run: Path) -> str:
+    """Returns what the killed run was doing, as far as its folder tells."""
     if any(run.glob("checkpoints/*/.*.partial")):
         return "save"
     if not (run / "result.json").exists():
@@ -99,9 +99,9 @@ def main() -> None:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             time.sleep(0.2)  # torchrun's workers follow it.
-            phases[doing := phase(run)] += 1
+            phases[doing := find_phase(run)] += 1
             complete(run, start(run, processes))
-            if record(run) != record(unbroken):
+            if read_outcome(run) != read_outcome(unbroken):
                 sys.exit(
                     f"Kill {trial + 1} ({doing}) left another result:\n{run.with_suffix('.log').read_text()}"
                 )

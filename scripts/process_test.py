@@ -26,7 +26,7 @@ def start(run: Path, launcher: list[str], *flags: str) -> subprocess.Popen[str]:
     settings = [
         "--gin_file=experiments/scst.gin",
         f"--workdir={run}",
-        *(f"--gin_bindings={each}" for each in BINDINGS),
+        *(f"--gin_bindings={binding}" for binding in BINDINGS),
     ]
     return subprocess.Popen(
         [*command, *settings, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -40,14 +40,14 @@ def wait(*processes: subprocess.Popen[str]) -> None:
             sys.exit(output)
 
 
-def on(processes: int) -> list[str]:
+def launcher_flags(processes: int) -> list[str]:
     return ["--standalone", f"--nproc_per_node={processes}"]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for processes in (1, 2, 4):
-            wait(start(Path(scratch, f"on {processes}"), on(processes)))
+            wait(start(Path(scratch, f"on {processes}"), launcher_flags(processes)))
 
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -55,7 +55,11 @@ def main() -> None:
         wait(*(start(Path(scratch, "two agents"), [*agent, f"--node_rank={rank}"]) for rank in (0, 1)))
 
         for processes, steps in ((2, 11), (1, 20), (4, 17)):
-            wait(start(Path(scratch, "on 2, then 1, then 4"), on(processes), f"--stop_after={steps}"))
+            wait(
+                start(
+                    Path(scratch, "on 2, then 1, then 4"), launcher_flags(processes), f"--stop_after={steps}"
+                )
+            )
 
         results = {
             run.name: json.loads((run / "result.json").read_text()) for run in sorted(Path(scratch).iterdir())

@@ -26,7 +26,7 @@ def check_experiment(name: str, folder: Path) -> Checks:
         assert_same_run(folder / "resumed", straight)
 
     def resume_with_graphs() -> None:
-        """They are switched on in the middle of a stage, and meet saves, evaluations and the next stage."""
+        """Switches graphs on in the middle of a stage, so they meet saves, evaluations and a new stage."""
         ran = cli(*flags, f"--workdir={folder / 'stopped'}", *GRAPHS, *bind("CHECKPOINT_EVERY=2"))
         assert "without CUDA graphs" not in ran.err, ran.err
         assert_same_run(folder / "stopped", straight)
@@ -52,8 +52,10 @@ def use_trained_run(run: Path) -> None:
         return
     query = []
     for name, values in task.example_query:
-        if name != "path":
-            query += [f"--{name}={x}" for x in (values if isinstance(values, list | tuple) else [values])]
+        if isinstance(values, list | tuple):
+            query += [f"--{name}={value}" for value in values]
+        elif name != "path":
+            query.append(f"--{name}={values}")
     assert cli("predict", scratch / "export", inputs, *query, "--device=cuda", "--json").json
 
 

@@ -107,7 +107,7 @@ def check_fit(folder: Path) -> Checks:
     sgd = ps.sgd(0.1, momentum=0.0), lambda params: torch.optim.SGD(params, 0.1)
     adamw = ps.adamw(0.01), lambda params: torch.optim.AdamW(params, 0.01, fused=True)
     nadam = ps.from_torch(torch.optim.NAdam), torch.optim.NAdam
-    own = ps.chain([ps.clip_by_norm(1e9), counting_sgd()]), sgd[1]
+    custom_sgd = ps.chain([ps.clip_by_norm(1e9), counting_sgd()]), sgd[1]
     yield "resumes and replays in fp32, also with graphs", lambda: repeats("fp32")
     yield "resumes and replays in bf16, also with graphs", lambda: repeats("bf16")
     yield (
@@ -120,7 +120,7 @@ def check_fit(folder: Path) -> Checks:
     )
     yield (
         "takes a transform's counter along",
-        lambda: equals_a_plain_loop("own", linear, own, rows, torch.stack),
+        lambda: equals_a_plain_loop("own", linear, custom_sgd, rows, torch.stack),
     )
     yield "takes torch's optimizers", lambda: equals_a_plain_loop("torch", linear, nadam, rows, torch.stack)
     yield (

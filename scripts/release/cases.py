@@ -74,7 +74,7 @@ class Workspace:
         return self.path / "cases" / case
 
     def record_file(self, case: str) -> Path:
-        """The release's account of a case. It is written last, so it also tells that the case is whole."""
+        """Returns the file with the release's account of a case. It is written once the case is whole."""
         return self.case_folder(case) / "record.json"
 
     def list_runs(self, device: str) -> list[str]:

@@ -53,7 +53,7 @@ def test_what_cuda_refuses_is_refused(fault, problem):
 
 
 def test_a_fault_that_the_code_swallows_still_fails_the_block():
-    with pytest.raises(AssertionError, match=f"two devices, at {__file__}"), pretend_gpu():
+    with pytest.raises(AssertionError, match=f"two devices, at {__file__}"), pretend_gpu():  # noqa: SIM117
         with suppress(RuntimeError):
             torch.ones(2).cuda() + torch.ones(2)
 
