@@ -22,7 +22,13 @@ class OverLimit(UserError):
 
 @dataclass(frozen=True)
 class Link:
-    """A macro or a reference in a value, inside `depth` lists, tuples or dictionaries."""
+    """A macro or a reference in a value.
+
+    Attributes:
+        name: its name as it is written, with any scope.
+        is_macro: whether it is a macro, or else a reference.
+        depth: the number of lists, tuples and dictionaries around it.
+    """
 
     name: str
     is_macro: bool
@@ -30,8 +36,15 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The size of one binding's value as it is written. `label` names the binding in a message."""
+class ValueSize:
+    """The size of one binding's value as it is written.
+
+    Attributes:
+        label: names the binding in a message.
+        values: the number of values in it. Each character of a text counts as one.
+        depth: how deeply it is nested.
+        links: the macros and references in it.
+    """
 
     label: str
     values: int
@@ -39,56 +52,58 @@ class Shape:
     links: tuple[Link, ...]
 
 
-def too_deep(label: str) -> OverLimit:
-    """Returns the error for a value that is nested too deeply."""
+def make_depth_error(label: str) -> OverLimit:
+    """Returns the error for a value that is nested too deeply. `label` names the value."""
     return OverLimit(
         f"{label} is nested more deeply than the limit of {MAX_DEPTH} levels. Each list, tuple, dictionary, "
         "macro, reference and scope on the way to a value is one."
     )
 
 
-def require_small_expansion(shapes: Mapping[Name, Shape]) -> None:
-    """Follows the macros and references of each binding, and raises as soon as a limit is passed."""
-    expansion = _Expansion(shapes)
-    for name in shapes:
+def require_small_expansion(sizes: Mapping[Name, ValueSize]) -> None:
+    """Follows the links in the `sizes` of all bindings, and raises as soon as a limit is passed."""
+    expansion = _Expansion(sizes)
+    for name in sizes:
         expansion.follow([name], name[0], depth=0)
 
 
 class _Expansion:
     """Counts the links and values that following the bindings comes upon."""
 
-    def __init__(self, shapes: Mapping[Name, Shape]) -> None:
-        self._shapes = shapes
-        self._links = self._values = 0
+    def __init__(self, sizes: Mapping[Name, ValueSize]) -> None:
+        self._sizes = sizes
+        self._links = 0
+        self._values = 0
         self._parameters: dict[tuple[str, str], list[Name]] = defaultdict(list)  # by scope and part
-        for scope, selector, parameter in shapes:
+        for scope, selector, parameter in sizes:
             if parameter:
                 self._parameters[scope, selector.rpartition(".")[2]].append((scope, selector, parameter))
 
     def follow(self, path: list[Name], scope: str, depth: int) -> None:
-        """Counts the last binding of `path`, which is read in `scope`, and all that it leads to."""
-        shape, label = self._shapes[path[-1]], self._shapes[path[0]].label
-        self._values += shape.values
-        if depth + shape.depth > MAX_DEPTH:
-            raise too_deep(label)
+        """Counts the last binding of `path`, which is read in `scope` at `depth`, and all it leads to."""
+        size = self._sizes[path[-1]]
+        label = self._sizes[path[0]].label
+        self._values += size.values
+        if depth + size.depth > MAX_DEPTH:
+            raise make_depth_error(label)
         if self._values > MAX_VALUES:
-            raise _too_large(label, f"{MAX_VALUES:,} values")
-        for link in shape.links:
-            targets = list(self._targets(link, scope))
+            raise _make_size_error(label, f"{MAX_VALUES:,} values")
+        for link in size.links:
+            targets = list(self._find_targets(link, scope))
             self._links += max(len(targets), 1)  # A call without arguments takes time too.
             if self._links > MAX_LINKS:
-                raise _too_large(label, f"{MAX_LINKS:,} uses of bindings")
+                raise _make_size_error(label, f"{MAX_LINKS:,} uses of bindings")
             for target, target_scope in targets:
                 if target not in path:
                     self.follow([*path, target], target_scope, depth + link.depth + 1)
                 # A cycle through a reference may only seem one: two modules' parts can have the same name.
                 elif not any(parameter for _, _, parameter in path[path.index(target) :]):
-                    raise UserError(f"{self._shapes[target].label} refers to itself.")
+                    raise UserError(f"{self._sizes[target].label} refers to itself.")
 
-    def _targets(self, link: Link, scope: str) -> Iterator[tuple[Name, str]]:
+    def _find_targets(self, link: Link, scope: str) -> Iterator[tuple[Name, str]]:
         """Yields each binding that gin reads for a link in `scope`, with the scope in which it reads it."""
         if link.is_macro:
-            if ("", link.name, "") in self._shapes:
+            if ("", link.name, "") in self._sizes:
                 yield ("", link.name, ""), link.name  # gin evaluates a macro in a scope named after it.
             return
         written_scope, _, selector = link.name.rpartition("/")
@@ -102,7 +117,7 @@ class _Expansion:
             yield name, scope
 
 
-def _too_large(label: str, limit: str) -> OverLimit:
+def _make_size_error(label: str, limit: str) -> OverLimit:
     return OverLimit(
         f"{label} takes the configuration past the limit of {limit}, with all macros and references "
         "written out. Look for ones that each use the next several times."

@@ -1,4 +1,8 @@
-"""Makes plain functions and classes known to gin, so that the code itself needs no decorator."""
+"""Makes plain functions and classes known to gin, so that the code itself needs no decorator.
+
+A *part* is a function or a class that a gin file can configure. Its *full selector* is its name with its
+module, such as "purestep.adamw".
+"""
 
 import functools
 import importlib
@@ -11,6 +15,7 @@ from typing import Any
 import gin
 
 from purestep.config.experiment import Experiment, Wandb
+from purestep.config.gin_syntax import Key
 from purestep.core import optimizers, scaler, schedules, transforms
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
@@ -29,14 +34,14 @@ _BUILT_IN: list[Callable[..., Any]] = [
 
 CATALOGUE = "purestep.tasks.catalogue"
 
-# By full selector. What a user registered with gin's decorators is not among these.
+# The parts by their full selectors. What a user registered with gin's decorators is not among these.
 registered: dict[str, Callable[..., Any]] = {}
-# Those that an `Isolation` has set aside. They count unless the run's own modules define them.
+# The program's gin constants that an `Isolation` has set aside. They count unless the run defines them.
 program_constants: dict[str, Any] = {}
 
 
 def selector_of(part: Callable[..., Any]) -> str:
-    """Returns the full gin name. A built-in's is `purestep.NAME`, wherever its file is moved."""
+    """Returns a part's full selector. A built-in's is `purestep.NAME`, wherever its file is moved."""
     module = "purestep" if is_built_in(part.__module__) else part.__module__
     return f"{module}.{part.__name__}"
 
@@ -53,12 +58,12 @@ def built_in_parts(imports: Sequence[str]) -> dict[str, Callable[..., Any]]:
 
 
 def parts_of(modules: Sequence[str]) -> list[Callable[..., Any]]:
-    """The built-in parts, and each module's `__all__` or else its own public definitions."""
+    """Imports the `modules`, and returns their parts after the ones that are always there."""
     parts = list(_BUILT_IN)
     for name in modules:
         try:
             with gin.config.interactive_mode():  # Another run's module may have had the same name.
-                parts += _definitions(importlib.import_module(name))
+                parts += _list_definitions(importlib.import_module(name))
         except ImportError as error:
             raise UserError(
                 f"The gin file imports {name}, which failed: {error}. Your own module may lie beside the "
@@ -68,9 +73,9 @@ def parts_of(modules: Sequence[str]) -> list[Callable[..., Any]]:
 
 
 def selectors_of(module: str) -> set[str]:
-    """Those that importing it has registered, also by gin's decorators."""
-    decorated = (name for name, each in gin.config._REGISTRY.items() if each.wrapped.__module__ == module)
-    return {*decorated, *map(selector_of, _definitions(importlib.import_module(module)))}
+    """Returns the full selectors of a module's parts, with those that have gin's own decorators."""
+    decorated = (name for name, entry in gin.config._REGISTRY.items() if entry.wrapped.__module__ == module)
+    return {*decorated, *map(selector_of, _list_definitions(importlib.import_module(module)))}
 
 
 def register(modules: Sequence[str], search_paths: Sequence[str] = ()) -> None:
@@ -88,13 +93,16 @@ def register(modules: Sequence[str], search_paths: Sequence[str] = ()) -> None:
             gin.constant(name, value)
 
 
-def bound(reference: str) -> str:
-    """A reference to call, which gives the function `@reference` with its bindings filled in.
+def register_binder(reference: str) -> str:
+    """Registers a part whose call gives the function `@reference` with its bindings filled in.
 
-    gin would look them up at each call, by when the scope, or even the configuration, is another.
+    gin would look the bindings up at each call, by when the scope, or even the configuration, is another.
+
+    Returns:
+        The new part's name, with the scope of `reference`.
     """
     *scope, name = reference.split("/")
-    selector = full_selector(name, f"@{reference}")
+    selector = resolve_selector(name, f"@{reference}")
 
     def bind() -> Callable[..., Any]:
         function = functools.partial(gin.config._REGISTRY[selector].wrapped, **gin.get_bindings(selector))
@@ -107,13 +115,14 @@ def bound(reference: str) -> str:
     return "/".join([*scope, binder])
 
 
-def _definitions(module: ModuleType) -> list[Any]:
-    own = [
+def _list_definitions(module: ModuleType) -> list[Any]:
+    """Returns the functions and classes in a module's `__all__`, or else its own public ones."""
+    public_names = [
         name
         for name, part in vars(module).items()
         if getattr(part, "__module__", None) == module.__name__ and not name.startswith("_")
     ]
-    parts = (getattr(module, name) for name in getattr(module, "__all__", own))
+    parts = (getattr(module, name) for name in getattr(module, "__all__", public_names))
     return [
         part
         for part in parts
@@ -121,11 +130,20 @@ def _definitions(module: ModuleType) -> list[Any]:
     ]
 
 
-def full_selector(selector: str, where: str) -> str:
-    """Returns the part that a name stands for. A user's own wins over purestep's, and that over gin's."""
+def resolve_selector(selector: str, where: str) -> str:
+    """Returns the full selector that a name stands for.
+
+    A user's own part wins over purestep's, and that over gin's.
+
+    Args:
+        selector: a part's name, perhaps with some of its module's.
+        where: the place at which it is written, for a message.
+    """
     matches = gin.config._REGISTRY.matching_selectors(selector)
     for package in ("gin.", "purestep."):
-        matches = [name for name in matches if not name.startswith(package)] or matches
+        outside = [name for name in matches if not name.startswith(package)]
+        if outside:
+            matches = outside
     if len(matches) > 1:
         raise UserError(f"{where}: {selector} could be any of {', '.join(matches)}. Write one of these.")
     if not matches:
@@ -137,15 +155,26 @@ def full_selector(selector: str, where: str) -> str:
     return matches[0]
 
 
+def is_listed_in(attribute: str, key: Key) -> bool:
+    """Returns whether the part of a resolved `key` lists the key's parameter in this class `attribute`."""
+    return key.parameter in getattr(registered.get(key.selector), attribute, ())
+
+
 def is_constant(name: str) -> bool:
+    """Returns whether Python code has defined `name` with `gin.constant`."""
     return bool(gin.config._CONSTANTS.matching_selectors(name))
 
 
 def constant_value(name: str) -> Any:
+    """Returns the value that `gin.constant` has given `name`."""
     return gin.config._CONSTANTS.get_match(name)
 
 
 def defaults_of(selector: str) -> dict[str, Any]:
-    """Also of what a user has registered with gin's decorators."""
+    """Returns the defaults of the part with this full selector, also if it has gin's own decorator."""
     parameters = inspect.signature(gin.config._REGISTRY[selector].wrapped).parameters
-    return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    return {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if parameter.default is not parameter.empty
+    }

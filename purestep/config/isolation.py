@@ -24,28 +24,46 @@ _GIN_GLOBALS = (
 
 
 class Isolation:
-    """It starts as a copy of the program's state. `folders` are where the run's own modules lie."""
+    """A run's own gin state, modules and search path. It starts as a copy of the program's.
+
+    Args:
+        folders: where the run's own modules lie.
+
+    Example:
+        >>> import gin
+        >>> with Isolation().activate():
+        ...     gin.constant("RUNS_OWN", 1)
+        >>> gin_registry.is_constant("RUNS_OWN")
+        False
+    """
 
     def __init__(self, folders: Sequence[str] = ()) -> None:
-        self._folders, self._is_active = list(folders), False
-        self._globals = {(gin.config, name): _copied(getattr(gin.config, name)) for name in _GIN_GLOBALS}
+        self._folders = list(folders)
+        self._is_active = False
+        self._globals = {(gin.config, name): _copy_global(getattr(gin.config, name)) for name in _GIN_GLOBALS}
         self._globals[gin_registry, "registered"] = dict(gin_registry.registered)
         self._modules: dict[str, ModuleType] = {}
         importlib.invalidate_caches()
-        self._shadowed = {name for name in list(sys.modules) if self._has_another(name)}
+        self._shadowed = {name for name in list(sys.modules) if self._is_shadowed(name)}
         self._globals[gin.config, "_CONFIG_IS_LOCKED"] = False
         # The run's namesakes of those modules will define the same constants, which gin refuses to replace.
         constants = self._globals[gin.config, "_CONSTANTS"]
-        withheld = [name for name, _ in constants.items() if self._shadowed and not name.startswith("gin.")]
+        withheld = []
+        if self._shadowed:
+            withheld = [name for name, _ in constants.items() if not name.startswith("gin.")]
         self._globals[gin_registry, "program_constants"] = {name: constants.pop(name) for name in withheld}
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """The user's modules that are imported meanwhile belong to the run, and leave `sys.modules` again."""
+    def activate(self) -> Iterator[None]:
+        """Puts the run's state in the place of the program's, for the length of a `with` block.
+
+        The user's modules that are imported meanwhile belong to the run, and leave `sys.modules` again.
+        """
         if self._is_active:
             yield
             return
-        path, names = list(sys.path), self._shadowed | self._modules.keys()
+        path = list(sys.path)
+        names = self._shadowed | self._modules.keys()
         hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
         known = set(sys.modules)
         sys.modules.update(self._modules)
@@ -60,19 +78,22 @@ class Isolation:
             self._is_active = False
             self._swap_globals()
             sys.path[:] = path
-            new = [name for name in sys.modules.keys() - known if _is_users(name)]
+            new = [name for name in sys.modules.keys() - known if _is_users_module(name)]
             self._modules = {name: sys.modules.pop(name) for name in new}
             sys.modules.update(hidden)
+
+    active = activate  # TEMP
 
     def _swap_globals(self) -> None:
         for (module, name), value in self._globals.items():
             self._globals[module, name] = getattr(module, name)
             setattr(module, name, value)
 
-    def _has_another(self, name: str) -> bool:
-        """Whether the program has imported a module of this name from elsewhere than the run's folders."""
+    def _is_shadowed(self, name: str) -> bool:
+        """Returns whether the run's folders have another module than the program's of this name."""
         top = name.partition(".")[0]
-        if top == "__main__" or not (file := _file_of(top)) or not is_users(file):
+        file = _file_of(top)
+        if top == "__main__" or not file or not is_users(file):
             return False
         spec = PathFinder.find_spec(top, self._folders)
         return bool(spec and spec.origin and Path(spec.origin).resolve() != Path(file).resolve())
@@ -82,11 +103,11 @@ def _file_of(name: str) -> str | None:
     return getattr(sys.modules.get(name), "__dict__", {}).get("__file__")  # Lazy modules import on getattr.
 
 
-def _is_users(name: str) -> bool:
+def _is_users_module(name: str) -> bool:
     return is_users(_file_of(name)) and is_users(_file_of(name.partition(".")[0]) or _file_of(name))
 
 
-def _copied(value: Any) -> Any:
+def _copy_global(value: Any) -> Any:
     if not isinstance(value, SelectorMap):
         return copy.copy(value)
     copied = SelectorMap()  # Its own `copy` shares the branches of its tree.

@@ -1,45 +1,53 @@
-"""A stored configuration as plain objects, for reading it without importing or building anything."""
+"""Shows a stored configuration's experiment as plain objects, without importing or building anything."""
 
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from purestep.config.expansion import MAX_DEPTH
-from purestep.config.gin_syntax import Config, Key, Macro, Reference
+from purestep.config.expansion_limits import MAX_DEPTH
+from purestep.config.gin_syntax import Config, Key, Macro, Reference, part_name
 from purestep.utils.errors import require
 
 
-def outline(config: Config) -> Any:
-    """The experiment. Each call is an object whose attributes are the arguments that are bound."""
+def preview_experiment(config: Config) -> Any:
+    """Returns the experiment of `config`, with a `SimpleNamespace` of its bound arguments for each call.
+
+    Defaults are missing, since only the imported parts know them.
+
+    Example:
+        >>> from purestep.config import gin_syntax
+        >>> text = "Experiment.stages = [@xe/Stage()]\\nxe/Stage.steps = %STEPS\\nSTEPS = 5"
+        >>> preview_experiment(gin_syntax.parse(text, "config.gin"))
+        namespace(stages=[namespace(steps=5)])
+    """
     values = config.values()
 
-    def resolved(value: Any, scope: tuple[str, ...], calls: int) -> Any:
+    def resolve(value: Any, scope: tuple[str, ...], calls: int) -> Any:
         if isinstance(value, Macro):
-            return resolved(values.get(Key("", value.name)), tuple(value.name.split("/")), calls)
+            return resolve(values.get(Key("", value.name)), tuple(value.name.split("/")), calls)
         if isinstance(value, list | tuple):
-            return [resolved(item, scope, calls) for item in value]
+            return [resolve(item, scope, calls) for item in value]
         if not isinstance(value, Reference):
             return value
         # Reading has refused any other way to get this deep.
         require(calls <= MAX_DEPTH, f"In the stored configuration, @{value.name} refers to itself.")
-        *own_scope, name = value.name.split("/")
-        scope = tuple(own_scope) or scope
-        arguments = {
-            key.parameter: bound
-            for depth in range(len(scope) + 1)
-            for key, bound in values.items()
-            if key.parameter and key.scope == "/".join(scope[:depth]) and _last(key.selector) == _last(name)
-        }
+        scope = tuple(value.name.split("/")[:-1]) or scope
+        arguments = {}
+        for depth in range(len(scope) + 1):  # A narrower scope overrides a wider one.
+            for key, argument in values.items():
+                is_in_scope = key.parameter and key.scope == "/".join(scope[:depth])
+                if is_in_scope and part_name(key.selector) == part_name(value.name):
+                    arguments[key.parameter] = argument
         return SimpleNamespace(
-            **{parameter: resolved(x, scope, calls + 1) for parameter, x in arguments.items()}
+            **{parameter: resolve(argument, scope, calls + 1) for parameter, argument in arguments.items()}
         )
 
-    return resolved(Reference("Experiment", called=True), (), calls=0)
+    return resolve(Reference("Experiment", called=True), (), calls=0)
 
 
 def walk_fields(value: Any) -> Iterator[tuple[Any, str]]:
-    """Yields each object in an outline or in a built part, with the name of each of its fields."""
+    """Yields each object inside `value`, a preview or a built part, with the name of each of its fields."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from walk_fields(item)
@@ -47,7 +55,3 @@ def walk_fields(value: Any) -> Iterator[tuple[Any, str]]:
         for field, item in getattr(value, "__dict__", {}).items():
             yield value, field
             yield from walk_fields(item)
-
-
-def _last(selector: str) -> str:
-    return selector.rpartition(".")[2]

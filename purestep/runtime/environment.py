@@ -1,6 +1,8 @@
-"""The machine and the software: set up for repeatable results, and described for the record."""
+"""Sets torch up for repeatable results, and describes the machine and the software for the record.
 
-import hashlib
+An *environment* is such a description: a dictionary of texts, as `describe` returns it.
+"""
+
 import os
 import platform
 import resource
@@ -18,17 +20,24 @@ import torch
 from purestep import ARITHMETIC_VERSION, __version__
 from purestep.core.memory import explaining_lack_of_memory
 from purestep.utils.errors import UserError
+from purestep.utils.hashing import hash_parts
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = (
     "torch", "torchvision", "numpy", "pillow", "sentencepiece", "timm", "transformers", "peft", "tokenizers",
 )  # fmt: skip
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
+_CUDA_SWITCHES = (
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 OTHER_PROCESSES = "other processes"  # the entry that says how they differ from the first, if they do
 _LABELS = ("purestep", "commit")  # These tell what to install. The "arithmetic" tells whether it matters.
 
 
 def prepare(threads: int, deterministic: bool) -> None:
+    """Gives torch a run's number of `threads`, and its `deterministic` algorithms or its fastest ones."""
     torch.set_num_threads(threads)
     # Unlike set_deterministic_debug_mode, this also keeps Inductor from choosing kernels by timing them.
     torch.use_deterministic_algorithms(deterministic)
@@ -37,35 +46,32 @@ def prepare(threads: int, deterministic: bool) -> None:
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
-    """Afterwards, what `prepare` changes in torch is as it was."""
+def preserve_torch_settings() -> Iterator[None]:
+    """Puts back, after a `with` block, what `prepare` changes in torch."""
     fill: Any = torch.utils.deterministic
-    threads, is_filling, benchmark = (
-        torch.get_num_threads(),
-        fill.fill_uninitialized_memory,
-        torch.backends.cudnn.benchmark,
-    )
-    deterministic, warn_only = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    threads = torch.get_num_threads()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    is_filling = fill.fill_uninitialized_memory
+    benchmark = torch.backends.cudnn.benchmark
     try:
         yield
     finally:
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        fill.fill_uninitialized_memory, torch.backends.cudnn.benchmark = is_filling, benchmark
+        fill.fill_uninitialized_memory = is_filling
+        torch.backends.cudnn.benchmark = benchmark
 
 
 @contextmanager
-def explaining_torch_errors() -> Iterator[None]:
+def explain_torch_errors() -> Iterator[None]:
     """Turns a lack of memory that nothing has explained, or of a deterministic kernel, into a `UserError`."""
     try:
         with explaining_lack_of_memory("the model and its inputs", "Make one of them smaller."):
             yield
     except RuntimeError as error:
-        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
-        if not found:
+        operation, phrase, _ = str(error).partition(" does not have a deterministic implementation")
+        if not phrase:
             raise
         raise UserError(
             f"The operation {operation} has no deterministic algorithm. Replace it, or give up exact "
@@ -74,16 +80,19 @@ def explaining_torch_errors() -> Iterator[None]:
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    """Whatever can change the bits of a result, apart from the run's own settings."""
-    hardware = {"cpu": f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})", "device": "cpu"}
+    """Returns whatever can change the bits of a result on `device`, apart from the run's own settings."""
+    hardware = {
+        "cpu": f"{_read_processor_name()} ({torch.backends.cpu.get_cpu_capability()})",
+        "device": "cpu",
+    }
     if device.type == "cuda":
         hardware["device"] = torch.cuda.get_device_name(device)
         hardware["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-    return hardware | describe_rounding(device) | _software()
+    return hardware | describe_rounding(device) | _describe_software()
 
 
 def describe_rounding(device: torch.device) -> dict[str, str]:
-    """Returns the switches that change how products are rounded, such as TF32. Any import may set them."""
+    """Returns the switches that change how `device` rounds products, such as TF32. An import may set them."""
     backends: Any = torch.backends
     if device.type != "cuda":
         kinds = {"matmul": backends.mkldnn.matmul, "conv": backends.mkldnn.conv, "rnn": backends.mkldnn.rnn}
@@ -92,31 +101,37 @@ def describe_rounding(device: torch.device) -> dict[str, str]:
     return (
         _describe_float32({"matmul": matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn})
         | {name: os.environ.get(name, "unset") for name in _CUDA_VARIABLES}
-        | {
-            name: str(getattr(matmul, name))
-            for name in (
-                "allow_bf16_reduced_precision_reduction",
-                "allow_fp16_reduced_precision_reduction",
-                "allow_fp16_accumulation",
-            )
-        }
+        | {name: str(getattr(matmul, name)) for name in _CUDA_SWITCHES}
     )
 
 
 def _describe_float32(backends: Mapping[str, Any]) -> dict[str, str]:
     # "none" is what torch has until something is set, and means the same as "ieee".
-    return {f"float32 {kind}": x.fp32_precision.replace("none", "ieee") for kind, x in backends.items()}
+    return {
+        f"float32 {kind}": backend.fp32_precision.replace("none", "ieee")
+        for kind, backend in backends.items()
+    }
 
 
 def cache_key(device: torch.device) -> dict[str, str]:
-    """Without purestep's own code, every edit of which would otherwise empty the caches."""
-    described = {name: value for name, value in describe(device).items() if name not in _LABELS}
-    settings = {"deterministic": str(torch.are_deterministic_algorithms_enabled()), "purestep": __version__}
-    return described | settings | {"threads": str(torch.get_num_threads()) if device.type == "cpu" else ""}
+    """Returns what a cached result of `device` depends on.
+
+    That leaves out purestep's own code, every edit of which would otherwise empty the caches.
+    """
+    key = {name: value for name, value in describe(device).items() if name not in _LABELS}
+    key["deterministic"] = str(torch.are_deterministic_algorithms_enabled())
+    key["purestep"] = __version__
+    key["threads"] = str(torch.get_num_threads()) if device.type == "cpu" else ""
+    return key
 
 
-def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Returns a phrase such as "torch: 2.9 -> 2.10" for each difference that can change bits."""
+def list_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Returns a phrase for each difference between the environments `old` and `new` that can change bits.
+
+    Example:
+        >>> list_differences({"torch": "2.9", "commit": "a1"}, {"torch": "2.10", "commit": "b2"})
+        ['torch: 2.9 -> 2.10']
+    """
     phrases = []
     for name in {**old, **new}:
         if name not in _LABELS and differs_in([old], new, name):
@@ -132,20 +147,21 @@ def differs_in(olds: Iterable[Mapping[str, str]], new: Mapping[str, str], *names
 
     What only one of them has recorded, such as a library that was installed later, doesn't count.
     """
-    return any(
-        old.get(name) != new.get(name) and (name == OTHER_PROCESSES or (name in old and name in new))
-        for old in olds
-        for name in names
-    )
+    for old in olds:
+        for name in names:
+            is_comparable = name == OTHER_PROCESSES or (name in old and name in new)
+            if is_comparable and old.get(name) != new.get(name):
+                return True
+    return False
 
 
 def has_other_machine(olds: Iterable[Mapping[str, str]], new: Mapping[str, str]) -> bool:
-    """Returns whether the hardware or a library differs, whatever the version of purestep."""
+    """Returns whether `new` has other hardware or libraries than one of the `olds`, purestep aside."""
     return differs_in(olds, new, OTHER_PROCESSES, *(new.keys() - {*_LABELS, "arithmetic"}))
 
 
 def rounding_error(precision: str, environments: Iterable[Mapping[str, str]]) -> float:
-    """Returns by what fraction a model's results may differ between these machines for rounding alone."""
+    """Returns by what fraction results in `precision` may differ between `environments` by rounding alone."""
     if precision != "fp32":
         return 5e-2
     # A GPU's convolutions round their fp32 inputs to 10 bits.
@@ -153,17 +169,17 @@ def rounding_error(precision: str, environments: Iterable[Mapping[str, str]]) ->
 
 
 def peak_memory_mb(device: torch.device) -> float:
+    """Returns the most memory that this process has held on `device`, in megabytes."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e6
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    )
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes / 1e6
 
 
 @cache
-def _software() -> dict[str, str]:
-    code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py"))))
-    versions = {"python": platform.python_version(), "purestep": f"{__version__}+{code.hexdigest()[:12]}"}
+def _describe_software() -> dict[str, str]:
+    code_digest = hash_parts((file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py"))), digits=12)
+    versions = {"python": platform.python_version(), "purestep": f"{__version__}+{code_digest}"}
     versions["arithmetic"] = str(ARITHMETIC_VERSION)
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -179,9 +195,14 @@ def _software() -> dict[str, str]:
 
 
 @cache
-def _processor() -> str:
+def _read_processor_name() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
+
+
+changes = list_differences  # SHIM
+explaining_torch_errors = explain_torch_errors  # SHIM
+preserved = preserve_torch_settings  # SHIM

@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from purestep.core.trees import tensors_in
-from purestep.runtime.parcels import Parcel, pack
 from purestep.runtime.process_group import ProcessGroup
+from purestep.runtime.shared_batches import SharedBatch, share_batch
 from purestep.runtime.signals import STOP_SIGNALS
 from purestep.utils.errors import UserError
 from purestep.utils.os_errors import explained
@@ -26,31 +26,45 @@ log = logging.getLogger("purestep")
 
 T = TypeVar("T")
 _MOST_WORKERS = 16
-# Batches vary, so a plan leaves room for them to be this much larger than the largest so far.
+# Batches vary, so the budget leaves room for them to be this much larger than the largest so far.
 _GROWTH = 1.5
 
 
 @dataclass(frozen=True)
 class Prefetcher:
-    """`workers` is the setting WORKERS, and `budget_mb` is `Experiment.prefetch_mb`."""
+    """A `map` that works ahead in forked processes.
+
+    Attributes:
+        group: the run's processes.
+        workers: the setting WORKERS. None chooses their number by the device.
+        budget_mb: the setting `Experiment.prefetch_mb`, which limits the results that wait to be taken.
+
+    Example:
+        >>> prefetcher = Prefetcher(ProcessGroup(torch.device("cpu")), workers=0, budget_mb=100)
+        >>> list(prefetcher.map(lambda step: 2 * step, range(3)))
+        [0, 2, 4]
+    """
 
     group: ProcessGroup
     workers: int | None
     budget_mb: int
 
     def worker_count(self) -> int:
-        """By default, a GPU's part of the cores, less one for the training process."""
-        if self.workers is not None or self.group.device.type != "cuda":
-            return self.workers or 0
+        """Returns the number of workers. By default a CPU has none, and a GPU its share of the cores."""
+        if self.workers is not None:
+            return self.workers
+        if self.group.device.type != "cuda":
+            return 0
         cores = len(os.sched_getaffinity(0))
-        return max(1, min(_MOST_WORKERS, cores // self.group.core_sharers - 1))
+        return max(1, min(_MOST_WORKERS, cores // self.group.core_sharers - 1))  # One core is for training.
 
     def map(self, build: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-        """`map(build, items)`, in forked workers if there are any."""
+        """Yields `build(item)` for each of the `items` in order, from forked workers if there are any."""
         done = 0
         if self.worker_count() and len(items) > 1:
             first = build(items[0])  # Its size tells how many fit into the budget.
-            largest, done = _count_bytes(first), 1
+            largest = _count_bytes(first)
+            done = 1
             yield first
             del first
             try:
@@ -63,20 +77,21 @@ class Prefetcher:
 
     def _build_ahead(self, build: Callable[[Any], T], items: Sequence[Any], largest: int) -> Iterator[T]:
         """Yields the batches from workers, which start anew with fewer ahead if one is too large."""
-        budget, done = self.budget_mb * 1_000_000, 0
+        budget = self.budget_mb * 1_000_000
+        done = 0
         while done < len(items):
             fitting = max(1, int(budget / (_GROWTH * max(1, largest))))
             workers = min(self.worker_count(), len(items) - done, fitting)
             per_worker = 2 if 2 * workers <= fitting else 1
             ahead = workers * per_worker
-            with closing(
-                _from_workers(build, items[done:], workers, per_worker, self.group.device)
-            ) as parcels:
-                for parcel in parcels:
-                    result = parcel.open()  # An unusual tensor is fetched from its worker only now.
-                    largest, done = max(largest, parcel.size(), _count_bytes(result)), done + 1
+            batches = _run_workers(build, items[done:], workers, per_worker, self.group.device)
+            with closing(batches):
+                for batch in batches:
+                    result = batch.open()  # An unusual tensor is fetched from its worker only now.
+                    largest = max(largest, batch.size(), _count_bytes(result))
+                    done += 1
                     if ahead > 1 and ahead * largest > budget:
-                        parcels.close()  # It ends this loop, and frees what was built ahead.
+                        batches.close()  # It ends this loop, and frees what was built ahead.
                     if isinstance(result, UserError):
                         raise result
                     yield result
@@ -101,32 +116,35 @@ def _count_bytes(batch: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
 
 
-def _from_workers(
+def _run_workers(
     build: Callable[[Any], Any], items: Sequence[Any], workers: int, per_worker: int, device: torch.device
-) -> Generator[Parcel, None, None]:
+) -> Generator[SharedBatch, None, None]:
+    """Yields the batches from so many `workers`, each of which builds up to `per_worker` ahead."""
     with warnings.catch_warnings():
         # The workers never touch jax, and how many to start is the user's decision.
         warnings.filterwarnings("ignore", "os.fork|This DataLoader will create")
         loader = DataLoader(
-            _Built(build), batch_size=None, sampler=items, collate_fn=lambda built: built,
+            _BatchBuilder(build), batch_size=None, sampler=items, collate_fn=lambda built: built,
             num_workers=workers, prefetch_factor=per_worker, multiprocessing_context="fork",
             worker_init_fn=_prepare_worker, pin_memory=device.type == "cuda", generator=torch.Generator(),
         )  # fmt: skip
-        parcels: Any = iter(loader)
+        batches: Any = iter(loader)
     # torch's SIGCHLD handler would raise in whatever code is running. Waiting for a batch notices it too.
-    torch._C._remove_worker_pids(id(parcels))
-    parcels._worker_pids_set = False
+    torch._C._remove_worker_pids(id(batches))
+    batches._worker_pids_set = False
     try:
-        yield from parcels
+        yield from batches
     finally:  # At exit Python would wait for ever for workers that ignore its SIGTERM.
-        parcels._shutdown_workers()
+        batches._shutdown_workers()
 
 
-class _Built(Dataset[Parcel]):
+class _BatchBuilder(Dataset[SharedBatch]):
+    """The data set that a worker indexes. An error that the user can put right is sent as the result."""
+
     def __init__(self, build: Callable[[Any], Any]) -> None:
         self._build = build
 
-    def __getitem__(self, item: Any) -> Parcel:
+    def __getitem__(self, item: Any) -> SharedBatch:
         try:
             result = self._build(item)
         except UserError as error:  # DataLoader would bury the message in a traceback.
@@ -137,7 +155,7 @@ class _Built(Dataset[Parcel]):
             result = UserError(explained(error))
         # The queue's own thread would drop a result that it can't pickle, and the run would wait for ever.
         try:
-            return pack(result)
+            return share_batch(result)
         except Exception as error:
             raise RuntimeError(f"A worker can't hand over its batch: {error}") from error
 

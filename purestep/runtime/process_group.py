@@ -1,17 +1,12 @@
-"""The processes of a run: how they share objects, add tensors, and fail together."""
+"""Lets the processes of a run share objects and add tensors."""
 
 import importlib
-import json
 import logging
 import os
-import re
 import socket
-import sys
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,33 +15,49 @@ import torch.distributed as dist
 from torch import Tensor
 
 from purestep.core.shards import Reduce, pairwise_sum
-from purestep.runtime.rendezvous import TIMEOUT, meet, slurm_variables
+from purestep.runtime.devices import choose_device
+from purestep.runtime.rendezvous import TIMEOUT, connect, meet, slurm_variables
+from purestep.runtime.shared_failure import explain_lost_peers, fail_together
 from purestep.utils import sharing
-from purestep.utils.errors import UserError, require, some
-from purestep.utils.exits import Stopped, exit_status, message_of
+from purestep.utils.errors import require, some
 
 T = TypeVar("T")
 
 _BUCKET_BYTES = 1 << 23
-_POLL_SECONDS = 0.2
-_LOST_CONTACT = "Lost contact with the other processes. The same command resumes."
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every process must make the same calls in the same order. Rank 0 does all the writing."""
+    """The processes of a run, as one of them sees them.
+
+    Every process must make the same calls in the same order. Rank 0 does all the writing.
+
+    Attributes:
+        device: this process's device.
+        rank: this process's number, from 0.
+        size: the number of processes.
+        tensor_group: the NCCL group. Python objects and CPU tensors go through gloo, the default group.
+        core_sharers: the number of processes that may run on this one's cores, itself included.
+
+    Example:
+        >>> group = single_process_group("cpu")
+        >>> group.gather(group.from_rank_0(lambda: "read once"))
+        ['read once']
+    """
 
     device: torch.device
     rank: int = 0
     size: int = 1
-    tensor_group: Any = None  # NCCL. Python objects and CPU tensors go through gloo, the default group.
-    core_sharers: int = 1  # the processes that may run on this one's cores, itself included
+    tensor_group: Any = None
+    core_sharers: int = 1
 
     @property
     def is_rank_0(self) -> bool:
+        """Whether this is the process that writes."""
         return self.rank == 0
 
     def barrier(self) -> None:
+        """Waits until every process has come here."""
         if self.size > 1:
             dist.barrier()
 
@@ -58,13 +69,14 @@ class ProcessGroup:
         return box[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in rank order."""
+        """Returns every process's `value`, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def maximum(self, number: int) -> int:
+        """Returns the largest `number` of any process."""
         if self.size == 1:
             return number
         box = torch.tensor(number)
@@ -72,17 +84,21 @@ class ProcessGroup:
         return int(box)
 
     def broadcast_(self, tensors: list[Tensor]) -> None:
-        """Overwrites each contiguous tensor with rank 0's."""
-        for tensor in tensors if self.size > 1 else ():
+        """Overwrites each of the contiguous `tensors` with rank 0's."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
             if tensor.numel():
                 group = self.tensor_group if tensor.is_cuda else None
                 dist.broadcast(tensor.view(-1).view(torch.uint8), 0, group)
 
     def reduce(self) -> Reduce:
+        """Returns what a step needs to add its shards' results across the processes."""
         return Reduce(self.rank, self.size, self._sum_) if self.size > 1 else Reduce()
 
     def _sum_(self, tensors: list[Tensor]) -> None:
-        for bucket in _buckets(tensors):
+        """Overwrites each tensor with its sum over the processes, which is added in one fixed order."""
+        for bucket in _group_into_buckets(tensors):
             sizes = [tensor.numel() for tensor in bucket]
             padding = bucket[0].new_zeros(-sum(sizes) % self.size)
             flat = torch.cat([*(tensor.reshape(-1) for tensor in bucket), padding])
@@ -92,10 +108,12 @@ class ProcessGroup:
             local_slice = pairwise_sum(received.view(self.size, -1).unbind())
             dist.all_gather(list(flat.view(self.size, -1).unbind()), local_slice, self.tensor_group)
             parts = flat[: sum(sizes)].split(sizes)
-            torch._foreach_copy_(bucket, [part.view(t.shape) for part, t in zip(parts, bucket, strict=True)])
+            sums = [part.view(tensor.shape) for part, tensor in zip(parts, bucket, strict=True)]
+            torch._foreach_copy_(bucket, sums)
 
 
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+def _group_into_buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields lists of tensors of one dtype, each large enough to be worth a collective."""
     by_dtype = defaultdict(list)
     for tensor in tensors:
         by_dtype[tensor.dtype].append(tensor)
@@ -111,37 +129,34 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
             yield bucket
 
 
-def chosen_device(name: str | torch.device | None) -> torch.device:
-    """The device that `--device` names. By default it is CUDA if there is a GPU."""
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type != "cuda":
-        return device
-    require(
-        torch.cuda.is_available(),
-        f"The device is cuda, but torch {torch.__version__} sees no GPU. Check the driver and "
-        "CUDA_VISIBLE_DEVICES, or choose the device cpu.",
-    )
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-
-
-def alone(device: str | torch.device | None = None) -> ProcessGroup:
-    return ProcessGroup(chosen_device(device))
+def single_process_group(device: str | torch.device | None = None) -> ProcessGroup:
+    """Returns the group of this process alone, on `device`. By default that is a GPU if there is one."""
+    return ProcessGroup(choose_device(device))
 
 
 @contextmanager
-def join(device_name: str | None = None) -> Iterator[ProcessGroup]:
-    """The group that torchrun or srun has started, or this process on its own."""
+def join_processes(device_name: str | None = None) -> Iterator[ProcessGroup]:
+    """Gives a `with` block the group that torchrun or srun has started, or else this process on its own.
+
+    Args:
+        device_name: "cpu" or "cuda". By default it is a GPU if there is one. Each process takes its own.
+
+    Example:
+        >>> with join_processes("cpu") as group:
+        ...     group.rank, group.size
+        (0, 1)
+    """
     os.environ.update(slurm_variables(dict(os.environ)))
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield alone(device_name)
+        yield single_process_group(device_name)
         return
     # Imported any later, it would keep the group alive, whose threads can then abort Python as it exits.
     importlib.import_module("torch.distributed.nn")
     store, rank, size = meet()
-    _connect(store, rank, size)
-    with _failing_together(store, rank, size), _explaining_lost_peers(), sharing.through(store):
+    connect(store, rank, size)
+    with fail_together(store, rank, size), explain_lost_peers(), sharing.through(store):
         group = ProcessGroup(torch.device("cpu"), rank, size)
-        if chosen_device(device_name).type == "cuda":
+        if choose_device(device_name).type == "cuda":
             # With --gpus-per-task, SLURM shows each process only its own device.
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
             _require_own_gpu(group, device)
@@ -156,31 +171,19 @@ def join(device_name: str | None = None) -> Iterator[ProcessGroup]:
     dist.destroy_process_group()
 
 
-def _connect(store: Any, rank: int, size: int) -> None:
-    try:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-    except RuntimeError as error:
-        if not re.search("connectFullMesh|Unable to find (address|interface)", str(error)):
-            raise
-        raise UserError(
-            "The processes have met, but gloo can't connect them. It takes the address of the machine's own "
-            "name, which others may not reach. On each machine, set GLOO_SOCKET_IFNAME to the network "
-            f"interface that joins them, such as eth0.\n{error}"
-        ) from None
-
-
 def _count_core_sharers(group: ProcessGroup) -> int:
     """Returns how many processes may run on this one's cores, itself included.
 
     torchrun lets all processes of a machine use all its cores, while srun may give each its own.
     """
-    machine, cores = socket.gethostname(), os.sched_getaffinity(0)
+    machine = socket.gethostname()
+    cores = os.sched_getaffinity(0)
     others = group.gather((machine, cores))
-    return sum(name == machine and not cores.isdisjoint(allowed) for name, allowed in others)
+    return len([name for name, allowed in others if name == machine and not cores.isdisjoint(allowed)])
 
 
 def _require_own_gpu(group: ProcessGroup, device: torch.device) -> None:
-    """Counting wouldn't do, since with --gpus-per-task each process sees only its own."""
+    """Refuses processes that share a GPU. With --gpus-per-task each sees only one, so counting won't do."""
     gpus = group.gather(str(torch.cuda.get_device_properties(device).uuid))
     crowded = [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]
     require(
@@ -190,62 +193,5 @@ def _require_own_gpu(group: ProcessGroup, device: torch.device) -> None:
     )
 
 
-@contextmanager
-def _explaining_lost_peers() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not re.search("Connection (closed|reset) by peer|gloo/transport.*Broken pipe", str(error)):
-            raise
-        error.__traceback__ = None  # It may have passed through a user's step, which is not at fault.
-        raise Stopped(_LOST_CONTACT, 1) from None
-
-
-@contextmanager
-def _failing_together(store: Any, rank: int, size: int) -> Iterator[None]:
-    """The first failure goes into the store, where a thread in every process watches for it."""
-    done = threading.Event()
-    leaving = threading.Lock()
-
-    def acknowledge() -> None:
-        # The launcher kills the rest as soon as one process exits, so each waits for all to have spoken.
-        with suppress(dist.DistError):
-            store.add("acknowledged", 1)
-            deadline = time.monotonic() + 3
-            while store.add("acknowledged", 0) < size and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 4)
-
-    def leave(message: str, status: int) -> None:
-        print(f"purestep (process {rank}): {message}", file=sys.stderr, flush=True)
-        acknowledge()
-        os._exit(status)  # The main thread may be waiting in a collective that will never complete.
-
-    def watch() -> None:
-        while not done.wait(_POLL_SECONDS):
-            try:
-                failure = json.loads(store.get("failure")) if store.check(["failure"]) else None
-            except dist.DistError:
-                failure = [_LOST_CONTACT, 1]
-            if failure and leaving.acquire(blocking=False):
-                leave(*failure)
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    except BaseException as error:
-        leaving.acquire()
-        expected = isinstance(error, UserError | Stopped | OSError)
-        own = json.dumps(
-            [f"process {rank} stopped: {message_of(error) if expected else repr(error)}", exit_status(error)]
-        )
-        first = own
-        with suppress(dist.DistError):
-            first = store.compare_set("failure", "", own).decode()
-        if first != own:
-            leave(*json.loads(first))
-        acknowledge()
-        raise
-    finally:
-        done.set()
-        watcher.join()
+alone = single_process_group  # SHIM
+join = join_processes  # SHIM

@@ -1,4 +1,4 @@
-"""How the processes that torchrun or srun has started find each other."""
+"""Lets the processes that torchrun or srun has started find each other."""
 
 import os
 import re
@@ -6,16 +6,17 @@ import time
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from purestep.utils.errors import require
+from purestep.utils.errors import UserError, require
 
 TIMEOUT = timedelta(hours=1)
 
 
 def slurm_variables(environment: dict[str, str]) -> dict[str, str]:
-    """What torchrun would have set, for a process that srun has started."""
+    """Returns the variables that torchrun would have set, if `environment` is that of a task of srun."""
     tasks = environment.get("SLURM_STEP_NUM_TASKS", "1")
     size = environment.get("WORLD_SIZE") or tasks
     if "RANK" in environment or 1 in (int(tasks), int(size)):
@@ -36,7 +37,7 @@ def slurm_variables(environment: dict[str, str]) -> dict[str, str]:
 
 
 def _first_host(hosts: str) -> str:
-    """The first name in a list such as `gpu[03-05,09],login`."""
+    """Returns the first name in a list such as `gpu[03-05,09],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
 
 
@@ -46,25 +47,49 @@ def meet() -> tuple[Any, int, int]:
     require(not missing, f"WORLD_SIZE is set, but not {', '.join(missing)}. Launch with torchrun or srun.")
     store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
     store = PrefixStore("purestep", store)
-    return PrefixStore(fresh_prefix(store, rank, size), store), rank, size
+    return PrefixStore(agree_on_prefix(store, rank, size), store), rank, size
 
 
-def fresh_prefix(store: Any, rank: int, size: int) -> str:
-    """torchrun's store outlives restarts, and each node counts those by itself. So any key may be stale.
+def agree_on_prefix(store: Any, rank: int, size: int) -> str:
+    """Returns a new prefix for the keys of the `store`, which is the same on every process.
 
-    Each process asks under a random name, and only an answer to that name can be of this meeting.
+    torchrun's store outlives restarts, and each node counts those by itself. So any key may be stale. Each
+    process asks under a random name, and only an answer to that name can be of this meeting.
+
+    Args:
+        store: the key-value store that the processes share.
+        rank: this process's rank.
+        size: the number of processes.
     """
-    own = os.urandom(8).hex()
-    if rank:
-        store.set(f"question/{rank}", own)
-        prefix = store.get(f"answer/{own}").decode()
+    random_name = os.urandom(8).hex()
+    if rank > 0:
+        store.set(f"question/{rank}", random_name)
+        prefix = store.get(f"answer/{random_name}").decode()
         store.set(f"{prefix}/ready/{rank}", "")
         return prefix
-    deadline, waiting = time.monotonic() + TIMEOUT.total_seconds(), list(range(1, size))
-    while waiting := [other for other in waiting if not store.check([f"{own}/ready/{other}"])]:
+    prefix = random_name
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    waiting = list(range(1, size))
+    while True:
+        waiting = [other for other in waiting if not store.check([f"{prefix}/ready/{other}"])]
+        if not waiting:
+            return prefix
         require(time.monotonic() < deadline, f"The processes of rank {waiting} haven't joined in an hour.")
         for other in waiting:
             if store.check([f"question/{other}"]):
-                store.set(f"answer/{store.get(f'question/{other}').decode()}", own)
+                store.set(f"answer/{store.get(f'question/{other}').decode()}", prefix)
         time.sleep(0.01)
-    return own
+
+
+def connect(store: Any, rank: int, size: int) -> None:
+    """Starts torch's default process group, with the `store`, the `rank` and the `size` from `meet`."""
+    try:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    except RuntimeError as error:
+        if not re.search("connectFullMesh|Unable to find (address|interface)", str(error)):
+            raise
+        raise UserError(
+            "The processes have met, but gloo can't connect them. It takes the address of the machine's own "
+            "name, which others may not reach. On each machine, set GLOO_SOCKET_IFNAME to the network "
+            f"interface that joins them, such as eth0.\n{error}"
+        ) from None

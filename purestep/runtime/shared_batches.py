@@ -18,37 +18,51 @@ _ALIGNMENT_BYTES = 64  # that of torch's allocator
 
 
 class _Place(NamedTuple):
-    """Where a tensor lies in the buffer. It keeps its strides and alignment, on which bits may depend."""
+    """Where a tensor lies in the buffer. It keeps its strides and alignment, on which bits may depend.
+
+    Attributes:
+        dtype: the tensor's dtype.
+        offset: the position of its first element, counted in elements.
+        shape: its shape.
+        strides: its strides.
+    """
 
     dtype: torch.dtype
-    offset: int  # in elements
+    offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
     def tensor_in(self, buffer: Tensor) -> Tensor:
+        """Returns the tensor at this place, in the memory of `buffer`."""
         # Unlike a view, it has a version of its own, so a write to it doesn't make autograd reject the rest.
         tensor = torch.empty(0, dtype=self.dtype, device="cpu")
         return tensor.set_(buffer.untyped_storage(), self.offset, self.shape, self.strides)
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """`content` is a pickle that refers to its tensors by their index in `places`."""
+class SharedBatch:
+    """A batch on its way from a worker.
+
+    Attributes:
+        content: a pickle of the batch, which refers to its tensors by their index in `places`.
+        places: where each tensor lies in the buffer.
+        buffer: uint8 [bytes], in shared memory.
+    """
 
     content: bytes
     places: list[_Place]
-    buffer: Tensor  # uint8 [bytes]
+    buffer: Tensor
 
     def size(self) -> int:
-        """Returns its number of bytes."""
+        """Returns the batch's number of bytes."""
         return len(self.content) + self.buffer.nbytes
 
-    def pin_memory(self) -> "Parcel":
-        """Returns the parcel in pinned memory. A `DataLoader` calls this, in a thread of its own."""
+    def pin_memory(self) -> "SharedBatch":
+        """Returns the batch in pinned memory. A `DataLoader` calls this, in a thread of its own."""
         return replace(self, buffer=self.buffer.pin_memory())
 
     def open(self) -> Any:
-        """Returns the batch."""
+        """Returns the batch as the worker built it."""
         return _Unpickler(self.content, [place.tensor_in(self.buffer) for place in self.places]).load()
 
 
@@ -78,13 +92,14 @@ class _Unpickler(pickle.Unpickler):
         return self._tensors[index]
 
 
-def pack(batch: Any) -> Parcel:
-    """Returns the parcel of any object that can be pickled."""
+def share_batch(batch: Any) -> SharedBatch:
+    """Copies the tensors of a `batch`, which is any object that can be pickled, into shared memory."""
     content = io.BytesIO()
     pickler = _Pickler(content)
     pickler.dump(batch)
     tensors = pickler.tensors
-    places, size = [], 0
+    places = []
+    size = 0
     for tensor in tensors:
         start = size + int(tensor.storage_offset()) * tensor.itemsize % _ALIGNMENT_BYTES
         places.append(_Place(tensor.dtype, start // tensor.itemsize, tuple(tensor.shape), tensor.stride()))
@@ -97,11 +112,11 @@ def pack(batch: Any) -> Parcel:
     for tensor, place in zip(tensors, places, strict=True):
         whole_span = (span(tensor.shape, tensor.stride()),), (1,)
         place.tensor_in(buffer).as_strided(*whole_span).copy_(tensor.as_strided(*whole_span))
-    return Parcel(content.getvalue(), places, buffer)
+    return SharedBatch(content.getvalue(), places, buffer)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Returns whether it is only its memory, and has no wide gaps in that. Others go torch's own way."""
+    """Returns whether a tensor is only its memory, without wide gaps. Others go torch's own way."""
     if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
         return False
     has_flags = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()

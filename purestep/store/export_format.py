@@ -1,28 +1,28 @@
-"""`export.json`, which describes an export and lists its other files with their checksums."""
+"""Writes and verifies `export.json`, which describes an export and lists a digest of each other file."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
-from purestep.store.checkpoint_format import fields_checksum
+from purestep.store.checksums import seal, unseal
 from purestep.store.migrations import FORMAT_VERSION, migrate_export_description
-from purestep.store.run_folder import EXPORT_DESCRIPTION
-from purestep.utils.errors import require
+from purestep.store.run_folder import CONFIG, EXPORT_DESCRIPTION
+from purestep.utils.errors import UserError, require
 from purestep.utils.files import read_json
+from purestep.utils.hashing import hash_file
 from purestep.utils.writing import write_json
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> dict[str, Any]:
-    """Returns it with the checksums of the files that the folder holds by now."""
-    written = sorted(file for file in folder.rglob("*") if file.is_file())
-    files = {file.relative_to(folder).as_posix(): _digest(file) for file in written}
-    fields = {"format_version": FORMAT_VERSION, **description, "files": files}
-    write_json(folder / EXPORT_DESCRIPTION, fields | {"checksum": fields_checksum(fields)})
+    """Writes an export's `description`, and returns it with the digests of the files now in `folder`."""
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    digests = {file.relative_to(folder).as_posix(): hash_file(file) for file in files}
+    fields = {"format_version": FORMAT_VERSION, **description, "files": digests}
+    write_json(folder / EXPORT_DESCRIPTION, seal(fields))
     return fields
 
 
-def verified_description(folder: Path) -> dict[str, Any]:
-    """Returns the export's description, once it has checked every file that is listed there."""
+def verify_export(folder: Path) -> dict[str, Any]:
+    """Checks every file of the export in `folder`, and returns the export's description."""
     file = folder / EXPORT_DESCRIPTION
     fields = read_json(file)
     version = fields.get("format_version") if isinstance(fields, dict) else None
@@ -31,8 +31,8 @@ def verified_description(folder: Path) -> dict[str, Any]:
         fields["format_version"] <= FORMAT_VERSION,
         f"{file} has format version {version}. Upgrade purestep to read it.",
     )
-    checksum = fields.pop("checksum", None)
-    is_intact = checksum in (None, fields_checksum(fields))
+    is_intact = fields.get("checksum") is None or unseal(fields) is not None
+    fields.pop("checksum", None)
     fields = migrate_export_description(fields)
     require(
         is_intact and {"stage", "step", "rng", "files", "weights_layout"} <= fields.keys(),
@@ -40,14 +40,12 @@ def verified_description(folder: Path) -> dict[str, Any]:
     )
     for name, digest in fields["files"].items():
         require((folder / name).is_file(), f"{folder / name} is missing. Copy the whole export again.")
-        require(
-            _digest(folder / name) == digest,
-            f"{folder / name} is corrupt: it doesn't match its checksum. Copy it again."
-            + " To change a setting, give --gin_bindings." * (name == "config.gin"),
-        )
+        if hash_file(folder / name) != digest:
+            hint = " To change a setting, give --gin_bindings." if name == CONFIG else ""
+            raise UserError(
+                f"{folder / name} is corrupt: it doesn't match its checksum. Copy it again.{hint}"
+            )
     return fields
 
 
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+verified_description = verify_export  # SHIM

@@ -1,10 +1,11 @@
-"""A step's fingerprint: its examples, checksums of its batch and state, and the bits of two results."""
+"""Makes and compares fingerprints, by which a replay tells whether a step gives the same bits.
 
-import json
+A step's fingerprint is one line of `fingerprints.jsonl`. It has the step's examples, checksums of its batch
+and of the state that it starts from, and the exact bits of its loss and its gradient's norm.
+"""
+
 import math
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,26 +17,37 @@ from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics
 from purestep.core.trees import Tree, raw_bytes, unpacked
-from purestep.utils.errors import UserError
+from purestep.store.logs import Line as Line  # SHIM
+from purestep.store.logs import read_lines as read_lines  # SHIM
+from purestep.utils.hashing import crc32
 from purestep.utils.reprs import strip_addresses
 
-Line = dict[str, Any]
 _RESULTS = ("loss", "grad_norm")
 _REWARD = "reward/"
-# It depends on the weights and the sampled tokens, and not on their rewards.
-_SAMPLING = "entropy"
-_STATES = ("state", "params")
-_BLOCK_BYTES, _SMALL_BYTES = 4096, 1 << 20
+# This metric depends on the weights and the sampled tokens, and not on their rewards.
+_ENTROPY = "entropy"
+_STATE_KEYS = ("state", "params")  # A CPU's checksum has the first key, and a GPU's the second.
+_BLOCK_BYTES = 4096
+_SMALL_LEAF_BYTES = 1 << 20
+
+# By the address and the size of a small leaf, views of its whole blocks and of its other bytes.
+LeafViews = dict[tuple[int, int], tuple[np.ndarray | None, np.ndarray]]
 
 
 class ShardFingerprint(NamedTuple):
-    """What identifies one shard of a batch."""
+    """What identifies one shard of a batch.
+
+    Attributes:
+        examples: the indices of its examples, if the batch has them under "example".
+        checksum: the `batch_checksum` of its values.
+    """
 
     examples: list[int]
     checksum: str
 
 
 def shard_fingerprint(shard: Tree) -> ShardFingerprint:
+    """Returns the examples and the checksum of one `shard` of a batch."""
     examples = shard["example"].tolist() if isinstance(shard, dict) and "example" in shard else []
     return ShardFingerprint(examples, batch_checksum(shard))
 
@@ -43,12 +55,12 @@ def shard_fingerprint(shard: Tree) -> ShardFingerprint:
 def batch_checksum(batch: Tree) -> str:
     """Returns a CRC-32 of every value in a batch, as 8 hexadecimal digits."""
     checksum = 0
-    for content in _contents(batch):
-        checksum = zlib.crc32(content, checksum)
+    for content in _list_contents(batch):
+        checksum = crc32(content, checksum)
     return f"{checksum:08x}"
 
 
-def _contents(batch: Tree) -> Iterator[bytes | memoryview]:
+def _list_contents(batch: Tree) -> Iterator[bytes | memoryview]:
     for leaf in optree.tree_leaves(batch):
         if isinstance(leaf, Tensor):
             yield repr(tuple(leaf.shape)).encode()
@@ -56,45 +68,50 @@ def _contents(batch: Tree) -> Iterator[bytes | memoryview]:
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             yield repr(leaf.shape).encode() + leaf.tobytes()
         elif node := unpacked(leaf):  # such as a `BatchEncoding`
-            yield from _contents(node.children)
+            yield from _list_contents(node.children)
         elif isinstance(leaf, str):
             yield ascii(leaf).encode()
         else:
             yield strip_addresses(ascii(leaf)).encode()
 
 
-# By the address of a small leaf, views of its whole blocks and of its other bytes.
-Views = dict[tuple[int, int], tuple[np.ndarray | None, np.ndarray]]
+def state_checksum(state: TrainState, views: LeafViews | None = None) -> Line:
+    """Returns a fingerprint's entry for the state that its step starts from.
 
-
-def state_checksum(state: TrainState, views: Views | None = None) -> Line:
-    """The entry of a fingerprint for the state that its step starts from. The frozen weights are left out.
-
-    On a GPU it covers the params alone, and is a tensor until it is read, so that the host needn't wait.
-    `views` is a cache for calls in a row. For a small model, making them takes longer than the checksum.
+    Args:
+        state: the state. Its frozen weights are left out. On a GPU only its params count, and the entry
+            holds a tensor until it is read, so that the host needn't wait.
+        views: a cache for calls in a row. For a small model, making the views takes longer than the checksum.
     """
     if state.device().type != "cpu":
         return {"params": _norms(list(state.params.values()))}
-    changing: Any = state.replace(frozen={})
-    checksum, views = 0, {} if views is None else views
-    earlier = dict(views)
+    if views is None:
+        views = {}
+    earlier_views = dict(views)
     views.clear()
+    changing: Any = state.replace(frozen={})
+    checksum = 0
     for leaf in optree.tree_leaves(changing):
-        place = leaf.data_ptr(), leaf.nbytes
-        is_small = place[1] <= _SMALL_BYTES and leaf.is_contiguous()
-        blocks, rest = (earlier.get(place) if is_small else None) or _split_into_blocks(raw_bytes(leaf))
+        size = leaf.nbytes
+        is_small = size <= _SMALL_LEAF_BYTES and leaf.is_contiguous()
+        place = leaf.data_ptr(), size
+        if is_small and place in earlier_views:
+            blocks, rest = earlier_views[place]
+        else:
+            blocks, rest = _split_into_blocks(raw_bytes(leaf))
         if is_small:
             views[place] = blocks, rest
         if blocks is not None:
             # Adding is several times faster than a CRC, and integer sums are the same in any order. torch
             # adds on all threads, and NumPy takes less time to start.
             sums = np.add.reduce(blocks, 1) if is_small else torch.from_numpy(blocks).sum(1).numpy()
-            checksum = zlib.crc32(sums.data, checksum)
-        checksum = zlib.crc32(rest.data, checksum)
+            checksum = crc32(sums.data, checksum)
+        checksum = crc32(rest.data, checksum)
     return {"state": f"{checksum:08x}"}
 
 
 def _split_into_blocks(bits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+    """Returns views of uint8 [N]: its whole blocks as int64 [blocks, 512], if worthwhile, and the rest."""
     if bits.nbytes < 4 * _BLOCK_BYTES:
         return None, bits
     end = bits.nbytes - bits.nbytes % _BLOCK_BYTES
@@ -102,56 +119,87 @@ def _split_into_blocks(bits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
-    """float64 [N]. That is precise enough to show a change in the last bit of one element."""
+    """Returns the L1 norms as float64 [N], which is precise enough to show one element's last bit."""
     return torch.stack(torch._foreach_norm(tensors, 1, torch.float64))
 
 
 def _as_text(checksum: Tensor | str) -> str:
-    """Sorted, since a restored state may list its params in another order."""
+    """Returns a state's checksum as a fingerprint has it."""
     if isinstance(checksum, str):
         return checksum
-    return f"{zlib.crc32(np.sort(checksum.cpu().numpy()).data):08x}"
+    # A restored state may list its params in another order, so the norms are sorted.
+    return f"{crc32(np.sort(checksum.cpu().numpy()).data):08x}"
+
+
+def state_entry(line: Mapping[str, Any]) -> Line:
+    """Returns the state's checksum as text, from a `line` that is a fingerprint or a `state_checksum`."""
+    return {key: _as_text(line[key]) for key in _STATE_KEYS if key in line}
 
 
 def states_differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Whether both have a checksum of the same kind, and those differ."""
-    return any(_as_text(first[x]) != _as_text(second[x]) for x in _STATES if x in first and x in second)
+    """Returns whether `first` and `second` have state checksums of the same kind, and those differ."""
+    common_keys = (key for key in _STATE_KEYS if key in first and key in second)
+    return any(_as_text(first[key]) != _as_text(second[key]) for key in common_keys)
 
 
 def has_same_state(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    return any(x in first and first[x] == second.get(x) for x in _STATES)
+    """Returns whether the fingerprints `first` and `second` have state checksums, and those are equal."""
+    return any(key in first and first[key] == second.get(key) for key in _STATE_KEYS)
 
 
-def fingerprint(
+def make_fingerprint(
     stage: str, step: int, shards: Sequence[ShardFingerprint], metrics: Metrics, state: Mapping[str, Any] = {}
 ) -> Line:
-    """`shards` are those of all processes, in order. `state` is from `state_checksum`."""
-    rewards = [name for name in sorted(metrics) if name.startswith(_REWARD) and SAMPLES in metrics]
-    names = [*_RESULTS, *rewards, *[_SAMPLING] * bool(rewards)]
-    results: dict[str, Any] = {name: metrics[name] for name in names if name in metrics}
-    return {
+    """Returns a step's fingerprint.
+
+    Args:
+        stage: the stage's name.
+        step: the number of steps taken, with this one.
+        shards: the fingerprints of the shards of all processes, in order.
+        metrics: what the step has returned.
+        state: the `state_checksum` of the state that the step started from, if one was taken.
+    """
+    names = list(_RESULTS)
+    rewards = sorted(name for name in metrics if name.startswith(_REWARD))
+    if rewards and SAMPLES in metrics:
+        names += [*rewards, _ENTROPY]
+    line: Line = {
         "stage": stage,
         "step": step,
         "examples": [example for shard in shards for example in shard.examples],
         "batch": "".join(shard.checksum for shard in shards),
-        **{name: _as_text(checksum) for name, checksum in state.items()},
-        **{name: float(x.value() if isinstance(x, Mean) else x).hex() for name, x in results.items()},
+        **{key: _as_text(checksum) for key, checksum in state.items()},
     }
+    for name in names:
+        if name in metrics:
+            result: Any = metrics[name]
+            line[name] = float(result.value() if isinstance(result, Mean) else result).hex()
+    return line
 
 
-def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, str] | None:
-    """Whether the "data", a "reward" or the "computation" differs, and a description. None if none does."""
+def compare_fingerprints(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Compares the fingerprints `first` and `second`, apart from their states' checksums.
+
+    Returns:
+        What differs, which is "data", "reward" or "computation", and a description. None if nothing does.
+
+    Example:
+        >>> batch = [shard_fingerprint({"example": torch.tensor([4, 7])})]
+        >>> first = make_fingerprint("xe", 1, batch, {"loss": torch.tensor(0.5)})
+        >>> second = make_fingerprint("xe", 1, batch, {"loss": torch.tensor(0.25)})
+        >>> compare_fingerprints(first, second)
+        ('computation', 'on the same batch, loss is 0.5 against 0.25')
+    """
     if first["examples"] != second["examples"]:
         return "data", "the batch holds other examples"
     # The checksums of batches that were cut into other numbers of shards say nothing about their content.
     if first["batch"] != second["batch"] and len(first["batch"]) == len(second["batch"]):
         return "data", "the batch has the same examples with other content"
-    same_samples = _SAMPLING in first and first[_SAMPLING] == second.get(_SAMPLING)
-    for name in sorted(first.keys() & second.keys()) if same_samples else ():
-        if name.startswith(_REWARD) and first[name] != second[name]:
-            means = " and ".join(repr(float.fromhex(line[name])) for line in (first, second))
-            function = name.removeprefix(_REWARD)
-            return "reward", f"{function} isn't repeatable: it gave the same texts the means {means}"
+    has_same_samples = _ENTROPY in first and first[_ENTROPY] == second.get(_ENTROPY)
+    if has_same_samples and (rewards := _find_other_rewards(first, second)):
+        means = " and ".join(repr(float.fromhex(line[rewards[0]])) for line in (first, second))
+        function = rewards[0].removeprefix(_REWARD)
+        return "reward", f"{function} isn't repeatable: it gave the same texts the means {means}"
     for name in _RESULTS:
         if first.get(name) != second.get(name):
             values = (float.fromhex(line.get(name, "nan")) for line in (first, second))
@@ -160,40 +208,30 @@ def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, s
 
 
 def results_of(line: Mapping[str, Any]) -> dict[str, float]:
-    """Returns a fingerprint's loss and gradient norm, as far as its step gives them."""
+    """Returns the loss and the gradient's norm in a fingerprint's `line`, as far as its step gives them."""
     return {name: float.fromhex(line[name]) for name in _RESULTS if name in line}
 
 
 def has_other_rewards_alone(first: Mapping[str, Any], second: Mapping[str, Any], tolerance: float) -> bool:
-    """Returns whether both steps have sampled the same texts, up to rounding, and rewarded them otherwise."""
-    if _SAMPLING not in first or _SAMPLING not in second:
+    """Returns whether two steps have sampled the same texts, and rewarded them otherwise.
+
+    Args:
+        first: one step's fingerprint.
+        second: the other's.
+        tolerance: the fraction by which rounding may make the entropies of the same texts differ.
+    """
+    if _ENTROPY not in first or _ENTROPY not in second:
         return False
-    entropies = float.fromhex(first[_SAMPLING]), float.fromhex(second[_SAMPLING])
-    rewards = [name for name in first.keys() & second.keys() if name.startswith(_REWARD)]
-    return math.isclose(*entropies, rel_tol=tolerance) and any(first[x] != second[x] for x in rewards)
+    entropies = float.fromhex(first[_ENTROPY]), float.fromhex(second[_ENTROPY])
+    return math.isclose(*entropies, rel_tol=tolerance) and bool(_find_other_rewards(first, second))
 
 
-def state_entry(line: Mapping[str, Any]) -> Line:
-    """Returns the checksum of a state, from `state_checksum` or from a fingerprint, as the latter has it."""
-    return {name: _as_text(line[name]) for name in _STATES if name in line}
+def _find_other_rewards(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Returns the sorted names of the rewards that both fingerprints have, with different means."""
+    common = first.keys() & second.keys()
+    return sorted(name for name in common if name.startswith(_REWARD) and first[name] != second[name])
 
 
-def read_lines(file: Path, stage: str, offset: int = 0) -> Iterator[Line]:
-    """One stage's objects in a log, from a byte offset on. A last line that was cut off is left out."""
-    if not file.exists():
-        return
-    with file.open("rb") as lines:
-        lines.seek(offset)
-        for text in lines:
-            if not text.endswith(b"\n"):
-                return
-            try:
-                line = json.loads(text)
-                is_wanted = line["stage"] == stage and type(line["step"]) is int
-            except (ValueError, KeyError, TypeError):
-                raise UserError(
-                    f"{file} is corrupt at byte {offset}: {text[:60]!r} is not a log line."
-                ) from None
-            offset += len(text)
-            if is_wanted:
-                yield line
+Views = LeafViews  # SHIM
+compare = compare_fingerprints  # SHIM
+fingerprint = make_fingerprint  # SHIM

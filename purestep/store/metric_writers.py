@@ -1,4 +1,4 @@
-"""Where curves and samples go besides metrics.jsonl: TensorBoard, and optionally Weights & Biases."""
+"""Writes curves, samples and figures: to TensorBoard, to files, and optionally to Weights & Biases."""
 
 import html
 import importlib.util
@@ -24,29 +24,48 @@ from purestep.utils.writing import append, write_atomically, writing
 
 
 class Point(NamedTuple):
-    """What is known at one step. Each value's name starts with a group, such as "train/" or "val/"."""
+    """What is logged at one step.
+
+    Attributes:
+        step: the stage's step.
+        values: numbers by name. Each name starts with a group, such as "train/" or "val/".
+        samples: examples with what the model says of them.
+        figure: the task's figure, uint8 [height, width, 3].
+        texts: a callback's texts, by name.
+        images: a callback's images by name, each uint8 [height, width, 3].
+    """
 
     step: int
     values: Mapping[str, float]
     samples: Sequence[Sample]
-    figure: np.ndarray | None  # uint8 [height, width, 3]
-    texts: Mapping[str, str] = {}  # These two are a callback's, by name.
+    figure: np.ndarray | None
+    texts: Mapping[str, str] = {}
     images: Mapping[str, np.ndarray] = {}
 
 
-def grouped(values: Mapping[str, float]) -> dict[str, float]:
-    """The values of a log line, under the names that a `Point` has."""
+def add_group_names(values: Mapping[str, float]) -> dict[str, float]:
+    """Returns the `values` of a log line as a `Point` has them, with "train/" before each plain name."""
     return {name if "/" in name else f"train/{name}": value for name, value in values.items()}
 
 
 class Writer(Protocol):
-    """Writes one stage of a run, on rank 0."""
+    """A destination for what one stage of a run logs. Only rank 0 has any."""
 
-    def write(self, point: Point) -> None: ...
+    def write(self, point: Point) -> None:
+        """Writes what this destination shows of the `point`."""
 
 
 class TensorBoardWriter:
-    """SummaryWriter writes in a thread of its own, which a full disk kills with half a record written."""
+    """A `Writer` of TensorBoard's event files.
+
+    torch's SummaryWriter writes in a thread of its own, which a full disk kills with half a record written.
+
+    Args:
+        run: the run folder.
+        stage: the stage's name.
+        first_step: the first step that this launch writes.
+        config: the run's settings, which are shown as a text.
+    """
 
     def __init__(self, run: Path, stage: str, first_step: int, config: str = "") -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
@@ -56,43 +75,49 @@ class TensorBoardWriter:
         self._file = run / "tensorboard" / stage / f"events.out.tfevents.{time.time():.6f}"
         with writing(self._file):
             self._file.parent.mkdir(parents=True, exist_ok=True)
+        events: list[dict[str, Any]] = [{"file_version": "brain.Event:2"}]
         # This start hides what a killed launch wrote from that step on.
-        start = {"step": first_step, "session_log": SessionLog(status=SessionLog.START)}
-        text = {"step": first_step, "summary": summary.text("config", _preformatted(config))}
-        self._append([{"file_version": "brain.Event:2"}, start, *[text] * bool(config)])
+        events.append({"step": first_step, "session_log": SessionLog(status=SessionLog.START)})
+        if config:
+            events.append({"step": first_step, "summary": summary.text("config", _as_preformatted(config))})
+        self._append(events)
 
     def write(self, point: Point) -> None:
         from torch.utils.tensorboard import summary
 
         summaries = [summary.scalar(name, value) for name, value in point.values.items()]
         for number, sample in enumerate(point.samples):
-            summaries.append(summary.text(f"samples/{number}", _preformatted(sample.line())))
+            summaries.append(summary.text(f"samples/{number}", _as_preformatted(sample.line())))
             if sample.pixels is not None:
                 summaries.append(summary.image(f"samples/{number}", sample.pixels, dataformats="HWC"))
         if point.figure is not None:
             summaries.append(summary.image("figure", point.figure, dataformats="HWC"))
-        summaries += [summary.text(name, _preformatted(text)) for name, text in point.texts.items()]
+        summaries += [summary.text(name, _as_preformatted(text)) for name, text in point.texts.items()]
         summaries += [summary.image(name, pixels, dataformats="HWC") for name, pixels in point.images.items()]
-        self._append([{"step": point.step, "summary": each} for each in summaries])
+        self._append([{"step": point.step, "summary": entry} for entry in summaries])
 
     def _append(self, events: Sequence[Mapping[str, Any]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        records = RecordWriter(content := io.BytesIO())
+        content = io.BytesIO()
+        records = RecordWriter(content)
         for fields in events:
             records.write(Event(wall_time=time.time(), **fields).SerializeToString())
         append(self._file, content.getvalue())
 
 
-def _preformatted(text: str) -> str:
-    """TensorBoard reads text as Markdown, except inside <pre>."""
+def _as_preformatted(text: str) -> str:
+    """Returns the text inside <pre>, where alone TensorBoard doesn't read it as Markdown."""
     return f"<pre>{html.escape(text)}</pre>"
 
 
 class FileWriter:
+    """A `Writer` that keeps the figures, texts and images of a `stage` as plain files of the `run`."""
+
     def __init__(self, run: Path, stage: str) -> None:
-        self._checksums, self._stage = Checksums(run), stage
+        self._checksums = Checksums(run)
+        self._stage = stage
 
     def write(self, point: Point) -> None:
         if point.figure is not None:
@@ -107,7 +132,16 @@ class FileWriter:
 
 
 class WandbWriter:
-    """Each stage's curves have that stage's step as their axis, since W&B's own step can't go back."""
+    """A `Writer` to Weights & Biases.
+
+    Each stage's curves have that stage's step as their axis, since W&B's own step can't go back.
+
+    Args:
+        settings: the project and the mode.
+        run: the run folder, which keeps the id of the W&B run.
+        stage: the stage's name.
+        config: the run's settings, which W&B shows.
+    """
 
     def __init__(self, settings: Wandb, run: Path, stage: str, config: Mapping[str, str]) -> None:
         require(importlib.util.find_spec("wandb"), "Wandb needs its extra: pip install 'purestep[wandb]'.")
@@ -127,25 +161,37 @@ class WandbWriter:
             raise UserError(
                 f"Weights & Biases: {error} To work without it, bind Wandb.mode='offline'."
             ) from None
-        self._stage, self._image, self._html = stage, wandb.Image, wandb.Html
+        self._stage = stage
+        self._image = wandb.Image
+        self._html = wandb.Html
         self._run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
 
     def write(self, point: Point) -> None:
         entries: dict[str, Any] = {"step": point.step, **point.values}
-        if shown := [self._image(x.pixels, caption=x.line()) for x in point.samples if x.pixels is not None]:
-            entries["samples"] = shown
+        pictured = [sample for sample in point.samples if sample.pixels is not None]
+        if pictured:
+            entries["samples"] = [self._image(sample.pixels, caption=sample.line()) for sample in pictured]
         if point.figure is not None:
             entries["figure"] = self._image(point.figure)
-        entries |= {name: self._html(_preformatted(text)) for name, text in point.texts.items()}
+        entries |= {name: self._html(_as_preformatted(text)) for name, text in point.texts.items()}
         entries |= {name: self._image(pixels) for name, pixels in point.images.items()}
         self._run.log({f"{self._stage}/{name}": value for name, value in entries.items()})
 
     def close(self) -> None:
+        """Finishes the W&B run. A later stage or launch takes it up again."""
         self._run.finish()
 
 
 @contextmanager
 def open_writers(run: RunFolder, stage: str, first_step: int, wandb: Wandb | None) -> Iterator[list[Writer]]:
+    """Gives a stage's writers to a `with` block, and closes them after it.
+
+    Args:
+        run: the run's folder.
+        stage: the stage's name.
+        first_step: the first step that this launch writes.
+        wandb: the settings for Weights & Biases, or None to go without it.
+    """
     with ExitStack() as stack:
         writers: list[Writer] = []
         if wandb:

@@ -1,4 +1,4 @@
-"""Digests of the files that a run reads because a setting names them, such as its starting weights."""
+"""Digests the files that a run reads because a setting names them, such as its starting weights."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -7,16 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from purestep.config.settings import is_mutable_on_resume, parameter_name
+from purestep.config.setting_values import is_mutable_on_resume, parameter_name
 from purestep.core.trees import combined_digest
-from purestep.store import checkpoint_format
+from purestep.store.checkpoint_format import read_manifest
 from purestep.store.checkpoints import last_trained_stage
-from purestep.store.definition import DATA_FILE
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
 from purestep.utils.digest_cache import file_digest
 from purestep.utils.errors import UserError
 from purestep.utils.files import cache_dir
 
+DATA_FILE = "--data"  # It starts the names of `Provenance.inputs` that are files of the data.
 _NAMES_OF_STAGES = ("Stage.name", "Weights.stage")  # A run's folder is often called the same.
 _MOST_DATA_FILES = 2_000
 _CODE_AND_NOTES = (".py", ".pyc", ".gin", ".md")
@@ -25,11 +25,13 @@ _CODE_AND_NOTES = (".py", ".pyc", ".gin", ".md")
 def digest_named_files(arguments: Mapping[str, Any]) -> dict[str, str]:
     """Returns a digest for each setting that names files, runs, exports or Hugging Face models that exist.
 
-    `arguments` are the values in force, by names such as "xe/Weights.path".
+    Args:
+        arguments: the values in force, by names such as "xe/Weights.path".
     """
     digests = {}
     for name, value in arguments.items():
-        texts = [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, str)]
+        items = value if isinstance(value, list | tuple) else [value]
+        texts = [item for item in items if isinstance(item, str)]
         if not texts or parameter_name(name) in _NAMES_OF_STAGES or is_mutable_on_resume(name):
             continue
         stage = arguments.get(f"{name.rpartition('.')[0]}.stage") if name.endswith("Weights.path") else None
@@ -40,23 +42,26 @@ def digest_named_files(arguments: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _digest_path(text: str, stage: str | None) -> str | None:
-    """None for text that names no such thing, or one that can't be read. Whatever reads it will say why."""
+    """Returns the digest of the file, the run's `stage` or the model folder that `text` names, if any.
+
+    It also returns None for one that can't be read. Whatever reads that will say why.
+    """
     with suppress(OSError, ValueError, RuntimeError, UserError):
         path = Path(text).expanduser()
         if path.is_file():
             return file_digest(path, cache_dir())
         if text and RunFolder(path).is_run():
             checkpoints = last_trained_stage(RunFolder(path), stage)
-            manifest = checkpoint_format.read_manifest(checkpoints.path(checkpoints.best_step()))
+            manifest = read_manifest(checkpoints.path(checkpoints.best_step()))
             return combined_digest(manifest.digests())
         if text and ((path / EXPORT_DESCRIPTION).exists() or (path / "config.json").exists()):
-            files = [x for x in path.iterdir() if _is_content(x) and x.name != EXPORT_DESCRIPTION]
+            files = [file for file in path.iterdir() if _is_content(file) and file.name != EXPORT_DESCRIPTION]
             return combined_digest({file.name: file_digest(file, cache_dir()) for file in files})
     return None
 
 
 def digest_data_files(data: Path, run: Path) -> dict[str, str]:
-    """Returns a digest of each file of `--data`, for a task that has no `sources` of its own.
+    """Returns a digest of each file of `data`, for a task that has no `sources` of its own.
 
     A folder is left out if it holds very many files, or the `run` and so the user's other work too.
     """

@@ -19,10 +19,10 @@ _TREE = "state"
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Writes the tree into `folder`, and raises unless it then opens with every array in it."""
+    """Writes the `arrays` into `folder`, and raises unless the tree then opens with every one in it."""
     import tensorstore
 
-    with _plain_path(folder) as path, _checkpointer() as checkpointer:
+    with _plain_path(folder) as path, _make_checkpointer() as checkpointer:
         checkpointer.save(path / _TREE, dict(arrays))
         index = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path / _TREE}/"}}
         keys = set(tensorstore.KvStore.open(index).result().list().result())
@@ -33,9 +33,10 @@ def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
 def read_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Returns the arrays in `folder`, which should be among `names`."""
     with _plain_path(folder) as path:
-        if (arrays := migrations.read_unmerged_arrays(path / _TREE, names)) is not None:
+        arrays = migrations.read_unmerged_arrays(path / _TREE, names)
+        if arrays is not None:
             return arrays
-        with _checkpointer() as checkpointer:
+        with _make_checkpointer() as checkpointer:
             return checkpointer.restore(path / _TREE)
 
 
@@ -52,7 +53,7 @@ def _plain_path(folder: Path) -> Iterator[Path]:
         yield link
 
 
-def _checkpointer() -> Any:
+def _make_checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Here, since it brings jax along, which exports and reports don't need.
 
     # Without a copy, since a state that is being saved is never donated. Weights barely compress.

@@ -1,6 +1,5 @@
-"""What defines a run besides its gin bindings and its data: the user's code, defaults and named files."""
+"""Records what defines a run besides its gin bindings and its data: code, defaults and named files."""
 
-import hashlib
 import subprocess
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -10,35 +9,42 @@ from pathlib import Path
 from purestep.store import migrations
 from purestep.store.run_folder import CODE, PROVENANCE, RunFolder
 from purestep.utils.errors import UserError
+from purestep.utils.hashing import hash_bytes, hash_file
 from purestep.utils.user_code import import_root, users_files
 from purestep.utils.writing import write_atomically
 
-_OBJECT = "object-"  # No module's name has a hyphen.
+_OBJECT = "object-"  # It starts the name of code that has no file. No module's name has a hyphen.
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """`provenance.json`. It holds digests wherever a value might be a secret. Empty, it knows nothing."""
+    """A run's `provenance.json`. It holds a digest wherever a value might be a secret.
 
-    effective: dict[str, str] = field(default_factory=dict)  # each parameter's value, bound or not
-    code: list[dict[str, str]] = field(default_factory=list)  # each module's SHA-256, again after each edit
-    files: dict[str, str] = field(default_factory=dict)  # where each module lay at the last launch
-    # The settings that may change on resume, so that a report needn't import the modules to find out.
+    With all fields empty, it stands for a provenance that isn't known.
+
+    Attributes:
+        effective: each parameter's value as text, whether it is bound or a default.
+        code: the digest of each of the user's modules, at the first launch and again after each edit.
+        files: the path of each module at the last launch.
+        mutable: the settings that may change on resume, so that a report needn't import the modules.
+        inputs: the digest of each file that a setting names, by that setting.
+    """
+
+    effective: dict[str, str] = field(default_factory=dict)
+    code: list[dict[str, str]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
     mutable: list[str] = field(default_factory=list)
-    inputs: dict[str, str] = field(default_factory=dict)  # a digest of each file that a setting names
+    inputs: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
-    def of(
+    def of(  # TEMP
         effective: dict[str, str], modules: Iterable[str], objects: Mapping[str, str] = {}
     ) -> "Provenance":
-        """`objects` has a digest of each thing that may have no file, such as a notebook's function."""
-        files = users_files(modules)
-        digests = {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()}
-        digests |= {f"{_OBJECT}{name}": digest for name, digest in objects.items()}
-        return Provenance(effective, [digests], {name: str(file) for name, file in files.items()})
+        return make_provenance(effective, modules, objects)
 
     @staticmethod
     def read(run: RunFolder) -> "Provenance":
+        """Reads the provenance of a stored `run`."""
         fields = run.read_json(PROVENANCE) if run.checksums.should_exist(PROVENANCE) else None
         try:
             return Provenance(**migrations.migrate_provenance(fields, run.config(), run.path) or {})
@@ -46,55 +52,87 @@ class Provenance:
             raise UserError(f"{run.path / PROVENANCE} is corrupt: {error}.") from None
 
     def write(self, run: RunFolder) -> None:
+        """Writes the provenance into the folder of `run`."""
         run.write_json(PROVENANCE, asdict(self))
 
     def copy_code(self, run: RunFolder, imports: Collection[str]) -> None:
-        """Keeps a copy of the modules that the gin file `imports`, and of their helpers that git tracks.
+        """Copies into `run` the modules that the gin file `imports`, and their helpers that git tracks.
 
         Any other module, and any that git ignores, may be where the user keeps their keys.
         """
         for name, file in self.files.items():
-            path, digest = Path(file), self.code[-1][name]
-            copy = run.path / copy_of(name, digest)
-            if copy.exists() or _asks_git(path, "check-ignore", "--quiet"):
+            path = Path(file)
+            digest = self.code[-1][name]
+            copy = run.path / _name_copy(name, digest)
+            if copy.exists() or _git_succeeds(path, "check-ignore", "--quiet"):
                 continue
-            if name in imports or _asks_git(path, "ls-files", "--error-unmatch"):
+            if name in imports or _git_succeeds(path, "ls-files", "--error-unmatch"):
                 source = path.read_bytes()
-                if hashlib.sha256(source).hexdigest() == digest:
+                if hash_bytes(source) == digest:
                     write_atomically(copy, source)
 
-    def continued_by(self, now: "Provenance") -> "Provenance":
+    def continue_with(self, now: "Provenance") -> "Provenance":
         """Returns `now`, with the earlier versions of the code, and the digests of files that are gone."""
         code = self.code if self.code[-1:] == now.code else self.code + now.code
         return replace(now, code=code, inputs=self.inputs | now.inputs)
 
+    continued_by = continue_with  # TEMP
+
     def folders(self) -> list[str]:
-        """Those from which the modules were imported."""
+        """Returns the folders from which the modules were imported."""
         return list(dict.fromkeys(str(import_root(name, Path(file))) for name, file in self.files.items()))
 
 
-def _asks_git(file: Path, *question: str) -> bool:
+def make_provenance(
+    effective: dict[str, str], modules: Iterable[str], objects: Mapping[str, str] = {}
+) -> Provenance:
+    """Returns a provenance with the digests of the user's code as it is now.
+
+    Args:
+        effective: each parameter's value as text.
+        modules: the modules that the run imports. Those that are the user's count, with what they import.
+        objects: a digest of each piece of code that may have no file, such as a notebook's function.
+    """
+    files = users_files(modules)
+    digests = {name: hash_file(file) for name, file in files.items()}
+    digests |= {f"{_OBJECT}{name}": digest for name, digest in objects.items()}
+    return Provenance(effective, [digests], {name: str(file) for name, file in files.items()})
+
+
+def list_code_changes(then: dict[str, str], now: dict[str, str], run: Path | None = None) -> list[str]:
+    """Returns a phrase for each module that differs.
+
+    Args:
+        then: the modules' earlier digests, from `Provenance.code`.
+        now: their present digests.
+        run: a run folder. A phrase names any copy of the earlier module that it has kept.
+    """
+    changes = []
+    for name, digest in then.items():
+        if now.get(name) == digest:
+            continue
+        phrase = f"{_describe_code(name)} {'was edited' if name in now else 'is gone'}"
+        if run is not None and (run / _name_copy(name, digest)).exists():
+            phrase += f" (see {_name_copy(name, digest)})"
+        changes.append(phrase)
+    return changes + [f"{_describe_code(name)} is new" for name in now if name not in then]
+
+
+def _git_succeeds(file: Path, *arguments: str) -> bool:
     """Returns whether the git command succeeds for the file. Outside a repository none does."""
     with suppress(OSError):
-        command = ["git", "--no-optional-locks", *question, "--", file.name]
-        return not subprocess.run(command, cwd=file.parent, capture_output=True, check=False).returncode
+        command = ["git", "--no-optional-locks", *arguments, "--", file.name]
+        return subprocess.run(command, cwd=file.parent, capture_output=True, check=False).returncode == 0
     return False
 
 
-def copy_of(module: str, digest: str) -> str:
+def _name_copy(module: str, digest: str) -> str:
+    """Returns the path of a module's copy, relative to the run folder."""
     return f"{CODE}/{module}.{digest[:12]}.py"
 
 
-def changed_code(then: dict[str, str], now: dict[str, str], run: Path | None = None) -> list[str]:
-    """Returns a phrase for each module that differs, which names any copy of it that the `run` has kept."""
-    changes = []
-    for name, digest in then.items():
-        if now.get(name) != digest:
-            has_copy = run is not None and (run / copy_of(name, digest)).exists()
-            copy = f" (see {copy_of(name, digest)})" if has_copy else ""
-            changes.append(f"{_called(name)} {'was edited' if name in now else 'is gone'}{copy}")
-    return changes + [f"{_called(name)} is new" for name in now if name not in then]
-
-
-def _called(name: str) -> str:
+def _describe_code(name: str) -> str:
     return f"the {name.removeprefix(_OBJECT)}" if name.startswith(_OBJECT) else f"the module {name}"
+
+
+changed_code = list_code_changes  # SHIM

@@ -18,7 +18,14 @@ from purestep.utils import allocator
 
 
 class Saver:
-    """Writes one checkpoint at a time in a thread. `check_data` raises if the state mustn't be kept."""
+    """A thread that writes one checkpoint at a time. Use it in a `with` block, which waits for the last.
+
+    Args:
+        checkpoints: those of the stage.
+        keep: how many of the latest checkpoints stay.
+        is_kept: tells by its step whether any other checkpoint stays.
+        check_data: is called before each write, and raises if the state mustn't be kept.
+    """
 
     def __init__(
         self,
@@ -27,7 +34,9 @@ class Saver:
         is_kept: Callable[[int], bool] = lambda step: False,
         check_data: Callable[[], object] = lambda: None,
     ) -> None:
-        self._checkpoints, self._keep, self._is_kept = checkpoints, keep, is_kept
+        self._checkpoints = checkpoints
+        self._keep = keep
+        self._is_kept = is_kept
         self._check_data = check_data
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
@@ -37,22 +46,33 @@ class Saver:
         self._frozen_folder: Path | None = None
 
     def save(self, state: TrainState, manifest: Manifest, copy: bool = False) -> None:
-        """Without a `copy`, nothing may overwrite the tensors of `state` until `wait` has returned."""
+        """Waits for the checkpoint before, and starts to write this one.
+
+        Args:
+            state: the state to store.
+            manifest: what is stored with it.
+            copy: whether to copy the state first. Without that, nothing may overwrite its tensors until
+                `wait` has returned.
+        """
         self.wait()
-        self._pending = self._thread.submit(self._write, self._staged(state) if copy else state, manifest)
+        self._pending = self._thread.submit(
+            self._write, self._copy_to_host(state) if copy else state, manifest
+        )
 
     def save_later(self, state: TrainState, manifest: Manifest) -> None:
-        """Takes a copy, which the next `wait` or `save` writes, unless an error comes first."""
+        """Copies `state`. The next `wait` or `save` writes it with `manifest`, unless an error comes."""
         self.wait()
-        self._postponed = self._staged(state), manifest
+        self._postponed = self._copy_to_host(state), manifest
 
-    def _staged(self, state: TrainState) -> TrainState:
-        """A copy in the same host memory as last time. Fresh memory costs a page fault for each 4 KB."""
+    def _copy_to_host(self, state: TrainState) -> TrainState:
+        """Returns a copy in the same host memory as last time. Fresh memory costs a page fault per 4 KB."""
         changing: Any = state.replace(frozen={})  # No step writes to the frozen weights.
         leaves, structure = optree.tree_flatten(changing)
-        if [(x.shape, x.dtype) for x in leaves] != [(x.shape, x.dtype) for x in self._staging]:
+        layout = [(leaf.shape, leaf.dtype) for leaf in leaves]
+        if layout != [(buffer.shape, buffer.dtype) for buffer in self._staging]:
             self._staging = [
-                torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda) for x in leaves
+                torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu", pin_memory=leaf.is_cuda)
+                for leaf in leaves
             ]
         for buffer, leaf in zip(self._staging, leaves, strict=True):
             buffer.copy_(leaf.detach(), non_blocking=True)
@@ -62,16 +82,23 @@ class Saver:
         return staged.replace(frozen=state.frozen)
 
     def _write(self, state: TrainState, manifest: Manifest) -> None:
-        checkpoints, frozen = self._checkpoints, state.frozen
+        checkpoints = self._checkpoints
         self._check_data()
         allocator.release_freed_memory()
         logs.record_checksums(checkpoints.run.path, manifest.log_sizes)
-        if frozen.keys() != self._frozen.keys() or any(x is not self._frozen[n] for n, x in frozen.items()):
-            self._frozen, self._frozen_folder = frozen, checkpoints.store_frozen(frozen)
+        if not self._has_stored(state.frozen):
+            self._frozen_folder = checkpoints.store_frozen(state.frozen)
+            self._frozen = state.frozen
         manifest = checkpoints.write(state, manifest, self._frozen_folder)
         checkpoints.run.write_result(checkpoints.stage, manifest.result())
         checkpoints.prune(self._keep, self._is_kept)
         allocator.release_freed_memory()
+
+    def _has_stored(self, frozen: Params) -> bool:
+        """Returns whether these are the very tensors that were stored last, and so need no digest."""
+        if frozen.keys() != self._frozen.keys():
+            return False
+        return all(tensor is self._frozen[name] for name, tensor in frozen.items())
 
     def check(self) -> None:
         """Raises if the last save has failed."""
@@ -79,9 +106,12 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        """Waits until every checkpoint so far is written, and raises if that has failed."""
         if self._postponed:
-            self._pending, self._postponed = self._thread.submit(self._write, *self._postponed), None
-        pending, self._pending = self._pending, None
+            self._pending = self._thread.submit(self._write, *self._postponed)
+            self._postponed = None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 

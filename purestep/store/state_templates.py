@@ -1,4 +1,4 @@
-"""Puts stored tensors into a state that a task has built, on every process."""
+"""Puts stored tensors into a state that a task has built as their template, on every process."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,28 +13,33 @@ from purestep.core.trees import map_tensors, named_leaves
 from purestep.runtime.process_group import ProcessGroup
 from purestep.utils.errors import UserError, some
 
-_PARTS, _SMALLEST_PART_BYTES = 16, 1 << 16
+# A large tensor is compared in so many parts, so that the device needs no room for a second copy.
+_PARTS = 16
+_SMALLEST_PART_BYTES = 1 << 16
 
 
 def restore_into_(
-    template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, source: str
+    template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, origin: str
 ) -> TrainState:
     """Returns a state like `template` that holds rank 0's `leaves`, on every process.
 
     It takes the template's memory, since a device may have no room for a second state.
 
     Args:
-        source: what an error calls the leaves, such as "The checkpoint of step 3".
+        template: a state of the right structure, on the right device. It mustn't be used afterwards.
+        leaves: on rank 0, the stored tensors by name. None on the other processes.
+        group: the processes.
+        origin: what an error calls the leaves, such as "The checkpoint of step 3".
     """
     untrained = template.buffers | template.frozen
-    template = _as_stored(template, group.from_rank_0(lambda: list(leaves or ())))
+    template = _match_stored_layout(template, group.from_rank_0(lambda: list(leaves or ())))
     if leaves is not None:
-        require_fit(named_leaves(template), leaves, source)
+        require_fit(named_leaves(template), leaves, origin)
     return _receive_(template, leaves, group, untrained.values())
 
 
 def take_from_rank_0(state: TrainState, group: ProcessGroup) -> TrainState:
-    """Returns rank 0's state on every process, in the memory of each one's own."""
+    """Returns rank 0's `state` on every process of the `group`, in the memory of that process's state."""
     if group.size == 1:
         return state
     leaves = named_leaves(map_tensors(Tensor.detach, state)) if group.is_rank_0 else None
@@ -50,7 +55,9 @@ def _receive_(
     The `shared` ones are large, and may lie in a user's own model. Each keeps its memory if it has the right
     bits, and otherwise lets go of it.
     """
-    shared_ids, used_storages, tensors = set(map(id, shared)), set(), []
+    shared_ids = set(map(id, shared))
+    used_storages = set()
+    tensors = []
     for name, leaf in named_leaves(template).items():
         stored = None if leaves is None else leaves[name]
         is_overwritten = name.startswith(("params/", "opt_state")) and leaf.is_contiguous()
@@ -79,27 +86,33 @@ def _fill_(target: Tensor, stored: Tensor | None, group: ProcessGroup) -> Tensor
 
 def _has_same_bits(leaf: Tensor, stored: Tensor | None, group: ProcessGroup) -> bool:
     """Returns whether every process's leaf equals rank 0's `stored`. It compares them part by part."""
-    if group.maximum(int(not leaf.is_contiguous())):
+    if _holds_anywhere(not leaf.is_contiguous(), group):
         return False
-    size, is_same = max(_SMALLEST_PART_BYTES, leaf.nbytes // _PARTS), True
+    size = max(_SMALLEST_PART_BYTES, leaf.nbytes // _PARTS)
+    is_same = True
     stored_bytes = None if stored is None else _as_bytes(stored.contiguous())
     for start in range(0, leaf.nbytes, size):
         part = _as_bytes(leaf)[start : start + size]
         stored_part = None if stored_bytes is None else stored_bytes[start : start + size]
         is_same &= torch.equal(part, _fill_(torch.empty_like(part), stored_part, group))
-    return not group.maximum(int(not is_same))
+    return not _holds_anywhere(not is_same, group)
+
+
+def _holds_anywhere(condition: bool, group: ProcessGroup) -> bool:
+    return bool(group.maximum(int(condition)))
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _as_stored(template: TrainState, names: list[str]) -> TrainState:
+def _match_stored_layout(template: TrainState, names: list[str]) -> TrainState:
     """Returns the template with those parts of the stored layout that only steps decide.
 
     A frozen weight becomes a buffer once a step writes it, and a missed update gives its parameter a counter.
     """
-    stored, untrained = set(names), template.buffers | template.frozen
+    stored = set(names)
+    untrained = template.buffers | template.frozen
     is_frozen = {
         name: f"frozen/{name}" in stored or (name in template.frozen and f"buffers/{name}" not in stored)
         for name in untrained
@@ -112,12 +125,16 @@ def _as_stored(template: TrainState, names: list[str]) -> TrainState:
     def with_counters(accessor: optree.PyTreeAccessor, node: Any) -> Any:
         if not has_counters(node):
             return node
-        prefix = "/".join(["opt_state", *(str(getattr(x, "field", x.entry)) for x in accessor), MISSED, ""])
-        return node | {MISSED: {x.removeprefix(prefix): node["count"] for x in names if x.startswith(prefix)}}
+        path = [str(getattr(level, "field", level.entry)) for level in accessor]
+        prefix = "/".join(["opt_state", *path, MISSED, ""])
+        counters = {name.removeprefix(prefix): node["count"] for name in names if name.startswith(prefix)}
+        return node | {MISSED: counters}
 
     controls = template.controls
     if controls and "average" in controls:
-        averaged = {name: x for name, x in untrained.items() if f"controls/average/buffers/{name}" in stored}
+        averaged = {
+            name: tensor for name, tensor in untrained.items() if f"controls/average/buffers/{name}" in stored
+        }
         controls = controls | {"average": controls["average"] | {"buffers": averaged}}
     return template.replace(
         buffers=buffers,
@@ -127,21 +144,26 @@ def _as_stored(template: TrainState, names: list[str]) -> TrainState:
     )
 
 
-def require_fit(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor], source: str) -> None:
-    def kind(tensor: Tensor) -> str:
+def require_fit(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor], origin: str) -> None:
+    """Raises unless the `stored` tensors have the names, dtypes and shapes of the `expected` ones.
+
+    The message calls the stored tensors by their `origin`, such as "The checkpoint of step 3".
+    """
+
+    def describe(tensor: Tensor) -> str:
         return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
     problems = {
         "it lacks": [name for name in expected if name not in stored],
         "it also has": [name for name in stored if name not in expected],
         "these differ:": [
-            f"{name} (stored {kind(stored[name])}, needed {kind(leaf)})"
+            f"{name} (stored {describe(stored[name])}, needed {describe(leaf)})"
             for name, leaf in expected.items()
-            if name in stored and kind(stored[name]) != kind(leaf)
+            if name in stored and describe(stored[name]) != describe(leaf)
         ],
     }
     if any(problems.values()):
         details = "; ".join(f"{what} {some(names, 3)}" for what, names in problems.items() if names)
         raise UserError(
-            f"{source} doesn't fit this configuration: {details}. Bind the same settings as it had."
+            f"{origin} doesn't fit this configuration: {details}. Bind the same settings as it had."
         )

@@ -1,4 +1,4 @@
-"""The one loader of other weights: from a run, an export, safetensors or a PyTorch file."""
+"""Loads starting weights into a model: from a run, an export, safetensors or a PyTorch file."""
 
 import logging
 import pickle
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from purestep.core.adapters import ADAPTER, is_lora, without_lora
 from purestep.core.patterns import outline
 from purestep.core.trees import Params
-from purestep.store.checkpoints import last_trained_stage, state_in
-from purestep.store.export_format import verified_description
+from purestep.store.checkpoints import last_trained_stage
+from purestep.store.export_format import verify_export
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder
 from purestep.tasks.interface import Weights
 from purestep.utils.errors import UserError, require, some
@@ -32,29 +32,36 @@ _OPTIONAL = {ADAPTER, "pooler", "mask_token"}
 
 
 def read_weights(wanted: Weights) -> tuple[Params, str]:
-    """The tensors under their stored names, and where they are from."""
+    """Reads the weights at `wanted.path`. Of a run, those are the best of `wanted.stage`.
+
+    Returns:
+        The tensors on the CPU under their stored names, and their origin in words for a message.
+    """
     path = Path(str(wanted.path)).expanduser()
     require(path.exists(), f"There are no weights at {path}: it doesn't exist.")
+    is_for_transformers = any(
+        (path / name).exists() for name in ("adapter_config.json", "generation_config.json")
+    )
     require(
-        not any((path / name).exists() for name in ("adapter_config.json", "generation_config.json"))
-        or not (path / "export.json").exists(),
+        not (is_for_transformers and (path / EXPORT_DESCRIPTION).exists()),
         f"{path} is an export for transformers. To start from it, give Weights.path its run, or give "
         "Pretrained.name the export.",
     )
     if path.is_dir() and not (path / EXPORTED_WEIGHTS).exists():
-        checkpoints = last_trained_stage(RunFolder.existing(path), wanted.stage)
+        checkpoints = last_trained_stage(RunFolder.open(path), wanted.stage)
         step = checkpoints.best_step()
         if note := checkpoints.untrained_note():
             log.warning(note)
-        weights = state_in(checkpoints.read(step)[0]).averaged().weights()
+        weights = checkpoints.read_model_state(step).weights()
         return weights, f"{path} (stage {checkpoints.stage}, step {step})"
     require(wanted.stage is None, f"Weights.stage needs a run folder, and {path} is none.")
     if (path / EXPORT_DESCRIPTION).exists():
-        verified_description(path)
-    return read_file(path / EXPORTED_WEIGHTS if path.is_dir() else path), str(path)
+        verify_export(path)
+    return _read_file(path / EXPORTED_WEIGHTS if path.is_dir() else path), str(path)
 
 
-def read_file(path: Path) -> Params:
+def _read_file(path: Path) -> Params:
+    """Returns the tensors of a safetensors file or of a PyTorch file, and unpickles nothing else."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:
@@ -64,15 +71,15 @@ def read_file(path: Path) -> Params:
     except pickle.UnpicklingError:
         raise UserError(
             f"{path} is not a file of tensors alone, and loading other Python objects could run any code. "
-            "If it is a checkpoint that you trust, save its state_dict to a file of its own."
+            "If it is a checkpoint that you trust, save its state_dict to a file of its targets."
         ) from None
-    except Exception as error:  # torch passes on whatever zipfile or its own reader raises.
+    except Exception as error:  # torch passes on whatever zipfile or its targets reader raises.
         raise UserError(f"Can't read {path} as safetensors or as a PyTorch file: {error}") from None
     while isinstance(content, Mapping) and (inner := _state_dict_key(content)):
         content = content[inner]
     items = content.items() if isinstance(content, Mapping) else ()
     tensors = {str(name): value for name, value in items if isinstance(value, Tensor)}
-    require(tensors, f"{path} holds no state_dict, on its own or under 'model' or 'state_dict'.")
+    require(tensors, f"{path} holds no state_dict, on its targets or under 'model' or 'state_dict'.")
     return tensors
 
 
@@ -81,13 +88,27 @@ def _state_dict_key(content: Mapping[str, object]) -> str | None:
     return next((key for key in keys if isinstance(content.get(key), Mapping)), None)
 
 
-def new_names(names: Iterable[str], wanted: Weights, layouts: Sequence[str] = ()) -> dict[str, str]:
-    """For each stored name that is included, its new one. The task's `layouts` follow the user's rules."""
+def map_names(names: Iterable[str], wanted: Weights, layouts: Sequence[str] = ()) -> dict[str, str]:
+    """Returns the model's name for each stored name that is included.
+
+    Args:
+        names: the names of the stored tensors.
+        wanted: the user's rules and patterns.
+        layouts: the task's own "old->new" rules, which come after the user's.
+
+    Example:
+        >>> wanted = Weights(rename=["visual.->backbone."], exclude=["head.*"])
+        >>> map_names(["module.visual.weight", "head.weight"], wanted)
+        {'module.visual.weight': 'backbone.weight'}
+    """
     rules = [[part.strip() for part in rule.split("->")] for rule in (*wanted.rename, *layouts)]
     chosen = {}
     for stored in names:
         name = stored.removeprefix("module.")
-        name = next((new + name.removeprefix(old) for old, new in rules if name.startswith(old)), name)
+        for old, new in rules:
+            if name.startswith(old):
+                name = new + name.removeprefix(old)
+                break
         if _is_chosen(name, wanted):
             chosen[stored] = name
     return chosen
@@ -101,11 +122,11 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(_ROW.sub("", name), pattern) for pattern in patterns)
 
 
-def _with_rows(own: Params, names: Collection[str]) -> Params:
-    """`own`, with views of a tensor's rows in its place if `names` has one of these rows."""
+def _split_into_rows(targets: Params, names: Collection[str]) -> Params:
+    """Returns `targets`, with views of a tensor's rows in its place if `names` has one of these rows."""
     split = {_ROW.sub("", name) for name in names if _ROW.search(name)}
     places: Params = {}
-    for name, tensor in own.items():
+    for name, tensor in targets.items():
         if name in split and tensor.ndim:
             require(name not in names, f"Weights.rename maps tensors both to {name} and to one of its rows.")
             places |= {f"{name}[{row}]": tensor[row] for row in range(len(tensor))}
@@ -115,71 +136,101 @@ def _with_rows(own: Params, names: Collection[str]) -> Params:
 
 
 def load_into_(
-    own: Params,
+    targets: Params,
     stored: Params,
-    source: str,
+    origin: str,
     wanted: Weights,
     layouts: Sequence[str] = (),
     other_vocabularies: Collection[str] = (),
 ) -> None:
-    """Overwrites the tensors of `own` that `stored` has, and logs what was loaded, left new and unused.
+    """Overwrites the tensors of a model that `stored` has, and logs what was loaded, left new and unused.
 
-    `other_vocabularies` are patterns of tensors whose rows the source may number otherwise than this run.
+    Args:
+        targets: the model's tensors, by name.
+        stored: the tensors from `read_weights`, under their stored names.
+        origin: where they are from, for messages.
+        wanted: the user's rules and patterns.
+        layouts: the task's own "old->new" rules, which come after the user's.
+        other_vocabularies: patterns of the tensors whose rows `stored` may number otherwise than this run.
+
+    Raises:
+        UserError: if nothing matches, a shape differs, or a rule or a pattern has no effect.
     """
-    _require_effect(wanted, stored, own, layouts, source)
-    named = new_names(stored, wanted, layouts)
-    own = _with_rows(own, named.values())
-    plain = {without_lora(name): name for name in own}
+    _require_effect(wanted, stored, targets, layouts, origin)
+    renamed = map_names(stored, wanted, layouts)
+    targets = _split_into_rows(targets, renamed.values())
     # A layer's own weights fit whether or not LoRA has wrapped it.
-    pairs = {old: plain[without_lora(new)] for old, new in named.items() if without_lora(new) in plain}
-    unwrapped = {named[old].rsplit(".", 2)[0] for old, new in pairs.items() if len(new) < len(named[old])}
-    lost = [name for name in named.values() if is_lora(name) and name.rsplit(".", 3)[0] in unwrapped]
-    require(
-        not lost,
-        f"{source} has LoRA weights that this model has no place for: {some(lost, 2)}. Bind the same "
-        "Stage.lora, or leave them out with Weights.exclude=['*.lora_*'].",
-    )
+    by_plain_name = {without_lora(name): name for name in targets}
+    pairs = {
+        old: by_plain_name[without_lora(new)]
+        for old, new in renamed.items()
+        if without_lora(new) in by_plain_name
+    }
+    _require_place_for_lora(renamed, pairs, origin)
     require(
         pairs,
-        f"Nothing in {source} matches the model. It has {outline(stored)}, and the model has {outline(own)}. "
-        "Give rules such as Weights.rename=['old.->new.'].",
+        f"Nothing in {origin} matches the model. It has {outline(stored)}, and the model has "
+        f"{outline(targets)}. Give rules such as Weights.rename=['old.->new.'].",
     )
     twice = [name for name, count in Counter(pairs.values()).items() if count > 1]
-    require(not twice, f"Weights.rename maps several tensors of {source} to {some(twice)}.")
+    require(not twice, f"Weights.rename maps several tensors of {origin} to {some(twice)}.")
     numbered = [_ROW.sub("", name) for name in pairs.values() if _matches(name, other_vocabularies)]
     require(
         wanted.same_vocabulary or not numbered,
-        f"{source} may have another vocabulary than this run, and then the rows of {some(numbered)} would "
+        f"{origin} may have another vocabulary than this run, and then the rows of {some(numbered)} would "
         f"stand for the wrong words or classes. Leave them out with Weights.exclude={numbered[:5]}, or, if "
         "you know that it is the same, bind Weights.same_vocabulary=True.",
     )
-    parts = {new: _common_positions(new, stored[old], own[new]) for old, new in pairs.items()}
+    _copy_pairs_(targets, stored, pairs, origin)
+    _log_loading(targets, stored, pairs, origin)
+
+
+def _require_place_for_lora(renamed: dict[str, str], pairs: dict[str, str], origin: str) -> None:
+    """Refuses to load a layer that LoRA had wrapped into a plain one, which would lose what LoRA learned.
+
+    Both dictionaries go by the stored names. `renamed` has the new names, and `pairs` the model's.
+    """
+    unwrapped = {renamed[old].rsplit(".", 2)[0] for old, new in pairs.items() if len(new) < len(renamed[old])}
+    lost = [name for name in renamed.values() if is_lora(name) and name.rsplit(".", 3)[0] in unwrapped]
+    require(
+        not lost,
+        f"{origin} has LoRA weights that this model has no place for: {some(lost, 2)}. Bind the same "
+        "Stage.lora, or leave them out with Weights.exclude=['*.lora_*'].",
+    )
+
+
+def _copy_pairs_(targets: Params, stored: Params, pairs: dict[str, str], origin: str) -> None:
+    """Copies each stored tensor into the target that `pairs` names, or none if a shape doesn't fit."""
+    parts = {new: _common_positions(new, stored[old], targets[new]) for old, new in pairs.items()}
     misfits = [
-        f"{new} (stored {list(stored[old].shape)}, needed {list(own[new].shape)})"
+        f"{new} (stored {list(stored[old].shape)}, needed {list(targets[new].shape)})"
         for old, new in pairs.items()
         # A table of one row is a vector.
-        if not parts[new] and stored[old].shape not in (own[new].shape, (1, *own[new].shape))
+        if not parts[new] and stored[old].shape not in (targets[new].shape, (1, *targets[new].shape))
     ]
     require(
         not misfits,
-        f"{source} has other shapes: {some(misfits, 3)}. Bind the sizes that it was trained with, or leave "
+        f"{origin} has other shapes: {some(misfits, 3)}. Bind the sizes that it was trained with, or leave "
         "these out with Weights.exclude.",
     )
     for old, new in pairs.items():
         if part := parts[new]:
-            own[new][part].copy_(stored[old][part])
+            targets[new][part].copy_(stored[old][part])
         else:
-            own[new].copy_(stored[old].reshape(own[new].shape))
+            targets[new].copy_(stored[old].reshape(targets[new].shape))
+
+
+def _log_loading(targets: Params, stored: Params, pairs: dict[str, str], origin: str) -> None:
     loaded = set(pairs.values())
     report = {
         "loaded": list(pairs.values()),
-        "left new": [name for name in own if name not in loaded],
+        "left new": [name for name in targets if name not in loaded],
         "unused": [name for name in stored if name not in pairs],
     }
     lines = (
         f"\n  {what}: {len(names)} tensors ({outline(names)})" for what, names in report.items() if names
     )
-    log.info(f"Weights from {source}:{''.join(lines)}")
+    log.info(f"Weights from {origin}:{''.join(lines)}")
 
 
 def _common_positions(name: str, stored: Tensor, needed: Tensor) -> tuple[slice, ...] | None:
@@ -194,17 +245,28 @@ def _common_positions(name: str, stored: Tensor, needed: Tensor) -> tuple[slice,
 
 
 def load_backbone_(backbone: Params, wanted: Weights, layouts: Sequence[str]) -> None:
-    """Overwrites the tensors of a backbone, and refuses if one stays new that `wanted` doesn't leave out."""
-    stored, source = read_weights(wanted)
-    load_into_(backbone, stored, source, wanted, layouts)
-    _require_whole(_needed_names(backbone, wanted), stored, source, wanted, layouts)
+    """Overwrites the tensors of a backbone, and refuses if one stays new that the user hasn't left out.
+
+    Args:
+        backbone: its tensors, by name.
+        wanted: the weights to load, with the user's rules and patterns.
+        layouts: the task's own "old->new" rules, which come after the user's.
+    """
+    stored, origin = read_weights(wanted)
+    load_into_(backbone, stored, origin, wanted, layouts)
+    _require_whole(_needed_names(backbone, wanted), stored, origin, wanted, layouts)
 
 
 def require_whole_encoders(model: nn.Module, wanted: Weights, layouts: Sequence[str]) -> None:
     """Refuses weights that lack a tensor of one of the model's backbones or text encoders.
 
-    An encoder that is pretrained may be left out as a whole. So may a user's own `backbone` or `encoder`,
+    An encoder that is pretrained may be left out as a whole. So may a user's targets `backbone` or `encoder`,
     since there is no telling whether it is.
+
+    Args:
+        model: the model that is to start from the weights.
+        wanted: the weights, with the user's rules and patterns.
+        layouts: the task's own "old->new" rules, which come after the user's.
     """
     encoders = {
         prefix: module for prefix, module in model.named_modules() if hasattr(module, "is_pretrained_encoder")
@@ -213,12 +275,12 @@ def require_whole_encoders(model: nn.Module, wanted: Weights, layouts: Sequence[
         encoders = {name: child for name, child in model.named_children() if name in ("backbone", "encoder")}
     if not encoders:
         return
-    stored, source = read_weights(wanted)
-    loaded = set(map(without_lora, new_names(stored, wanted, layouts).values()))
+    stored, origin = read_weights(wanted)
+    loaded = set(map(without_lora, map_names(stored, wanted, layouts).values()))
     for prefix, encoder in encoders.items():
         needed = _needed_names(encoder.state_dict(prefix=f"{prefix}." if prefix else ""), wanted)
         if not (getattr(encoder, "is_pretrained_encoder", True) and loaded.isdisjoint(needed)):
-            _require_whole(needed, stored, source, wanted, layouts)
+            _require_whole(needed, stored, origin, wanted, layouts)
 
 
 def _needed_names(encoder: Params, wanted: Weights) -> list[str]:
@@ -235,15 +297,15 @@ def _needed_names(encoder: Params, wanted: Weights) -> list[str]:
 
 
 def _require_whole(
-    needed: list[str], stored: Params, source: str, wanted: Weights, layouts: Sequence[str]
+    needed: list[str], stored: Params, origin: str, wanted: Weights, layouts: Sequence[str]
 ) -> None:
-    loaded = {without_lora(_ROW.sub("", name)) for name in new_names(stored, wanted, layouts).values()}
+    loaded = {without_lora(_ROW.sub("", name)) for name in map_names(stored, wanted, layouts).values()}
     missing = [name for name in needed if name not in loaded]
     if not missing:
         return
     patterns = dict.fromkeys(_widest_pattern(name, loaded) for name in missing)
     raise UserError(
-        f"{source} lacks {len(missing)} of the {len(needed)} tensors of an encoder, which would stay new: "
+        f"{origin} lacks {len(missing)} of the {len(needed)} tensors of an encoder, which would stay new: "
         f"{some(missing, 3)}. It has {outline(stored)}. If it names them otherwise, bind @Weights() with "
         f"Weights.path and rules such as Weights.rename=['old.->new.']. If they are meant to stay new, bind "
         f"it with Weights.exclude={[*wanted.exclude, *patterns]}."
@@ -261,20 +323,23 @@ def _widest_pattern(name: str, loaded: Collection[str]) -> str:
 
 
 def _require_effect(
-    wanted: Weights, stored: Params, own: Params, layouts: Sequence[str], source: str
+    wanted: Weights, stored: Params, targets: Params, layouts: Sequence[str], origin: str
 ) -> None:
-    """A rule or a pattern that matches nothing is nearly always a typing mistake."""
+    """Refuses a rule or a pattern that matches nothing, which is nearly always a typing mistake."""
     for rule in wanted.rename:
         prefix = rule.partition("->")[0].strip()
         require(
             any(name.removeprefix("module.").startswith(prefix) for name in stored),
-            f"The rule {rule!r} renames nothing in {source}, which has {outline(stored)}.",
+            f"The rule {rule!r} renames nothing in {origin}, which has {outline(stored)}.",
         )
-    names = new_names(stored, Weights(rename=wanted.rename), layouts).values()
+    names = map_names(stored, Weights(rename=wanted.rename), layouts).values()
     for pattern in (*wanted.include, *wanted.exclude):
         # An exclusion may also name the model's tensors that are meant to stay new.
-        candidates = [*names, *own, *map(without_lora, own)] if pattern in wanted.exclude else names
+        candidates = [*names, *targets, *map(without_lora, targets)] if pattern in wanted.exclude else names
         require(
             any(_matches(name, [pattern]) for name in candidates),
-            f"The pattern {pattern!r} matches nothing in {source}, which has {outline(names)}.",
+            f"The pattern {pattern!r} matches nothing in {origin}, which has {outline(names)}.",
         )
+
+
+new_names = map_names  # SHIM

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import purestep
-from purestep.config import config, gin_registry, gin_syntax, sizes
-from purestep.config.expansion import MAX_DEPTH
-from purestep.config.outline import outline
+from purestep.config.build import build_experiment
+from purestep.config import gin_registry, gin_syntax, sizes
+from purestep.config.expansion_limits import MAX_DEPTH
+from purestep.config.preview import preview_experiment
 from purestep.utils.errors import UserError
 from tests.commands import bind
 from tests.config.capped import capped_refusals
@@ -148,7 +149,7 @@ def test_many_stages_and_large_sizes_build():
     stages = ", ".join(f"@xe/s{n}/Stage()" for n in range(100))
     bindings = [f"xe/s{n}/Stage.name = 's{n}'" for n in range(100)]
     bindings += [f"Experiment.stages = [{stages}]", "BATCH_SIZE = 1048576", "SHARDS = 4096", "THREADS = 512"]
-    experiment, _ = config.build(gin_syntax.read(["experiments/scst.gin"]).overridden(bindings))
+    experiment, _ = build_experiment(gin_syntax.read(["experiments/scst.gin"]).with_bindings(bindings))
     assert len(experiment.stages) == 100
 
 
@@ -160,4 +161,4 @@ def test_a_part_may_hold_its_namesake():
 def test_a_stored_cycle_of_references_is_refused():
     stored = gin_syntax.parse("Experiment.stages = [@Stage()]\nStage.task = @Stage()", "config.gin")
     with pytest.raises(UserError, match="@Stage refers to itself"):
-        outline(stored)
+        preview_experiment(stored)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from purestep import UserError
 from purestep.runtime.process_group import _count_core_sharers, _require_own_gpu
-from purestep.runtime.rendezvous import fresh_prefix, slurm_variables
+from purestep.runtime.rendezvous import agree_on_prefix, slurm_variables
 from tests.commands import results
 from tests.support import ROOT, TOY, assert_same_run, finish, spawn, write_images
 
@@ -53,7 +53,7 @@ def test_each_meeting_in_one_store_gets_a_new_prefix():
 
         def meet(rank, late=late):
             time.sleep(0.1 * (rank == late))
-            return fresh_prefix(store, rank, 3)
+            return agree_on_prefix(store, rank, 3)
 
         with ThreadPoolExecutor(3) as pool:
             (prefix,) = set(pool.map(meet, range(3)))
@@ -78,12 +78,12 @@ _CHECKING = """
 import sys, time
 from pathlib import Path
 from purestep.data.images import checking
-from purestep.runtime.process_group import join
+from purestep.runtime.process_group import join_processes
 
 folder, check, checked = Path(sys.argv[1]), checking._check, []
 paths = sorted(map(str, folder.glob("*.png")))
 checking._check = lambda path: (time.sleep(0.03), checked.append(path), check(path))[2]
-with join() as group:
+with join_processes() as group:
     group.barrier()
     assert checking.checksums(paths, folder / f"cache{group.rank}") == [check(x)[:16] for x in paths]
     counts = group.gather(len(checked))

@@ -1,6 +1,7 @@
 import pytest
 
-from purestep.config import config, gin_syntax
+from purestep.config.build import build_experiment
+from purestep.config import gin_syntax
 from purestep.config.isolation import Isolation
 from tests.commands import bind
 from tests.support import TOY, refused
@@ -56,8 +57,8 @@ def test_includes_are_relative_and_the_flat_file_builds_the_same(tmp_path):
         "include 'experiments/scst.gin'\r\nsgd.learning_rate = 0.5\r\nsgd.momentum = 0.9".encode("utf-8-sig")
     )
     (tmp_path / "own.gin").write_text("include 'part.gin'\nStage.optimizer = @sgd()\nSTEPS = 7\n")
-    experiment, used = config.build(gin_syntax.read([tmp_path / "own.gin"]))
-    again, _ = config.build(gin_syntax.parse(used.text(), "config.gin"))
+    experiment, used = build_experiment(gin_syntax.read([tmp_path / "own.gin"]))
+    again, _ = build_experiment(gin_syntax.parse(used.text(), "config.gin"))
     assert [(stage.steps, stage.optimizer.learning_rates) for stage in again.stages] == [(7, {"*": 0.5})] * 2
     assert again.stages[1].task == experiment.stages[1].task
     assert "adamw" not in used.text()
@@ -78,7 +79,7 @@ def test_a_mistake_in_a_file_is_named(text, message, tmp_path, run):
 
 def test_a_built_in_part_is_named_without_its_file():
     bindings = ["purestep.Vision.image_size=40", "Stage.schedule=@constant()", "purestep.constant.warmup=2"]
-    experiment, _ = config.build(gin_syntax.read(["experiments/scst.gin"]).overridden(bindings))
+    experiment, _ = build_experiment(gin_syntax.read(["experiments/scst.gin"]).with_bindings(bindings))
     assert experiment.stages[0].task.captioner.vision.image_size == 40
     assert experiment.stages[0].schedule(0, 10) < experiment.stages[0].schedule(5, 10) == 1
 
@@ -87,6 +88,6 @@ def test_a_built_in_part_is_named_without_its_file():
 def test_a_users_own_name_wins(name, tmp_path):
     (tmp_path / "namesake.py").write_text(f"def {name}(size=1):\n    return size\n")
     bindings = ["import namesake", f"{name}.size=7", f"Experiment.keep_best=@{name}()"]
-    with Isolation([str(tmp_path)]).active():
-        experiment, _ = config.build(gin_syntax.read(["experiments/scst.gin"]).overridden(bindings))
+    with Isolation([str(tmp_path)]).activate():
+        experiment, _ = build_experiment(gin_syntax.read(["experiments/scst.gin"]).with_bindings(bindings))
     assert experiment.keep_best == 7

@@ -1,0 +1,1 @@
+from purestep.config.expansion_limits import OverLimit as OverLimit  # SHIM

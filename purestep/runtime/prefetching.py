@@ -1,0 +1,1 @@
+from purestep.runtime.prefetcher import Prefetcher as Prefetcher  # SHIM
