@@ -1,13 +1,15 @@
-"""Greedy, sampled and beam decoding, all with a key/value cache.
+"""Greedy, sampled and beam decoding of captions, all with a key/value cache.
 
-Shapes: B images, K captions per image, T tokens, V vocabulary. A decoded caption has no start
-token, ends with the end token unless it ran out of room, and is padded with `Alphabet.pad`.
+Shapes: B images, K captions or beams per image, T tokens, V vocabulary, N captions that are still being
+written. A decoded caption has no start token, ends with the end token unless it ran out of room, and is
+padded with `Alphabet.pad`.
 """
 
 import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from purestep.core.trees import host_can_read
@@ -18,7 +20,14 @@ from purestep.utils.errors import require, require_int
 
 @dataclass(frozen=True)
 class Alphabet:
-    """The special token ids. The first `specials` ids are never decoded, except for `end`."""
+    """The ids of a tokenizer's special tokens.
+
+    Attributes:
+        pad: fills a caption after its end.
+        start: the decoder's first input.
+        end: closes a caption.
+        specials: the number of special ids, which come first. Only `end` is ever decoded.
+    """
 
     pad: int
     start: int
@@ -26,17 +35,27 @@ class Alphabet:
     specials: int
 
     def offsets(self, decoder: TextDecoder) -> Tensor:
-        """[V]: -inf for the tokens that are never decoded, else 0."""
+        """Returns offsets for the `decoder`'s logits, float32 [V]: -inf for tokens never decoded, else 0."""
         ids = torch.arange(len(decoder.output_bias), device=decoder.output_bias.device)
         return torch.where((ids < self.specials) & (ids != self.end), -math.inf, 0.0)
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """Beam search over summed log-probabilities. One beam is greedy, and a `temperature` samples.
+    """How a captioner chooses its tokens: greedily, which is the default, by beam search, or by sampling.
 
-    `top_p` keeps the likeliest tokens that add up to that probability (nucleus sampling).
-    `per_beam` limits each beam's continuations. `allow_repeats=False` forbids a token straight after itself.
+    Attributes:
+        beams: the number of captions that beam search keeps, ranked by their summed log-probabilities.
+            One beam is greedy.
+        temperature: above 0, each token is sampled from the logits divided by it. That needs one beam.
+        top_p: sampling keeps only the likeliest tokens that add up to this probability (nucleus sampling).
+        per_beam: the most continuations of one beam that compete at each position. None sets no limit.
+        allow_repeats: whether a token may come straight after itself. Sampling needs True.
+
+    Example:
+        >>> from purestep.tasks.catalogue import Decoding
+        >>> beam_search = Decoding(beams=5, per_beam=2)
+        >>> nucleus_sampling = Decoding(temperature=1.0, top_p=0.9)
     """
 
     beams: int = 1
@@ -47,7 +66,8 @@ class Decoding:
 
     def __post_init__(self) -> None:
         require_int("Decoding.beams", self.beams)
-        require_int("Decoding.per_beam", 1 if self.per_beam is None else self.per_beam)
+        if self.per_beam is not None:
+            require_int("Decoding.per_beam", self.per_beam)
         require(self.temperature >= 0, "Decoding.temperature can't be negative.")
         require(0 < self.top_p <= 1, "Decoding.top_p must be above 0 and at most 1.")
         require(self.temperature or self.top_p == 1, "Decoding.top_p needs a temperature above 0.")
@@ -59,16 +79,26 @@ class Decoding:
     def __call__(
         self, decoder: TextDecoder, memories: list[Memory], alphabet: Alphabet, noise: Tensor
     ) -> Tensor:
-        """One caption per image, [B, T]. `noise` [B, T] is uniform in [0, 1), and sets the length."""
+        """Returns one caption for each image, int64 [B, T].
+
+        Args:
+            decoder: predicts each next token.
+            memories: what `decoder.precompute_cross_attention` has returned for the images.
+            alphabet: the special tokens.
+            noise: float [B, T], uniform in [0, 1). Without sampling, it only sets the length.
+        """
         if self.temperature:
-            return sample(decoder, memories, alphabet, noise[:, None], self.temperature, self.top_p)[:, 0]
+            tokens = sample_captions(
+                decoder, memories, alphabet, noise[:, None], self.temperature, self.top_p
+            )
+            return tokens[:, 0]
         if self.beams == 1 and self.allow_repeats:
-            return sample(decoder, memories, alphabet, noise[:, None], greedy=1)[:, 0]
-        return beam_search(decoder, memories, alphabet, noise.shape[1], self)
+            return sample_captions(decoder, memories, alphabet, noise[:, None], greedy=1)[:, 0]
+        return _search_beams(decoder, memories, alphabet, noise.shape[1], self)
 
 
 @torch.no_grad()
-def sample(
+def sample_captions(
     decoder: TextDecoder,
     memories: list[Memory],
     alphabet: Alphabet,
@@ -77,16 +107,34 @@ def sample(
     top_p: float = 1.0,
     greedy: int = 0,
 ) -> Tensor:
-    """Captions [B, K, T] from uniform `noise` [B, K, T]. Each image's last `greedy` ones are greedy.
+    """Returns K captions for each image, int64 [B, K, T].
 
     A caption is a function of its own image and noise, whatever else is in the batch.
+
+    Args:
+        decoder: predicts each next token.
+        memories: what `decoder.precompute_cross_attention` has returned for the images.
+        alphabet: the special tokens.
+        noise: float [B, K, T], uniform in [0, 1): one number for each token that may be drawn.
+        temperature: divides the logits.
+        top_p: only the likeliest tokens that add up to this probability are drawn.
+        greedy: how many of each image's captions, the last ones, take the likeliest token instead.
+
+    Example:
+        >>> import torch
+        >>> from purestep.models.text_decoder import Decoder, TextDecoder
+        >>> decoder = TextDecoder(Decoder(width=16, heads=2), 5, vocabulary=10, positions=8).eval()
+        >>> memories = decoder.precompute_cross_attention(torch.randn(2, 4, 5))
+        >>> alphabet = Alphabet(pad=0, start=1, end=2, specials=3)
+        >>> sample_captions(decoder, memories, alphabet, noise=torch.rand(2, 3, 8)).shape
+        torch.Size([2, 3, 8])
     """
     images, captions, length = noise.shape
     caches = [Cache(length) for _ in memories]
     offsets = alphabet.offsets(decoder)
     tokens = torch.full(noise.shape, alphabet.pad, device=noise.device)
     latest = torch.full((images, captions, 1), alphabet.start, device=noise.device)
-    live = torch.ones_like(latest, dtype=torch.bool)
+    live = torch.ones_like(latest, dtype=torch.bool)  # False once a caption has ended
     is_greedy = (torch.arange(captions, device=noise.device) >= captions - greedy)[:, None].expand_as(live)
     for position in range(length):
         packing = Packing.of(live)
@@ -94,7 +142,7 @@ def sample(
         if greedy == captions:
             chosen = logits.argmax(-1)
         else:
-            chosen = draw(logits, packing.pack(noise[:, :, position, None]), temperature, top_p)
+            chosen = draw_tokens(logits, packing.pack(noise[:, :, position, None]), temperature, top_p)
             if greedy:
                 chosen = torch.where(packing.pack(is_greedy), logits.argmax(-1), chosen)
         latest = torch.where(live, packing.unpack(chosen), alphabet.pad)
@@ -105,12 +153,20 @@ def sample(
     return tokens
 
 
-def draw(logits: Tensor, noise: Tensor, temperature: float, top_p: float = 1.0) -> Tensor:
-    """Inverts each row's distribution function: [N, V] and [N] to token ids [N]."""
+def draw_tokens(logits: Tensor, noise: Tensor, temperature: float, top_p: float = 1.0) -> Tensor:
+    """Returns a token for each row, int64 [N], by inverting the row's distribution function.
+
+    Args:
+        logits: float32 [N, V].
+        noise: float [N], uniform in [0, 1).
+        temperature: divides the logits.
+        top_p: only the likeliest tokens that add up to this probability are drawn.
+    """
     probabilities = (logits if temperature == 1 else logits / temperature).softmax(-1)
     if top_p < 1:
         ranked, order = probabilities.sort(descending=True, stable=True)
-        probabilities = probabilities.scatter(1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
+        in_nucleus = ranked.cumsum(-1) - ranked < top_p
+        probabilities = probabilities.scatter(1, order, ranked * in_nucleus)
     cumulative = probabilities.cumsum(-1)
     # The threshold lies in (0, total], so the first sum that reaches it belongs to a possible token.
     threshold = (1 - noise[:, None]) * cumulative[:, -1:]
@@ -118,11 +174,16 @@ def draw(logits: Tensor, noise: Tensor, temperature: float, top_p: float = 1.0) 
 
 
 @torch.no_grad()
-def beam_search(
+def _search_beams(
     decoder: TextDecoder, memories: list[Memory], alphabet: Alphabet, length: int, decoding: Decoding
 ) -> Tensor:
-    """The likeliest caption found for each image, [B, T]. A finished beam competes with its final score."""
-    images, beams, device = len(memories[0].keys), decoding.beams, memories[0].keys.device
+    """Returns the likeliest caption that beam search finds for each image, int64 [B, T] with T = `length`.
+
+    A finished beam goes on competing with its final score.
+    """
+    images = len(memories[0].keys)
+    device = memories[0].keys.device
+    beams = decoding.beams
     caches = [Cache(length) for _ in memories]
     offsets = alphabet.offsets(decoder)
     tokens = torch.full((images, beams, 1), alphabet.start, device=device)
@@ -131,20 +192,25 @@ def beam_search(
     finished = torch.zeros_like(scores, dtype=torch.bool)
     first_rows = torch.arange(images, device=device)[:, None] * beams
     for position in range(length):
-        latest, packing = tokens[:, :, -1:], Packing.of(~finished[..., None])
-        log_probs = (
-            decoder.logits(decoder(latest, packing, memories, caches), offsets).float().log_softmax(-1)
-        )
+        latest = tokens[:, :, -1:]
+        packing = Packing.of(~finished[..., None])
+        outputs = decoder(latest, packing, memories, caches)
+        log_probs = decoder.logits(outputs, offsets).float().log_softmax(-1)
         if not decoding.allow_repeats:
             log_probs = log_probs.scatter(1, packing.pack(latest)[:, None], -math.inf)
-        width = min(decoding.per_beam if position and decoding.per_beam else beams, len(offsets))
-        gains, options = (packing.unpack(top)[:, :, 0] for top in log_probs.topk(width))
-        stay = torch.where(torch.arange(width, device=device) == 0, 0.0, -math.inf)
-        gains = torch.where(finished[..., None], stay, gains)
+
+        # Each beam offers its `width` likeliest tokens. At first, the one beam that counts must fill all.
+        per_beam = decoding.per_beam if position and decoding.per_beam else beams
+        width = min(per_beam, len(offsets))
+        gains, options = (packing.unpack(top)[:, :, 0] for top in log_probs.topk(width))  # [B, K, width]
+        # A finished beam offers only itself, padded and at no cost.
+        gains_if_finished = torch.where(torch.arange(width, device=device) == 0, 0.0, -math.inf)
+        gains = torch.where(finished[..., None], gains_if_finished, gains)
         options = options.masked_fill(finished[..., None], alphabet.pad)
 
         scores, best = (scores[..., None] + gains).flatten(1).topk(beams)
-        parents, chosen = best // width, options.flatten(1).gather(1, best)
+        parents = best // width
+        chosen = options.flatten(1).gather(1, best)
         tokens = torch.cat([tokens.take_along_dim(parents[..., None], 1), chosen[..., None]], 2)
         finished = finished.gather(1, parents) | (chosen == alphabet.end)
         # Scores only fall, so an image is done once its leading beam has ended.
@@ -153,4 +219,4 @@ def beam_search(
             break
         for cache in caches:
             cache.reorder((first_rows + parents).flatten())
-    return torch.nn.functional.pad(tokens[:, 0, 1:], (0, length + 1 - tokens.shape[2]), value=alphabet.pad)
+    return F.pad(tokens[:, 0, 1:], (0, length + 1 - tokens.shape[2]), value=alphabet.pad)

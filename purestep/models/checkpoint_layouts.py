@@ -50,8 +50,17 @@ VLBERT_LAYOUTS = (
 )
 
 
-def for_torchvision(name: str, weights: Params, prefix: str) -> Params | None:
-    """The whole state_dict of torchvision's ResNet `name`, if the weights under `prefix` are its trunk."""
+def convert_to_torchvision(name: str, weights: Params, prefix: str) -> Params | None:
+    """Returns a backbone's weights as the whole `state_dict` of torchvision's ResNet, with a head of zeros.
+
+    Args:
+        name: the backbone's name in torchvision or timm.
+        weights: those of the whole model.
+        prefix: starts the names of the backbone's weights.
+
+    Returns:
+        None if the backbone isn't the trunk of one of torchvision's ResNets.
+    """
     name = name.removeprefix("timm/").partition(".")[0]
     if not name.startswith(("resnet", "resnext", "wide_resnet")):
         return None
@@ -61,7 +70,8 @@ def for_torchvision(name: str, weights: Params, prefix: str) -> Params | None:
         return None
     with torch.device("meta"):
         expected = models.get_model(name).state_dict()
-    found = {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
-    found |= {key: torch.zeros(expected[key].shape) for key in ("fc.weight", "fc.bias")}
-    fits = {key: x.shape for key, x in found.items()} == {key: x.shape for key, x in expected.items()}
-    return {key: found[key] for key in expected} if fits else None
+    resnet = {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
+    resnet |= {key: torch.zeros(expected[key].shape) for key in ("fc.weight", "fc.bias")}
+    if {key: x.shape for key, x in resnet.items()} != {key: x.shape for key, x in expected.items()}:
+        return None
+    return {key: resnet[key] for key in expected}

@@ -1,15 +1,25 @@
-"""A linear classifier on pooled image features. Shapes: B images, R regions, D feature width, C classes."""
+"""A linear classifier on pooled image features.
+
+Shapes: B images, S image size, R regions, D feature width, C classes. A `visible` mask is False for padding.
+"""
 
 import math
 
 from torch import Tensor, nn
 
-from purestep.models.backbones import ImageEncoder, image_features
+from purestep.models.backbones import ImageEncoder, get_image_features
 from purestep.models.linear import Linear
 
 
-def pooled(features: Tensor, visible: Tensor | None = None, class_token: bool = False) -> Tensor:
-    """The mean of features [B, R, D]. A `class_token` before a square grid weighs as much as the grid."""
+def pool_features(features: Tensor, visible: Tensor | None = None, class_token: bool = False) -> Tensor:
+    """Returns the mean over each image's regions, float [B, D].
+
+    Args:
+        features: float [B, R, D].
+        visible: bool [B, R], or None if there is no padding.
+        class_token: whether a first region that stands before a square grid is a class token. That then
+            weighs as much as the whole grid.
+    """
     if visible is not None:
         return (features * visible[..., None]).sum(1) / visible.sum(1, keepdim=True)
     cells = math.isqrt(features.shape[1]) ** 2
@@ -19,19 +29,38 @@ def pooled(features: Tensor, visible: Tensor | None = None, class_token: bool = 
 
 
 class PooledImage(nn.Module):
-    """The base of models that see an image as one vector. Without a backbone they read features."""
+    """The base of the models that see an image as one vector.
+
+    Args:
+        backbone: encodes the pixels. With None, the model reads features that were computed beforehand.
+        from_backbone: whether the features, cached or not, are a backbone's grid and not a detector's regions.
+    """
 
     def __init__(self, backbone: ImageEncoder | None, from_backbone: bool) -> None:
         super().__init__()
-        self.backbone, self._from_backbone = backbone, from_backbone
+        self.backbone = backbone
+        self._from_backbone = from_backbone
 
     def image_vector(self, batch: dict[str, Tensor]) -> Tensor:
-        """[B, D]."""
-        return pooled(image_features(self.backbone, batch), batch.get("visible"), self._from_backbone)
+        """Returns each image's vector, float [B, D].
+
+        Args:
+            batch: has "pixels", uint8 [B, S, S, 3], or "features", float [B, R, D], and perhaps "visible".
+        """
+        features = get_image_features(self.backbone, batch)
+        return pool_features(features, batch.get("visible"), self._from_backbone)
 
 
 class Classifier(PooledImage):
-    """To `standardize` is to put a BatchNorm without parameters before the head, which stays linear."""
+    """A linear layer on each image's vector.
+
+    Args:
+        backbone: as for `PooledImage`.
+        from_backbone: as for `PooledImage`.
+        width: D.
+        classes: C.
+        standardize: whether a BatchNorm without parameters stands before the head, which stays linear.
+    """
 
     def __init__(
         self,
@@ -48,5 +77,8 @@ class Classifier(PooledImage):
         nn.init.zeros_(self.head.bias)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        """Logits, float32 [B, C]."""
+        """Returns the logits, float32 [B, C], for a `batch` as `image_vector` takes it."""
         return self.head(self.standardize(self.image_vector(batch))).float()
+
+
+pooled = pool_features  # SHIM

@@ -2,4 +2,6 @@
 
 from purestep.models.caption_decoding import Alphabet as Alphabet  # SHIM
 from purestep.models.caption_decoding import Decoding as Decoding  # SHIM
-from purestep.models.caption_decoding import sample as sample  # SHIM
+from purestep.models.caption_decoding import sample_captions
+
+sample = sample_captions  # SHIM

@@ -3,6 +3,8 @@
 torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD processors. oneDNN,
 which torch uses for convolutions, doesn't, and is about twice as fast there. On Intel's, MKL is faster,
 except for the few rows of a decoding step.
+
+Shapes: I input width, O output width.
 """
 
 from contextlib import suppress
@@ -25,14 +27,18 @@ def _is_amd() -> bool:
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _PREFERS_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
 # Below this many multiplications, the cost of the call outweighs the gain.
-_WORTHWHILE = 1 << 23
-# For these numbers of rows MKL takes up to twice as long. With a small weight, the call costs more than that.
-_FEW_ROWS, _SMALL_WEIGHT = range(4, 64), 1 << 16
+_FEWEST_MULTIPLICATIONS = 1 << 23
+# For these numbers of rows MKL takes up to twice as long.
+_FEW_ROWS = range(4, 64)
+# With a weight of at most so many elements, the call to oneDNN costs more than that.
+_SMALL_WEIGHT = 1 << 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [..., I] times weight [O, I], plus bias [O]."""
-    if not (_PREFERS_ONEDNN and _suits_onednn(x, weight) and x.numel() * len(weight) >= _WORTHWHILE):
+    """Returns `x` [..., I] times `weight` [O, I], plus `bias` [O], as float [..., O]."""
+    if not (
+        _PREFERS_ONEDNN and _suits_onednn(x, weight) and x.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS
+    ):
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
         return _OneDnnLinear.forward(x, weight, bias)
@@ -40,14 +46,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that computes with `linear`."""
+
     def forward(self, input: Tensor) -> Tensor:
+        """Returns float [..., O] for the `input`, float [..., I]."""
         return linear(input, self.weight, self.bias)
 
 
 class DecodingLinear(nn.Linear):
-    """For a large model that generates text a token at a time."""
+    """An `nn.Linear` for a large model that generates text a token at a time, and so has few rows."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns float [..., O] for the `input`, float [..., I]."""
         weight = self.weight
         if (
             not torch.is_grad_enabled()
@@ -69,6 +79,8 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 class _OneDnnLinear(torch.autograd.Function):
+    """oneDNN's product, which has no gradient of its own, with the shapes of `linear`."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -81,10 +93,12 @@ class _OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows, inputs = grad.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1]).contiguous()
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        grad_rows = grad.reshape(-1, len(weight))
+        input_rows = x.reshape(-1, x.shape[-1]).contiguous()
         return (
             linear(grad, weight.T) if needs_x else None,
-            linear(rows.T, inputs.T) if needs_weight else None,
-            rows.sum(0) if needs_bias else None,
+            linear(grad_rows.T, input_rows.T) if needs_weight else None,
+            grad_rows.sum(0) if needs_bias else None,
         )

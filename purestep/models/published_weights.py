@@ -10,11 +10,12 @@ from torch import nn
 from purestep.utils.errors import UserError, require, some
 
 # A checkpoint with a head usually lacks these, and no feature is computed with them.
-_OPTIONAL = {"pooler", "mask_token", "num_batches_tracked"}
+_OPTIONAL_TENSORS = {"pooler", "mask_token", "num_batches_tracked"}
 
 
 @contextmanager
-def fetching(name: str) -> Iterator[None]:
+def explain_loading_errors(name: str) -> Iterator[None]:
+    """Turns a library's failure to load the model `name`, within the block, into a `UserError`."""
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:
@@ -22,19 +23,29 @@ def fetching(name: str) -> Iterator[None]:
 
 
 def load_published(auto_class: Any, name: str, remedy: str, **options: Any) -> Any:
-    """Returns a Hugging Face model in float32. Its heads may be new, but no tensor of its encoder."""
+    """Returns a Hugging Face model in float32. Its heads may be new, but no tensor of its encoder.
+
+    Args:
+        auto_class: the class of transformers that loads it, such as `AutoModel`.
+        name: its name on the Hub, or its folder.
+        remedy: what the error advises if tensors are missing.
+        **options: further arguments of `from_pretrained`.
+
+    Raises:
+        UserError: if it can't be loaded, or if a part of its encoder would stay random.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()  # It would list the heads that it leaves out.
-    with fetching(name):
+    with explain_loading_errors(name):
         model, report = auto_class.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, **options
         )
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     missing = [
-        tensor
-        for tensor in sorted(report["missing_keys"])
-        if tensor.startswith(prefix) and _OPTIONAL.isdisjoint(tensor.split("."))
+        tensor_name
+        for tensor_name in sorted(report["missing_keys"])
+        if tensor_name.startswith(prefix) and _OPTIONAL_TENSORS.isdisjoint(tensor_name.split("."))
     ]
     unused = sorted(report["unexpected_keys"])
     hint = f" It has others that fit nowhere: {some(unused, 3)}." if unused else ""
@@ -47,5 +58,5 @@ def load_published(auto_class: Any, name: str, remedy: str, **options: Any) -> A
 
 
 def mark_as_encoder_(module: nn.Module, is_pretrained: bool) -> None:
-    """Makes `Stage.start_from` load all of the module or, if it `is_pretrained`, either all or nothing."""
+    """Makes `Stage.start_from` load all of the `module` or, if it `is_pretrained`, either all or nothing."""
     module.is_pretrained_encoder = is_pretrained  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """VirTex's text decoder. Its layers hold the same parameters as `nn.TransformerDecoderLayer`.
 
 Shapes: B images, K captions per image, T tokens, R regions, D feature width, H width, A heads,
-V vocabulary, N packed tokens.
+V vocabulary, N packed tokens. Every mask is True for what counts, and False for padding. Token 0 is padding.
 """
 
 from collections.abc import Callable
@@ -23,9 +23,21 @@ _LONGEST_PADDED_ATTENTION = 256
 
 @dataclass(frozen=True)
 class Decoder:
-    """The decoder's sizes.
+    """The sizes of the Transformer that writes captions.
 
-    `mlp_width` defaults to 4 · `width`. A narrow one learns sooner with a larger `init_std`.
+    Attributes:
+        layers: the number of Transformer layers.
+        width: the width of the embeddings and of each layer.
+        heads: the number of attention heads, which must divide `width`.
+        mlp_width: the hidden width of each layer's MLP. None means 4 · `width`.
+        dropout: the rate on the embeddings, and within the layers.
+        feature_dropout: the rate on the image's features, before they are projected.
+        pre_norm: whether each LayerNorm stands before its block, and not after the residual sum.
+        init_std: the standard deviation of the first matrices. A narrow decoder learns sooner with more.
+
+    Example:
+        >>> from purestep.tasks.catalogue import Decoder
+        >>> sizes = Decoder(layers=2, width=256, heads=4, pre_norm=True)
     """
 
     layers: int = 1
@@ -49,35 +61,50 @@ class Decoder:
 
 
 class Memory(NamedTuple):
-    """An image as one layer attends to it. All of the image's captions share it."""
+    """The images as one layer attends to them. All of an image's captions share its entries.
 
-    keys: Tensor  # [B, A, R, H / A]
+    Attributes:
+        keys: float [B, A, R, H / A].
+        values: like `keys`.
+        visible: bool [B, R], or None if there is no padding.
+    """
+
+    keys: Tensor
     values: Tensor
-    visible: Tensor | None  # bool [B, R], False for padding
+    visible: Tensor | None
 
 
 class Cache:
-    """One layer's keys and values [B · K, A, T, H / A] for the tokens decoded so far."""
+    """One layer's keys and values for the tokens decoded so far, with room for `capacity` tokens.
+
+    Attributes:
+        length: the number of tokens that it holds.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self._stored: list[Tensor] = []
+        self.capacity = capacity
+        self.length = 0
+        self._tensors: list[Tensor] = []  # for the keys and for the values
 
-    def extend(self, *latest: Tensor) -> list[Tensor]:
-        """Appends one token's keys and values, and returns all of them."""
-        if not self._stored:
-            self._stored = [new.new_empty(*new.shape[:2], self.capacity, new.shape[3]) for new in latest]
-        for stored, new in zip(self._stored, latest, strict=True):
-            stored[:, :, self.length] = new[:, :, 0]
+    def extend(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        """Appends one token's `keys` and `values` [B · K, A, 1, H / A], and returns all [B · K, A, T, H / A]."""
+        latest = (keys, values)
+        if not self._tensors:
+            self._tensors = [x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in latest]
+        for tensor, entries in zip(self._tensors, latest, strict=True):
+            tensor[:, :, self.length] = entries[:, :, 0]
         self.length += 1
-        return [stored[:, :, : self.length] for stored in self._stored]
+        return [tensor[:, :, : self.length] for tensor in self._tensors]
 
     def reorder(self, rows: Tensor) -> None:
-        for stored in self._stored:
-            stored[:, :, : self.length] = stored[:, :, : self.length].index_select(0, rows)
+        """Gives each caption the entries of the caption that `rows`, int64 [B · K], names for it."""
+        for tensor in self._tensors:
+            tensor[:, :, : self.length] = tensor[:, :, : self.length].index_select(0, rows)
 
 
 class _Attention(nn.Module):
+    """The weights of an `nn.MultiheadAttention`, under its names."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
@@ -85,19 +112,28 @@ class _Attention(nn.Module):
         self.out_proj = Linear(width, width)
 
     def project(self, x: Tensor, rows: slice) -> Tensor:
+        """Multiplies `x` [..., H] by some `rows` of the matrix that stacks queries, keys and values."""
         return linear(x, self.in_proj_weight[rows], self.in_proj_bias[rows])
 
 
 class _Layer(nn.Module):
+    """A Transformer layer: attention to the caption's words, attention to the image, and an MLP."""
+
     def __init__(self, config: Decoder) -> None:
         super().__init__()
-        self.config, width = config, config.width
-        self.self_attn, self.multihead_attn = _Attention(width), _Attention(width)
-        self.linear1 = Linear(width, config.mlp_width or 4 * width)
-        self.linear2 = Linear(config.mlp_width or 4 * width, width)
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.config = config
+        width = config.width
+        mlp_width = config.mlp_width or 4 * width
+        self.self_attn = _Attention(width)
+        self.multihead_attn = _Attention(width)
+        self.linear1 = Linear(width, mlp_width)
+        self.linear2 = Linear(mlp_width, width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.norm3 = nn.LayerNorm(width)
 
     def precompute_cross_attention(self, regions: Tensor, visible: Tensor | None) -> Memory:
+        """Returns the keys and values of `regions`, float [B, R, H], with their mask `visible` [B, R]."""
         projected = self.multihead_attn.project(regions, slice(self.config.width, None))
         keys, values = split_heads(projected, 2, self.config.heads)
         return Memory(keys, values, visible)
@@ -108,25 +144,32 @@ class _Layer(nn.Module):
         packing: Packing,
         memory: Memory,
         cache: Cache | None,
-        words: Tensor | None,
+        visible_words: Tensor | None,
         lengths: list[int] | None,
     ) -> Tensor:
-        """[N, H] to [N, H]. With `words`, bool [B · K, T], a token sees those instead of the earlier ones.
+        """Returns the layer's outputs, float [N, H].
 
-        With the captions' `lengths`, each attends on its own.
+        Args:
+            x: float [N, H].
+            packing: where those N tokens lie in [B, K, T].
+            memory: this layer's view of the images.
+            cache: the earlier tokens while decoding, when T is 1.
+            visible_words: bool [B · K, T], the words that every token sees. With None it sees earlier ones.
+            lengths: the length of each of the B · K captions, if each is to attend on its own.
         """
-        heads, rate = self.config.heads, self.config.dropout if self.training else 0.0
+        heads = self.config.heads
+        rate = self.config.dropout if self.training else 0.0
 
         def attend_to_words(x: Tensor) -> Tensor:
             projected = linear(x, self.self_attn.in_proj_weight, self.self_attn.in_proj_bias)
             queries, keys, values = split_heads(packing.unpack(projected).flatten(0, 1), 3, heads)
             if cache is not None:
                 keys, values = cache.extend(keys, values)
-            causal = cache is None and words is None
+            causal = cache is None and visible_words is None
             if lengths:
                 mixed = attend_row_by_row(queries, keys, values, lengths, causal=causal, rate=rate)
             else:
-                mixed = attend(queries, keys, values, causal=causal, visible=words, rate=rate)
+                mixed = attend(queries, keys, values, causal=causal, visible=visible_words, rate=rate)
             return self.self_attn.out_proj(packing.pack(mixed.unflatten(0, packing.shape[:2])))
 
         def attend_to_image(x: Tensor) -> Tensor:
@@ -141,22 +184,40 @@ class _Layer(nn.Module):
         def feed_forward(x: Tensor) -> Tensor:
             return self.linear2(dropout(F.gelu(self.linear1(x)), rate))
 
-        def residual(x: Tensor, norm: nn.Module, block: Callable[[Tensor], Tensor]) -> Tensor:
+        def add_residual(x: Tensor, norm: nn.Module, block: Callable[[Tensor], Tensor]) -> Tensor:
             if self.config.pre_norm:
                 return x + dropout(block(norm(x)), rate)
             return norm(x + dropout(block(x), rate))
 
-        x = residual(x, self.norm1, attend_to_words)
-        x = residual(x, self.norm2, attend_to_image)
-        return residual(x, self.norm3, feed_forward)
+        x = add_residual(x, self.norm1, attend_to_words)
+        x = add_residual(x, self.norm2, attend_to_image)
+        return add_residual(x, self.norm3, feed_forward)
 
 
 class TextDecoder(nn.Module):
-    """Projects image features, and predicts each next token. The output matrix is the word table."""
+    """A Transformer that reads image features, and predicts each next token of their captions.
+
+    Its output matrix is its table of word embeddings.
+
+    Args:
+        config: its sizes.
+        feature_width: D.
+        vocabulary: V.
+        positions: the most tokens that a caption may have.
+
+    Example:
+        >>> import torch
+        >>> decoder = TextDecoder(Decoder(width=16, heads=2), feature_width=5, vocabulary=10, positions=8)
+        >>> memories = decoder.precompute_cross_attention(torch.randn(1, 4, 5))
+        >>> inputs, targets = torch.tensor([[[1, 7, 0]]]), torch.tensor([[[7, 2, 0]]])
+        >>> decoder.negative_log_likelihood(memories, inputs, targets, targets != 0) > 0
+        tensor([[[ True,  True, False]]])
+    """
 
     def __init__(self, config: Decoder, feature_width: int, vocabulary: int, positions: int) -> None:
         super().__init__()
-        self.config, self.max_length = config, positions
+        self.config = config
+        self.max_length = positions
         self.visual_projection = Linear(feature_width, config.width)
         self.words = nn.Embedding(vocabulary, config.width)
         self.positions = nn.Embedding(positions, config.width)
@@ -171,8 +232,9 @@ class TextDecoder(nn.Module):
                 nn.init.zeros_(param)
 
     def precompute_cross_attention(self, features: Tensor, visible: Tensor | None = None) -> list[Memory]:
-        """Each layer's view of features [B, R, D]. `visible` is bool [B, R], False for padding."""
-        regions = self.visual_projection(dropout(features, self.config.feature_dropout * self.training))
+        """Returns each layer's view of the `features`, float [B, R, D], whose mask is `visible` [B, R]."""
+        rate = self.config.feature_dropout if self.training else 0.0
+        regions = self.visual_projection(dropout(features, rate))
         return [layer.precompute_cross_attention(regions, visible) for layer in self.layers]  # type: ignore[operator]
 
     def forward(
@@ -183,24 +245,34 @@ class TextDecoder(nn.Module):
         caches: list[Cache] | None = None,
         both_ways: bool = False,
     ) -> Tensor:
-        """Tokens [B, K, T] to outputs [N, H]. With `caches`, T is 1 and follows the cached tokens.
+        """Returns the last layer's outputs, float [N, H].
 
-        To read `both_ways` is to see all tokens that aren't 0, which is padding.
+        Args:
+            tokens: int64 [B, K, T].
+            packing: chooses the N positions that are computed.
+            memories: what `precompute_cross_attention` has returned for the images.
+            caches: one for each layer, while decoding. T is then 1, and follows the cached tokens.
+            both_ways: whether a token sees its whole caption, and not only the tokens up to itself.
         """
-        words = tokens.flatten(0, 1) != 0 if both_ways else None
+        visible_words = tokens.flatten(0, 1) != 0 if both_ways else None
         lengths = None
         if tokens.shape[2] > _LONGEST_PADDED_ATTENTION and host_can_read(tokens):
             lengths = [int(count) for count in (tokens != 0).sum(2).flatten()]
         first = caches[0].length if caches else 0
         positions = torch.arange(first, first + tokens.shape[2], device=tokens.device).expand_as(tokens)
         x = self.embedding_norm(self.words(packing.pack(tokens)) + self.positions(packing.pack(positions)))
-        x = dropout(x, self.config.dropout * self.training)
+        x = dropout(x, self.config.dropout if self.training else 0.0)
         for index, layer in enumerate(self.layers):
-            x = layer(x, packing, memories[index], caches[index] if caches else None, words, lengths)
+            x = layer(x, packing, memories[index], caches[index] if caches else None, visible_words, lengths)
         return self.final_norm(x)
 
     def logits(self, outputs: Tensor, offsets: Tensor | None = None) -> Tensor:
-        """[N, H] to [N, V]. `offsets` [V] are added, so that -inf forbids a token."""
+        """Returns the logits of the next tokens, float [N, V].
+
+        Args:
+            outputs: those of `forward`, float [N, H].
+            offsets: float [V], which is added to the logits. So -inf forbids a token.
+        """
         bias = self.output_bias if offsets is None else self.output_bias + offsets
         return linear(outputs, self.words.weight, bias)
 
@@ -213,9 +285,15 @@ class TextDecoder(nn.Module):
         offsets: Tensor | None = None,
         temperature: float = 1.0,
     ) -> Tensor:
-        """-ln p(target | inputs up to there) where `scored`, else 0. All are [B, K, T].
+        """Returns -ln p(target | the inputs up to there), float32 [B, K, T], and 0 where not `scored`.
 
-        In each caption, the scored positions must come first.
+        Args:
+            memories: what `precompute_cross_attention` has returned for the images.
+            inputs: int64 [B, K, T].
+            targets: int64 [B, K, T].
+            scored: bool [B, K, T]. In each caption, the scored positions must come first.
+            offsets: as for `logits`.
+            temperature: divides the logits.
         """
         packing = Packing.of(scored)
         logits = self.logits(self(inputs, packing, memories), offsets).float()

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from purestep.models.caption_decoding import Alphabet, Decoding, sample
+from purestep.models.caption_decoding import Alphabet, Decoding, sample_captions
 from purestep.models.layers import Packing, attend, dropout
 from purestep.models.text_decoder import Decoder, TextDecoder
 from tests.fake_gpu import pretend_gpu
@@ -86,7 +86,7 @@ def test_surprisal_and_its_gradient_match_torchs_decoder(decoder):
 
 def test_cached_sampling_and_greedy_equal_uncached(decoder):
     images, noise = features(), torch.rand(4, 3, LENGTH, generator=torch.Generator().manual_seed(2))
-    drawn = sample(decoder, decoder.precompute_cross_attention(images), ALPHABET, noise, greedy=1)
+    drawn = sample_captions(decoder, decoder.precompute_cross_attention(images), ALPHABET, noise, greedy=1)
     assert len({len(unpadded(row)) for row in drawn.flatten(0, 1)}) > 1
     for image, row in itertools.product(range(4), range(3)):
         tokens = []
@@ -136,7 +136,7 @@ def test_temperature_and_nucleus_give_the_stated_distribution(decoder):
     for token in p.argsort(descending=True):
         nucleus[token] = p[token] if nucleus.sum() < 0.7 else 0
     noise = (torch.arange(1000) / 1000).view(1, 1000, 1)
-    drawn = sample(
+    drawn = sample_captions(
         decoder, decoder.precompute_cross_attention(features(1)), ALPHABET, noise, temperature=2.0, top_p=0.7
     )
     shares = drawn.flatten().bincount(minlength=VOCABULARY) / 1000

@@ -174,7 +174,7 @@ def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu, monkeypatch):
     """Ends are frequent here, so the answers finish at different lengths."""
-    drawn, draw = {}, answering.draw
+    drawn, draw = {}, answering.draw_tokens
 
     def recording(scores, uniform, temperature):
         tokens = draw(scores, uniform, temperature)
@@ -182,7 +182,7 @@ def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu,
         drawn.update(zip(uniform.tolist(), log_probs.tolist(), strict=True))
         return tokens
 
-    monkeypatch.setattr(answering, "draw", recording)
+    monkeypatch.setattr(answering, "draw_tokens", recording)
     uniform = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0))
     with moved(pair, on_gpu):
         prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 160)]

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import purestep as ps
-from purestep.models.backbones import HuggingFace
-from purestep.models.resizing import DeterministicBicubic
+from purestep.models.backbones import DeterministicBicubic, HuggingFace
 from tests import formats
 from tests.fake_gpu import pretend_gpu
 

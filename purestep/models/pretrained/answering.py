@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from purestep.core.adapters import language_model
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.models.caption_decoding import draw
+from purestep.models.caption_decoding import draw_tokens
 from purestep.models.linear import DecodingLinear
 from purestep.models.pretrained import packed_path, shared_prompt_attention, unpacked_path
 from purestep.models.pretrained.fast_paths import FastPaths
@@ -114,7 +114,7 @@ def sample(
     def choose(logits: Tensor, indices: Tensor, position: int) -> Tensor:
         if greedy == count:
             return logits.argmax(-1)
-        drawn = draw(logits, noise[:, :, position].flatten()[indices], temperature)
+        drawn = draw_tokens(logits, noise[:, :, position].flatten()[indices], temperature)
         return torch.where(indices % count >= count - greedy, logits.argmax(-1), drawn) if greedy else drawn
 
     tokens = decode(model, paths, prompts, stops, choose, count, room, graphs)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from purestep.models.published_weights import fetching
+from purestep.models.published_weights import explain_loading_errors
 from purestep.utils.errors import UserError, require, require_choice, require_int, some
 from purestep.utils.files import read_json
 
@@ -95,7 +95,7 @@ class Pretrained(Source):
         if (folder := Path(name).expanduser()).is_dir():
             return Origin(str(folder.resolve()))
         try:
-            with fetching(name):
+            with explain_loading_errors(name):
                 return Origin(name, Path(cached_file(name, "config.json", revision=revision)).parent.name)
         except UserError as error:
             advice = f"\nIt is the base of the adapter {adapter}. If it lies elsewhere, bind Pretrained.base."
@@ -106,10 +106,10 @@ class Pretrained(Source):
 
         origin, adapter = self.origin(), self.adapter_folder()
         options = {"revision": origin.revision, "trust_remote_code": False}
-        with fetching(str(origin.location)):
+        with explain_loading_errors(str(origin.location)):
             config = AutoConfig.from_pretrained(origin.location, **options)
         _require_trainable(self.name, config)
-        with fetching(self.name):
+        with explain_loading_errors(self.name):
             processor = processor_class(config).from_pretrained(origin.location, **options)
             if adapter and any((adapter / name).exists() for name in _files_of(processor)):
                 # The adapter was trained with this one, whose template or image size may differ.
@@ -117,7 +117,7 @@ class Pretrained(Source):
         return config, processor, origin
 
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        with fetching(str(origin.location)), no_progress_bars():
+        with explain_loading_errors(str(origin.location)), no_progress_bars():
             model, report = auto_class(config).from_pretrained(
                 origin.location, revision=origin.revision, dtype=dtype, output_loading_info=True
             )
