@@ -384,7 +384,7 @@ def _measure_normalisation(processor: Any, model_name: str) -> Description:
 
 
 def _prefer_stated(measured: np.ndarray, stated: object) -> list[float]:
-    """Returns a processor's `stated` values, which float32 hasn't rounded, if they are the `measured` ones."""
+    """Returns a processor's `stated` values, which are free of rounding, if they are the `measured` ones."""
     exact = np.array(stated)
     if exact.shape == (3,) and np.allclose(measured, exact, rtol=1e-6, atol=0):
         return exact.tolist()

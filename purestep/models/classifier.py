@@ -33,7 +33,7 @@ class PooledImage(nn.Module):
 
     Args:
         backbone: encodes the pixels. With None, the model reads features that were computed beforehand.
-        from_backbone: whether the features, cached or not, are a backbone's grid and not a detector's regions.
+        from_backbone: whether the features, cached or not, are a backbone's and not a detector's.
     """
 
     def __init__(self, backbone: ImageEncoder | None, from_backbone: bool) -> None:

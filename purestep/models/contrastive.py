@@ -118,7 +118,7 @@ def compare(left: Tensor, right: Tensor, tail: Sequence[Tensor]) -> Tensor:
 
 
 def compare_all(left: Tensor, right: Tensor, tail: Sequence[Tensor]) -> Tensor:
-    """Returns `compare` with this `tail`, float32 [M, N], for all pairs of `left` [M, P] and `right` [N, P]."""
+    """Returns `compare` with this `tail`, float32 [M, N], for each `left` [M, P] and `right` [N, P]."""
     return compare(left[:, None], right, tail) if tail else linear(left, right).float()
 
 

@@ -87,7 +87,10 @@ class Cache:
         self._tensors: list[Tensor] = []  # for the keys and for the values
 
     def extend(self, keys: Tensor, values: Tensor) -> list[Tensor]:
-        """Appends one token's `keys` and `values` [B · K, A, 1, H / A], and returns all [B · K, A, T, H / A]."""
+        """Appends one token's `keys` and `values`, and returns those of all tokens so far.
+
+        It takes float [B · K, A, 1, H / A] each, and returns float [B · K, A, T, H / A] each.
+        """
         latest = (keys, values)
         if not self._tensors:
             self._tensors = [x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in latest]

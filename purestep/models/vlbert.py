@@ -28,7 +28,7 @@ class VlBertModel(nn.Module):
     Args:
         backbone: encodes the pixels. With None, the model reads features that were computed beforehand.
         feature_width: D.
-        from_backbone: whether the features, cached or not, are a backbone's grid and not a detector's regions.
+        from_backbone: whether the features, cached or not, are a backbone's and not a detector's.
         pretrained: a `BertForPreTraining`, whose modules this model takes over.
         frequencies: the number of sines that encode each measure of a box.
         visual_gain: the first gain of the LayerNorms through which the visual parts join. At 0, the model
@@ -180,7 +180,7 @@ class SpatialBranch(nn.Module):
         self.fusion = nn.Sequential(OrderedDict(layers))
 
     def forward(self, output: Tensor, subject: Tensor, object: Tensor) -> Tensor:
-        """Returns float [B, H] for the encoder's `output` [B, H] and the boxes `subject` and `object` [B, 4]."""
+        """Returns float [B, H] for an `output` [B, H] and the boxes `subject` and `object` [B, 4]."""
         return self.fusion(torch.cat([output, self.both(self.subject(subject) + self.object(object))], 1))
 
 

@@ -6,42 +6,69 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 1000
+_CENTRAL_95 = [2.5, 97.5]  # percentiles
 
 
-def resampled_means(statistics: np.ndarray) -> np.ndarray:
-    """From [examples, ...] to [RESAMPLES, ...]."""
-    rng, size = np.random.default_rng(0), len(statistics)
-    return (
-        np.stack(
-            [
-                np.bincount(rng.integers(size, size=size), minlength=size) @ statistics
-                for _ in range(RESAMPLES)
-            ]
-        )
-        / size
-    )
+def _resample_means(statistics: np.ndarray) -> np.ndarray:
+    """Returns [RESAMPLES, ...]: each a mean of rows drawn with replacement from [examples, ...]."""
+    rng = np.random.default_rng(0)
+    examples = len(statistics)
+    sums = []
+    for _ in range(RESAMPLES):
+        times_drawn = np.bincount(rng.integers(examples, size=examples), minlength=examples)
+        sums.append(times_drawn @ statistics)
+    return np.stack(sums) / examples
 
 
-def intervals(
+def bootstrap_intervals(
     statistics: np.ndarray, scores_of: Callable[[np.ndarray], Mapping[str, float]]
 ) -> dict[str, list[float]]:
-    """The central 95% of each score that follows from the mean of `statistics` [examples, K]."""
-    drawn = [scores_of(means) for means in resampled_means(statistics)]
-    return {name: np.percentile([each[name] for each in drawn], [2.5, 97.5]).tolist() for name in drawn[0]}
+    """Returns each score's central 95% interval, as [low, high].
+
+    Args:
+        statistics: float [examples, columns].
+        scores_of: gives the scores, by name, for the mean of each column.
+    """
+    resampled = [scores_of(means) for means in _resample_means(statistics)]
+    return {
+        name: np.percentile([scores[name] for scores in resampled], _CENTRAL_95).tolist()
+        for name in resampled[0]
+    }
 
 
 class PairedTest(NamedTuple):
-    difference: float  # the second's mean less the first's
-    low: float  # of the 95% interval
+    """The comparison of two models on the same examples.
+
+    Attributes:
+        difference: the second's mean score less the first's.
+        low: the lower end of that difference's 95% interval.
+        high: the upper end.
+        p: how often resampling alone moves the difference as far as it is from 0, in either direction.
+        examples: the number of examples.
+    """
+
+    difference: float
+    low: float
     high: float
-    p: float  # two-sided
+    p: float
     examples: int
 
 
-def paired_test(first: np.ndarray, second: np.ndarray) -> PairedTest:
-    """On the same examples. p is how often resampling alone moves the difference as far as it is from 0."""
+def run_paired_test(first: np.ndarray, second: np.ndarray) -> PairedTest:
+    """Compares the `first` and the `second` model's scores for the same examples, both float [examples].
+
+    Example:
+        >>> import numpy as np
+        >>> run_paired_test(np.array([0.0, 1.0, 0.0, 1.0]), np.array([1.0, 1.0, 0.0, 1.0])).difference
+        0.25
+    """
     gains = second - first
-    observed, drawn = float(gains.mean()), resampled_means(gains)
-    low, high = np.percentile(drawn, [2.5, 97.5]).tolist()
-    as_far = int((abs(drawn - observed) >= abs(observed)).sum())
+    observed = float(gains.mean())
+    resampled = _resample_means(gains)
+    low, high = np.percentile(resampled, _CENTRAL_95).tolist()
+    as_far = int((abs(resampled - observed) >= abs(observed)).sum())
     return PairedTest(observed, low, high, (1 + as_far) / (1 + RESAMPLES), len(gains))
+
+
+intervals = bootstrap_intervals  # SHIM
+paired_test = run_paired_test  # SHIM

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from purestep.scoring.ngrams import ORDERS, Corpus, Words, count_ngrams
-from purestep.scoring.ptb_tokenizer import words_of
+from purestep.scoring.ptb_tokenizer import split_words
 
-SIGMA = 6.0
+SIGMA = 6.0  # the width, in words, of CIDEr-D's Gaussian penalty on a difference in length
 _ROUGE_BETA = 1.2
 
 
@@ -17,7 +17,18 @@ def score_captions(
     references: Sequence[Sequence[str]],
     tokenized: bool = False,
 ) -> dict[str, float]:
-    """Corpus scores of one caption per image. `tokenized` text is only split at spaces."""
+    """Returns a corpus's "cider", "bleu1" to "bleu4", and "rouge_l".
+
+    Args:
+        candidates: one caption for each image.
+        references: each image's reference captions.
+        tokenized: whether the texts are tokenized already, and so only split at spaces.
+
+    Example:
+        >>> scores = score_captions(["A dog runs.", "A cat."], [["a dog runs"], ["a cat"]])
+        >>> round(scores["bleu1"], 3), scores["rouge_l"]
+        (1.0, 1.0)
+    """
     statistics = caption_statistics(candidates, references, tokenized)
     return corpus_scores(statistics.mean(0), len(candidates))
 
@@ -27,74 +38,92 @@ def caption_statistics(
     references: Sequence[Sequence[str]],
     tokenized: bool = False,
 ) -> np.ndarray:
-    """[images, 12]: CIDEr-D, ROUGE-L, and BLEU's counts. The corpus scores follow from their means."""
-    own = [words_of(caption, tokenized) for caption in candidates]
-    theirs = [[words_of(caption, tokenized) for caption in group] for group in references]
-    corpus = count_ngrams(own, theirs)
-    rouges = [rouge_l(*pair) for pair in zip(own, theirs, strict=True)]
-    return np.stack([cider_d(corpus), rouges, *bleu_counts(corpus)], 1)
+    """Returns float64 [images, 12]: each image's CIDEr-D, its ROUGE-L, and its ten counts for BLEU.
+
+    `corpus_scores` takes the means of these columns, so a bootstrap can resample the rows.
+
+    Args:
+        candidates: one caption for each image.
+        references: each image's reference captions.
+        tokenized: whether the texts are tokenized already, and so only split at spaces.
+    """
+    candidate_words = [split_words(caption, tokenized) for caption in candidates]
+    reference_words = [[split_words(caption, tokenized) for caption in group] for group in references]
+    corpus = count_ngrams(candidate_words, reference_words)
+    rouges = [_compute_rouge_l(*pair) for pair in zip(candidate_words, reference_words, strict=True)]
+    return np.stack([_compute_cider_d(corpus), rouges, *_count_for_bleu(corpus)], 1)
 
 
 def corpus_scores(means: np.ndarray, images: int) -> dict[str, float]:
+    """Returns the scores by name, from the `means` [12] of `caption_statistics` over so many `images`."""
     counts = (means[2:] * images).round().tolist()
-    bleus = {f"bleu{size}": value for size, value in enumerate(bleu(*counts), 1)}
+    bleus = {f"bleu{size}": value for size, value in enumerate(_compute_bleu(*counts), 1)}
     return {"cider": float(means[0]), **bleus, "rouge_l": float(means[1])}
 
 
-def cider_d(corpus: Corpus) -> np.ndarray:
-    """Each image's score, [images]. Document frequencies come from these references."""
-    images, image_of = len(corpus.candidate_lengths), corpus.image_of
-    similarity = np.zeros(len(image_of))
-    for own, theirs, matched, frequency in corpus.orders:
+def _compute_cider_d(corpus: Corpus) -> np.ndarray:
+    """Returns each image's score, [images]. Document frequencies come from the corpus's references."""
+    images = len(corpus.candidate_lengths)
+    image_of = corpus.image_of
+    similarity = np.zeros(len(image_of))  # of each reference to its image's candidate
+    for candidates, references, matched, frequency in corpus.orders:
         idf = np.log(images / np.maximum(frequency, 1))
-        own_weights, their_weights = own.times * idf[own.gram], theirs.times * idf[theirs.gram]
-        overlap = np.minimum(np.append(own_weights, 0)[matched], their_weights) * their_weights
+        candidate_weights = candidates.times * idf[candidates.gram]
+        reference_weights = references.times * idf[references.gram]
+        # An n-gram without a match has the index -1, which picks the appended 0.
+        overlap = np.minimum(np.append(candidate_weights, 0)[matched], reference_weights) * reference_weights
         norms = np.sqrt(
-            np.bincount(own.sentence, own_weights**2, images)[image_of]
-            * np.bincount(theirs.sentence, their_weights**2, len(image_of))
+            np.bincount(candidates.sentence, candidate_weights**2, images)[image_of]
+            * np.bincount(references.sentence, reference_weights**2, len(image_of))
         )
-        similarity += np.bincount(theirs.sentence, overlap, len(image_of)) / np.where(norms > 0, norms, 1)
+        similarity += np.bincount(references.sentence, overlap, len(image_of)) / np.where(norms > 0, norms, 1)
     gap = corpus.candidate_lengths[image_of] - corpus.reference_lengths
     similarity *= np.exp(-(gap**2) / (2 * SIGMA**2))
     return 10 / ORDERS * np.bincount(image_of, similarity, images) / np.bincount(image_of, minlength=images)
 
 
-def bleu_counts(corpus: Corpus) -> list[np.ndarray]:
-    """For each image: its length, its closest reference's, and per order the matched and all n-grams.
+def _count_for_bleu(corpus: Corpus) -> list[np.ndarray]:
+    """Returns the ten counts from which BLEU follows, [images] each.
 
-    Of two references that are equally close, the shorter counts.
+    They are the candidate's length, that of the closest reference, and for each order the candidate's matched
+    n-grams and all its n-grams. Of two references that are equally close, the shorter counts.
     """
-    lengths, image_of, images = corpus.reference_lengths, corpus.image_of, len(corpus.candidate_lengths)
-    ranked = np.lexsort((lengths, abs(lengths - corpus.candidate_lengths[image_of]), image_of))
-    counts = [corpus.candidate_lengths, lengths[ranked][np.diff(image_of, prepend=-1) > 0]]
-    for own, theirs, matched, _ in corpus.orders:
-        allowed = np.zeros_like(own.times)
-        np.maximum.at(allowed, matched[matched >= 0], theirs.times[matched >= 0])
-        counts += [
-            np.bincount(own.sentence, times, images) for times in (np.minimum(own.times, allowed), own.times)
-        ]
+    images = len(corpus.candidate_lengths)
+    image_of = corpus.image_of
+    lengths = corpus.reference_lengths
+    by_closeness = np.lexsort((lengths, abs(lengths - corpus.candidate_lengths[image_of]), image_of))
+    is_first_of_image = np.diff(image_of, prepend=-1) > 0
+    counts = [corpus.candidate_lengths, lengths[by_closeness][is_first_of_image]]
+    for candidates, references, matched, _ in corpus.orders:
+        # An n-gram matches at most as often as any one reference has it.
+        allowed = np.zeros_like(candidates.times)
+        np.maximum.at(allowed, matched[matched >= 0], references.times[matched >= 0])
+        counts.append(np.bincount(candidates.sentence, np.minimum(candidates.times, allowed), images))
+        counts.append(np.bincount(candidates.sentence, candidates.times, images))
     return counts
 
 
-def bleu(length: float, closest: float, *grams: float) -> list[float]:
-    """BLEU-1 to 4, from the sums of `bleu_counts`."""
+def _compute_bleu(length: float, closest: float, *grams: float) -> list[float]:
+    """Returns BLEU-1 to BLEU-4, from the sums of `_count_for_bleu`."""
     tiny, small = 1e-15, 1e-9  # pycocoevalcap's guards against empty counts
     ratio = (length + tiny) / (closest + small)
     penalty = math.exp(1 - 1 / ratio) if ratio < 1 else 1.0
-    scores, product = [], 1.0
+    scores = []
+    product = 1.0
     for size, (matched, total) in enumerate(zip(grams[::2], grams[1::2], strict=True), 1):
         product *= (matched + tiny) / (total + small)
         scores.append(float(product ** (1 / size) * penalty))
     return scores
 
 
-def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
-    """The F-measure of the best precision and the best recall of a longest common subsequence."""
-    positions: dict[str, int] = {}
+def _compute_rouge_l(candidate: Words, references: Sequence[Words]) -> float:
+    """Returns the F-measure of the best precision and the best recall of a longest common subsequence."""
+    positions: dict[str, int] = {}  # for each word, a bit for each of its places in the candidate
     for position, word in enumerate(candidate):
-        positions[word] = positions.get(word, 0) | 1 << position
+        positions[word] = positions.get(word, 0) | (1 << position)
     all_set = (1 << len(candidate)) - 1
-    most_common, recall = 0, 0.0
+    most_common = 0
+    recall = 0.0
     for reference in references:
         # The bit-parallel form of the usual table: each bit that ends up clear is one common word.
         row = all_set

@@ -7,12 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-ORDERS = 4
+ORDERS = 4  # N-grams have from one to so many words.
 Words = Sequence[str]
 
 
 class Counts(NamedTuple):
-    """One entry for each distinct n-gram of each sentence, sorted by n-gram and then by sentence."""
+    """A sparse table with one entry for each distinct n-gram of each sentence.
+
+    The entries are sorted by n-gram and then by sentence. Each array is int64 [entries].
+
+    Attributes:
+        sentence: the sentence's index among the candidates, or among all references.
+        gram: the n-gram's number.
+        times: how often the sentence has that n-gram.
+    """
 
     sentence: np.ndarray
     gram: np.ndarray
@@ -20,23 +28,40 @@ class Counts(NamedTuple):
 
 
 class Order(NamedTuple):
-    """The n-grams of one length. `matched` has an entry for each one of `references`."""
+    """The n-grams of one length.
+
+    Attributes:
+        candidates: their counts in the candidates.
+        references: their counts in the references.
+        matched: for each entry of `references`, the entry of `candidates` with the same image and n-gram,
+            or -1.
+        frequency: for each n-gram, the number of images whose references have it.
+    """
 
     candidates: Counts
     references: Counts
-    matched: np.ndarray  # the entry in `candidates` of the same image and n-gram, or -1
-    frequency: np.ndarray  # for each n-gram, the number of images whose references have it
+    matched: np.ndarray
+    frequency: np.ndarray
 
 
 class Corpus(NamedTuple):
-    candidate_lengths: np.ndarray  # [images]
-    reference_lengths: np.ndarray  # [references]
-    image_of: np.ndarray  # [references], ascending
+    """The counts of a set of images, each with one candidate and some references.
+
+    Attributes:
+        candidate_lengths: in words, int64 [images].
+        reference_lengths: in words, int64 [references].
+        image_of: each reference's image, int64 [references], in ascending order.
+        orders: the n-grams of each length from 1 to `ORDERS`.
+    """
+
+    candidate_lengths: np.ndarray
+    reference_lengths: np.ndarray
+    image_of: np.ndarray
     orders: list[Order]
 
 
 def count_ngrams(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> Corpus:
-    """Takes one candidate for each image, and that image's references."""
+    """Counts the n-grams of the `candidates`, one for each image, and of each image's `references`."""
     # With each candidate just before its references, one sort brings together all that has to be compared.
     sentences: list[Words] = []
     for candidate, group in zip(candidates, references, strict=True):
@@ -50,11 +75,12 @@ def count_ngrams(candidates: Sequence[Words], references: Sequence[Sequence[Word
     vocabulary = defaultdict(numbers.__next__, {word: next(numbers) for word in candidate_words})
     words = np.fromiter(map(vocabulary.__getitem__, chain.from_iterable(sentences)), np.int64)
     sentence_of = np.repeat(np.arange(len(sentences)), lengths)
-    room = np.cumsum(lengths)[sentence_of] - np.arange(len(words))
+    words_left = np.cumsum(lengths)[sentence_of] - np.arange(len(words))  # in the sentence, from each word on
 
-    orders, gram_at = [], np.zeros_like(words)
+    orders = []
+    gram_at = np.zeros_like(words)  # the number of the last length's n-gram that starts at each word
     for size in range(1, ORDERS + 1):
-        starts = np.flatnonzero(room >= size)
+        starts = np.flatnonzero(words_left >= size)
         keys = gram_at[starts] * len(vocabulary) + words[starts + size - 1]
         ranking = _stable_argsort(keys)
         starts = starts[ranking]
@@ -106,4 +132,4 @@ def _stable_argsort(keys: np.ndarray) -> np.ndarray:
     if int(keys.max(initial=0)).bit_length() + index_bits > 63:
         return np.argsort(keys, kind="stable")
     # NumPy sorts values several times as fast as indices, so each index goes into its key's low bits.
-    return np.sort(keys << index_bits | np.arange(len(keys))) & ((1 << index_bits) - 1)
+    return np.sort((keys << index_bits) | np.arange(len(keys))) & ((1 << index_bits) - 1)

@@ -51,8 +51,17 @@ _RULES = [
         r".",
     )
 ]
+# Each of these is two tokens, of which the first has so many letters.
 _TWO_WORDS = {"cannot": 3, "gonna": 3, "wanna": 3, "gotta": 3, "lemme": 3, "gimme": 3}
-_NAMES = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-", "\u00a3": "#"}
+_SYMBOL_NAMES = {
+    "(": "-lrb-",
+    ")": "-rrb-",
+    "[": "-lsb-",
+    "]": "-rsb-",
+    "{": "-lcb-",
+    "}": "-rcb-",
+    "\u00a3": "#",
+}
 _PUNCTUATION = re.compile(r"['`\".?!,:;]|''|``|\.{3,}|-{1,4}")
 _TYPOGRAPHY = str.maketrans(
     {"\u2018": "`", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": " ", "\u2014": " ", "\u2026": " "}
@@ -60,27 +69,34 @@ _TYPOGRAPHY = str.maketrans(
 
 
 def tokenize(caption: str) -> list[str]:
-    """Beyond ASCII, the rules of `base.words` say what is a letter, what is punctuation, and what is case."""
+    """Returns the `caption`'s tokens, in lower case and without punctuation.
+
+    Beyond ASCII, `purestep.utils.words` says what is a letter, what is punctuation, and what is case.
+
+    Example:
+        >>> tokenize("The dog doesn't run.")
+        ['the', 'dog', 'does', "n't", 'run']
+    """
     if not caption.isascii():
         caption = UNICODE.cut(UNICODE.unpunctuated(UNICODE.canonical(caption.translate(_TYPOGRAPHY))))
     tokens: list[str] = []
     for chunk in caption.replace("&amp;", "&").split():
-        tokens += _split(chunk)
+        tokens += _split_chunk(chunk)
     return tokens
 
 
 @lru_cache(maxsize=1 << 16)
-def _split(chunk: str) -> tuple[str, ...]:
-    """The tokens of a run of characters without a space."""
+def _split_chunk(chunk: str) -> tuple[str, ...]:
+    """Returns the tokens of a run of characters without a space."""
     if chunk.isalpha():
-        return _lowered(chunk)
+        return _finish_token(chunk)
     if _is_word_and_punctuation(chunk):  # These are nearly all of the rest, and trying each rule is slow.
-        return _lowered(chunk[:-1])
+        return _finish_token(chunk[:-1])
     return _split_by_rules(chunk)
 
 
 def _is_word_and_punctuation(chunk: str) -> bool:
-    """Returns whether it is a plain word, and then a comma or a period that isn't part of the word."""
+    """Returns whether the chunk is a plain word, and then a comma or a period that isn't part of the word."""
     word, last = chunk[:-1], chunk[-1]
     if not (word.isascii() and word.isalpha()):
         return False
@@ -92,22 +108,27 @@ def _split_by_rules(chunk: str) -> tuple[str, ...]:
     tokens: list[str] = []
     position = 0
     while position < len(chunk):
-        longest = max(filter(None, (rule.match(letters, position) for rule in _RULES)), key=lambda m: m.end())
-        token = chunk[position : position + len(longest.groupdict().get("token") or longest[0])]
+        matches = (rule.match(letters, position) for rule in _RULES)
+        longest = max((match for match in matches if match), key=lambda match: match.end())
+        consumed = longest.groupdict().get("token")
+        if consumed is None:
+            consumed = longest[0]
+        token = chunk[position : position + len(consumed)]
         position += len(token)
         if not _PUNCTUATION.fullmatch(token):
-            tokens += _lowered(token)
+            tokens += _finish_token(token)
     return tuple(tokens)
 
 
-def _lowered(token: str) -> tuple[str, ...]:
-    token = _NAMES.get(token) or UNICODE.folded(UNICODE.lower(token)).replace("(", "-lrb-").replace(
-        ")", "-rrb-"
-    )
+def _finish_token(token: str) -> tuple[str, ...]:
+    """Returns the token in lower case, with names for brackets. A word like "cannot" becomes two tokens."""
+    if token in _SYMBOL_NAMES:
+        return (_SYMBOL_NAMES[token],)
+    token = UNICODE.folded(UNICODE.lower(token)).replace("(", "-lrb-").replace(")", "-rrb-")
     cut = _TWO_WORDS.get(token)
     return (token[:cut], token[cut:]) if cut else (token,)
 
 
-def words_of(caption: str, tokenized: bool) -> list[str]:
-    """What the caption scores compare. `tokenized` text is only split at spaces."""
+def split_words(caption: str, tokenized: bool) -> list[str]:
+    """Returns the `caption`'s words as the scores compare them. `tokenized` text is only split at spaces."""
     return UNICODE.composed(caption).split() if tokenized else tokenize(caption)

@@ -1,4 +1,7 @@
-"""Scores of a ranking, exact also where values tie."""
+"""AUROC and average precision, from scikit-learn.
+
+Where a score isn't defined, these functions return NaN, without an error or a warning.
+"""
 
 import math
 
@@ -6,26 +9,59 @@ import numpy as np
 
 
 def auroc(values: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive has a higher value than a negative, with a tie counting half.
+    """Returns the chance that a positive example has a higher value than a negative one. A tie counts half.
 
-    It is NaN unless there are both.
+    Args:
+        values: float [examples], such as logits.
+        positive: bool [examples].
+
+    Returns:
+        NaN if a value is NaN, or if there aren't both positive and negative examples.
+
+    Example:
+        >>> import numpy as np
+        >>> auroc(np.array([0.1, 0.4, 0.35, 0.8]), np.array([False, False, True, True]))
+        0.75
     """
-    negatives = np.sort(values[~positive])
-    if not len(negatives) or not positive.any() or np.isnan(values).any():
+    from sklearn.metrics import roc_auc_score  # It takes a second to import.
+
+    pairs = int(positive.sum()) * int((~positive).sum())
+    if not pairs or np.isnan(values).any():
         return math.nan
-    below, up_to = (np.searchsorted(negatives, values[positive], side).sum() for side in ("left", "right"))
-    return float((below + up_to) / (2 * len(negatives) * positive.sum()))
+    # The area is a whole number of half pairs. Without this rounding, two equally good rankings could differ
+    # in their last digit, and early stopping would take that for a gain.
+    return round(roc_auc_score(positive, _rank(values)) * 2 * pairs) / (2 * pairs)
 
 
 def average_precision(values: np.ndarray, positive: np.ndarray) -> float:
-    """The mean, over the positives, of the precision among all values that are at least as high."""
-    own, everything = np.sort(values[positive]), np.sort(values)
-    hits, retrieved = (len(among) - np.searchsorted(among, own) for among in (own, everything))
-    return float((hits / retrieved).mean())
+    """Returns the mean, over the positives, of the precision among all values that are at least as high.
+
+    Args:
+        values: float [examples], such as logits.
+        positive: bool [examples]. Without any positive, the result is NaN.
+    """
+    from sklearn.metrics import average_precision_score
+
+    if not positive.any():
+        return math.nan
+    return float(average_precision_score(positive, _rank(values)))
 
 
 def mean_average_precision(values: np.ndarray, labels: np.ndarray) -> float:
-    """Over the classes that have a positive. Both are [examples, classes]; a label of -1 is ignored."""
-    columns = zip(values.T, labels.T, strict=True)
-    each = [average_precision(x[y >= 0], y[y >= 0] > 0) for x, y in columns if (y > 0).any()]
-    return float(np.mean(each)) if each else math.nan
+    """Returns the mean of `average_precision` over the classes that have a positive, or NaN if none has.
+
+    Args:
+        values: float [examples, classes].
+        labels: [examples, classes], with 1 for a positive, 0 for a negative, and -1 for what is ignored.
+    """
+    precisions = []
+    for class_values, class_labels in zip(values.T, labels.T, strict=True):
+        counts = class_labels >= 0
+        if (class_labels > 0).any():
+            precisions.append(average_precision(class_values[counts], class_labels[counts] > 0))
+    return float(np.mean(precisions)) if precisions else math.nan
+
+
+def _rank(values: np.ndarray) -> np.ndarray:
+    """Returns integers with the order and the ties of the values, since scikit-learn refuses inf and NaN."""
+    return np.unique(values, return_inverse=True)[1]

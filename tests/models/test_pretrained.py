@@ -17,7 +17,7 @@ from purestep.core.snapshots import leaving_unchanged
 from purestep.core.trees import map_tensors
 from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained import answering, logits
-from purestep.models.pretrained.answering import log_probabilities, prepare_model_, sample
+from purestep.models.pretrained.answering import compute_log_probs, prepare_model_, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.model_specs import Pretrained
 from purestep.models.pretrained.prompts import Answers
@@ -90,7 +90,7 @@ def assert_scored_as_by_forward(pair, texts=TEXTS):
     generator, lengths = torch.Generator().manual_seed(0), torch.tensor([[5, 1], [2, 4], [3, 0]])
     tokens = torch.randint(50, 300, (3, 2, 5), generator=generator)
     scored, weights = torch.arange(5) < lengths[..., None], torch.randn(3, 2, 5, generator=generator)
-    ours = log_probabilities(
+    ours = compute_log_probs(
         pair.ours, pair.paths, pair.prompts(texts=texts), pair.beside_ours(Answers(tokens, scored))
     ).answers
     theirs = torch.zeros(3, 2, 5)
@@ -156,7 +156,7 @@ def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
             return result
 
     def loss(model, prompts):
-        return -log_probabilities(model, pair.paths, prompts, answers).answers.mean()
+        return -compute_log_probs(model, pair.paths, prompts, answers).answers.mean()
 
     optimizer = ps.sgd(1.0, momentum=0.0)
     step, state = (
@@ -186,8 +186,8 @@ def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu,
     uniform = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0))
     with moved(pair, on_gpu):
         prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 160)]
-        answers = sample(pair.ours, pair.paths, prompts, stops, pair.beside_ours(uniform), 0.7)
-        log_probs = log_probabilities(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
+        answers = sample_answers(pair.ours, pair.paths, prompts, stops, pair.beside_ours(uniform), 0.7)
+        log_probs = compute_log_probs(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
         answers, log_probs = map_tensors(torch.Tensor.cpu, (answers, log_probs))
     assert len(set(answers.scored.sum(-1).flatten().tolist())) > 3
     sampling = torch.tensor([drawn[each] for each in uniform[answers.scored].tolist()])
@@ -196,7 +196,7 @@ def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu,
 
 def greedy_texts_equal_generates(pair, images, texts, length):
     prompts = pair.prompts(images, texts)
-    ours = sample(
+    ours = sample_answers(
         pair.ours, pair.paths, prompts, pair.chat.ends, torch.zeros(len(texts), 1, length), greedy=1
     )
     said = []
@@ -216,9 +216,9 @@ def test_greedy_answers_equal_generates(pair):
 def test_an_answer_ends_at_the_last_position_and_leaves_the_others_whole(paths):
     pair = load_pair(tiny_vlms.shared("gpt2"), replace(PATHS[paths], tower_once=False))
     prompts = pair.prompts(IMAGES[:2], ["z" * 250, "what?"])
-    answers = sample(pair.ours, pair.paths, prompts, [1], torch.zeros(2, 1, 20), greedy=1)
+    answers = sample_answers(pair.ours, pair.paths, prompts, [1], torch.zeros(2, 1, 20), greedy=1)
     assert answers.scored.sum((1, 2)).tolist() == [7, 20]
-    assert log_probabilities(pair.ours, pair.paths, prompts, answers).answers.isfinite().all()
+    assert compute_log_probs(pair.ours, pair.paths, prompts, answers).answers.isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct"])

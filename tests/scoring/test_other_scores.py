@@ -7,8 +7,8 @@ import pytest
 import scipy
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from purestep.scoring.answers import answer_accuracy, normalised
-from purestep.scoring.bootstrap import intervals, paired_test
+from purestep.scoring.answers import answer_accuracy, normalise_answer
+from purestep.scoring.bootstrap import bootstrap_intervals, run_paired_test
 from purestep.scoring.captions import score_captions
 from purestep.scoring.frechet import frechet_distance
 from purestep.scoring.ranking import auroc, average_precision
@@ -53,7 +53,7 @@ def test_answers_are_normalised_only_where_the_references_differ():
         "dont": "don't",
         "red, blue": "red blue",
     }
-    assert {answer: normalised(answer) for answer in expected} == expected
+    assert {answer: normalise_answer(answer) for answer in expected} == expected
     assert (answer_accuracy("Two", ["2"] * 10), answer_accuracy("Two", ["2"] * 9 + ["3"])) == (0, 1)
 
 
@@ -79,12 +79,12 @@ def test_the_bootstrap_agrees_with_the_t_distribution():
     rng = np.random.default_rng(0)
     first = rng.normal(size=400)
     second = first + rng.normal(0.03, 0.3, size=400)
-    ours, theirs = paired_test(first, second), scipy.stats.ttest_rel(second, first)
+    ours, theirs = run_paired_test(first, second), scipy.stats.ttest_rel(second, first)
     assert (ours.low, ours.high) == pytest.approx(tuple(theirs.confidence_interval()), abs=0.004)
     assert ours.p == pytest.approx(theirs.pvalue, abs=0.04)
-    assert paired_test(first, first).p == 1
+    assert run_paired_test(first, first).p == 1
     expected = scipy.stats.ttest_1samp(first, 0).confidence_interval()
-    assert intervals(first[:, None], lambda means: {"x": means[0]})["x"] == pytest.approx(
+    assert bootstrap_intervals(first[:, None], lambda means: {"x": means[0]})["x"] == pytest.approx(
         tuple(expected), abs=0.015
     )
 

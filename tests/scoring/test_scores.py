@@ -65,7 +65,7 @@ def test_tokenising_by_example():
 def test_the_shortcut_for_a_word_with_punctuation_agrees_with_the_rules():
     words = ["dog", "a", "I", "cannot", "www", "Gonna", "n", *ptb_tokenizer._ABBREVIATIONS]
     for chunk in (form(word) + mark for word in words for form in (str, str.upper) for mark in ".,"):
-        assert ptb_tokenizer._split(chunk) == ptb_tokenizer._split_by_rules(chunk), chunk
+        assert ptb_tokenizer._split_chunk(chunk) == ptb_tokenizer._split_by_rules(chunk), chunk
 
 
 @pytest.mark.parametrize("scale", [1, 2**53, 2**54, 2**60])

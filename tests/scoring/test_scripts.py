@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
-from purestep.scoring.answers import answer_accuracy, as_compared
+from purestep.scoring.answers import answer_accuracy, normalise_references
 from purestep.scoring.captions import score_captions
 from purestep.scoring.ptb_tokenizer import tokenize
 from purestep.tasks.common import text_rewards
@@ -69,7 +69,7 @@ def test_answers_keep_the_official_rule_and_their_spelling():
     assert answer_accuracy(nfd("café"), ["café"] * 5 + [nfd("café")] * 5) == 1
     assert answer_accuracy("Café", ["café"] * 10) == 0
     assert (answer_accuracy("काला।", ["काला"]), answer_accuracy("कील", ["काला"])) == (1, 0)
-    assert as_compared(["Weiß", "ΣΚΎΛΟΣ"]) == ["weiß", "σκύλος"]
+    assert normalise_references(["Weiß", "ΣΚΎΛΟΣ"]) == ["weiß", "σκύλος"]
 
 
 @pytest.mark.parametrize(

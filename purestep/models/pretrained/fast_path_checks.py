@@ -1,8 +1,11 @@
-"""Tries each fast path on a few prompts, and keeps those that give the reference's results."""
+"""Tries each fast path on a few prompts, and keeps the paths that give the reference's results.
+
+Shapes: B prompts, K answers to each, T answer tokens.
+"""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,46 +13,53 @@ from torch import Tensor
 
 from purestep.core.adapters import language_model
 from purestep.core.snapshots import Snapshot
-from purestep.models.pretrained import shared_prompt_attention
-from purestep.models.pretrained.answering import can_pack, decode, encode_images, log_probabilities
-from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
+from purestep.models.pretrained.answering import can_pack, compute_log_probs, decode, encode_images
+from purestep.models.pretrained.fast_paths import PATH_DESCRIPTIONS, FastPaths
 from purestep.models.pretrained.host_overhead import is_rms_norm, read_window_lengths_once_
 from purestep.models.pretrained.introspection import call_forward
 from purestep.models.pretrained.logits import measure_squashing
 from purestep.models.pretrained.prompts import Answers, Prompt, append_answer, collate
+from purestep.models.pretrained.shared_prompt_attention import use_shared_prompt_attention_
 from purestep.utils.errors import UserError, require
 
 log = logging.getLogger("purestep")
 
-SHARED_TOKENS = 2  # The probe's two answers to a prompt start with so many equal tokens.
+SHARED_TOKENS = 2  # The two answers to each prompt start with so many equal tokens.
 # The largest error of a log-probability, and the relative error of the gradient, that rounding explains.
 _TOLERANCES = {torch.float32: (5e-4, 1e-3), torch.bfloat16: (0.25, 0.1)}
 
 
 class _Results(NamedTuple):
-    answers: Tensor  # ln p, [B, K, T]
-    prompts: Tensor  # ln p of the prompts' own targets
+    """What one way to run the model gives.
+
+    Attributes:
+        answers: ln p of the answers' tokens, float32 [B, K, T].
+        prompts: ln p of the targets within the prompts, in one float32 vector.
+        gradient: that of their sum by the watched parameters, in one float32 vector.
+    """
+
+    answers: Tensor
+    prompts: Tensor
     gradient: Tensor
 
 
 def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> FastPaths:
     """Returns the fast paths whose log-probabilities and gradient are those of the model's own `forward`.
 
-    It changes the model, which is of no use afterwards. Each path is tried together with those before it.
+    Each path is tried together with those that were kept before it.
 
     Args:
+        model: a model that `prepare_model_` has prepared. It is changed, and of no use afterwards.
         prompts: of different lengths, with images if the model takes any.
         answers: two to each prompt, which part after `SHARED_TOKENS` tokens.
+
+    Raises:
+        UserError: if the model's own `forward` fails, or lets a token see later ones.
     """
-    model.requires_grad_(False)
-    # Each layer's gains and biases show the gradient that reaches it, and need almost no memory. One matrix
-    # stands in for them in a model that has none.
-    params = list(language_model(model).parameters())
-    last_matrix = [x for x in params if x.ndim == 2][-1:]
-    watched = [x.requires_grad_() for x in [*(x for x in params if x.ndim == 1), *last_matrix]]
+    watched = _watch_few_parameters_(model)
     paths = FastPaths()
     try:
-        reference = _compute(model, paths, prompts, answers, watched)
+        reference = _compute_results(model, paths, prompts, answers, watched)
     except (torch.OutOfMemoryError, UserError):
         raise
     except Exception as error:
@@ -63,16 +73,118 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
         "to copy. Use a model that generates text.",
     )
 
-    # It comes first, since later paths get the tower's features in place of the pixels.
+    # This path comes first, since later ones get the tower's features in place of the pixels.
     paths = replace(paths, window_lengths_once=_try_window_lengths_once_(model, prompts))
-    for name in (*MEANINGS, "fused_norms"):
+    comparison = _Comparison(model, answers, watched, reference)
+    for name in (*PATH_DESCRIPTIONS, "fused_norms"):
         try:
-            paths, prompts = _try_path(model, paths, name, prompts, answers, watched, reference)
+            paths, prompts = _try_path(comparison, name, paths, prompts)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A model may refuse a shortcut in any way.
             log.debug(f"The fast path {name} is off: {type(error).__name__}: {error}")
     return paths
+
+
+def _watch_few_parameters_(model: Any) -> list[Tensor]:
+    """Freezes all parameters but a few, and returns those few, whose gradient is compared."""
+    model.requires_grad_(False)
+    # Each layer's gains and biases show the gradient that reaches it, and need almost no memory. One matrix
+    # stands in for them in a model that has none.
+    params = list(language_model(model).parameters())
+    vectors = [param for param in params if param.ndim == 1]
+    matrices = [param for param in params if param.ndim == 2]
+    return [param.requires_grad_() for param in vectors + matrices[-1:]]
+
+
+def _compute_results(
+    model: Any, paths: FastPaths, prompts: Sequence[Prompt], answers: Answers, watched: list[Tensor]
+) -> _Results:
+    with torch.enable_grad():
+        log_probs = compute_log_probs(model, paths, prompts, answers)
+        of_prompts = torch.cat(log_probs.prompts)
+        grads = torch.autograd.grad(
+            log_probs.answers.sum() + of_prompts.sum(), watched, materialize_grads=True
+        )
+    gradient = torch.cat([grad.flatten().float() for grad in grads])
+    return _Results(log_probs.answers.detach(), of_prompts.detach(), gradient)
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """A model, with the `reference` that its `forward` gives for the `answers` and `watched` parameters."""
+
+    model: Any
+    answers: Answers
+    watched: list[Tensor]
+    reference: _Results
+
+    def check_scoring(self, paths: FastPaths, prompts: Sequence[Prompt]) -> None:
+        """Raises unless the `paths` give the reference's log-probabilities and gradient for the `prompts`."""
+        self._require_close(_compute_results(self.model, paths, prompts, self.answers, self.watched))
+
+    def check_decoding(self, paths: FastPaths, prompts: Sequence[Prompt]) -> None:
+        """Raises unless decoding the `prompts` by the `paths` has the reference's log-probabilities."""
+        tokens = self.answers.tokens.flatten(0, 1)
+        log_probs = torch.zeros_like(tokens, dtype=torch.float32)
+
+        def choose_the_answers(logits: Tensor, indices: Tensor, position: int) -> Tensor:
+            chosen = tokens[indices, position]
+            log_probs[indices, position] = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+            return chosen
+
+        _, count, length = self.answers.tokens.shape
+        decode(self.model, paths, prompts, [], choose_the_answers, count, length)
+        of_answers = log_probs.view_as(self.answers.tokens) * self.answers.scored
+        self._require_close(self.reference._replace(answers=of_answers))
+
+    def _require_close(self, results: _Results) -> None:
+        reference = self.reference
+        absolute, relative = _TOLERANCES[self.model.dtype]
+        errors = [(results.answers - reference.answers).flatten(), results.prompts - reference.prompts]
+        largest = torch.cat(errors).abs().max()
+        require(largest <= absolute, f"a log-probability is off by {largest:.2g}")
+        error = (results.gradient - reference.gradient).norm() / reference.gradient.norm()
+        require(error <= relative, f"the gradient is off by {error:.2g} of its norm")
+
+
+def _try_path(
+    comparison: _Comparison, name: str, paths: FastPaths, prompts: Sequence[Prompt]
+) -> tuple[FastPaths, Sequence[Prompt]]:
+    """Returns the paths with the one of this `name` on, and the prompts on which to try the next.
+
+    It raises unless that path gives the reference's results.
+    """
+    model, answers = comparison.model, comparison.answers
+    paths = replace(paths, **{name: True})  # type: ignore[arg-type]
+    if name == "tower_once":
+        with torch.no_grad():
+            prompts = encode_images(model, paths, prompts)
+        require(any(prompt.features for prompt in prompts), "the model takes no images")
+        comparison.check_scoring(paths, prompts)
+    elif name == "answer_logits":
+        sequence = append_answer(prompts[0], answers.tokens[0, 0], model.config.is_encoder_decoder)
+        with torch.no_grad():
+            paths = replace(paths, squashing=measure_squashing(model, collate([sequence])))
+        comparison.check_scoring(paths, prompts)
+    elif name == "batching":
+        comparison.check_scoring(paths, prompts)
+    elif name == "key_value_cache":
+        comparison.check_decoding(paths, prompts)
+    elif name == "packing":
+        require(paths.answer_logits, "it needs the model's last hidden states")
+        require(can_pack(model, paths, prompts, answers.tokens[0].numel()), "its window is too short")
+        use_shared_prompt_attention_(language_model(model).config)
+        # A batch that is too long for packing takes the other paths, through the attention that is on now.
+        comparison.check_scoring(replace(paths, packing=False), prompts)
+        comparison.check_scoring(paths, prompts)
+        comparison.check_decoding(paths, prompts)
+    else:
+        assert name == "fused_norms", "it has no check"
+        require(paths.packing, "only the packed path decodes with them")
+        require(any(map(is_rms_norm, language_model(model).modules())), "the model has no such norms")
+        comparison.check_decoding(paths, prompts)
+    return paths, prompts
 
 
 def _try_window_lengths_once_(model: Any, prompts: Sequence[Prompt]) -> bool:
@@ -92,77 +204,3 @@ def _try_window_lengths_once_(model: Any, prompts: Sequence[Prompt]) -> bool:
         snapshot.restore()
         return False
     return True
-
-
-def _try_path(
-    model: Any,
-    paths: FastPaths,
-    name: str,
-    prompts: Sequence[Prompt],
-    answers: Answers,
-    watched: list[Tensor],
-    reference: _Results,
-) -> tuple[FastPaths, Sequence[Prompt]]:
-    """Raises unless the path gives the reference. Returns the paths with it, and the next's prompts."""
-    paths = replace(paths, **{name: True})  # type: ignore[arg-type]
-    if name == "tower_once":
-        with torch.no_grad():
-            prompts = encode_images(model, paths, prompts)
-        require(any(prompt.features for prompt in prompts), "the model takes no images")
-    if name == "answer_logits":
-        sequence = append_answer(prompts[0], answers.tokens[0, 0], model.config.is_encoder_decoder)
-        with torch.no_grad():
-            paths = replace(paths, squashing=measure_squashing(model, collate([sequence])))
-    if name == "packing":
-        require(paths.answer_logits, "it needs the model's last hidden states")
-        require(can_pack(model, paths, prompts, answers.tokens[0].numel()), "its window is too short")
-        shared_prompt_attention.switch_on_(language_model(model).config)
-        # A batch that is too long for packing takes the other paths, through the attention that is on now.
-        _require_equal(
-            model, _compute(model, replace(paths, packing=False), prompts, answers, watched), reference
-        )
-
-    if name == "fused_norms":
-        require(paths.packing, "only the packed path decodes with them")
-        require(any(map(is_rms_norm, language_model(model).modules())), "the model has no such norms")
-
-    if name not in ("key_value_cache", "fused_norms"):
-        _require_equal(model, _compute(model, paths, prompts, answers, watched), reference)
-    if name in ("key_value_cache", "packing", "fused_norms"):
-        _require_equal(model, reference._replace(answers=_decode(model, paths, prompts, answers)), reference)
-    return paths, prompts
-
-
-def _compute(
-    model: Any, paths: FastPaths, prompts: Sequence[Prompt], answers: Answers, watched: list[Tensor]
-) -> _Results:
-    with torch.enable_grad():
-        log_probs = log_probabilities(model, paths, prompts, answers)
-        of_prompts = torch.cat(log_probs.prompts)
-        grads = torch.autograd.grad(
-            log_probs.answers.sum() + of_prompts.sum(), watched, materialize_grads=True
-        )
-    gradient = torch.cat([grad.flatten().float() for grad in grads])
-    return _Results(log_probs.answers.detach(), of_prompts.detach(), gradient)
-
-
-def _decode(model: Any, paths: FastPaths, prompts: Sequence[Prompt], answers: Answers) -> Tensor:
-    """Makes the decoder say the answers, and returns the log-probabilities that it had for them."""
-    tokens = answers.tokens.flatten(0, 1)
-    log_probs = torch.zeros_like(tokens, dtype=torch.float32)
-
-    def choose(logits: Tensor, indices: Tensor, position: int) -> Tensor:
-        chosen = tokens[indices, position]
-        log_probs[indices, position] = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
-        return chosen
-
-    decode(model, paths, prompts, [], choose, *answers.tokens.shape[1:])
-    return log_probs.view_as(answers.tokens) * answers.scored
-
-
-def _require_equal(model: Any, results: _Results, reference: _Results) -> None:
-    absolute, relative = _TOLERANCES[model.dtype]
-    errors = torch.cat([(results.answers - reference.answers).flatten(), results.prompts - reference.prompts])
-    require(errors.abs().max() <= absolute, f"a log-probability is off by {errors.abs().max():.2g}")
-    error = (results.gradient - reference.gradient).norm() / reference.gradient.norm()
-    require(error <= relative, f"the gradient is off by {error:.2g} of its norm")

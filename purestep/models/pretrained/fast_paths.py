@@ -5,44 +5,67 @@ from dataclasses import asdict, dataclass
 
 from purestep.models.pretrained.logits import Squashing
 
-MEANINGS = {
+# The paths that a run announces, in the order in which they are tried.
+PATH_DESCRIPTIONS = {
     "tower_once": "the vision tower once for each prompt",
     "answer_logits": "logits at answers only, in chunks",
     "batching": "padded batches",
     "key_value_cache": "decoding with transformers' cache",
     "packing": "a shared prompt and packed attention",
 }
+_NO_SQUASHING = Squashing()
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """With none of them, each prompt goes through `forward` alone with each answer. That is the reference."""
+    """The shortcuts that are on for one model. A run stores them as JSON.
+
+    With none of them, each prompt goes through `forward` alone with each answer. That is the reference.
+    `fused_norms` and `window_lengths_once` spare only the host's time beside a GPU, and aren't announced.
+
+    Attributes:
+        tower_once: the vision tower runs once for a prompt and all its answers.
+        answer_logits: logits are computed only where a token is trained, and in chunks.
+        batching: sequences share a padded batch.
+        key_value_cache: decoding uses transformers' `generate` and its cache.
+        packing: a prompt is read once for all its answers, and padding stays out of the matrix products.
+        fused_norms: in packed decoding, each RMS norm is one kernel.
+        window_lengths_once: the vision tower copies its windows' bounds to the host once, not in each layer.
+        squashing: what the model does to its output layer's values, which `answer_logits` must do too.
+    """
 
     tower_once: bool = False
     answer_logits: bool = False
     batching: bool = False
     key_value_cache: bool = False
     packing: bool = False
-    # These two spare only the host's time beside a GPU, so they aren't announced. See `launches.py`.
     fused_norms: bool = False
     window_lengths_once: bool = False
-    squashing: Squashing = Squashing()
+    squashing: Squashing = _NO_SQUASHING
 
     def names(self) -> list[str]:
-        """Returns the names of those that are on."""
-        return [name for name in MEANINGS if getattr(self, name)]
+        """Returns the names of the announced paths that are on."""
+        return [name for name in PATH_DESCRIPTIONS if getattr(self, name)]
 
     def describe(self) -> str:
-        taken = "; ".join(MEANINGS[name] for name in self.names()) or "none"
-        others = "; ".join(meaning for name, meaning in MEANINGS.items() if name not in self.names())
-        return f"Fast paths that equal the model's own forward: {taken}." + (
-            f" Off: {others}." if others else ""
-        )
+        """Returns the message that tells the user which paths are on, and which are off."""
+        on = [text for name, text in PATH_DESCRIPTIONS.items() if getattr(self, name)]
+        off = [text for name, text in PATH_DESCRIPTIONS.items() if not getattr(self, name)]
+        message = f"Fast paths that equal the model's own forward: {'; '.join(on) if on else 'none'}."
+        if off:
+            message += f" Off: {'; '.join(off)}."
+        return message
 
     def to_json(self) -> bytes:
+        """Returns the content of a run's `fast_paths.json`."""
         return json.dumps(asdict(self), indent=1).encode()
 
     @staticmethod
     def from_json(content: bytes) -> "FastPaths":
+        """Returns the paths for the `content` that `to_json` has written."""
         fields = json.loads(content)
-        return FastPaths(**fields | {"squashing": Squashing(*fields["squashing"])})
+        fields["squashing"] = Squashing(*fields["squashing"])
+        return FastPaths(**fields)
+
+
+MEANINGS = PATH_DESCRIPTIONS  # SHIM

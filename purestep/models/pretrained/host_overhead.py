@@ -15,23 +15,27 @@ from purestep.core.adapters import language_model
 
 
 @contextmanager
-def with_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
-    """Within the block, the language model's LoRA layers and RMS norms launch fewer kernels.
+def use_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
+    """Makes the language model's LoRA layers and RMS norms launch fewer kernels, within the block.
 
     It is for decoding: without gradients, in eval mode, and while the weights stay as they are. The adapter
     isn't merged, since that would take a second copy of the weights.
+
+    Args:
+        model: a model of transformers.
+        fuses_norms: whether the norms are replaced too. A probe must have shown that they compute the same.
     """
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for parent in language_model(model).modules():
         siblings = defaultdict(list)
         children: Iterator[Any] = parent.children()
         for layer in children:
-            if "forward" in vars(layer):
+            if "forward" in vars(layer):  # Somebody else has replaced it.
                 continue
             if _is_plain_lora(layer):
-                siblings[layer.in_features, _computing_dtype(layer.weight)].append(layer)
+                siblings[layer.in_features, _get_compute_dtype(layer.weight)].append(layer)
             elif fuses_norms and is_rms_norm(layer):
-                forwards[layer] = partial(_normalise, layer)
+                forwards[layer] = partial(_apply_fused_norm, layer)
         for (_, dtype), layers in siblings.items():
             adapters = _SiblingAdapters(layers, dtype)
             forwards |= {layer: partial(adapters.forward, index) for index, layer in enumerate(layers)}
@@ -55,31 +59,37 @@ def _is_plain_lora(layer: Any) -> bool:
         and list(layer.lora_A) == layer.active_adapters == ["default"]
         and not (layer.training or layer.merged or layer.disable_adapters or layer.lora_variant)
         and layer.lora_B["default"].bias is None
-        and _computing_dtype(layer.lora_A["default"].weight) == _computing_dtype(layer.weight)
+        and _get_compute_dtype(layer.lora_A["default"].weight) == _get_compute_dtype(layer.weight)
     )
 
 
-def _computing_dtype(weight: Tensor) -> torch.dtype:
-    kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+def _get_compute_dtype(weight: Tensor) -> torch.dtype:
+    """Returns the dtype in which a product with this weight is computed."""
+    device_type = weight.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
 
 
 class _SiblingAdapters:
     """LoRA layers of one module and one input width. Most get the same input, as an attention's three do."""
 
     def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
-        self._layers, self._dtype = layers, dtype
+        self._layers = layers
+        self._dtype = dtype
         # Autocast would cast these for every token.
         downs = [layer.lora_A["default"].weight for layer in layers]
-        self._down, self._ranks = torch.cat(downs).to(dtype).T, [len(down) for down in downs]
+        self._down = torch.cat(downs).to(dtype).T
+        self._ranks = [len(down) for down in downs]
         self._ups = [layer.lora_B["default"].weight.to(dtype).T for layer in layers]
-        self._input: Tensor | None = None  # the latest
+        self._latest_input: Tensor | None = None
         self._reduced: tuple[Tensor, ...] = ()  # Ax of each layer, for that input
 
     def forward(self, index: int, x: Tensor) -> Tensor:
-        """Returns Wx + scale · BAx of that layer. One product gives all layers their Ax."""
-        if x is not self._input:  # No model writes to it in between, since autograd would need it.
-            self._input = x
+        """Returns Wx + scale · BAx of layer `index`, float [..., outputs], for `x`, float [..., inputs].
+
+        One product gives all the layers their Ax.
+        """
+        if x is not self._latest_input:  # No model writes to it in between, since autograd would need it.
+            self._latest_input = x
             self._reduced = (x.reshape(-1, x.shape[-1]).to(self._dtype) @ self._down).split(self._ranks, 1)
         layer = self._layers[index]
         result = layer.base_layer(x)
@@ -90,17 +100,20 @@ class _SiblingAdapters:
 
 
 def is_rms_norm(layer: nn.Module) -> bool:
-    """Returns whether the layer looks like Llama's norm. Only a comparison tells whether it is one."""
+    """Returns whether the `layer` looks like Llama's norm. Only a comparison tells whether it is one."""
     return "RMSNorm" in type(layer).__name__ and hasattr(layer, "variance_epsilon")
 
 
-def _normalise(layer: Any, x: Tensor) -> Tensor:
+def _apply_fused_norm(layer: Any, x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # The kernel works in float32 by itself.
         return layer.weight * F.rms_norm(x, x.shape[-1:], eps=layer.variance_epsilon)
 
 
 def skip_lora_casts_(model: Any) -> None:
-    """Keeps peft from casting the language model's activations to float32 where autocast would undo that."""
+    """Keeps peft from casting activations of the `model`'s language part to float32 under autocast.
+
+    Autocast would only cast them back.
+    """
     for layer in language_model(model).modules():
         if hasattr(layer, "lora_A"):
             layer.cast_input_dtype_enabled = _OutsideAutocast()
@@ -114,24 +127,28 @@ class _OutsideAutocast:
 
 
 def read_window_lengths_once_(model: Any) -> int:
-    """Gives the vision tower's attention its windows' bounds on the host. Returns the number of such layers.
+    """Makes the attention layers of the `model`'s vision tower get their windows' bounds on the host.
 
-    Without FlashAttention, towers like Qwen's cut their patches by these, and read them anew in each layer.
+    Without FlashAttention, towers like Qwen's cut their patches by these bounds, and each layer would wait
+    for the GPU to read them.
+
+    Returns:
+        The number of such layers.
     """
-    of_language = set(language_model(model).modules())
+    language_modules = set(language_model(model).modules())
     layers = [
         layer
         for layer in model.modules()
-        if layer not in of_language
+        if layer not in language_modules
         and "Attention" in type(layer).__name__
         and "cu_seqlens" in inspect.signature(layer.forward).parameters
     ]
     for layer in layers:
-        layer.register_forward_pre_hook(_with_bounds_on_host, with_kwargs=True)
+        layer.register_forward_pre_hook(_move_bounds_to_host, with_kwargs=True)
     return len(layers)
 
 
-def _with_bounds_on_host(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _move_bounds_to_host(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     bounds = kwargs.get("cu_seqlens")
     if bounds is None or bounds.is_cpu:
         return args, kwargs

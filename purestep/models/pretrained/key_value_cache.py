@@ -15,8 +15,9 @@ _ALIGNMENT = 16
 
 
 class KeyValueCache:
-    """Each layer has S entries: the K latest tokens, then the prompt, then the K of each earlier position.
+    """The keys and values of every layer, for B prompts and their answers so far.
 
+    Each layer has S entries: the K latest tokens, then the prompt, then the K of each earlier position.
     A decoding step writes only the first K, and `keep_latest` moves them on afterwards. So the step is the
     same at every position, which a CUDA graph needs.
 
@@ -27,14 +28,15 @@ class KeyValueCache:
         positions: how often `keep_latest` may be called.
 
     Attributes:
-        visible: bool [B, K, S], the entries that belong to each answer.
+        visible: bool [B, K, S], True for the entries that belong to each answer.
         filled: the number of entries that are in use.
     """
 
     def __init__(
         self, prompt_entries: dict[int, KeysAndValues], is_prompt: Tensor, answers: int, positions: int
     ) -> None:
-        self._answers, self.filled = answers, answers + is_prompt.shape[1]
+        self._answers = answers
+        self.filled = answers + is_prompt.shape[1]
         size = self.filled + positions * answers
         size += -size % _ALIGNMENT
         self._diagonal = torch.eye(answers, dtype=torch.bool, device=is_prompt.device)
@@ -57,17 +59,25 @@ class KeyValueCache:
             self._stacks += [key_stack, value_stack]
             for layer, keys, values in zip(layers, key_stack, value_stack, strict=True):
                 self._layers[layer] = keys, values
-                for target, source in zip((keys, values), prompt_entries.pop(layer), strict=True):
-                    target[:, :, answers : self.filled] = source
+                for cached, of_prompts in zip((keys, values), prompt_entries.pop(layer), strict=True):
+                    cached[:, :, answers : self.filled] = of_prompts
 
     def write_latest(self, layer: int, keys: Tensor, values: Tensor, entries: int) -> KeysAndValues:
-        """Takes the latest tokens' keys and values, [B, G, K, D], and returns the layer's first `entries`."""
+        """Stores the latest tokens, and returns views of a layer's keys and values, [B, G, entries, D] each.
+
+        Args:
+            layer: the layer's index.
+            keys: those of the latest tokens, float [B, G, K, D].
+            values: like `keys`.
+            entries: how many of the layer's first entries to return.
+        """
         all_keys, all_values = self._layers[layer]
-        all_keys[:, :, : self._answers], all_values[:, :, : self._answers] = keys, values
+        all_keys[:, :, : self._answers] = keys
+        all_values[:, :, : self._answers] = values
         return all_keys[:, :, :entries], all_values[:, :, :entries]
 
     def keep_latest(self) -> None:
-        """Copies the latest tokens to the end of those in use. Call it after each step."""
+        """Copies the latest tokens to the end of the entries in use. Call it after each step."""
         place = slice(self.filled, self.filled + self._answers)
         for stack in self._stacks:
             stack[..., place, :] = stack[..., : self._answers, :]

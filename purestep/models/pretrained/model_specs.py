@@ -1,4 +1,4 @@
-"""Where a model comes from: the Hugging Face Hub, a folder, or random numbers."""
+"""Says which model a run starts from: one from the Hugging Face Hub or a folder, or a random one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from purestep.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_TEMPLATE = (
+_RANDOM_VLM_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:"
     "{% for part in message.content %}{{ '<image>' if part.type == 'image' else ' ' + part.text }}"
     "{% endfor %}<end>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -23,102 +23,139 @@ _TEMPLATE = (
 
 
 class Origin(NamedTuple):
-    """`location` is a name on the Hub, with its commit as `revision`, an absolute path, or None."""
+    """The exact place of a model's weights.
+
+    Attributes:
+        location: a name on the Hub, the path of a folder, or None for random weights.
+        revision: the commit, for a name on the Hub.
+    """
 
     location: str | None = None
     revision: str | None = None
 
 
-class Source(ABC):
+class ModelSpec(ABC):
+    """A choice of model, which can find and load that model. A run knows it by its `repr`.
+
+    Attributes:
+        dtype: that of the weights in memory, as a key of `DTYPES`.
+    """
+
     dtype = "fp32"
 
-    def origin(self) -> Origin:
+    def find_origin(self) -> Origin:
+        """Returns where the model's weights lie now."""
         return Origin()
 
-    def adapter_folder(self) -> Path | None:
+    def find_adapter_folder(self) -> Path | None:
         """Returns the folder of the LoRA adapter that a run starts from, if there is one."""
         return None
 
-    def settings(self) -> str:
-        """What a run's stages, forks and exports must have in common. A digest guards the rest."""
+    def describe_settings(self) -> str:
+        """Returns what a run's stages, forks and exports must have in common. A digest guards the rest."""
         return repr(self)
 
     @abstractmethod
     def describe(self, texts: Callable[[], Iterable[str]]) -> tuple[Any, Any, Origin]:
-        """The model's config and its processor. `texts` gives the training data's."""
+        """Returns the model's config, its processor and its origin, without loading any weights.
+
+        Args:
+            texts: gives the training data's texts, in case a tokenizer must be trained on them.
+        """
 
     @abstractmethod
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        """The model with its first weights."""
+        """Returns the model with its first weights in `dtype`, for `describe`'s `config` and `origin`."""
 
 
 @dataclass(frozen=True)
-class Pretrained(Source):
+class Pretrained(ModelSpec):
     """A Hugging Face image-text-to-text or causal language model, by name or folder.
 
-    `name` may also be the folder of a LoRA adapter, which the run then trains on. Its model is the one that
-    it names, or else `base`.
-    `revision` is a branch, a tag or a commit. A run records the commit that it has found.
-    `dtype` is that of the weights in memory. "bf16" halves it, and is for frozen weights only.
+    Attributes:
+        name: the model's name on the Hub, or its folder. It may also be the folder of a LoRA adapter, which
+            the run then trains on.
+        revision: a branch, a tag or a commit on the Hub. A run records the commit that it has found.
+        dtype: that of the weights in memory. "bf16" halves the memory of "fp32", and is for frozen weights
+            only.
+        base: if `name` is an adapter, the model below it. None takes the one that the adapter names.
+
+    Example:
+        >>> from purestep.tasks.catalogue import Pretrained, Vlm
+        >>> vlm = Vlm(Pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", dtype="bf16"))
     """
 
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     revision: str | None = None
     dtype: str = "fp32"
-    base: str | None = field(default=None, repr=False)  # A run knows its source by the `repr`.
+    base: str | None = field(default=None, repr=False)  # Runs store the `repr`, so it must not grow.
 
     def __post_init__(self) -> None:
         require_choice("Pretrained.dtype", self.dtype, DTYPES)
 
-    def settings(self) -> str:
+    def describe_settings(self) -> str:
         return f"Pretrained.dtype={self.dtype!r}"
 
-    def adapter_folder(self) -> Path | None:
+    def find_adapter_folder(self) -> Path | None:
         folder = Path(self.name).expanduser()
         return folder if (folder / ADAPTER_CONFIG).exists() else None
 
-    def origin(self) -> Origin:
+    def find_origin(self) -> Origin:
         from transformers.utils import cached_file
 
-        name, revision = self.name, self.revision
-        if adapter := self.adapter_folder():
-            fields = read_adapter_config(adapter)
-            name = self.base or fields.get("base_model_name_or_path") or ""
-            require(name, f"{adapter} doesn't name its base model. Bind Pretrained.base to it.")
-            if not self.base:
-                revision = revision or fields.get("revision")
-                name = str(adapter / name) if (adapter / name).is_dir() else name
+        adapter = self.find_adapter_folder()
+        if adapter:
+            name, revision = self._find_base_of_adapter(adapter)
         else:
             require(
                 not self.base, f"Pretrained.base is for an adapter, and {self.name} isn't the folder of one."
             )
-        if (folder := Path(name).expanduser()).is_dir():
+            name, revision = self.name, self.revision
+        folder = Path(name).expanduser()
+        if folder.is_dir():
             return Origin(str(folder.resolve()))
         try:
             with explain_loading_errors(name):
+                # The Hub's cache keeps each commit's files in a folder of that name.
                 return Origin(name, Path(cached_file(name, "config.json", revision=revision)).parent.name)
         except UserError as error:
-            advice = f"\nIt is the base of the adapter {adapter}. If it lies elsewhere, bind Pretrained.base."
-            raise UserError(f"{error}{advice if adapter else ''}") from error
+            if not adapter:
+                raise
+            raise UserError(
+                f"{error}\nIt is the base of the adapter {adapter}. If it lies elsewhere, "
+                "bind Pretrained.base."
+            ) from error
+
+    def _find_base_of_adapter(self, adapter: Path) -> tuple[str, str | None]:
+        """Returns the name or the folder of the model below an adapter, and its revision."""
+        fields = read_adapter_config(adapter)
+        if self.base:
+            return self.base, self.revision
+        name = fields.get("base_model_name_or_path", "")
+        require(name, f"{adapter} doesn't name its base model. Bind Pretrained.base to it.")
+        if (adapter / name).is_dir():
+            name = str(adapter / name)
+        return name, self.revision if self.revision else fields.get("revision")
 
     def describe(self, texts: Callable[[], Iterable[str]]) -> tuple[Any, Any, Origin]:
         from transformers import AutoConfig
 
-        origin, adapter = self.origin(), self.adapter_folder()
+        origin = self.find_origin()
+        adapter = self.find_adapter_folder()
         options = {"revision": origin.revision, "trust_remote_code": False}
         with explain_loading_errors(str(origin.location)):
             config = AutoConfig.from_pretrained(origin.location, **options)
         _require_trainable(self.name, config)
         with explain_loading_errors(self.name):
-            processor = processor_class(config).from_pretrained(origin.location, **options)
-            if adapter and any((adapter / name).exists() for name in _files_of(processor)):
+            processor = find_processor_class(config).from_pretrained(origin.location, **options)
+            if adapter and _holds_processor_like(adapter, processor):
                 # The adapter was trained with this one, whose template or image size may differ.
                 processor = type(processor).from_pretrained(adapter)
         return config, processor, origin
 
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        with explain_loading_errors(str(origin.location)), no_progress_bars():
-            model, report = auto_class(config).from_pretrained(
+        with explain_loading_errors(str(origin.location)), hide_progress_bars():
+            model, report = find_model_class(config).from_pretrained(
                 origin.location, revision=origin.revision, dtype=dtype, output_loading_info=True
             )
         # transformers would only warn, and draw them at random.
@@ -128,10 +165,18 @@ class Pretrained(Source):
 
 
 @dataclass(frozen=True)
-class RandomVlm(Source):
+class RandomVlm(ModelSpec):
     """A tiny model like SmolVLM with random weights, and with a tokenizer that is trained on the data.
 
-    `width` and `layers` are those of both its vision tower and its language model.
+    Attributes:
+        width: that of both its vision tower and its language model, a multiple of 16.
+        layers: the number of layers in each of the two.
+        image_size: the side of its images in pixels, a multiple of 16. Each patch of 16 x 16 is one token.
+        vocabulary_size: the most tokens that its tokenizer may have. It is at least 300.
+
+    Example:
+        >>> from purestep.tasks.catalogue import RandomVlm, Vlm
+        >>> vlm = Vlm(RandomVlm(width=32, layers=1))
     """
 
     width: int = 64
@@ -156,33 +201,43 @@ class RandomVlm(Source):
             size=edge,
             max_image_size=edge,
             do_image_splitting=False,
+            # These statistics are about those of the built-in scenes.
             image_mean=[0.2] * 3,
             image_std=[0.2] * 3,
-        )  # These statistics are about those of the built-in scenes.
-        # With transformers' 0.02, so narrow a model is slow to begin to use the image.
-        spread = {"initializer_range": 0.08}
-        processor = Idefics3Processor(images, tokenizer, (self.image_size // 16) ** 2, _TEMPLATE)
-        sizes = spread | {
-            "hidden_size": self.width, "intermediate_size": 2 * self.width, "num_hidden_layers": self.layers,
+        )
+        processor = Idefics3Processor(images, tokenizer, (self.image_size // 16) ** 2, _RANDOM_VLM_TEMPLATE)
+        init_std = 0.08  # With transformers' 0.02, so narrow a model is slow to begin to use the image.
+        sizes = {
+            "initializer_range": init_std,
+            "hidden_size": self.width,
+            "intermediate_size": 2 * self.width,
+            "num_hidden_layers": self.layers,
             "num_attention_heads": 4,
-        }  # fmt: skip
-        text = {
-            "model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 2,
-            "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1,
-        }  # fmt: skip
+        }
+        text_settings = {
+            "model_type": "llama",
+            "vocab_size": len(tokenizer),
+            "num_key_value_heads": 2,
+            "pad_token_id": 0,
+            "bos_token_id": None,
+            "eos_token_id": 1,
+        }
         config = Idefics3Config(
             vision_config=sizes | {"image_size": self.image_size, "patch_size": 16},
-            text_config=sizes | text,
-            scale_factor=1, image_token_id=2, pad_token_id=0, **spread,
-        )  # fmt: skip
+            text_config=sizes | text_settings,
+            scale_factor=1,
+            image_token_id=2,
+            pad_token_id=0,
+            initializer_range=init_std,
+        )
         return config, processor, Origin()
 
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        return auto_class(config).from_config(config, dtype=dtype)
+        return find_model_class(config).from_config(config, dtype=dtype)
 
 
-def auto_class(config: Any) -> Any:
-    """Returns the class of transformers that builds a model of this config with its output layer."""
+def find_model_class(config: Any) -> Any:
+    """Returns the class of transformers that builds a model of this `config` with its output layer."""
     import transformers
 
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -190,14 +245,14 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def processor_class(config: Any) -> Any:
-    """Returns the class that loads a model's processor, which for a model of text alone is its tokenizer.
+def find_processor_class(config: Any) -> Any:
+    """Returns the class that loads the processor for this `config`: for a model of text alone, a tokenizer.
 
     For the language model of a vision-language family, `AutoProcessor` would look for an image processor.
     """
     import transformers
 
-    is_text_alone = auto_class(config) is transformers.AutoModelForCausalLM and not config.sub_configs
+    is_text_alone = find_model_class(config) is transformers.AutoModelForCausalLM and not config.sub_configs
     return transformers.AutoTokenizer if is_text_alone else transformers.AutoProcessor
 
 
@@ -221,14 +276,15 @@ def _require_trainable(name: str, config: Any) -> None:
     )
 
 
-def _files_of(processor: Any) -> tuple[str, ...]:
-    """Returns the names of the files by which a folder is known to hold a processor of this kind."""
+def _holds_processor_like(folder: Path, processor: Any) -> bool:
+    """Returns whether the folder has the files of a processor of the same kind, or of a bare tokenizer."""
     if hasattr(processor, "tokenizer"):
-        return "processor_config.json", "preprocessor_config.json"
-    return ("tokenizer_config.json",)
+        return (folder / "processor_config.json").exists() or (folder / "preprocessor_config.json").exists()
+    return (folder / "tokenizer_config.json").exists()
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Returns the config of the peft adapter in the `folder`, and raises unless that is a LoRA adapter."""
     fields = read_json(folder / ADAPTER_CONFIG)
     kind = fields.get("peft_type") if isinstance(fields, dict) else None
     require(kind == "LORA", f"{folder} holds an adapter of the type {kind!r}, and only LoRA is supported.")
@@ -236,20 +292,28 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def train_byte_pairs(texts: Iterable[str], size: int, specials: list[str]) -> Any:
-    """A byte-level BPE tokenizer. The first two `specials` are its padding and its end token."""
+    """Returns a new byte-level BPE tokenizer of transformers.
+
+    Args:
+        texts: what it is trained on.
+        size: the most tokens that it may have.
+        specials: its special tokens, of which the first pads and the second ends a text.
+    """
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
 
     trained = ByteLevelBPETokenizer()
-    trained.train_from_iterator((f" {text}" for text in texts), size, 1, False, specials)
+    trained.train_from_iterator(
+        (f" {text}" for text in texts), size, min_frequency=1, show_progress=False, special_tokens=specials
+    )
     return PreTrainedTokenizerFast(
         tokenizer_object=trained._tokenizer, pad_token=specials[0], eos_token=specials[1]
     )
 
 
 @contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """transformers draws one for each load and save, also where standard error is a file."""
+def hide_progress_bars() -> Iterator[None]:
+    """Hides, within the block, the bar that transformers draws for each load and save, even into a file."""
     from transformers.utils import logging
 
     before = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))

@@ -1,9 +1,10 @@
 """Scores and decodes answers with each prompt read once, however many answers it has, and without padding.
 
 The model's own `forward` makes each prompt's embeddings and positions. Its language model then runs on all
-tokens as one sequence, with the attention of `attention.py`.
+tokens as one sequence, with the attention of `shared_prompt_attention.py`.
 
-Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, H width, N packed tokens.
+Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, H width, N packed tokens, X axes of a
+position (several for rotations in an image's space). Every mask is True for what counts.
 """
 
 from collections.abc import Sequence
@@ -18,51 +19,65 @@ from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.trees import host_can_read
 from purestep.models.layers import Packing
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.host_overhead import with_fewer_kernels
-from purestep.models.pretrained.introspection import arguments_of
+from purestep.models.pretrained.host_overhead import use_fewer_kernels
+from purestep.models.pretrained.introspection import capture_arguments
 from purestep.models.pretrained.key_value_cache import KeysAndValues, KeyValueCache
-from purestep.models.pretrained.logits import Squashing, chunked_log_probs, compute_logits
-from purestep.models.pretrained.prompts import Answers, Choose, LogProbs, Prompt, collate
+from purestep.models.pretrained.logits import compute_logits, pick_log_probs_in_chunks
+from purestep.models.pretrained.prompts import Answers, ChooseTokens, LogProbs, Prompt, collate
 from purestep.models.pretrained.shared_prompt_attention import Layout, NextTokens, WholeAnswers
 
 # Asking a GPU whether all answers have ended makes the host wait.
 _TOKENS_BETWEEN_WAITS = 8
 
 
-class _Embedded(NamedTuple):
-    """Prompts, padded on the right."""
+class _EmbeddedPrompts(NamedTuple):
+    """Prompts as the language model takes them, padded on the right.
 
-    embeddings: Tensor  # [B, P, H]
-    visible: Tensor  # bool [B, P]
-    positions: Tensor  # int64 [B, P, axes], and 0 for padding
+    Attributes:
+        embeddings: float [B, P, H].
+        visible: bool [B, P], False for padding.
+        positions: int64 [B, P, X], and 0 for padding.
+    """
+
+    embeddings: Tensor
+    visible: Tensor
+    positions: Tensor
 
     def next_position(self) -> Tensor:
-        """Returns int64 [B, 1, 1]."""
+        """Returns the position of the token after each prompt, int64 [B, 1, 1]."""
         return self.positions.amax((1, 2), keepdim=True) + 1
 
     def select_last(self, outputs: Tensor) -> Tensor:
-        """Returns [B, 1, H] of outputs [B, P or more, H]: those of each prompt's last token."""
+        """Returns each prompt's last token's row of the `outputs` [B, P or more, H], as [B, 1, H]."""
         last = self.visible.sum(1) - 1
         return outputs.gather(1, last[:, None, None].expand(-1, 1, outputs.shape[2]))
 
 
-def _embed(model: Any, prompts: Sequence[Prompt]) -> _Embedded:
-    embeddings, positions = zip(*(_embed_one(model, prompt) for prompt in prompts), strict=True)
-    axes = max(own.shape[1] for own in positions)  # A prompt without an image may have only one.
-    visible = [torch.ones_like(own[:, 0], dtype=torch.bool) for own in positions]
-    columns = (list(embeddings), visible, [own.expand(-1, axes) for own in positions])
-    return _Embedded(*(pad_sequence(rows, batch_first=True) for rows in columns))
+def _embed_prompts(model: Any, prompts: Sequence[Prompt]) -> _EmbeddedPrompts:
+    embeddings, positions = zip(*(_embed_prompt(model, prompt) for prompt in prompts), strict=True)
+    axes = max(x.shape[1] for x in positions)  # A prompt without an image may have only one.
+    visible = [torch.ones_like(x[:, 0], dtype=torch.bool) for x in positions]
+    on_all_axes = [x.expand(-1, axes) for x in positions]
+    return _EmbeddedPrompts(
+        pad_sequence(list(embeddings), batch_first=True),
+        pad_sequence(visible, batch_first=True),
+        pad_sequence(on_all_axes, batch_first=True),
+    )
 
 
-def _embed_one(model: Any, prompt: Prompt) -> tuple[Tensor, Tensor]:
-    """Returns the embeddings [P, H] and the positions [P, axes] that `forward` gives the language model."""
+def _embed_prompt(model: Any, prompt: Prompt) -> tuple[Tensor, Tensor]:
+    """Returns the embeddings, float [P, H], and positions, int64 [P, X], that the language model gets."""
     decoder = language_model(model)
-    args, kwargs = arguments_of(decoder, model, collate([prompt]))
-    tokens, embeddings = kwargs.pop("input_ids", args[0] if args else None), kwargs.pop("inputs_embeds", None)
-    positions, mask = kwargs.pop("position_ids", None), kwargs.pop("attention_mask", None)
+    args, kwargs = capture_arguments(decoder, model, collate([prompt]))
+    tokens = kwargs.pop("input_ids", args[0] if args else None)
+    embeddings = kwargs.pop("inputs_embeds", None)
+    positions = kwargs.pop("position_ids", None)
+    mask = kwargs.pop("attention_mask", None)
     further = [name for name, value in kwargs.items() if isinstance(value, Tensor | list | tuple | dict)]
-    if further or not (mask is None or mask.ndim == 2):
-        raise NotImplementedError(f"the language model also gets {further or 'a mask of its own'}")
+    if further:
+        raise NotImplementedError(f"the language model also gets {further}")
+    if mask is not None and mask.ndim != 2:
+        raise NotImplementedError("the language model also gets a mask of its own")
     if embeddings is None:
         embeddings = decoder.get_input_embeddings()(tokens)
     if positions is None:
@@ -70,38 +85,43 @@ def _embed_one(model: Any, prompt: Prompt) -> tuple[Tensor, Tensor]:
     return embeddings[0], positions.reshape(-1, embeddings.shape[1]).T
 
 
-def log_probabilities(
+def compute_log_probs(
     model: Any,
-    squashing: Squashing,
+    paths: FastPaths,
     prompts: Sequence[Prompt],
     answers: Answers,
     temperature: float,
     with_entropy: bool,
 ) -> LogProbs:
-    embedded, (count, length) = _embed(model, prompts), answers.tokens.shape[1:]
+    """Returns what `answering.compute_log_probs` does, for the same arguments, from one pass."""
+    embedded = _embed_prompts(model, prompts)
+    _, count, length = answers.tokens.shape
+    # An answer's last token predicts nothing, so only the others are read.
     words = language_model(model).get_input_embeddings()(answers.tokens[..., :-1].flatten(1))
     offsets = torch.arange(length - 1, device=words.device).repeat(count)
     positions = embedded.next_position() + offsets[:, None].expand(-1, embedded.positions.shape[2])
-    is_read = answers.scored[..., 1:].flatten(1)  # An answer's last token predicts nothing.
+    is_read = answers.scored[..., 1:].flatten(1)
     positions = positions * is_read[..., None]  # Padding could lie past the end of a table of positions.
-    packing = Packing.of(torch.cat([embedded.visible, is_read], 1)[:, None])
+    input_packing = Packing.of(torch.cat([embedded.visible, is_read], 1)[:, None])
     outputs = _run_language_model(
         model,
         torch.cat([embedded.embeddings, words], 1),
         torch.cat([embedded.positions, positions], 1),
-        WholeAnswers(packing, embedded.visible, count),
+        WholeAnswers(input_packing, embedded.visible, count),
     )
 
+    # A prompt's last output predicts the first token of each of its answers.
     first = embedded.select_last(outputs)[:, None].expand(-1, count, -1, -1)
     later = outputs[:, embedded.visible.shape[1] :].unflatten(1, (count, length - 1))
     packing = Packing.of(answers.scored)
     places = torch.cat([prompt.places + row * outputs.shape[1] for row, prompt in enumerate(prompts)])
     hidden = [packing.pack(torch.cat([first, later], 2)), outputs.flatten(0, 1).index_select(0, places)]
-    targets = [packing.pack(answers.tokens.masked_fill(~answers.scored, -1)), *(x.targets for x in prompts)]
-    log_probs, entropy = chunked_log_probs(
-        model, squashing, torch.cat(hidden), torch.cat(targets), temperature, with_entropy
+    targets = [packing.pack(answers.tokens.masked_fill(~answers.scored, -1))]
+    targets += [prompt.targets for prompt in prompts]
+    log_probs, entropy = pick_log_probs_in_chunks(
+        model, paths.squashing, torch.cat(hidden), torch.cat(targets), temperature, with_entropy
     )
-    of_answers, *of_prompts = log_probs.split(list(map(len, targets)))
+    of_answers, *of_prompts = log_probs.split([len(x) for x in targets])
     entropy = packing.unpack(entropy[: len(of_answers)]) * answers.scored
     return LogProbs(packing.unpack(of_answers), entropy if with_entropy else None, of_prompts)
 
@@ -111,20 +131,22 @@ def decode(
     paths: FastPaths,
     prompts: Sequence[Prompt],
     stops: Sequence[int],
-    choose: Choose,
+    choose: ChooseTokens,
     count: int,
     length: int,
     graphs: LoopGraphs | None,
 ) -> Tensor:
-    """Returns `count` answers to each prompt, int64 [B, K, T]. What follows a stop has no meaning.
+    """Returns what `answering.decode` does, int64 [B, K, T], for the same arguments.
 
-    On a GPU each token's pass through the language model has the same shapes, and `graphs` may replay it.
+    On a GPU each token's pass through the language model has the same shapes, so `graphs` may replay it.
     """
-    outputs, starts, cache = _read_prompts(model, prompts, count, length)
-    head, rows, device = model.get_output_embeddings(), len(prompts), outputs.device
+    outputs, first_positions, cache = _read_prompts(model, prompts, count, length)
+    head = model.get_output_embeddings()
+    rows = len(prompts)
+    device = outputs.device
 
     def read_tokens(inputs: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        """Tokens [B, K], positions [B, K, axes] and which answers go on, to the last layer [B, K, H]."""
+        """Returns the last layer [B, K, H] for tokens [B, K], their positions [B, K, X] and `live` [B, K]."""
         latest, positions, live = inputs
         visible = cache.visible[:, :, : cache.filled] if host_can_read(live) else cache.visible
         layout = NextTokens(Packing.of(live[:, None]), visible, cache)
@@ -134,8 +156,8 @@ def decode(
     step = graphs.wrap(read_tokens, device) if graphs else read_tokens
     indices = torch.arange(rows * count, device=device).view(rows, 1, count)
     tokens = torch.zeros(rows, count, length, dtype=torch.int64, device=device)
-    live = torch.ones(rows, count, dtype=torch.bool, device=device)
-    with with_fewer_kernels(model, paths.fused_norms):
+    live = torch.ones(rows, count, dtype=torch.bool, device=device)  # False once an answer has ended
+    with use_fewer_kernels(model, paths.fused_norms):
         for position in range(length):
             packing = Packing.of(live[:, None])
             logits = compute_logits(head, paths.squashing, packing.pack(outputs[:, None]))
@@ -146,7 +168,7 @@ def decode(
             may_ask = host_can_read(live) or (position + 1) % _TOKENS_BETWEEN_WAITS == 0
             if position == length - 1 or (may_ask and not live.any()):
                 break
-            outputs = step((latest * live, starts + position, live))
+            outputs = step((latest * live, first_positions + position, live))
             cache.keep_latest()
     return tokens
 
@@ -154,20 +176,25 @@ def decode(
 def _read_prompts(
     model: Any, prompts: Sequence[Prompt], count: int, length: int
 ) -> tuple[Tensor, Tensor, KeyValueCache]:
-    """Returns the last layer before each answer [B, K, H], its first position [B, K, axes], and the cache."""
-    embedded, entries = _embed(model, prompts), dict[int, KeysAndValues]()
+    """Returns the last layer before each answer [B, K, H], its first position [B, K, X], and the cache."""
+    embedded = _embed_prompts(model, prompts)
+    entries: dict[int, KeysAndValues] = {}
     layout = WholeAnswers(Packing.of(embedded.visible[:, None]), embedded.visible, count, entries)
     outputs = embedded.select_last(
         _run_language_model(model, embedded.embeddings, embedded.positions, layout)
     )
-    starts = embedded.next_position().expand(-1, count, embedded.positions.shape[2])
-    return outputs.expand(-1, count, -1), starts, KeyValueCache(entries, embedded.visible, count, length - 1)
+    first_positions = embedded.next_position().expand(-1, count, embedded.positions.shape[2])
+    cache = KeyValueCache(entries, embedded.visible, count, length - 1)
+    return outputs.expand(-1, count, -1), first_positions, cache
 
 
 def _run_language_model(model: Any, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """Returns its last layer, [B, tokens, H]. Padding stays out of the matrix products."""
+    """Returns the last layer, float [B, tokens, H], for embeddings like it and positions [B, tokens, X].
+
+    Padding stays out of the matrix products.
+    """
     pack = layout.packing.pack
-    axes = pack(positions[:, None]).T
+    axes = pack(positions[:, None]).T  # [X, N]
     outputs = language_model(model)(
         inputs_embeds=pack(embeddings[:, None])[None],
         position_ids=axes if len(axes) == 1 else axes[:, None],

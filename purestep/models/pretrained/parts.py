@@ -1,5 +1,7 @@
 """Moved."""
 
-from purestep.models.pretrained.introspection import image_features as image_features  # SHIM
-from purestep.models.pretrained.introspection import vision_tower_names as vision_tower_names  # SHIM
-from purestep.models.pretrained.introspection import without_pixels as without_pixels  # SHIM
+from purestep.models.pretrained.vision_tower import list_tower_parameters, remove_pixels, run_vision_tower
+
+image_features = run_vision_tower  # SHIM
+vision_tower_names = list_tower_parameters  # SHIM
+without_pixels = remove_pixels  # SHIM

@@ -1,6 +1,7 @@
 """An example as a model's processor gives it, and how such examples are lengthened and batched.
 
-Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, n trained tokens.
+Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, M trained tokens within a prompt,
+N answers that are still being written, V vocabulary.
 """
 
 from collections import defaultdict
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+# The keyword arguments of a model's `forward`, such as "input_ids" and "pixel_values".
 Inputs = dict[str, Any]
-# Picks the next tokens [N] from their logits [N, V], their answers' indices in B · K, and the position.
-Choose = Callable[[Tensor, Tensor, int], Tensor]
+# Picks the next tokens, int64 [N], from their logits, float32 [N, V], their answers' indices in B · K,
+# int64 [N], and their position in the answers.
+ChooseTokens = Callable[[Tensor, Tensor, int], Tensor]
 
 
 class Prompt(NamedTuple):
@@ -21,8 +24,8 @@ class Prompt(NamedTuple):
 
     Attributes:
         inputs: the arguments of the model's `forward`, as a batch of one.
-        places: int64 [n], the positions whose prediction is trained.
-        targets: int64 [n], the token that each of them should predict.
+        places: int64 [M], the positions whose prediction is trained.
+        targets: int64 [M], the token that each of them should predict.
         features: the vision tower's outputs, if they have taken the place of the pixels in `inputs`.
         answer_type: what `token_type_ids` holds for an answer's tokens.
     """
@@ -34,34 +37,57 @@ class Prompt(NamedTuple):
     answer_type: int = 0
 
     def tokens(self) -> Tensor:
-        """Returns int64 [P]."""
+        """Returns the prompt's tokens, int64 [P]."""
         return self.inputs["input_ids"][0]
 
 
 class Answers(NamedTuple):
-    tokens: Tensor  # int64 [B, K, T]
-    scored: Tensor  # bool [B, K, T]: True up to and with the end token
+    """K answers to each of B prompts.
+
+    Attributes:
+        tokens: int64 [B, K, T], padded with 0.
+        scored: bool [B, K, T], True up to and with the end token, and False for padding.
+    """
+
+    tokens: Tensor
+    scored: Tensor
 
 
 class LogProbs(NamedTuple):
-    """ln p of the tokens, and perhaps the entropy at their positions. Both are 0 where nothing is scored."""
+    """The log-probabilities that a model gives to a batch's tokens.
 
-    answers: Tensor  # [B, K, T]
-    entropy: Tensor | None  # [B, K, T]
-    prompts: list[Tensor]  # [n] for each prompt's own targets
+    Attributes:
+        answers: ln p of the answers' tokens, float32 [B, K, T], and 0 where nothing is scored.
+        entropy: the entropy at those positions, in the same form, or None if nobody asked for it.
+        prompts: for each prompt, ln p of its `targets`, float32 [M].
+    """
+
+    answers: Tensor
+    entropy: Tensor | None
+    prompts: list[Tensor]
 
 
 def pad_answers(groups: Sequence[Sequence[list[int]]], padded_length: Callable[[int], int] = int) -> Answers:
-    """Returns each prompt's answers, of which there may be none, as tensors."""
+    """Returns lists of answers as padded tensors.
+
+    Args:
+        groups: for each prompt, the tokens of each of its answers. A prompt may have none.
+        padded_length: gives T for the length of the longest answer.
+
+    Example:
+        >>> pad_answers([[[5, 6], [7]], []]).scored.tolist()
+        [[[True, True], [True, False]], [[False, False], [False, False]]]
+    """
     length = padded_length(max((len(tokens) for group in groups for tokens in group), default=1))
-    padded = torch.full((len(groups), max(1, *map(len, groups)), length), -1)
+    count = max(1, *map(len, groups))
+    padded = torch.full((len(groups), count, length), -1)
     for rows, group in zip(padded, groups, strict=True):
         for row, tokens in zip(rows, group, strict=False):
             row[: len(tokens)] = torch.tensor(tokens)
     return Answers(padded.clamp(min=0), padded >= 0)
 
 
-def per_token_names(inputs: Inputs) -> list[str]:
+def _list_per_token_names(inputs: Inputs) -> list[str]:
     """Returns the names of the inputs that have an entry for each token, such as "attention_mask"."""
     return [
         name
@@ -73,67 +99,88 @@ def per_token_names(inputs: Inputs) -> list[str]:
 
 
 def select_tokens(inputs: Inputs, positions: Tensor | slice) -> Inputs:
-    """Returns the inputs with only the tokens at these positions."""
-    return inputs | {name: inputs[name][:, positions] for name in per_token_names(inputs)}
+    """Returns the `inputs` with only the tokens at these `positions`."""
+    return inputs | {name: inputs[name][:, positions] for name in _list_per_token_names(inputs)}
 
 
 def append_answer(prompt: Prompt, answer: Tensor, is_encoder_decoder: bool) -> Prompt:
-    """Returns the prompt with the answer's tokens [T] as further targets. The last one isn't an input."""
+    """Returns the prompt with an answer's tokens as further targets. All but the last are inputs too.
+
+    Args:
+        prompt: a conversation that asks for an answer.
+        answer: int64 [T].
+        is_encoder_decoder: whether the model has a separate decoder, which takes the answer as "labels".
+    """
     steps = torch.arange(len(answer), device=answer.device)
     if is_encoder_decoder:
         return prompt._replace(inputs=prompt.inputs | {"labels": answer[None]}, places=steps, targets=answer)
     inputs = dict(prompt.inputs)
-    for name in per_token_names(prompt.inputs):
+    for name in _list_per_token_names(prompt.inputs):
         more = inputs[name][:, -1:].repeat_interleave(len(answer) - 1, 1)
         if name == "input_ids":
             more = answer[None, :-1]
+        elif name == "token_type_ids":
+            more = torch.full_like(more, prompt.answer_type)
         elif not name.endswith("attention_mask"):
-            more = torch.full_like(more, prompt.answer_type if name == "token_type_ids" else 0)
+            more = torch.full_like(more, 0)
         inputs[name] = torch.cat([inputs[name], more], 1)
     places = torch.cat([prompt.places, steps + len(prompt.tokens()) - 1])
     return prompt._replace(inputs=inputs, places=places, targets=torch.cat([prompt.targets, answer]))
 
 
 def group_alike(prompts: Sequence[Prompt]) -> list[list[int]]:
-    """Returns the indices of the prompts that can share a batch without padding anything but their tokens."""
+    """Returns the indices of the `prompts` in groups that can share a batch with only their tokens padded."""
     groups: dict[object, list[int]] = defaultdict(list)
     for index, prompt in enumerate(prompts):
-        per_token = per_token_names(prompt.inputs)
-        shapes = [
-            (name, value.shape[1 + (name in per_token) :] if isinstance(value, Tensor) else index)
-            for name, value in prompt.inputs.items()
-        ]
+        per_token = _list_per_token_names(prompt.inputs)
+        shapes: list[tuple[str, object]] = []
+        for name, value in prompt.inputs.items():
+            if not isinstance(value, Tensor):  # It can't be joined with others, so its prompt stays alone.
+                shapes.append((name, index))
+            elif name in per_token:
+                shapes.append((name, value.shape[2:]))
+            else:
+                shapes.append((name, value.shape[1:]))
         groups[tuple(shapes), prompt.features is None].append(index)
     return list(groups.values())
 
 
 def collate(prompts: Sequence[Prompt], padding_side: str = "right", pad_token: int = 0) -> Inputs:
-    """Returns the arguments of `forward` for prompts that are alike."""
-    first, *others = prompts
-    inputs, per_token = dict(first.inputs), per_token_names(first.inputs)
-    for name in first.inputs if others else ():
-        values = [prompt.inputs[name] for prompt in prompts]
-        if name in per_token:
-            filler = pad_token if name == "input_ids" else 0
-            inputs[name] = pad_sequence([value[0] for value in values], True, filler, padding_side)
-        else:
-            inputs[name] = torch.cat(values)
+    """Returns the arguments of `forward` for a batch.
+
+    Args:
+        prompts: one group of `group_alike`.
+        padding_side: "right" or "left".
+        pad_token: fills "input_ids". The masks are filled with 0, which hides a token.
+    """
+    first = prompts[0]
+    inputs = dict(first.inputs)
+    if len(prompts) > 1:
+        per_token = _list_per_token_names(first.inputs)
+        for name in first.inputs:
+            values = [prompt.inputs[name] for prompt in prompts]
+            if name in per_token:
+                filler = pad_token if name == "input_ids" else 0
+                inputs[name] = pad_sequence([value[0] for value in values], True, filler, padding_side)
+            else:
+                inputs[name] = torch.cat(values)
     if first.features is not None:
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+        all_features = [prompt.features for prompt in prompts if prompt.features is not None]
         outputs = BaseModelOutputWithPooling()
         for name in first.features:
-            outputs[name] = _join([(prompt.features or {})[name] for prompt in prompts])
+            outputs[name] = _join_features([features[name] for features in all_features])
         inputs["mm_encoder_outputs"] = {"image": outputs}
     return inputs
 
 
-def _join(values: list[Any]) -> Any:
-    """Joins features: each is a tensor, a list with one for each image, or such a list for each layer."""
+def _join_features(values: list[Any]) -> Any:
+    """Joins prompts' features. Each is a tensor, a list with one per image, or such a list for each layer."""
     if len(values) == 1:
         return values[0]
     if isinstance(values[0], Tensor):
         return torch.cat(values)
     if isinstance(values[0][0], Tensor):
         return [tensor for tensors in values for tensor in tensors]
-    return [_join(list(layer)) for layer in zip(*values, strict=True)]
+    return [_join_features(list(layer)) for layer in zip(*values, strict=True)]

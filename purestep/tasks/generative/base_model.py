@@ -16,26 +16,34 @@ from purestep.core.keys import key, seeded
 from purestep.core.trees import Params, tree_digest
 from purestep.models.pretrained.model_specs import (
     DTYPES,
+    ModelSpec,
     Origin,
-    Source,
-    auto_class,
-    processor_class,
+    find_model_class,
+    find_processor_class,
     read_adapter_config,
 )
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import did_you_mean, require, some
 
-_RECORD = "origin.json"
+_ORIGIN_FILE = "origin.json"
 
 
 @dataclass(frozen=True)
 class BaseModel:
-    """`files` is a zip of what `save_pretrained` writes, apart from the weights.
+    """What a run knows of the model that it starts from. `open_base_model` makes one.
 
-    `adapter` is the config of the LoRA adapter that the run starts from, if there is one.
+    Attributes:
+        spec: the user's choice of model.
+        seed: that of the weights, if they are random.
+        files: a zip of what `save_pretrained` writes, apart from the weights.
+        config: the model's config in transformers.
+        generation_config: its published settings for decoding.
+        origin: where its weights lie.
+        digest: that of its weights.
+        adapter: the config of the LoRA adapter that the run starts from, if there is one.
     """
 
-    source: Source
+    spec: ModelSpec
     seed: int
     files: bytes
     config: Any
@@ -44,42 +52,24 @@ class BaseModel:
     digest: str
     adapter: dict[str, Any] | None
 
-    @staticmethod
-    def of(source: Source, setup: Setup, texts: Callable[[], Iterable[str]]) -> "BaseModel":
-        from transformers import AutoConfig, GenerationConfig, __version__
-
-        require(
-            tuple(map(int, __version__.split(".")[:2])) >= (5, 17),
-            f"Fine-tuning a pretrained model needs transformers 5.17 or later, and this is {__version__}.",
-        )
-        files = setup.assets.get(
-            "base_model.zip", lambda: _described(source, setup.seed, texts), "*", source.settings()
-        )
-        with unzipped(files) as folder:
-            record = json.loads((folder / _RECORD).read_bytes())
-            configs = AutoConfig.from_pretrained(folder), GenerationConfig.from_pretrained(folder)
-        # Under another name, such as that of a folder which has moved, the digest must still match.
-        origin = Origin(*record["origin"]) if record["source"] == repr(source) else source.origin()
-        return BaseModel(
-            source, record["seed"], files, *configs, origin, record["digest"], record.get("adapter")
-        )
-
     def identity(self) -> tuple[str, list[tuple[str, int]]]:
-        """Equal for equal models, wherever they are from."""
+        """Returns a value that is equal for equal models, wherever they are from."""
         entries = zipfile.ZipFile(io.BytesIO(self.files)).infolist()
-        return self.digest, [(each.filename, each.CRC) for each in entries if each.filename != _RECORD]
+        checksums = [(entry.filename, entry.CRC) for entry in entries if entry.filename != _ORIGIN_FILE]
+        return self.digest, checksums
 
-    def processor(self, image_options: Mapping[str, Any]) -> Any:
+    def load_processor(self, image_options: Mapping[str, Any]) -> Any:
+        """Returns a new processor, or for a model of text alone its tokenizer, with these `image_options`."""
         from transformers import AutoImageProcessor
 
-        with unzipped(self.files) as folder:
-            processor = processor_class(self.config).from_pretrained(folder)
+        with unzip_temporarily(self.files) as folder:
+            processor = find_processor_class(self.config).from_pretrained(folder)
             if image_options:
                 require(
                     hasattr(processor, "image_processor"), "Vlm.image_options: this model takes no images."
                 )
                 known = processor.image_processor.valid_kwargs.__annotations__
-                for name in image_options:  # transformers would pass over it.
+                for name in image_options:  # transformers would pass over an unknown one.
                     hint = did_you_mean(name, known)
                     require(
                         name in known, f"Vlm.image_options: this model's processor has no {name!r}.{hint}"
@@ -88,31 +78,43 @@ class BaseModel:
         return processor
 
     def build(self, weights: Params | None = None) -> Any:
-        """The module, on the CPU. It empties `weights`, and without any its parameters are uninitialised."""
+        """Returns the module, on the CPU and in eval mode.
+
+        Args:
+            weights: its tensors. The dictionary is emptied, to free their memory. With None, the module's
+                parameters are uninitialised.
+        """
         from transformers.initialization import no_init_weights
 
         with no_init_weights():
-            model = auto_class(self.config).from_config(
-                copy.deepcopy(self.config), dtype=DTYPES[self.source.dtype]
+            model = find_model_class(self.config).from_config(
+                copy.deepcopy(self.config), dtype=DTYPES[self.spec.dtype]
             )
         model.tie_weights()
         model.generation_config = copy.deepcopy(self.generation_config)
         if weights is not None:
-            params = stored_tensors(model)
-            odd = sorted(params.keys() ^ weights.keys())
-            require(not odd, f"The weights don't fit the model's config: only one of them has {some(odd)}.")
+            params = get_checkpoint_tensors(model)
+            unmatched = sorted(params.keys() ^ weights.keys())
+            require(
+                not unmatched,
+                f"The weights don't fit the model's config: only one of them has {some(unmatched)}.",
+            )
             for name, param in params.items():
                 # Kernels depend on alignment, which a mapped file's tensors lack.
                 param.data = weights.pop(name).to("cpu", param.dtype, copy=True)
         return model.eval()
 
-    def weights(self, setup: Setup) -> Params:
-        """From a run's folder if they are there, so that it needs no download, else from their origin."""
-        for stored in map(self.own_part, setup.first_weights()):
+    def load_weights(self, setup: Setup) -> Params:
+        """Returns the model's untuned weights.
+
+        They come from the folder of the `setup`'s run if that has them, which needs no download. Otherwise
+        they come from their origin, and must have the recorded digest.
+        """
+        for stored in map(self.select_base_weights, setup.first_weights()):
             if stored and tree_digest(stored) == self.digest:
                 return stored
             stored.clear()  # It frees their memory.
-        weights = weights_of(_loaded(self.source, self.config, self.origin, self.seed))
+        weights = get_checkpoint_weights(_load_model(self.spec, self.config, self.origin, self.seed))
         require(
             not self.origin.location or tree_digest(weights) == self.digest,
             f"{self.origin.location} doesn't hold the weights that this model was trained from, whose "
@@ -120,64 +122,111 @@ class BaseModel:
         )
         return weights
 
-    def own_part(self, weights: Params) -> Params:
-        """Returns a state's weights without an adapter's, under the names that transformers has."""
-        names = stored_tensors(self.build()).keys() if weights else ()
-        return {without_lora(n): x for n, x in weights.items() if not is_lora(n) and without_lora(n) in names}
+    weights = load_weights  # TEMP
+
+    def select_base_weights(self, weights: Params) -> Params:
+        """Returns a state's `weights` without an adapter's, under the names that transformers has."""
+        if not weights:
+            return {}
+        base_names = get_checkpoint_tensors(self.build()).keys()
+        return {
+            without_lora(name): tensor
+            for name, tensor in weights.items()
+            if not is_lora(name) and without_lora(name) in base_names
+        }
 
 
-def stored_tensors(model: Any) -> Params:
-    """Returns the parameters, and the buffers that a checkpoint of transformers holds."""
+def open_base_model(spec: ModelSpec, setup: Setup, texts: Callable[[], Iterable[str]]) -> BaseModel:
+    """Returns the run's base model from its asset, which the run's first launch makes.
+
+    Args:
+        spec: the user's choice of model.
+        setup: gives the run's assets and its seed.
+        texts: gives the training data's texts, in case a tokenizer must be trained on them.
+    """
+    from transformers import AutoConfig, GenerationConfig, __version__
+
+    require(
+        tuple(map(int, __version__.split(".")[:2])) >= (5, 17),
+        f"Fine-tuning a pretrained model needs transformers 5.17 or later, and this is {__version__}.",
+    )
+    files = setup.assets.get(
+        "base_model.zip", lambda: _make_asset(spec, setup.seed, texts), "*", spec.describe_settings()
+    )
+    with unzip_temporarily(files) as folder:
+        record = json.loads((folder / _ORIGIN_FILE).read_bytes())
+        config = AutoConfig.from_pretrained(folder)
+        generation_config = GenerationConfig.from_pretrained(folder)
+    # Under another name, such as that of a folder which has moved, the digest must still match.
+    origin = Origin(*record["origin"]) if record["source"] == repr(spec) else spec.find_origin()
+    return BaseModel(
+        spec,
+        record["seed"],
+        files,
+        config,
+        generation_config,
+        origin,
+        record["digest"],
+        record.get("adapter"),
+    )
+
+
+def get_checkpoint_tensors(model: Any) -> Params:
+    """Returns the `model`'s parameters, and those of its buffers that a checkpoint of transformers holds."""
     saved = model.state_dict().keys()
     return dict(model.named_parameters()) | {name: x for name, x in model.named_buffers() if name in saved}
 
 
-def weights_of(model: Any) -> Params:
-    return {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
+def get_checkpoint_weights(model: Any) -> Params:
+    """Returns `get_checkpoint_tensors` of the `model`, detached from it."""
+    return {name: tensor.detach() for name, tensor in get_checkpoint_tensors(model).items()}
 
 
-def _loaded(source: Source, config: Any, origin: Origin, seed: int) -> Any:
+def _load_model(spec: ModelSpec, config: Any, origin: Origin, seed: int) -> Any:
     with seeded(key(seed)):
-        return source.load(copy.deepcopy(config), origin, DTYPES[source.dtype])
+        return spec.load(copy.deepcopy(config), origin, DTYPES[spec.dtype])
 
 
-def _described(source: Source, seed: int, texts: Callable[[], Iterable[str]]) -> bytes:
-    config, processor, origin = source.describe(texts)
-    model = _loaded(source, config, origin, seed)
+def _make_asset(spec: ModelSpec, seed: int, texts: Callable[[], Iterable[str]]) -> bytes:
+    """Loads the model, and returns a zip of its config, its processor and a record of its weights."""
+    from transformers import GenerationConfig
+
+    config, processor, origin = spec.describe(texts)
+    model = _load_model(spec, config, origin, seed)
     record = {
-        "source": repr(source),
+        "source": repr(spec),
         "origin": origin,
         "seed": seed,
-        "digest": tree_digest(weights_of(model)),
+        "digest": tree_digest(get_checkpoint_weights(model)),
     }
-    if adapter := source.adapter_folder():
-        record["adapter"] = read_adapter_config(adapter) | {"base_model_name_or_path": None}
+    adapter_folder = spec.find_adapter_folder()
+    if adapter_folder:
+        record["adapter"] = read_adapter_config(adapter_folder) | {"base_model_name_or_path": None}
     with tempfile.TemporaryDirectory() as folder:
-        for part in (model.config, processor):
-            part.save_pretrained(folder)
-        # Its own save_pretrained refuses the sampling settings of many published models.
-        generation_config_of(model).to_json_file(Path(folder, "generation_config.json"))
-        Path(folder, _RECORD).write_text(json.dumps(record))
+        model.config.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        generation_config = getattr(model, "generation_config", None)
+        if generation_config is None:
+            generation_config = GenerationConfig.from_model_config(model.config)
+        # Its save_pretrained refuses the sampling settings of many published models.
+        generation_config.to_json_file(Path(folder, "generation_config.json"))
+        Path(folder, _ORIGIN_FILE).write_text(json.dumps(record))
         return zip_folder(Path(folder), [path for path in Path(folder).rglob("*") if path.is_file()])
 
 
-def generation_config_of(model: Any) -> Any:
-    from transformers import GenerationConfig
-
-    return getattr(model, "generation_config", None) or GenerationConfig.from_model_config(model.config)
-
-
 def zip_folder(folder: Path, files: Iterable[Path]) -> bytes:
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    """Returns a zip of these `files` under their paths within the `folder`. Equal files give equal bytes."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         for file in sorted(files):
-            # A ZipInfo has a fixed date, so that equal models give equal bytes.
-            entry = zipfile.ZipInfo(file.relative_to(folder).as_posix())
+            entry = zipfile.ZipInfo(file.relative_to(folder).as_posix())  # It has a fixed date.
             archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
     return content.getvalue()
 
 
 @contextmanager
-def unzipped(files: bytes) -> Iterator[Path]:
+def unzip_temporarily(files: bytes) -> Iterator[Path]:
+    """Yields a folder with the content of the zip `files`, and deletes it after the block."""
     with tempfile.TemporaryDirectory() as folder:
         zipfile.ZipFile(io.BytesIO(files)).extractall(folder)
         yield Path(folder)

@@ -12,26 +12,38 @@ import torch
 
 from purestep.models.pretrained.prompts import Inputs, select_tokens
 
-_BREAK, _STAND_IN = "\U000f0002", "<|purestep_text|>"
+_BREAK = "\U000f0002"
+_STAND_IN = "<|purestep_text|>"
 
 
 class ControlTokens:
-    """`spellings` are those of the tokens that make turns and images. It adds a token to `tokenizer`."""
+    """The tokens with which one model makes turns and images, and the means to spell them as plain text.
+
+    Args:
+        tokenizer: the model's. It gets one further token, the stand-in.
+        spellings: those of the control tokens.
+
+    Attributes:
+        pattern: finds any of the spellings.
+    """
 
     def __init__(self, tokenizer: Any, spellings: Iterable[str]) -> None:
         tokenizer.add_tokens([_STAND_IN], special_tokens=True)
-        self._tokenizer, self._stand_in = tokenizer, tokenizer.convert_tokens_to_ids(_STAND_IN)
+        self._tokenizer = tokenizer
+        self._stand_in = tokenizer.convert_tokens_to_ids(_STAND_IN)
         longest_first = sorted({*spellings, _STAND_IN}, key=lambda spelling: (-len(spelling), spelling))
         self.pattern = re.compile("|".join(map(re.escape, longest_first)))
         self._broken = re.compile("|".join(re.escape(_break(spelling)) for spelling in longest_first))
 
     def escape(self, value: Any) -> Any:
-        """Returns a text, or a JSON value with texts, in which nothing spells a control token."""
+        """Returns a copy of the `value`, a text or any JSON, in which nothing spells a control token."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.escape(item) for item in value]
-        return self.pattern.sub(lambda match: _break(match[0]), value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self.pattern.sub(lambda match: _break(match[0]), value)
+        return value
 
     def tokenize(self, text: str, tokenize: Callable[[str], Inputs]) -> Inputs:
         """Returns `tokenize(text)`, a batch of one, with plain tokens for what `escape` has broken."""
@@ -39,20 +51,24 @@ class ControlTokens:
         inputs = tokenize(self._broken.sub(_STAND_IN, text))
         if not spellings:
             return inputs
-        plain = map(self._plain_tokens, spellings)
-        runs = [next(plain) if x == self._stand_in else [x] for x in inputs["input_ids"][0].tolist()]
-        positions = torch.tensor([position for position, run in enumerate(runs) for _ in run])
-        return select_tokens(inputs, positions) | {
-            "input_ids": torch.tensor([[x for run in runs for x in run]])
-        }
+        replacements = map(self._tokenize_as_plain_text, spellings)
+        tokens: list[int] = []
+        positions: list[int] = []  # for each of those, the token whose masks and types it takes
+        for position, token in enumerate(inputs["input_ids"][0].tolist()):
+            replacement = next(replacements) if token == self._stand_in else [token]
+            tokens += replacement
+            positions += [position] * len(replacement)
+        return select_tokens(inputs, torch.tensor(positions)) | {"input_ids": torch.tensor([tokens])}
 
-    def _plain_tokens(self, spelling: str) -> list[int]:
-        def after_a_line_break(text: str) -> list[int]:
+    def _tokenize_as_plain_text(self, spelling: str) -> list[int]:
+        """Returns the tokens of the spelling's first character and of its rest, so no control token."""
+
+        def tokenize_within_text(text: str) -> list[int]:
             # At the start of a text, some tokenizers add a space.
-            start, whole = (self._tokenizer.encode(x, add_special_tokens=False) for x in ("\n", f"\n{text}"))
-            return whole[len(start) :]
+            start = self._tokenizer.encode("\n", add_special_tokens=False)
+            return self._tokenizer.encode(f"\n{text}", add_special_tokens=False)[len(start) :]
 
-        return [*after_a_line_break(spelling[:1]), *after_a_line_break(spelling[1:])]
+        return [*tokenize_within_text(spelling[:1]), *tokenize_within_text(spelling[1:])]
 
 
 def _break(spelling: str) -> str:

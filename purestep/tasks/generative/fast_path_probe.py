@@ -1,4 +1,4 @@
-"""Chooses a run's fast paths, by a probe of its model on a few made-up conversations."""
+"""Chooses a run's fast paths: it makes up a few conversations, and has `find_fast_paths` try each path."""
 
 import logging
 from typing import Any
@@ -26,7 +26,13 @@ _MOST_PARAMETERS_IN_FLOAT32 = 10**9
 
 
 def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
-    """Returns the fast paths that equal the model's own `forward`. The model is of no use afterwards."""
+    """Returns the fast paths that equal the model's own `forward`.
+
+    Args:
+        model: a model of transformers. It is changed, and of no use afterwards.
+        chat: its way to write a conversation.
+        device: where the run computes.
+    """
     log.info("Comparing the fast paths with the model's own forward pass.")
     allocator.release_freed_memory()  # Loading has freed another copy of the weights.
     parameters = model.num_parameters()
@@ -39,25 +45,29 @@ def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
     )
     with explaining_lack_of_memory("the pretrained model", advice), seeded(key(0), device):
         prepare_model_(model.to(device), FastPaths(), chat.pad_token)
-        return find_fast_paths(model, *map_tensors(lambda x: x.to(device), _make_examples(chat)))
+        prompts, answers = map_tensors(lambda x: x.to(device), _make_examples(chat))
+        return find_fast_paths(model, prompts, answers)
 
 
 def _make_examples(chat: Chat) -> tuple[list[Prompt], Answers]:
-    rng, count = np.random.default_rng(0), int(chat.takes_images)
-    images = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in ((32, 128), (96, 32))]
-    asked = [
-        (Conversation([make_turn("user", "What is this?", count)]), images[:count]),
-        (Conversation([make_turn("user", "Say what you see at the top.", count)]), images[1 : 1 + count]),
-    ]
-    if chat.has_template:
+    """Returns prompts of different lengths, and two answers to each that start alike."""
+    rng = np.random.default_rng(0)
+    conversations, prompts = [], []
+    for text, size in (("What is this?", (32, 128)), ("Say what you see at the top.", (96, 32))):
+        images = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8))] if chat.takes_images else []
+        conversations.append(Conversation([make_turn("user", text, len(images))]))
+        prompts.append(chat.encode_with(conversations[-1], images))
+    if chat.has_template:  # This prompt has no image, and has targets of its own.
         turns = [
             make_turn("user", "Hello."),
             make_turn("assistant", "Good day."),
             make_turn("user", "And now?"),
         ]
-        asked.append((Conversation(turns), []))
-    prompts = [chat.encode_with(*pair) for pair in asked]
+        prompts.append(chat.encode_with(Conversation(turns), []))
 
-    words = chat.encode_answers(asked[0][0], ["one red kite flies over two small boats by the shore"])[0]
-    long, short = words[: SHARED_TOKENS + 4], [*words[:SHARED_TOKENS], *words[-4:-1]]
+    (tokens,) = chat.encode_answers(
+        conversations[0], ["one red kite flies over two small boats by the shore"]
+    )
+    long = tokens[: SHARED_TOKENS + 4]
+    short = [*tokens[:SHARED_TOKENS], *tokens[-4:-1]]
     return prompts, pad_answers([[long, short] for _ in prompts])

@@ -3,8 +3,8 @@
 import heapq
 import json
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 from PIL import Image
@@ -22,21 +22,25 @@ log = logging.getLogger("purestep")
 TOO_LONG = ("refuse", "cut", "leave_out")
 _REMEDY = "Bind Vlm.too_long='cut' or 'leave_out', or give the images fewer tokens with Vlm.image_options."
 _TEMPLATE_TOKENS = 512  # It is more than a template adds, apart from what the bytes of a turn's keys cover.
-_MEASURED_REFERENCES = 1000
+_MEASURED_REFERENCES = 1000  # Only so many of the references with the most bytes are tokenized.
 
 
 @dataclass(frozen=True)
-class Limit:
-    """The most `tokens` that a conversation may have, if any, and what to do with a longer one.
+class TokenLimit:
+    """The greatest length of a conversation, and what happens to a longer one.
 
-    If it `is_ceiling`, the model has positions for more.
+    Attributes:
+        tokens: the most that a conversation may have, or None for no limit.
+        too_long: "refuse", "cut" or "leave_out".
+        is_ceiling: whether the limit is `Vlm.ceiling`, and the model has positions for more.
     """
 
     tokens: int | None
     too_long: str
     is_ceiling: bool = False
 
-    def remedy(self) -> str:
+    def describe_remedy(self) -> str:
+        """Returns the advice for a user whose conversation is refused."""
         if self.is_ceiling:
             return f"{_REMEDY} If the memory suffices, raise Vlm.ceiling."
         return _REMEDY
@@ -44,13 +48,23 @@ class Limit:
     def apply(
         self, example: Example, prompt: Prompt, answers: list[list[int]]
     ) -> tuple[Prompt, list[list[int]]]:
-        """Returns the prompt and its answers within the limit, or raises if the user hasn't chosen to cut."""
-        length = _length(prompt, answers)
+        """Returns a prompt and its answers within the limit.
+
+        Args:
+            example: gives the name for an error.
+            prompt: the example's encoded conversation.
+            answers: the tokens of each of its separate answers.
+
+        Raises:
+            UserError: if they are too long, and the user hasn't chosen to cut them.
+        """
+        length = _count_tokens(prompt, answers)
         if self.tokens is None or length <= self.tokens:
             return prompt, answers
         require(
             self.too_long == "cut",
-            f"{example.name} has {length:,} tokens, and the limit is {self.tokens:,}. {self.remedy()}",
+            f"{example.name} has {length:,} tokens, and the limit is {self.tokens:,}. "
+            f"{self.describe_remedy()}",
         )
         is_inside = prompt.places + 1 < self.tokens
         inputs = select_tokens(prompt.inputs, slice(self.tokens))
@@ -60,34 +74,32 @@ class Limit:
         return prompt, [answer[: self.tokens - len(prompt.tokens())] for answer in answers]
 
 
-def _length(prompt: Prompt, answers: list[list[int]]) -> int:
+def _count_tokens(prompt: Prompt, answers: list[list[int]]) -> int:
     return len(prompt.tokens()) + max(map(len, answers), default=0)
 
 
-def fit_to_limit(chat: Chat, examples: Examples, limit: Limit, title: str) -> Examples:
-    """Returns the examples without those that are left out, and with fewer turns where they are cut."""
+def fit_to_limit(chat: Chat, examples: Examples, limit: TokenLimit, title: str) -> Examples:
+    """Returns the examples without those that are left out, and with fewer turns where they are cut.
+
+    Args:
+        chat: the model's way to write a conversation.
+        examples: all of a split.
+        limit: says what is too long, and what happens to it.
+        title: what messages call the split, such as "train".
+
+    Raises:
+        UserError: if any example is too long and the limit refuses it, or if none is left.
+    """
     if limit.tokens is None:
         return examples
-    lengths, turn_counts, left_out = {}, {}, []
-    image_bound = cache(lambda: _most_image_tokens(chat))
-    for index, example in enumerate(examples):
-        # No token is shorter than a byte, so only the long examples have to be encoded.
-        texts = json.dumps(
-            [example.conversation, max(example.references, key=len, default="")], ensure_ascii=False
-        )
-        bound = len(texts.encode(errors="replace")) + _TEMPLATE_TOKENS
-        if example.images:
-            bound += len(example.images) * image_bound()
-        if bound <= limit.tokens:
-            continue
-        if (length := _measure(chat, examples.split.images, example)) <= limit.tokens:
-            continue
+    lengths: dict[str, int] = {}  # of the examples that are too long, by name
+    turn_counts: dict[int, int] = {}
+    left_out: list[int] = []
+    for index, example, length in _find_too_long(chat, examples, limit.tokens):
         lengths[example.name] = length
-        count = (
-            _turns_that_fit(chat, examples.split.images, example, limit.tokens)
-            if limit.too_long == "cut"
-            else 0
-        )
+        count = 0
+        if limit.too_long == "cut":
+            count = _count_turns_that_fit(chat, examples.split.images, example, limit.tokens)
         if not count:
             left_out.append(index)
         elif count < len(example.conversation.turns):
@@ -100,7 +112,7 @@ def fit_to_limit(chat: Chat, examples: Examples, limit: Limit, title: str) -> Ex
     )
     if limit.too_long == "refuse":
         names = listed([f"{name} has {length:,}." for name, length in lengths.items()])
-        raise UserError(f"{problem}:{names}\n{limit.remedy()}")
+        raise UserError(f"{problem}:{names}\n{limit.describe_remedy()}")
     require(len(left_out) < len(examples), f"{problem}, and none of them leaves room for an answer.")
     log.info(
         f"{problem}: {some(list(lengths))}. {len(lengths) - len(left_out):,} are cut, and "
@@ -109,27 +121,45 @@ def fit_to_limit(chat: Chat, examples: Examples, limit: Limit, title: str) -> Ex
     return replace(examples, kept=np.delete(np.arange(len(examples)), left_out), turn_counts=turn_counts)
 
 
-def _measure(chat: Chat, images: Images, example: Example) -> int:
-    """Returns the example's tokens. An unanswered one needs room for one more at least."""
-    with example.named_in_errors():
+def _find_too_long(chat: Chat, examples: Examples, limit: int) -> Iterator[tuple[int, Example, int]]:
+    """Yields the index, the example and its number of tokens, for each example that has more than `limit`."""
+    most_per_image = None
+    for index, example in enumerate(examples):
+        # No token is shorter than a byte, so only the long examples have to be encoded.
+        longest_reference = max(example.references, key=len, default="")
+        texts = json.dumps([example.conversation, longest_reference], ensure_ascii=False)
+        bound = len(texts.encode(errors="replace")) + _TEMPLATE_TOKENS
+        if example.images:
+            if most_per_image is None:
+                most_per_image = _estimate_most_image_tokens(chat)
+            bound += len(example.images) * most_per_image
+        if bound > limit:
+            length = _measure_example(chat, examples.split.images, example)
+            if length > limit:
+                yield index, example, length
+
+
+def _measure_example(chat: Chat, images: Images, example: Example) -> int:
+    """Returns the example's number of tokens."""
+    with example.name_in_errors():
         prompt = chat.encode_with(example.conversation, open_images(images, example))
-        answers = chat.encode_answers(example.conversation, example.separate_answers())
-    return _length(prompt, answers) + (not answers and not example.conversation.is_answered())
+        answers = chat.encode_answers(example.conversation, example.list_separate_answers())
+    if not answers and not example.conversation.is_answered():
+        return len(prompt.tokens()) + 1  # The model's own answer needs room for one token at least.
+    return _count_tokens(prompt, answers)
 
 
-def _turns_that_fit(chat: Chat, images: Images, example: Example, limit: int) -> int:
+def _count_turns_that_fit(chat: Chat, images: Images, example: Example, limit: int) -> int:
     """Returns the number of turns up to the last answer that starts within the limit, or 0."""
     turns = example.conversation.turns
-    answered = [index + 1 for index, turn in enumerate(turns[:-1]) if turn["role"] == "assistant"]
-    for count in (len(turns), *reversed(answered)):
-        start = example.first_turns(count)
-        asking = start._replace(conversation=start.conversation.unanswered(), references=[])
-        if _measure(chat, images, asking) <= limit:
+    after_answers = [index + 1 for index, turn in enumerate(turns[:-1]) if turn["role"] == "assistant"]
+    for count in (len(turns), *reversed(after_answers)):
+        if _measure_example(chat, images, example.keep_first_turns(count).without_answers()) <= limit:
             return count
     return 0
 
 
-def _most_image_tokens(chat: Chat) -> int:
+def _estimate_most_image_tokens(chat: Chat) -> int:
     """Returns how many tokens an image of up to 4096 x 4096 pixels may take."""
     asking = Conversation([make_turn("user", "?", 1)])
     small, wide, large = (
@@ -139,8 +169,8 @@ def _most_image_tokens(chat: Chat) -> int:
     return max(wide, 4 * large if large > small else small)
 
 
-def longest_reference(chat: Chat, examples: Examples) -> int:
-    """Returns the tokens of the longest reference with its end token, or 0 if there is none."""
+def measure_longest_reference(chat: Chat, examples: Examples) -> int:
+    """Returns how many of the `chat`'s tokens the `examples`' longest reference has with its end, or 0."""
     references = (text for example in examples for text in example.references)
     longest = heapq.nlargest(
         _MEASURED_REFERENCES, references, key=lambda text: len(text.encode(errors="replace"))

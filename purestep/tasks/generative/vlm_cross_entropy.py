@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from purestep.core.losses import Mean
-from purestep.data.formats.turns import is_trained
-from purestep.models.pretrained.answering import log_probabilities
+from purestep.models.pretrained.answering import compute_log_probs
 from purestep.models.pretrained.prompts import pad_answers
 from purestep.tasks.generative.scorer import Batch, sum_losses
-from purestep.tasks.generative.vlm_task import VlmTask
+from purestep.tasks.generative.vlm_task import VlmTask, without_step_graphs
 from purestep.tasks.interface import Scores, Setup, Training
 from purestep.utils.errors import require, require_int
 
@@ -19,8 +18,16 @@ from purestep.utils.errors import require, require_int
 class VlmCrossEntropy(VlmTask):
     """Supervised fine-tuning of a pretrained model, by the cross-entropy of its turns and their ends.
 
-    Each use of a caption's image or of a question trains on up to `answers_per_prompt` of its references.
-    Without `generate`, an evaluation gives only the loss, which is much faster for long answers.
+    Attributes:
+        vlm: the model and its data.
+        answers_per_prompt: each use of a caption's image, or of a question, trains on up to so many of its
+            references, which are drawn at random.
+        generate: whether an evaluation has the model answer. Without that it gives only the loss, which is
+            much faster for long answers.
+
+    Example:
+        >>> from purestep.tasks.catalogue import RandomVlm, Vlm, VlmCrossEntropy
+        >>> task = VlmCrossEntropy(Vlm(RandomVlm(), kind="conversations"), generate=False)
     """
 
     answers_per_prompt: int = 5
@@ -37,42 +44,48 @@ class VlmCrossEntropy(VlmTask):
 
     @property
     def maximize(self) -> bool:  # type: ignore[override]
+        """Whether more of the default metric is better."""
         return self.default_metric({}) != "loss"
 
     def default_metric(self, scores: Scores) -> str:
         return "cider" if self.generate and not self.vlm.has_questions() else "loss"
 
-    def generates(self) -> bool:
+    def generates_in_evaluation(self) -> bool:
         return self.generate
 
     def training(self, setup: Setup, model: Any) -> Training:
-        vlm, examples = self.vlm, self.vlm.training_examples(setup)
+        examples = self.vlm.get_training_examples(setup)
         require(
-            any(x.separate_answers() or any(map(is_trained, x.conversation.turns)) for x in examples),
+            any(example.has_targets() for example in examples),
             "Cross-entropy needs answers, and no example of the train split has one. If they stand in a "
             "column of another name, give --columns=answer=NAME.",
         )
-        chat, paths, limit = vlm.chat(setup), vlm.fast_paths(setup), vlm.limit(setup)
-        encode = self.encoder(setup, model, "train")
+        chat = self.vlm.get_chat(setup)
+        paths = self.vlm.get_fast_paths(setup)
+        limit = self.vlm.get_token_limit(setup)
+        encode = self.make_encoder(setup, model, "train")
 
-        def batch(step: int, shard: int) -> Batch:
-            visits, rows = setup.sample_examples(step, shard, len(examples)), []
+        def make_batch(step: int, shard: int) -> Batch:
+            visits = setup.sample_examples(step, shard, len(examples))
+            prompts, answer_groups = [], []
             for index, rng in visits:
                 example = examples[index]
-                texts = example.separate_answers()
+                texts = example.list_separate_answers()
                 chosen = [texts[i] for i in rng.permutation(len(texts))[: self.answers_per_prompt]]
                 answers = chat.encode_answers(example.conversation, chosen)
-                rows.append(limit.apply(example, encode(example, example.conversation), answers))
+                prompt, answers = limit.apply(example, encode(example, example.conversation), answers)
+                prompts.append(prompt)
+                answer_groups.append(answers)
             return {
                 "example": torch.tensor([visit.example for visit in visits]),
-                "prompts": [prompt for prompt, _ in rows],
-                "answers": pad_answers([answers for _, answers in rows], setup.stage.padded_length),
+                "prompts": prompts,
+                "answers": pad_answers(answer_groups, setup.stage.padded_length),
             }
 
-        def loss(model: Any, batch: Batch) -> Mean:
-            log_probs = log_probabilities(model, paths, batch["prompts"], batch["answers"])
+        def compute_loss(model: Any, batch: Batch) -> Mean:
+            log_probs = compute_log_probs(model, paths, batch["prompts"], batch["answers"])
             totals, counts = sum_losses(log_probs, batch["answers"])
             return Mean(totals.sum(), counts.sum())
 
-        train_step = self.without_step_graphs(setup).make_train_step(model, loss)
-        return self.usual_training(setup, model, batch, train_step)
+        train_step = without_step_graphs(setup).make_train_step(model, compute_loss)
+        return self.make_training(setup, model, make_batch, train_step)

@@ -1,4 +1,4 @@
-"""What the objectives for a pretrained model share: the model, its state, evaluation and prediction."""
+"""What the tasks for a pretrained model share: the model, its state, evaluation and prediction."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,19 +12,20 @@ from purestep.core.adapters import Lora, is_lora
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.state import TrainState, frozen_names
 from purestep.core.step import TrainStep
-from purestep.core.trees import Params, tree_digest
+from purestep.core.trees import tree_digest
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
 from purestep.models.pretrained.answering import prepare_model_
 from purestep.models.pretrained.host_overhead import skip_lora_casts_
-from purestep.models.pretrained.introspection import position_limit, vision_tower_names
+from purestep.models.pretrained.introspection import get_position_limit
 from purestep.models.pretrained.prompts import Answers, Prompt
+from purestep.models.pretrained.vision_tower import list_tower_parameters
 from purestep.tasks.generative.example_preview import describe_example, format_example
 from purestep.tasks.generative.images import TRAINED_WITHOUT_CACHE, Encoder, pixel_encoder
 from purestep.tasks.generative.peft_adapters import add_first_adapter_
-from purestep.tasks.generative.prediction_questions import holds_conversations, list_questions
+from purestep.tasks.generative.prediction_questions import Question, holds_conversations, list_questions
 from purestep.tasks.generative.scorer import Batch, Scorer, answer_greedily, list_tokens
-from purestep.tasks.generative.token_limit import longest_reference
+from purestep.tasks.generative.token_limit import measure_longest_reference
 from purestep.tasks.generative.transformers_format import TransformersFormat
 from purestep.tasks.generative.vlm import Vlm
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
@@ -39,6 +40,12 @@ _NO_CACHE = "bind Vlm.cache_features=False."
 
 @dataclass(frozen=True)
 class VlmTask(Task):
+    """The base of the tasks that tune a pretrained model. A subclass adds `training`.
+
+    Attributes:
+        vlm: the model and its data.
+    """
+
     vlm: Vlm
 
     maximize = True
@@ -48,91 +55,102 @@ class VlmTask(Task):
 
     @property
     def example_query(self) -> Sequence[tuple[str, object]]:  # type: ignore[override]
+        """The arguments of `predict` that a model card shows."""
         if self.vlm.kind == "conversations":
             return (("path", "conversations.jsonl"),)
-        return (("path", "photo.jpg"), *[("text", "What colour is the door?")] * self.vlm.has_questions())
+        if self.vlm.has_questions():
+            return (("path", "photo.jpg"), ("text", "What colour is the door?"))
+        return (("path", "photo.jpg"),)
 
-    def generates(self) -> bool:
+    def generates_in_evaluation(self) -> bool:
         """Returns whether an evaluation has the model answer."""
         return True
 
-    def fewest_new_tokens(self) -> int:
+    def get_fewest_new_tokens(self) -> int:
+        """Returns the least limit on a generated text that `get_max_new_tokens` chooses by itself."""
         return 32
 
-    def new_tokens(self, setup: Setup, longest_scored: int = 0) -> int:
-        """Returns `Vlm.max_new_tokens`, or else a quarter more than the longest reference has."""
+    def get_max_new_tokens(self, setup: Setup, longest_scored: int = 0) -> int:
+        """Returns `Vlm.max_new_tokens`, or else a quarter more tokens than the longest reference has.
+
+        Args:
+            setup: gives the training data's longest reference.
+            longest_scored: the tokens of the longest reference in a split that is being scored.
+        """
         if self.vlm.max_new_tokens:
             return self.vlm.max_new_tokens
-        longest = max(longest_scored, self.vlm.longest_training_reference(setup))
-        return max(self.fewest_new_tokens(), longest + longest // 4)
+        longest = max(longest_scored, self.vlm.get_longest_reference(setup))
+        return max(self.get_fewest_new_tokens(), longest + longest // 4)
 
     def examples(self, setup: Setup) -> int:
-        return len(self.vlm.training_examples(setup))
+        return len(self.vlm.get_training_examples(setup))
 
     def sources(self, setup: Setup) -> Sources:
-        return self.vlm.splits(setup).sources()
+        return self.vlm.get_splits(setup).sources()
 
     def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
-        digests = self.vlm.splits(setup).entry_digests(split)
-        examples = self.vlm.examples(setup, split) if digests and split != "train" else None
-        if not (digests and examples):
+        digests = self.vlm.get_splits(setup).entry_digests(split)
+        if not digests or split == "train":
             return digests
-        return [digests[examples.entry(index)] for index in range(len(examples))]
+        examples = self.vlm.get_examples(setup, split)
+        if not examples:
+            return digests
+        return [digests[examples.find_entry(index)] for index in range(len(examples))]
 
     def model(self, setup: Setup) -> Any:
-        base, paths = self.vlm.base(setup), self.vlm.fast_paths(setup)
+        base = self.vlm.get_base_model(setup)
+        paths = self.vlm.get_fast_paths(setup)
         require(
             setup.stage.lora or not base.adapter,
             f"Stage {setup.stage.name} would lose the adapter that Pretrained.name gives. "
             "Bind Stage.lora=@Lora().",
         )
-        self.new_tokens(setup)  # An export holds the assets that are asked for here.
-        model = base.build(base.weights(setup) if setup.new_weights else None)
-        prepare_model_(model, paths, self.vlm.chat(setup).pad_token)
+        self.get_max_new_tokens(setup)  # An export holds the assets that are asked for here.
+        model = base.build(base.load_weights(setup) if setup.new_weights else None)
+        prepare_model_(model, paths, self.vlm.get_chat(setup).pad_token)
         return model
 
     def add_lora_(self, setup: Setup, model: Any, lora: Lora) -> None:
-        if self.vlm.base(setup).adapter:
-            add_first_adapter_(setup, self.vlm.base(setup), model, lora)
+        base = self.vlm.get_base_model(setup)
+        if base.adapter:
+            add_first_adapter_(setup, base, model, lora)
         else:
             super().add_lora_(setup, model, lora)
         skip_lora_casts_(model)
 
-    def decoding_graphs(self, setup: Setup) -> LoopGraphs:
-        """Returns what replays decoding as CUDA graphs, if the stage asks for those."""
-        is_on = setup.stage.cuda_graphs
-        return setup.memoize(("decoding graphs", is_on), lambda: LoopGraphs("Decoding", is_on))
-
-    def without_step_graphs(self, setup: Setup) -> Setup:
-        """Returns the setup for the gradient pass. Its prompts vary in length, and the model reads them."""
-        return replace(setup, stage=replace(setup.stage, cuda_graphs=False))
-
     def export_format(self, setup: Setup, model: Any) -> TransformersFormat:
-        return TransformersFormat(self.vlm, setup, model, self.new_tokens(setup))
+        return TransformersFormat(self.vlm, setup, model, self.get_max_new_tokens(setup))
 
     def local_paths(self, setup: Setup) -> list[str]:
-        return [self.vlm.base(setup).origin.location or ""]
+        location = self.vlm.get_base_model(setup).origin.location
+        return [location if location else ""]
 
-    def trained_in_tower(self, setup: Setup, model: Any) -> list[str]:
-        return sorted(
-            vision_tower_names(model) - set(frozen_names(model, setup.stage.frozen, setup.stage.train_last))
-        )
-
-    def encoder(self, setup: Setup, model: Any, split: str) -> Encoder:
+    def make_encoder(self, setup: Setup, model: Any, split: str) -> Encoder:
+        """Returns `Vlm.make_encoder` for these arguments, and raises if a cached tower would be trained."""
         if self.vlm.uses_cache(setup):
-            trained = self.trained_in_tower(setup, model) + sorted(filter(is_lora, vision_tower_names(model)))
+            adapters = sorted(filter(is_lora, list_tower_parameters(model)))
+            trained = list_trained_in_tower(setup, model) + adapters
             require(
                 not trained,
                 f"Cached features need a frozen vision tower and projector, but stage {setup.stage.name} "
                 f"trains {some(trained, 2)}. Freeze them with Stage.frozen, or {_NO_CACHE}",
             )
-        return self.vlm.encoder(setup, model, split)
+        return self.vlm.make_encoder(setup, model, split)
 
-    def usual_training(
-        self, setup: Setup, model: Any, batch: Callable[[int, int], Batch], train_step: TrainStep
+    def make_training(
+        self, setup: Setup, model: Any, make_batch: Callable[[int, int], Batch], train_step: TrainStep
     ) -> Training:
-        vlm, stage, examples = self.vlm, setup.stage, self.vlm.training_examples(setup)
-        vlm.examples(setup, "test")  # An example that is refused shouldn't wait for the end of the training.
+        """Returns the `Training` for a subclass's batches and step, after checking the stage's settings.
+
+        Args:
+            setup: the stage's.
+            model: the module that the method `model` has made.
+            make_batch: gives the input for a step and a shard.
+            train_step: the pure step.
+        """
+        vlm, stage = self.vlm, setup.stage
+        examples = vlm.get_training_examples(setup)
+        vlm.get_examples(setup, "test")  # An example that is refused shouldn't wait for the training's end.
         require(not stage.compile, "Stage.compile isn't supported for pretrained models, whose shapes vary.")
         require(
             vlm.model.dtype in ("fp32", stage.precision),
@@ -140,16 +158,13 @@ class VlmTask(Task):
         )
         uses_cache = vlm.uses_cache(setup)
         setup.memoize((vlm, "announced"), lambda: self._announce(setup))
-
-        def tower() -> Params:
-            return {name: model.get_parameter(name) for name in vision_tower_names(model)}
-
-        may_change = uses_cache and stage.start_from
-        cached_tower = tree_digest(tower()) if may_change else None
+        # The driver loads `start_from` into the model between now and `init`.
+        tower_may_change = uses_cache and stage.start_from
+        cached_tower = _hash_tower(model) if tower_may_change else None
 
         def init() -> TrainState:
             require(
-                not may_change or tree_digest(tower()) == cached_tower,
+                not tower_may_change or _hash_tower(model) == cached_tower,
                 f"Stage {stage.name} starts from a vision tower that has been trained, but cached features "
                 f"are those of the pretrained one. So {_NO_CACHE}",
             )
@@ -160,56 +175,74 @@ class VlmTask(Task):
                 f"Updates of {some(rounded, 2)} would be lost to rounding. Bind Pretrained.dtype='fp32', or "
                 "train only through Stage.lora.",
             )
-            mark = torch.ones((), dtype=torch.bool, device=setup.device)
-            return state.replace(extras={_TOWER_CHECKED: mark}) if vlm.cache_features else state
+            if not vlm.cache_features:
+                return state
+            return state.replace(
+                extras={_TOWER_CHECKED: torch.ones((), dtype=torch.bool, device=setup.device)}
+            )
 
         def show_example() -> str:
-            encode = vlm.encoder(setup, model, "train")
-            return format_example(describe_example(vlm.chat(setup), encode, vlm.limit(setup), examples[0]))
+            encode = vlm.make_encoder(setup, model, "train")
+            limit = vlm.get_token_limit(setup)
+            return format_example(describe_example(vlm.get_chat(setup), encode, limit, examples[0]))
 
-        def example_name(index: int) -> str:
-            return f"train/{examples.split.names[examples.entry(index)]}"
+        def get_example_name(index: int) -> str:
+            return f"train/{examples.split.names[examples.find_entry(index)]}"
 
-        return Training(init, batch, train_step, example_name, show_example=show_example)
+        return Training(init, make_batch, train_step, get_example_name, show_example=show_example)
 
     def _announce(self, setup: Setup) -> None:
-        log.info(self.vlm.fast_paths(setup).describe())
+        log.info(self.vlm.get_fast_paths(setup).describe())
         if self.vlm.cache_features and not self.vlm.uses_cache(setup):
             log.info("No features are cached, since this model doesn't take them in the place of pixels.")
-        if not self.vlm.chat(setup).has_template:
+        if not self.vlm.get_chat(setup).has_template:
             log.info(
                 "This model has no chat template, so each completion follows its prompt as it is written."
             )
 
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
-        vlm, examples = self.vlm, self.vlm.examples(setup, split)
+        vlm = self.vlm
+        examples = vlm.get_examples(setup, split)
         if examples is None:
             return None
-        chat, new_tokens = vlm.chat(setup), vlm.max_new_tokens if self.generates() else None
-        if self.generates() and not new_tokens:
-            new_tokens = self.new_tokens(setup, longest_reference(chat, examples))
-        encode, uses_cache = self.encoder(setup, model, split), vlm.uses_cache(setup)
-        graphs = self.decoding_graphs(setup)
-        scorer = Scorer(examples, chat, vlm.fast_paths(setup), encode, vlm.limit(setup), new_tokens, graphs)
-        compute = setup.make_eval_step(model, scorer.compute)
+        chat = vlm.get_chat(setup)
+        if not self.generates_in_evaluation():
+            new_tokens = None
+        elif vlm.max_new_tokens:
+            new_tokens = vlm.max_new_tokens
+        else:
+            new_tokens = self.get_max_new_tokens(setup, measure_longest_reference(chat, examples))
+        scorer = Scorer(
+            examples=examples,
+            chat=chat,
+            encode=self.make_encoder(setup, model, split),
+            paths=vlm.get_fast_paths(setup),
+            limit=vlm.get_token_limit(setup),
+            new_tokens=new_tokens,
+            graphs=get_decoding_graphs(setup),
+        )
+        uses_cache = vlm.uses_cache(setup)
+        compute_outputs = setup.make_eval_step(model, scorer.compute_outputs)
 
         def eval_step(state: TrainState, batch: Batch) -> dict[str, Any]:
-            require(not uses_cache or _TOWER_CHECKED in (state.extras or {}), TRAINED_WITHOUT_CACHE)
-            return compute(state, batch)
+            if uses_cache:
+                require(state.extras and _TOWER_CHECKED in state.extras, TRAINED_WITHOUT_CACHE)
+            return compute_outputs(state, batch)
 
         has_scores = new_tokens and (vlm.has_questions() or examples.split.item_count())
         return Evaluation(
             len(examples),
-            scorer.batch,
+            scorer.make_batch,
             eval_step,
-            scorer.records,
+            scorer.make_records,
             scorer.score,
-            scorer.sample,
-            scorer.example_scores if has_scores else None,
+            scorer.make_sample,
+            scorer.score_each_example if has_scores else None,
         )
 
     def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
-        readable, causes = list[Path](), dict[str, str]()
+        readable: list[Path] = []
+        causes: dict[str, str] = {}
         for path in paths:
             if holds_conversations(self.vlm, path):
                 readable.append(path)
@@ -220,42 +253,73 @@ class VlmTask(Task):
         return readable, causes
 
     def prediction(self, setup: Setup, model: Any, query: Query) -> Evaluation:
-        chat, paths, length = self.vlm.chat(setup), self.vlm.fast_paths(setup), self.new_tokens(setup)
-        questions, limit = list_questions(self.vlm, setup, query), position_limit(model.config)
-        graphs = self.decoding_graphs(setup)
+        chat = self.vlm.get_chat(setup)
+        paths = self.vlm.get_fast_paths(setup)
+        length = self.get_max_new_tokens(setup)
+        graphs = get_decoding_graphs(setup)
+        questions = list_questions(self.vlm, setup, query)
         for question in questions:
-            with question.example.named_in_errors():
+            with question.example.name_in_errors():
                 chat.require_readable(question.example.conversation)
 
-        def encode(index: int) -> Prompt:
-            example = questions[index].example
-            prompt = pixel_encoder(chat, questions[index].images)(example, example.conversation)
-            count = len(prompt.tokens())
+        def make_batch(indices: range) -> list[Prompt]:
+            return [self._encode_question(setup, model, questions[index]) for index in indices]
+
+        def answer(model: Any, prompts: list[Prompt]) -> Answers:
+            return answer_greedily(model, paths, chat, prompts, length, graphs)
+
+        def make_records(indices: range, answers: Answers) -> list[Record]:
+            records, cut = [], []
+            for index, tokens in zip(indices, list_tokens(answers), strict=True):
+                question = questions[index]
+                records.append(question.identity | {question.field: chat.decode(tokens)})
+                if tokens[-1] not in chat.ends:
+                    cut.append(question.example.name)
+            if cut:
+                log.warning(f"Vlm.max_new_tokens={length} has cut the text for {some(cut)}.")
+            return records
+
+        return Evaluation(len(questions), make_batch, setup.make_eval_step(model, answer), make_records)
+
+    def _encode_question(self, setup: Setup, model: Any, question: Question) -> Prompt:
+        """Returns a prediction's prompt, and raises if that leaves no room for an answer."""
+        example = question.example
+        prompt = pixel_encoder(self.vlm.get_chat(setup), question.images)(example, example.conversation)
+        count = len(prompt.tokens())
+        positions = get_position_limit(model.config)
+        require(
+            positions is None or count < positions,
+            f"{example.name} has {count:,} tokens, and the model takes {positions}.",
+        )
+        limit = self.vlm.get_token_limit(setup)
+        if limit.is_ceiling and limit.tokens is not None:
             require(
-                not limit or count < limit,
-                f"{example.name} has {count:,} tokens, and the model takes {limit}.",
-            )
-            ceiling = self.vlm.limit(setup)
-            require(
-                not ceiling.is_ceiling or count <= (ceiling.tokens or 0),
-                f"{example.name} has {count:,} tokens, and Vlm.ceiling is {ceiling.tokens}. If the memory "
+                count <= limit.tokens,
+                f"{example.name} has {count:,} tokens, and Vlm.ceiling is {limit.tokens}. If the memory "
                 "suffices, raise it.",
             )
-            return prompt
+        return prompt
 
-        def records(indices: range, answers: Answers) -> list[Record]:
-            said = dict(zip(indices, list_tokens(answers), strict=True))
-            if cut := [
-                questions[i].example.name for i, tokens in said.items() if tokens[-1] not in chat.ends
-            ]:
-                log.warning(f"Vlm.max_new_tokens={length} has cut the text for {some(cut)}.")
-            return [questions[i].identity | {questions[i].field: chat.decode(x)} for i, x in said.items()]
 
-        return Evaluation(
-            len(questions),
-            lambda indices: list(map(encode, indices)),
-            setup.make_eval_step(
-                model, lambda model, prompts: answer_greedily(model, paths, chat, prompts, length, graphs)
-            ),
-            records,
-        )
+def get_decoding_graphs(setup: Setup) -> LoopGraphs:
+    """Returns what replays decoding as CUDA graphs, if the `setup`'s stage asks for those."""
+    is_on = setup.stage.cuda_graphs
+    return setup.memoize(("decoding graphs", is_on), lambda: LoopGraphs("Decoding", is_on))
+
+
+def without_step_graphs(setup: Setup) -> Setup:
+    """Returns the `setup` for the gradient pass, which can't be a CUDA graph.
+
+    That pass's prompts vary in length, and the model reads their values on the host.
+    """
+    return replace(setup, stage=replace(setup.stage, cuda_graphs=False))
+
+
+def list_trained_in_tower(setup: Setup, model: Any) -> list[str]:
+    """Returns the names of the parameters in the `model`'s vision tower that the `setup`'s stage trains."""
+    frozen = frozen_names(model, setup.stage.frozen, setup.stage.train_last)
+    return sorted(list_tower_parameters(model) - set(frozen))
+
+
+def _hash_tower(model: Any) -> str:
+    return tree_digest({name: model.get_parameter(name) for name in list_tower_parameters(model)})

@@ -57,7 +57,14 @@ def our_step(model, estimator, kl_weight, mask_truncated, workdir):
     after, metrics = job.training.train_step(state.replace(params=moved), batch)
     grads = {name: (moved[name] - x) / RATE for name, x in after.params.items()}
     indices = [index for shard in batch.shards for index in shard["example"].tolist()]
-    return job, job.stage.task.vlm.training_examples(job.run.setup(job.stage)), indices, moved, metrics, grads
+    return (
+        job,
+        job.stage.task.vlm.get_training_examples(job.run.setup(job.stage)),
+        indices,
+        moved,
+        metrics,
+        grads,
+    )
 
 
 def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indices, moved, tokens, out):
@@ -75,7 +82,7 @@ def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indic
     rows = [
         {
             "prompt": [{"role": "user", "content": examples[index].question()}],
-            "image": examples.split.images.open(examples.entry(index), 1),
+            "image": examples.split.images.open(examples.find_entry(index), 1),
         }
         for index in indices
     ]

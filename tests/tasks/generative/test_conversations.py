@@ -49,10 +49,10 @@ def test_the_inputs_are_trls_and_the_loss_is_the_models_own(family, tmp_path):
         AutoProcessor.from_pretrained(folder),
     )
     setup, batch, totals = job.run.setup(job.stage), sharded(job, 0), torch.zeros(2)
-    examples, ends = job.stage.task.vlm.training_examples(setup), job.stage.task.vlm.chat(setup).ends
+    examples, ends = job.stage.task.vlm.get_training_examples(setup), job.stage.task.vlm.get_chat(setup).ends
 
     for index, prompt in zip(batch.shards[0]["example"].tolist(), batch.shards[0]["prompts"], strict=True):
-        row = rows[examples.identity(index)["question_id"]]
+        row = rows[examples.identify(index)["question_id"]]
         theirs = collate_by_trl(processor, row)
         del theirs["labels"]
         torch.testing.assert_close(prompt.inputs, dict(theirs), rtol=0, atol=0)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from purestep.models.pretrained import logits, packed_path, shared_prompt_attention, unpacked_path
-from purestep.models.pretrained.fast_paths import MEANINGS
+from purestep.models.pretrained.fast_paths import PATH_DESCRIPTIONS
 from tests import tiny_vlms
 from tests.families import check_family
 from tests.support import ROOT
@@ -34,17 +34,19 @@ def test_a_family_keeps_the_laws_with_the_documented_fast_paths(family, tmp_path
 
 
 def plant_wrong_attention(monkeypatch):
-    mix = shared_prompt_attention.WholeAnswers.mix
+    attend = shared_prompt_attention.WholeAnswers.attend
     monkeypatch.setattr(
-        shared_prompt_attention.WholeAnswers, "mix", lambda *arguments: 1.01 * mix(*arguments)
+        shared_prompt_attention.WholeAnswers, "attend", lambda *arguments: 1.01 * attend(*arguments)
     )
 
 
 def plant_wrong_gradient(monkeypatch):
     """The values stay right, but no gradient flows from an answer into the keys of its prompt."""
-    grouped = shared_prompt_attention._grouped
+    grouped = shared_prompt_attention._attend_in_groups
     monkeypatch.setattr(
-        shared_prompt_attention, "_grouped", lambda f, q, k, v, mask: grouped(f, q, k.detach(), v, mask)
+        shared_prompt_attention,
+        "_attend_in_groups",
+        lambda f, q, k, v, mask: grouped(f, q, k.detach(), v, mask),
     )
 
 
@@ -81,4 +83,4 @@ def test_the_probe_turns_a_wrong_fast_path_off_and_the_run_stays_right(
     plant, turned_off, monkeypatch, tmp_path
 ):
     plant(monkeypatch)
-    assert set(MEANINGS) - set(check_family(tiny_vlms.shared("idefics3"), tmp_path)) == turned_off
+    assert set(PATH_DESCRIPTIONS) - set(check_family(tiny_vlms.shared("idefics3"), tmp_path)) == turned_off
