@@ -1,4 +1,5 @@
 """Scores and rewards of text beyond ASCII, and the signature that `score` prints."""
+# ruff: noqa: RUF001 (The texts are in other scripts on purpose.)
 
 import json
 import unicodedata

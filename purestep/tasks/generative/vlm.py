@@ -109,7 +109,7 @@ class Vlm:
         """Returns the model that the `setup`'s run starts from. It is opened once for the run."""
 
         def list_texts() -> Iterator[str]:
-            for example in Examples(self.get_splits(setup).train(), self.has_questions(), self.get_wording()):
+            for example in Examples(self.get_splits(setup).train_split(), self.has_questions(), self.get_wording()):
                 yield from map(text_of_turn, example.conversation.turns)
                 yield from example.list_separate_answers()
 
@@ -160,7 +160,7 @@ class Vlm:
     def get_examples(self, setup: Setup, name: str) -> Examples | None:
         """Returns `make_examples` for the split with this `name` in the `setup`'s data, if there is one."""
         splits = self.get_splits(setup)
-        split = splits.train() if name == "train" else splits.split(name)
+        split = splits.train_split() if name == "train" else splits.split(name)
         if split is None:
             return None
         chat = self.get_chat(setup)

@@ -106,7 +106,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d]. If purestep.tune "
             "started this run, call that again.",
         )
-        return Rewards.of(self.rewards, self.reward_weights, setup, self.vlm.get_splits(setup).train)
+        return Rewards.of(self.rewards, self.reward_weights, setup, self.vlm.get_splits(setup).train_split)
 
     def _make_describer(self, setup: Setup, rewards: Rewards, split: str) -> Callable[[int], Record]:
         """Returns the function from an example's index to what the reward functions get of that example."""

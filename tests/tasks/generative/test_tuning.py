@@ -147,7 +147,7 @@ def test_the_cross_entropy_is_transformers_own_on_the_answer_and_its_end(tmp_pat
         AutoProcessor.from_pretrained(folder),
     )
     vlm, batch, totals = job.stage.task.vlm, sharded(job, 0), torch.zeros(2)
-    split = vlm.get_splits(job.run.setup(job.stage)).train()
+    split = vlm.get_splits(job.run.setup(job.stage)).train_split()
     for index in torch.cat([shard["example"] for shard in batch.shards]).tolist():
         for caption in split.items(index):
             prompt = f"user: <image>{vlm.get_wording().prompt}<end_of_utterance>\nassistant:"
