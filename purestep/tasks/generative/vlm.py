@@ -109,7 +109,9 @@ class Vlm:
         """Returns the model that the `setup`'s run starts from. It is opened once for the run."""
 
         def list_texts() -> Iterator[str]:
-            for example in Examples(self.get_splits(setup).train_split(), self.has_questions(), self.get_wording()):
+            for example in Examples(
+                self.get_splits(setup).train_split(), self.has_questions(), self.get_wording()
+            ):
                 yield from map(text_of_turn, example.conversation.turns)
                 yield from example.list_separate_answers()
 
