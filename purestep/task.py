@@ -14,7 +14,7 @@ from torch import nn
 
 from purestep.core.adapters import Lora
 from purestep.core.state import TrainState
-from purestep.core.step import EvalStep, Metrics
+from purestep.core.step import EvalStep, StepFn
 from purestep.core.trees import Params, Tree
 from purestep.data.images.finding import IMAGE_SUFFIXES
 from purestep.data.images.screening import screened
@@ -66,7 +66,7 @@ class Training:
 
     init: Callable[[], TrainState]
     batch: Callable[[int, int], Tree]
-    train_step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
+    train_step: StepFn
     example_name: Callable[[int], str] = str
     after_eval: Callable[[TrainState, Scores], TrainState] | None = None
     samples: Callable[[TrainState, Tree], list[Record]] | None = None

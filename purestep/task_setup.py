@@ -3,7 +3,6 @@
 Import `Setup` from `purestep.tasks.interface`.
 """
 
-import glob
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from purestep.core.keys import derive_seed
 from purestep.core.lengths import Steps
 from purestep.core.objective import LossFn
 from purestep.core.shards import Reduce, shard_rows
-from purestep.core.state import TrainState, init_state, untrained_statistics
+from purestep.core.state import TrainState, init_state
 from purestep.core.step import EvalStep, TrainStep, make_eval_step, make_train_step
 from purestep.core.transforms import Transform
 from purestep.core.trees import Params, Tree
@@ -156,7 +155,7 @@ class Setup:
             what: identifies the result by its `repr`.
             compute: makes the result, such as a data set.
         """
-        with unwatched():
+        with unwatched():  # TEMP
             name = repr(what)
         memo = self.internals.memo
         if name not in memo:
@@ -225,15 +224,14 @@ class Setup:
                 holds them once.
         """
         stage = self.stage
-        frozen = [stage.frozen] if isinstance(stage.frozen, str) else list(stage.frozen)
-        if stage.lora:  # An adapter's file holds no statistics, so those of its base must stay as they are.
-            frozen += map(glob.escape, untrained_statistics(model))
         return init_state(
             model,
             optimizer or stage.optimizer,
             seed=derive_seed(self.seed, stage.name),
-            frozen=frozen,
+            frozen=stage.frozen,
             train_last=stage.train_last,
+            # An adapter's file holds no statistics, so those of its base must stay as they are.
+            freeze_untrained_statistics=stage.lora is not None,
             scaler=stage.scaler,
             share_frozen=share_frozen,
         )

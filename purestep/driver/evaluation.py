@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from purestep.core.trees import Tree
 from purestep.runtime.prefetching import Prefetcher
 from purestep.runtime.transfer import to_device
 from purestep.store.fingerprints import batch_checksum
-from purestep.tasks.interface import Evaluation, Record, Sample, Scores
+from purestep.task import Evaluation, Record, Sample, Scores
 from purestep.utils.progress import Progress
 
 _SAMPLES = 4
@@ -29,138 +28,230 @@ _SMALLER_CHUNKS = (
 )
 
 
-class Evaluated(NamedTuple):
+class EvaluationResult(NamedTuple):
+    """What an evaluation has given.
+
+    Attributes:
+        records: one for each example, in order.
+        scores: the scores by name.
+        samples: the first few records, as people read them.
+        figure: the task's picture of all records, uint8 [height, width, 3], if it draws one.
+        first_outputs: some of the model's outputs for the first chunk.
+        batch_checksums: a checksum of each chunk's batch.
+    """
+
     records: list[Record]
     scores: Scores
     samples: list[Sample]
     figure: np.ndarray | None
-    first_outputs: Sampled  # some of the model's outputs for the first chunk
-    batch_checksums: list[str]  # one for each chunk
+    first_outputs: Sampled
+    batch_checksums: list[str]
+
+
+class _ChunkResult(NamedTuple):
+    records: list[Record]
+    batch_checksum: str
+    outputs: Sampled  # Only the first chunk has any.
 
 
 class EvaluationInterrupted(Exception):
     """A process was asked to stop during the evaluation."""
 
 
-def finite(scores: Scores) -> Scores:
-    """For JSON, which has no NaN."""
-    return {name: score for name, score in scores.items() if math.isfinite(score)}
-
-
-def format_scores(scores: Scores) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
-
-
-def cut_into_chunks(evaluation: Evaluation, size: int) -> list[range]:
-    """Returns the indices of the examples, `size` at a time."""
-    return [range(start, min(start + size, evaluation.size)) for start in range(0, evaluation.size, size)]
-
-
-def build_chunk(evaluation: Evaluation, chunk: range) -> Tree:
-    """Returns the batch of those examples, on the host."""
-    with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", chunk.start)):
-        return evaluation.batch(chunk)
-
-
-def evaluate_batch(evaluation: Evaluation, state: TrainState, batch: Tree, examples: int) -> Tree:
-    """Returns the outputs for a batch of so many examples, which is still on the host."""
-    with explaining_lack_of_memory(f"evaluating {examples} examples at once", _SMALLER_CHUNKS):
-        return evaluation.eval_step(state, to_device(batch, state.device()))
-
-
-def find_other_score(recorded: Scores, validate: Callable[[], Scores], is_elsewhere: bool) -> str | None:
-    """Validates, and returns a phrase about the first score that isn't as `recorded`, if there is one.
-
-    A score that differs from one call of `validate` to the next never was repeatable, and doesn't count.
-    """
-    scores, tolerance = validate(), _FLIPPED_FRACTION if is_elsewhere else 1e-9
-    differing = [
-        name
-        for name in recorded
-        if name in scores
-        and not math.isclose(recorded[name], scores[name], rel_tol=tolerance, abs_tol=tolerance)
-    ]
-    again = validate() if differing else {}
-    for name in differing:
-        if again.get(name) == scores[name]:
-            return f"{name} is {recorded[name]!r} against {scores[name]!r}"
-    return None
-
-
 def evaluate(
     prefetcher: Prefetcher,
-    size: int,
+    chunk_size: int,
     evaluation: Evaluation,
     state: TrainState,
-    should_stop: Callable[[], object] = bool,
-) -> Evaluated:
-    """Evaluates in chunks of `size` examples, with the same result on every process.
+    should_stop: Callable[[], object] | None = None,
+) -> EvaluationResult:
+    """Evaluates a state, with the same result on every process.
 
-    If one process `should_stop`, all raise `EvaluationInterrupted`.
+    Args:
+        prefetcher: builds the batches ahead, and knows the processes.
+        chunk_size: the number of examples that are evaluated at once.
+        evaluation: the task's functions for the split.
+        state: the state to evaluate. If it has an average of its weights, that is used.
+        should_stop: is asked before each chunk.
+
+    Raises:
+        EvaluationInterrupted: on every process, if one of them should stop.
     """
-    group, state = prefetcher.group, state.averaged()
-    chunks = cut_into_chunks(evaluation, size)
-    local = chunks[group.rank :: group.size]
+    state = state.averaged()
+    chunks = _evaluate_chunks(
+        prefetcher, cut_into_chunks(evaluation, chunk_size), evaluation, state, should_stop
+    )
+    records = [record for chunk in chunks for record in chunk.records]
+    if evaluation.check:
+        evaluation.check(state, records)
+    scored_records = records
+    if evaluation.scored is not None:
+        scored_records = [records[index] for index in evaluation.scored]
+    scores = prefetcher.group.from_rank_0(lambda: _compute_scores(evaluation, scored_records))
+
+    samples = []
+    if evaluation.sample:
+        samples = [evaluation.sample(index, record) for index, record in enumerate(records[:_SAMPLES])]
+    figure = evaluation.figure(records) if evaluation.figure else None
+    first_outputs = chunks[0].outputs if chunks else []
+    checksums = [chunk.batch_checksum for chunk in chunks]
+    return EvaluationResult(records, scores, samples, figure, first_outputs, checksums)
+
+
+def _evaluate_chunks(
+    prefetcher: Prefetcher,
+    chunks: list[range],
+    evaluation: Evaluation,
+    state: TrainState,
+    should_stop: Callable[[], object] | None,
+) -> list[_ChunkResult]:
+    """Evaluates this process's share of the chunks, and returns the results of all of them in order."""
+    group = prefetcher.group
+    local_chunks = chunks[group.rank :: group.size]
 
     def build(chunk: range) -> tuple[Tree, str]:
         batch = build_chunk(evaluation, chunk)
         return batch, batch_checksum(batch)
 
-    results: dict[int, tuple[list[Record], str, Sampled]] = {}
-    with Progress("evaluating", len(local), "batches") as progress:
-        for chunk, (batch, checksum) in zip(local, prefetcher.map(build, local), strict=True):
-            if should_stop():
+    local_results: dict[int, _ChunkResult] = {}
+    with Progress("evaluating", len(local_chunks), "batches") as progress:
+        for chunk, (batch, checksum) in zip(local_chunks, prefetcher.map(build, local_chunks), strict=True):
+            if should_stop and should_stop():
                 break
             outputs = evaluate_batch(evaluation, state, batch, len(chunk))
-            sampled = [] if chunk.start else sample_outputs(outputs)
-            results[chunk.start] = evaluation.records(chunk, outputs), checksum, sampled
+            sampled = sample_outputs(outputs) if chunk.start == 0 else []
+            local_results[chunk.start] = _ChunkResult(evaluation.records(chunk, outputs), checksum, sampled)
             progress.advance()
-    merged = {start: result for gathered in group.gather(results) for start, result in gathered.items()}
-    if len(merged) < len(chunks):
+
+    results: dict[int, _ChunkResult] = {}
+    for process_results in group.gather(local_results):
+        results |= process_results
+    if len(results) < len(chunks):
         raise EvaluationInterrupted
-    records = list(chain.from_iterable(merged[chunk.start][0] for chunk in chunks))
-    if evaluation.check:
-        evaluation.check(state, records)
-    scored = records if evaluation.scored is None else [records[index] for index in evaluation.scored]
-    scores = group.from_rank_0(
-        lambda: {name: float(value) for name, value in evaluation.score(scored).items()}
-    )
-    shown = range(min(_SAMPLES, len(records)))
-    samples = [evaluation.sample(i, records[i]) for i in shown] if evaluation.sample else []
-    figure = evaluation.figure(records) if evaluation.figure else None
-    checksums = [merged[chunk.start][1] for chunk in chunks]
-    return Evaluated(records, scores, samples, figure, merged[0][2] if chunks else [], checksums)
+    return [results[chunk.start] for chunk in chunks]
+
+
+def _compute_scores(evaluation: Evaluation, records: list[Record]) -> Scores:
+    return {name: float(value) for name, value in evaluation.score(records).items()}
+
+
+def cut_into_chunks(evaluation: Evaluation, size: int) -> list[range]:
+    """Returns the indices of the examples of `evaluation`, `size` at a time."""
+    return [range(start, min(start + size, evaluation.size)) for start in range(0, evaluation.size, size)]
+
+
+def build_chunk(evaluation: Evaluation, chunk: range) -> Tree:
+    """Returns the batch of the examples of `evaluation` whose indices are in `chunk`, on the host."""
+    with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", chunk.start)):
+        return evaluation.batch(chunk)
+
+
+def evaluate_batch(evaluation: Evaluation, state: TrainState, batch: Tree, examples: int) -> Tree:
+    """Returns the model's outputs for one batch.
+
+    Args:
+        evaluation: the task's functions for the split.
+        state: the state whose weights are used, as they are.
+        batch: the batch, still on the host.
+        examples: the number of its examples, for the message if the memory runs out.
+    """
+    with explaining_lack_of_memory(f"evaluating {examples} examples at once", _SMALLER_CHUNKS):
+        return evaluation.eval_step(state, to_device(batch, state.device()))
 
 
 def score_one_batch(evaluation: Evaluation, size: int, state: TrainState) -> Scores:
-    """Of the weights in training, on up to `size` examples. Each step has its own, spread over the split."""
+    """Scores the weights in training, and not their average, on a few examples.
+
+    Args:
+        evaluation: the task's functions for the split.
+        size: the most examples to take. They are spread over the split, and each step takes others.
+        state: the state to score.
+    """
     stride = math.ceil(evaluation.size / size)
     indices = range(derive_seed("val_batch", int(state.step)) % stride, evaluation.size, stride)
     with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", indices.start)):
         outputs = evaluate_batch(evaluation, state, evaluation.batch(indices), len(indices))
-        scores = evaluation.score(evaluation.records(indices, outputs))
-    return {name: float(value) for name, value in scores.items()}
+        return _compute_scores(evaluation, evaluation.records(indices, outputs))
+
+
+def keep_finite_scores(scores: Scores) -> Scores:
+    """Returns the `scores` that are finite. JSON can't hold the others."""
+    return {name: score for name, score in scores.items() if math.isfinite(score)}
+
+
+def format_scores(scores: Scores) -> str:
+    """Returns the `scores` as one line of text.
+
+    Example:
+        >>> from purestep.driver.evaluation import format_scores
+        >>> format_scores({"loss": 0.5, "accuracy": 0.875})
+        'loss 0.5000  accuracy 0.8750'
+    """
+    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+
+
+def find_other_score(recorded: Scores, validate: Callable[[], Scores], is_elsewhere: bool) -> str | None:
+    """Validates again, and returns a phrase about the first score that isn't as recorded, if there is one.
+
+    A score that differs from one call of `validate` to the next never was repeatable, and doesn't count.
+
+    Args:
+        recorded: the scores that the run has stored.
+        validate: computes the scores now.
+        is_elsewhere: whether this machine may round otherwise, which allows for a wider tolerance.
+    """
+    scores = validate()
+    tolerance = _FLIPPED_FRACTION if is_elsewhere else 1e-9
+    differing_names = [
+        name
+        for name in recorded
+        if name in scores
+        and not math.isclose(recorded[name], scores[name], rel_tol=tolerance, abs_tol=tolerance)
+    ]
+    if not differing_names:
+        return None
+    second_scores = validate()
+    for name in differing_names:
+        if second_scores.get(name) == scores[name]:
+            return f"{name} is {recorded[name]!r} against {scores[name]!r}"
+    return None
 
 
 def find_nonfinite_examples(
-    evaluation: Evaluation, size: int, state: TrainState, records: list[Record]
+    evaluation: Evaluation, chunk_size: int, state: TrainState, records: list[Record]
 ) -> list[int]:
-    """Returns the examples whose records hold a NaN or an infinity, from the first chunk that has any."""
+    """Returns the examples whose records hold a NaN or an infinity, from the first chunk that has any.
 
-    def is_bad(values: object) -> bool:
-        numbers = (x for x in contents(values).values() if isinstance(x, float | np.ndarray | Tensor))
-        arrays = (np.asarray(x.float().cpu() if isinstance(x, Tensor) else x) for x in numbers)
-        return any(x.dtype.kind == "f" and not np.isfinite(x).all() for x in arrays)
+    Args:
+        evaluation: the task's functions for the split.
+        chunk_size: the size of the chunks that it was evaluated in.
+        state: the state that was evaluated.
+        records: all the records of that evaluation.
+    """
 
-    def is_bad_alone(example: int) -> bool:
-        """A chunk's records may hold only its sums."""
-        alone = range(example, example + 1)
-        outputs = evaluate_batch(evaluation, state.averaged(), build_chunk(evaluation, alone), 1)
-        return is_bad(evaluation.records(alone, outputs))
+    def is_nonfinite_alone(example: int) -> bool:
+        # A chunk's records may hold only its sums, so each example is evaluated on its own.
+        chunk = range(example, example + 1)
+        outputs = evaluate_batch(evaluation, state.averaged(), build_chunk(evaluation, chunk), 1)
+        return _has_nonfinite_number(evaluation.records(chunk, outputs))
 
-    for chunk in cut_into_chunks(evaluation, size):
-        if is_bad(records[chunk.start : chunk.stop]):
+    for chunk in cut_into_chunks(evaluation, chunk_size):
+        if _has_nonfinite_number(records[chunk.start : chunk.stop]):
+            examples = []
             with suppress(Exception):  # A score may need several examples.
-                return list(filter(is_bad_alone, chunk)) or list(chunk)
-            return list(chunk)
+                examples = [example for example in chunk if is_nonfinite_alone(example)]
+            return examples or list(chunk)
     return []
+
+
+def _has_nonfinite_number(records: list[Record]) -> bool:
+    for value in contents(records).values():
+        if isinstance(value, Tensor):
+            array = np.asarray(value.float().cpu())
+        elif isinstance(value, float | np.ndarray):
+            array = np.asarray(value)
+        else:
+            continue
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            return True
+    return False

@@ -10,17 +10,16 @@ from purestep.core.keys import fold_in, key
 from purestep.core.lengths import completes, is_due
 from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.state import TrainState
-from purestep.core.step import Metrics
-from purestep.driver.batches import Batch, build_probes, training_batches
-from purestep.driver.controls import controlled
-from purestep.driver.evaluation import Evaluated
+from purestep.core.step import Metrics, choose_step
+from purestep.driver.batches import Batch, build_probes, iterate_batches
+from purestep.driver.controls import add_controls
+from purestep.driver.evaluation import EvaluationResult
 from purestep.driver.held_out import build_evaluation
 from purestep.driver.run import Run
-from purestep.stage import ResolvedStage, resolve_stage
-from purestep.tasks.interface import Evaluation, Scores, Stage, Training
+from purestep.stage import ResolvedStage, Stage
+from purestep.task import Evaluation, Scores, Training
 from purestep.utils.errors import require
 
-_STEPS_PER_EVALUATION, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 25, 4, 20
 _SMALLER_STEPS = (
     "Raise SHARDS or lower BATCH_SIZE (for fit, shards and batch_size), so that fewer examples are held at "
     "once. Stage.recompute and Stage.precision='bf16' save memory too. But each doubling of a process's "
@@ -30,61 +29,76 @@ _SMALLER_STEPS = (
 
 @dataclass(frozen=True)
 class Job:
-    """One stage, ready to step. Its length is in steps by now."""
+    """One stage, ready to step.
+
+    Attributes:
+        stage: the stage, with its length in steps.
+        model: the task's module, on the device.
+        training: the task's training, with the stage's plateau, early stopping and weight average around it.
+        validation: how to score the validation split, if the stage validates.
+        batches: `batches(steps)` yields this process's shards for a range of steps, which count from 1.
+        evaluate: `evaluate(evaluation, state, should_stop)` is `Run.evaluate` for this stage.
+    """
 
     stage: ResolvedStage
     model: nn.Module
     training: Training
     validation: Evaluation | None
-    batches: Callable[[range], Iterator[Batch]]  # this process's shards for steps that count from 1
-    evaluate: Callable[..., Evaluated]  # `Run.evaluate` for this stage
+    batches: Callable[[range], Iterator[Batch]]
+    evaluate: Callable[..., EvaluationResult]
 
-    def validates_at(self, step: int) -> bool:
-        return self.validation is not None and is_due(step, self.stage.eval_every, self.stage.steps)
+    def build_batch(self, step: int) -> Batch:
+        """Returns this process's shards for one `step`, counted from 1."""
+        (batch,) = self.batches(range(step, step + 1))
+        return batch
 
     def take_step(self, state: TrainState, batch: Batch, donate: bool) -> tuple[TrainState, Metrics]:
-        """Returns the next state and the metrics. With `donate`, it may overwrite `state`."""
-        train_step = self.training.train_step
-        if donate:
-            train_step = getattr(train_step, "donating", train_step)
+        """Returns the next state and the step's metrics.
+
+        Args:
+            state: the state to start from.
+            batch: this process's shards.
+            donate: whether the step may overwrite `state`.
+        """
+        train_step = choose_step(self.training.train_step, donate=donate)
         with explaining_lack_of_memory(f"a step of stage {self.stage.name}", _SMALLER_STEPS):
             return train_step(state, batch.shards)
 
-    def feed_back(self, state: TrainState, scores: Scores) -> TrainState:
-        """Returns the state after its validation. One that only ends the stage leaves it as it is.
+    def validates_at(self, step: int) -> bool:
+        """Returns whether a validation is due after `step`."""
+        return self.validation is not None and is_due(step, self.stage.eval_every, self.stage.steps)
 
-        So the last state is also that of a longer run, and training can go on from it.
+    def feed_back(self, state: TrainState, scores: Scores) -> TrainState:
+        """Returns `state` with the `scores` of its validation fed back.
+
+        A validation that is due only because the stage ends leaves the state as it is. So the last state is
+        also that of a longer run, and training can go on from it.
         """
-        stage, after_eval = self.stage, self.training.after_eval
-        is_regular = completes(int(state.step), stage.eval_every, stage.steps)
-        return after_eval(state, scores) if after_eval and is_regular else state
+        after_eval = self.training.after_eval
+        if after_eval and completes(int(state.step), self.stage.eval_every, self.stage.steps):
+            return after_eval(state, scores)
+        return state
 
 
 def build_job(run: Run, stage: Stage) -> Job:
-    stage = with_lengths_in_steps(run, stage)
-    setup, model = run.setup(stage), run.model(stage)
+    """Builds the model, the step, the batches and the validation of one `stage` of `run`."""
+    stage = run.resolve(stage)
+    setup = run.setup(stage)
+    model = run.build_model(stage)
     if stage.adapters:
         stage.adapters.require_called(model)
-    training = controlled(stage.task.training(setup, model), stage)
+    training = add_controls(stage.task.training(setup, model), stage)
     validation = build_evaluation(run, stage, model, "val") if stage.validates() else None
     require(
         validation or not (stage.plateau or stage.early_stopping),
         f"Stage {stage.name} has no validation data for its Plateau or EarlyStopping to follow.",
     )
+
     rng = fold_in(key(run.experiment.seed), "batch", stage.name)
-    batches = partial(
-        training_batches,
-        run.prefetcher(),
-        training.batch,
-        rng if training.seeds_batch else None,
-        run.local_shards(),
-    )
-    setup.checks.probes = partial(
-        build_probes, setup.checks, training.batch, rng, stage.batch_size, run.info.shards, run.group.device
+    batch_rng = rng if training.seeds_batch else None
+    batches = partial(iterate_batches, run.prefetcher(), training.batch, batch_rng, run.local_shards())
+    checks = setup.internals.checks
+    checks.probes = partial(
+        build_probes, checks, training.batch, rng, stage.batch_size, run.info.shards, run.group.device
     )
     return Job(stage, model, training, validation, batches, partial(run.evaluate, stage))
-
-
-def with_lengths_in_steps(run: Run, stage: Stage) -> ResolvedStage:
-    """Returns the stage with its length in steps, and with an interval for its evaluations if it has none."""
-    return resolve_stage(stage, stage.task.examples(run.setup(stage)), run.info.position_offset(stage.name))

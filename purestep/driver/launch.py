@@ -1,148 +1,60 @@
-"""Turns a request into a run: a new one, a resumed one, or a fork."""
+"""Opens a run for training: a new one, a resumed one, or a fork."""
 
-import hashlib
-import json
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from purestep import ARITHMETIC_VERSION
-from purestep.config import config, gin_syntax, trust
-from purestep.config.experiment import Experiment
-from purestep.config.settings import bound_values, parameter_name
+from purestep.config import trust
+from purestep.config.build import build_experiment
 from purestep.core.shards import local_shards
-from purestep.driver import repair
-from purestep.driver.forks import require_same_origin, with_origin
-from purestep.driver.gpu_defaults import with_fitting_evaluation, with_gpu_defaults
-from purestep.driver.lengthening import LENGTHS
-from purestep.driver.request import Built, Request, refuse
-from purestep.driver.run import Run, provenance_of, trusted_search_paths
-from purestep.driver.starts import copy_assets, require_start_weights
+from purestep.driver.forks import add_origin
+from purestep.driver.launch_record import add_first_launch, record_first_launch
+from purestep.driver.request import BuiltExperiment, Request
+from purestep.driver.resume.resume import compare_data_and_code, require_resumable, require_same_settings
+from purestep.driver.run import Run
+from purestep.driver.run_spec import RunSpec, specify_run
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup
-from purestep.store import migrations
+from purestep.stage import Experiment
 from purestep.store.assets import AssetStore
-from purestep.store.checkpoints import Checkpoints
-from purestep.store.definition import Changes, Definition, compare, list_pairs
+from purestep.store.definition import Changes
 from purestep.store.findings import read_findings
-from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
-from purestep.tasks.interface import Sources
+from purestep.task import Sources
 from purestep.utils import allocator
-from purestep.utils.errors import require, some
+from purestep.utils.errors import require
+from purestep.utils.hashing import hash_json
 from purestep.utils.writing import WriteError
-
-log = logging.getLogger("purestep")
-
-# A fork takes its origin's state, so these would have no effect on it, or make the state unfit.
-_STARTS = {
-    "Experiment.seed",
-    "Stage.start_from",
-    "Weights.path",
-    "Vision.weights",
-    "Stage.optimizer",
-    "Stage.frozen",
-    "fit.model",
-}
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a request would train. `info` is a stored run's, with the request's paths, if it resumes one."""
-
-    config: gin_syntax.Config
-    info: RunInfo
-    definition: Definition
-    search_paths: list[str]
-    is_new: bool = True
-
-
-def plan_run(
-    request: Request, group: ProcessGroup, machine: dict[str, str], base: RunFolder | None = None
-) -> tuple[Experiment, Plan]:
-    """Builds the request's experiment. It reads no data, and writes nothing.
-
-    Args:
-        machine: the description of the environment.
-        base: the run that is resumed or forked, if any. It gives what the request leaves open.
-    """
-    import_paths: list[str] = []
-    search_paths: list[str] = []
-    if request.built:
-        experiment, used = request.built.experiment, request.built.description
-    else:
-        if request.gin_files or not base:
-            requested = request.config or gin_syntax.read(request.gin_files)
-            requested = with_gpu_defaults(requested, base, group.device)
-            if base:
-                requested = migrations.migrate_request(requested, base.config(), base.info().environments)
-            search_paths = [str(gin_syntax.find(file).resolve().parent) for file in request.gin_files]
-            import_paths = search_paths
-        else:
-            requested, import_paths = base.config(), base.info().import_paths
-            search_paths = trusted_search_paths(base, request.trust_code)
-        if base:
-            requested = migrations.with_implied_encoding(
-                requested, base.path, base.info().with_data(request.data).data
-            )
-        experiment, used = config.build(requested.overridden(request.bindings), search_paths)
-        if not base and group.device.type == "cuda":
-            requested = with_fitting_evaluation(requested, experiment, experiment.shards or group.size)
-            experiment, used = config.build(requested.overridden(request.bindings), search_paths)
-    machine = machine | environment.describe_rounding(group.device)  # The user's modules are imported by now.
-
-    inherited = base.info() if base else None
-    info = RunInfo(
-        stages=[stage.name for stage in experiment.stages],
-        shards=experiment.shards or (inherited.shards if inherited else group.size),
-        threads=experiment.threads or (inherited.threads if inherited else torch.get_num_threads()),
-        data=inherited.data if inherited else None,
-        import_paths=import_paths,
-        environments=[machine],
-    ).with_data(request.data)
-    provenance = request.built.provenance if request.built else provenance_of(used, with_inputs=True)
-    definition = Definition(bound_values(used, info.shards, info.threads), provenance, [machine])
-    return experiment, Plan(used, info, definition, search_paths)
 
 
 @contextmanager
 def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> Iterator[Run]:
-    """Holds the run's folder. With `into`, the run starts anew there, and its own folder is left alone.
+    """Locks a run's folder, builds its experiment and reads its data. Give the run to `train`.
 
-    A run with other settings or data is refused here. Edits are judged later, by `resuming.resume`, and
-    until then a stored run's definition stays as it is.
+    A stored run with other settings or data is refused here. Edits to its code are judged later, by
+    `resume_run`, and until then its stored definition stays as it is.
+
+    Args:
+        request: what the user has asked for.
+        group: the processes that train. Each must make this call.
+        into: a folder where the run starts anew, as for a dry run. The request's own is then left alone.
     """
     folder = request.folder() if into is None else RunFolder(into)
     machine = _describe_machines(group)
-    with ExitStack() as stack:
-        plan = group.from_rank_0(lambda: _claim_folder(request, folder, group, machine, stack))
-        built = request.built
-        experiment = built.experiment if built else config.build(plan.config, plan.search_paths)[0]
-        environment.prepare(plan.info.threads, experiment.deterministic)
+    with ExitStack() as lock:
+        spec = group.from_rank_0(lambda: _claim_folder(request, folder, group, machine, lock))
+        experiment = (
+            request.built.experiment if request.built else build_experiment(spec.config, spec.search_paths)[0]
+        )
+        environment.prepare(spec.info.threads, experiment.deterministic)
         if group.device.type == "cpu":
             allocator.keep_freed_memory()
         assets = AssetStore(folder.path, group, writable=True)
-        run = Run(folder, experiment, plan.info, group, assets, plan.config, plan.definition, request=request)
-        sources = run.sources()
-        _require_same_data_everywhere(group, sources)
-        if plan.is_new:
-            provenance, changes = group.from_rank_0(partial(_start_folder, run, sources)), Changes()
-        else:
-            provenance, changes = group.from_rank_0(partial(_compare_with_folder, run, request, sources))
-        definition = replace(plan.definition, provenance=provenance)
-        if not plan.is_new:
-            run.findings.update(
-                group.from_rank_0(lambda: read_findings(folder, is_edited=bool(changes.code)))
-            )
-        run = replace(
-            run, definition=definition, is_new=plan.is_new, changes=changes, has_sources=bool(sources)
+        run = Run(
+            folder, experiment, spec.info, group, assets, spec.config, spec.definition, request, spec.is_new
         )
-        del sources
+        run = _read_data(run)
         try:
             yield run
         except WriteError as error:
@@ -151,106 +63,90 @@ def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> I
             ) from None
 
 
-def _start_folder(run: Run, sources: Sources) -> Provenance:
-    provenance = run.define_with(sources).provenance
-    run.folder.write_sources(sources)
-    copy_assets(run)
-    provenance.copy_code(run.folder, run.config.imports)
-    provenance.write(run.folder)
-    run.folder.write_readings(run.readings)
-    return provenance
+def open_built_run(path: Path, built: BuiltExperiment, group: ProcessGroup) -> Run:
+    """Opens a stored run of `fit` to read it. No configuration can build such a run.
 
-
-def _compare_with_folder(run: Run, request: Request, sources: Sources) -> tuple[Provenance, Changes]:
-    """Returns the provenance that the run will have if it goes on, and what has changed."""
-    repair.rebuild_sources(run.folder, sources)
-    stored, now = Definition.read(run.folder, is_tolerant=True), run.define_with(sources)
-    changes = compare(stored.as_last_launched(), now)
-    if changes.data:
-        refuse(request, f"was trained on other data: {some(list(changes.data.values()))}")
-    repair.set_aside_corrupt_files(run.folder)
-    return stored.provenance.continued_by(now.provenance), changes
-
-
-def open_built(path: Path, built: Built, group: ProcessGroup) -> Run:
-    """Opens a stored run to read it, with the objects that it was trained with."""
-    folder, request = RunFolder.existing(path), Request(workdir=path, built=built)
-    experiment, plan = plan_run(request, group, environment.describe(group.device), folder)
-    _require_same_settings(request, plan.definition, may_be_longer=False)
-    environment.prepare(plan.info.threads, experiment.deterministic)
+    Args:
+        path: the run's folder.
+        built: the objects that it was trained with.
+        group: the processes that take part.
+    """
+    folder = RunFolder.existing(path)
+    request = Request(workdir=path, built=built)
+    experiment, spec = specify_run(request, group, environment.describe(group.device), folder)
+    require_same_settings(request, spec.definition, may_be_longer=False)
+    environment.prepare(spec.info.threads, experiment.deterministic)
     assets = AssetStore(folder.path, group, writable=False)
+    findings = read_findings(folder)
     return Run(
-        folder,
-        experiment,
-        folder.info(),
-        group,
-        assets,
-        plan.config,
-        plan.definition,
-        findings=read_findings(folder),
+        folder, experiment, folder.info(), group, assets, spec.config, spec.definition, findings=findings
     )
 
 
 def _describe_machines(group: ProcessGroup) -> dict[str, str]:
     """Returns rank 0's environment, with how those of the other processes differ from it."""
     first, *others = group.gather(environment.describe(group.device))
-    unlike = sorted({change for other in others for change in environment.changes(first, other)})
-    return first | ({environment.OTHER_PROCESSES: "; ".join(unlike)} if unlike else {})
-
-
-def _require_same_data_everywhere(group: ProcessGroup, sources: Sources) -> None:
-    if group.size == 1:
-        return
-    first, *others = group.gather(hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).digest())
-    for rank, digest in enumerate(others, 1):
-        require(digest == first, f"Process {rank} sees other data than process 0. Make them equal.")
+    differences = sorted({change for other in others for change in environment.changes(first, other)})
+    if differences:
+        return first | {environment.OTHER_PROCESSES: "; ".join(differences)}
+    return first
 
 
 def _claim_folder(
-    request: Request, folder: RunFolder, group: ProcessGroup, machine: dict[str, str], stack: ExitStack
-) -> Plan:
-    """Locks the folder, and starts it if the run is new. It checks all that it can before that."""
-    require(
-        request.fork_from or (request.stage, request.step) == (None, None),
-        "--stage and --step go with --from.",
-    )
-    parent = RunFolder.existing(request.fork_from) if request.fork_from else None
-    require(
-        not parent or parent.path.resolve() != folder.path.resolve(),
-        "A fork needs another --workdir than its origin.",
-    )
-    base = folder if folder.is_run() and (folder.has_trained() or not parent) else parent
-    if request.gin_files or request.built:
-        base = base if base and base.has_trained() else parent
-    else:
-        base = RunFolder.existing((base or request.folder()).path)
-    experiment, plan = plan_run(request, group, machine, base)
-    info, inherited = plan.info, base.info() if base else None
-    _check_fit(experiment, info, group)
-    if not (parent or (folder.is_run() and folder.has_trained())):
-        require_start_weights(experiment)
-    trust.trust_files(map(Path, plan.definition.provenance.files.values()))
+    request: Request, folder: RunFolder, group: ProcessGroup, machine: dict[str, str], lock: ExitStack
+) -> RunSpec:
+    """Locks the folder until `lock` closes, and starts it if the run is new. It first checks all it can."""
+    parent = _open_parent(request, folder)
+    base = _choose_base(request, folder, parent)
+    experiment, spec = specify_run(request, group, machine, base)
+    base_info = base.info() if base else None
+    _require_launchable(experiment, spec.info, group)
+    if not parent and not _has_trained(folder):
+        _require_start_weights(experiment)
+    trust.trust_files(map(Path, spec.definition.provenance.files.values()))
 
-    stack.enter_context(folder.locked())
-    if folder.is_run() and folder.has_trained():
-        _require_resumable(request, folder, plan.definition)
-        info = replace(folder.info(), data=info.data, import_paths=info.import_paths)
-        return replace(plan, info=info, is_new=False)
+    lock.enter_context(folder.locked())
+    if _has_trained(folder):
+        require_resumable(request, folder, spec.definition)
+        info = replace(folder.info(), data=spec.info.data, import_paths=spec.info.import_paths)
+        return replace(spec, info=info, is_new=False)
+
+    info = spec.info
     if parent:
-        info = with_origin(request, parent, experiment, info, plan.definition)
-    elif inherited and inherited.origin:  # A fork that was killed before its first checkpoint.
-        info = replace(info, stages=inherited.stages, origin=inherited.origin)
-    start = {"stage": info.stages[0], "step": info.first_step(info.stages[0])}
-    info = replace(info, launches=[start | {"arithmetic": ARITHMETIC_VERSION, "environment": 0}])
-    if unlike := machine.get(environment.OTHER_PROCESSES):
-        info = replace(
-            info, exact_until=start | {"cause": f"its processes run on unlike machines ({unlike})"}
-        )
-    folder.start(info, plan.config)
-    return replace(plan, info=info)
+        info = add_origin(request, parent, experiment, info, spec.definition)
+    elif base_info and base_info.origin:  # A fork that was killed before its first checkpoint.
+        info = replace(info, stages=base_info.stages, origin=base_info.origin)
+    info = add_first_launch(info, machine)
+    folder.start(info, spec.config)
+    return replace(spec, info=info)
 
 
-def _check_fit(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> None:
+def _has_trained(folder: RunFolder) -> bool:
+    return folder.is_run() and folder.has_trained()
+
+
+def _open_parent(request: Request, folder: RunFolder) -> RunFolder | None:
+    """Returns the run that the request forks, if it forks one."""
+    if not request.fork_from:
+        require(request.stage is None and request.step is None, "--stage and --step go with --from.")
+        return None
+    parent = RunFolder.existing(request.fork_from)
+    require(parent.path.resolve() != folder.path.resolve(), "A fork needs another --workdir than its origin.")
+    return parent
+
+
+def _choose_base(request: Request, folder: RunFolder, parent: RunFolder | None) -> RunFolder | None:
+    """Returns the stored run that gives what the request leaves open, if there is one."""
+    if _has_trained(folder):
+        return folder
+    if request.gin_files or request.built:
+        return parent
+    # The request has no configuration, so it needs a stored one.
+    return parent or RunFolder.existing(request.folder().path)
+
+
+def _require_launchable(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> None:
+    """Raises unless the shards fit the processes and the batches, and the data is there."""
     local_shards(info.shards, group.rank, group.size)
     require(info.data or not experiment.needs_data, "This experiment has no built-in data: give --data=PATH.")
     require(
@@ -265,30 +161,43 @@ def _check_fit(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> No
         )
 
 
-def _require_resumable(request: Request, folder: RunFolder, now: Definition) -> None:
-    for stage, result in ({} if folder.result_fault() else folder.results()).items():
-        require(
-            any(Checkpoints(folder, stage).folder.glob("[0-9]*")) or not result["step"],
-            f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
-            "overwrite its logs. Restore them, or choose another --workdir.",
+def _require_start_weights(experiment: Experiment) -> None:
+    """Raises if a stage's weights are missing, which a later stage would find out only in its turn."""
+    for stage in experiment.stages:
+        if stage.start_from and stage.start_from.path:
+            path = stage.start_from.path
+            require(
+                Path(path).expanduser().exists(),
+                f"Stage {stage.name} starts from {path}, which doesn't exist. For an earlier stage of this "
+                "run, bind Stage.start_from=@Weights() and Weights.stage.",
+            )
+
+
+def _read_data(run: Run) -> Run:
+    """Records the data's digests for a new run, or compares them for a stored one. Returns the whole run."""
+    group = run.group
+    sources = run.collect_sources()
+    _require_same_data_everywhere(group, sources)
+    if run.is_new:
+        provenance = group.from_rank_0(lambda: record_first_launch(run, sources))
+        changes = Changes()
+    else:
+        provenance, changes = group.from_rank_0(lambda: compare_data_and_code(run, sources))
+        run.findings.update(
+            group.from_rank_0(lambda: read_findings(run.folder, is_edited=bool(changes.code)))
         )
-    _require_same_settings(request, now, may_be_longer=True)
-    if request.fork_from:
-        require_same_origin(request, folder)
+    definition = replace(run.definition, provenance=provenance)
+    return replace(run, definition=definition, changes=changes, has_sources=bool(sources))
 
 
-def _require_same_settings(request: Request, now: Definition, may_be_longer: bool) -> None:
-    """This comes before the data is read, which other settings may do otherwise. `resume` judges lengths."""
-    changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), now)
-    names = set(map(parameter_name, changes.settings))
-    lengths = LENGTHS | (request.built.lengths if request.built else set())
-    if names - lengths or (names and (request.config or not may_be_longer)):
-        problem = f"holds a different experiment ({some(list_pairs(changes.settings), 8)})"
-        if request.built and "Experiment.seed" in names:
-            problem += ". Unless it is given, the seed is that of torch.manual_seed"
-            if request.built.function == "fit":
-                problem += ". To keep the run's, say resume=True"
-        is_longer = bool(names & {*lengths, "Experiment.stages"})
-        refuse(request, problem, has_other_start=bool(names & _STARTS), is_longer=is_longer)
-    if changes.files:
-        refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
+def _require_same_data_everywhere(group: ProcessGroup, sources: Sources) -> None:
+    if group.size == 1:
+        return
+    first_digest, *other_digests = group.gather(hash_json(sources))
+    for rank, digest in enumerate(other_digests, 1):
+        require(digest == first_digest, f"Process {rank} sees other data than process 0. Make them equal.")
+
+
+Plan = RunSpec  # SHIM
+plan_run = specify_run  # SHIM
+open_built = open_built_run  # SHIM

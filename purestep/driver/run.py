@@ -1,18 +1,18 @@
-"""An open run: its folder, its experiment and its processes."""
+"""An open run: its folder, its experiment and its processes. A stored run is opened here to be read."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 from torch import nn
 
-from purestep.config import config, settings, trust
-from purestep.config.experiment import Experiment
+from purestep.config import trust
+from purestep.config.build import build_experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
 from purestep.config.overrides import Overrides
@@ -23,21 +23,22 @@ from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
 from purestep.data.images.watching import FileWatch
-from purestep.driver.evaluation import Evaluated, evaluate
+from purestep.driver.evaluation import EvaluationResult, evaluate
+from purestep.driver.refusal import refuse
 from purestep.driver.request import Request
 from purestep.runtime import environment
 from purestep.runtime.prefetching import Prefetcher
 from purestep.runtime.process_group import ProcessGroup, alone
+from purestep.stage import Experiment, ResolvedStage, Stage, resolve_stage
 from purestep.store import migrations, weights
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.definition import Changes, Definition
+from purestep.store.definition import Changes, Definition, define_config, make_config_provenance
 from purestep.store.findings import read_findings
-from purestep.store.named_files import digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
-from purestep.task_setup import DriverInternals
-from purestep.tasks.interface import Evaluation, Setup, Sources, Stage
+from purestep.task import Evaluation, Sources
+from purestep.task_setup import DriverInternals, Setup
 from purestep.utils import files
 from purestep.utils.errors import UserError
 from purestep.utils.user_code import is_library
@@ -51,28 +52,86 @@ _MODELS_ON_A_GPU: WeakSet[nn.Module] = WeakSet()
 
 @dataclass(frozen=True)
 class Run:
+    """A run that `launch` has opened to train it, or `open_run` to read it.
+
+    Attributes:
+        folder: the run's folder.
+        experiment: the stages and the settings, built.
+        info: the contents of run.json.
+        group: the processes that take part, and this one's device.
+        assets: the run's constants, such as its tokenizer.
+        config: the bindings that the experiment uses.
+        definition: the settings, the code and the machine as they are now, which may not be as the folder
+            has them.
+        request: what the launch was asked for. It is None for a run that is only read.
+        is_new: whether that launch has started the folder.
+        changes: what has changed since the launch before.
+        has_sources: whether the tasks give digests of their data.
+        cache_dir: the folder for what can be computed again.
+        new_weights: False if stored weights will replace those of any model that is built.
+        memo: the results of `Setup.memoize`.
+        readings: the plan by which each data set was read.
+        file_watch: the images that each checkpoint checks for changes.
+        findings: what each stage's checks have found, by the stage's name.
+    """
+
     folder: RunFolder
     experiment: Experiment
     info: RunInfo
     group: ProcessGroup
     assets: AssetStore
-    config: Config  # the bindings that the experiment uses
-    definition: Definition  # as it is now, which may not be as the folder has it
-    request: Request | None = None  # of a launch
-    is_new: bool = True  # whether that launch has started the folder
-    changes: Changes = field(default_factory=Changes)  # since the last launch
-    has_sources: bool = True  # whether the tasks give digests of their data
+    config: Config
+    definition: Definition
+    request: Request | None = None
+    is_new: bool = True
+    changes: Changes = field(default_factory=Changes)
+    has_sources: bool = True
     cache_dir: Path = field(default_factory=files.cache_dir)
     new_weights: bool = True
     memo: dict[str, Any] = field(default_factory=dict)
-    overrides: Overrides = field(default_factory=Overrides)  # of the stored configuration
+    overrides: Overrides = field(default_factory=Overrides)  # TEMP
     readings: list[dict[str, Any]] = field(default_factory=list)
     file_watch: FileWatch = field(default_factory=FileWatch)
-    findings: dict[str, StageFindings] = field(default_factory=dict)  # of each stage's checks
+    findings: dict[str, StageFindings] = field(default_factory=dict)
+
+    def stages(self) -> list[Stage]:
+        """Returns the stages that this run trains. A fork skips those before its origin."""
+        return [self.experiment.stage(name) for name in self.info.stages]
+
+    def stages_before(self, stage: Stage) -> list[Stage]:
+        """Returns the stages that this run trains before `stage`."""
+        return self.stages()[: self.info.stages.index(stage.name)]
+
+    def stages_after(self, stage: Stage) -> list[Stage]:
+        """Returns the stages that this run trains after `stage`."""
+        return self.stages()[self.info.stages.index(stage.name) + 1 :]
+
+    def origin_of(self, stage: Stage) -> dict[str, Any] | None:
+        """Returns the "run" and the "step" that `stage` goes on from, if it is the first stage of a fork."""
+        return self.info.origin if stage.name == self.info.stages[0] else None
+
+    def starts_with(self, stage: Stage) -> bool:
+        """Returns whether `stage` is the first stage of a run that is no fork."""
+        return stage.name == self.info.stages[0] and not self.info.origin
+
+    def starts_untuned(self, stage: Stage) -> bool:
+        """Returns whether step 0 of `stage` is a published model as it stands."""
+        return self.starts_with(stage) and stage.task.starts_pretrained and not stage.start_from
+
+    def resolve(self, stage: Stage) -> ResolvedStage:
+        """Returns `stage` with its length counted in steps, for which its task may read the data."""
+        epoch = stage.task.examples(self.setup(stage))
+        return resolve_stage(stage, epoch, self.info.position_offset(stage.name))
 
     def setup(self, stage: Stage) -> Setup:
-        checks = StageChecks(
-            self.findings.setdefault(stage.name, StageFindings()), self.experiment.deterministic
+        """Returns what the task of `stage` is given."""
+        findings = self.findings.setdefault(stage.name, StageFindings())
+        internals = DriverInternals(
+            memo=self.memo,
+            plans=self.readings,
+            file_watch=self.file_watch,
+            checks=StageChecks(findings, self.experiment.deterministic),
+            position_offset=self.info.position_offset(stage.name),
         )
         return Setup(
             stage=stage,
@@ -87,14 +146,13 @@ class Run:
             environment=environment.cache_key(self.group.device),
             load_weights_=weights.load_backbone_,
             new_weights=self.new_weights,
-            first_weights=partial(_first_weights, self.folder, self.info),
-            internals=DriverInternals(
-                self.memo, self.readings, self.file_watch, checks, self.info.position_offset(stage.name)
-            ),
-            checks=checks,  # TEMP
+            first_weights=partial(_read_first_weights, self.folder, self.info),
+            internals=internals,
+            checks=internals.checks,  # TEMP
         )
 
-    def model(self, stage: Stage) -> nn.Module:
+    def build_model(self, stage: Stage) -> nn.Module:
+        """Returns a new model for `stage` from the run's seed, with any adapters, on the device."""
         with seeded(fold_in(key(self.experiment.seed), "model", stage.name), self.group.device):
             model = stage.task.model(self.setup(stage))
             is_in_eval_mode = not any(module.training for module in model.modules())
@@ -111,33 +169,36 @@ class Run:
         with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
             return model.to(self.group.device)
 
-    def stages(self) -> list[Stage]:
-        """The stages that this run trains. A fork skips those before its origin."""
-        return [self.experiment.stage(name) for name in self.info.stages]
+    model = build_model  # TEMP
 
-    def sources(self) -> Sources:
-        each = (stage.task.sources(self.setup(stage)) for stage in self.stages())
-        return {name: dict(parts) for sources in each for name, parts in sources.items()}
+    def collect_sources(self) -> Sources:
+        """Reads the data, and returns the digests that the tasks of all stages give of it."""
+        sources = {}
+        for stage in self.stages():
+            for name, parts in stage.task.sources(self.setup(stage)).items():
+                sources[name] = dict(parts)
+        return sources
+
+    sources = collect_sources  # TEMP
 
     def define_with(self, sources: Sources) -> Definition:
         """Returns the definition with its data: these `sources` or, if there are none, the data's files."""
-        provenance = self.definition.provenance
-        if not sources and self.info.data:
-            inputs = provenance.inputs | digest_data_files(Path(self.info.data), self.folder.path)
-            provenance = replace(provenance, inputs=inputs)
-        return replace(self.definition, provenance=provenance, sources=sources)
+        return self.definition.with_data(sources, self.info.data, self.folder.path)
 
     def environment(self) -> dict[str, str]:
         """Returns the description of the machine and the libraries that compute now."""
         return self.definition.environments[-1]
 
     def checkpoints(self, stage: Stage) -> Checkpoints:
+        """Returns the checkpoints of `stage`."""
         return Checkpoints(self.folder, stage.name)
 
     def local_shards(self) -> range:
+        """Returns the shards of each batch that this process takes."""
         return local_shards(self.info.shards, self.group.rank, self.group.size)
 
     def prefetcher(self) -> Prefetcher:
+        """Returns what builds this process's batches ahead."""
         return Prefetcher(self.group, self.experiment.workers, self.experiment.prefetch_mb)
 
     def evaluate(
@@ -145,17 +206,34 @@ class Run:
         stage: Stage,
         evaluation: Evaluation,
         state: TrainState,
-        should_stop: Callable[[], object] = bool,
-    ) -> Evaluated:
+        should_stop: Callable[[], object] | None = None,
+    ) -> EvaluationResult:
+        """Evaluates a state, with the same result on every process.
+
+        Args:
+            stage: gives the size of the chunks.
+            evaluation: the task's functions for the split.
+            state: the state to evaluate.
+            should_stop: is asked before each chunk. If it says so, `EvaluationInterrupted` is raised.
+        """
         return evaluate(self.prefetcher(), stage.eval_batch_size, evaluation, state, should_stop)
 
+    def refuse(self, problem: str, has_other_start: bool = False, is_longer: bool = False) -> NoReturn:
+        """Calls `refusal.refuse` for this launch with the `problem`, `has_other_start` and `is_longer`."""
+        assert self.request is not None
+        refuse(self.request, problem, has_other_start, is_longer)
 
-def _first_weights(folder: RunFolder, info: RunInfo) -> Iterator[Params]:
-    seen = set()  # A fork may have been moved to where its origin was.
-    while folder.path.resolve() not in seen:
-        seen.add(folder.path.resolve())
+
+def _read_first_weights(folder: RunFolder, info: RunInfo) -> Iterator[Params]:
+    """Yields the weights of a run's earliest checkpoint, then those of its origin's, and so on."""
+    seen_paths = set()  # A fork may have been moved to where its origin was.
+    while folder.path.resolve() not in seen_paths:
+        seen_paths.add(folder.path.resolve())
         yield Checkpoints(folder, info.stages[0]).first_weights()
-        if not (info.origin and (folder := RunFolder(Path(info.origin["run"]))).is_run()):
+        if not info.origin:
+            return
+        folder = RunFolder(Path(info.origin["run"]))
+        if not folder.is_run():
             return
         info = folder.info()
 
@@ -167,22 +245,37 @@ def open_run(
     bindings: Sequence[str] = (),
     trust_code: bool = False,
 ) -> Run:
-    """Opens a stored run to read it, and gives torch that run's threads and algorithms."""
+    """Opens a stored run to read it, and gives torch that run's threads and algorithms.
+
+    Args:
+        path: the run's folder.
+        data: where the data lies, if not where the run had it.
+        group: the processes that take part. By default this one is alone, on a GPU if there is one.
+        bindings: gin bindings that override the stored ones.
+        trust_code: whether to import modules that the user hasn't trained with or installed.
+    """
     folder = RunFolder.existing(path)
-    run = build_stored(folder, folder.info().with_data(data), group or alone(), bindings, trust_code)
+    run = build_stored_run(folder, folder.info().with_data(data), group or alone(), bindings, trust_code)
     environment.prepare(run.info.threads, run.experiment.deterministic)
     return run
 
 
-def build_stored(
+def build_stored_run(
     folder: RunFolder, info: RunInfo, group: ProcessGroup, bindings: Sequence[str], trust_code: bool
 ) -> Run:
-    """Builds the configuration of a run or an export, with `bindings` from the command line."""
-    search_paths = trusted_search_paths(folder, trust_code)
+    """Builds the stored configuration of a run or of an export, and leaves torch's settings alone.
+
+    Args:
+        folder: the folder of the run or the export.
+        info: its stages, shards, threads and data.
+        group: the processes that take part.
+        bindings: gin bindings that override the stored ones.
+        trust_code: whether to import modules that the user hasn't trained with or installed.
+    """
+    search_paths = find_trusted_search_paths(folder, trust_code)
     stored = migrations.with_implied_encoding(folder.config(), folder.path, info.data)
-    experiment, used = config.build(stored.overridden(bindings), search_paths)
-    bound = settings.bound_values(used, info.shards, info.threads)
-    definition = Definition(bound, provenance_of(used), [environment.describe(group.device)])
+    experiment, used = build_experiment(stored.overridden(bindings), search_paths)
+    definition = define_config(used, info.shards, info.threads, environment.describe(group.device))
     assets = AssetStore(folder.path, group, writable=False)
     findings = read_findings(folder) if folder.is_run() else {}
     return Run(
@@ -193,21 +286,29 @@ def build_stored(
         assets,
         used,
         definition,
-        overrides=Overrides(used),
         findings=findings,
+        overrides=Overrides(used),  # TEMP
     )
 
 
-def trusted_search_paths(folder: RunFolder, trust_code: bool) -> list[str]:
-    """Returns where a stored configuration's modules may lie. It raises unless they may be imported."""
-    paths = _module_folders(folder)
+def find_trusted_search_paths(folder: RunFolder, trust_code: bool) -> list[str]:
+    """Returns the folders where a stored configuration's modules may lie.
+
+    Args:
+        folder: the folder of a run or an export.
+        trust_code: whether the user trusts any module.
+
+    Raises:
+        UserError: if a module isn't trusted, since the user hasn't trained with it or installed it.
+    """
+    paths = _list_module_folders(folder)
     if not trust_code:
-        own_folders = migrations.find_training_folders(folder.path, paths)
-        trust.require_trusted(folder.config().outside_imports(), paths, folder.path, own_folders)
+        training_folders = migrations.find_training_folders(folder.path, paths)
+        trust.require_trusted(folder.config().outside_imports(), paths, folder.path, training_folders)
     return paths
 
 
-def _module_folders(folder: RunFolder) -> list[str]:
+def _list_module_folders(folder: RunFolder) -> list[str]:
     if not folder.is_run() or all(map(is_library, folder.config().outside_imports())):
         return []
     imported_from = []
@@ -216,25 +317,25 @@ def _module_folders(folder: RunFolder) -> list[str]:
     return list(dict.fromkeys([*imported_from, *folder.info().import_paths]))
 
 
-def provenance_of(built: Config, with_inputs: bool = False) -> Provenance:
-    """Returns the defaults and the code of a built configuration, and perhaps the files that it names."""
-    effective = settings.effective_values(built)
-    mutable = filter(settings.is_mutable_on_resume, {**effective, **settings.bound_values(built, 1, 1)})
-    arguments = config.arguments_in_force(built) if with_inputs else {}
-    inputs = digest_named_files({settings.short_name(key): value for key, value in arguments.items()})
-    return replace(Provenance.of(effective, built.imports), mutable=sorted(mutable), inputs=inputs)
+class RunScope:
+    """Keeps a stored run's modules and settings apart from those of the user's program that opens it.
 
-
-class Scope:
-    """Within a user's program, a stored run's code runs under `active`, with the run's own settings."""
+    Args:
+        path: the folder of the run or the export.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._isolation = Isolation(_module_folders(RunFolder(path)))
+        self._isolation = Isolation(_list_module_folders(RunFolder(path)))
 
     @contextmanager
     def active(self, run: Run | None = None) -> Iterator[None]:
-        """With the threads and algorithms of `run`, once that is open."""
+        """Gives a block for the run's code. Once the `run` is open, its threads and algorithms apply too."""
         with self._isolation.active(), environment.preserved():
             if run:
                 environment.prepare(run.info.threads, run.experiment.deterministic)
             yield
+
+
+provenance_of = make_config_provenance  # SHIM
+Scope = RunScope  # SHIM
+build_stored = build_stored_run  # SHIM

@@ -1,204 +1,276 @@
-"""Computes a state from a stage's start or from the nearest checkpoint. It writes nothing.
+"""Where a stage's state comes from: `build_first_state` for its start, and `restore_state` for a later step.
 
-A device may have room for one state only. So a function that takes a `template` overwrites it, and a caller
-that still needs that state gives one from `borrowing`.
+Neither writes anything, and every process must make the call. A device may have room for one state only. So a
+model's weights move into its first state, and `restore_state` overwrites the state that it is given.
 """
 
 import logging
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from purestep.core.state import TrainState
+from torch import Tensor, nn
+
+from purestep.core.keys import fold_in, key, seeded
+from purestep.core.memory import explaining_lack_of_memory, replace_memory_
+from purestep.core.state import TrainState, weights_of
 from purestep.core.trees import Params, clone, leaf_digest, named_leaves
-from purestep.driver.controls import with_candidate
+from purestep.driver.checkpoint_reading import Checkpoint, read_nearest_checkpoint
+from purestep.driver.controls import observe_candidate
 from purestep.driver.job import Job, build_job
-from purestep.driver.job_states import initial_state, restore_checkpoint_, restore_state_
-from purestep.driver.loop import Completed, Updated, run_steps
-from purestep.driver.run import Run
-from purestep.store import weights
-from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest, described, read
+from purestep.driver.loop import replay_steps, validate
+from purestep.driver.run import FEWER_WEIGHTS, Run
+from purestep.stage import Stage, Weights
+from purestep.store import checkpoint_format, weights
+from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest
 from purestep.store.checkpoints import Checkpoints, state_in
+from purestep.store.restoring import restore_into_
 from purestep.store.run_folder import RunFolder
-from purestep.tasks.interface import Scores, Stage, Weights
-from purestep.utils.errors import UserError, require
+from purestep.utils.errors import UserError, require, some
 
 log = logging.getLogger("purestep")
 
 
-def nearest_state(run: Run, job: Job, template: TrainState, step: int) -> tuple[TrainState, Manifest]:
-    """The latest valid checkpoint at or before `step`, shaped like `template`, or else the first state."""
-    checkpoints = run.checkpoints(job.stage)
-    loaded = checkpoints.read_latest(up_to=step) if run.group.is_rank_0 else None
-    if run.group.from_rank_0(lambda: loaded is not None):
-        return restore_checkpoint_(run, job, template, loaded)
-    problem = f"{checkpoints.folder} holds no valid checkpoint at or before step {step}"
-    own = build_job(run, run.experiment.stage(job.stage.name))  # A job gives only one initial state.
-    state = starting_state(run, own)
-    require(int(state.step) <= step, f"{problem}.")
-    log.warning(f"{problem}. Rebuilding the stage's first state.")
-    if own.stage.early_stopping and is_evaluated_first(run, own):
-        state = with_candidate(own.stage, state, validator(own)(state))
-    manifest = run.group.from_rank_0(partial(_manifest_of, checkpoints, state))
-    return state, manifest
+def build_first_state(run: Run, job: Job, as_template: bool = False) -> TrainState:
+    """Returns the state that a stage starts from: from the seed, from `start_from`, or from a fork's origin.
+
+    The model's weights move into the state, so call this only once for each job.
+
+    Args:
+        run: an open run.
+        job: one of its stages.
+        as_template: whether only the state's shapes matter. Then nothing is loaded into it.
+    """
+    if as_template:
+        return _init_state(run, job)
+    if origin := run.origin_of(job.stage):
+        return _build_forked_state(run, job, origin)
+    return _init_state(run, job, job.stage.start_from)
 
 
-def read_state(run: Run, job: Job, template: TrainState, checkpoint: Manifest) -> TrainState | None:
-    """Returns the state in that very checkpoint, shaped like `template`, or None if it is corrupt."""
-    loaded = None
-    if run.group.is_rank_0:
-        with suppress(CorruptCheckpoint):
-            loaded = read(run.checkpoints(job.stage).path(checkpoint.step, checkpoint.evaluation_due))
-    if run.group.from_rank_0(lambda: loaded is None):
-        return None
-    return restore_checkpoint_(run, job, template, loaded)[0]
+def restore_state(
+    run: Run, job: Job, point: int | Checkpoint, template: TrainState | None = None
+) -> TrainState:
+    """Returns the state that a stage had at an earlier point.
 
-
-def _manifest_of(checkpoints: Checkpoints, first: TrainState) -> Manifest:
-    for manifest in checkpoints.manifests():
-        if manifest.step == int(first.step) and not manifest.evaluation_due:
-            require(
-                described(named_leaves(first)) == manifest.leaves,
-                f"The checkpoint {checkpoints.path(manifest.step)} is corrupt, and stage {checkpoints.stage} "
-                "now starts from another state than it did. Restore a copy.",
-            )
-            return manifest
-    return Manifest(int(first.step))
-
-
-def state_at(run: Run, job: Job, template: TrainState, step: int) -> TrainState:
-    """The state after `step`."""
-    state, _ = nearest_state(run, job, template, step)
-    for event in repeat_steps(job, state, step, donate=True):
-        state = event.state
+    Args:
+        run: an open run.
+        job: one of its stages.
+        point: a checkpoint that has been read, or a step. The state after a step comes from the nearest
+            checkpoint, from which the remaining steps are replayed.
+        template: a state of this job, which is overwritten. To keep that state, give one from `borrowing`. By
+            default it is made by `build_first_state`, which mustn't have been called for this job then.
+    """
+    if template is None:
+        template = build_first_state(run, job, as_template=True)
+    if isinstance(point, Checkpoint):
+        return _restore_checkpoint_(run, job, template, point)
+    state = _restore_checkpoint_(run, job, template, read_nearest_checkpoint(run, job.stage, point))
+    for result in replay_steps(job, state, point):
+        state = result.state
     return state
 
 
-def repeat_steps(
-    job: Job, state: TrainState, last_step: int, *, donate: bool
-) -> Iterator[Updated | Completed]:
-    """Runs the steps after `state` again, and validates them only if their scores feed back."""
-    validate = validator(job) if job.training.after_eval else None
-    return run_steps(job, state, last_step, donate=donate, validate=validate)
+def is_validated_first(run: Run, job: Job) -> bool:
+    """Returns whether `job` is validated before its first step in `run`, as one with trained weights is."""
+    stage = job.stage
+    has_trained_weights = run.origin_of(stage) or stage.start_from or run.starts_untuned(stage)
+    return bool(has_trained_weights) and job.validation is not None
 
 
-def validator(job: Job) -> Callable[[TrainState], Scores]:
-    return lambda state: job.evaluate(job.validation, state).scores
+def _init_state(run: Run, job: Job, start_from: Weights | None = None) -> TrainState:
+    """Calls the task's `init`, and then lets the model go of the weights that the state has copied."""
+    stage, training = job.stage, job.training
+    with explaining_lack_of_memory(f"the weights and the optimizer of stage {stage.name}", FEWER_WEIGHTS):
+        if start_from:  # This comes first, since `init` may copy the weights, as Lookahead does.
+            _load_weights_(run, job, start_from)
+        with seeded(fold_in(key(run.experiment.seed), "state", stage.name), run.group.device):
+            state = training.init()
+    has_start_weights = start_from is not None or stage.start_from is None
+    if training.check_first_state and has_start_weights:
+        training.check_first_state(state)
+    non_tensors = [name for name, leaf in named_leaves(state).items() if not isinstance(leaf, Tensor)]
+    require(not non_tensors, f"Every leaf of a TrainState must be a tensor, unlike {some(non_tensors)}.")
+
+    model_weights = weights_of(job.model)
+    copied_names = {
+        name
+        for name, param in state.params.items()
+        if name in model_weights and model_weights[name].data_ptr() != param.data_ptr()
+    }
+    _release_weights_(job.model, copied_names)
+    _share_weights_(job.model, state.frozen)
+    return state
 
 
-def starting_state(run: Run, job: Job) -> TrainState:
-    """From the seed, a fork's origin, or the weights of another stage. Call it once for each job."""
-    stage, wanted = job.stage, job.stage.start_from
-    if (origin := run.info.origin) and stage.name == run.info.stages[0]:
-        checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
-        fresh = initial_state(run, job)
-        must_keep_frozen = run.request and run.request.built and not wanted
-        own_digests = _digest_untrained(fresh) if must_keep_frozen else {}
-        state = _forked(run, job, fresh, checkpoints, origin["step"])
-        if stage.plateau and origin.get("has_new_rates"):  # They count as given, and not times its cuts.
-            state = state.replace(controls=state.controls | {"plateau": stage.plateau.init()})
+def _load_weights_(run: Run, job: Job, start_from: Weights) -> None:
+    """Overwrites the model's weights on all processes with those of an earlier stage, a run or a file."""
+    stage = job.stage
+    model_weights = weights_of(job.model)
+    for tensor in model_weights.values():  # Their memory may be a user's, or mapped from a file.
+        replace_memory_(tensor, tensor.detach().cpu().contiguous())
+    tensors = {name: tensor.detach() for name, tensor in model_weights.items()}
+
+    if start_from.path is None:
+        names = [other.name for other in run.experiment.stages]
+        earlier_name = start_from.stage or names[names.index(stage.name) - 1]
+        if earlier_name in run.info.stages:
+            _load_earlier_stage_(run, stage, run.experiment.stage(earlier_name), start_from, tensors)
+        else:  # A fork skips that stage, so its origin has the weights.
+            assert run.info.origin is not None
+            start_from = replace(start_from, path=run.info.origin["run"], stage=earlier_name)
+    if start_from.path is not None and run.group.is_rank_0:
+        vocabularies = run.assets.other_vocabularies(Path(start_from.path).expanduser())
+        stored, description = weights.read_weights(start_from)
+        weights.load_into_(tensors, stored, description, start_from, stage.task.layouts, vocabularies)
+    run.group.broadcast_(list(tensors.values()))
+
+
+def _load_earlier_stage_(
+    run: Run, stage: Stage, earlier: Stage, start_from: Weights, tensors: Params
+) -> None:
+    """Overwrites rank 0's `tensors` with the best weights of an earlier stage of this run."""
+    checkpoints = run.checkpoints(earlier)
+    step = run.group.from_rank_0(checkpoints.best_step)
+    if note := run.group.from_rank_0(checkpoints.untrained_note):
+        log.warning(f"Stage {stage.name} starts from the best of stage {earlier.name}. {note}")
+    stored = _read_stage_weights(run, earlier, step)
+    if run.group.is_rank_0:
+        weights.load_into_(tensors, stored, f"stage {earlier.name}, step {step}", start_from)
+
+
+def _read_stage_weights(run: Run, stage: Stage, step: int) -> Params:
+    """Returns a stage's weights on rank 0. They stay on the host, unless steps must be replayed for them."""
+    stored: Params = {}
+    if run.group.is_rank_0:
+        with suppress(CorruptCheckpoint):
+            folder = run.checkpoints(stage).path(step)
+            stored = state_in(checkpoint_format.read(folder)[0]).averaged().weights()
+    if run.group.from_rank_0(lambda: bool(stored)):
+        return stored
+    return restore_state(run, build_job(run, stage), step).averaged().weights()
+
+
+def _build_forked_state(run: Run, job: Job, origin: dict[str, Any]) -> TrainState:
+    """Returns the origin's state, with what the fork's own configuration decides in place of the origin's."""
+    stage, step = job.stage, origin["step"]
+    checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
+    template = _init_state(run, job)
+    # The frozen weights of `fit` are those of the user's model, which the origin's mustn't quietly replace.
+    must_keep_frozen = bool(run.request and run.request.built and not stage.start_from)
+    model_digests = {}
+    if must_keep_frozen:
+        model_digests = {name: leaf_digest(x) for name, x in (template.buffers | template.frozen).items()}
+    new_rng, new_scaler, new_flag = clone((template.rng, template.scaler, template.first_nonfinite))
+
+    require(step <= stage.steps, f"The fork starts at step {step}, past the {stage.steps} of its stage.")
+    state = _restore_origin_(run, job, template, checkpoints, step)
+    if must_keep_frozen:
         require(
-            not must_keep_frozen or all(leaf_digest(x) == own_digests[n] for n, x in state.frozen.items()),
+            all(leaf_digest(tensor) == model_digests[name] for name, tensor in state.frozen.items()),
             f"The model has other frozen weights than {origin['run']}, and a fork would keep those.",
         )
-        return state
-    return initial_state(run, job, partial(_load_weights_, run, stage, wanted) if wanted else None)
 
-
-def _digest_untrained(state: TrainState) -> dict[str, str]:
-    return {name: leaf_digest(tensor) for name, tensor in (state.buffers | state.frozen).items()}
-
-
-def is_evaluated_first(run: Run, job: Job) -> bool:
-    """A stage that starts from trained weights is validated before its first step."""
-    is_fork = run.info.origin and job.stage.name == run.info.stages[0]
-    is_trained = is_fork or job.stage.start_from or starts_untuned(run, job.stage)
-    return bool(is_trained) and job.validation is not None
-
-
-def starts_untuned(run: Run, stage: Stage) -> bool:
-    """Whether the stage's step 0 is a published model as it stands."""
-    is_first = stage.name == run.info.stages[0] and not run.info.origin
-    return is_first and stage.task.starts_pretrained and not stage.start_from
-
-
-def _forked(run: Run, job: Job, fresh: TrainState, checkpoints: Checkpoints, step: int) -> TrainState:
-    stage = job.stage
-    new_rng, new_scaler, new_flag = clone((fresh.rng, fresh.scaler, fresh.first_nonfinite))
-    require(step <= stage.steps, f"The fork starts at step {step}, past the {stage.steps} of its stage.")
-    leaves = checkpoints.read(step)[0] if run.group.is_rank_0 else None
-    # A control that the origin lacks starts anew, and one that only it has is dropped.
-    if leaves is not None:
-        leaves = _with_places_in_chain(leaves, named_leaves(fresh))
-        controls = {name: leaf for name, leaf in named_leaves(fresh).items() if name.startswith("controls/")}
-        leaves = controls | {
-            name: leaf
-            for name, leaf in leaves.items()
-            if name in controls or not name.startswith("controls/")
-        }
-    try:
-        state = restore_state_(run, job, fresh, leaves, f"The state in {checkpoints.path(step)}")
-    except UserError as error:
-        raise UserError(
-            f"{error} Or don't fork: start afresh, or from the weights alone with Stage.start_from."
-        ) from None
     # What the new configuration says about the seed and the loss scale's limits counts.
     scale = state.scaler.scale.clamp(new_scaler.minimum, new_scaler.maximum)
     scaler = new_scaler._replace(scale=scale, good_steps=state.scaler.good_steps)
     if stage.early_stopping:  # A fork picks its own best, and its patience starts anew.
-        stopping = stage.early_stopping.init(step)
-        state = state.replace(controls=state.controls | {"early_stopping": stopping})
+        state = state.replace(controls=state.controls | {"early_stopping": stage.early_stopping.init(step)})
+    if stage.plateau and origin.get("has_new_rates"):  # They count as given, and not times the origin's cuts.
+        state = state.replace(controls=state.controls | {"plateau": stage.plateau.init()})
     return state.replace(rng=new_rng, scaler=scaler, first_nonfinite=new_flag)
 
 
-def _with_places_in_chain(leaves: Params, wanted: Params) -> Params:
-    """Renames an optimizer's leaves, since a fork may add or drop a stateless transform, such as a clip."""
-
-    def find_place(name: str) -> str:
-        match = re.match(r"opt_state/(\d+/)*", name)
-        return match[0] if match else ""
-
-    old, new = (sorted(set(filter(None, map(find_place, names)))) for names in (leaves, wanted))
-    places = dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
-    renamed = {}
-    for name, leaf in leaves.items():
-        place = find_place(name)
-        renamed[places.get(place, place) + name.removeprefix(place)] = leaf
-    return renamed
-
-
-def _load_weights_(run: Run, stage: Stage, wanted: Weights, tensors: Params) -> None:
-    """Overwrites `tensors` on every process with those of an earlier stage, another run or a file."""
-    if wanted.path is None:
-        names = [stage.name for stage in run.experiment.stages]
-        name = wanted.stage or names[names.index(stage.name) - 1]
-        if name in run.info.stages:
-            source = run.experiment.stage(name)
-            step = run.group.from_rank_0(run.checkpoints(source).best_step)
-            if note := run.group.from_rank_0(run.checkpoints(source).untrained_note):
-                log.warning(f"Stage {stage.name} starts from the best of stage {name}. {note}")
-            stored = _read_weights(run, source, step)
-            if run.group.is_rank_0:
-                weights.load_into_(tensors, stored, f"stage {name}, step {step}", wanted)
-        else:  # A fork skips that stage.
-            wanted = replace(wanted, path=(run.info.origin or {})["run"], stage=name)
-    if wanted.path is not None and run.group.is_rank_0:
-        vocabularies = run.assets.other_vocabularies(Path(wanted.path).expanduser())
-        stored, source_name = weights.read_weights(wanted)
-        weights.load_into_(tensors, stored, source_name, wanted, stage.task.layouts, vocabularies)
-    run.group.broadcast_(list(tensors.values()))
-
-
-def _read_weights(run: Run, stage: Stage, step: int) -> Params:
-    """Returns an earlier stage's weights on rank 0. They stay on the host, unless they must be recomputed."""
-    stored: Params = {}
+def _restore_origin_(
+    run: Run, job: Job, template: TrainState, checkpoints: Checkpoints, step: int
+) -> TrainState:
+    """Returns the origin's checkpoint in the memory of `template`."""
+    leaves = None
     if run.group.is_rank_0:
-        with suppress(CorruptCheckpoint):
-            stored = state_in(read(run.checkpoints(stage).path(step))[0]).averaged().weights()
-    if run.group.from_rank_0(lambda: bool(stored)):
-        return stored
-    job = build_job(run, stage)
-    return state_at(run, job, initial_state(run, job), step).averaged().weights()
+        leaves = _adapt_to_fork(checkpoints.read(step)[0], named_leaves(template))
+    try:
+        return _restore_leaves_(run, job, template, leaves, f"The state in {checkpoints.path(step)}")
+    except UserError as error:
+        raise UserError(
+            f"{error} Or don't fork: start afresh, or from the weights alone with Stage.start_from."
+        ) from None
+
+
+def _adapt_to_fork(stored: Params, new: Params) -> Params:
+    """Returns the origin's `stored` leaves under the names of the fork's `new` ones, as far as those differ.
+
+    A fork may add or drop a transform without a state, such as a clip, which moves the others in the chain.
+    A control that the origin lacks starts anew, and one that only the origin has is dropped.
+    """
+    old_places, new_places = _list_places_in_chain(stored), _list_places_in_chain(new)
+    moves = dict(zip(old_places, new_places, strict=True)) if len(old_places) == len(new_places) else {}
+    leaves = {name: leaf for name, leaf in new.items() if name.startswith("controls/")}
+    for name, leaf in stored.items():
+        if name.startswith("controls/") and name not in new:
+            continue
+        place = _find_place_in_chain(name)
+        leaves[moves.get(place, place) + name.removeprefix(place)] = leaf
+    return leaves
+
+
+def _list_places_in_chain(names: Iterable[str]) -> list[str]:
+    return sorted({_find_place_in_chain(name) for name in names} - {""})
+
+
+def _find_place_in_chain(name: str) -> str:
+    """Returns the start of an optimizer's leaf's name, such as "opt_state/1/", or "" for another leaf."""
+    match = re.match(r"opt_state/(\d+/)*", name)
+    return match[0] if match else ""
+
+
+def _restore_checkpoint_(run: Run, job: Job, template: TrainState, checkpoint: Checkpoint) -> TrainState:
+    if checkpoint.is_lost:
+        return _rebuild_first_checkpoint(run, job.stage.name, checkpoint.manifest)
+    description = f"The checkpoint of step {checkpoint.manifest.step}"
+    return _restore_leaves_(run, job, template, checkpoint.leaves, description)
+
+
+def _rebuild_first_checkpoint(run: Run, stage_name: str, manifest: Manifest) -> TrainState:
+    """Returns the state that a stage's first checkpoint held. It must fit any digests that `manifest` has."""
+    job = build_job(run, run.experiment.stage(stage_name))  # Each job gives only one first state.
+    state = build_first_state(run, job)
+    if job.stage.early_stopping and is_validated_first(run, job):
+        state = observe_candidate(job.stage, state, validate(job, state).scores)
+    if manifest.leaves:
+        require(
+            run.group.from_rank_0(
+                lambda: checkpoint_format.described(named_leaves(state)) == manifest.leaves
+            ),
+            f"The checkpoint {run.checkpoints(job.stage).path(manifest.step)} is corrupt, and stage "
+            f"{stage_name} now starts from another state than it did. Restore a copy.",
+        )
+    return state
+
+
+def _restore_leaves_(
+    run: Run, job: Job, template: TrainState, leaves: Params | None, description: str
+) -> TrainState:
+    """Returns a state with rank 0's `leaves` in the memory of `template`. Errors call them `description`."""
+    _release_weights_(job.model, template.frozen)  # Or the model would keep those that are replaced.
+    try:
+        return restore_into_(template, leaves, run.group, description)
+    finally:
+        _share_weights_(job.model, template.frozen)
+
+
+def _share_weights_(model: nn.Module, tensors: Params) -> None:
+    """Points the model's tensors at the memory of those of the same name, so that none is held twice."""
+    for name, tensor in weights_of(model).items():
+        if name in tensors:
+            tensor.data = tensors[name]
+
+
+def _release_weights_(model: nn.Module, names: Collection[str]) -> None:
+    """Frees parameters that the state has. With NaN in their place, reading them outside a step shows."""
+    for name, param in model.named_parameters():
+        if name in names and param.is_floating_point():
+            param.data = param.new_full((), math.nan).expand(param.shape)

@@ -1,94 +1,91 @@
-"""Where a launch takes up a stage: at its latest checkpoint, or at its start."""
+"""Starts a run, or one of its stages, that has no checkpoint yet."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from purestep.config.experiment import Experiment
 from purestep.core.state import TrainState
-from purestep.driver.job import Job
-from purestep.driver.recompute import is_evaluated_first, starting_state
+from purestep.driver.held_out import record_history
+from purestep.driver.job import Job, build_job
+from purestep.driver.launch_record import record_later_launch
 from purestep.driver.run import Run
+from purestep.driver.stage_state import build_first_state, is_validated_first
+from purestep.driver.startup_checks import try_stages
+from purestep.stage import Stage
 from purestep.store import weights
 from purestep.store.checkpoint_format import Manifest, read_manifest
-from purestep.store.checkpoints import Checkpoints, Loaded
+from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
-from purestep.tasks.interface import Stage
-from purestep.utils.errors import require
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where a stage starts or resumes. The first state of a stage or of a fork isn't saved yet."""
+    """The point at which a launch takes up a stage.
+
+    Attributes:
+        manifest: the step, the best validation so far, and where the logs stand.
+        is_saved: whether a checkpoint holds this point. None holds the first state of a stage or a fork yet.
+    """
 
     manifest: Manifest
     is_saved: bool
 
+    @property
+    def step(self) -> int:
+        """The number of steps that the stage has taken by then."""
+        return self.manifest.step
 
-def latest_checkpoint(run: Run) -> tuple[int, Loaded | None]:
-    """Returns the stage index and the latest valid checkpoint, renaming corrupt checkpoints.
 
-    Call it on rank 0 only.
+def start_run(run: Run) -> tuple[Job, TrainState, Start]:
+    """Starts the first stage of `run` with `start_stage`, once it has tried the later stages."""
+    first_stage, *later_stages = run.stages()
+    record_history(run)
+    if run.group.is_rank_0 and not run.is_new:  # Every checkpoint is corrupt, so the run starts over.
+        record_later_launch(run, first_stage.name, run.info.first_step(first_stage.name))
+    try_stages(run, later_stages)
+    return start_stage(run, first_stage)
+
+
+def start_stage(run: Run, stage: Stage) -> tuple[Job, TrainState, Start]:
+    """Builds a stage that has no checkpoint.
+
+    Args:
+        run: the run that is training.
+        stage: one of its stages. Those before it must have ended.
+
+    Returns:
+        The stage's job, its first state, and the point that it starts at.
     """
-    for index, stage in reversed(list(enumerate(run.stages()))):
-        if loaded := run.checkpoints(stage).read_latest(repair=True):
-            return index, loaded
-    return 0, None
-
-
-def align_result(folder: RunFolder, stage: str, manifest: Manifest, has_ended: bool) -> None:
-    """Brings result.json in line with the checkpoint that a stage resumes from. Call it on rank 0 only."""
-    earlier, result = folder.stored_results().get(stage, {}), manifest.result()
-    folder.write_result(stage, earlier if has_ended and result.items() <= earlier.items() else result)
-
-
-def first_state(run: Run, job: Job) -> tuple[TrainState, Start]:
-    """For a stage that has no checkpoint."""
-    state, sizes = starting_state(run, job), run.group.from_rank_0(lambda: _log_sizes_before(run, job.stage))
+    job = build_job(run, stage)
+    state = build_first_state(run, job)
+    log_sizes = run.group.from_rank_0(lambda: _read_log_sizes_before(run, stage))
     run.group.from_rank_0(lambda: _require_whole_encoders(run, job))
-    has_learned = run.group.from_rank_0(lambda: _has_origin_learned(run, job.stage))
-    manifest = Manifest(int(state.step), is_evaluated_first(run, job), None, sizes, has_learned=has_learned)
-    return state, Start(manifest, is_saved=False)
+    manifest = Manifest(
+        int(state.step),
+        evaluation_due=is_validated_first(run, job),
+        log_sizes=log_sizes,
+        has_learned=run.group.from_rank_0(lambda: _has_origin_learned(run, stage)),
+    )
+    return job, state, Start(manifest, is_saved=False)
+
+
+def _read_log_sizes_before(run: Run, stage: Stage) -> dict[str, int]:
+    """Returns the size of each log at the end of the stage before."""
+    earlier_stages = run.stages_before(stage)
+    if not earlier_stages:
+        return {METRICS: 0, FINGERPRINTS: 0}
+    return run.checkpoints(earlier_stages[-1]).manifests()[0].log_sizes
 
 
 def _require_whole_encoders(run: Run, job: Job) -> None:
-    is_forked = run.info.origin and job.stage.name == run.info.stages[0]
-    if (wanted := job.stage.start_from) and wanted.path and not is_forked:
-        weights.require_whole_encoders(job.model, wanted, job.stage.task.layouts)
+    start_from = job.stage.start_from
+    if start_from and start_from.path and not run.origin_of(job.stage):
+        weights.require_whole_encoders(job.model, start_from, job.stage.task.layouts)
 
 
 def _has_origin_learned(run: Run, stage: Stage) -> bool:
     """Returns whether this is a fork whose stage had learned something before."""
-    if not (origin := run.info.origin) or stage.name != run.info.stages[0]:
+    origin = run.origin_of(stage)
+    if not origin or origin["step"] == 0:
         return False
     checkpoints = Checkpoints(RunFolder(Path(origin["run"])), stage.name)
-    return bool(origin["step"]) and read_manifest(checkpoints.path(origin["step"])).has_learned
-
-
-def _log_sizes_before(run: Run, stage: Stage) -> dict[str, int]:
-    """Where the logs stood when the stage before ended."""
-    index = run.info.stages.index(stage.name)
-    if not index:
-        return {METRICS: 0, FINGERPRINTS: 0}
-    return Checkpoints(run.folder, run.info.stages[index - 1]).manifests()[0].log_sizes
-
-
-def require_start_weights(experiment: Experiment) -> None:
-    """A later stage shouldn't find out only when its turn comes."""
-    for stage in experiment.stages:
-        if path := stage.start_from and stage.start_from.path:
-            require(
-                Path(path).expanduser().exists(),
-                f"Stage {stage.name} starts from {path}, which doesn't exist. For an earlier stage of this "
-                "run, bind Stage.start_from=@Weights() and Weights.stage.",
-            )
-
-
-def copy_assets(run: Run) -> None:
-    """Weights only make sense with the tokenizer, and the like, that they were trained with."""
-    stages = run.stages()
-    if run.info.origin:  # The fork's state takes the place of its first stage's weights.
-        run.assets.copy_from(RunFolder.existing(run.info.origin["run"]).path, None)
-        del stages[0]
-    for wanted in (stage.start_from for stage in stages):
-        if wanted and wanted.path and (folder := Path(wanted.path).expanduser()).is_dir():
-            run.assets.copy_from(folder, weights.new_names(weights.read_weights(wanted)[0], wanted))
+    return read_manifest(checkpoints.path(origin["step"])).has_learned

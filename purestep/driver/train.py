@@ -1,44 +1,34 @@
-"""Trains a run's stages one after another."""
+"""The driver's main function: open, restore, loop, finish."""
 
-import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from purestep.core.keys import restoring_generators_once
-from purestep.core.memory import borrowing
 from purestep.core.state import TrainState
-from purestep.driver import repair, starts
-from purestep.driver.bookkeeping import StageBookkeeping
+from purestep.driver.checkpoint_reading import read_latest_checkpoint
 from purestep.driver.controls import has_ended
-from purestep.driver.evaluation import Evaluated, EvaluationInterrupted, finite
-from purestep.driver.failures import require_progress
-from purestep.driver.first_checks import try_stages
-from purestep.driver.held_out import build_evaluation, record_history
-from purestep.driver.job import Job, build_job
-from purestep.driver.job_states import initial_state
+from purestep.driver.finish import finish_stage
 from purestep.driver.loop import run_steps
-from purestep.driver.overview import describe_stage
-from purestep.driver.recompute import starts_untuned, state_at
-from purestep.driver.resuming import record_launch, resume
+from purestep.driver.recording.overview import announce_stage
+from purestep.driver.recording.recorder import StageRecorder
+from purestep.driver.resume.repair import rebuild_frozen_weights, repair_stages
+from purestep.driver.resume.resume import resume_run
 from purestep.driver.run import Run
-from purestep.runtime import environment
-from purestep.runtime.signals import Signals, stopped_by
-from purestep.store.checkpoint_format import Manifest
-from purestep.store.details import details
-from purestep.tasks.interface import Evaluation, Stage
-from purestep.utils.errors import require
-
-log = logging.getLogger("purestep")
+from purestep.driver.start import start_run, start_stage
+from purestep.runtime.signals import Signals
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`stages` are the entries of result.json."""
+    """How far a launch has brought its run.
+
+    Attributes:
+        workdir: the run's folder.
+        finished: whether the last stage has ended.
+        stages: each stage's entry in result.json.
+    """
 
     workdir: str
     finished: bool
@@ -46,131 +36,66 @@ class Outcome:
 
 
 def train(
-    run: Run, signals: Signals, stop_after: int | None = None, after_stage: Callable[[], object] = bool
+    run: Run, signals: Signals, stop_after: int | None = None, after_stage: Callable[[], object] | None = None
 ) -> tuple[Outcome, TrainState]:
-    """Also returns the latest state. `after_stage` is called whenever a stage's result is written."""
-    group, stages = run.group, run.stages()
-    repair.rebuild_frozen_weights(run)
-    first, loaded = starts.latest_checkpoint(run) if group.is_rank_0 else (0, None)
-    first, is_resumed = group.gather((first, loaded is not None))[0]
-    if is_resumed and environment.differs_in(run.info.environments[-1:], run.environment(), "device"):
-        try_stages(run, stages[first + 1 :])
-    resumed = [resume(run, stages[first], loaded)] if is_resumed else []
-    del loaded
-    record_history(run)
-    if is_resumed:
-        _repair_stages(run, first, resumed[0][2], has_ended(resumed[0][0].stage, resumed[0][1]), signals)
+    """Trains a run's stages one after another, from where the run stands. Every process must call it.
+
+    Args:
+        run: the run that `launch` has opened.
+        signals: a signal stops the run after the current step, with a checkpoint.
+        stop_after: the most steps to take in this launch, over all stages.
+        after_stage: is called whenever a stage's result has been written.
+
+    Returns:
+        How far the run has come, and its latest state.
+
+    Example:
+        >>> from purestep.driver.launch import launch
+        >>> from purestep.driver.request import Request
+        >>> from purestep.driver.train import train
+        >>> from purestep.runtime.process_group import alone
+        >>> from purestep.runtime.signals import Signals
+        >>> def train_for_ten_steps(gin_file, workdir):
+        ...     with launch(Request([gin_file], workdir=workdir), alone()) as run:
+        ...         outcome, state = train(run, Signals(), stop_after=10)
+        ...     return state
+    """
+    # Open: find the latest checkpoint that is intact.
+    rebuild_frozen_weights(run)
+    checkpoint = read_latest_checkpoint(run)
+
+    # Restore: go on from that checkpoint, if this is still the same run. Without one, start.
+    if checkpoint is None:
+        job, state, start = start_run(run)
     else:
-        if group.is_rank_0 and not run.is_new:  # Every checkpoint is corrupt, so it starts over.
-            record_launch(run, stages[0].name, run.info.first_step(stages[0].name), None)
-        try_stages(run, stages[1:])
+        job, state, start = resume_run(run, checkpoint)
+        del checkpoint  # The state has its values now.
+        repair_stages(run, job, state, start.manifest, signals)
 
-    budget = math.inf if stop_after is None else stop_after
-    for stage in stages[first:]:
-        if resumed:
-            job, state, manifest = resumed.pop()
-            start = starts.Start(manifest, is_saved=True)
-        else:
-            job = build_job(run, stage)
-            state, start = starts.first_state(run, job)
-        last_step = int(min(job.stage.steps, start.manifest.step + budget))
-        if last_step > start.manifest.step and not has_ended(job.stage, state):
-            log.info(describe_stage(run, job, state))
-        with (
-            StageBookkeeping(run, job, start, last_step, signals) as bookkeeping,
-            restoring_generators_once(),
-        ):
-            state = bookkeeping.begin(state)
-            for event in run_steps(job, state, last_step, donate=True, validate=bookkeeping.validate):
-                state = event.state
-                bookkeeping.observe(event)
-                del event  # The last one would keep this stage's state alive during the next.
-                if bookkeeping.is_stopped:
+    steps_left = math.inf if stop_after is None else stop_after
+    while True:
+        # Loop: take the stage's steps, and log and save them.
+        last_step = int(min(job.stage.steps, start.step + steps_left))
+        announce_stage(run, job, state, last_step)
+        with StageRecorder(run, job, start, last_step, signals) as recorder, restoring_generators_once():
+            state = recorder.begin(state)
+            for result in run_steps(job, state, last_step, signals=signals):
+                state = result.state
+                recorder.record(result)
+                del result  # Or its batch and its validation would stay in memory.
+                if recorder.is_stopped:
                     break
-        budget = 0 if bookkeeping.is_stopped else budget - (int(state.step) - start.manifest.step)
-        if ended := has_ended(job.stage, state):
-            _conclude(run, job, state, signals)
-            after_stage()
-        if not ended or budget == 0 or stage is stages[-1]:
-            is_finished = ended and stage is stages[-1]
-            return Outcome(str(run.folder.path), is_finished, group.from_rank_0(run.folder.results)), state
-        del job, state, bookkeeping  # The next stage needs their memory.
-    raise AssertionError("The last stage returns.")
+        steps_left -= int(state.step) - start.step
 
-
-def _repair_stages(run: Run, latest: int, manifest: Manifest, is_over: bool, signals: Signals) -> None:
-    """Rebuilds what is corrupt in the stages up to the `latest`, which resumes from `manifest`."""
-    stages = run.stages()
-    for stage in stages[: latest + 1]:
-        repair.rebuild_checkpoints(run, stage)
-        run.group.from_rank_0(partial(repair.reopen_if_corrupt, run.folder, stage.name))
-        if stage is not stages[latest]:
-            _conclude_again(run, stage, signals)
-    run.group.from_rank_0(lambda: starts.align_result(run.folder, stages[latest].name, manifest, is_over))
-
-
-def _conclude_again(run: Run, stage: Stage, signals: Signals) -> None:
-    """For an earlier stage, if result.json has lost it."""
-    folder, checkpoints = run.folder, run.checkpoints(stage)
-    if run.group.from_rank_0(lambda: folder.stored_results().get(stage.name, {}).get("finished")):
-        return
-    steps, job = run.group.from_rank_0(checkpoints.steps), build_job(run, stage)
-    require(steps, f"The checkpoints of stage {stage.name} are gone from {folder.path}. Restore them.")
-    run.group.from_rank_0(lambda: folder.write_result(stage.name, checkpoints.result()))
-    _conclude(run, job, state_at(run, job, initial_state(run, job), steps[-1]), signals)
-
-
-def _conclude(run: Run, job: Job, state: TrainState, signals: Signals) -> None:
-    """Scores the stage's best checkpoint on the test split, and keeps some of its predictions."""
-    stage, group = job.stage, run.group
-    result = group.from_rank_0(lambda: run.folder.results()[stage.name])
-    if not result.get("finished"):
-        require_progress(run, job, result)
-        step = result["best"]["step"] if result["best"] else int(state.step)
-        if int(state.step) < stage.steps:
-            log.info(f"Stage {stage.name} stopped early at step {int(state.step)}. Its best is step {step}.")
-        test = build_evaluation(run, stage, job.model, "test")
-        split, evaluation = ("test", test) if test else ("val", job.validation)
-        if evaluation:
-            score = partial(_score_step, run, job, state, signals, evaluation, split)
-            evaluated = score(step, run.folder.details_file(stage.name))
-            examples = len(evaluation.scored_examples())
-            result["samples"] = [sample.line() for sample in evaluated.samples if sample.text]
-            if test:
-                result["test"] = {"step": step, "examples": examples, "scores": finite(evaluated.scores)}
-            if starts_untuned(run, stage):
-                scores = score(0, run.folder.untuned_details_file()).scores
-                result["untuned"] = {"split": split, "examples": examples, "scores": finite(scores)}
-        if group.is_rank_0:
-            run.folder.write_result(stage.name, result | {"finished": True})
-    if signal := group.maximum(signals.received):
-        raise stopped_by(signal, f", after stage {stage.name}")
-
-
-def _score_step(
-    run: Run,
-    job: Job,
-    latest: TrainState,
-    signals: Signals,
-    evaluation: Evaluation,
-    split: str,
-    step: int,
-    file: Path,
-) -> Evaluated:
-    """Writes the predictions, and into `file` what a report shows of them."""
-    is_latest = step == int(latest.step)
-    try:
-        with ExitStack() as stack:
-            state = latest if is_latest else state_at(run, job, stack.enter_context(borrowing(latest)), step)
-            stack.enter_context(signals.deferred())
-            evaluated = job.evaluate(evaluation, state, lambda: signals.received)
-    except EvaluationInterrupted:
-        raise stopped_by(run.group.maximum(signals.received)) from None
-    if run.group.is_rank_0:
-        run.file_watch.require_unchanged()
-        run.folder.write_json(
-            run.folder.name_of(file), details(evaluation, evaluated.records, split, step), None
-        )
-        predictions = run.folder.predictions_file(job.stage.name, step, split, evaluation.file_format)
-        run.folder.write_predictions(predictions, evaluated.records)
-    return evaluated
+        # Finish: score the stage's best checkpoint, and go on to the next stage.
+        has_stage_ended = has_ended(job.stage, state)
+        if has_stage_ended:
+            finish_stage(run, job, state, signals)
+            if after_stage:
+                after_stage()
+        later_stages = run.stages_after(job.stage)
+        if not has_stage_ended or not later_stages or steps_left == 0 or recorder.is_stopped:
+            results = run.group.from_rank_0(run.folder.results)
+            return Outcome(str(run.folder.path), has_stage_ended and not later_stages, results), state
+        del job, state, recorder  # The next stage needs their memory.
+        job, state, start = start_stage(run, later_stages[0])

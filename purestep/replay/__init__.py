@@ -1,1 +1,1 @@
-"""Checks a run by recomputing its steps."""
+"""Checks a run by computing its steps again. `replay.py` is the entry point."""

@@ -12,21 +12,19 @@ from torch import nn
 
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState, clone_sharing_frozen
-from purestep.core.step import SAMPLES, Metrics, TrainStep
+from purestep.core.step import SAMPLES, Metrics, StepFn, TrainStep, choose_step
 from purestep.core.trees import Tree, named_leaves, tree_digest
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job, build_job
-from purestep.driver.job_states import initial_state
-from purestep.driver.judging import judge_step
-from purestep.driver.recompute import state_at
-from purestep.driver.run import Run, Scope
-from purestep.driver.trials import build_batch, read_step_after
-from purestep.replay.record import (
-    changes_since_training,
-    list_edits,
+from purestep.driver.recorded_steps import read_step_after
+from purestep.driver.run import Run, RunScope
+from purestep.driver.stage_state import restore_state
+from purestep.driver.step_comparison import compare_step
+from purestep.replay.stored_run import (
+    choose_recorded_stage,
+    choose_recorded_step,
+    find_changes_since_training,
     open_for_replay,
-    recorded_stage,
-    recorded_step,
 )
 from purestep.replay.tracing.recording import record, tensor_hash
 from purestep.replay.tracing.traces import Trace
@@ -34,34 +32,41 @@ from purestep.runtime import environment
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import shard_fingerprint
 from purestep.store.run_folder import FINGERPRINTS
-from purestep.tasks.interface import Record
-from purestep.utils.errors import require, some
+from purestep.task import Record
+from purestep.utils.errors import UserError, require, some
 
 log = logging.getLogger("purestep")
 
 
 class _Call(NamedTuple):
-    train_step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
+    train_step: StepFn
     state: TrainState
     batch: Sharded
 
 
 class PastStep(_Call):
-    """It unpacks to `(train_step, state, batch)`, and also has `examples`, `model` and `samples`."""
+    """A step that a run has taken. It unpacks to `(train_step, state, batch)`.
 
-    examples: list[str]  # their names, in the order of the batch
-    _model: Callable[[], nn.Module]
-    _samples: Callable[[], list[Record]]
+    Attributes:
+        train_step: the stage's step.
+        state: the state from before the step.
+        batch: the step's batch, with all its shards.
+        examples: the names of the batch's examples, in order.
+    """
+
+    examples: list[str]
+    _build_model: Callable[[], nn.Module]
+    _draw_samples: Callable[[], list[Record]]
 
     @cached_property
     def model(self) -> nn.Module:
         """The module that `train_step` runs, so its hooks are called. It has a copy of the weights."""
-        return self._model()
+        return self._build_model()
 
     @cached_property
     def samples(self) -> list[Record]:
-        """Of a policy gradient: each "example" with its "completions", which have a "text" and a "reward"."""
-        return self._samples()
+        """A policy gradient's texts: each "example" with "completions", each with a "text" and a "reward"."""
+        return self._draw_samples()
 
 
 def past_step(
@@ -72,7 +77,7 @@ def past_step(
     device: str | torch.device | None = None,
     trust_code: bool = False,
 ) -> PastStep:
-    """The `(train_step, state, batch)` that made `step`, counted from 1, of a stage: by default the last.
+    """Returns the `(train_step, state, batch)` that made one step of a stored run.
 
     The result also has the attributes `model`, with the weights from before the step, `examples`, the names
     of the batch's examples, and `samples`, the texts that a policy gradient drew, with their rewards.
@@ -80,17 +85,32 @@ def past_step(
     The step runs with the run's thread count and deterministic algorithms, on which the bits depend. Outside
     it, those of your program stay as they are, and so do its gin configuration and its modules.
 
-    It raises a `UserError` if today's code and data don't give the step that the run has recorded. With
-    `trust_code`, it also imports modules that you haven't trained with or installed.
+    Args:
+        run: the run's folder.
+        step: the step, counted from 1.
+        stage: the name of the stage. By default it is the last that has taken a step.
+        data: where the data lies, if not where the run had it.
+        device: where to compute. By default a run that was trained on the CPU is opened there.
+        trust_code: whether to import also modules that you haven't trained with or installed.
+
+    Raises:
+        UserError: if today's code and data don't give the step that the run has recorded.
+
+    Example:
+        >>> import purestep
+        >>> def compute_loss_again(run, step):
+        ...     train_step, state, batch = purestep.past_step(run, step)
+        ...     new_state, metrics = train_step(state, batch)  # the same bits as in the run
+        ...     return float(metrics["loss"])
     """
-    scope = Scope(Path(run).expanduser())
+    scope = RunScope(Path(run).expanduser())
     with scope.active():
-        opened = open_for_replay(run, None if data is None else Path(data), device, trust_code=trust_code)
-        return look_inside(opened, stage, step, partial(scope.active, opened), lambda model: model)
+        stored_run = open_for_replay(run, None if data is None else Path(data), device, trust_code=trust_code)
+        return look_inside(stored_run, stage, step, partial(scope.active, stored_run), lambda model: model)
 
 
 def look_inside(
-    opened: Run,
+    run: Run,
     stage: str | None,
     step: int,
     scope: Callable[[], AbstractContextManager[object]],
@@ -99,56 +119,102 @@ def look_inside(
     """Returns a past step of an open run.
 
     Args:
+        run: an open run.
+        stage: the name of the stage. By default it is the last that has taken a step.
+        step: the step, counted from 1.
         scope: gives the block in which the run's code must run, once this call has returned.
         model_to_show: makes `PastStep.model` of the module that the step runs.
     """
-    job, state, batch = _arguments(opened, stage, step)
-    _require_as_recorded(opened, job, state, batch.step)
+    job, state, batch = _restore_step(run, stage, step)
+    _require_as_recorded(run, job, state, batch.step)
     training = job.training
-    examples = [training.example_name(each) for shard in batch.fingerprints for each in shard.examples]
 
-    def scoped_step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
-        train_step = training.train_step
+    def take_step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         with scope():
-            return (getattr(train_step, "donating", train_step) if donate else train_step)(state, batch)
+            return choose_step(training.train_step, donate=donate)(state, batch)
 
-    def checksums() -> object:
-        return tree_digest(state.replace(frozen={})), list(map(shard_fingerprint, batch.shards.shards))
+    def digest_arguments() -> object:
+        return tree_digest(state.replace(frozen={})), [
+            shard_fingerprint(shard) for shard in batch.shards.shards
+        ]
 
-    def as_they_were() -> tuple[TrainState, Batch]:
-        """By now the caller may have donated the state, or edited the batch."""
-        if checksums() == first_checksums:
+    original_digests = digest_arguments()
+
+    def get_original_arguments() -> tuple[TrainState, Batch]:
+        # By now the caller may have donated the state, or edited the batch.
+        if digest_arguments() == original_digests:
             return state, batch
         template = clone_sharing_frozen(state)  # `state` is the caller's.
-        return state_at(opened, job, template, batch.step - 1), build_batch(job, batch.step)
+        return restore_state(run, job, batch.step - 1, template), job.build_batch(batch.step)
 
-    def model() -> nn.Module:
+    def build_model() -> nn.Module:
         with scope():
-            weights, shown = as_they_were()[0].weights(), model_to_show(job.model)
-        for name, tensor in [*shown.named_parameters(), *shown.named_buffers()]:
+            weights = get_original_arguments()[0].weights()
+            model = model_to_show(job.model)
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             tensor.data = weights.get(name, tensor.data).clone()
-        return shown
+        return model
 
-    def samples() -> list[Record]:
+    def draw_samples() -> list[Record]:
         with scope():
-            state, batch = as_they_were()
+            state, batch = get_original_arguments()
             if training.samples:
                 return training.samples(state, batch.shards)
-            found = training.train_step(state, batch.shards)[1].get(SAMPLES)
-        return found if isinstance(found, list) else []
+            _, metrics = training.train_step(state, batch.shards)
+        samples = metrics.get(SAMPLES)
+        return samples if isinstance(samples, list) else []
 
-    past, first_checksums = PastStep(TrainStep(scoped_step), state, batch.shards), checksums()
-    past.examples, past._model, past._samples = examples, model, samples
+    past = PastStep(TrainStep(take_step), state, batch.shards)
+    examples = [example for shard in batch.fingerprints for example in shard.examples]
+    past.examples = [training.example_name(example) for example in examples]
+    past._build_model = build_model
+    past._draw_samples = draw_samples
     return past
 
 
+def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
+    """Takes a past step again, and returns hashes of what each of its operators reads and writes.
+
+    Args:
+        run: an open run.
+        stage: the name of the stage. By default it is the last that has taken a step.
+        step: the step, counted from 1. By default it is the last that is on record.
+    """
+    job, state, batch = _restore_step(run, stage, step)
+    take_step = partial(job.training.train_step, state, batch.shards)
+    untraced_digest = tree_digest(take_step()[0])  # Any checks of the step run in this call.
+    (new_state, _), operators = record(take_step)
+    if tree_digest(new_state) != untraced_digest:
+        log.warning("Without the trace this step gives other bits: it is compiled, or isn't repeatable.")
+    machine = environment.describe(run.group.device) | {"threads": str(run.info.threads)}
+    batch_checksum = "".join(shard.checksum for shard in batch.fingerprints)
+    hashes_before, hashes_after = _hash_leaves(state), _hash_leaves(new_state)
+    return Trace(job.stage.name, batch.step, machine, batch_checksum, hashes_before, hashes_after, operators)
+
+
+def _hash_leaves(state: TrainState) -> dict[str, str]:
+    return {name: tensor_hash(leaf) for name, leaf in named_leaves(state).items()}
+
+
+def _restore_step(run: Run, stage_name: str | None, step: int | None) -> tuple[Job, TrainState, Batch]:
+    """Returns a recorded step's job, the state from before the step, and its batch."""
+    stage = choose_recorded_stage(run, stage_name)
+    step = choose_recorded_step(run, stage, step)
+    job = build_job(run, stage)
+    batch = job.build_batch(step)
+    return job, restore_state(run, job, step - 1), batch
+
+
 def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> None:
-    changes, where = changes_since_training(run), f"step {step} of stage {job.stage.name}"
+    """Takes the step once, and raises unless it is the one that the run took."""
+    changes = find_changes_since_training(run)
+    where = f"step {step} of stage {job.stage.name}"
     recorded = read_step_after(run, job, Manifest(0), step - 1)
-    require(recorded, f"{run.folder.path / FINGERPRINTS} has lost {where}, so it can't be checked.")
-    assert recorded is not None
-    verdict = judge_step(run, job, state, recorded, is_edited=bool(list_edits(changes)))
-    causes = [*list_edits(changes), *changes.environment]
+    if not recorded:
+        raise UserError(f"{run.folder.path / FINGERPRINTS} has lost {where}, so it can't be checked.")
+    verdict = compare_step(run, job, state, recorded, is_edited=bool(changes.describe_edits()))
+
+    causes = [*changes.describe_edits(), *changes.environment]
     if changes.data:
         causes.append(some(list(changes.data.values())))
     since = f" Since the run, {'; '.join(causes)}." if causes else ""
@@ -159,31 +225,11 @@ def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> No
         verdict.has_same_batch or (changes.environment and not verdict.is_within_noise_alone),
         f"The batch of {where} can't be built again as the run had it: {verdict.inexact}.{since}",
     )
-    checkpoints = run.checkpoints(job.stage).steps()
+    checkpoint_steps = run.checkpoints(job.stage).steps()
     require(
-        not verdict.is_within_noise_alone or step - 1 in checkpoints,
+        not verdict.is_within_noise_alone or step - 1 in checkpoint_steps,
         f"The state before {where} can't be computed again as the run had it: {verdict.inexact}.{since} "
-        f"Take a step that follows a checkpoint. Those are at: {some(checkpoints, 20)}.",
+        f"Take a step that follows a checkpoint. Those are at: {some(checkpoint_steps, 20)}.",
     )
     if verdict.inexact:
         log.warning(f"Here {where} has other bits than in the run: {verdict.inexact}.{since}")
-
-
-def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
-    """By default, of the last step that the run has recorded."""
-    job, state, batch = _arguments(run, stage, step)
-    untraced = tree_digest(job.training.train_step(state, batch.shards)[0])  # Any checks run in this call.
-    (after, _), operators = record(lambda: job.training.train_step(state, batch.shards))
-    if tree_digest(after) != untraced:
-        log.warning("Without the trace this step gives other bits: it is compiled, or isn't repeatable.")
-    hashes = ({name: tensor_hash(leaf) for name, leaf in named_leaves(x).items()} for x in (state, after))
-    described = environment.describe(run.group.device) | {"threads": str(run.info.threads)}
-    checksum = "".join(shard.checksum for shard in batch.fingerprints)
-    return Trace(job.stage.name, batch.step, described, checksum, next(hashes), next(hashes), operators)
-
-
-def _arguments(run: Run, stage_name: str | None, step: int | None) -> tuple[Job, TrainState, Batch]:
-    stage = recorded_stage(run, stage_name)
-    step, job = recorded_step(run, stage, step), build_job(run, stage)
-    batch = build_batch(job, step)
-    return job, state_at(run, job, initial_state(run, job), step - 1), batch

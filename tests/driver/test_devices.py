@@ -13,8 +13,8 @@ import torch
 
 from purestep import adam, fit, past_step
 from purestep.config import gin_syntax
-from purestep.driver import metrics_logger
-from purestep.driver.gpu_defaults import with_gpu_defaults
+from purestep.driver.gpu_defaults import add_gpu_defaults
+from purestep.driver.recording import training_warnings
 from purestep.driver.run import open_run
 from purestep.runtime import environment
 from purestep.store import checkpoint_format
@@ -43,7 +43,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
 def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):
     def settings(base, device, *bindings):
         requested = gin_syntax.read([ROOT / "tests/toy/toy.gin"])
-        config = with_gpu_defaults(requested, base and RunFolder(base), device).overridden(bindings)
+        config = add_gpu_defaults(requested, base and RunFolder(base), device).overridden(bindings)
         values = {key.parameter: value for key, value in config.values().items()}
         return values.get("pad_to_multiple"), values["eval_batch_size"]
 
@@ -82,8 +82,8 @@ def test_inductor_is_as_deterministic_as_the_run(deterministic):
 
 @pytest.mark.parametrize(("waits", "warnings"), [([9, 1, 1, 1, 1], 0), ([1, 9, 9, 9, 9], 1), ([9, 9], 0)])
 def test_a_run_that_mostly_waits_for_data_is_told_once(waits, warnings):
-    watch = metrics_logger.DataWatch(workers=3)
-    with mock.patch.object(metrics_logger.log, "warning") as warning:
+    watch = training_warnings.DataWatch(workers=3)
+    with mock.patch.object(training_warnings.log, "warning") as warning:
         for waited in waits:
             watch.observe(10, waited)
     assert warning.call_count == warnings

@@ -13,7 +13,7 @@ import torch
 
 import purestep as ps
 from purestep.data.scenes import scenes
-from purestep.driver import bookkeeping
+from purestep.driver.recording import recorder
 from tests import shrunken
 from tests.commands import bind, log_lines, results
 from tests.own_project import HARMLESS_EDITS, OTHER_LOSS, OTHER_MODEL, Project, launched, on_another_machine
@@ -114,7 +114,7 @@ def test_a_fix_for_a_crash_costs_at_most_one_command(has_effect, project, straig
 
 
 def test_a_run_that_was_killed_before_its_trial_is_judged_by_its_log(project, straight):
-    with mock.patch.object(bookkeeping, "record_trial"):
+    with mock.patch.object(recorder, "record_trial"):
         project.train("--stop_after=6")
     project.edit(*OTHER_LOSS)
     assert "no longer repeats step 5" in project.train(status=2).err
@@ -213,18 +213,18 @@ def test_a_file_that_a_users_task_names_is_known_by_its_content(project):
 def test_images_that_are_rewritten_during_a_run_reach_no_checkpoint(tmp_path):
     flags = [*shrunken.arguments("scst_photos", tmp_path), *bind("Vision.cache_features=False")]
     cli(*flags, f"--workdir={tmp_path / 'straight'}", "--stop_after=6")
-    image, run, observe = (
+    image, run, record = (
         tmp_path / "data/images/train03.png",
         tmp_path / "run",
-        bookkeeping.StageBookkeeping.observe,
+        recorder.StageRecorder.record,
     )
     original = image.read_bytes()
 
-    def rewrite_and_observe(self, event):
+    def rewrite_and_record(self, result):
         scenes.draw(scenes.make_scene("other", 0)).save(image)
-        observe(self, event)
+        record(self, result)
 
-    with mock.patch.object(bookkeeping.StageBookkeeping, "observe", rewrite_and_observe):
+    with mock.patch.object(recorder.StageRecorder, "record", rewrite_and_record):
         assert "train03.png was rewritten" in refused(*flags, f"--workdir={run}")
     assert not list(run.glob("checkpoints/xe/*"))
     image.write_bytes(original)

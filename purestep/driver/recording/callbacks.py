@@ -19,27 +19,44 @@ from purestep.core.losses import Mean
 from purestep.core.memory import explaining_lack_of_memory
 from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import Metrics
-from purestep.core.trees import clone
+from purestep.core.trees import Params, clone
 from purestep.driver.job import Job
 from purestep.driver.run import Run
-from purestep.tasks.interface import Scores
+from purestep.task import Scores
 from purestep.utils.errors import UserError, require, some
+
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
 @dataclass
-class Logged:
-    """The third argument of a callback, through which it logs and stops the run."""
+class CallbackLog:
+    """The third argument of a callback, through which it logs and stops the run.
+
+    Attributes:
+        numbers: the numbers that were logged at this step, by name.
+        texts: the texts that were logged.
+        images: the images that were logged, each uint8 [height, width, 3].
+        is_stopped: whether `stop` was called.
+
+    Example:
+        >>> from purestep.driver.recording.callbacks import CallbackLog
+        >>> run = CallbackLog()
+        >>> run.log({"accuracy": 0.5, "note": "halfway"})
+        >>> run.numbers, run.texts
+        ({'accuracy': 0.5}, {'note': 'halfway'})
+    """
 
     numbers: dict[str, float] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
-    images: dict[str, np.ndarray] = field(default_factory=dict)  # uint8 [height, width, 3]
+    images: dict[str, np.ndarray] = field(default_factory=dict)
     is_stopped: bool = False
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Logs numbers, texts and images by name, at this step.
+        """Logs numbers, texts and images at this step.
 
-        An image is a PIL image, or a tensor or an array [H, W], [C, H, W] or [H, W, C] with 1, 3 or 4
-        channels, in uint8 or as floats from 0 to 1.
+        Args:
+            values: the values by name. An image is a PIL image, or a tensor or an array [H, W], [C, H, W] or
+                [H, W, C] with 1, 3 or 4 channels, in uint8 or as floats from 0 to 1.
         """
         require(isinstance(values, Mapping), "log takes a dictionary, as in run.log({'name': value}).")
         for name, value in values.items():
@@ -52,25 +69,30 @@ class Logged:
             elif isinstance(value, Real) or getattr(value, "ndim", None) == 0:
                 self.numbers[name] = float(value.detach() if isinstance(value, Tensor) else value)
             else:
-                self.images[name] = _as_pixels(name, value)
+                self.images[name] = _convert_to_pixels(name, value)
 
     def stop(self) -> None:
         """Ends the launch after this step, with a checkpoint. The same call resumes the run."""
         self.is_stopped = True
 
     def has_content(self) -> bool:
+        """Returns whether anything was logged."""
         return bool(self.numbers or self.texts or self.images)
 
 
-def _as_pixels(name: str, image: Any) -> np.ndarray:
+def _convert_to_pixels(name: str, image: Any) -> np.ndarray:
+    """Returns any kind of image that `log` takes as uint8 [height, width, 3]."""
     if isinstance(image, Tensor):
         image = image.detach().cpu()
-        image = (image.float() if image.is_floating_point() else image).numpy()
+        if image.is_floating_point():
+            image = image.float()
+        image = image.numpy()
     if isinstance(image, np.ndarray):
-        if image.ndim == 3 and image.shape[0] in (1, 3, 4) and image.shape[2] not in (1, 3, 4):
+        if image.ndim == 3 and image.shape[0] in _CHANNEL_COUNTS and image.shape[2] not in _CHANNEL_COUNTS:
             image = image.transpose(1, 2, 0)
-        image = image[..., 0] if image.ndim == 3 and image.shape[2] == 1 else image
-        if image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (3, 4)):
+        if image.ndim == 3 and image.shape[2] == 1:
+            image = image[..., 0]
+        if image.ndim == 2 or (image.ndim == 3 and image.shape[2] in _CHANNEL_COUNTS):
             if image.dtype != np.uint8:
                 image = (np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255).round().astype(np.uint8)
             image = Image.fromarray(image)
@@ -81,50 +103,72 @@ def _as_pixels(name: str, image: Any) -> np.ndarray:
 
 
 class Callback:
-    """Calls `callback(state, metrics, run)` on rank 0. Every process takes part."""
+    """The caller of a stage's `callback(state, metrics, run)`, if it has one.
+
+    Every process calls it, and the user's function runs on rank 0.
+
+    Args:
+        run: the run that is training.
+        job: the stage that is training.
+    """
 
     def __init__(self, run: Run, job: Job) -> None:
-        self._group, self._model, self._function = run.group, job.model, job.stage.callback
+        self._group = run.group
+        self._model = job.model
+        self._function = job.stage.callback
         if self._function:
-            self._holder, self._modules = Holder(job.model), list(job.model.modules())
+            self._holder = Holder(job.model)
+            self._modules = list(job.model.modules())
             parameters = inspect.signature(self._function).parameters.values()
-            self._takes_run = len([x for x in parameters if x.default is x.empty]) != 2
+            required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+            self._takes_log = len(required) != 2
 
-    def __call__(self, state: TrainState, metrics: Metrics, scores: Scores | None) -> Logged:
+    def __call__(self, state: TrainState, metrics: Metrics, scores: Scores) -> CallbackLog:
+        """Calls the function with a step's `state`, `metrics` and `scores`, and returns what it logged."""
         if self._function is None:
-            return Logged()
+            return CallbackLog()
         advice = "It gets a copy of the state. Leave it out, which a resume allows."
         with explaining_lack_of_memory("the callback", advice):
-            return self._group.from_rank_0(lambda: self._call(state, metrics, scores or {}))
+            return self._group.from_rank_0(lambda: self._call(state, metrics, scores))
 
-    def _call(self, state: TrainState, metrics: Metrics, scores: Scores) -> Logged:
+    def _call(self, state: TrainState, metrics: Metrics, scores: Scores) -> CallbackLog:
         assert self._function is not None
-        values: dict[str, Any] = {
-            name: value
-            if isinstance(value, list)
-            else float(value.value() if isinstance(value, Mean) else value)
-            for name, value in metrics.items()
-        }
+        values = {name: _convert_to_python(value) for name, value in metrics.items()}
         values |= {f"val/{name}": score for name, score in scores.items()}
         # The next step overwrites the run's own state, and the callback may keep the one that it gets.
-        copy, logged = clone_sharing_frozen(state), Logged()
-        weights = copy.weights() | clone(copy.buffers)
+        copy = clone_sharing_frozen(state)
+        model_weights = copy.weights() | clone(copy.buffers)
+        callback_log = CallbackLog()
         with (
             setting_attributes_aside(self._model, self._modules),
             mode(self._model, False),
-            self._holder.holding(weights),
+            self._holder.holding(model_weights),
             seeded_with_python_and_numpy(fold_in(state.rng, "callback", int(state.step)), state.device()),
         ):
-            self._function(copy, values, *[logged] * self._takes_run)
-        changed = [
-            name
-            for name, param in state.params.items()
-            if not (torch.equal(param, copy.params[name]) and torch.equal(param, weights[name]))
-            and not param.isnan().any()
-        ]
-        require(
-            not changed,
-            f"The callback has changed the weight {some(changed)}, which has no effect on the run. Do that "
-            "in the loss, or in a Transform such as clip_weights, where a replay repeats it.",
-        )
-        return logged
+            if self._takes_log:
+                self._function(copy, values, callback_log)
+            else:
+                self._function(copy, values)
+        _require_unchanged(state.params, copy.params, model_weights)
+        return callback_log
+
+
+def _convert_to_python(metric: Any) -> Any:
+    """Returns a metric as a float, unless it is a list of samples."""
+    if isinstance(metric, list):
+        return metric
+    return float(metric.value() if isinstance(metric, Mean) else metric)
+
+
+def _require_unchanged(params: Params, copied_params: Params, model_weights: Params) -> None:
+    """Raises if the callback has written to a weight, in the state that it got or through the model."""
+    changed_names = []
+    for name, param in params.items():
+        is_same = torch.equal(param, copied_params[name]) and torch.equal(param, model_weights[name])
+        if not is_same and not param.isnan().any():
+            changed_names.append(name)
+    require(
+        not changed_names,
+        f"The callback has changed the weight {some(changed_names)}, which has no effect on the run. Do that "
+        "in the loss, or in a Transform such as clip_weights, where a replay repeats it.",
+    )

@@ -1,4 +1,7 @@
-"""Adds up the metrics of the steps between two log lines."""
+"""Adds up the metrics of the steps between two log lines.
+
+This is a module of its own because clu imports jax, which takes long enough to be put off.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,23 +16,38 @@ from purestep.core.step import Metrics
 
 @dataclass(frozen=True)
 class Average(clu.metrics.Metric):  # type: ignore[misc]
-    """clu's own Average sums in float32 and counts in int32, which a long run outgrows."""
+    """A running average. clu's own sums in float32 and counts in int32, which a long run outgrows.
+
+    Attributes:
+        total: the sum of the values.
+        count: their number, or the sum of their weights.
+    """
 
     total: float = 0.0
     count: float = 0.0
 
     @classmethod
     def from_model_output(cls, value: Mean | Tensor) -> "Average":
-        total, count = map(float, value if isinstance(value, Mean) else (value, 1))
-        return cls(total, count) if math.isfinite(total) else cls()
+        """Returns the average of one step's `value`, which is empty if that isn't finite."""
+        if isinstance(value, Mean):
+            average = cls(float(value.total), float(value.count))
+        else:
+            average = cls(float(value), 1.0)
+        return average if math.isfinite(average.total) else cls()
 
     def merge(self, other: "Average") -> "Average":
+        """Returns the average of the values of this one and of the `other`."""
         return Average(self.total + other.total, self.count + other.count)
 
 
 def add_to_sums(sums: Mapping[str, list[float]], steps: Iterable[Metrics]) -> dict[str, list[float]]:
-    """Returns each metric's total and count, with the means and tensors of these steps added."""
-    averages = {name: Average(*pair) for name, pair in sums.items()}
+    """Returns each metric's total and count, with those of some more steps added.
+
+    Args:
+        sums: the total and the count so far, by the metric's name.
+        steps: the metrics of each step. Only a `Mean` or a scalar tensor is added.
+    """
+    averages = {name: Average(total, count) for name, (total, count) in sums.items()}
     for metrics in steps:
         for name, value in metrics.items():
             if isinstance(value, Mean | Tensor):

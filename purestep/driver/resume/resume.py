@@ -1,165 +1,205 @@
-"""Takes up a stored run, once it has checked that going on continues that run and no other."""
+"""Takes up a stored run, once it has checked that going on continues that run and no other.
+
+A resume compares these things, in this order. It refuses at the first that differs, before it has recorded
+the launch, and gives the command that forks the run or starts afresh.
+
+`launch` makes two calls, which compare the run's stored definition with today's (`store/definition.py`):
+
+    require_resumable       1. The settings, but for lengths and for those that leave the bits alone.
+                            2. The files that settings name, such as the starting weights.
+                            3. For a fork, its origin (`forks.py`).
+    compare_data_and_code   4. The data's digests.
+                               It also notes what has changed in the code and the machine. That refuses
+                               nothing yet: only a result can tell whether such a change matters.
+
+`train` then calls `resume_run`, which compares what the run computes:
+
+    length_checks.py        5. Other lengths, which must have given the same past.
+    weight_checks.py        6. The first weights, if they are a user's or the code was edited.
+    result_checks.py        7. The latest recorded step, computed again.
+                            8. Recent batches, if the task gives no digests of its data.
+                            9. After an edit, also the stage's first steps and its best validation.
+
+After an edit, 6 to 9 are repeated for every earlier stage. A step that differs only by rounding or by its own
+noise is accepted, and the run records up to which step it is exact. Corrupt files are no reason to refuse if
+they can be rebuilt: see `repair.py`.
+"""
 
 import logging
-from dataclasses import replace
-from pathlib import Path
 
-import torch
-
-from purestep import ARITHMETIC_VERSION
+from purestep.config.settings import parameter_name
 from purestep.core.state import TrainState
-from purestep.core.trees import combined_digest, leaf_digest, named_leaves
+from purestep.driver.checkpoint_reading import Checkpoint, read_last_checkpoint_of
 from purestep.driver.controls import has_ended
+from purestep.driver.forks import require_same_origin
+from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job
-from purestep.driver.job_states import initial_state, restore_checkpoint_
-from purestep.driver.lengthening import require_same_earlier_stages, require_same_past, require_same_points
-from purestep.driver.rechecking import check_stage, has_edits
-from purestep.driver.recompute import starting_state
-from purestep.driver.request import refuse
+from purestep.driver.launch_record import record_later_launch
+from purestep.driver.refusal import refuse
+from purestep.driver.request import Request
+from purestep.driver.resume.length_checks import (
+    LENGTHS,
+    require_same_earlier_stages,
+    require_same_past,
+    require_same_points,
+)
+from purestep.driver.resume.repair import rebuild_sources, set_aside_corrupt_files
+from purestep.driver.resume.result_checks import has_edits, require_same_results
+from purestep.driver.resume.weight_checks import build_checked_template
 from purestep.driver.run import Run
+from purestep.driver.stage_state import restore_state
+from purestep.driver.start import Start
+from purestep.driver.startup_checks import try_stages
 from purestep.runtime import environment
-from purestep.store import migrations
-from purestep.store.checkpoint_format import Manifest
-from purestep.store.checkpoints import Loaded
-from purestep.store.findings import write_findings
-from purestep.tasks.interface import Stage
-from purestep.utils.errors import UserError, some
+from purestep.stage import Stage
+from purestep.store.checkpoints import Checkpoints
+from purestep.store.definition import Changes, Definition, compare, list_pairs
+from purestep.store.provenance import Provenance
+from purestep.store.run_folder import RunFolder
+from purestep.task import Sources
+from purestep.utils.errors import require, some
 
 log = logging.getLogger("purestep")
 
+# A fork takes its origin's state, so these would have no effect on it, or make the state unfit.
+_SETTINGS_OF_THE_START = {
+    "Experiment.seed",
+    "Stage.start_from",
+    "Weights.path",
+    "Vision.weights",
+    "Stage.optimizer",
+    "Stage.frozen",
+    "fit.model",
+}
 
-def resume(run: Run, stage: Stage, loaded: Loaded | None) -> tuple[Job, TrainState, Manifest]:
-    """Returns the stage's job and its state, from the checkpoint that rank 0 has `loaded`.
 
-    It computes the latest recorded step again. After an edit it does so for each stage, and also repeats the
-    first steps and the best validation. It refuses if a result differs, and otherwise records the launch.
+def require_resumable(request: Request, folder: RunFolder, definition: Definition) -> None:
+    """Makes the comparisons 1 to 3, on rank 0. They come before the data, which settings may read otherwise.
+
+    Args:
+        request: what the user has asked for.
+        folder: the folder of a run that has trained.
+        definition: the request's definition, without the data.
     """
-    step = run.group.from_rank_0(lambda: loaded[1].step if loaded else 0)
-    earlier = run.stages()[: run.info.stages.index(stage.name)]
-    require_same_earlier_stages(run, earlier)
-    if not has_edits(run):  # An edit that left no trace still shows in the latest stage that has trained.
-        earlier = earlier[-1:] if step == run.info.first_step(stage.name) else []
-    causes = [_check_earlier_stage(run, other) for other in earlier]
+    _require_checkpoints(folder)
+    require_same_settings(request, definition, may_be_longer=True)
+    if request.fork_from:
+        require_same_origin(request, folder)
+
+
+def _require_checkpoints(folder: RunFolder) -> None:
+    if folder.result_fault():
+        return
+    for stage, result in folder.results().items():
+        require(
+            any(Checkpoints(folder, stage).folder.glob("[0-9]*")) or not result["step"],
+            f"The checkpoints of stage {stage} are gone from {folder.path}, and training again would "
+            "overwrite its logs. Restore them, or choose another --workdir.",
+        )
+
+
+def require_same_settings(request: Request, definition: Definition, may_be_longer: bool) -> None:
+    """Refuses if a request's settings, or the files that they name, differ from its stored run's.
+
+    Args:
+        request: what the user has asked for.
+        definition: the request's definition, without the data.
+        may_be_longer: whether lengths may differ, since `resume_run` is going to judge those.
+    """
+    changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), definition)
+    changed_names = {parameter_name(name) for name in changes.settings}
+    lengths = LENGTHS | request.built.lengths if request.built else LENGTHS
+    is_sweep_member = bool(request.config)
+    allowed_names = lengths if may_be_longer and not is_sweep_member else set()
+    if changed_names - allowed_names:
+        problem = f"holds a different experiment ({some(list_pairs(changes.settings), 8)})"
+        if request.built and "Experiment.seed" in changed_names:
+            problem += ". Unless it is given, the seed is that of torch.manual_seed"
+            if request.built.function == "fit":
+                problem += ". To keep the run's, say resume=True"
+        refuse(
+            request,
+            problem,
+            has_other_start=bool(changed_names & _SETTINGS_OF_THE_START),
+            is_longer=bool(changed_names & {*lengths, "Experiment.stages"}),
+        )
+    if changes.files:
+        refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
+
+
+def compare_data_and_code(run: Run, sources: Sources) -> tuple[Provenance, Changes]:
+    """Makes comparison 4, on rank 0.
+
+    Args:
+        run: a stored run that is being launched.
+        sources: the digests of its data as that is now.
+
+    Returns:
+        The provenance that the run will have if it goes on, and what has changed since its last launch.
+    """
+    rebuild_sources(run.folder, sources)
+    stored = Definition.read(run.folder, is_tolerant=True)
+    current = run.define_with(sources)
+    changes = compare(stored.as_last_launched(), current)
+    if changes.data:
+        run.refuse(f"was trained on other data: {some(list(changes.data.values()))}")
+    set_aside_corrupt_files(run.folder)
+    return stored.provenance.continued_by(current.provenance), changes
+
+
+def resume_run(run: Run, checkpoint: Checkpoint) -> tuple[Job, TrainState, Start]:
+    """Restores a checkpoint, makes the comparisons 5 to 9, and records the launch.
+
+    Args:
+        run: a stored run that `launch` has opened.
+        checkpoint: its latest intact checkpoint.
+
+    Returns:
+        The job of the checkpoint's stage, its state, and the point that it goes on from.
+    """
+    stage, manifest = run.experiment.stage(checkpoint.stage), checkpoint.manifest
+    if environment.differs_in(run.info.environments[-1:], run.environment(), "device"):
+        try_stages(run, run.stages_after(stage))  # They may not fit this device's memory.
+    require_same_earlier_stages(run, run.stages_before(stage))
+    causes = [
+        _check_earlier_stage(run, earlier) for earlier in _choose_earlier_stages(run, stage, manifest.step)
+    ]
 
     job = build_job(run, stage)
-    state, manifest = restore_checkpoint_(run, job, _checked_template(run, job), loaded)
+    state = restore_state(run, job, checkpoint, template=build_checked_template(run, job))
     require_same_past(run, job, state)
-    causes.append(check_stage(run, job, state, manifest))
-    require_same_points(run, job, step)
-    is_finished = stage.name == run.info.stages[-1] and has_ended(job.stage, state)
+    causes.append(require_same_results(run, job, state, manifest))
+    require_same_points(run, job, manifest.step)
+
+    is_finished = not run.stages_after(stage) and has_ended(job.stage, state)
     if run.group.is_rank_0:
-        record_launch(run, stage.name, None if is_finished else step, next(filter(None, causes), None))
-    if is_finished and step < job.stage.steps:
+        inexact = next((cause for cause in causes if cause), None)
+        record_later_launch(run, stage.name, None if is_finished else manifest.step, inexact)
+    if not is_finished:
+        log.info(f"Resuming {run.folder.path} at step {manifest.step} of stage {stage.name}.")
+    elif manifest.step < job.stage.steps:
         log.info(f"Nothing was trained: {run.folder.path} has stopped early. To go on, raise the patience.")
-    elif is_finished:
-        log.info(f"Nothing was trained: {run.folder.path} has taken all its steps.")
     else:
-        log.info(f"Resuming {run.folder.path} at step {step} of stage {stage.name}.")
-    return job, state, manifest
+        log.info(f"Nothing was trained: {run.folder.path} has taken all its steps.")
+    record_history(run)
+    return job, state, Start(manifest, is_saved=True)
 
 
-def _check_earlier_stage(run: Run, stage: Stage) -> str | None:
-    loaded = run.checkpoints(stage).read_latest() if run.group.is_rank_0 else None
-    if run.group.from_rank_0(lambda: loaded is None):
-        return None
-    job = build_job(run, stage)
-    return check_stage(run, job, *restore_checkpoint_(run, job, _checked_template(run, job), loaded))
-
-
-def _checked_template(run: Run, job: Job) -> TrainState:
-    """Returns a state to restore into, once it has checked that the run would still start from the same.
-
-    A gin run's first weights follow from its seed, its files and its code. Those of `fit` are the user's.
-    """
-    assert run.request is not None
-    stage, built = job.stage, run.request.built
-    has_source = not stage.start_from or Path(stage.start_from.path or "").expanduser().exists()
-    is_start = stage.name == run.info.stages[0] and not run.info.origin and has_source
-    is_elsewhere = environment.has_other_machine(run.info.environments[:1], run.environment())
-    if not built and not (is_start and run.changes.code and not is_elsewhere):
-        return initial_state(run, job)
-
-    template = starting_state(run, job) if is_start else initial_state(run, job)
-    if is_start and not (built and built.ignores_start):
-        if names := run.group.from_rank_0(lambda: _find_other_weights(run, job, template, is_elsewhere)):
-            problem = f"started from other weights ({some(names, 3)})"
-            if built and all(name.startswith("buffers/") for name in names):
-                problem += ". A call of the model in training mode changes BatchNorm's statistics"
-            elif built:
-                problem += (
-                    ". If the model starts at random, seed it with torch.manual_seed, or say resume=True"
-                )
-            refuse(run.request, problem, has_other_start=True)
-    elif is_start or not stage.start_from:
-        frozen = template.replace(params={}, buffers={})
-        if run.group.from_rank_0(lambda: _find_other_weights(run, job, frozen, is_elsewhere)):
-            refuse(run.request, "was trained with other frozen weights", has_other_start=True)
-    return template
-
-
-def _find_other_weights(run: Run, job: Job, state: TrainState, is_elsewhere: bool) -> list[str]:
-    """Returns the names of the weights that differ from the first checkpoint's.
-
-    There are none if a later checkpoint has them all, since the user may have loaded that one.
-    """
-    weights = named_leaves({"params": state.params, "buffers": state.buffers, "frozen": state.frozen})
-    digests = {name: leaf_digest(tensor) for name, tensor in weights.items()}
-    checkpoints = run.checkpoints(job.stage)
-    manifests, known = checkpoints.manifests(), run.findings[job.stage.name].known_weights
-    if combined_digest(digests) in known:
-        return []
-    for stored in map(_digests_in_either_place, manifests):
-        averaged = {name: stored.get(f"controls/average/{name}", digest) for name, digest in stored.items()}
-        if digests.items() <= stored.items() or digests.items() <= averaged.items():
-            known.append(combined_digest(digests))
-            return []
-    first = manifests[-1]
-    if first.step != run.info.first_step(job.stage.name):
-        return []  # Its checkpoint is lost. The step that is computed again still uses the model.
-    names = sorted(name for name, _ in digests.items() - _digests_in_either_place(first).items())
-    if not is_elsewhere:
-        return names
-    try:  # The same seed may give weights that are rounded otherwise.
-        leaves = checkpoints.read(first.step)[0]
-        torch.testing.assert_close({name: leaves[name] for name in weights}, weights, check_device=False)
-    except (AssertionError, KeyError, UserError):
-        return names
+def _choose_earlier_stages(run: Run, stage: Stage, step: int) -> list[Stage]:
+    """Returns the stages before the one that resumes at `step` whose results are compared too."""
+    if has_edits(run):
+        return run.stages_before(stage)
+    # An edit that has left no trace still shows in the latest stage that has trained.
+    if step == run.info.first_step(stage.name):
+        return run.stages_before(stage)[-1:]
     return []
 
 
-def _digests_in_either_place(manifest: Manifest) -> dict[str, str]:
-    """A frozen weight may be a buffer in a checkpoint, or the other way round. Each gets both names."""
-    digests = manifest.digests()
-    for name, digest in list(digests.items()):
-        place, _, rest = name.partition("/")
-        if place in ("frozen", "buffers"):
-            digests[f"frozen/{rest}"] = digests[f"buffers/{rest}"] = digest
-    return digests
-
-
-def record_launch(run: Run, stage: str, step: int | None, inexact: str | None) -> None:
-    """Writes the run's definition as it is now, in today's format. `step` is None if nothing is to train."""
-    folder, info, machine = run.folder, run.info, run.environment()
-    if step is not None:
-        start = {"stage": stage, "step": step}
-        if changed := environment.changes(info.environments[-1], machine):
-            inexact = f"its environment changed ({'; '.join(changed)})"
-        if inexact and not info.exact_until:
-            info = replace(info, exact_until=start | {"cause": inexact})
-        if machine != info.environments[-1]:
-            info = replace(info, environments=[*info.environments, machine])
-        launch = start | {"arithmetic": ARITHMETIC_VERSION, "environment": len(info.environments) - 1}
-        info = replace(info, launches=[*info.launches, launch])
-
-    # These two are migrated by the stored configuration, so they come before it.
-    if migrations.is_outdated(folder.path):
-        run.assets.rewrite_index()
-        for file in folder.path.glob("details/*.json"):
-            if not folder.checksums.fault(folder.name_of(file)):
-                folder.write_json(folder.name_of(file), folder.read_details(file), indent=None)
-    write_findings(folder, run.findings)
-    folder.write_config(run.config)
-    run.definition.provenance.copy_code(folder, run.config.imports)
-    run.definition.provenance.write(folder)
-    folder.write_readings(run.readings)
-    folder.write_info(info)
+def _check_earlier_stage(run: Run, stage: Stage) -> str | None:
+    """Calls `require_same_results` for a stage that has ended."""
+    checkpoint = read_last_checkpoint_of(run, stage)
+    if checkpoint is None:
+        return None
+    job = build_job(run, stage)
+    state = restore_state(run, job, checkpoint, template=build_checked_template(run, job))
+    return require_same_results(run, job, state, checkpoint.manifest)

@@ -1,0 +1,3 @@
+from purestep.driver.recording.recorder import StageRecorder
+
+StageBookkeeping = StageRecorder  # SHIM

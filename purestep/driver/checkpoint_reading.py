@@ -1,0 +1,107 @@
+"""Chooses one of a run's checkpoints and reads it. Rank 0 reads, and every process must make the call."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from purestep.core.trees import Params
+from purestep.driver.run import Run
+from purestep.stage import Stage
+from purestep.store import checkpoint_format
+from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest
+from purestep.store.checkpoints import Checkpoints, Loaded
+from purestep.utils.errors import require
+
+log = logging.getLogger("purestep")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that has been read. `restore_state` turns it into a state.
+
+    Attributes:
+        stage: the name of its stage.
+        manifest: its step, its digests, and where the logs stood.
+        leaves: its tensors by name, on the host. Only rank 0 has them.
+        is_lost: whether it stands for the stage's first checkpoint, which is corrupt or gone. Then no process
+            has any leaves, and its state has to be built again.
+    """
+
+    stage: str
+    manifest: Manifest
+    leaves: Params | None
+    is_lost: bool = False
+
+
+def read_latest_checkpoint(run: Run) -> Checkpoint | None:
+    """Returns the latest intact checkpoint of `run`, if it has any, and renames the corrupt ones after it."""
+    for stage in reversed(run.stages()):
+        if checkpoint := read_last_checkpoint_of(run, stage, repair=True):
+            return checkpoint
+    return None
+
+
+def read_last_checkpoint_of(run: Run, stage: Stage, repair: bool = False) -> Checkpoint | None:
+    """Returns the latest intact checkpoint of one stage, if it has any.
+
+    Args:
+        run: an open run.
+        stage: one of its stages.
+        repair: whether to rename the corrupt checkpoints after that one.
+    """
+    loaded = run.checkpoints(stage).read_latest(repair=repair) if run.group.is_rank_0 else None
+    return _share_manifest(run, stage, loaded)
+
+
+def read_nearest_checkpoint(run: Run, stage: Stage, step: int) -> Checkpoint:
+    """Returns the latest intact checkpoint up to a step, or else one that `is_lost`.
+
+    Args:
+        run: an open run.
+        stage: one of its stages.
+        step: the latest step that the checkpoint may be of.
+    """
+    checkpoints = run.checkpoints(stage)
+    loaded = checkpoints.read_latest(up_to=step) if run.group.is_rank_0 else None
+    if checkpoint := _share_manifest(run, stage, loaded):
+        return checkpoint
+
+    problem = f"{checkpoints.folder} holds no valid checkpoint at or before step {step}"
+    first_step = run.info.first_step(stage.name)
+    require(first_step <= step, f"{problem}.")
+    log.warning(f"{problem}. Rebuilding the stage's first state.")
+    manifest = run.group.from_rank_0(lambda: find_manifest(checkpoints, first_step))
+    return Checkpoint(stage.name, manifest or Manifest(first_step), None, is_lost=True)
+
+
+def read_exact_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> Checkpoint | None:
+    """Returns the checkpoint that a manifest belongs to, or None if it is corrupt.
+
+    Args:
+        run: an open run.
+        stage: one of its stages.
+        manifest: the manifest of one of that stage's checkpoints.
+    """
+    loaded = None
+    if run.group.is_rank_0:
+        with suppress(CorruptCheckpoint):
+            folder = run.checkpoints(stage).path(manifest.step, manifest.evaluation_due)
+            loaded = checkpoint_format.read(folder)
+    return _share_manifest(run, stage, loaded)
+
+
+def find_manifest(checkpoints: Checkpoints, step: int) -> Manifest | None:
+    """Returns the manifest among `checkpoints` of the state after `step` and its validation, if any."""
+    for manifest in checkpoints.manifests():
+        if manifest.step == step and not manifest.evaluation_due:
+            return manifest
+    return None
+
+
+def _share_manifest(run: Run, stage: Stage, loaded: Loaded | None) -> Checkpoint | None:
+    """Tells every process what rank 0 has `loaded`."""
+    leaves, manifest = loaded or (None, None)
+    shared_manifest = run.group.from_rank_0(lambda: manifest)
+    if shared_manifest is None:
+        return None
+    return Checkpoint(stage.name, shared_manifest, leaves)

@@ -1,0 +1,1 @@
+"""What training writes and says around the loop's steps. `recorder.py` is the entry point."""
