@@ -13,6 +13,16 @@ from purestep.utils.errors import UserError, require
 MAX_LINE = 1_000_000  # characters, in a table
 
 
+class JsonError(UserError):
+    """JSON that can't be parsed. The message names the file and the line.
+
+    Attributes:
+        cause: what is wrong, without the file and the line.
+    """
+
+    cause: str
+
+
 def decode_text(raw: bytes, name: object, encoding: str | None = None) -> tuple[str, str]:
     r"""Decodes the content of a text file.
 
@@ -71,7 +81,7 @@ def require_short_lines(text: str, path: Path) -> None:
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """Parses JSON, and raises a `UserError` that names the line if it is invalid.
+    """Parses JSON, and raises a `JsonError` that names the line if it is invalid.
 
     Args:
         text: the JSON.
@@ -81,13 +91,17 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {first_line + error.lineno - 1}: invalid JSON ({error.msg})."
-        ) from None
+        raise _json_error(path, first_line + error.lineno - 1, f"invalid JSON ({error.msg}).") from None
     except RecursionError:
-        raise UserError(f"{path}, line {first_line}: the JSON is nested too deeply.") from None
+        raise _json_error(path, first_line, "the JSON is nested too deeply.") from None
     except ValueError as error:  # A number has thousands of digits.
-        raise UserError(f"{path}, line {first_line}: invalid JSON ({error}).") from None
+        raise _json_error(path, first_line, f"invalid JSON ({error}).") from None
+
+
+def _json_error(path: Path, line: int, cause: str) -> JsonError:
+    error = JsonError(f"{path}, line {line}: {cause}")
+    error.cause = cause  # With another constructor, the error couldn't be pickled.
+    return error
 
 
 def read_json(path: Path) -> Any:

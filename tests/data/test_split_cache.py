@@ -6,11 +6,10 @@ import pytest
 
 from purestep.data import split_cache
 from purestep.data.images import locations
-from purestep.data.images.watching import FileWatch
+from purestep.data.images.file_watch import FileWatch
 from purestep.data.kinds import Kind
 from purestep.utils.cache import cache_dir
-from tests.data.containers.test_rows import SAMPLES
-from tests.data.containers.writers import WRITERS
+from tests.data.containers.writers import SAMPLES, WRITERS
 from tests.data.tables import load
 
 

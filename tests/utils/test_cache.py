@@ -9,22 +9,15 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
-from PIL import Image
 
-from purestep.data.containers import hub_formats, shards
-from purestep.data.images import regions
-from purestep.models import backbones
-from purestep.tasks.common import caching
-from purestep.tasks.generative import images as tower_images
+from purestep.data.containers import parquet_and_arrow, tar_files
+from purestep.data.images import bottom_up_tsv
 from purestep.utils.derived_files import file_digest
-from tests import formats, shrunken
-from tests.commands import bind, log_lines
-from tests.data.containers.test_rows import SAMPLES
-from tests.data.containers.writers import WRITERS
+from tests import formats
+from tests.data.containers.writers import SAMPLES, WRITERS
 from tests.support import cli, contents, finish, refused, spawn
 
 KEY = "0123456789abcdef" * 2
-ONE_STEP = bind("STEPS=1", "LOG_EVERY=1")
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +26,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def elsewhere(*arguments):
+def run_elsewhere(*arguments):
     """Runs a command in another process, which holds nothing once it has ended."""
     ran = finish(spawn(*arguments, "--json"))
     assert ran.status == 0, ran.err
@@ -46,76 +39,7 @@ def put(file):
     return file
 
 
-def losses(flags, run):
-    cli(*flags, *ONE_STEP, f"--workdir={run}")
-    return log_lines(run, "fingerprints.jsonl")
-
-
-def swap_two_words(model):
-    description = json.loads((model / "tokenizer.json").read_text())
-    vocabulary = description["model"]["vocab"]
-    vocabulary["a"], vocabulary["red"] = vocabulary["red"], vocabulary["a"]
-    (model / "tokenizer.json").write_text(json.dumps(description))
-
-
-def change_the_activation(model):
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"hidden_act": "relu"}))
-
-
-@pytest.mark.parametrize("edit", [swap_two_words, change_the_activation])
-def test_cached_text_follows_the_tokenizer_and_the_config(edit, tmp_path, monkeypatch):
-    flags = shrunken.arguments("clip_lite_photos", tmp_path)
-    before = losses(flags, tmp_path / "before")
-    edit(tmp_path / "bert")
-    after = losses(flags, tmp_path / "after")
-    monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty"))
-    assert before != after == losses(flags, tmp_path / "fresh")
-
-
-def test_cached_features_follow_the_backbones_code(tmp_path, monkeypatch):
-    flags = shrunken.arguments("scst_photos", tmp_path)
-    before = losses(flags, tmp_path / "before")
-    monkeypatch.setattr(backbones, "_last_hidden_state", lambda net, images: net(images)[0].tanh())
-    after = losses(flags, tmp_path / "after")
-    monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty"))
-    assert before != after == losses(flags, tmp_path / "fresh")
-
-
-def test_another_run_reuses_features_of_moved_data(cache, tmp_path):
-    flags = shrunken.arguments("clip_lite_photos", tmp_path)
-    losses(flags, tmp_path / "first")
-    stamps = {file: file.stat().st_mtime_ns for file in cache.glob("features/*/*")}
-    moved = (tmp_path / "data").rename(tmp_path / "moved")
-    losses([*flags, f"--data={moved}", *bind("adamw.learning_rate=0.1")], tmp_path / "second")
-    assert stamps and stamps == {file: file.stat().st_mtime_ns for file in cache.glob("features/*/*")}
-
-
-@pytest.mark.parametrize(("experiment", "module"), [("scst_photos", caching), ("vlm_photos", tower_images)])
-def test_an_image_that_is_rewritten_while_features_fill_is_refused(experiment, module, tmp_path, monkeypatch):
-    flags = shrunken.arguments(experiment, tmp_path)
-    image, features_folder = tmp_path / "data/images/train03.png", module.features_folder
-    original = image.read_bytes()
-
-    def rewriting(*arguments):
-        Image.new("RGB", (48, 48), "red").save(image)
-        return features_folder(*arguments)
-
-    with mock.patch.object(module, "features_folder", rewriting):
-        assert f"{image} was rewritten" in refused(*flags, *ONE_STEP, f"--workdir={tmp_path / 'refused'}")
-
-    def restoring(*arguments):  # A new stamp on the same content is no reason to stop.
-        image.write_bytes(original)
-        return features_folder(*arguments)
-
-    image.write_bytes(original)
-    with mock.patch.object(module, "features_folder", restoring):
-        later = losses(flags, tmp_path / "later")
-    monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty"))
-    assert later == losses(flags, tmp_path / "fresh")
-
-
-def write_source(kind, folder, count=7):
+def write_origin(kind, folder, count=7):
     if kind == "tsv":
         folder.mkdir(exist_ok=True)
         formats.write_tsv(folder / "features.tsv", range(count))
@@ -125,9 +49,9 @@ def write_source(kind, folder, count=7):
 
 
 DERIVERS = {
-    "Parquet": (hub_formats, "_write_index"),
-    "tar shards": (shards, "_write_index"),
-    "tsv": (regions, "_index"),
+    "Parquet": (parquet_and_arrow, "_write_index"),
+    "tar shards": (tar_files, "_write_index"),
+    "tsv": (bottom_up_tsv, "_scan_lines"),
 }
 
 
@@ -137,7 +61,7 @@ def derived_files(cache):
 
 @pytest.mark.parametrize("kind", DERIVERS)
 def test_chmod_touch_and_rename_derive_nothing_anew(kind, cache, tmp_path):
-    file = write_source(kind, tmp_path / "data")
+    file = write_origin(kind, tmp_path / "data")
     cli("inspect", file)
     (entry,) = derived_files(cache)
     with mock.patch.object(*DERIVERS[kind], side_effect=AssertionError):
@@ -152,12 +76,12 @@ def test_chmod_touch_and_rename_derive_nothing_anew(kind, cache, tmp_path):
 
 @pytest.mark.parametrize("kind", DERIVERS)
 def test_a_file_that_is_rewritten_while_it_is_read_leaves_no_entry(kind, cache, tmp_path):
-    file, derive = write_source(kind, tmp_path / "data"), getattr(*DERIVERS[kind])
+    file, derive = write_origin(kind, tmp_path / "data"), getattr(*DERIVERS[kind])
 
     counts = itertools.cycle([5, 6])  # A reader may try again.
 
     def rewriting(*arguments):
-        write_source(kind, tmp_path / "data", next(counts))
+        write_origin(kind, tmp_path / "data", next(counts))
         return derive(*arguments)
 
     with mock.patch.object(*DERIVERS[kind], rewriting):
@@ -166,34 +90,24 @@ def test_a_file_that_is_rewritten_while_it_is_read_leaves_no_entry(kind, cache, 
 
 
 def test_new_content_replaces_a_copy_unless_it_is_in_use(cache, tmp_path):
-    elsewhere("inspect", write_source("Parquet", tmp_path / "data", 5))
+    run_elsewhere("inspect", write_origin("Parquet", tmp_path / "data", 5))
     (outdated,) = derived_files(cache)
-    cli("inspect", write_source("Parquet", tmp_path / "data", 6))  # This process goes on holding its copy.
+    cli("inspect", write_origin("Parquet", tmp_path / "data", 6))  # This process goes on holding its copy.
     (in_use,) = derived_files(cache)
     assert in_use != outdated
-    elsewhere("inspect", write_source("Parquet", tmp_path / "data", 7))
+    run_elsewhere("inspect", write_origin("Parquet", tmp_path / "data", 7))
     assert len(derived_files(cache)) == 2 and in_use.exists()
-    elsewhere("cache", "--prune")
+    run_elsewhere("cache", "--prune")
     assert derived_files(cache) == {in_use}
 
 
 def test_a_launch_removes_what_a_killed_writer_has_left(cache, tmp_path):
-    file = write_source("Parquet", tmp_path / "data")
-    elsewhere("inspect", file)
+    file = write_origin("Parquet", tmp_path / "data")
+    run_elsewhere("inspect", file)
     (copy,) = derived_files(cache)
     copy.rename(copy.with_name(f".{copy.name}.{KEY[:16]}.partial"))
     cli("inspect", file)
     assert derived_files(cache) == {copy}
-
-
-@pytest.mark.parametrize("experiment", ["clip_lite_photos", "vlm_photos"])
-def test_prune_keeps_the_features_that_a_live_process_uses(experiment, cache, tmp_path):
-    losses(shrunken.arguments(experiment, tmp_path), tmp_path / "run")
-    before = contents(cache / "features")
-    pruned = elsewhere("cache", "--prune")
-    assert not pruned["removed"] and all(entry["in_use"] for entry in pruned["entries"])
-    assert contents(cache / "features") == before
-    assert pruned["bytes"] == sum(file.stat().st_size for file in cache.glob("*/**/*.*"))
 
 
 @contextmanager
@@ -208,7 +122,7 @@ def holding_process(file):
 
 
 def test_a_killed_process_holds_nothing(cache, tmp_path):
-    with holding_process(write_source("Parquet", tmp_path / "data")):
+    with holding_process(write_origin("Parquet", tmp_path / "data")):
         (copy,) = derived_files(cache)
         being_written = put(copy.with_name(f".{copy.name}.{KEY[:16]}.partial"))
         assert "in use" in cli("cache").out
@@ -249,7 +163,7 @@ def test_a_cache_that_does_not_exist_is_empty(cache):
 
 def test_without_locks_the_cache_works_and_is_not_pruned(cache, tmp_path):
     with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
-        cli("inspect", write_source("Parquet", tmp_path / "data"))
+        cli("inspect", write_origin("Parquet", tmp_path / "data"))
         assert {entry["in_use"] for entry in cli("cache", "--json").json["entries"]} == {None}
         assert "a file system with locks" in refused("cache", "--prune")
     assert derived_files(cache)

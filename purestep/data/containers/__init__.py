@@ -1,1 +1,1 @@
-"""Files that hold many rows and their images: Parquet, saved `datasets` folders and tar shards."""
+"""Files that hold many rows and their images: Parquet, saved `datasets` folders and tar files."""

@@ -9,6 +9,7 @@ import glob
 import json
 import math
 import mmap
+import os
 import shutil
 import tempfile
 from collections import defaultdict
@@ -19,8 +20,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from purestep.data.containers.records import Embedded, Rows
-from purestep.data.images.locations import span
+from purestep.data.containers.records import EmbeddedImage, Rows, damaged_index_error
+from purestep.data.images.locations import place_in_file
 from purestep.utils.archives import require_within_limit, require_within_ratio
 from purestep.utils.derived_files import DerivedFile
 from purestep.utils.errors import UserError, require
@@ -29,15 +30,22 @@ from purestep.utils.progress import Progress
 
 _BATCH_ROWS = 64
 _IMAGE = "\0image"  # the key under which the index has an image's name, offset and size
+_FOOTER = b"%20d%20d"  # where an index's lines start, and how many there are
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
 
 # From an image's bytes and its column's name to the offset at which a batch can read them.
-_Store = Callable[[bytes, str], int]
+_StoreImage = Callable[[bytes, str], int]
 
 
-def indexed_rows(path: Path, name: str, cache_dir: Path) -> Rows:
-    """Yields the rows of a Parquet or Arrow file, with an `Embedded` for each image."""
+def read_parquet_or_arrow(path: Path, name: str, cache_dir: Path) -> Rows:
+    """Yields a file's rows as they would stand in JSONL, with an `EmbeddedImage` for each image.
+
+    Args:
+        path: a Parquet file, or an Arrow file of a saved folder.
+        name: what messages about its images call it.
+        cache_dir: the cache's folder, which keeps the index.
+    """
     try:
         version = metadata.version("datasets")
     except metadata.PackageNotFoundError:
@@ -45,41 +53,43 @@ def indexed_rows(path: Path, name: str, cache_dir: Path) -> Rows:
             f"Reading {path} needs the library `datasets`. Install it with `pip install 'purestep[parquet]'`."
         ) from None
     is_parquet = path.suffix.lower() == ".parquet"
-    index = DerivedFile.for_content(path, cache_dir, "containers", ".rows", version).create_if_missing(
-        partial(_write_index, path, is_parquet)
-    )
-    holder, number = str(index if is_parquet else path.absolute()), 0
+    index = DerivedFile.for_content(path, cache_dir, "containers", ".rows", version)
+    index.create_if_missing(partial(_write_index, path, is_parquet))
+    file_with_images = str(index.path if is_parquet else path.absolute())
+    number = 0  # of the row that is being decoded
 
-    def with_images(fields: dict[str, Any]) -> Any:
+    def decode_image(fields: dict[str, Any]) -> Any:
         if _IMAGE not in fields:
             return fields
         image_name, offset, size = fields[_IMAGE]
-        return Embedded(image_name, span(holder, offset, size, f"{name}, row {number}"))
+        location = place_in_file(file_with_images, offset, size, f"{name}, row {number}")
+        return EmbeddedImage(image_name, location)
 
-    decode = json.JSONDecoder(object_hook=with_images).decode
-    with index.open("rb") as lines:
+    decode_row = json.JSONDecoder(object_hook=decode_image).decode
+    with index.path.open("rb") as lines:
         try:
-            lines.seek(-40, 2)
+            lines.seek(-len(_FOOTER % (0, 0)), os.SEEK_END)
             start, count = map(int, lines.read().split())
             lines.seek(start)
             while number < count:
                 number += 1
-                yield f"{path}, row {number}", decode(lines.readline().decode())
+                yield f"{path}, row {number}", decode_row(lines.readline().decode())
         except (ValueError, OSError):
-            raise UserError(f"The index {index} is damaged. Delete it, and it is made again.") from None
+            raise damaged_index_error(index.path) from None
 
 
 def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
-    """Writes any images, a line for each row, and then where those lines start and how many there are."""
+    """Writes any images, then a line of JSON for each row, and then the footer."""
 
     def copy_image(content: bytes, column: str) -> int:
         offset = index.tell()
         index.write(content)
         return offset
 
+    rows = _read_parquet_rows(path, copy_image) if is_parquet else _read_arrow_rows(path)
     count = 0
     with tempfile.TemporaryFile(dir=Path(index.name).parent) as lines:
-        for row in _parquet_rows(path, copy_image) if is_parquet else _saved_rows(path):
+        for row in rows:
             count += 1
             line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace")
             if len(line) > MAX_LINE and len(line.decode()) > MAX_LINE:
@@ -88,10 +98,10 @@ def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
         start = index.tell()
         lines.seek(0)
         shutil.copyfileobj(lines, index)
-    index.write(b"%20d%20d" % (start, count))
+    index.write(_FOOTER % (start, count))
 
 
-def _parquet_rows(path: Path, store: _Store) -> Iterator[dict[str, Any]]:
+def _read_parquet_rows(path: Path, store: _StoreImage) -> Iterator[dict[str, Any]]:
     import datasets
     import pyarrow.parquet
 
@@ -99,36 +109,37 @@ def _parquet_rows(path: Path, store: _Store) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         link = Path(scratch, "rows.parquet")
         link.symlink_to(path.absolute())
-        with _explained(path):
+        with _explain_damage(path):
             with pyarrow.parquet.ParquetFile(
                 path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             ) as file:
-                size, features = file.metadata.num_rows, _readable_features(file.schema_arrow, path)
+                size = file.metadata.num_rows
+                features = _find_known_features(file.schema_arrow, path)
                 names = file.schema_arrow.names
                 _require_sensible_size(file, path)
             dataset = datasets.IterableDataset.from_parquet(
                 glob.escape(str(link)), columns=list(features), features=features, batch_size=_BATCH_ROWS,
                 cache_dir=scratch,
             )  # fmt: skip
-        others = _other_columns(path, [name for name in names if name not in features], store)
-        for row in _plain_rows(dataset, size, path, store):
+        others = _read_other_columns(path, [name for name in names if name not in features], store)
+        for row in _convert_rows(dataset, size, path, store):
             row |= next(others, {})
             yield {name: row[name] for name in names if name in row}
 
 
-def _other_columns(path: Path, names: list[str], store: _Store) -> Iterator[dict[str, Any]]:
+def _read_other_columns(path: Path, names: list[str], store: _StoreImage) -> Iterator[dict[str, Any]]:
     """Yields each row's cells in the columns whose type `datasets` doesn't know, such as maps."""
     import pyarrow.parquet
 
     if not names:
         return
-    with _explained(path), pyarrow.parquet.ParquetFile(path) as file:
+    with _explain_damage(path), pyarrow.parquet.ParquetFile(path) as file:
         for batch in file.iter_batches(_BATCH_ROWS, columns=names):
             for row in batch.to_pylist(maps_as_pydicts="strict"):
-                yield {name: _plain(value, None, name, store) for name, value in row.items()}
+                yield {name: _convert_cell(value, None, name, store) for name, value in row.items()}
 
 
-def _readable_features(schema: Any, path: Path) -> Any:
+def _find_known_features(schema: Any, path: Path) -> Any:
     """Returns what `datasets` makes of each column whose type it knows."""
     import datasets
     import pyarrow
@@ -136,7 +147,7 @@ def _readable_features(schema: Any, path: Path) -> Any:
     require(len(set(schema.names)) == len(schema), f"{path} has two columns of one name. Rename one of them.")
     features = datasets.Features()
     for column in schema:
-        with suppress(ValueError):  # `_other_columns` reads those.
+        with suppress(ValueError):  # `_read_other_columns` reads those.
             features.update(datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata)))
     return features
 
@@ -146,21 +157,25 @@ def _require_sensible_size(file: Any, path: Path) -> None:
 
     A repeated value is stored once, so a small file can stand for any amount.
     """
-    file_size, total = path.stat().st_size, 0
+    file_size = path.stat().st_size
+    total = 0
     for number in range(file.num_row_groups):
-        stored, unpacked = file.metadata.row_group(number).total_byte_size, 0
+        stored = file.metadata.row_group(number).total_byte_size
+        unpacked = 0
         require_within_limit(stored, path, file_size)
         # Any one row may be as long as all that the group stores.
-        for batch in file.iter_batches(max(4, min(256, (1 << 25) // max(1, stored))), [number]):
-            unpacked, total = unpacked + batch.nbytes, total + batch.nbytes
+        rows_at_once = max(4, min(256, (1 << 25) // max(1, stored)))
+        for batch in file.iter_batches(rows_at_once, [number]):
+            unpacked += batch.nbytes
+            total += batch.nbytes
             require_within_limit(unpacked, f"a row group of {path}")
             require_within_ratio(total, path, file_size)
 
 
-def _saved_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
     import datasets
 
-    with _explained(path):
+    with _explain_damage(path):
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if mapped[-len(_END_OF_STREAM) :] != _END_OF_STREAM:  # `datasets` would take a cut for the end.
@@ -169,22 +184,29 @@ def _saved_rows(path: Path) -> Iterator[dict[str, Any]]:
     ends: dict[str, int] = defaultdict(int)
 
     def find_image(content: bytes, column: str) -> int:
-        """A column's images follow each other, so the search starts where the last one ended."""
+        """Returns the image's offset. A column's images follow each other, so it looks there first."""
         offset = mapped.find(content, ends[column])
-        offset = mapped.find(content, 0) if offset < 0 else offset
+        if offset < 0:
+            offset = mapped.find(content, 0)
         require(offset >= 0, f"{path} is compressed. Write it again with save_to_disk.")
         ends[column] = offset + len(content)
         return offset
 
-    yield from _plain_rows(dataset, len(dataset), path, find_image)
+    yield from _convert_rows(dataset, len(dataset), path, find_image)
 
 
-def _plain_rows(dataset: Any, size: int, path: Path, store: _Store) -> Iterator[Any]:
-    features = {name: x for name, x in dataset.features.items() if type(x).__name__ not in _OTHER_MEDIA}
-    batches, count = dataset.with_format("arrow").iter(_BATCH_ROWS), 0
+def _convert_rows(dataset: Any, size: int, path: Path, store: _StoreImage) -> Iterator[Any]:
+    """Yields the `size` rows of a data set of `datasets`, with `_convert_cell` applied to each cell."""
+    features = {
+        name: feature
+        for name, feature in dataset.features.items()
+        if type(feature).__name__ not in _OTHER_MEDIA
+    }
+    batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    count = 0
     with Progress(path.name, size, "rows") as progress:
         while count < size:
-            with _explained(path):
+            with _explain_damage(path):
                 batch = next(batches, None)
                 if batch is None:
                     raise ValueError("it doesn't have as many rows as it says")
@@ -194,14 +216,15 @@ def _plain_rows(dataset: Any, size: int, path: Path, store: _Store) -> Iterator[
                 count += 1
                 try:
                     yield {
-                        name: _plain(row[name], feature, name, store) for name, feature in features.items()
+                        name: _convert_cell(row[name], feature, name, store)
+                        for name, feature in features.items()
                     }
                 except ValueError as error:
                     raise UserError(f"{path}, row {count}: {error}") from None
             progress.advance(len(rows))
 
 
-def _plain(value: Any, feature: Any, column: str, store: _Store) -> Any:
+def _convert_cell(value: Any, feature: Any, column: str, store: _StoreImage) -> Any:
     """Returns a cell as it would stand in JSONL. `feature` is what `datasets` says of its column."""
     kind = type(feature).__name__
     if value is None:
@@ -219,19 +242,24 @@ def _plain(value: Any, feature: Any, column: str, store: _Store) -> Any:
                 return value.get("path")
             return {_IMAGE: [value.get("path") or None, store(value["bytes"], column), len(value["bytes"])]}
         inner = feature if isinstance(feature, dict) else {}
-        return {key: _plain(x, inner.get(key), f"{column}.{key}", store) for key, x in value.items()}
+        return {
+            key: _convert_cell(item, inner.get(key), f"{column}.{key}", store) for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_plain(item, getattr(feature, "feature", None), column, store) for item in value]
+        return [_convert_cell(item, getattr(feature, "feature", None), column, store) for item in value]
     if isinstance(value, bytes):
         is_an_id = str(getattr(feature, "dtype", "")).startswith("fixed")
-        return value.hex() if is_an_id else {_IMAGE: [None, store(value, column), len(value)]}
+        if is_an_id:
+            return value.hex()
+        return {_IMAGE: [None, store(value, column), len(value)]}
     if isinstance(value, float):
         return None if math.isnan(value) else value  # pandas writes a missing value as NaN.
     return value if isinstance(value, str | int) else str(value)
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explain_damage(path: Path) -> Iterator[None]:
+    """Turns the libraries' errors in the block into a `UserError` that names the file."""
     import pyarrow
 
     try:

@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from purestep.utils import archives
+from purestep.utils.errors import UserError
 
-TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-SUFFIXES = (".parquet", ".arrow", *TARS)
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+CONTAINER_SUFFIXES = (".parquet", ".arrow", *TAR_SUFFIXES)
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # where each row is, for messages, and its values by column
 
 
 @dataclass(frozen=True, slots=True)
-class Embedded:
-    """An image inside a container. `name` is the one stored with it, which need not be unique."""
+class EmbeddedImage:
+    """An image inside a container.
+
+    Attributes:
+        name: the name that is stored with the image, if any. It need not be unique.
+        location: where its bytes lie. See `images/locations.py`.
+    """
 
     name: str | None
     location: str
@@ -23,7 +29,13 @@ class Embedded:
 
 @dataclass(frozen=True)
 class Part:
-    """One file. `name` counts from the data's folder. The file isn't opened until `rows()` is iterated."""
+    """One file of a container.
+
+    Attributes:
+        path: the file.
+        name: its path from the data's folder.
+        rows: gives its rows. The file isn't opened until they are iterated.
+    """
 
     path: Path
     name: str
@@ -32,9 +44,25 @@ class Part:
 
 @dataclass(frozen=True)
 class Container:
-    format: str  # "parquet", "datasets" or "webdataset"
+    """A data set whose files hold both its rows and its images.
+
+    Attributes:
+        format: "parquet", "datasets" or "webdataset".
+        parts: its files.
+    """
+
+    format: str
     parts: list[Part]
 
 
 def may_hold_container(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES) or archives.is_dir(path)
+    """Returns whether `path` is a folder, or is named like a container's file."""
+    return path.name.lower().endswith(CONTAINER_SUFFIXES) or archives.is_dir(path)
+
+
+def damaged_index_error(index: Path) -> UserError:
+    """Returns the error for a part's `index` in the cache that turns out to be damaged while it is read."""
+    return UserError(f"The index {index} is damaged. Delete it, and it is made again.")
+
+
+Embedded = EmbeddedImage  # SHIM

@@ -1,1 +1,1 @@
-"""Decodes and augments images, and reads or caches their features."""
+"""Finds, checks, decodes and augments images, and reads features that were computed beforehand."""

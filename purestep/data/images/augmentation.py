@@ -11,25 +11,35 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from purestep.data.images.loading import Images
+from purestep.data.images.image_files import Images
 from purestep.utils.errors import require
 
-_SIDES = re.compile(r"\b(left|right)(?=(?:most)?\b)", re.IGNORECASE)
-_WIDEST = 4 / 3
+_SIDE_WORD = re.compile(r"\b(left|right)(?=(?:most)?\b)", re.IGNORECASE)
+_WIDEST_ASPECT = 4 / 3
+_CROP_ATTEMPTS = 10
+
+_Box = tuple[float, float, float, float]  # left, top, right and bottom, in pixels
 
 
 def mirror_text(text: str) -> str:
-    """Exchanges the words "left" and "right". "bright" stays."""
+    """Exchanges the words "left" and "right" in `text`, so that it fits the mirrored image.
 
-    def opposite(match: re.Match[str]) -> str:
+    Example:
+        >>> mirror_text("Left of the bright, rightmost lamp")
+        'Right of the bright, leftmost lamp'
+    """
+
+    def opposite_word(match: re.Match[str]) -> str:
         word = "right" if match[0].lower() == "left" else "left"
-        return word.upper() if match[0].isupper() else word.title() if match[0].istitle() else word
+        if match[0].isupper():
+            return word.upper()
+        return word.title() if match[0].istitle() else word
 
-    return _SIDES.sub(opposite, text)
+    return _SIDE_WORD.sub(opposite_word, text)
 
 
 def mirror_item(item: Any) -> Any:
-    """A caption, or an item with its texts and its "boxes", for the mirrored image."""
+    """Returns `item` for the mirrored image. It is a caption, or lists and dicts of texts and "boxes"."""
     if isinstance(item, str):
         return mirror_text(item)
     if isinstance(item, list):
@@ -43,32 +53,52 @@ def mirror_item(item: Any) -> Any:
 
 
 def mirror_boxes(boxes: np.ndarray) -> np.ndarray:
-    """[..., 4], in fractions of the sides."""
+    """Returns `boxes` for the mirrored image. They are [..., 4]: x0, y0, x1, y1 in fractions of the sides."""
     return np.stack([1 - boxes[..., 2], boxes[..., 1], 1 - boxes[..., 0], boxes[..., 3]], -1)
 
 
 def centre_crop(images: Images, index: int, size: int, crop: float | None = 1.0) -> np.ndarray:
-    """uint8 [size, size, 3]. See `Vision.crop`."""
+    """Returns the middle of an image as uint8 [size, size, 3].
+
+    Args:
+        images: the data set's images.
+        index: which of them to open.
+        size: the side of the result, in pixels.
+        crop: the fraction of the short side that the square covers. None stretches the whole image.
+    """
     image = images.open(index, math.ceil(size / (crop or 1)))
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, _centre(image, crop)))
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, _centre_box(image, crop)))
 
 
-def _centre(image: Image.Image, crop: float | None) -> tuple[float, float, float, float]:
+def _centre_box(image: Image.Image, crop: float | None) -> _Box:
     if crop is None:
         return 0, 0, image.width, image.height
     side = min(image.size) * crop
-    left, top = (image.width - side) / 2, (image.height - side) / 2
+    left = (image.width - side) / 2
+    top = (image.height - side) / 2
     return left, top, left + side, top + side
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """VirTex's pipeline: a random resized crop, a flip, and colour jitter.
+    """VirTex's augmentation of training images: a random resized crop, a flip, and colour jitter.
 
-    `min_area` is the smallest fraction of the image that a crop covers; 1 turns cropping off.
-    `flip` and `jitter` are probabilities. `strength` bounds brightness, contrast and saturation.
-    A flip may make a label or a text false. So unset, `flip` is 0.5 for the built-in scenes and for the data
-    that `Vision.flip_names` matches, and otherwise 0.
+    Attributes:
+        min_area: the smallest fraction of the image that a crop covers. 1 turns cropping off.
+        flip: the probability of mirroring an image. A flip may make a label or a text false. So if this is
+            unset, it is 0.5 for the built-in scenes and for the data that `Vision.flip_names` matches, and
+            otherwise 0.
+        jitter: the probability of changing an image's colours.
+        strength: the largest change of brightness, contrast and saturation, as a fraction.
+        hue: the largest change of hue, as a fraction of the colour circle.
+
+    Example:
+        >>> import numpy as np
+        >>> from purestep.data.scenes.scenes import SceneImages, make_scene
+        >>> images = SceneImages([make_scene("train", 0)])
+        >>> pixels, is_mirrored = Augmentation(flip=1.0)(images, 0, 32, np.random.default_rng(0))
+        >>> pixels.shape, is_mirrored
+        ((32, 32, 3), True)
     """
 
     min_area: float = 0.2
@@ -85,33 +115,50 @@ class Augmentation:
     def __call__(
         self, images: Images, index: int, size: int, rng: np.random.Generator, crop: float | None = 1.0
     ) -> tuple[np.ndarray, bool]:
-        """uint8 [size, size, 3], and whether it is mirrored, so that its text must be too."""
-        image = images.open(index, math.ceil(size * math.sqrt(_WIDEST / self.min_area)))
-        image = image.resize(
-            (size, size), Image.Resampling.BICUBIC, self._crop(image, rng) or _centre(image, crop)
-        )
-        mirrored = rng.random() < (self.flip or 0)
-        if mirrored:
+        """Draws a random view of an image.
+
+        Args:
+            images: the data set's images.
+            index: which of them to open.
+            size: the side of the result, in pixels.
+            rng: the generator for this visit of the example.
+            crop: as for `centre_crop`, which stands in when there is no random crop.
+
+        Returns:
+            The pixels, uint8 [size, size, 3], and whether they are mirrored, so that their text must be too.
+        """
+        image = images.open(index, math.ceil(size * math.sqrt(_WIDEST_ASPECT / self.min_area)))
+        box = self._draw_box(image, rng)
+        if box is None:
+            box = _centre_box(image, crop)
+        image = image.resize((size, size), Image.Resampling.BICUBIC, box)
+        is_mirrored = rng.random() < (self.flip or 0)
+        if is_mirrored:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         if rng.random() < self.jitter:
-            image = self._jitter(image, rng)
-        return np.asarray(image), mirrored
+            image = self._jitter_colours(image, rng)
+        return np.asarray(image), is_mirrored
 
-    def _crop(self, image: Image.Image, rng: np.random.Generator) -> tuple[float, float, float, float] | None:
-        for _ in range(10 if self.min_area < 1 else 0):
+    def _draw_box(self, image: Image.Image, rng: np.random.Generator) -> _Box | None:
+        """Returns a random box to crop, or None if cropping is off or no attempt fits in the image."""
+        if self.min_area >= 1:
+            return None
+        for _ in range(_CROP_ATTEMPTS):
             area = image.width * image.height * rng.uniform(self.min_area, 1)
-            aspect = _WIDEST ** rng.uniform(-1, 1)
+            aspect = _WIDEST_ASPECT ** rng.uniform(-1, 1)
             width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
             if width <= image.width and height <= image.height:
-                left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
+                left = rng.uniform(0, image.width - width)
+                top = rng.uniform(0, image.height - height)
                 return left, top, left + width, top + height
         return None
 
-    def _jitter(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    def _jitter_colours(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
+        """Changes brightness, contrast, saturation and hue, in a random order."""
         enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
-        for which in rng.permutation(4):
-            if which < 3:
-                image = enhancers[which](image).enhance(1 + rng.uniform(-self.strength, self.strength))
+        for change in rng.permutation(len(enhancers) + 1):
+            if change < len(enhancers):
+                image = enhancers[change](image).enhance(1 + rng.uniform(-self.strength, self.strength))
             elif self.hue:
                 turn = round(256 * rng.uniform(-self.hue, self.hue))
                 table = [*((hue + turn) % 256 for hue in range(256)), *range(256), *range(256)]

@@ -16,16 +16,23 @@ IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic",
 )  # fmt: skip
 SEARCH_DEPTH = 3
+_ANY_SUFFIX = ("",)
 _UPLOAD = re.compile(r"/data/upload/\d+/[0-9a-f]{8}-(.+)")  # Label Studio puts this before a file's name.
 
 
 def files_below(folder: Path, suffixes: tuple[str, ...], depth: int | None = None) -> Iterator[str]:
-    """Links to folders are followed only with a `depth`. `folder` may lead into a zip file."""
+    """Yields the paths of the files in a folder and its subfolders, in a fixed order, without hidden ones.
+
+    Args:
+        folder: where to start. It may lead into a zip file.
+        suffixes: in lower case. Only files that end with one of them count.
+        depth: how many levels of subfolders to enter. With None all are entered, but no link to a folder is.
+    """
     return _walk(str(folder), suffixes, depth, lambda inner: depth is not None or not os.path.islink(inner))
 
 
 def _walk(
-    folder: str, suffixes: tuple[str, ...], depth: int | None, enters: Callable[[str], bool]
+    folder: str, suffixes: tuple[str, ...], depth: int | None, should_enter: Callable[[str], bool]
 ) -> Iterator[str]:
     try:
         folders, files = archives.list_folder(folder)
@@ -36,159 +43,216 @@ def _walk(
     for file in files:
         if file.lower().endswith(suffixes) and not file.startswith("."):
             yield f"{folder}{os.sep}{file}"
-    for name in folders if depth != 0 else ():
-        if not name.startswith(".") and enters(inner := os.path.join(folder, name)):
-            yield from _walk(inner, suffixes, depth and depth - 1, enters)
+    if depth == 0:
+        return
+    for name in folders:
+        inner = os.path.join(folder, name)
+        if not name.startswith(".") and should_enter(inner):
+            yield from _walk(inner, suffixes, None if depth is None else depth - 1, should_enter)
 
 
-def _files_and_linked(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
-    """Each folder is entered once. Links come last, so a folder is known by its own name if it can be."""
-    seen: set[str] = set()
+def _walk_with_links(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
+    """Enters each folder once. Links come last, so that a folder is known by its own name if it can be."""
+    visited: set[str] = set()
     links = deque([str(folder)])
 
-    def is_new(path: str) -> bool:
-        count = len(seen)
-        seen.add(os.path.realpath(path))
-        return len(seen) > count
+    def visit_if_new(path: str) -> bool:
+        real_path = os.path.realpath(path)
+        is_new = real_path not in visited
+        visited.add(real_path)
+        return is_new
 
-    def enters(path: str) -> bool:
+    def should_enter(path: str) -> bool:
         if Path(path).is_symlink():
             links.append(path)
             return False
-        return is_new(path)
+        return visit_if_new(path)
 
     while links:
-        if is_new(link := links.popleft()):
-            yield from _walk(link, suffixes, None, enters)
+        link = links.popleft()
+        if visit_if_new(link):
+            yield from _walk(link, suffixes, None, should_enter)
 
 
-def expand(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[str]:
-    """The given files, and the matching ones in the given folders, zip files and linked folders."""
-    found: list[str] = []
+def list_input_files(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[str]:
+    """Returns the files that a command's arguments stand for.
+
+    Args:
+        paths: files, which count whatever their names are, and folders or zip files to search. Links to
+            folders are followed.
+        suffixes: those of the files that count in a folder.
+
+    Raises:
+        UserError: if a path doesn't exist, or holds no such file.
+    """
+    files: list[str] = []
     for path in paths:
         require(archives.exists(path), f"{path} doesn't exist.")
-        inside = list(_files_and_linked(path, suffixes)) if archives.is_dir(path) else [str(path)]
+        inside = list(_walk_with_links(path, suffixes)) if archives.is_dir(path) else [str(path)]
         require(inside, f"{path} holds no file that ends with {', '.join(suffixes)}.")
-        found += inside
-    return found
+        files += inside
+    return files
 
 
-class Finder:
-    """Finds a file below `root` from the name in an annotation, which may lack folders or the suffix."""
+class FileFinder:
+    """An index that finds a file from the name in an annotation, which may lack its folders or its suffix.
+
+    The folder is only listed once a name isn't where it says.
+
+    Args:
+        root: the folder or zip file below which the files lie.
+        suffixes: those of the files that are looked for.
+
+    Example:
+        >>> import tempfile
+        >>> from pathlib import Path
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Path(folder, "val2014").mkdir()
+        ...     Path(folder, "val2014/COCO_val2014_000000000139.jpg").touch()
+        ...     Path(FileFinder(Path(folder), IMAGE_SUFFIXES).find("139")).name
+        'COCO_val2014_000000000139.jpg'
+    """
 
     def __init__(self, root: Path, suffixes: tuple[str, ...]) -> None:
-        self._root, self._suffixes = archives.resolve(root), suffixes
-        self._spellings: dict[str, dict[str, str]] = {}
-        self._inner: dict[str, Finder | None] = {}
+        self._root = archives.resolve(root)
+        self._suffixes = suffixes
+        self._stored_names: dict[str, dict[str, str]] = {}  # by folder, and by the name with composed accents
+        self._archive_finders: dict[str, FileFinder | None] = {}
 
     @cached_property
     def _files(self) -> list[str]:
-        files = list(files_below(self._root, ("",), SEARCH_DEPTH))
+        files = list(files_below(self._root, _ANY_SUFFIX, SEARCH_DEPTH))
         if any(file.lower().endswith(self._suffixes) for file in files):
             return files
-        zips = [Path(file) for file in files if file.lower().endswith(".zip")]  # They were never unpacked.
-        return files + [file for each in zips for file in files_below(each, ("",), SEARCH_DEPTH)]
+        zip_files = [Path(file) for file in files if file.lower().endswith(".zip")]
+        for zip_file in zip_files:  # They were never unpacked.
+            files += files_below(zip_file, _ANY_SUFFIX, SEARCH_DEPTH)
+        return files
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
+        by_stem = defaultdict(list)
         for path in self._files:
             if path.lower().endswith(self._suffixes):
-                found[_stem(path)].append(path)
-        return found
+                by_stem[_stem_of(path)].append(path)
+        return by_stem
 
     @cached_property
     def _by_number(self) -> dict[str | None, list[str]]:
-        found: dict[str | None, list[str]] = defaultdict(list)
+        by_number: dict[str | None, list[str]] = defaultdict(list)
         for stem, paths in self._by_stem.items():
-            found[trailing_number(stem)] += paths
-        return found
+            by_number[trailing_number(stem)] += paths
+        return by_number
 
     @cached_property
-    def _others(self) -> dict[str, list[str]]:
-        """Files with any other suffix or none, by name. One that is named in full is tried as an image."""
-        found = defaultdict(list)
+    def _other_files(self) -> dict[str, list[str]]:
+        """The files with another suffix or none, by name. One that is named in full is tried as an image."""
+        by_name = defaultdict(list)
         for path in self._files:
             if not path.lower().endswith(self._suffixes):
-                found[_composed(path.rpartition(os.sep)[2])].append(path)
-        return found
+                by_name[_compose_accents(path.rpartition(os.sep)[2])].append(path)
+        return by_name
 
     @cached_property
     def _folder_endings(self) -> set[str]:
         folders = {path.rpartition(os.sep)[0] for paths in self._by_stem.values() for path in paths}
-        return {ending for folder in folders for ending in _endings(_spelling(folder))}
+        return {ending for folder in folders for ending in _endings_of(_normalize(folder))}
 
     def is_exact(self, name: str, path: str) -> bool:
-        """Whether `path` is where `name` says, so that no search was needed."""
-        return _spelling(path) == _spelling(os.path.join(self._root, name))
+        """Returns whether `path` is where `name` says, so that no search was needed."""
+        return _normalize(path) == _normalize(os.path.join(self._root, name))
 
     def namesakes(self, path: str) -> list[str]:
-        """The files that differ from `path` only in their folder or suffix, and itself."""
-        return self._by_stem.get(_stem(path), [])
+        """Returns the files that differ from `path` only in their folder or suffix, and `path` itself."""
+        return self._by_stem.get(_stem_of(path), [])
 
     def find(self, name: str) -> str | None:
-        direct = os.path.join(self._root, name)
+        """Returns the path of the file that `name` means, or None if there is none.
+
+        Raises:
+            UserError: if the name could mean several files.
+        """
+        stated_path = os.path.join(self._root, name)
         has_suffix = name.lower().endswith(self._suffixes)
-        if has_suffix and archives.is_file(direct):
-            return direct
-        if (upload := _UPLOAD.fullmatch(name)) and not self._search(name):
+        if has_suffix and archives.is_file(stated_path):
+            return stated_path
+
+        upload = _UPLOAD.fullmatch(name)
+        if upload and not self._search(name):
             return self.find(upload[1])
-        archive, mark, rest = name.partition(".zip@/")  # VL-BERT's way to name a member
-        if mark and (inner := self._finder_in(archive)):
-            return inner.find(rest)
-        if has_suffix and not name.isascii() and archives.is_file(respelled := self._respelled(name)):
-            return respelled
-        if (found := self._search(name)) or self._suffixes != IMAGE_SUFFIXES:
-            return found
-        others = self._others.get(_composed(name.rpartition("/")[2]), [])
-        return direct if archives.is_file(direct) else self._choose(name, others)
+
+        archive, mark, member = name.partition(".zip@/")  # VL-BERT's way to name a member
+        if mark:
+            archive_finder = self._finder_for(archive)
+            if archive_finder:
+                return archive_finder.find(member)
+
+        if has_suffix and not name.isascii():
+            stored_path = self._stored_path(name)
+            if archives.is_file(stored_path):
+                return stored_path
+
+        path = self._search(name)
+        if path or self._suffixes != IMAGE_SUFFIXES:
+            return path
+        if archives.is_file(stated_path):
+            return stated_path
+        return self._choose(name, self._other_files.get(_compose_accents(name.rpartition("/")[2]), []))
 
     def find_exactly(self, name: str) -> str | None:
-        """Returns the file at that path, whose suffix may be left out. No other folder is searched."""
-        path = self._respelled(name)
+        """Returns the file at the path `name`, whose suffix may be left out. No other folder is searched."""
+        path = self._stored_path(name)
         if archives.is_file(path):
             return path
-        spellings = (path + x for suffix in self._suffixes for x in (suffix, suffix.upper()))
-        return next(filter(archives.is_file, spellings), None)
+        for suffix in self._suffixes:
+            for candidate in (path + suffix, path + suffix.upper()):
+                if archives.is_file(candidate):
+                    return candidate
+        return None
 
-    def _finder_in(self, archive: str) -> "Finder | None":
-        if archive not in self._inner:
+    def _finder_for(self, archive: str) -> "FileFinder | None":
+        """Returns a finder for the folder `archive` or, if that isn't there, for its zip file."""
+        if archive not in self._archive_finders:
             base = archive.rpartition("/")[2]  # `root` may be the folder that holds it.
-            places = [self._root / f"{name}{suffix}" for name in (archive, base) for suffix in ("", ".zip")]
+            places = [self._root / name for name in (archive, f"{archive}.zip", base, f"{base}.zip")]
             place = next(filter(archives.is_dir, places), None)
-            self._inner[archive] = Finder(place, self._suffixes) if place else None
-        return self._inner[archive]
+            self._archive_finders[archive] = FileFinder(place, self._suffixes) if place else None
+        return self._archive_finders[archive]
 
-    def _respelled(self, name: str) -> str:
-        """The path of `name`, with its accents as they are stored on disk."""
+    def _stored_path(self, name: str) -> str:
+        """Returns the path of `name`, with its accents as they are stored on disk."""
         path = str(self._root)
         if name.isascii() or name.startswith("/"):
             return os.path.join(path, name)
         for part in name.split("/"):
-            if path not in self._spellings:
-                inside = archives.list_children(Path(path)) if archives.is_dir(path) else []
-                self._spellings[path] = {_composed(child.name): child.name for child in inside}
-            path = os.path.join(path, self._spellings[path].get(_composed(part), part))
+            if path not in self._stored_names:
+                children = archives.list_children(Path(path)) if archives.is_dir(path) else []
+                self._stored_names[path] = {_compose_accents(child.name): child.name for child in children}
+            path = os.path.join(path, self._stored_names[path].get(_compose_accents(part), part))
         return path
 
     def _search(self, name: str) -> str | None:
+        """Looks for a file with the stem of `name`, or one whose stem ends with that number."""
         base = name.rpartition("/")[2]
         stem = base.rpartition(".")[0] if base.lower().endswith(IMAGE_SUFFIXES + self._suffixes) else base
-        candidates = self._by_stem.get(_composed(stem), [])
+        candidates = self._by_stem.get(_compose_accents(stem), [])
         if not candidates and base.isdecimal():
             candidates = self._by_number.get(trailing_number(base), [])
         return self._choose(name, candidates)
 
     def _choose(self, name: str, candidates: list[str]) -> str | None:
+        """Returns the candidate that agrees best with the folders and the suffix of `name`."""
         folder, _, base = name.rpartition("/")
         candidates = list(filter(archives.is_file, candidates))  # A link may lead nowhere.
         if folder and candidates:
-            inside = self._within(folder, candidates)
+            inside = self._keep_paths_in(folder, candidates)
             # Features may lie in folders of their own, whatever those of the images are called.
-            candidates = inside if inside or self._suffixes == IMAGE_SUFFIXES else candidates
-        for ending in (name, base):
-            spelled = f"/{_spelling(ending)}"
-            candidates = [path for path in candidates if _spelling(path).endswith(spelled)] or candidates
+            if inside or self._suffixes == IMAGE_SUFFIXES:
+                candidates = inside
+        for ending in (f"/{_normalize(name)}", f"/{_normalize(base)}"):
+            matching = [path for path in candidates if _normalize(path).endswith(ending)]
+            if matching:
+                candidates = matching
         if len(candidates) > 1:
             raise UserError(
                 f"{name!r} could be any of {join_some(candidates)}. Give its folder in the annotations, or a "
@@ -196,36 +260,43 @@ class Finder:
             )
         return candidates[0] if candidates else None
 
-    def _within(self, folder: str, paths: list[str]) -> list[str]:
-        """If a name's own folder is there, a namesake in another one is another picture."""
-        if archives.is_dir(home := self._respelled(folder)):
-            return [path for path in paths if path.startswith(os.path.normpath(home) + os.sep)]
-        known = (ending for ending in _endings(_spelling(folder)) if ending in self._folder_endings)
-        ending = next(known, "")
-        return [path for path in paths if f"{ending}/" in _spelling(path)]
+    def _keep_paths_in(self, folder: str, paths: list[str]) -> list[str]:
+        """Drops the paths outside a name's `folder`, if that is there: they are other pictures."""
+        stored_folder = self._stored_path(folder)
+        if archives.is_dir(stored_folder):
+            return [path for path in paths if path.startswith(os.path.normpath(stored_folder) + os.sep)]
+        for ending in _endings_of(_normalize(folder)):
+            if ending in self._folder_endings:
+                return [path for path in paths if f"{ending}/" in _normalize(path)]
+        return paths
 
 
-def _spelling(path: str) -> str:
+def _normalize(path: str) -> str:
     """Returns the form in which paths are compared: with forward slashes and composed accents."""
-    return _composed(path.replace(os.sep, "/"))
+    return _compose_accents(path.replace(os.sep, "/"))
 
 
-def _stem(path: str) -> str:
-    return _composed(path.rpartition(os.sep)[2].rpartition(".")[0])
+def _stem_of(path: str) -> str:
+    return _compose_accents(path.rpartition(os.sep)[2].rpartition(".")[0])
 
 
-def _endings(folder: str) -> list[str]:
-    """For a/b, they are /a/b and /b."""
+def _endings_of(folder: str) -> list[str]:
+    """Returns /a/b and /b for the folder a/b."""
     parts = folder.strip("/").split("/")
     return ["/" + "/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _composed(name: str) -> str:
-    """macOS stores an accent in a file's name as a character of its own."""
+def _compose_accents(name: str) -> str:
+    """Undoes how macOS stores an accent in a file's name, which is as a character of its own."""
     return unicodedata.normalize("NFC", name)
 
 
 def trailing_number(stem: str) -> str | None:
-    """The id in names such as 000000000139 and COCO_val2014_000000000139."""
+    """Returns the id at the end of a file's `stem`, without leading zeros, or None if it has none.
+
+    Example:
+        >>> trailing_number("COCO_val2014_000000000139"), trailing_number("cat")
+        ('139', None)
+    """
     match = re.fullmatch(r"(?:(?:\w+_)0+|0*)(\d+)", stem)
     return match[1] if match else None

@@ -1,47 +1,79 @@
 """Decodes each image once, so that no step meets a broken one, and remembers what that has shown."""
 
-import hashlib
-import io
 import math
 import os
-import zipfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import PIL
 
 from purestep.data.images import locations
 from purestep.data.images.decoding import describe_pixels, read_image
+from purestep.data.images.file_search import list_input_files
+from purestep.data.images.known_digests import content_digest, remember_digests
 from purestep.data.images.regions import REGION_SUFFIXES, read_regions
-from purestep.data.images.stamps import remember_readings
-from purestep.utils.cache import entry_path, hold
+from purestep.utils.derived_files import DerivedFile
 from purestep.utils.errors import UserError, require
+from purestep.utils.hashing import hash_bytes, hash_parts, hash_text
 from purestep.utils.packed_strings import PackedStrings
 from purestep.utils.progress import Progress
 from purestep.utils.work_queue import divide_work
-from purestep.utils.writing import warn_if_write_fails, write_atomically
 
 UNREADABLE = "!"
-# `digest` is of the bytes, `picture` of the pixels, and `bits` are those that a 16-bit image needs.
+# What is known of one image. `stamp` is a hash of its file's stamp, `digest` is of its bytes, `picture` of
+# its pixels, and `bits` are those that a 16-bit image needs.
 CHECK = np.dtype([("stamp", "<u8"), ("digest", "S16"), ("picture", "S16"), ("bits", "u1")])
 _CHECKED_AT_ONCE = 4096  # A pool holds a future for each file that it is given.
 _DOUBTFUL_BITS = 14
 
 
 class Checks(NamedTuple):
-    table: np.ndarray  # a `CHECK` for each image. An unreadable one's is empty.
-    unreadable: dict[int, str]  # the cause, by the image's index
+    """What checking some images has shown.
+
+    Attributes:
+        table: a `CHECK` for each image. An unreadable image has no digests.
+        unreadable: why an image can't be read, by its index.
+    """
+
+    table: np.ndarray
+    unreadable: dict[int, str]
 
 
-def content_digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def check_images(paths: Sequence[str] | PackedStrings, cache_dir: Path) -> Checks:
+    """Reads and decodes images. Afterwards one is read again only if its file's stamp has changed.
+
+    Args:
+        paths: the images' locations, or those of files of their features.
+        cache_dir: the cache's folder, which remembers the results.
+    """
+    paths_digest = _hash_lines(paths)
+    stamps = list(locations.file_stamps(paths))
+    # The memo also says that the files can be decoded, which depends on Pillow.
+    memo = DerivedFile.for_key(("images", paths_digest, PIL.__version__), cache_dir, "digests", ".npz")
+    table = memo.read(_load_table)
+    if table is None:
+        table = np.zeros(len(paths), CHECK)
+    stamp_hashes = np.fromiter((int(hash_text(stamp, digits=16), 16) for stamp in stamps), np.uint64)
+    stale = np.flatnonzero((table["stamp"] != stamp_hashes) | (table["digest"] == b""))
+    table["stamp"] = stamp_hashes
+    checks = Checks(table, {})
+    if len(stale):
+        _check_stale(checks, paths, stale, work_name=_hash_lines([paths_digest, hash_bytes(table.data)]))
+        memo.save(lambda file: np.savez(file, table=checks.table))
+    remember_digests(zip(paths, stamps, (digest.decode() for digest in table["digest"]), strict=True))
+    return checks
 
 
-def checksums(paths: Sequence[str], cache_dir: Path) -> list[str]:
-    """Returns the digest of each file's bytes, or UNREADABLE and the cause."""
+def digests_or_causes(paths: Sequence[str], cache_dir: Path) -> list[str]:
+    """Returns the digest of each image's bytes or, if it can't be read, `UNREADABLE` and the cause.
+
+    Args:
+        paths: the images' locations.
+        cache_dir: the cache's folder.
+    """
     table, unreadable = check_images(paths, cache_dir)
     return [
         f"{UNREADABLE}{unreadable[index]}" if index in unreadable else digest.decode()
@@ -49,31 +81,39 @@ def checksums(paths: Sequence[str], cache_dir: Path) -> list[str]:
     ]
 
 
-def check_images(paths: Sequence[str] | PackedStrings, cache_dir: Path) -> Checks:
-    """Checks each location. Afterwards a file is read again only if its size or a time stamp has changed."""
-    listing, stamps = _digest_lines(paths), list(locations.stamps(paths))
-    # The memo also says that the files can be decoded, which depends on Pillow.
-    memo_file = hold(entry_path(cache_dir, "digests", ("images", listing, PIL.__version__), ".npz"))
-    try:
-        with memo_file.open("rb") as file, np.load(file) as memo:
-            table = memo["table"]
-    except (OSError, ValueError, LookupError, EOFError, zipfile.BadZipFile):
-        table = np.zeros(len(paths), CHECK)
-    numbers = np.fromiter((int(content_digest(stamp.encode()), 16) for stamp in stamps), np.uint64)
-    stale = np.flatnonzero((table["stamp"] != numbers) | (table["digest"] == b""))
-    table["stamp"] = numbers
-    checks = Checks(table, {})
-    if len(stale):
-        _fill(checks, paths, stale, _digest_lines([listing, hashlib.sha256(table.data).hexdigest()]))
-        with warn_if_write_fails():
-            np.savez(content := io.BytesIO(), table=table)
-            write_atomically(memo_file, content.getbuffer())
-    remember_readings(zip(paths, stamps, (digest.decode() for digest in table["digest"]), strict=True))
-    return checks
+def find_readable_files(
+    paths: Iterable[Path], suffixes: tuple[str, ...], cache_dir: Path
+) -> tuple[list[Path], dict[str, str]]:
+    """Sorts the inputs of a prediction into those that can be read and those that can't.
+
+    Args:
+        paths: the files and folders that the user has given.
+        suffixes: those of the files that count in a folder.
+        cache_dir: the cache's folder.
+
+    Returns:
+        The readable files, and the cause for each other path.
+    """
+    files = []
+    causes = {}
+    for path in paths:
+        try:
+            files += list_input_files([path], suffixes)
+        except (UserError, OSError) as error:
+            causes[str(path)] = str(error)
+    for index, cause in sorted(check_images(files, cache_dir).unreadable.items()):
+        causes[files[index]] = cause
+    return [Path(file) for file in files if file not in causes], causes
 
 
 def require_known_depth(table: np.ndarray, bits: int | None, where: object) -> None:
-    """Refuses 16-bit images that are all dark, unless `bits` says how many of their bits make white."""
+    """Refuses 16-bit images that are all dark, unless the user has said which value is white.
+
+    Args:
+        table: a `CHECK` for each image.
+        bits: `Data.image_bits`, the number of bits that make white.
+        where: what messages call the data.
+    """
     needed = int(table["bits"].max(initial=0))
     usual = max(8, needed + needed % 2)
     require(
@@ -88,39 +128,40 @@ def require_known_depth(table: np.ndarray, bits: int | None, where: object) -> N
     )
 
 
-def _digest_lines(lines: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for line in lines:
-        digest.update(f"{line}\n".encode(errors="surrogatepass"))
-    return digest.hexdigest()[:32]
+def _load_table(file: BinaryIO) -> np.ndarray:
+    with np.load(file) as arrays:
+        return arrays["table"]
 
 
-def _fill(checks: Checks, paths: Sequence[str] | PackedStrings, stale: np.ndarray, name: str) -> None:
-    """Checks the `stale` images. The processes that have the same `name` for that work divide it."""
-    size = max(16, min(_CHECKED_AT_ONCE, len(stale) // 64))
+def _hash_lines(lines: Iterable[str]) -> str:
+    return hash_parts((f"{line}\n".encode(errors="surrogatepass") for line in lines), digits=32)
+
+
+def _check_stale(
+    checks: Checks, paths: Sequence[str] | PackedStrings, stale: np.ndarray, work_name: str
+) -> None:
+    """Fills in `checks` at the `stale` indices. The processes with the same `work_name` divide the work."""
+    chunk_size = max(16, min(_CHECKED_AT_ONCE, len(stale) // 64))
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
 
     def indices_of(chunk: int) -> list[int]:
-        return stale[chunk * size : (chunk + 1) * size].tolist()
+        return stale[chunk * chunk_size : (chunk + 1) * chunk_size].tolist()
 
-    def check(chunk: int) -> list[str]:
-        return list(pool.map(_check, (paths[index] for index in indices_of(chunk))))
+    def check_chunk(chunk: int) -> list[str]:
+        return list(pool.map(_check_image, (paths[index] for index in indices_of(chunk))))
 
     try:
         with Progress("checking images", len(stale), "images") as progress:
-            for chunk, results in divide_work(name, math.ceil(len(stale) / size), check):
+            for chunk, results in divide_work(work_name, math.ceil(len(stale) / chunk_size), check_chunk):
                 for index, result in zip(indices_of(chunk), results, strict=True):
-                    if result.startswith(UNREADABLE):
-                        checks.unreadable[index], result = result.removeprefix(UNREADABLE), "  0"
-                    digest, picture, bits = result.split(" ")
-                    checks.table[index] = checks.table[index]["stamp"], digest, picture, int(bits)
+                    _record_result(checks, index, result)
                 progress.advance(len(results))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _check(location: str) -> str:
-    """Returns the last three fields of a `CHECK` as text, or UNREADABLE and the cause."""
+def _check_image(location: str) -> str:
+    """Returns the last three fields of a `CHECK`, or UNREADABLE and the cause, as a text to pass on."""
     try:
         content = read_image(location)
         if location.lower().endswith(REGION_SUFFIXES):
@@ -131,3 +172,13 @@ def _check(location: str) -> str:
     except UserError as error:
         return f"{UNREADABLE}{error}"
     return f"{content_digest(content)} {picture} {bits}"
+
+
+def _record_result(checks: Checks, index: int, result: str) -> None:
+    stamp = checks.table[index]["stamp"]
+    if result.startswith(UNREADABLE):
+        checks.unreadable[index] = result.removeprefix(UNREADABLE)
+        checks.table[index] = stamp, "", "", 0
+    else:
+        digest, picture, bits = result.split(" ")
+        checks.table[index] = stamp, digest, picture, int(bits)

@@ -1,6 +1,5 @@
 """Opens a data set's images by their index."""
 
-import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +9,16 @@ import numpy as np
 from PIL import Image
 
 from purestep.data.images import locations
-from purestep.data.images.checking import check_images, content_digest
 from purestep.data.images.decoding import decode_image, read_image
-from purestep.utils.errors import require
+from purestep.data.images.image_checks import check_images
+from purestep.data.images.known_digests import content_digest
+from purestep.utils.errors import UserError, require
 from purestep.utils.packed_strings import PackedStrings
-from purestep.utils.writing import write_atomically
 
 
 class Images(Protocol):
+    """A list of images, any of which can be opened at any time: files, or the built-in scenes."""
+
     @property
     def bits(self) -> int | None:
         """How many of a 16-bit image's bits make white, if the user has said so."""
@@ -25,56 +26,75 @@ class Images(Protocol):
     def __len__(self) -> int: ...
 
     def open(self, index: int, short_side: int) -> Image.Image:
-        """Upright and RGB. It may be scaled down, but not below `short_side`."""
+        """Returns the image at `index`, upright and in RGB. It may be scaled down to `short_side` pixels."""
 
     def digests(self, cache_dir: Path) -> Sequence[str]:
-        """A checksum of each image's content."""
+        """Returns a digest of each image's content. The cache in `cache_dir` may remember them."""
 
     def picture_digests(self, cache_dir: Path) -> Sequence[str]:
-        """A checksum of each image's pixels, which doesn't depend on how they are stored."""
+        """Returns a digest of each image's pixels, however they are stored. `cache_dir` is as above."""
 
 
 class ImageFiles:
-    """Images on disk, or the files of their precomputed features. See `locations` for what a path may be.
+    """`Images` on disk, or the files of their precomputed features.
 
-    `checks` has a `CHECK` for each, if they have been checked already.
+    Args:
+        paths: the location of each image. See `locations.py` for what that may be.
+        checks: a `CHECK` for each image, if they have been checked already.
+        bits: as `Images.bits`.
+
+    Example:
+        >>> import tempfile
+        >>> from PIL import Image
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Image.new("L", (8, 6)).save(f"{folder}/a.png")
+        ...     image = ImageFiles([f"{folder}/a.png"]).open(0, short_side=6)
+        >>> image.mode, image.size
+        ('RGB', (8, 6))
     """
 
     def __init__(
         self, paths: Iterable[str], checks: np.ndarray | None = None, bits: int | None = None
     ) -> None:
         self.paths = paths if isinstance(paths, PackedStrings) else PackedStrings(paths)
-        self._checks, self.bits = checks, bits
+        self._checks = checks
+        self.bits = bits
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def open(self, index: int, short_side: int) -> Image.Image:
+        """Reads and decodes the image at `index`, which may be scaled down to `short_side` pixels."""
         location = self.paths[index]
         return decode_image(read_image(location), location, short_side, self.bits)
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "ImageFiles":
-        """Returns the images at these indices."""
+        """Returns the images at these `indices`."""
         checks = None if self._checks is None else self._checks[np.asarray(indices, np.int64)]
         return ImageFiles((self.paths[index] for index in indices), checks, self.bits)
 
     def checks(self, cache_dir: Path) -> np.ndarray:
-        """Returns a `CHECK` for each image, and refuses any that can't be read."""
+        """Returns a `CHECK` for each image, with the cache in `cache_dir`. An unreadable image is refused."""
         if self._checks is not None:
             return self._checks
         table, unreadable = check_images(self.paths, cache_dir)
-        require(not unreadable, next(iter(unreadable.values()), ""))
+        if unreadable:
+            raise UserError(next(iter(unreadable.values())))
         return table
 
     def digests(self, cache_dir: Path) -> Sequence[str]:
+        """Returns a digest of each file's bytes, with the cache in `cache_dir`."""
         return [digest.decode() for digest in self.checks(cache_dir)["digest"].tolist()]
 
     def picture_digests(self, cache_dir: Path) -> Sequence[str]:
+        """Returns a digest of each image's pixels, with the cache in `cache_dir`."""
         return [digest.decode() for digest in self.checks(cache_dir)["picture"].tolist()]
 
 
 @dataclass(frozen=True)
 class _VerifiedFiles:
+    """The `Images` that `verify_on_open` returns."""
+
     files: ImageFiles
     expected_digests: Sequence[str]
 
@@ -102,15 +122,6 @@ class _VerifiedFiles:
         return self.files.picture_digests(cache_dir)
 
 
-def verified(images: Images, digests: Sequence[str]) -> Images:
-    """Returns the same images, but opening one is refused unless the bytes just read have its digest."""
+def verify_on_open(images: Images, digests: Sequence[str]) -> Images:
+    """Returns `images` such that opening one fails unless the bytes just read have its entry in `digests`."""
     return _VerifiedFiles(images, digests) if isinstance(images, ImageFiles) else images
-
-
-def png_bytes(pixels: np.ndarray) -> bytes:
-    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
-    return png.getvalue()
-
-
-def write_png(path: Path, pixels: np.ndarray) -> None:
-    write_atomically(path, png_bytes(pixels))

@@ -1,6 +1,7 @@
-"""Remembers which digest an image had under which stamp, for as long as this process lives.
+"""Remembers which digest an image had under which file stamp, for as long as this process lives.
 
-Checking a large data set takes long, so a stamp that is taken afterwards may belong to other content.
+`FileWatch` then needn't read an image again while its stamp stays the same. It can't take the first stamps
+itself: checking a large data set takes long, so a stamp that is taken afterwards may belong to other content.
 """
 
 from collections.abc import Iterable
@@ -8,31 +9,39 @@ from contextlib import suppress
 
 import numpy as np
 
-Reading = tuple[str, str, str]  # a location, its file's stamp before it was read, and its digest
+from purestep.utils.hashing import hash_bytes
 
-# Only the readings' hashes are kept, at 8 bytes an image. If two threads add at once and one's are lost,
+StampedDigest = tuple[str, str, str]  # a location, its file's stamp before it was read, and its digest
+
+# Only their hashes are kept, at 8 bytes an image. If two threads add at once and the hashes of one are lost,
 # those images are merely read again.
-_hashes = np.empty(0, np.int64)
-_waiting: list[Iterable[Reading]] = []
+_known_hashes = np.empty(0, np.int64)
+_postponed: list[Iterable[StampedDigest]] = []
 
 
-def remember_readings(readings: Iterable[Reading]) -> None:
-    global _hashes
-    _hashes = np.union1d(_hashes, _hashed(readings))
+def content_digest(content: bytes) -> str:
+    """Returns the digest by which a run knows the image, or the features, whose bytes are `content`."""
+    return hash_bytes(content, digits=16)
 
 
-def remember_readings_later(readings: Iterable[Reading]) -> None:
-    """Like `remember_readings`, but goes through them only once they are needed, at the first checkpoint."""
-    _waiting.append(readings)
+def remember_digests(digests: Iterable[StampedDigest]) -> None:
+    """Notes that these `digests` have been computed under their stamps."""
+    global _known_hashes
+    _known_hashes = np.union1d(_known_hashes, _hash_all(digests))
 
 
-def unconfirmed_readings(readings: Iterable[Reading]) -> list[int]:
-    """Returns the indices of those that have never been remembered."""
+def remember_digests_later(digests: Iterable[StampedDigest]) -> None:
+    """Notes `digests` too, but goes through them only once they are needed, at the first checkpoint."""
+    _postponed.append(digests)
+
+
+def find_unknown_digests(digests: Iterable[StampedDigest]) -> list[int]:
+    """Returns the indices of those `digests` that have never been noted with that location and stamp."""
     with suppress(IndexError):  # Another thread may take the last one.
-        while _waiting:
-            remember_readings(_waiting.pop())
-    return np.flatnonzero(np.isin(_hashed(readings), _hashes, invert=True)).tolist()
+        while _postponed:
+            remember_digests(_postponed.pop())
+    return np.flatnonzero(np.isin(_hash_all(digests), _known_hashes, invert=True)).tolist()
 
 
-def _hashed(readings: Iterable[Reading]) -> np.ndarray:
-    return np.fromiter(map(hash, readings), np.int64)
+def _hash_all(digests: Iterable[StampedDigest]) -> np.ndarray:
+    return np.fromiter(map(hash, digests), np.int64)

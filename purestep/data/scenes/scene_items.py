@@ -1,26 +1,35 @@
 """Labels, questions and statements for the built-in scenes, made from their ground truth.
 
-Each function gives the scene as it is to be shown, and its items. No answer follows from the text alone.
+No answer follows from the text alone.
 """
 
 import random
 from collections.abc import Collection
 from typing import Any
 
-from purestep.data.scenes.scenes import COLOURS, SHAPES, SIDE, Scene, Thing, describe, relation
+from purestep.data.scenes.scenes import (
+    COLOURS,
+    OPPOSITE,
+    SHAPES,
+    SIDE,
+    Scene,
+    Thing,
+    describe,
+    make_scene,
+    relation,
+)
 
-Shown = tuple[Scene, list[Any]]
+SceneWithItems = tuple[Scene, list[Any]]  # a scene as it is to be shown, and its items
 
 _PREDICATES = {"left": "to the left of", "right": "to the right of", "above": "above", "below": "under"}
-_OPPOSITE = {"left": "right", "right": "left", "above": "below", "below": "above"}
 
 
-def _name(thing: Thing) -> str:
+def _class_of(thing: Thing) -> str:
     return f"{thing.colour} {thing.shape}"
 
 
-def some_colour(rng: random.Random, but: Collection[str] = ()) -> str:
-    """Some colours are spoken of more than others, as in people's texts.
+def _draw_colour(rng: random.Random, but: Collection[str] = ()) -> str:
+    """Draws any colour `but` those given. Some are spoken of more than others, as in people's texts.
 
     With all equally likely, neither text nor image would say anything alone, and a model from scratch
     would find no first step towards joining them.
@@ -29,32 +38,38 @@ def some_colour(rng: random.Random, but: Collection[str] = ()) -> str:
     return rng.choices(list(COLOURS), weights)[0]
 
 
-def _colours(scene: Scene) -> dict[str, Thing]:
+def _things_by_colour(scene: Scene) -> dict[str, Thing]:
     return {thing.colour: thing for thing in scene.things}
 
 
-def captions(scene: Scene) -> Shown:
+def with_captions(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with five captions."""
     return scene, describe(scene)
 
 
-def one_thing(scene: Scene) -> Shown:
-    """One of the things alone, in one of 24 classes such as "red circle"."""
+def with_one_label(scene: Scene) -> SceneWithItems:
+    """Returns one thing of `scene` alone, with its label: one of 24 classes such as "red circle"."""
     thing = random.Random(repr(scene)).choice(scene.things)
-    return scene._replace(things=(thing,)), [[_name(thing), True]]
+    return scene._replace(things=(thing,)), [[_class_of(thing), True]]
 
 
-def unlabelled(scene: Scene) -> Shown:
+def without_items(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with no items, for tasks that need only images."""
     return scene, []
 
 
-def all_things(scene: Scene) -> Shown:
-    return scene, [[_name(thing), True] for thing in scene.things]
+def with_all_labels(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with a label for each of its things."""
+    return scene, [[_class_of(thing), True] for thing in scene.things]
 
 
-def questions(scene: Scene) -> Shown:
-    rng, things = random.Random(repr(scene)), _colours(scene)
-    shapes, absent = [thing.shape for thing in scene.things], COLOURS.keys() - things.keys()
-    first, second, third = some_colour(rng, absent), some_colour(rng, absent), some_colour(rng)
+def with_questions(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with four or five questions in VQA's form."""
+    rng = random.Random(repr(scene))
+    things = _things_by_colour(scene)
+    shapes = [thing.shape for thing in scene.things]
+    absent = COLOURS.keys() - things.keys()
+    first, second, third = _draw_colour(rng, absent), _draw_colour(rng, absent), _draw_colour(rng)
     counted = rng.choice(SHAPES)
     asked = [
         (f"what shape is the {first} thing?", things[first].shape, "other"),
@@ -68,33 +83,83 @@ def questions(scene: Scene) -> Shown:
     return scene, [{"question": text, "answers": [answer], "type": kind} for text, answer, kind in asked]
 
 
-def memes(scene: Scene) -> Shown:
-    """Two claims that the picture shows a colour. The label is 1 for a lie."""
-    rng, items = random.Random(repr(scene)), []
+def with_memes(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with two claims that it shows a colour. The label is 1 for a lie."""
+    rng = random.Random(repr(scene))
+    items = []
     for wording in rng.sample(("look at my {} thing", "what a lovely {} shape", "i can see something {}"), 2):
-        colour = some_colour(rng)
+        colour = _draw_colour(rng)
         items.append(
-            {"text": wording.format(colour), "tags": [], "label": int(colour not in _colours(scene))}
+            {"text": wording.format(colour), "tags": [], "label": int(colour not in _things_by_colour(scene))}
         )
     return scene, items
 
 
-def relations(scene: Scene) -> Shown:
-    """About half are true. Most of the rest give the subject a wrong colour, and some the wrong predicate."""
-    rng, things, items = random.Random(repr(scene)), _colours(scene), []
+def with_relations(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with two statements about where one thing lies from another.
+
+    About half are true. Most of the rest give the subject a wrong colour, and some the wrong predicate.
+    """
+    rng = random.Random(repr(scene))
+    things = _things_by_colour(scene)
+    items = []
     for _ in range(2):
-        colour = some_colour(rng)
-        colour = colour if colour in things else some_colour(rng)
-        subject = things.get(colour) or rng.choice(scene.things)
+        colour = _draw_colour(rng)
+        if colour not in things:
+            colour = _draw_colour(rng)
+        subject = things[colour] if colour in things else rng.choice(scene.things)
         other = rng.choice([thing for thing in scene.things if thing != subject])
-        direction, is_reversed = relation(subject, other), rng.random() < 0.15
+        direction = relation(subject, other)
+        is_reversed = rng.random() < 0.15
         items.append(
             {
                 "subject": f"{colour} {subject.shape}",
-                "predicate": _PREDICATES[_OPPOSITE[direction] if is_reversed else direction],
+                "predicate": _PREDICATES[OPPOSITE[direction] if is_reversed else direction],
                 "object": other.shape,
                 "boxes": [[edge / SIDE for edge in thing.box] for thing in (subject, other)],
                 "label": int(colour == subject.colour and not is_reversed),
             }
         )
     return scene, items
+
+
+def passage_row(split: str, index: int) -> dict[str, Any]:
+    """Returns the row at `index` of a `split` for extractive question answering, with SQuAD's fields.
+
+    Its context describes a scene. One question in five asks about a colour that the scene lacks.
+    """
+    scene = make_scene(f"passage {split}", index)
+    rng = random.Random(f"passage {split} {index}")
+    things = rng.sample(scene.things, len(scene.things))
+    present = [thing.colour for thing in things]
+    absent = [colour for colour in COLOURS if colour not in present]
+    colour = _draw_colour(rng, but=present if rng.random() < 0.2 else absent)
+    asks_where = rng.random() < 0.5
+    context = ""
+    answers = []
+    for thing in things:
+        what = f"{thing.size} {thing.shape}"
+        where = _corner_of(thing)
+        sentence = rng.choice((f"is a {what} at the {where}", f"at the {where} is a {what}"))
+        sentence = f"The {thing.colour} thing {sentence}. "
+        if thing.colour == colour:
+            text = where if asks_where else what
+            answers.append({"text": text, "answer_start": len(context) + sentence.index(text)})
+        context += sentence
+    question = f"{'Where' if asks_where else 'What'} is the {colour} thing?"
+    return {"question_id": f"{split}-{index}", "question": question, "context": context, "answers": answers}
+
+
+def _corner_of(thing: Thing) -> str:
+    x0, y0, x1, y1 = thing.box
+    return f"{'top' if y0 + y1 < SIDE else 'bottom'} {'left' if x0 + x1 < SIDE else 'right'}"
+
+
+Shown = SceneWithItems  # SHIM
+captions = with_captions  # SHIM
+one_thing = with_one_label  # SHIM
+unlabelled = without_items  # SHIM
+all_things = with_all_labels  # SHIM
+questions = with_questions  # SHIM
+memes = with_memes  # SHIM
+relations = with_relations  # SHIM

@@ -1,1 +1,1 @@
-"""Tokenizes and masks text."""
+"""Tokenizes, masks and cuts text for the tasks."""

@@ -9,7 +9,7 @@ _WORD_DIRECTIONS = 128
 
 
 def word_vectors(texts: Sequence[str]) -> np.ndarray:
-    """Sentence vectors that need no model: TF-IDF, reduced to its main directions."""
+    """Returns a vector for each of the `texts` without a model: TF-IDF, reduced to its main directions."""
     from sklearn.decomposition import TruncatedSVD
     from sklearn.feature_extraction.text import TfidfVectorizer
     from threadpoolctl import threadpool_limits
@@ -21,15 +21,28 @@ def word_vectors(texts: Sequence[str]) -> np.ndarray:
         return TruncatedSVD(_WORD_DIRECTIONS, random_state=0).fit_transform(weights)
 
 
-def clusterings(vectors: np.ndarray, counts: Sequence[int], seed: int) -> np.ndarray:
-    """k-means on the directions of vectors [N, H] for each k in `counts`, as labels [len(counts), N]."""
+def cluster_vectors(vectors: np.ndarray, counts: Sequence[int], seed: int) -> np.ndarray:
+    """Runs k-means on the directions of vectors, once for each number of clusters.
+
+    Args:
+        vectors: float [N, H], one for each caption.
+        counts: the numbers of clusters.
+        seed: decides the first centres.
+
+    Returns:
+        Each vector's cluster in each run, int32 [len(counts), N].
+    """
     from sklearn.cluster import KMeans
     from threadpoolctl import threadpool_limits
 
     directions = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     # Several threads would add in any order. Fewer distinct captions than clusters leave some empty.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
-        means = (
-            KMeans(min(k, len(vectors)), max_iter=200, n_init=1, random_state=seed % 2**32) for k in counts
-        )
-        return np.stack([each.fit_predict(directions) for each in means]).astype(np.int32)
+        labels = []
+        for count in counts:
+            k_means = KMeans(min(count, len(vectors)), max_iter=200, n_init=1, random_state=seed % 2**32)
+            labels.append(k_means.fit_predict(directions))
+    return np.stack(labels).astype(np.int32)
+
+
+clusterings = cluster_vectors  # SHIM

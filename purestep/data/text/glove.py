@@ -7,24 +7,30 @@ from purestep.utils.errors import UserError, require
 
 
 def read_glove(path: Path, words: Container[str], width: int) -> dict[str, list[float]]:
-    """The vectors of those `words` that the file has. It may be gigabytes long, and is streamed."""
+    """Returns the vectors that a file has for some words.
+
+    Args:
+        path: the file. It may be gigabytes long, and is read a line at a time.
+        words: the words whose vectors are wanted.
+        width: the number of values that each vector must have.
+    """
     require(path.is_file(), f"The word vectors {path} don't exist.")
-    found: dict[str, list[float]] = {}
+    vectors: dict[str, list[float]] = {}
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             word, _, rest = line.partition(" ")
-            if word not in words or word in found:
+            if word not in words or word in vectors:
                 continue
             try:
                 values = [float(cell) for cell in rest.split()]
             except ValueError:  # A few entries are several words long.
                 continue
             if len(values) == width:
-                found[word] = values
+                vectors[word] = values
             elif number > 1 or len(values) > 1:  # word2vec's first line gives two sizes.
                 raise UserError(
                     f"{path}, line {number} has {len(values)} numbers, but "
                     f"PythiaSizes.embedding_width is {width}."
                 )
-    require(found, f"{path} has a vector for none of the questions' words. Is it GloVe's text format?")
-    return found
+    require(vectors, f"{path} has a vector for none of the questions' words. Is it GloVe's text format?")
+    return vectors

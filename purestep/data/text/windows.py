@@ -9,11 +9,14 @@ from purestep.data.text.vocabulary import Piece, Vocabulary
 
 
 class Window(NamedTuple):
-    """The question and a stretch of its context, as one row of `tokens`.
+    """A question and a stretch of its context, as one input of an encoder.
 
-    `offsets` has each token's first character in the context and the one after its last, or (0, 0) if no
-    answer can start or end with it. `target` has the positions of the answer's first and last token, or
-    (0, 0) if the window doesn't hold all of it.
+    Attributes:
+        tokens: the question's and the stretch's, with the special ones.
+        offsets: each token's first character in the context and the one after its last, or (0, 0) if no
+            answer can start or end with it.
+        target: the positions of the answer's first and last token, or (0, 0) if the window doesn't hold all
+            of it.
     """
 
     tokens: list[int]
@@ -23,10 +26,14 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Lengths are in tokens. Each window repeats the last `overlap` of the one before.
+    """The settings by which contexts are cut into windows. Lengths are in tokens.
 
-    A question is cut to `max_question_length` if that is given. Otherwise a long one makes its windows
-    longer than `max_length`, so that they keep `least_room` for the context.
+    Attributes:
+        vocabulary: the encoder's tokens.
+        max_length: the length of a full window.
+        overlap: how many tokens of the context each window repeats from the one before.
+        max_question_length: where a question is cut. With None, a long question makes its windows longer
+            than `max_length`, so that they keep `least_room` for the context.
     """
 
     vocabulary: Vocabulary
@@ -40,23 +47,27 @@ class Windows:
             return self.overlap + max(1, (self.max_length - self.overlap) // 4)
         return self.max_length - self.max_question_length - self.vocabulary.separators - 2
 
-    def of(self, question: Question) -> Iterator[Window]:
-        """Yields windows that cover the context. Where they lie doesn't depend on the answer."""
+    def cover(self, question: Question) -> Iterator[Window]:
+        """Yields windows that cover the context of `question`. The answer doesn't move them."""
         head, pieces, answer, room = self._lay_out(question)
         for first in range(0, max(1, len(pieces) - self.overlap), room - self.overlap):
-            yield self._window(head, pieces[first : first + room], [index - first for index in answer])
+            yield self._make_window(head, pieces[first : first + room], [index - first for index in answer])
+
+    of = cover  # TEMP
 
     def around_answer(self, question: Question) -> Window | None:
-        """Returns a window with the answer in its middle, or None if the answer has no tokens or too many."""
+        """Returns a window centred on the answer to `question`, or None if that has no tokens or too many."""
         head, pieces, answer, room = self._lay_out(question)
-        spare = room - (answer[-1] - answer[0] + 1) if answer else -1
+        if not answer:
+            return None
+        spare = room - (answer[-1] - answer[0] + 1)
         if spare < 0:
             return None
         first = max(0, min(answer[0] - spare // 2, len(pieces) - room))
-        return self._window(head, pieces[first : first + room], [index - first for index in answer])
+        return self._make_window(head, pieces[first : first + room], [index - first for index in answer])
 
     def length_for_answer(self, question: Question) -> int | None:
-        """Returns the `max_length` whose windows can hold the answer, or None if the answer has no tokens."""
+        """Returns the `max_length` that holds the answer to `question`, or None if that has no tokens."""
         head, _, answer, _ = self._lay_out(question)
         return len(head) + answer[-1] - answer[0] + 2 if answer else None
 
@@ -65,12 +76,12 @@ class Windows:
         vocabulary = self.vocabulary
         asked = vocabulary.pieces(question.question)[: self.max_question_length]
         head = [vocabulary.cls, *asked, *[vocabulary.sep] * vocabulary.separators]
-        pieces = vocabulary.located(question.context)
-        answer = _covering(pieces, *question.span) if question.span else []
+        pieces = vocabulary.locate_pieces(question.context)
+        answer = _indices_in_span(pieces, *question.span) if question.span else []
         return head, pieces, answer, max(self.max_length - len(head) - 1, self.least_room())
 
-    def _window(self, head: list[int], pieces: list[Piece], answer: list[int]) -> Window:
-        """`answer` has indices that count from the first of the `pieces`, and may lie outside them."""
+    def _make_window(self, head: list[int], pieces: list[Piece], answer: list[int]) -> Window:
+        """Builds a window. The indices in `answer` count from the first piece, and may lie outside."""
         is_inside = answer and answer[0] >= 0 and answer[-1] < len(pieces)
         return Window(
             [*head, *(piece.token for piece in pieces), self.vocabulary.sep],
@@ -79,5 +90,5 @@ class Windows:
         )
 
 
-def _covering(pieces: list[Piece], start: int, end: int) -> list[int]:
+def _indices_in_span(pieces: list[Piece], start: int, end: int) -> list[int]:
     return [index for index, piece in enumerate(pieces) if piece.start < end and start < piece.end]

@@ -1,10 +1,7 @@
-"""Encodes an example: with its processor's pixels, or with its vision tower's cached features."""
+"""Turns a conversation into a prompt: with its images' pixels, or with the vision tower's cached features."""
 
-import hashlib
 import io
-import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,18 +12,17 @@ import torch
 from purestep.core.functional import functional, mode
 from purestep.core.state import weights_of
 from purestep.core.trees import map_tensors
-from purestep.data.images.loading import Images, verified
+from purestep.data.images.image_files import Images, verify_on_open
 from purestep.models.pretrained.parts import image_features, vision_tower_names, without_pixels
 from purestep.models.pretrained.prompts import Inputs, Prompt
-from purestep.tasks.common.caching import features_folder
+from purestep.tasks.common.feature_cache import FeatureCache, fill_cache
 from purestep.tasks.generative.base_model import BaseModel
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example, Examples, open_images
 from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
-from purestep.utils.errors import UserError, require
-from purestep.utils.progress import Progress
-from purestep.utils.writing import warn_if_write_fails, write_atomically
+from purestep.utils.errors import require
+from purestep.utils.writing import warn_if_write_fails
 
 # Gives the prompt of a conversation that has the example's images.
 Encoder = Callable[[Example, Conversation], Prompt]
@@ -34,6 +30,8 @@ TRAINED_WITHOUT_CACHE = "This stage was trained without cached features, so bind
 
 
 def pixel_encoder(chat: Chat, images: Images) -> Encoder:
+    """Returns an `Encoder` whose prompts hold pixels, which the processor of `chat` makes from `images`."""
+
     def encode(example: Example, conversation: Conversation) -> Prompt:
         with example.named_in_errors():
             return chat.encode_with(conversation, open_images(images, example))
@@ -41,62 +39,28 @@ def pixel_encoder(chat: Chat, images: Images) -> Encoder:
     return encode
 
 
-@dataclass(frozen=True)
-class _Cache:
-    """Holds a file of features for each list of images, and one of tokens for each text about them."""
-
-    folder: Path
-    chat: Chat
-    images: Images
-    digests: Sequence[str]
-
-    def file(self, example: Example, text: str = "") -> Path:
-        key = ascii([[self.digests[index] for index in example.images], text])
-        name = hashlib.sha256(key.encode()).hexdigest()[:32]
-        return self.folder / name[:2] / f"{name}.{'tokens' if text else 'features'}"
-
-    def process(self, example: Example, text: str) -> Inputs:
-        """Returns the processor's outputs, and keeps those that aren't pixels."""
-        inputs = self.chat.process(text, open_images(self.images, example))
-        with warn_if_write_fails():
-            _write(self.file(example, text), without_pixels(inputs))
-        return inputs
-
-    def add(self, example: Example, tower: Callable[[Inputs], Inputs]) -> None:
-        def process(text: str) -> tuple[Inputs, None]:
-            inputs = self.process(example, text)
-            if not self.file(example).exists():
-                _write(self.file(example), tower(inputs))
-            return inputs, None
-
-        with example.named_in_errors():
-            self.chat.encode(example.conversation, process)
-
-    def encode(self, example: Example, conversation: Conversation) -> Prompt:
-        def process(text: str) -> tuple[Inputs, Inputs | None]:
-            if not example.images:
-                return self.chat.process(text, []), None
-            if (features := _read(self.file(example))) is None:
-                raise UserError(
-                    f"The cached features {self.file(example)} are corrupt or gone. "
-                    "Delete the file and run again."
-                )
-            return _read(self.file(example, text)) or without_pixels(self.process(example, text)), features
-
-        with example.named_in_errors():
-            return self.chat.encode(conversation, process)
-
-
 def feature_encoder(
     setup: Setup, base: BaseModel, chat: Chat, model: Any, examples: Examples, title: str
 ) -> Encoder:
-    """Fills the cache first. `model` gives the vision tower, which must be the pretrained one."""
+    """Fills the cache, and returns an `Encoder` whose prompts hold the vision tower's features.
+
+    The tower gets one conversation's images at a time, so their features don't depend on other examples.
+
+    Args:
+        setup: the stage's setup.
+        base: the pretrained model's settings.
+        chat: its processor and chat template.
+        model: gives the vision tower, which must still have the pretrained weights.
+        examples: the conversations to encode.
+        title: what the progress bar calls them, such as "train".
+    """
+    images = examples.split.images
     conditions = (base.identity(), chat.processor.image_processor.to_json_string(), setup.stage.precision)
-    digests = examples.split.images.digests(setup.cache_dir)
-    folder = features_folder(
-        setup, [b"conversations", repr((conditions, examples.split.images.bits)).encode()]
+    digests = images.digests(setup.cache_dir)
+    identity = [b"conversations", repr((conditions, images.bits)).encode()]
+    encoder = _FeatureEncoder(
+        FeatureCache.for_encoder(setup, identity), chat, verify_on_open(images, digests), digests
     )
-    stored = _Cache(folder, chat, verified(examples.split.images, digests), digests)
 
     @cache
     def require_pretrained_tower() -> None:
@@ -111,37 +75,81 @@ def feature_encoder(
             TRAINED_WITHOUT_CACHE,
         )
 
-    def tower(inputs: Inputs) -> Inputs:
+    def run_tower(inputs: Inputs) -> Inputs:
         require_pretrained_tower()  # Other runs read this cache too.
         apply = functional(model, image_features, setup.stage.precision)
         with torch.no_grad(), mode(model, training=False):
-            features = apply(weights_of(model), map_tensors(lambda x: x.to(setup.device), inputs))
-        return map_tensors(lambda x: x.to("cpu", copy=True), features)
+            features = apply(weights_of(model), map_tensors(lambda tensor: tensor.to(setup.device), inputs))
+        return map_tensors(lambda tensor: tensor.to("cpu", copy=True), features)
 
-    def fill(rank: int, processes: int) -> None:
-        indices = (index for index in range(len(examples)) if examples.entry(index) % processes == rank)
-        missing = [i for i in indices if examples[i].images and not stored.file(examples[i]).exists()]
-        with Progress(f"{title} features", len(missing), "examples") as progress:
-            for index in missing:
-                stored.add(examples[index], tower)
-                progress.advance()
+    def chunk_of(index: int) -> Path | None:
+        example = examples[index]
+        return encoder.chunk_path(example) if example.images else None
 
-    fill(setup.reduce.rank, setup.reduce.processes)
-    setup.barrier()
-    if setup.reduce.processes > 1:
-        fill(0, 1)  # Machines may not share their cache folder.
-    return stored.encode
+    # The examples of one entry share their images, so one process takes them all.
+    owners = [examples.entry(index) for index in range(len(examples))]
+    fill_cache(
+        setup, owners, chunk_of, lambda index: encoder.add(examples[index], run_tower), title, "examples"
+    )
+    return encoder.encode
 
 
-def _write(file: Path, tensors: Inputs) -> None:
-    torch.save(tensors, buffer := io.BytesIO())
-    write_atomically(file, zlib.crc32(buffer.getvalue()).to_bytes(4) + buffer.getvalue())
+@dataclass(frozen=True)
+class _FeatureEncoder:
+    """Keeps a chunk of features for each list of images, and one of tokens for each text about them.
+
+    The tokens are cached too because the processor needs the images to make them.
+    """
+
+    cache: FeatureCache
+    chat: Chat
+    images: Images
+    digests: Sequence[str]
+
+    def chunk_path(self, example: Example, text: str = "") -> Path:
+        """Returns the file of the features of the images of `example` or, with a `text`, of its tokens."""
+        return self.cache.chunk_path(ascii([[self.digests[index] for index in example.images], text]))
+
+    def add(self, example: Example, run_tower: Callable[[Inputs], Inputs]) -> None:
+        """Caches the tokens of `example` and, unless they are there, the features that `run_tower` gives."""
+
+        def process(text: str) -> tuple[Inputs, None]:
+            inputs = self._process_and_keep_tokens(example, text)
+            if not self.chunk_path(example).exists():
+                self.cache.write(self.chunk_path(example), [_serialize(run_tower(inputs))])
+            return inputs, None
+
+        with example.named_in_errors():
+            self.chat.encode(example.conversation, process)
+
+    def encode(self, example: Example, conversation: Conversation) -> Prompt:
+        """Returns the prompt of `conversation`, with the cached features of the images of `example`."""
+
+        def process(text: str) -> tuple[Inputs, Inputs | None]:
+            if not example.images:
+                return self.chat.process(text, []), None
+            features = _deserialize(self.cache.read(self.chunk_path(example)))
+            tokens = self.cache.try_read(self.chunk_path(example, text))
+            if tokens is None:
+                return without_pixels(self._process_and_keep_tokens(example, text)), features
+            return _deserialize(tokens), features
+
+        with example.named_in_errors():
+            return self.chat.encode(conversation, process)
+
+    def _process_and_keep_tokens(self, example: Example, text: str) -> Inputs:
+        """Returns the processor's outputs, and caches those that aren't pixels."""
+        inputs = self.chat.process(text, open_images(self.images, example))
+        with warn_if_write_fails():
+            self.cache.write(self.chunk_path(example, text), [_serialize(without_pixels(inputs))])
+        return inputs
 
 
-def _read(file: Path) -> Inputs | None:
-    """Returns None if the file is corrupt or gone."""
-    with suppress(OSError):
-        content = file.read_bytes()
-        if content[4:] and zlib.crc32(content[4:]).to_bytes(4) == content[:4]:
-            return torch.load(io.BytesIO(content[4:]), weights_only=True)
-    return None
+def _serialize(tensors: Inputs) -> bytes:
+    file = io.BytesIO()
+    torch.save(tensors, file)
+    return file.getvalue()
+
+
+def _deserialize(record: bytes) -> Inputs:
+    return torch.load(io.BytesIO(record), weights_only=True)

@@ -1,7 +1,6 @@
 """The rows of each container, against what was written, and by `datasets` itself where it can write them."""
 
 import datetime
-import io
 import json
 import multiprocessing
 import os
@@ -13,37 +12,28 @@ from hashlib import sha256
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
-from purestep.data.containers import finding, hub_formats, shards
-from purestep.data.containers.records import Embedded
-from purestep.data.images import checking, locations
+from purestep.data.containers import detection, parquet_and_arrow, tar_files
+from purestep.data.containers.records import EmbeddedImage
+from purestep.data.images import image_checks, locations
 from purestep.utils.errors import UserError
-from tests.data.containers.writers import WRITERS, write_tar, write_zip
-
-
-def png(shade):
-    Image.new("L", (4 + shade, 4), shade).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-SAMPLES = [(f"p{shade}.png", png(shade), f"shade {shade}") for shade in range(7)]
+from tests.data.containers.writers import SAMPLES, WRITERS, png, write_tar, write_zip
 
 
 @pytest.fixture
 def rows(tmp_path):
     """All rows at a path, with each image as its name and its bytes."""
 
-    def opened(value):
-        if isinstance(value, Embedded):
+    def read_images(value):
+        if isinstance(value, EmbeddedImage):
             return value.name, locations.read(value.location)
         if isinstance(value, dict):
-            return {key: opened(own) for key, own in value.items()}
-        return list(map(opened, value)) if isinstance(value, list) else value
+            return {key: read_images(item) for key, item in value.items()}
+        return list(map(read_images, value)) if isinstance(value, list) else value
 
     def read(path):
-        parts = finding.find_container(path, tmp_path / "cache").parts
-        return [opened(row) for part in parts for _, row in part.rows()]
+        parts = detection.find_container(path, tmp_path / "cache").parts
+        return [read_images(row) for part in parts for _, row in part.rows()]
 
     return read
 
@@ -72,7 +62,7 @@ def test_what_datasets_writes(tmp_path, rows, form):
         shutil.copy(folder / "data-00000-of-00002.arrow", folder / "cache-1234.arrow")
     else:
         datasets.DatasetDict(train=data.select([0, 1]), test=data.select([2])).save_to_disk(folder)
-        names = [part.name for part in finding.find_container(folder, tmp_path).parts]
+        names = [part.name for part in detection.find_container(folder, tmp_path).parts]
         assert names == ["train/data-00000-of-00001.arrow", "test/data-00000-of-00001.arrow"]
     assert rows(folder) == [
         {"image": ("a.png", png(0)), "views": [], "label": "dog", "tags": [{"is": "cat"}, {"is": "dog"}]},
@@ -97,11 +87,11 @@ def test_what_datasets_writes(tmp_path, rows, form):
     ids=str,
 )
 def test_binary_columns_across_batches_and_row_groups(tmp_path, rows, monkeypatch, kind):
-    monkeypatch.setattr(hub_formats, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(parquet_and_arrow, "_BATCH_ROWS", 2)
     images = [png(0), None, png(1), png(0), png(2), png(3), png(4)]
     pq.write_table(pa.table({"jpg": pa.array(images, kind)}), tmp_path / "a.parquet", row_group_size=5)
     assert rows(tmp_path / "a.parquet") == [{"jpg": image and (None, image)} for image in images]
-    (part,) = finding.find_container(tmp_path / "a.parquet", tmp_path / "cache").parts
+    (part,) = detection.find_container(tmp_path / "a.parquet", tmp_path / "cache").parts
     assert [where for where, _ in part.rows()] == [f"{part.path}, row {n}" for n in range(1, 8)]
 
 
@@ -157,7 +147,7 @@ def test_the_members_of_a_sample(tmp_path, rows):
         rows(write_tar(tmp_path / "d.tar", [("a.png", png(0)), ("a.json", b"{")]))
 
 
-def test_a_hard_link_in_a_shard_is_its_image(tmp_path, rows):
+def test_a_hard_link_in_a_tar_file_is_its_image(tmp_path, rows):
     (tmp_path / "a.png").write_bytes(png(0))
     os.link(tmp_path / "a.png", tmp_path / "b.png")
     with tarfile.open(tmp_path / "a.tar", "w") as archive:
@@ -167,17 +157,17 @@ def test_a_hard_link_in_a_shard_is_its_image(tmp_path, rows):
 
 
 @pytest.mark.parametrize("container", ["Parquet", "tar shards"])
-def test_a_shard_that_is_cut_anywhere_is_named(tmp_path, rows, container):
+def test_a_part_that_is_cut_anywhere_is_named(tmp_path, rows, container):
     folder = WRITERS[container](tmp_path / "set", SAMPLES[:4], 2)
-    shard = finding.find_container(folder, tmp_path).parts[1].path
-    whole = shard.read_bytes()
+    part = detection.find_container(folder, tmp_path).parts[1].path
+    whole = part.read_bytes()
     for length in range(0, min(len(whole), 4 * 1024 + 1), 128):  # These include every member's boundary.
-        shard.write_bytes(whole[:length])
-        with pytest.raises(UserError, match=f"{shard.name} is damaged or cut off"):
+        part.write_bytes(whole[:length])
+        with pytest.raises(UserError, match=f"{part.name} is damaged or cut off"):
             rows(folder)
 
 
-def test_shards_that_cannot_be_read_by_index(tmp_path, rows, monkeypatch):
+def test_tar_files_that_cannot_be_read_by_index(tmp_path, rows, monkeypatch):
     members = [("a.png", png(0)), ("b.png", png(1))]
     for name, mode in (("a.tar.gz", "w:gz"), ("b.tar", "w:gz"), ("c.tar.xz", "w:xz")):
         with pytest.raises(UserError, match=f"{name} is compressed.*Decompress"):
@@ -196,14 +186,18 @@ def test_shards_that_cannot_be_read_by_index(tmp_path, rows, monkeypatch):
 @pytest.mark.parametrize("container", ["Parquet", "tar shards"])
 def test_a_second_start_reuses_the_index_until_the_file_changes(tmp_path, rows, monkeypatch, container):
     def digests():
-        parts = finding.find_container(folder, tmp_path / "cache").parts
-        found = [row["image"].location for part in parts for _, row in part.rows()]
-        return checking.checksums(found, tmp_path / "cache")
+        parts = detection.find_container(folder, tmp_path / "cache").parts
+        image_locations = [row["image"].location for part in parts for _, row in part.rows()]
+        return image_checks.digests_or_causes(image_locations, tmp_path / "cache")
 
     folder = WRITERS[container](tmp_path / "set", SAMPLES, 10)
     assert (first := digests()) == [sha256(content).hexdigest()[:16] for _, content, _ in SAMPLES]
     with monkeypatch.context() as patch:
-        for module, name in ((shards, "_scan"), (hub_formats, "_write_index"), (checking, "_check")):
+        for module, name in (
+            (tar_files, "_scan_members"),
+            (parquet_and_arrow, "_write_index"),
+            (image_checks, "_check_image"),
+        ):
             patch.setattr(module, name, lambda *_: pytest.fail("It was read again."))
         assert digests() == first
     shutil.rmtree(folder)
@@ -213,20 +207,20 @@ def test_a_second_start_reuses_the_index_until_the_file_changes(tmp_path, rows, 
 
 def test_what_a_folder_holds(tmp_path, rows, monkeypatch):
     folder = WRITERS["files"](tmp_path / "files", SAMPLES, 1)
-    assert finding.find_container(folder, tmp_path) is None
-    assert finding.find_container(folder / "captions.csv", tmp_path) is None
+    assert detection.find_container(folder, tmp_path) is None
+    assert detection.find_container(folder / "captions.csv", tmp_path) is None
     for name in ("00000.tar", "00000.tar.gz", "00000.parquet"):
         (folder / name).touch()
-    found = finding.find_container(folder, tmp_path)
-    assert (found.format, [part.name for part in found.parts]) == ("webdataset", ["00000.tar"])
+    container = detection.find_container(folder, tmp_path)
+    assert (container.format, [part.name for part in container.parts]) == ("webdataset", ["00000.tar"])
 
     (tmp_path / "few").mkdir()
     (tmp_path / "few/train-00001-of-00003.parquet").touch()
 
     def absent(name):
-        raise hub_formats.metadata.PackageNotFoundError
+        raise parquet_and_arrow.metadata.PackageNotFoundError
 
-    monkeypatch.setattr(hub_formats.metadata, "version", absent)
+    monkeypatch.setattr(parquet_and_arrow.metadata, "version", absent)
     with pytest.raises(UserError, match=r"needs the library `datasets`.*purestep\[parquet\]"):
         rows(tmp_path / "few")
 
@@ -241,10 +235,13 @@ def test_a_class_that_the_file_does_not_name(tmp_path, rows):
 
 def test_threads_and_new_processes_read_by_location_alone(tmp_path):
     archive = WRITERS["zip"](tmp_path, SAMPLES, 1)
-    found = [locations.direct(f"{archive}/images/{name}") for name, _, _ in SAMPLES]
+    image_locations = [locations.resolve_zip_path(f"{archive}/images/{name}") for name, _, _ in SAMPLES]
     for name in ("Parquet", "tar shards"):
-        parts = finding.find_container(WRITERS[name](tmp_path / name, SAMPLES, 3), tmp_path / "cache").parts
-        found += [row["image"].location for part in parts for _, row in part.rows()]
+        parts = detection.find_container(WRITERS[name](tmp_path / name, SAMPLES, 3), tmp_path / "cache").parts
+        image_locations += [row["image"].location for part in parts for _, row in part.rows()]
     for pool in (ThreadPoolExecutor(4), ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))):
         with pool:
-            assert list(pool.map(locations.read, found * 5)) == [content for _, content, _ in SAMPLES] * 15
+            assert (
+                list(pool.map(locations.read, image_locations * 5))
+                == [content for _, content, _ in SAMPLES] * 15
+            )

@@ -8,7 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 
+from PIL import Image
+
 Samples = Iterable[tuple[str, bytes, str]]  # each image's name, bytes and caption
+
+
+def png(shade):
+    """Returns a small grey picture, which is another for each shade."""
+    file = io.BytesIO()
+    Image.new("L", (4 + shade, 4), shade).save(file, "PNG")
+    return file.getvalue()
+
+
+SAMPLES = [(f"p{shade}.png", png(shade), f"shade {shade}") for shade in range(7)]
 
 
 def write_tar(path: Path, members: Iterable[tuple[str, bytes]], mode: str = "w") -> Path:

@@ -9,23 +9,22 @@ from PIL import Image
 
 from purestep.data.formats.entries import Entry
 from purestep.data.formats.locating import locate
-from purestep.data.images.finding import IMAGE_SUFFIXES, Finder, expand
-from purestep.data.images.loading import ImageFiles
+from purestep.data.images.file_search import IMAGE_SUFFIXES, FileFinder, list_input_files
+from purestep.data.images.image_files import ImageFiles
 from purestep.data.images.locations import name_of
 from purestep.data.tables.plan import Plan
-from purestep.utils.errors import UserError
 from tests.data.containers.writers import write_zip
 
 Image.new("L", (2, 2)).save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()
 
 
-def write(root, files, content=PNG):
+def write(root, files):
     if root.suffix == ".zip":
-        return write_zip(root, [(name, content) for name in files])
+        return write_zip(root, [(name, PNG) for name in files])
     for name in files:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content)
+        (root / name).write_bytes(PNG)
     return root
 
 
@@ -34,7 +33,7 @@ def numbered(pattern, start=0):
 
 
 @pytest.fixture(params=["set", "set.zip"])
-def found(tmp_path, request):
+def find_files(tmp_path, request):
     """Writes the files, and gives the one that each name leads to, or None."""
 
     def find(files, names, plan=None):
@@ -51,10 +50,10 @@ def found(tmp_path, request):
 
 @pytest.mark.parametrize("prefix", ["", "images/"])
 @pytest.mark.parametrize(("stored", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
-def test_accents_are_one_spelling(found, prefix, stored, typed):
+def test_accents_are_one_spelling(find_files, prefix, stored, typed):
     names = ["été/a.png", "forêt/a.png", "été/é.png", "forêt/é.png", *(["é/é/é/é/é.png"] * (not prefix))]
     files = [unicodedata.normalize(stored, prefix + name) for name in names]
-    assert found(files, [unicodedata.normalize(typed, name) for name in names]) == files
+    assert find_files(files, [unicodedata.normalize(typed, name) for name in names]) == files
 
 
 @pytest.mark.parametrize(
@@ -68,8 +67,8 @@ def test_accents_are_one_spelling(found, prefix, stored, typed):
         ("train/{}.jpg", ["val/0.jpg"], "/elsewhere/train/{}.jpg"),
     ],
 )
-def test_no_namesake_stands_in_for_a_lost_image(found, images, others, names):
-    assert found(numbered(images, 1) + others, numbered(names)) == [None, *numbered(images, 1)]
+def test_no_namesake_stands_in_for_a_lost_image(find_files, images, others, names):
+    assert find_files(numbered(images, 1) + others, numbered(names)) == [None, *numbered(images, 1)]
 
 
 @pytest.mark.parametrize(
@@ -84,16 +83,16 @@ def test_no_namesake_stands_in_for_a_lost_image(found, images, others, names):
         (["old/0.jpg", *numbered("images/{}.jpg", 1)], numbered("{}.jpg"), "old/0.jpg for 0.jpg"),
     ],
 )
-def test_what_is_found_by_a_search_and_when_that_is_said(found, files, names, warning):
+def test_what_is_found_by_a_search_and_when_that_is_said(find_files, files, names, warning):
     plan = Plan()
-    assert found(files, names, plan) == files
-    said = "".join(plan.warnings + plan.doubts)
-    assert warning in said if warning else not said
+    assert find_files(files, names, plan) == files
+    message = "".join(plan.warnings + plan.doubts)
+    assert warning in message if warning else not message
 
 
-def test_a_file_with_an_unusual_suffix_is_tried_if_it_is_named_in_full(found):
+def test_a_file_with_an_unusual_suffix_is_tried_if_it_is_named_in_full(find_files):
     files, names = ["images/a.ppm", "b", "c.jpg", "c"], ["a.ppm", "b", "c"]
-    assert found(files, names) == files[:3]
+    assert find_files(files, names) == files[:3]
 
 
 @pytest.mark.parametrize("suffix", ["", ".zip"])
@@ -101,7 +100,7 @@ def test_vl_berts_names_of_members(tmp_path, suffix):
     for split, names in (("train", ["0.jpg"]), ("val", ["0.jpg", "1.jpg"])):
         write(tmp_path / f"{split}_image{suffix}", names)
         write(tmp_path / f"{split}_frcnn{suffix}", ["0.json"])
-    images, features = Finder(tmp_path, IMAGE_SUFFIXES), Finder(tmp_path, (".json",))
+    images, features = FileFinder(tmp_path, IMAGE_SUFFIXES), FileFinder(tmp_path, (".json",))
     for split in ("train", "val"):
         assert images.find(f"{split}_image.zip@/0.jpg") == f"{tmp_path}/{split}_image{suffix}/0.jpg"
         assert features.find(f"{split}_frcnn.zip@/0.json") == f"{tmp_path}/{split}_frcnn{suffix}/0.json"
@@ -110,9 +109,9 @@ def test_vl_berts_names_of_members(tmp_path, suffix):
 
 def test_images_that_were_never_unpacked_and_a_link_to_a_zip_file(tmp_path):
     archive = write(tmp_path / "set/photos.zip", ["photos/a.jpg"])
-    assert Finder(archive.parent, IMAGE_SUFFIXES).find("a.jpg") == f"{archive}/photos/a.jpg"
+    assert FileFinder(archive.parent, IMAGE_SUFFIXES).find("a.jpg") == f"{archive}/photos/a.jpg"
     archive.symlink_to(archive.rename(tmp_path / "blob"))
-    assert ImageFiles([Finder(archive, IMAGE_SUFFIXES).find("a.jpg")]).open(0, 8).size == (2, 2)
+    assert ImageFiles([FileFinder(archive, IMAGE_SUFFIXES).find("a.jpg")]).open(0, 8).size == (2, 2)
 
 
 def test_linked_folders_are_expanded_once(tmp_path):
@@ -126,22 +125,4 @@ def test_linked_folders_are_expanded_once(tmp_path):
     for link, target in links.items():
         (tmp_path / link).symlink_to(target)
     expected = [f"{tmp_path}/photos/{name}" for name in ("a.png", "own/b.png", "more/c.png")]
-    assert expand([tmp_path / "photos"], IMAGE_SUFFIXES) == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "said"),
-    [
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC.*Convert it to JPEG"),
-        (b"\0\0\0\x0cJXL \r\n\x87\n", "JPEG XL.*Convert"),
-        (bytes(128) + b"DICM", "DICOM"),
-        (b"<?xml version='1.0'?>\n<svg>", "SVG"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"\n<!DOCTYPE html><svg>", "web page"),
-        (b"", "empty"),
-        (b"neither", "no known format"),
-    ],
-)
-def test_an_unreadable_format_is_named(tmp_path, content, said):
-    with pytest.raises(UserError, match=f"a.jpg: .*{said}"):
-        ImageFiles([str(write(tmp_path, ["a.jpg"], content) / "a.jpg")]).digests(tmp_path)
+    assert list_input_files([tmp_path / "photos"], IMAGE_SUFFIXES) == expected

@@ -11,14 +11,13 @@ from purestep import UserError
 from purestep.data import kinds
 from purestep.data.formats.entries import Entry
 from purestep.data.formats.locating import locate
-from purestep.data.images import locations, regions
+from purestep.data.images import locations
+from purestep.data.images.file_watch import FileWatch
 from purestep.data.images.regions import Precomputed
-from purestep.data.images.watching import FileWatch
 from purestep.data.scenes import scenes
 from purestep.data.splits import Data
 from tests import formats
-from tests.data.containers.test_rows import SAMPLES, png
-from tests.data.containers.writers import WRITERS
+from tests.data.containers.writers import SAMPLES, WRITERS, png
 
 
 def load_images(kind, tmp_path):
@@ -34,24 +33,21 @@ def load_images(kind, tmp_path):
     return images, tmp_path / locations.file_of(images.paths[0])
 
 
-def watching(images, tmp_path):
+def watch_images(images, tmp_path):
     watch = FileWatch()
     watch.add(images, images.digests(tmp_path / "cache"))
     return watch
 
 
 def require_unchanged_without_reading(watch):
-    with (
-        mock.patch.object(locations, "read", side_effect=AssertionError),
-        mock.patch.object(regions, "read_row_digest", side_effect=AssertionError),
-    ):
+    with mock.patch.object(locations, "read", side_effect=AssertionError):
         watch.require_unchanged()
 
 
 @pytest.mark.parametrize("kind", [*WRITERS, "tsv"])
 def test_only_other_content_or_a_lost_file_is_refused(kind, tmp_path):
     images, file = load_images(kind, tmp_path)
-    watch = watching(images, tmp_path)
+    watch = watch_images(images, tmp_path)
     require_unchanged_without_reading(watch)
 
     file.chmod(0o600)
@@ -74,8 +70,8 @@ def test_a_rewrite_between_the_digest_and_the_watch_is_noticed(tmp_path):
     images, file = load_images("files", tmp_path)
     file.write_bytes(png(50))
     with pytest.raises(UserError, match=rf"run:\n  {re.escape(str(file))} was rewritten\nPut"):
-        watching(images, tmp_path).require_unchanged()
+        watch_images(images, tmp_path).require_unchanged()
 
 
 def test_images_that_are_no_files_are_ignored(tmp_path):
-    watching(scenes.SceneImages([scenes.make_scene("train", 0)]), tmp_path).require_unchanged()
+    watch_images(scenes.SceneImages([scenes.make_scene("train", 0)]), tmp_path).require_unchanged()

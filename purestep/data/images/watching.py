@@ -1,0 +1,3 @@
+"""Moved."""
+
+from purestep.data.images.file_watch import FileWatch as FileWatch  # SHIM
