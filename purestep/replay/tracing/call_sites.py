@@ -1,4 +1,4 @@
-"""Says in which module, and on which line, the present operator runs."""
+"""Says in which module, and on which line of source code, the present operator runs."""
 
 import inspect
 from pathlib import Path
@@ -8,62 +8,83 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from purestep.core import functional, recomputation
-from purestep.core.checks import scalar_losses
+from purestep.core.checks.scalar_losses import TermTracer
 from purestep.core.functional import Caller
+from purestep.core.recomputation import call_recomputed
 
-# A line in these says nothing about the model.
-_PLUMBING = (
-    *(f"{Path(file).parent}/" for file in (torch.__file__, __file__)),
-    functional.__file__,
-    recomputation.__file__,
-    scalar_losses.__file__,
+# These folders and files lie between the model's code and an operator, and say nothing about the model.
+_SKIPPED_PATHS = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parent}/",
+    inspect.getfile(Caller),
+    inspect.getfile(call_recomputed),
+    inspect.getfile(TermTracer),
 )
 
 
-class Place(NamedTuple):
-    module: str | None  # such as "decoder.layers.0 (Layer)"
-    line: str | None  # the innermost outside of torch, such as "decoder.py:81"
-    backward: bool  # If so, the other two are those of the forward operator.
+class CallSite(NamedTuple):
+    """Where an operator runs.
+
+    Attributes:
+        module: the innermost `nn.Module`, such as "decoder.layers.0 (Layer)".
+        line: the innermost line outside of torch, such as "decoder.py:81".
+        backward: whether it runs in the backward pass. The other two are then its forward operator's.
+    """
+
+    module: str | None
+    line: str | None
+    backward: bool
 
 
-class Places:
-    """Reads the call stack. Unlike hooks, that also sees a module's methods other than `forward`."""
+class CallSiteFinder:
+    """A reader of the call stack. Unlike hooks, it also sees a module's methods other than `forward`.
+
+    Args:
+        outermost: the frame at which to stop reading.
+    """
 
     def __init__(self, outermost: FrameType | None) -> None:
         self._outermost = outermost
-        self._names: dict[nn.Module, str] = {}
-        self._origins: dict[int, Place] = {}  # by the sequence number of an autograd node
+        self._module_names: dict[nn.Module, str] = {}
+        self._forward_sites: dict[int, CallSite] = {}  # by the sequence number of an autograd node
         self._next_node = torch._C._autograd._get_sequence_nr()
 
-    def now(self) -> Place:
-        """Call it for every operator, so that it sees each autograd node that is made."""
-        node, (module, line) = torch._C._current_autograd_node(), self._from_stack()
-        place = Place(module, line, node is not None)
+    def find_current(self) -> CallSite:
+        """Returns the present operator's site. Call it for every operator, so it sees each autograd node."""
+        node = torch._C._current_autograd_node()
+        module, line = self._read_stack()
+        site = CallSite(module, line, backward=node is not None)
         if node is not None:
-            origin = self._origins.get(node._sequence_nr(), place)
-            place = Place(module or origin.module, line or origin.line, True)
+            forward_site = self._forward_sites.get(node._sequence_nr(), site)
+            site = CallSite(module or forward_site.module, line or forward_site.line, backward=True)
         # Autograd has made an operator's node by the time that the operator runs.
-        made = range(self._next_node, torch._C._autograd._get_sequence_nr())
-        self._origins.update(dict.fromkeys(made, place))
-        self._next_node = max(made.start, made.stop)
-        return place
+        new_nodes = range(self._next_node, torch._C._autograd._get_sequence_nr())
+        self._forward_sites.update(dict.fromkeys(new_nodes, site))
+        self._next_node = max(new_nodes.start, new_nodes.stop)
+        return site
 
-    def _from_stack(self) -> tuple[str | None, str | None]:
-        modules, line, frame = [], None, inspect.currentframe()
+    def _read_stack(self) -> tuple[str | None, str | None]:
+        """Returns the innermost module and the innermost line of the model's code."""
+        modules, line = [], None
+        frame = inspect.currentframe()
         while frame and frame is not self._outermost and frame.f_code.co_name != "_engine_run_backward":
             code = frame.f_code
-            if line is None and not code.co_filename.startswith(_PLUMBING):
+            if line is None and not code.co_filename.startswith(_SKIPPED_PATHS):
                 line = f"{Path(code.co_filename).name}:{frame.f_lineno}"
-            if code.co_varnames[:1] == ("self",) and isinstance(own := frame.f_locals.get("self"), nn.Module):
-                modules.append(own)
+            if code.co_varnames[:1] == ("self",):
+                instance = frame.f_locals.get("self")
+                if isinstance(instance, nn.Module):
+                    modules.append(instance)
             frame = frame.f_back
+        return self._name_innermost(modules), line
+
+    def _name_innermost(self, modules: list[nn.Module]) -> str | None:
+        """Returns the name of the first of the running modules, as the outermost one knows it."""
         for module in reversed(modules):
             root = module.model if isinstance(module, Caller) else module
-            if root not in self._names:
-                self._names = {part: name for name, part in root.named_modules()} | self._names
-        inner = next((module for module in modules if not isinstance(module, Caller)), None)
-        return (
-            None if inner is None else f"{self._names[inner] or 'the model'} ({type(inner).__name__})",
-            line,
-        )
+            if root not in self._module_names:
+                self._module_names = {part: name for name, part in root.named_modules()} | self._module_names
+        for module in modules:
+            if not isinstance(module, Caller):
+                return f"{self._module_names[module] or 'the model'} ({type(module).__name__})"
+        return None

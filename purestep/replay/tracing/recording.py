@@ -1,2 +1,4 @@
-from purestep.replay.tracing.recorder import record as record  # SHIM
-from purestep.replay.tracing.recorder import tensor_hash as tensor_hash  # SHIM
+from purestep.replay.tracing.recorder import checksum_tensor, record_operators
+
+record = record_operators  # SHIM
+tensor_hash = checksum_tensor  # SHIM

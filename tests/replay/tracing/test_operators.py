@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from purestep import init_state, make_train_step, past_step, sgd
-from purestep.replay.tracing.culprit import first_difference, unrepeatable_operator
-from purestep.replay.tracing.recorder import record
+from purestep.replay.tracing.culprit import find_first_difference, find_unrepeatable_operator
+from purestep.replay.tracing.recorder import record_operators
 from purestep.testing import assert_deterministic
 from tests.support import TOY, cli, refused
 
@@ -26,9 +26,9 @@ def train_with_fault(fault, run, monkeypatch):
 @PLANTED
 def test_a_failed_replay_names_the_operator_and_its_module(fault, operator, backward, run, monkeypatch):
     train_with_fault(fault, run, monkeypatch)
-    found = cli("replay", run, "--json", status=1).json["mismatch"]["operator"]
-    assert (found["kind"], found["operator"], found["backward"]) == ("outputs", operator, backward)
-    assert found["module"] == "3 (Tanh)" and found["line"].startswith("toy_task.py:")
+    culprit = cli("replay", run, "--json", status=1).json["mismatch"]["operator"]
+    assert (culprit["kind"], culprit["operator"], culprit["backward"]) == ("outputs", operator, backward)
+    assert culprit["module"] == "3 (Tanh)" and culprit["line"].startswith("toy_task.py:")
 
 
 @PLANTED
@@ -60,8 +60,8 @@ def test_two_traces_name_the_operator_that_differs_between_machines(unbroken, tm
         there = traced("there", step=1, status=1)
         assert "--step=1 --trace=FILE" in cli("replay", unbroken, "--all", status=1).out
         later = traced("later", status=1)
-    found = cli("diff", traced("first", step=1), there, "--json", status=1).json["operator"]
-    assert (found["operator"], found["module"]) == ("aten.tanh_backward.default", "3 (Tanh)")
+    culprit = cli("diff", traced("first", step=1), there, "--json", status=1).json["operator"]
+    assert (culprit["operator"], culprit["module"]) == ("aten.tanh_backward.default", "3 (Tanh)")
     assert cli("diff", here, later, "--json", status=1).json["cause"] == "state"
 
     assert "not one of each" in refused("diff", here, unbroken)
@@ -95,14 +95,18 @@ def test_a_value_from_numpy_is_traced_past_workspaces_to_the_method_that_reads_i
     with monkeypatch.context() as patch:  # The fault is one that the first step doesn't show.
         patch.setattr(Jitter, "shift", lambda self, x: x)
         step(state, torch.ones(3, 2, 4))
-    found = unrepeatable_operator(lambda: step(state, torch.ones(3, 2, 4)))
-    assert (found.kind, found.operator, found.module) == ("inputs", "aten.add.Tensor", "jitter (Jitter)")
+    culprit = find_unrepeatable_operator(lambda: step(state, torch.ones(3, 2, 4)))
+    assert (culprit.kind, culprit.operator, culprit.module) == (
+        "inputs",
+        "aten.add.Tensor",
+        "jitter (Jitter)",
+    )
 
 
 def test_signs_permutations_and_writes_into_large_tensors_count():
     def hashes(change):
         x = torch.arange(1 << 19).float()
-        return record(lambda: (x + 0, change(x), x.abs().sum(), x + 0))[1][-1].inputs
+        return record_operators(lambda: (x + 0, change(x), x.abs().sum(), x + 0))[1][-1].inputs
 
     changes = (lambda x: None, lambda x: x[5].neg_(), lambda x: x[:2].copy_(x[:2].flip(0)))
     assert len({tuple(hashes(change)) for change in changes}) == 3
@@ -110,10 +114,10 @@ def test_signs_permutations_and_writes_into_large_tensors_count():
 
 def test_other_operators_on_the_way_dont_hide_a_later_culprit():
     x = torch.ones(3)
-    _, ours = record(lambda: (x * 2).bernoulli_(0.5).sum() + torch.rand(1))
-    _, theirs = record(lambda: (x + x).sum() + torch.rand(1))
-    assert first_difference(ours, theirs).operator == "aten.rand.default"
-    assert first_difference(ours[:1], theirs[:1]).kind == "sequence"
+    _, ours = record_operators(lambda: (x * 2).bernoulli_(0.5).sum() + torch.rand(1))
+    _, theirs = record_operators(lambda: (x + x).sum() + torch.rand(1))
+    assert find_first_difference(ours, theirs).operator == "aten.rand.default"
+    assert find_first_difference(ours[:1], theirs[:1]).kind == "sequence"
 
 
 def test_a_write_through_numpy_into_a_large_tensor_convicts_no_operator():
@@ -122,10 +126,10 @@ def test_a_write_through_numpy_into_a_large_tensor_convicts_no_operator():
         x.numpy()[:] = Jitter.rng.random()
         return x.mean()
 
-    assert unrepeatable_operator(step).kind == "inputs"
+    assert find_unrepeatable_operator(step).kind == "inputs"
 
 
 def test_a_fault_that_a_trace_hides_isnt_called_repeatable(run, monkeypatch):
     train_with_fault("unseeded", run, monkeypatch)
-    monkeypatch.setattr("purestep.replay.replay.unrepeatable_operator", lambda step: None)
+    monkeypatch.setattr("purestep.replay.tracing.culprit.find_first_difference", lambda ours, theirs: None)
     assert "other bits each time. No operator differed" in cli("replay", run, status=1).out
