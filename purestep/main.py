@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import gc
-import importlib
 import json
 import os
 import signal
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from purestep.cli.output import Output
-from purestep.cli.parser import parse
+from purestep.cli.parser import parse_command_line
 from purestep.utils.allocator import keep_freed_memory
 from purestep.utils.errors import UserError
 from purestep.utils.exits import Stopped, exit_status, log_to_standard_error, message_of
@@ -23,32 +22,44 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns its exit status."""
-    subcommand, arguments = parse(sys.argv[1:] if argv is None else argv)
+    """Runs one command, prints its result, and returns its exit status.
+
+    Args:
+        argv: the words after `purestep`. By default they are this process's arguments.
+    """
+    arguments = parse_command_line(sys.argv[1:] if argv is None else argv)
     _end_with_launcher()
     log_to_standard_error()
-    if subcommand == "score" and argv is None:  # A program that calls `main` manages its memory itself.
+    # A program that calls `main` manages its memory itself.
+    if arguments.command == "score" and argv is None:
         _skip_memory_cleanup()
     try:
-        # A subcommand imports only what it needs, and nothing that it prints can spoil the JSON.
+        # Nothing that a command or the user's code prints may spoil the JSON on standard output.
         with redirect_stdout(sys.stderr):
-            output: Output | None = importlib.import_module(f"purestep.cli.{subcommand}").run(arguments)
+            output: Output | None = arguments.run_command(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (UserError, Stopped, OSError) as error:
-        # A message is enough for a mistake in the input, but not for a bug in the user's code.
-        if (bug := users_error(error)) and not isinstance(bug, UserError | Stopped):
-            traceback.print_exception(bug)
-        print(f"purestep: {message_of(error)}", file=sys.stderr)
-        if arguments.json and os.environ.get("RANK", "0") == "0":
-            _printed(json.dumps({"error": message_of(error)}))
+        _report_error(error, as_json=arguments.json)
         return exit_status(error)
     if output is None:  # Only rank 0 reports.
         return 0
-    return output.status if _printed(output.as_json() if arguments.json else output.text) else 2
+    is_printed = _try_to_print(output.as_json() if arguments.json else output.text)
+    return output.status if is_printed else 2
 
 
-def _printed(text: str) -> bool:
+def _report_error(error: BaseException, as_json: bool) -> None:
+    # A message is enough for a mistake in the input, but a bug in the user's code needs its traceback.
+    bug = users_error(error)
+    if bug and not isinstance(bug, UserError | Stopped):
+        traceback.print_exception(bug)
+    print(f"purestep: {message_of(error)}", file=sys.stderr)
+    if as_json and os.environ.get("RANK", "0") == "0":
+        _try_to_print(json.dumps({"error": message_of(error)}))
+
+
+def _try_to_print(text: str) -> bool:
+    """Prints to standard output, and returns False if the text was lost, as on a full disk."""
     encoding = sys.stdout.encoding or "utf-8"  # A caption may not fit the locale.
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -68,11 +79,14 @@ def _skip_memory_cleanup() -> None:
 
 
 def _end_with_launcher() -> None:
-    """If torchrun or a sweep is killed, its processes would live on. This comes before the slow imports."""
-    sweep = os.environ.pop("PURESTEP_SWEEP_PID", None)
-    if (sweep or "TORCHELASTIC_RUN_ID" in os.environ) and sys.platform == "linux":
+    """Has Linux kill this process when the torchrun or the sweep that started it ends.
+
+    Otherwise the process would outlive a killed launcher. This must come before the slow imports.
+    """
+    sweep_pid = os.environ.pop("PURESTEP_SWEEP_PID", None)
+    if (sweep_pid or "TORCHELASTIC_RUN_ID" in os.environ) and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if sweep and int(sweep) != os.getppid():  # It has ended already.
+        if sweep_pid and int(sweep_pid) != os.getppid():  # The sweep has ended already.
             sys.exit(1)
 
 

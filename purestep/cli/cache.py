@@ -1,13 +1,14 @@
-"""Shows what the cache holds, and prunes it."""
+"""`purestep cache` shows what the cache holds, and prunes it."""
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
+from purestep.cli import flags
 from purestep.cli.output import Output
 from purestep.utils.cache import KINDS, files_of, list_entries, remove_if_unused, reserved
 from purestep.utils.errors import UserError
@@ -16,7 +17,14 @@ from purestep.utils.files import cache_dir
 
 @dataclass(frozen=True)
 class Entry:
-    """`in_use` is None where it can't be told: in a cache that is read-only, or has no locks."""
+    """One entry of the cache.
+
+    Attributes:
+        kind: the folder of the cache that it lies in.
+        path: its file or folder.
+        bytes: its size.
+        in_use: whether a live process holds it. None in a cache that is read-only, or has no locks.
+    """
 
     kind: str
     path: str
@@ -24,11 +32,21 @@ class Entry:
     in_use: bool | None
 
 
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    parser.add_argument(
+        "--prune", action="store_true", help="delete the entries that no live process is using"
+    )
+    flags.add_json(parser)
+
+
 def run(arguments: Namespace) -> Output:
+    """Lists the cache's entries, and deletes the unused ones if `arguments` say so."""
+
     kept, removed = [], []
     for kind in KINDS:
         for path in list_entries(kind):
-            entry = Entry(kind, str(path), _size(path), _is_in_use(path))
+            entry = Entry(kind, str(path), _count_bytes(path), _is_in_use(path))
             if arguments.prune and _prune(path):
                 removed.append(entry)
             else:
@@ -39,23 +57,26 @@ def run(arguments: Namespace) -> Output:
         "entries": [asdict(entry) for entry in kept],
         "removed": [asdict(entry) for entry in removed],
     }
-    lines = [f"{cache_dir()} holds {_summary(kept)}.", *_lines_by_kind(kept)]
+    lines = [f"{cache_dir()} holds {_describe_entries(kept)}.", *_describe_each_kind(kept)]
+    unused = [entry for entry in kept if entry.in_use is False]
     if arguments.prune:
-        lines.insert(0, f"Removed {_summary(removed)}.")
-    elif unused := [entry for entry in kept if entry.in_use is False]:
-        lines.append(f"purestep cache --prune would remove {_summary(unused)}.")
+        lines.insert(0, f"Removed {_describe_entries(removed)}.")
+    elif unused:
+        lines.append(f"purestep cache --prune would remove {_describe_entries(unused)}.")
     return Output(fields, "\n".join(lines))
 
 
-def _size(entry: Path) -> int:
+def _count_bytes(entry: Path) -> int:
+
     size = 0
     for file in files_of(entry):
-        with suppress(FileNotFoundError):  # A live writer has renamed it.
+        with suppress(FileNotFoundError):  # A live writer has renamed the file.
             size += file.stat().st_size
     return size
 
 
 def _is_in_use(entry: Path) -> bool | None:
+
     try:
         with reserved(entry) as is_unused:
             return not is_unused
@@ -64,6 +85,8 @@ def _is_in_use(entry: Path) -> bool | None:
 
 
 def _prune(entry: Path) -> bool:
+    """Deletes the entry unless it is in use, and returns whether it has."""
+
     try:
         return remove_if_unused(entry)
     except OSError as error:
@@ -74,15 +97,23 @@ def _prune(entry: Path) -> bool:
         ) from None
 
 
-def _summary(entries: list[Entry]) -> str:
+def _describe_entries(entries: list[Entry]) -> str:
+    """Returns a phrase such as "2 entries (1.50MB)"."""
+
+    if not entries:
+        return "nothing"
+    noun = "entry" if len(entries) == 1 else "entries"
     size = tqdm.format_sizeof(sum(entry.bytes for entry in entries), "B")
-    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} ({size})" if entries else "nothing"
+    return f"{len(entries)} {noun} ({size})"
 
 
-def _lines_by_kind(entries: list[Entry]) -> list[str]:
+def _describe_each_kind(entries: list[Entry]) -> list[str]:
     lines = []
     for kind in dict.fromkeys(entry.kind for entry in entries):
         of_kind = [entry for entry in entries if entry.kind == kind]
         in_use = [entry for entry in of_kind if entry.in_use]
-        lines.append(f"  {kind:12}{_summary(of_kind)}" + (f", in use: {_summary(in_use)}" if in_use else ""))
+        line = f"  {kind:12}{_describe_entries(of_kind)}"
+        if in_use:
+            line += f", in use: {_describe_entries(in_use)}"
+        lines.append(line)
     return lines

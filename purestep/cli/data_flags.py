@@ -1,62 +1,77 @@
 """The flags that state how data is read. Each stands for the setting of `Data` with its name."""
 
 import argparse
+import dataclasses
 import os
 import re
 from typing import Any
 
-_FLAGS = {
-    "files": ("NAME,...", "the annotation files or shards in the folder; * stands for anything"),
-    "format": ("NAME", "such as csv, jsonl, parquet, webdataset or 'class folders'"),
-    "encoding": ("NAME", "of text files, such as cp1251 or shift_jis"),
-    "sheet": ("NAME", "of an Excel workbook"),
-    "columns": ("FIELD=NAME,...", "such as image=img_id,caption=alt_text"),
-    "split_names": ("SPLIT=NAME,...", "such as train=fold1,train=fold2,val=fold3"),
-    "split_by": ("image|row", "row allows one image in several splits"),
-    "label_separator": ("TEXT", "between several labels in a cell: a character, space, comma or none"),
-    "labels_per_image": ("one|several", "what it means that a table lists an image with two labels"),
-    "label_case": ("keep|ignore", "whether cat and Cat are two classes"),
-    "decimal_mark": ("point|comma|none", "of the numbers in columns for rewards; none keeps 1,234 as text"),
-    "join": ("FILE:KEY", "a table whose columns are added to the rows with the same key"),
-    "image_path": ("PATTERN", "each image's path, with columns in braces, such as '{split}/{id}/{image}'"),
-    "image_bits": ("N", "how many bits the 16-bit images use, such as 12"),
-    "image_dir": ("DIR", "where the images lie, if not below the annotations"),
-}
+from purestep.data.tables.reading_settings import ReadingSettings
+
+# The one setting that `Data` takes by position, `image_dir`, comes last among the flags.
+_SETTINGS = sorted(dataclasses.fields(ReadingSettings), key=lambda setting: not setting.kw_only)
 
 
-def add_reading_flags(parser: argparse.ArgumentParser, with_images: bool = True) -> None:
+def add_data_flags(parser: argparse.ArgumentParser, with_images: bool = True) -> None:
+    """Adds a flag for each field of `ReadingSettings`.
+
+    Args:
+        parser: the command's parser.
+        with_images: False leaves out the flags that only matter to a command that opens images.
+    """
+    options_by_form: dict[str, dict[str, Any]] = {
+        "text": {},
+        "number": {"type": int},
+        "names": {"type": _parse_names, "action": "extend"},
+        "pairs": {"type": _parse_pairs, "action": "extend"},
+    }
     group = parser.add_argument_group("how the data is read (default: told from the data)")
-    for name, (metavar, text) in _FLAGS.items():
-        if name in ("files", "columns", "split_names"):
-            parse = _names if name == "files" else _pairs
-            group.add_argument(f"--{name}", type=parse, action="extend", metavar=metavar, help=text)
-        elif with_images or name not in ("image_dir", "image_bits"):
-            group.add_argument(
-                f"--{name}", type=int if name == "image_bits" else str, metavar=metavar, help=text
-            )
+    for setting in _SETTINGS:
+        flag = setting.metadata
+        if with_images or not flag["needs_images"]:
+            options = options_by_form[flag["form"]]
+            group.add_argument(f"--{setting.name}", metavar=flag["metavar"], help=flag["help"], **options)
 
 
-def reading_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given. An empty flag takes back what a gin file or a stored run has stated."""
-    given = {name: value for name in _FLAGS if (value := getattr(arguments, name, None)) is not None}
-    for name in given.keys() & {"columns", "split_names"}:
-        pairs = given[name]
-        given[name] = {key: [value for own, value in pairs if own == key] for key, _ in pairs}
-    if given.get("image_dir"):
-        given["image_dir"] = os.path.abspath(os.path.expanduser(given["image_dir"]))
-    return {name: value if name == "files" else value or None for name, value in given.items()}
+def collect_data_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the settings of `Data` for which `arguments` hold a flag.
+
+    An empty flag takes back what a gin file or a stored run has stated.
+    """
+    values = {}
+    for setting in _SETTINGS:
+        value = getattr(arguments, setting.name, None)
+        if value is None:
+            continue
+        form = setting.metadata["form"]
+        if not value and form != "names":
+            value = None
+        elif form == "pairs":
+            value = _group_by_key(value)
+        elif setting.name == "image_dir":
+            value = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (links stay as given)
+        values[setting.name] = value
+    return values
 
 
-def reading_bindings(arguments: argparse.Namespace) -> list[str]:
-    return [f"Data.{name}={value!r}" for name, value in reading_settings(arguments).items()]
+def make_data_bindings(arguments: argparse.Namespace) -> list[str]:
+    """Returns a gin binding for each flag in `arguments` that says how the data is read."""
+    return [f"Data.{name}={value!r}" for name, value in collect_data_settings(arguments).items()]
 
 
-def _names(text: str) -> list[str]:
+def _group_by_key(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    names_by_key: dict[str, list[str]] = {}
+    for key, name in pairs:
+        names_by_key.setdefault(key, []).append(name)
+    return names_by_key
+
+
+def _parse_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def _pairs(text: str) -> list[tuple[str, str]]:
-    """A comma that no `=` follows is part of a name."""
+def _parse_pairs(text: str) -> list[tuple[str, str]]:
+    """Splits "a=b,c=d" into pairs. A comma that no `=` follows is part of a name."""
     pairs = [part.partition("=") for part in re.split(r",(?=[^,]*=)", text) if part]
     if not all(mark for _, mark, _ in pairs):
         raise argparse.ArgumentTypeError(f"{text!r} should be pairs such as image=img_id,caption=alt_text")

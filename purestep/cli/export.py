@@ -1,21 +1,43 @@
-"""Writes a checkpoint as a model folder."""
+"""`purestep export` writes a checkpoint as a model folder."""
 
 import shlex
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
+from purestep.cli import flags
 from purestep.cli.output import Output
-from purestep.inference.export_writer import export
-from purestep.inference.load import open_checkpoint
-from purestep.runtime.process_group import alone
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    flags.add_checkpoint(parser)
+    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument(
+        "--merge", action="store_true", help="add a pretrained model's LoRA adapter into its weights"
+    )
+    parser.add_argument("--trained_on", action="store_true", help="include a digest of each training image")
+    flags.add_bindings(parser)
+    flags.add_device(parser)
+    flags.add_trust_code(parser)
+    flags.add_json(parser)
 
 
 def run(arguments: Namespace) -> Output:
+    """Exports the checkpoint that `arguments` name."""
+    from purestep.inference.export_writer import write_export
+    from purestep.inference.open_model import open_checkpoint
+    from purestep.runtime.process_group import alone
+
     out = arguments.out.expanduser()
-    source = open_checkpoint(
-        arguments.run, alone(arguments.device), arguments.stage, arguments.step,
-        arguments.gin_bindings, arguments.trust_code,
-    )  # fmt: skip
-    description = export(source, out, arguments.merge, arguments.trained_on)
+    trained = open_checkpoint(
+        arguments.run,
+        alone(arguments.device),
+        arguments.stage,
+        arguments.step,
+        arguments.gin_bindings,
+        arguments.trust_code,
+    )
+    description = write_export(trained, out, arguments.merge, arguments.trained_on)
     text = (
         f"Exported step {description['step']} of stage {description['stage']} to {out}. "
         f"{shlex.quote(str(out / 'README.md'))} says how to use it."

@@ -1,4 +1,4 @@
-"""What a subcommand hands back to be printed."""
+"""What a command hands back to be printed."""
 
 import json
 import math
@@ -7,25 +7,28 @@ from typing import Any, NamedTuple
 
 
 class Output(NamedTuple):
+    """A command's result, in both of its forms.
+
+    Attributes:
+        fields: what `--json` prints.
+        text: what is printed otherwise.
+        status: the exit status.
+    """
+
     fields: Mapping[str, Any]
     text: str
     status: int = 0
 
     def as_json(self) -> str:
-        return json.dumps(_finite(self.fields))
+        """Returns the fields as JSON, with null for NaN and infinity, which JSON doesn't have."""
+        return json.dumps(_replace_nonfinite(self.fields))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+def _replace_nonfinite(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _replace_nonfinite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def score_lines(scores: Mapping[str, float]) -> str:
-    width = 2 + max(map(len, scores), default=0)
-    return (
-        "\n".join(f"{name:{width}}{value:.6f}" for name, value in scores.items()) or "No labels, no scores."
-    )
+        return [_replace_nonfinite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

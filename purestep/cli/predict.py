@@ -1,29 +1,56 @@
-"""Runs an export or a checkpoint on new inputs."""
+"""`purestep predict` runs an export or a checkpoint on new inputs."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
+from purestep.cli import flags
 from purestep.cli.output import Output
-from purestep.inference.load import open_model
-from purestep.runtime.environment import explaining_torch_errors
-from purestep.runtime.process_group import alone
-from purestep.tasks.interface import Query
 
 
-@explaining_torch_errors()
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    flags.add_checkpoint(parser, run_help="a run folder or an export")
+    parser.add_argument(
+        "inputs",
+        type=Path,
+        nargs="*",
+        metavar="PATH",
+        help="images, folders or files of conversations; for a GAN, where to draw",
+    )
+    parser.add_argument(
+        "--text", action="append", default=[], help="a question, a meme's words or a class; repeatable"
+    )
+    parser.add_argument(
+        "--count", type=flags.parse_count, metavar="N", help="how many samples a GAN draws (default: 25)"
+    )
+    flags.add_bindings(parser)
+    flags.add_device(parser)
+    flags.add_trust_code(parser)
+    flags.add_json(parser)
+
+
 def run(arguments: Namespace) -> Output:
-    model = open_model(
-        arguments.run.expanduser(),
-        alone(arguments.device),
-        arguments.stage,
-        arguments.step,
-        arguments.gin_bindings,
-        arguments.trust_code,
-    )
-    records = model.predict(Query(arguments.inputs, arguments.text, arguments.count))
-    rows = (
-        (", ".join(map(str, x)) if isinstance(x, list) else str(x) for x in record.values())
-        for record in records
-    )
+    """Predicts for the inputs that `arguments` name. The status is 2 if one of them was skipped."""
+    from purestep.inference.open_model import open_model
+    from purestep.runtime.environment import explaining_torch_errors
+    from purestep.runtime.process_group import alone
+    from purestep.tasks.interface import Query
+
+    with explaining_torch_errors():
+        trained = open_model(
+            arguments.run.expanduser(),
+            alone(arguments.device),
+            arguments.stage,
+            arguments.step,
+            arguments.gin_bindings,
+            arguments.trust_code,
+        )
+        records = trained.predict(Query(arguments.inputs, arguments.text, arguments.count))
+    lines = ["\t".join(map(_format_cell, record.values())) for record in records]
     skipped = [{"path": path, "error": cause} for path, cause in records.skipped.items()]
     fields = {"predictions": records, "skipped": skipped, "idle_bindings": records.idle_bindings}
-    return Output(fields, "\n".join("\t".join(row) for row in rows), status=2 if skipped else 0)
+    return Output(fields, "\n".join(lines), status=2 if skipped else 0)
+
+
+def _format_cell(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,44 +1,81 @@
-"""Replays past steps of a run."""
+"""`purestep replay` computes past steps of a run again, and compares them with the run's record."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
+from purestep.cli import flags
+from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
-from purestep.replay.past import trace_step
-from purestep.replay.record import open_for_replay
-from purestep.replay.replay import replay
-from purestep.replay.tracing.traces import START_OF_A_TRACE
-from purestep.runtime.environment import explaining_torch_errors
-from purestep.store.outputs import require_free, write_output
 
 
-@explaining_torch_errors()
-def run(arguments: Namespace) -> Output:
-    if out := arguments.trace and arguments.trace.expanduser():
-        require_free(out, flag="--trace")
-    opened = open_for_replay(
-        arguments.run, arguments.data, arguments.device, arguments.gin_bindings, arguments.trust_code
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    flags.add_checkpoint(parser, default_step="the last")
+    parser.add_argument(
+        "--all", action="store_true", help="recompute every step, not only those since the last checkpoint"
     )
-    result = replay(opened, arguments.stage, arguments.step, arguments.all)
+    parser.add_argument("--data", type=Path, metavar="PATH", help="where the run's data lies now")
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="write the step's operator hashes, for diff"
+    )
+    flags.add_bindings(parser)
+    flags.add_device(parser, default_text="the run's own, if it is there")
+    flags.add_trust_code(parser)
+    flags.add_json(parser)
+    add_data_flags(parser)
+
+
+def run(arguments: Namespace) -> Output:
+    """Replays the steps that `arguments` name. The status is 1 if one differs from its record."""
+    from purestep.replay.past import trace_step
+    from purestep.replay.record import open_for_replay
+    from purestep.replay.replay import replay
+    from purestep.replay.tracing.traces import START_OF_A_TRACE
+    from purestep.runtime.environment import explaining_torch_errors
+    from purestep.store.outputs import require_free, write_output
+
+    trace_file, trace = None, None
+    if arguments.trace:
+        trace_file = arguments.trace.expanduser()
+        require_free(trace_file, flag="--trace")
+    with explaining_torch_errors():
+        opened_run = open_for_replay(
+            arguments.run, arguments.data, arguments.device, arguments.gin_bindings, arguments.trust_code
+        )
+        result = replay(opened_run, arguments.stage, arguments.step, arguments.all)
+        if trace_file:
+            trace = trace_step(opened_run, arguments.stage, arguments.step)
+            write_output(trace_file, trace.as_bytes(), "replay", START_OF_A_TRACE.match, flag="--trace")
+
+    count = f"Recomputed {result.steps_recomputed} step(s)"
     if result.mismatch:
-        lines = [result.mismatch.text(), f"Recomputed {result.steps_recomputed} step(s)."]
+        lines = [result.mismatch.text(), f"{count}."]
     else:
-        lines = [
-            f"Identical. Recomputed {result.steps_recomputed} step(s), "
-            f"up to step {result.step} of {result.stage}."
-        ]
-    for group in result.samples if arguments.step else ():
-        lines.append(f"{group['example']}  {group['prompt']}".rstrip())
-        for each in group["completions"]:
-            reward = "none" if each["reward"] is None else f"{each['reward']:.4f}"
-            lines.append(f"  {reward:>8}  {each['text']!r}")
+        lines = [f"Identical. {count}, up to step {result.step} of {result.stage}."]
+    if arguments.step:
+        lines += _format_samples(result.samples)
     if result.nonfinite:
         lines += result.nonfinite.lines(result.step)
-    if out:
-        trace = trace_step(opened, arguments.stage, arguments.step)
-        write_output(out, trace.as_bytes(), "replay", START_OF_A_TRACE.match, flag="--trace")
-        lines.append(
-            f"The {len(trace.operators):,} operators of step {trace.step} of {trace.stage} lie in {out}"
-        )
-    fields = {"identical": not result.mismatch, **asdict(result), "trace": out and str(out)}
-    return Output(fields, "\n".join(lines), int(bool(result.mismatch)))
+    if trace:
+        operators = f"{len(trace.operators):,} operators"
+        lines.append(f"The {operators} of step {trace.step} of {trace.stage} lie in {trace_file}")
+    fields = {
+        "identical": not result.mismatch,
+        **asdict(result),
+        "trace": str(trace_file) if trace_file else None,
+    }
+    return Output(fields, "\n".join(lines), status=1 if result.mismatch else 0)
+
+
+def _format_samples(groups: Iterable[dict[str, Any]]) -> list[str]:
+    """Returns a line for each prompt, and below it one for each sampled text with its reward."""
+    lines = []
+    for group in groups:
+        lines.append(f"{group['example']}  {group['prompt']}".rstrip())
+        for completion in group["completions"]:
+            reward = "none" if completion["reward"] is None else f"{completion['reward']:.4f}"
+            lines.append(f"  {reward:>8}  {completion['text']!r}")
+    return lines

@@ -1,17 +1,14 @@
-"""Writes a page or a table about runs."""
+"""`purestep report` writes a page or a table about runs."""
 
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
+from purestep.cli import flags
 from purestep.cli.output import Output
-from purestep.reports.comparison import compare, is_folder_of_runs
-from purestep.reports.page import page
-from purestep.reports.score_table import as_csv, as_latex, as_markdown, as_text
-from purestep.reports.summary import summarize
-from purestep.store.outputs import require_free, write_output
 from purestep.utils.errors import require_choice
 
-_TABLES = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
+# A file that starts like this is an earlier report, and may be overwritten.
 _START_OF_A_REPORT = re.compile(
     rb"\s*<!doctype html>.{0,300}<title>[^<]* purestep</title>"
     rb"|(\| |\\begin\{tabular\}\{l+\}\n\\hline\n)?runs\W+stage\W+split\W+(examples\W+)?seeds"
@@ -20,21 +17,45 @@ _START_OF_A_REPORT = re.compile(
 )
 
 
-def run(arguments: Namespace) -> Output:
-    out, ending = arguments.out.expanduser(), arguments.out.suffix.lower()
-    require_choice("The ending of --out", ending, [".html", *_TABLES])
-    require_free(out)
-    comparison = compare(arguments.runs)
-    wants_summary = arguments.metric or any(map(is_folder_of_runs, arguments.runs))
-    summary = summarize(comparison, arguments.metric) if wants_summary else None
-    text = page(comparison, summary) if ending == ".html" else _TABLES[ending](summary or comparison)
-    write_output(out, text.encode(errors="replace"), "report", _START_OF_A_REPORT.match)
-    fields = {
-        "out": str(out),
-        "rows": [row.as_json() for row in comparison.rows],
-        "test": comparison.test and comparison.test.as_json(),
-        "summary": summary and summary.as_json(),
-    }
-    return Output(
-        fields, f"{as_text(summary) if summary else as_markdown(comparison)}\nThe report lies in {out}"
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
+    parser.add_argument(
+        "--metric", metavar="SCORE", help="the validation score that chooses (default: the runs' own)"
     )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help=".html, .md, .csv or .tex (default: report.html)",
+    )
+    flags.add_json(parser)
+
+
+def run(arguments: Namespace) -> Output:
+    """Writes the report on the runs that `arguments` name, and returns its table."""
+    from purestep.reports.comparison import compare_runs
+    from purestep.reports.page import render_page
+    from purestep.reports.reported_run import is_folder_of_runs
+    from purestep.reports.score_table import FORMATS, tabulate_comparison, tabulate_summary
+    from purestep.reports.summary import summarize
+    from purestep.store.outputs import require_free, write_output
+
+    out = arguments.out.expanduser()
+    ending = arguments.out.suffix.lower()
+    require_choice("The ending of --out", ending, [".html", *FORMATS])
+    require_free(out)
+    comparison = compare_runs(arguments.runs)
+    if arguments.metric or any(map(is_folder_of_runs, arguments.runs)):
+        summary = summarize(comparison, arguments.metric)
+        table = tabulate_summary(summary)
+        printed_table = tabulate_summary(summary, with_every_score=False).as_text()
+    else:
+        summary = None
+        table = tabulate_comparison(comparison)
+        printed_table = table.as_markdown()
+    content = render_page(comparison, summary, table) if ending == ".html" else FORMATS[ending](table)
+    write_output(out, content.encode(errors="replace"), "report", _START_OF_A_REPORT.match)
+    fields = {"out": str(out), **comparison.as_json(), "summary": summary.as_json() if summary else None}
+    return Output(fields, f"{printed_table}\nThe report lies in {out}")

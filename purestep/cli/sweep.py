@@ -1,138 +1,174 @@
-"""Trains or resumes a grid of runs."""
+"""`purestep sweep` trains or resumes a grid of runs, and prints the table of their scores."""
 
-import logging
-import os
+from __future__ import annotations
+
 import shlex
-from argparse import Namespace
-from collections.abc import Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-
+from purestep.cli import flags
+from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
-from purestep.cli.train import summary_of
-from purestep.config import gin_syntax
-from purestep.driver.launch import launch
-from purestep.driver.request import Request
-from purestep.driver.train import train
-from purestep.reports.comparison import compare
-from purestep.reports.score_table import as_text
-from purestep.reports.summary import summarize
-from purestep.runtime.environment import explaining_torch_errors
-from purestep.runtime.process_group import alone, join
-from purestep.runtime.rendezvous import slurm_variables
-from purestep.runtime.signals import Signals
-from purestep.store.run_folder import RunFolder
-from purestep.sweeps.grid import MAX_MEMBERS, Member, grid
-from purestep.sweeps.handover import handed_over, handing_over
-from purestep.sweeps.member_processes import Failure, run_members
-from purestep.sweeps.members import Placed, Sweep
-from purestep.sweeps.shared_stage import sharing_first_stage
-from purestep.utils.errors import UserError, require
+from purestep.cli.train import describe_outcome
+from purestep.utils.errors import require
 from purestep.utils.markup import plain_table
 
-log = logging.getLogger("purestep")
+if TYPE_CHECKING:
+    from purestep.sweeps.member_processes import Failure
+    from purestep.sweeps.members import Member
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    flags.add_experiment(parser, needs_gin_file=True)
+    parser.add_argument(
+        "--workdir", type=Path, required=True, metavar="DIR", help="gets a run folder for each member"
+    )
+    parser.add_argument(
+        "--vary",
+        action="append",
+        required=True,
+        metavar="NAME=LIST",
+        help="such as 'SEED=[0, 1, 2]'; repeatable",
+    )
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument(
+        "--parallel",
+        type=flags.parse_positive_count,
+        default=1,
+        metavar="N",
+        help="runs at a time, spread over the GPUs",
+    )
+    modes.add_argument(
+        "--index", type=flags.parse_count, metavar="K", help="train only this member, counted from 0"
+    )
+    modes.add_argument(
+        "--list", action="store_true", help="list the members and their status, and train nothing"
+    )
+    flags.add_device(parser)
+    flags.add_json(parser)
+    add_data_flags(parser)
 
 
 def run(arguments: Namespace) -> Output | None:
+    """Trains or lists the members of the sweep that `arguments` describe, or trains the one of `--index`."""
+    from purestep.config import gin_syntax
+    from purestep.driver.request import Request
+    from purestep.runtime.signals import Signals
+    from purestep.sweeps.grid import MAX_MEMBERS, expand_grid
+    from purestep.sweeps.member_processes import (
+        list_failures,
+        read_sweeps_config,
+        reporting_failure_to_sweep,
+        train_members,
+    )
+    from purestep.sweeps.members import find_members, train_member
+
     require(
         arguments.parallel <= MAX_MEMBERS,
         f"--parallel={arguments.parallel} is above the limit of {MAX_MEMBERS:,} members.",
     )
-    config = handed_over() or gin_syntax.read(arguments.gin_file)
-    shared = Request(
+    config = read_sweeps_config() or gin_syntax.read(arguments.gin_file)
+    request = Request(
         arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir, config=config
     )
-    members = grid(arguments.vary, arguments.gin_bindings)
+    grid = expand_grid(arguments.vary, arguments.gin_bindings)
     with Signals().installed() as signals:
         if arguments.index is not None:
-            return _run_one(arguments, shared, members, signals)
-        require(
-            int((dict(os.environ) | slurm_variables(dict(os.environ))).get("WORLD_SIZE", 1)) == 1,
-            "Under torchrun or srun, the processes train one member together: choose it with --index.",
-        )
-        group = alone(arguments.device)
-        everyone = list(map(Sweep(shared, members, group).place, range(len(members))))
-        if all(each.error for each in everyone):
-            raise UserError(everyone[0].error)
-        failures = {each.index: Failure(2, each.error) for each in everyone if each.error}
+            with reporting_failure_to_sweep():
+                outcome = train_member(request, grid, arguments.index, arguments.device, signals)
+            return describe_outcome(outcome, arguments.device) if outcome else None
+        members, device = find_members(request, grid, arguments.device)
         if arguments.list:
-            return _listed(everyone, failures)
-        due = [each for each in everyone if not (each.error or each.is_finished)]
-        log.info(f"The sweep has {len(everyone)} runs, of which {len(due)} are to train.")
-        for index, failure in failures.items():
-            log.warning(f"[{index}] {failure.message}")
-        _warn_of_crowded_cores(min(arguments.parallel, len(due)), due, group.device)
-        with handing_over(config) as variables:
-            failures |= run_members(
-                due, _flags(arguments), variables, arguments.parallel, group.device, signals
-            )
-    return _concluded(shared, everyone, failures)
-
-
-def _run_one(
-    arguments: Namespace, shared: Request, members: Sequence[Member], signals: Signals
-) -> Output | None:
-    require(
-        arguments.index < len(members),
-        f"--index={arguments.index} is past the sweep's {len(members)} members, 0 to {len(members) - 1}.",
-    )
-    with join(arguments.device) as group, explaining_torch_errors():
-        sweep = Sweep(shared, members, group)
-        request = group.from_rank_0(lambda: sweep.place(arguments.index, with_status=False).request)
-        with launch(request, group) as opened, sharing_first_stage(opened) as end_turn:
-            output = summary_of(train(opened, signals, after_stage=end_turn)[0], arguments.device)
-    return output if group.is_rank_0 else None
-
-
-def _flags(arguments: Namespace) -> list[str]:
-    repeated = [
-        f"--{name}={x}" for name in ("gin_file", "gin_bindings", "vary") for x in vars(arguments)[name]
-    ]
-    given = {name: vars(arguments)[name] for name in ("workdir", "data", "device")}
-    return repeated + [f"--{name}={value}" for name, value in given.items() if value]
-
-
-def _warn_of_crowded_cores(at_once: int, members: Sequence[Placed], device: torch.device) -> None:
-    cores = torch.get_num_threads()
-    if at_once > 1 and device.type == "cpu" and not any(each.threads for each in members):
-        log.warning(
-            f"Each of the {at_once} runs at a time takes {cores} thread(s), as it would on its own. To "
-            "divide the cores among them, bind THREADS in a new sweep: it changes the bits."
+            return _list_members(members, list_failures(members))
+        failures = train_members(
+            members, config, _repeat_flags(arguments), arguments.parallel, device, signals
         )
+    return _describe_results(request.folder().path, members, failures)
 
 
-def _listed(members: Sequence[Placed], failures: dict[int, Failure]) -> Output:
-    def status(member: Placed) -> str:
-        begun = "unfinished" if member.folder.has_trained() else "not started"
-        return "failed" if member.error else "finished" if member.is_finished else begun
-
-    runs = [_fields(each, status(each), failures) for each in members]
-    rows = [[str(each.index), each.folder.path.name, status(each)] for each in members]
-    return Output({"runs": runs}, "\n".join([plain_table(["index", "run", "status"], rows), *_causes(runs)]))
-
-
-def _concluded(shared: Request, members: Sequence[Placed], failures: dict[int, Failure]) -> Output:
-    runs = [_fields(each, "failed" if each.index in failures else "finished", failures) for each in members]
-    finished = [each.folder.path for each in members if each.index not in failures]
-    # A member that has failed is in the table too, which would otherwise show only the seeds that survived.
-    begun = list(dict.fromkeys(each.folder.path for each in members if each.folder.is_run()))
-    # A finished run whose launch was refused answers another question.
-    begun = [path for path in begun if path in finished or not RunFolder(path).is_finished()]
-    root, summary = shared.folder().path, summarize(compare(begun, are_members=True)) if finished else None
-    lines = [as_text(summary)] if summary else []
-    lines += [*_causes(runs), f"{len(finished)} of {len(members)} runs are finished."]
-    lines += [f"For a page: purestep report {shlex.quote(str(root))}"] * bool(finished)
-    fields = {"workdir": str(root), "finished": not failures, "runs": runs}
-    is_mistake = not finished and all(each.status == 2 for each in failures.values())
-    return Output(
-        fields | {"summary": summary and summary.as_json()}, "\n".join(lines), bool(failures) + is_mistake
-    )
+def _repeat_flags(arguments: Namespace) -> list[str]:
+    """Returns the flags with which a member's process sees the same sweep."""
+    words = []
+    for name in ("gin_file", "gin_bindings", "vary"):
+        words += [f"--{name}={value}" for value in getattr(arguments, name)]
+    for name in ("workdir", "data", "device"):
+        value = getattr(arguments, name)
+        if value:
+            words.append(f"--{name}={value}")
+    return words
 
 
-def _fields(member: Placed, status: str, failures: dict[int, Failure]) -> dict[str, object]:
+def _list_members(members: Sequence[Member], failures: Mapping[int, Failure]) -> Output:
+    runs, rows = [], []
+    for member in members:
+        if member.error:
+            status = "failed"
+        elif member.is_finished:
+            status = "finished"
+        elif member.folder.has_trained():
+            status = "unfinished"
+        else:
+            status = "not started"
+        runs.append(_describe_member(member, status, failures))
+        rows.append([str(member.index), member.folder.path.name, status])
+    lines = [plain_table(["index", "run", "status"], rows), *_describe_failures(runs)]
+    return Output({"runs": runs}, "\n".join(lines))
+
+
+def _describe_results(root: Path, members: Sequence[Member], failures: Mapping[int, Failure]) -> Output:
+    from purestep.reports.comparison import compare_runs
+    from purestep.reports.score_table import tabulate_summary
+    from purestep.reports.summary import summarize
+
+    runs = [
+        _describe_member(member, "failed" if member.index in failures else "finished", failures)
+        for member in members
+    ]
+    finished = [member.folder.path for member in members if member.index not in failures]
+    lines, summary = [], None
+    if finished:
+        summary = summarize(compare_runs(_list_reported_runs(members, finished), are_members=True))
+        lines.append(tabulate_summary(summary, with_every_score=False).as_text())
+    lines += [*_describe_failures(runs), f"{len(finished)} of {len(members)} runs are finished."]
+    if finished:
+        lines.append(f"For a page: purestep report {shlex.quote(str(root))}")
+
+    if not failures:
+        status = 0
+    elif not finished and all(failure.status == 2 for failure in failures.values()):
+        status = 2  # Every member was refused, so the mistake is in the command.
+    else:
+        status = 1
+    fields = {
+        "workdir": str(root),
+        "finished": not failures,
+        "runs": runs,
+        "summary": summary.as_json() if summary else None,
+    }
+    return Output(fields, "\n".join(lines), status)
+
+
+def _list_reported_runs(members: Sequence[Member], finished: Sequence[Path]) -> list[Path]:
+    """Returns the run folders that the table shows.
+
+    A member that has failed midway is among them, since the table would otherwise show only the seeds that
+    survived. A finished run whose launch was refused is not: it answers another question.
+    """
+    paths = []
+    for member in members:
+        folder = member.folder
+        if folder.is_run() and (folder.path in finished or not folder.is_finished()):
+            paths.append(folder.path)
+    return list(dict.fromkeys(paths))
+
+
+def _describe_member(member: Member, status: str, failures: Mapping[int, Failure]) -> dict[str, Any]:
     error = failures[member.index].message if member.index in failures else None
     return {"index": member.index, "workdir": str(member.folder.path), "status": status, "error": error}
 
 
-def _causes(runs: Sequence[dict[str, object]]) -> list[str]:
-    return [f"{each['workdir']} failed: {each['error']}" for each in runs if each["status"] == "failed"]
+def _describe_failures(runs: Sequence[dict[str, Any]]) -> list[str]:
+    return [f"{run['workdir']} failed: {run['error']}" for run in runs if run["status"] == "failed"]

@@ -1,80 +1,154 @@
-"""Trains, resumes or forks a run."""
+"""`purestep`, without a command, trains, resumes or forks a run."""
+
+from __future__ import annotations
 
 import shlex
 import tempfile
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from purestep import __version__
+from purestep.cli import flags
+from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
-from purestep.driver.dry_run import Estimate, dry_run
-from purestep.driver.evaluation import format_scores
-from purestep.driver.launch import launch
-from purestep.driver.request import Request
-from purestep.driver.train import Outcome, train
-from purestep.runtime.environment import explaining_torch_errors
-from purestep.runtime.process_group import join
-from purestep.runtime.signals import Signals
+
+if TYPE_CHECKING:
+    from purestep.driver.dry_run import Estimate
+    from purestep.driver.train import Outcome
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    """Adds the command's flags to `parser`."""
+    flags.add_experiment(parser, needs_gin_file=False)
+    parser.add_argument(
+        "--workdir", type=Path, metavar="DIR", help="the run folder (default: runs/ and the gin file's name)"
+    )
+    parser.add_argument(
+        "--stop_after", type=flags.parse_count, metavar="N", help="save and exit after N more steps"
+    )
+    parser.add_argument(
+        "--dry_run", action="store_true", help="try every stage briefly, and estimate time and memory"
+    )
+    parser.add_argument(
+        "--from", type=Path, dest="fork_from", metavar="RUN", help="fork a new run from a saved state of RUN"
+    )
+    parser.add_argument("--stage", help="with --from (default: the last that has trained)")
+    parser.add_argument(
+        "--step", type=flags.parse_count, metavar="N", help="with --from (default: the latest checkpoint)"
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    flags.add_device(parser)
+    flags.add_trust_code(parser)
+    flags.add_json(parser)
+    add_data_flags(parser)
+
+
+def join(device: str | None) -> Any:  # TEMP
+    from purestep.runtime.process_group import join
+
+    return join(device)
 
 
 def run(arguments: Namespace) -> Output | None:
+    """Trains the run that `arguments` describe, or tries it briefly. Only rank 0 returns the result."""
+    from purestep.driver.dry_run import dry_run
+    from purestep.driver.launch import launch
+    from purestep.driver.request import Request
+    from purestep.driver.train import train
+    from purestep.runtime.environment import explaining_torch_errors
+    from purestep.runtime.signals import Signals
+
     request = Request(
-        arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir,
-        arguments.fork_from, arguments.stage, arguments.step, arguments.trust_code,
-    )  # fmt: skip
+        gin_files=arguments.gin_file,
+        bindings=arguments.gin_bindings,
+        data=arguments.data,
+        workdir=arguments.workdir,
+        fork_from=arguments.fork_from,
+        stage=arguments.stage,
+        step=arguments.step,
+        trust_code=arguments.trust_code,
+    )
     with Signals().installed() as signals, join(arguments.device) as group, explaining_torch_errors():
         if arguments.dry_run:
-            with tempfile.TemporaryDirectory() as scratch, launch(request, group, Path(scratch)) as opened:
-                output = _estimated(dry_run(opened, signals))
+            with tempfile.TemporaryDirectory() as scratch, launch(request, group, Path(scratch)) as trial_run:
+                output = _describe_estimates(dry_run(trial_run, signals))
         else:
-            with launch(request, group) as opened:
-                output = summary_of(train(opened, signals, arguments.stop_after)[0], arguments.device)
+            with launch(request, group) as opened_run:
+                outcome = train(opened_run, signals, arguments.stop_after)[0]
+                output = describe_outcome(outcome, arguments.device)
     return output if group.is_rank_0 else None
 
 
-def summary_of(outcome: Outcome, device: str | None) -> Output:
+def describe_outcome(outcome: Outcome, device: str | None) -> Output:
+    """Returns what is printed after training: each stage's scores, some samples, and how to resume.
+
+    Args:
+        outcome: what the driver's `train` has returned.
+        device: the value of `--device`, which the command that resumes repeats.
+    """
     lines, samples = [], []
-    for name, result in outcome.stages.items():
-        notes = {score: f"\n       {x['note']}" for score, x in result.get("not_held_out", {}).items()}
-        if untuned := result.get("untuned"):
-            scores = _describe_scores(untuned) + notes.get("untuned", "")
-            lines.append(f"untuned:\n  {untuned['split']:4} at step 0: {scores}")
-        lines.append(f"{name}: {result['step']} steps, state {result['state_digest'][:16]}")
-        for split, scored in (("val", result["best"]), ("test", result.get("test"))):
-            if scored:
-                scores = _describe_scores(scored) + notes.get(split, "")
-                lines.append(f"  {split:4} at step {scored['step']}: {scores}")
-        samples += [(index, f"  {name}: {text}") for index, text in enumerate(result.get("samples", []))]
-    if limit := next((x["exact_until"] for x in outcome.stages.values() if "exact_until" in x), None):
-        lines.append(f"The run is exact up to step {limit['step']} of {limit['stage']}: {limit['cause']}.")
+    for stage, result in outcome.stages.items():
+        lines += _describe_stage(stage, result)
+        samples += [(index, f"  {stage}: {text}") for index, text in enumerate(result.get("samples", []))]
+    for result in outcome.stages.values():
+        limit = result.get("exact_until")
+        if limit:
+            place = f"step {limit['step']} of {limit['stage']}"
+            lines.append(f"The run is exact up to {place}: {limit['cause']}.")
+            break
     if samples:
-        lines += ["Samples:", *(text for _, text in sorted(samples, key=lambda sample: sample[0]))]
-    resume = f"It is unfinished. To resume: purestep --workdir={shlex.quote(outcome.workdir)}"
-    resume += f" --device={device}" if device else ""
-    lines.append(f"The run lies in {outcome.workdir}" + ("" if outcome.finished else f"\n{resume}"))
+        samples.sort(key=lambda sample: sample[0])  # One example's texts from all stages stand together.
+        lines += ["Samples:", *(text for _, text in samples)]
+    lines.append(f"The run lies in {outcome.workdir}")
+    if not outcome.finished:
+        command = f"purestep --workdir={shlex.quote(outcome.workdir)}"
+        if device:
+            command += f" --device={device}"
+        lines.append(f"It is unfinished. To resume: {command}")
     return Output(asdict(outcome), "\n".join(lines))
 
 
-def _describe_scores(scored: dict[str, Any]) -> str:
-    count = f"  on {scored['examples']:,} examples" if "examples" in scored else ""
-    return (format_scores(scored["scores"]) or "no scores") + count
+def _describe_stage(stage: str, result: dict[str, Any]) -> list[str]:
+    marks = result.get("not_held_out", {})
+    lines = []
+    untuned = result.get("untuned")
+    if untuned:
+        lines += ["untuned:", _describe_scores(untuned["split"], 0, untuned, marks.get("untuned"))]
+    lines.append(f"{stage}: {result['step']} steps, state {result['state_digest'][:16]}")
+    for split, evaluation in (("val", result["best"]), ("test", result.get("test"))):
+        if evaluation:
+            lines.append(_describe_scores(split, evaluation["step"], evaluation, marks.get(split)))
+    return lines
 
 
-def _estimated(estimates: dict[str, Estimate]) -> Output:
-    lines = [f"{name}: {each.example}" for name, each in estimates.items() if each.example]
-    lines += [
-        f"{name}: {each.steps} steps of {each.seconds_per_step:.3g} s, evaluations of "
-        f"{each.seconds_per_evaluation:.3g} s, checkpoints of {each.checkpoint_mb:.0f} MB"
-        for name, each in estimates.items()
-    ]
-    seconds = sum(each.seconds for each in estimates.values())
-    memory = max(each.peak_memory_mb for each in estimates.values())
+def _describe_scores(split: str, step: int, evaluation: dict[str, Any], mark: dict[str, Any] | None) -> str:
+    """Returns the line of one evaluation, and below it the `mark`'s note if the scores aren't held out."""
+    from purestep.driver.evaluation import format_scores
+
+    text = f"  {split:4} at step {step}: {format_scores(evaluation['scores']) or 'no scores'}"
+    if "examples" in evaluation:
+        text += f"  on {evaluation['examples']:,} examples"
+    if mark:
+        text += f"\n       {mark['note']}"
+    return text
+
+
+def _describe_estimates(estimates: dict[str, Estimate]) -> Output:
+    lines = [f"{stage}: {estimate.example}" for stage, estimate in estimates.items() if estimate.example]
+    for stage, estimate in estimates.items():
+        lines.append(
+            f"{stage}: {estimate.steps} steps of {estimate.seconds_per_step:.3g} s, evaluations of "
+            f"{estimate.seconds_per_evaluation:.3g} s, checkpoints of {estimate.checkpoint_mb:.0f} MB"
+        )
+    seconds = sum(estimate.seconds for estimate in estimates.values())
+    memory = max(estimate.peak_memory_mb for estimate in estimates.values())
     lines.append(
         f"Every stage stepped, saved and restored. "
         f"The run should take about {timedelta(seconds=round(seconds))} "
         f"and {memory:.0f} MB per process."
     )
-    stages = {name: asdict(each) for name, each in estimates.items()}
+    stages = {stage: asdict(estimate) for stage, estimate in estimates.items()}
     return Output({"stages": stages, "seconds": seconds, "peak_memory_mb": memory}, "\n".join(lines))

@@ -1,4 +1,4 @@
-"""Answers the habits of other trainers with purestep's counterpart."""
+"""Refuses arguments of `fit` that other trainers would take, and names purestep's counterpart."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from purestep.utils.errors import UserError, did_you_mean, require
 
-_ORDERS = (
+_INSTEAD_OF_SAMPLERS = (
     "A step's examples must be a function of the seed and the step, so fit takes no sampler. Give "
     "sample_weights=[...] for a WeightedRandomSampler, lengths=[...] for batches of similar length, "
     "shuffle=False for a SequentialSampler, or a Subset as the dataset. Processes need no DistributedSampler."
@@ -17,7 +17,7 @@ _COUNTERPARTS = {
     ("gradient_accumulation_steps", "accumulate_grad_batches", "grad_accum"): (
         "Give shards=N, and as batch_size that of the whole update, which is N times that of one pass."
     ),
-    ("sampler", "batch_sampler", "group_by_length"): _ORDERS,
+    ("sampler", "batch_sampler", "group_by_length"): _INSTEAD_OF_SAMPLERS,
     ("scheduler", "lr_scheduler", "lr_scheduler_type", "warmup_steps", "warmup_ratio"): (
         "Give schedule=purestep.cosine(warmup), linear(warmup), constant(warmup) or multistep(milestones), "
         "or a function of (step, total_steps) that returns a factor. For ReduceLROnPlateau, give "
@@ -41,33 +41,43 @@ _COUNTERPARTS = {
 }  # fmt: skip
 
 
-def require_known_options(given: Iterable[str], known: Collection[str]) -> None:
-    """Raises for a keyword that `fit` doesn't have, and names what takes its place."""
-    for name in given:
-        if name not in known:
-            advice = next((f" {text}" for names, text in _COUNTERPARTS.items() if name in names), None)
-            raise UserError(f"fit has no option {name}.{advice or did_you_mean(name, known)}")
+def require_known_options(keywords: Iterable[str], known: Collection[str]) -> None:
+    """Raises for one of the `keywords` that is not `known` to `fit`, and names what takes its place."""
+    for keyword in keywords:
+        if keyword in known:
+            continue
+        for foreign_names, advice in _COUNTERPARTS.items():
+            if keyword in foreign_names:
+                raise UserError(f"fit has no option {keyword}. {advice}")
+        raise UserError(f"fit has no option {keyword}.{did_you_mean(keyword, known)}")
 
 
 def require_loss_fn(loss_fn: object) -> None:
-    """Raises for one of torch's criteria, which takes outputs and targets."""
+    """Raises if `loss_fn` is one of torch's criteria, which take outputs and targets."""
+    is_criterion = type(loss_fn).__module__.startswith("torch.nn.")
+    is_functional = getattr(loss_fn, "__module__", "") == F.__name__
     require(
-        not type(loss_fn).__module__.startswith("torch.nn.")
-        and getattr(loss_fn, "__module__", "") != F.__name__,
+        not (is_criterion or is_functional),
         "loss_fn gets the model and a batch, as in lambda model, batch: criterion(model(batch[0]), "
         "batch[1]).",
     )
 
 
 def require_indexed(data: Any, role: str) -> None:
-    """Raises unless `data` has a length above 0 and an item for each index."""
+    """Raises unless a dataset has a length above 0 and an item for each index.
+
+    Args:
+        data: what the user has given.
+        role: the name of its argument, "dataset" or "validation".
+    """
     require(
         not isinstance(data, DataLoader),
         f"fit makes the batches itself. As {role}, give the loader's .dataset, and give its batch_size, "
         "collate_fn, shuffle and drop_last to fit.",
     )
+    is_pair = isinstance(data, tuple) and len(data) == 2
     require(
-        not (isinstance(data, tuple) and len(data) == 2 and all(getattr(x, "ndim", 0) for x in data)),
+        not (is_pair and all(getattr(item, "ndim", 0) for item in data)),
         f"The {role} must have an item for each example. For a pair of tensors, give TensorDataset(x, y).",
     )
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")

@@ -1,9 +1,9 @@
-"""Runs a step of the user's own, such as a GAN's, with the stage's precision, shards and processes."""
+"""Runs a step that the user has written, such as a GAN's, with the stage's precision and shards."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,65 +21,142 @@ from purestep.core.step import Metrics, TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree, clone
 from purestep.core.turns import update_part
-from purestep.fitting.code_digests import name_of
+from purestep.fitting.code_digests import get_name
+from purestep.task_setup import replace_checks
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require
 
-OwnStep = Callable[..., tuple[TrainState, Mapping[str, Any]]]
+CustomStep = Callable[..., tuple[TrainState, Mapping[str, Any]]]
 
 
-class _Updates:
-    """Builds a usual step for each loss and part that the user's step names, and keeps it for later calls."""
+def wrap_custom_step(
+    setup: Setup, model: nn.Module, custom_step: CustomStep, optimizers: Mapping[str, Transform]
+) -> TrainStep:
+    """Returns the driver's step. It counts the step, and undoes all of it if any update wasn't finite.
+
+    Args:
+        setup: the stage's setup.
+        model: the user's model, which holds the latest weights while `custom_step` runs.
+        custom_step: a function from `(state, batch, update)` or `(state, batch)` to the next state and its
+            metrics.
+        optimizers: an optimizer for each submodule, by its name. It is empty if one trains the whole model.
+    """
+    takes_update = len(inspect.signature(custom_step).parameters) > 2
+    require(
+        takes_update or setup.shards == 1,
+        "With several shards or processes, train_step must take a third argument, `update`, and use it.",
+    )
+    usual_steps = _UsualSteps(setup, model, optimizers)
+    held_weights = _HeldWeights(model)
+
+    def step(before: TrainState, batch: Sharded, donate: bool) -> tuple[TrainState, Metrics]:
+        updates: list[tuple[str | None, Metrics]] = []  # each update's part and metrics
+
+        def update(
+            state: TrainState, batch: Tree, loss_fn: LossFn, part: str | None = None
+        ) -> tuple[TrainState, Metrics]:
+            usual_step = usual_steps.get_step(loss_fn, part)
+            turn = len(updates)
+            shards = batch if isinstance(batch, Sharded) or setup.shards > 1 else Sharded([batch])
+            held_weights.release()
+            if part:
+                state, metrics = update_part(part, usual_step, state, shards, turn)
+            else:
+                after, metrics = usual_step(state.replace(rng=fold_in(state.rng, "turn", turn)), shards)
+                state = after.replace(step=state.step, rng=state.rng)
+            updates.append((part, metrics))
+            held_weights.hold(state)
+            return state, metrics
+
+        # The user's code gets copies, so that the step stays pure whatever that code writes to.
+        shards = clone([shard["batch"] for shard in batch.shards])
+        start = before.replace(params=clone(before.params), buffers=clone(before.buffers))
+        arguments = [start, shards[0] if setup.shards == 1 else Sharded(shards)]
+        if takes_update:
+            arguments.append(update)
+        with seeded_with_python_and_numpy(fold_in(before.rng, int(before.step), "own"), before.device()):
+            held_weights.hold(start)
+            try:
+                result = custom_step(*arguments)
+            finally:
+                held_weights.release()
+        require(
+            isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], TrainState),
+            "train_step must return the next state and a dictionary of metrics.",
+        )
+        after, users_metrics = result
+        metrics = _join_metrics(updates, users_metrics)
+        return _keep_or_undo(before, after, metrics, stops_at_nan=setup.stage.on_nonfinite == "stop")
+
+    return TrainStep(step)
+
+
+@dataclass
+class _LatestLoss:
+    """The loss that a usual step calls. One that is defined inside the user's step is new in every step."""
+
+    function: LossFn
+
+
+class _UsualSteps:
+    """A usual step for each loss and part that the user's step names, each of which is built once."""
 
     def __init__(self, setup: Setup, model: nn.Module, optimizers: Mapping[str, Transform]) -> None:
-        self._setup, self._model, self._optimizers = setup, model, optimizers
-        self._steps: dict[tuple[str | None, object], tuple[TrainStep, list[LossFn]]] = {}
+        self._setup = setup
+        self._model = model
+        self._optimizers = optimizers
+        self._steps: dict[tuple[str | None, object], tuple[TrainStep, _LatestLoss]] = {}
 
-    def step_for(self, loss_fn: LossFn, part: str | None) -> TrainStep:
+    def get_step(self, loss_fn: LossFn, part: str | None) -> TrainStep:
+        """Returns the step that trains `part` on `loss_fn`. Losses with the same code share one."""
         _require_part(part, self._optimizers)
-        # A function that is defined inside the user's step is a new object each time, with the same code.
         code = getattr(getattr(loss_fn, "func", loss_fn), "__code__", type(loss_fn))
         if (part, code) not in self._steps:
-            latest = [loss_fn]
-            self._steps[part, code] = self._build(latest, part, getattr(code, "co_firstlineno", "")), latest
+            latest = _LatestLoss(loss_fn)
+            name = f"{part or 'model'}, {get_name(loss_fn)} {getattr(code, 'co_firstlineno', '')}"
+            self._steps[part, code] = self._build_step(latest, part, name), latest
         step, latest = self._steps[part, code]
-        latest[0] = loss_fn
+        latest.function = loss_fn
         return step
 
-    def _build(self, latest: list[LossFn], part: str | None, line: object) -> TrainStep:
+    def _build_step(self, latest: _LatestLoss, part: str | None, name: str) -> TrainStep:
+        """Builds a step, whose checks the run stores under `name`."""
+
         def loss(model: nn.Module, batch: Tree) -> Any:
-            return latest[0](model, batch)
+            return latest.function(model, batch)
 
         def loss_with_step(model: nn.Module, batch: Tree, step: int) -> Any:
-            return latest[0](model, batch, step=step)
+            return latest.function(model, batch, step=step)
 
-        setup, name = self._setup, f"{part or 'model'}, {name_of(latest[0])} {line}"
-        checks = replace(setup.checks, name=name, steps_built=0, probes=self._list_probes)
-        return replace(setup, checks=checks).make_train_step(
+        checks = replace(self._setup.internals.checks, name=name, steps_built=0, probes=self._list_probes)
+        return replace_checks(self._setup, checks).make_train_step(
             self._model,
-            loss_with_step if takes_step(latest[0]) else loss,
+            loss_with_step if takes_step(latest.function) else loss,
             optimizer=self._optimizers[part] if part else None,
         )
 
     def _list_probes(self, step: int) -> Any:
-        for whole, parts in self._setup.checks.probes(step):
+        """Yields the batches on which the driver checks a loss, without the indices of their examples."""
+        for whole, parts in self._setup.internals.checks.probes(step):
             yield whole["batch"], [(shard["batch"], size) for shard, size in parts]
 
 
 class _HeldWeights:
-    """Lets the user's step call the model, which holds the weights of the latest state meanwhile."""
+    """The loan of a state's weights to the model, which lets the user's step call that model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._holder, self._modules = model, Holder(model), list(model.modules())
+        self._model = model
+        self._holder = Holder(model)
+        self._modules = list(model.modules())
         self._stack = ExitStack()
 
     def hold(self, state: TrainState) -> None:
-        """What the model's code writes, such as BatchNorm's statistics, goes into `state`."""
+        """Lends the weights. What the model writes, such as BatchNorm's statistics, goes into `state`."""
         weights = state.weights()
 
         def take_replaced_tensors() -> None:
-            for table in (state.params, state.buffers):
-                table.update({name: weights[name] for name in table})
+            for tensors in (state.params, state.buffers):
+                tensors.update({name: weights[name] for name in tensors})
 
         self._stack.callback(take_replaced_tensors)
         for scope in (
@@ -91,6 +168,7 @@ class _HeldWeights:
             self._stack.enter_context(scope)
 
     def release(self) -> None:
+        """Gives the model its previous tensors back."""
         self._stack.close()
 
 
@@ -103,71 +181,24 @@ def _require_part(part: str | None, parts: Collection[str]) -> None:
         )
 
 
-def wrap_own_step(
-    setup: Setup, model: nn.Module, own_step: OwnStep, optimizers: Mapping[str, Transform]
-) -> TrainStep:
-    """Returns the driver's step. It counts the step, and undoes all of it if any update wasn't finite.
-
-    Args:
-        own_step: `(state, batch, update)` or `(state, batch)`, to the next state and its metrics.
-        optimizers: by part, if the model has several.
-    """
-    takes_update = len(inspect.signature(own_step).parameters) > 2
-    require(
-        takes_update or setup.shards == 1,
-        "With several shards or processes, train_step must take a third argument, `update`, and use it.",
-    )
-    updates, held = _Updates(setup, model, optimizers), _HeldWeights(model)
-
-    def step(before: TrainState, batch: Sharded, donate: bool) -> tuple[TrainState, Metrics]:
-        reports: list[tuple[str | None, Metrics]] = []
-
-        def update(
-            state: TrainState, batch: Tree, loss_fn: LossFn, part: str | None = None
-        ) -> tuple[TrainState, Metrics]:
-            usual, turn = updates.step_for(loss_fn, part), len(reports)
-            shards = batch if isinstance(batch, Sharded) or setup.shards > 1 else Sharded([batch])
-            held.release()
-            if part:
-                state, metrics = update_part(part, usual, state, shards, turn)
-            else:
-                after, metrics = usual(state.replace(rng=fold_in(state.rng, "turn", turn)), shards)
-                state = after.replace(step=state.step, rng=state.rng)
-            reports.append((part, metrics))
-            held.hold(state)
-            return state, metrics
-
-        given = clone([shard["batch"] for shard in batch.shards])
-        start = before.replace(params=clone(before.params), buffers=clone(before.buffers))
-        arguments = (start, given[0] if setup.shards == 1 else Sharded(given), *[update] * takes_update)
-        with seeded_with_python_and_numpy(fold_in(before.rng, int(before.step), "own"), before.device()):
-            held.hold(start)
-            try:
-                result = own_step(*arguments)
-            finally:
-                held.release()
-        require(
-            isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], TrainState),
-            "train_step must return the next state and a dictionary of metrics.",
-        )
-        after, metrics = result[0], _join_metrics(reports, result[1])
-        return _all_or_nothing(before, after, metrics, setup.stage.on_nonfinite == "stop")
-
-    return TrainStep(step)
-
-
-def _join_metrics(reports: list[tuple[str | None, Metrics]], returned: Mapping[str, Any]) -> dict[str, Any]:
+def _join_metrics(
+    updates: list[tuple[str | None, Metrics]], users_metrics: Mapping[str, Any]
+) -> dict[str, Any]:
     """Returns the user's metrics, those of each part's last update, and the sums that a fingerprint takes."""
     metrics: dict[str, Any] = {}
-    for part, report in reports:
-        metrics |= {f"{part}/{name}" if part else name: value for name, value in report.items()}
-    if reports:
-        columns: dict[str, Any] = {
-            name: [x[name] for _, x in reports] for name in ("loss", "grad_norm", "skipped")
-        }
-        metrics |= {name: torch.stack(columns[name]).sum() for name in ("loss", "grad_norm")}
-        metrics["skipped"] = torch.stack(columns["skipped"]).any()
-    for name, value in returned.items():
+    for part, update_metrics in updates:
+        for name, value in update_metrics.items():
+            metrics[f"{part}/{name}" if part else name] = value
+
+    def stack_over_updates(name: str) -> Tensor:
+        values: list[Any] = [update_metrics[name] for _, update_metrics in updates]
+        return torch.stack(values)
+
+    if updates:
+        metrics["loss"] = stack_over_updates("loss").sum()
+        metrics["grad_norm"] = stack_over_updates("grad_norm").sum()
+        metrics["skipped"] = stack_over_updates("skipped").any()
+    for name, value in users_metrics.items():
         require(
             isinstance(value, Mean | int | float) or (isinstance(value, Tensor) and value.ndim == 0),
             f"The metric {name!r} of train_step must be a scalar or a Mean(total, count).",
@@ -176,19 +207,19 @@ def _join_metrics(reports: list[tuple[str | None, Metrics]], returned: Mapping[s
     return metrics
 
 
-def _all_or_nothing(
-    before: TrainState, after: TrainState, metrics: dict[str, Any], halts: bool
+def _keep_or_undo(
+    before: TrainState, after: TrainState, metrics: dict[str, Any], stops_at_nan: bool
 ) -> tuple[TrainState, Metrics]:
-    """On a GPU it makes the host wait."""
-    step, loss = before.step + 1, metrics.get("loss", 0.0)
+    """Counts the step on `after`, or on `before` if an update wasn't finite. On a GPU the host must wait."""
+    step = before.step + 1
+    loss = metrics.get("loss", 0.0)
     is_finite = bool(torch.as_tensor(loss.total if isinstance(loss, Mean) else loss).isfinite())
     # An overflow in fp16 is skipped too, but leaves the flag, and must lower the loss scale.
     has_failed = bool(metrics.get("skipped", False)) and bool(after.first_nonfinite)
-    if is_finite and not has_failed and not (halts and before.first_nonfinite):
+    if is_finite and not has_failed and not (stops_at_nan and before.first_nonfinite):
         return after.replace(step=step), metrics
-    first = (
-        before.first_nonfinite
-        if before.first_nonfinite
-        else torch.full_like(before.first_nonfinite, int(step))
-    )
-    return before.replace(step=step, first_nonfinite=first), metrics | {"skipped": torch.tensor(True)}
+    first_nonfinite = before.first_nonfinite
+    if not first_nonfinite:
+        first_nonfinite = torch.full_like(first_nonfinite, int(step))
+    skipped_state = before.replace(step=step, first_nonfinite=first_nonfinite)
+    return skipped_state, metrics | {"skipped": torch.tensor(True)}

@@ -13,8 +13,8 @@ from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree
-from purestep.fitting.custom_step import OwnStep, wrap_own_step
-from purestep.fitting.dataset_reader import Reader
+from purestep.fitting.custom_step import CustomStep, wrap_custom_step
+from purestep.fitting.dataset_reader import DatasetReader
 from purestep.fitting.overlap import digest_examples
 from purestep.fitting.validation import MetricFn, ScoreFn, Validation
 from purestep.runtime.process_group import ProcessGroup
@@ -24,12 +24,27 @@ from purestep.tasks.interface import Evaluation, Order, Scores, Setup, Task, Tra
 
 @dataclass(frozen=True, eq=False)
 class DatasetTask(Task):
-    """A shard is the collated `batch`, with the indices of its examples as `example`."""
+    """The arguments of `fit` as a task. A shard holds the collated "batch", and its indices as "example".
+
+    Attributes:
+        module: the user's model.
+        loss_fn: the user's loss, or None if there is a `train_step`.
+        train_step: a step that the user has written.
+        optimizers: an optimizer for each submodule, by its name. It is empty if one trains the whole model.
+        counts: gives what the loss's terms divide by.
+        dataset: the training examples.
+        order: the order in which they are drawn.
+        collate_fn: joins a shard's examples.
+        validation: the validation examples, or None.
+        metric_fn: takes the loss's place in validation.
+        score_fn: scores the outputs of `metric_fn` for all examples at once.
+        group: the processes that train together.
+    """
 
     module: nn.Module
     loss_fn: LossFn | None
-    train_step: OwnStep | None
-    optimizers: Mapping[str, Transform]  # by part, if there are several
+    train_step: CustomStep | None
+    optimizers: Mapping[str, Transform]
     counts: CountFn | None
     dataset: Any
     order: Order
@@ -43,7 +58,7 @@ class DatasetTask(Task):
         return self.module
 
     def add_lora_(self, setup: Setup, model: Any, lora: Lora) -> None:
-        # It has them if the user has added them, to load a state of this run.
+        # The model has adapters already if the user has added them, to load a state of this run.
         if not any(is_lora(name) for name, _ in model.named_parameters()):
             super().add_lora_(setup, model, lora)
 
@@ -51,33 +66,36 @@ class DatasetTask(Task):
         return self.order.epoch_size(len(self.dataset), setup.stage.batch_size)
 
     def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:
-        if self.validation is None or split not in ("train", "val"):
+        if self.validation is None:
             return None
-        datasets = (self.dataset, self.validation) if split == "train" else (self.validation, self.dataset)
-        return digest_examples(*datasets)
+        if split == "train":
+            return digest_examples(self.dataset, self.validation)
+        if split == "val":
+            return digest_examples(self.validation, self.dataset)
+        return None
 
     def default_metric(self, scores: Scores) -> str:
         return next(iter(scores))
 
     def training(self, setup: Setup, model: nn.Module) -> Training:
-        reader = Reader(self.dataset, self.collate_fn)
+        reader = DatasetReader(self.dataset, self.collate_fn)
 
-        def init() -> TrainState:
+        def make_first_state() -> TrainState:
             # The host has room for a copy, which keeps the result apart from the user's model.
             state = setup.init_state(model, share_frozen=setup.device.type != "cpu")
             # As with DDP, all start from rank 0's weights, however each has initialised its model.
             return take_from_rank_0(state, self.group)
 
-        def batch(step: int, shard: int) -> dict[str, Any]:
+        def read_shard(step: int, shard: int) -> dict[str, Any]:
             draw = setup.draw(step, shard)
             indices = draw.examples(len(reader), self.order)
-            return reader.read_shard(indices, lambda row: int(draw.rng(row).integers(2**62)))
+            return reader.read_shard(indices, lambda position: int(draw.rng(position).integers(2**62)))
 
         if self.train_step:
-            step = wrap_own_step(setup, model, self.train_step, self.optimizers)
+            step = wrap_custom_step(setup, model, self.train_step, self.optimizers)
         else:
             step = self._make_usual_step(setup, model)
-        return Training(init, batch, step, seeds_batch=reader.may_draw)
+        return Training(make_first_state, read_shard, step, seeds_batch=reader.may_draw)
 
     def _make_usual_step(self, setup: Setup, model: nn.Module) -> TrainStep:
         loss_fn, counts = self.loss_fn, self.counts
@@ -96,5 +114,5 @@ class DatasetTask(Task):
         function = self.metric_fn or self.loss_fn
         if split != "val" or self.validation is None or function is None:
             return None
-        reader = Reader(self.validation, self.collate_fn)
-        return Validation(setup, model, reader, function, bool(self.metric_fn), self.score_fn).evaluation()
+        reader = DatasetReader(self.validation, self.collate_fn)
+        return Validation(setup, model, reader, function, bool(self.metric_fn), self.score_fn).as_evaluation()

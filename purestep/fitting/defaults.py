@@ -1,9 +1,9 @@
-"""What a call from Python leaves open, and so takes from torch or from the run that it goes on from."""
+"""Fills in what a call of `fit` or `tune` leaves open: from torch, or from the run that it goes on from."""
 
 import ast
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,57 +12,99 @@ from purestep.driver.gpu_defaults import choose_eval_batch_size
 from purestep.store.definition import Definition
 from purestep.store.run_folder import RunFolder
 
-
-def find_base(workdir: Path, fork_from: Path | None) -> RunFolder | None:
-    """Returns the run that is resumed, or else the one that is forked, if there is either."""
-    folders = [RunFolder(path.expanduser()) for path in (workdir, fork_from) if path]
-    return next((folder for folder in folders if folder.is_run() and folder.has_trained()), None)
+_SEED = "Experiment.seed"
 
 
-def read_setting(base: RunFolder, name: str) -> Any:
-    """Returns the value that a plain setting, such as "Experiment.seed", has in the run, or None."""
-    stored = Definition.read(base, with_sources=False, is_tolerant=True)
-    text = stored.provenance.effective.get(name) or stored.settings.get(name)
-    return None if text is None else ast.literal_eval(text)
+class DefaultOptions(NamedTuple):
+    """Values for the options that a call of `fit` leaves open.
+
+    Attributes:
+        recorded: those that the run records as if the call had set them.
+        implied: those that it only uses.
+    """
+
+    recorded: dict[str, Any]
+    implied: dict[str, Any]
+
+
+def find_base_run(workdir: Path, fork_from: Path | None) -> RunFolder | None:
+    """Returns the run in `workdir` if that has trained, or else the one in `fork_from`, or else None."""
+    for path in (workdir, fork_from):
+        if path:
+            folder = RunFolder(path.expanduser())
+            if folder.is_run() and folder.has_trained():
+                return folder
+    return None
 
 
 def choose_seed(workdir: Path, fork_from: Path | None, follows_torch: bool = True) -> int:
     """Returns the seed of a call that gives none: torch's for a new run, and otherwise the stored one.
 
-    If it `follows_torch`, a stored run also gets the seed that the program has set. A study of seeds in one
-    folder is then refused, and doesn't get its first run three times. A fork keeps the stored seed.
+    Args:
+        workdir: the call's run folder.
+        fork_from: the run that the call forks. A fork always keeps the stored seed.
+        follows_torch: whether a stored run too gets the seed that the program has set. A study of three seeds
+            in one folder is then refused, and doesn't get its first run three times.
     """
-    base = find_base(workdir, fork_from)
+    base = find_base_run(workdir, fork_from)
     if base is None:
         return torch.initial_seed() % 2**63
     is_fork = base.path != workdir.expanduser() or base.info().origin is not None
-    chosen = chosen_seed() if follows_torch and not is_fork and "Experiment.seed" in base.settings() else None
-    return chosen if chosen is not None else read_setting(base, "Experiment.seed") or 0
+    if follows_torch and not is_fork and _SEED in base.settings():
+        programs_seed = chosen_seed()
+        if programs_seed is not None:
+            return programs_seed
+    return _read_setting(base, _SEED) or 0
 
 
 def fill_in_options(
-    given: Collection[str], workdir: Path, fork_from: Path | None, follows_torch: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the options that the call leaves open: those that the run records as set, and the others."""
-    base = find_base(workdir, fork_from)
-    is_resumed = base is not None and base.path == workdir.expanduser()
-    implied = {"eval_every": read_setting(base, "Stage.eval_every") if base and is_resumed else None}
-    if "seed" in given:
-        return {}, implied
-    seed = {"seed": choose_seed(workdir, fork_from, follows_torch)}
-    if base and is_resumed and "Experiment.seed" not in base.settings():
-        return {}, implied | seed
-    return seed, implied
+    keywords: Collection[str], workdir: Path, fork_from: Path | None, follows_torch: bool
+) -> DefaultOptions:
+    """Returns values for `seed` and `eval_every`.
+
+    Args:
+        keywords: the names of the options that the call has set.
+        workdir: the call's run folder.
+        fork_from: the run that the call forks.
+        follows_torch: as for `choose_seed`.
+    """
+    resumed_run = find_base_run(workdir, None)
+    recorded = {}
+    implied = {"eval_every": _read_setting(resumed_run, "Stage.eval_every") if resumed_run else None}
+    if "seed" not in keywords:
+        seed = choose_seed(workdir, fork_from, follows_torch)
+        if resumed_run and _SEED not in resumed_run.settings():
+            implied["seed"] = seed
+        else:
+            recorded["seed"] = seed
+    return DefaultOptions(recorded, implied)
 
 
 def fill_in_eval_batch_size(
     workdir: Path, fork_from: Path | None, batch_size: int, shards: int, device: torch.device
 ) -> dict[str, int]:
-    """Returns that option for a call that leaves it open: the stored run's, or on a GPU one that fits."""
-    if base := find_base(workdir, fork_from):
-        size = read_setting(base, "Stage.eval_batch_size")
+    """Returns the option `eval_batch_size`: the stored run's, or on a GPU one that fits, or else nothing.
+
+    Args:
+        workdir: the call's run folder.
+        fork_from: the run that the call forks.
+        batch_size: the examples in a training step.
+        shards: how many shards those are cut into.
+        device: the device that the run trains on.
+    """
+    base = find_base_run(workdir, fork_from)
+    if base:
+        size = _read_setting(base, "Stage.eval_batch_size")
         return {"eval_batch_size": size} if size else {}
-    are_numbers = all(isinstance(x, int) and x > 0 for x in (batch_size, shards))  # Others are refused later.
-    if device.type == "cuda" and are_numbers:
+    # Other values are refused later, with a better message.
+    are_valid = all(isinstance(number, int) and number > 0 for number in (batch_size, shards))
+    if device.type == "cuda" and are_valid:
         return {"eval_batch_size": choose_eval_batch_size(batch_size, shards)}
     return {}
+
+
+def _read_setting(run: RunFolder, name: str) -> Any:
+    """Returns the value that a plain setting, such as "Experiment.seed", has in the run, or None."""
+    definition = Definition.read(run, with_sources=False, is_tolerant=True)
+    text = definition.provenance.effective.get(name) or definition.settings.get(name)
+    return None if text is None else ast.literal_eval(text)

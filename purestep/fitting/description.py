@@ -1,7 +1,9 @@
-"""Describes the arguments of `fit` as gin bindings, by which a resume, `diff` and `report` know them."""
+"""Describes the arguments of `fit` as gin bindings, by which a resume, `diff` and `report` know them.
+
+A function stands in the bindings as its name, and `code_digests.py` tells whether it was edited.
+"""
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,148 +20,187 @@ from purestep.core.lengths import Steps
 from purestep.core.transforms import Transform
 from purestep.driver.lengthening import read_stored_stage
 from purestep.driver.request import Built
-from purestep.fitting.code_digests import digest_code, digest_model, name_of
+from purestep.fitting.code_digests import digest_code, digest_model, get_name
 from purestep.fitting.dataset_task import DatasetTask
-from purestep.fitting.defaults import find_base
+from purestep.fitting.defaults import find_base_run
 from purestep.store.named_files import digest_named_files
-from purestep.store.provenance import Provenance
+from purestep.store.provenance import Provenance, make_provenance
 from purestep.tasks.interface import Stage
+from purestep.utils.hashing import hash_bytes, hash_text
 
-_PROBE_STEPS, _MOST_SAMPLES = 12, 100_000
+_PROBE_STEPS = 12  # of an optimizer
+_MOST_SAMPLES = 100_000  # of a schedule
+_FUNCTIONS = ("loss_fn", "train_step", "counts", "collate_fn", "metric_fn", "score_fn")
 
-
+# `fit` sets these fields itself, or has no use for them.
 _NOT_OPTIONS = {
     "stages", "name", "task", "optimizer", "steps", "batch_size",
     "needs_data", "train_on", "select_on_trained", "score_trained",
     "pad_to_multiple", "cache_batch_size", "adapters",
 }  # fmt: skip
-OWNERS = {
-    field.name: owner
-    for owner in (Experiment, Stage)
-    for field in dataclasses.fields(owner)
+# Each of the `**options` of `fit` is a field of one of these two classes.
+CLASS_BY_OPTION = {
+    field.name: option_class
+    for option_class in (Experiment, Stage)
+    for field in dataclasses.fields(option_class)
     if field.name not in _NOT_OPTIONS
 }
 
 
+def describe_call(experiment: Experiment, task: DatasetTask, options: dict[str, Any], resume: bool) -> Built:
+    """Returns the experiment together with what its run folder records about it.
+
+    Args:
+        experiment: the experiment of one stage that `fit` has made.
+        task: that stage's task.
+        options: those that the run records as set.
+        resume: whether the run goes on whatever the model's weights.
+    """
+    (stage,) = experiment.stages
+    bindings = _make_bindings(stage, task, options)
+    return Built(experiment, bindings, _describe_provenance(experiment, task), ignores_start=resume)
+
+
 def find_changed_lengths(workdir: Path, stage: Stage, task: DatasetTask) -> frozenset[str]:
-    """Returns the settings whose descriptions differ from the stored run's only through a length."""
-    base = find_base(workdir, None)
-    if base is None or "fit.model" not in base.settings():
+    """Returns the settings whose descriptions differ from the stored run's only through a length.
+
+    With more steps, for example, the same schedule has another digest.
+
+    Args:
+        workdir: the call's run folder.
+        stage: the stage that `fit` has made.
+        task: that stage's task.
+    """
+    stored_run = find_base_run(workdir, None)
+    if stored_run is None or "fit.model" not in stored_run.settings():
         return frozenset()
-    stored, names = read_stored_stage(base, stage.name), set()
-    if stage.early_stopping and stored.patience is not None:
+    stored_stage = read_stored_stage(stored_run, stage.name)
+    names = set()
+    if stage.early_stopping and stored_stage.patience is not None:
         names.add("Stage.early_stopping")
-    former = dataclasses.replace(stage, steps=stored.steps, max_steps=stored.max_steps)
-    if repr(_digest_schedule(former, task)) == base.settings().get("Stage.schedule"):
+    with_stored_length = dataclasses.replace(
+        stage, steps=stored_stage.steps, max_steps=stored_stage.max_steps
+    )
+    if repr(_digest_schedule(with_stored_length, task)) == stored_run.settings().get("Stage.schedule"):
         names.add("Stage.schedule")
     return frozenset(names)
 
 
-def _digest_schedule(stage: Stage, task: DatasetTask) -> str | None:
-    return schedule_digest(stage, task.order.epoch_size(len(task.dataset), stage.batch_size))
-
-
-def describe_call(experiment: Experiment, task: DatasetTask, options: dict[str, Any], resume: bool) -> Built:
-    """Returns the experiment with its description. `options` are those that the run records as set."""
-    (stage,), params, order = experiment.stages, dict(task.module.named_parameters()), task.order
-    trained = {name: param for name, param in params.items() if param.requires_grad}
-    names = ("loss_fn", "train_step", "counts", "collate_fn", "metric_fn", "score_fn")
-    functions = {name: getattr(task, name) for name in names}
-    values = {
-        f"{OWNERS[name].__name__}.{name}": x
-        for name, x in options.items()
-        if name not in ("wandb", "callback")
-    }
-    values |= {f"fit.{name}": function for name, function in functions.items()}
+def _make_bindings(stage: Stage, task: DatasetTask, options: dict[str, Any]) -> Config:
+    values = {}
+    for name, value in options.items():
+        if name not in ("wandb", "callback"):  # These only watch the run.
+            values[f"{CLASS_BY_OPTION[name].__name__}.{name}"] = value
+    for name in _FUNCTIONS:
+        values[f"fit.{name}"] = getattr(task, name)
+    trained_params = {name: param for name, param in task.module.named_parameters() if param.requires_grad}
     values |= {
         "Stage.steps": stage.steps,
         "Stage.batch_size": stage.batch_size,
         "Stage.schedule": _digest_schedule(stage, task),
-        "fit.model": architecture(task.module),
+        "fit.model": _describe_architecture(task.module),
         "fit.learning_rates": list(stage.optimizer.learning_rates.items()),
-        "fit.optimizer_signature": optimizer_signature(stage.optimizer, trained),
+        "fit.optimizer_signature": _probe_optimizer(stage.optimizer, trained_params),
         "fit.examples": len(task.dataset),
         "fit.validation_examples": None if task.validation is None else len(task.validation),
-        "fit.shuffle": None if order.shuffle else False,
-        "fit.drop_last": order.drop_last or None,
-        "fit.sample_weights": order.weights,
-        "fit.lengths": order.lengths,
+        # None leaves a setting out, so these two are bound only where they aren't the default.
+        "fit.shuffle": None if task.order.shuffle else False,
+        "fit.drop_last": task.order.drop_last or None,
+        "fit.sample_weights": task.order.weights,
+        "fit.lengths": task.order.lengths,
     }
-    parts = (*task.module.modules(), task.dataset, task.validation, *functions.values())
-    modules = {getattr(getattr(part, "func", part), "__module__", None) for part in parts}
-    objects = {name: digest_code(function) for name, function in functions.items() if function}
-    objects["model"] = digest_model(task.module)
-    effective = {
-        f"{type(owner).__name__}.{field}": repr(value)
-        for owner in (experiment, stage)
-        for field, value in vars(owner).items()
-        if isinstance(value, int | float | str) and field not in ("shards", "threads")
-    }
-    effective |= name_settings("optimizer", stage.optimizer.settings)
-    if hasattr(stage.schedule, "settings"):
-        effective |= name_settings("schedule", stage.schedule.settings)  # type: ignore[union-attr]
-    start = (
-        {"Weights.path": stage.start_from.path, "Weights.stage": stage.start_from.stage}
-        if stage.start_from
-        else {}
-    )
-    provenance = Provenance.of(effective, sorted(filter(None, modules)), objects)
-    provenance = dataclasses.replace(provenance, inputs=digest_named_files(start))
-    return Built(experiment, described(values), provenance, ignores_start=resume)
+    bindings = [
+        Binding(Key("", *name.split(".")), _as_literal(value), "fit", 0)
+        for name, value in values.items()
+        if value is not None
+    ]
+    return Config([], bindings)
 
 
-def described(values: Mapping[str, Any]) -> Config:
-    """`values` are by names such as "Stage.steps". Those that are None are left out."""
-    keys = {Key("", *name.split(".")): _literal(value) for name, value in values.items() if value is not None}
-    return Config([], [Binding(key, value, "fit", 0) for key, value in keys.items()])
+def _describe_provenance(experiment: Experiment, task: DatasetTask) -> Provenance:
+    """Returns the record of the defaults in force, the user's code, and the weights that the run loads."""
+    (stage,) = experiment.stages
+    functions = {name: getattr(task, name) for name in _FUNCTIONS}
+    digests = {name: digest_code(function) for name, function in functions.items() if function}
+    digests["model"] = digest_model(task.module)
+    modules = set()
+    for part in (*task.module.modules(), task.dataset, task.validation, *functions.values()):
+        module = getattr(getattr(part, "func", part), "__module__", None)
+        if module:
+            modules.add(module)
+
+    effective = {}
+    for holder in (experiment, stage):
+        for field, value in vars(holder).items():
+            if isinstance(value, int | float | str) and field not in ("shards", "threads"):
+                effective[f"{type(holder).__name__}.{field}"] = repr(value)
+    effective |= _prefix_settings("optimizer", stage.optimizer.settings)
+    schedule_settings = getattr(stage.schedule, "settings", None)  # A plain function has none.
+    if schedule_settings is not None:
+        effective |= _prefix_settings("schedule", schedule_settings)
+
+    start = {}
+    if stage.start_from:
+        start = {"Weights.path": stage.start_from.path, "Weights.stage": stage.start_from.stage}
+    provenance = make_provenance(effective, sorted(modules), digests)
+    return dataclasses.replace(provenance, inputs=digest_named_files(start))
 
 
-def _literal(value: Any) -> Any:
+def _as_literal(value: Any) -> Any:
+    """Returns what stands for the value in a gin file: itself, a digest or a name."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
     if isinstance(value, torch.Tensor):
         return value.tolist()
     if isinstance(value, np.ndarray):
-        return hashlib.sha256(value.tobytes()).hexdigest()[:8]
+        return hash_bytes(value.tobytes(), digits=8)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
-        return [_literal(item) for item in value]
+        return [_as_literal(item) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return f"{type(value).__name__}({dataclasses.asdict(value)})"
-    return value if isinstance(value, bool | int | float | str | None) else name_of(value)
+    return get_name(value)
 
 
-def architecture(model: nn.Module) -> str:
-    """Its class, and a digest of its parameters' names, shapes and whether they train."""
-    layout = [(name, list(x.shape), x.requires_grad) for name, x in model.named_parameters()]
-    return f"{name_of(model)} {hashlib.sha256(repr(layout).encode()).hexdigest()[:8]}"
+def _describe_architecture(model: nn.Module) -> str:
+    """Returns the model's class, and a digest of its parameters' names, shapes and whether they train."""
+    layout = [(name, list(param.shape), param.requires_grad) for name, param in model.named_parameters()]
+    return f"{get_name(model)} {hash_text(repr(layout), digits=8)}"
 
 
-def schedule_digest(stage: Stage, examples: int) -> str | None:
-    """A schedule is a function, so only its values can be compared."""
+def _digest_schedule(stage: Stage, task: DatasetTask) -> str | None:
+    """Returns a digest of the schedule's values, which are all that can be compared of a function."""
+    examples = task.order.epoch_size(len(task.dataset), stage.batch_size)
     if stage.schedule is None:
         return None
     total = Steps.of(stage.steps, stage.batch_size, examples, stage.max_steps)
-    factors = (f"{stage.schedule(step, total):.5g}" for step in range(0, total, 1 + total // _MOST_SAMPLES))
-    return hashlib.sha256(" ".join(factors).encode()).hexdigest()[:8]
+    factors = [f"{stage.schedule(step, total):.5g}" for step in range(0, total, 1 + total // _MOST_SAMPLES)]
+    return hash_text(" ".join(factors), digits=8)
 
 
-def name_settings(role: str, settings: Mapping[str, str]) -> dict[str, str]:
+def _prefix_settings(role: str, settings: Mapping[str, str]) -> dict[str, str]:
     """Returns the arguments of an optimizer or a schedule, and the names of its parts, under its `role`."""
+    prefixed = {f"{role}/{name}": value for name, value in settings.items()}
     parts = dict.fromkeys(name.rpartition(".")[0] for name in settings)
-    return {f"{role}/{name}": value for name, value in settings.items()} | {
-        f"{role}/kind": " + ".join(parts) or "another"
-    }
+    prefixed[f"{role}/kind"] = " + ".join(parts) or "another"
+    return prefixed
 
 
-def optimizer_signature(optimizer: Transform, params: Mapping[str, torch.Tensor]) -> str | None:
-    """How far it moves tiny weights of the same names, which tells apart its other settings too."""
-    with suppress(Exception):  # A user's own may need the real shapes.
-        start = {name: torch.full((2,) * x.ndim, 1e3, dtype=torch.float64) for name, x in params.items()}
-        weights, state = start, optimizer.init(start)
+def _probe_optimizer(optimizer: Transform, params: Mapping[str, torch.Tensor]) -> str | None:
+    """Returns how far the optimizer moves tiny weights of the same names. Its settings change that."""
+    with suppress(Exception):  # An optimizer that the user has written may need the real shapes.
+        start = {
+            name: torch.full((2,) * param.ndim, 1e3, dtype=torch.float64) for name, param in params.items()
+        }
+        weights = start
+        opt_state = optimizer.init(start)
         for step in range(_PROBE_STEPS):
-            grads = {name: torch.full_like(x, (-10.0) ** (step % 6 - 3)) for name, x in start.items()}
-            weights, state = optimizer.update(weights, grads, state)
-        return f"{sum(float((weights[name] - start[name]).abs().sum()) for name in start):.7g}"
+            gradient = (-10.0) ** (step % 6 - 3)
+            grads = {name: torch.full_like(weight, gradient) for name, weight in start.items()}
+            weights, opt_state = optimizer.update(weights, grads, opt_state)
+        distance = sum(float((weights[name] - start[name]).abs().sum()) for name in start)
+        return f"{distance:.7g}"
     return None

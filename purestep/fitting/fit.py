@@ -1,4 +1,4 @@
-"""Turns the arguments of `fit` into an experiment of one stage, and hands that to the driver."""
+"""`fit` turns its arguments into an experiment of one stage, and hands that to the driver."""
 
 import dataclasses
 import inspect
@@ -18,20 +18,22 @@ from purestep.core.gradients import CountFn
 from purestep.core.lengths import Length
 from purestep.core.memory import keeping_values_on_host
 from purestep.core.objective import LossFn
-from purestep.core.snapshots import leaving_unchanged
+from purestep.core.snapshots import Snapshot, copy_structure, leaving_unchanged
 from purestep.core.transforms import Transform, require_transform
 from purestep.core.trees import Tree
 from purestep.core.turns import by_part
+from purestep.driver.failures import StoppedAtNan
 from purestep.driver.launch import launch, open_built
 from purestep.driver.request import Request
+from purestep.driver.run import Run
 from purestep.driver.train import train
 from purestep.fitting.argument_checks import require_indexed, require_known_options, require_loss_fn
-from purestep.fitting.custom_step import OwnStep
+from purestep.fitting.custom_step import CustomStep
 from purestep.fitting.dataset_task import DatasetTask
 from purestep.fitting.defaults import fill_in_eval_batch_size, fill_in_options
-from purestep.fitting.description import OWNERS, describe_call, find_changed_lengths
-from purestep.fitting.past import look_inside_fit
+from purestep.fitting.description import CLASS_BY_OPTION, describe_call, find_changed_lengths
 from purestep.fitting.validation import MetricFn, ScoreFn
+from purestep.replay.past import PastStep, look_inside
 from purestep.replay.replay import replay_to_state
 from purestep.runtime import environment
 from purestep.runtime.process_group import alone, join
@@ -39,6 +41,8 @@ from purestep.runtime.signals import Signals
 from purestep.tasks.interface import Order, Stage
 from purestep.utils.errors import require
 from purestep.utils.exits import Stopped, log_to_standard_error
+
+_HOOK_ATTRIBUTES = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
 
 
 def fit(
@@ -56,7 +60,7 @@ def fit(
     sample_weights: Sequence[float] | None = None,
     lengths: Sequence[int] | None = None,
     counts: CountFn | None = None,
-    train_step: OwnStep | None = None,
+    train_step: CustomStep | None = None,
     validation: Any = None,
     metric_fn: MetricFn | None = None,
     score_fn: ScoreFn | None = None,
@@ -69,44 +73,71 @@ def fit(
     fork_step: int | None = None,
     **options: Any,
 ) -> Any:
-    """Trains with the driver's logs, checkpoints and processes, and returns the latest `TrainState`.
+    """Trains a model on a dataset, with logs, checkpoints and any number of processes.
 
-    The same call resumes the run in `workdir`, and with more `steps` trains it on. One with other settings,
-    data or first weights, or with code that computes something else, raises a `UserError`. `model` gives the
-    first weights, and is left as it is: `state.load_into(model)` gives it the trained ones. On a GPU the
-    state shares its frozen weights with a model that is there already.
+    The same call resumes the run in `workdir`, and with more `steps` trains it on.
 
     Args:
-        loss_fn: `(model, batch)` to a loss, as for `make_train_step`, which explains `counts`.
+        model: gives the first weights, and is left as it is: `state.load_into(model)` gives it the trained
+            ones. On a GPU the state shares its frozen weights with a model that is there already.
+        loss_fn: a function from `(model, batch)` to a loss, as for `make_train_step`. It may be None if
+            there is a `train_step`.
         optimizer: one for the whole model, or a dictionary with one for each submodule, by its name.
-        dataset: anything with a length and an item for each index. `collate_fn` joins each shard's items, by
-            default as a `DataLoader` does.
-        steps: a number, or a text such as "3 epochs". It and `batch_size`, which is that of all processes
-            together, must be given.
-        shuffle: if False, each epoch takes the examples in their own order.
+        dataset: anything with a length and an item for each index.
+        workdir: the run folder, which gets the checkpoints and the logs.
+        steps: a number, or a text such as "3 epochs". It must be given.
+        batch_size: the examples in a step, of all processes together. It must be given.
+        collate_fn: joins the items of each shard of a batch, by default as a `DataLoader` does.
+        shuffle: if False, each epoch takes the examples in the dataset's order.
         drop_last: leaves out what doesn't fill an epoch's last batch. Otherwise the next epoch fills it.
-        sample_weights: one for each example. They are then drawn with replacement, in proportion to these.
+        sample_weights: one for each example. Examples are then drawn with replacement, in proportion.
         lengths: one for each example. A batch then holds examples of similar length.
+        counts: a function from a batch to what the loss's terms divide by, as for `make_train_step`.
         train_step: a step of your own, `(state, batch, update) -> (state, metrics)`, in place of `loss_fn`.
             `update(state, batch, loss_fn, part)` takes a usual step of one submodule, and returns the same
             pair.
-        validation: another such dataset. Its first score picks the checkpoint that `best_state` reads.
+        validation: a second dataset. Its first score picks the checkpoint that `best_state` reads.
         metric_fn: `(model, batch) -> {name: scalar or Mean}` for validation, in place of the loss. `maximize`
             must be given. With `score_fn` it returns each example's outputs instead.
         score_fn: `outputs -> {name: number}`, called once on the outputs of all examples, as F1 needs.
         stop_after: saves and returns after this many more steps.
         device: "cpu" or "cuda". By default it is CUDA if there is a GPU.
-        replay: trains nothing, but recomputes every recorded step, and raises a `UserError` if one differs.
+        replay: trains nothing, but computes every recorded step again, and raises if one differs.
         past_step: trains nothing, but returns that step of the run, as `purestep.past_step` does.
         resume: goes on from the run in `workdir` whatever torch's seed, and even if the model's trainable
             weights are neither its first nor its latest, as those of a script without a seed are.
         fork_from: another run, from whose weights, optimizer state and place in the data a new run goes on.
         fork_step: the checkpoint of that run, by default its latest.
-        options: fields of `Experiment` and `Stage`, such as `seed`, `shards`, `workers`, `schedule`,
+        **options: fields of `Experiment` and `Stage`, such as `seed`, `shards`, `workers`, `schedule`,
             `precision`, `frozen`, `eval_every`, `early_stopping` and `callback`. `wandb` may be a project's
             name.
+
+    Returns:
+        The latest `TrainState`, or with `past_step` that step.
+
+    Raises:
+        UserError: if `workdir` holds a run with other settings, data or first weights, or with code that
+            computes something else.
+        FloatingPointError: if a step isn't finite. The state from before that step is saved.
+
+    Example:
+        >>> import tempfile
+        >>> import torch
+        >>> import purestep
+        >>> def loss_fn(model, batch):
+        ...     x, y = batch
+        ...     return torch.nn.functional.mse_loss(model(x), y)
+        >>> x = torch.linspace(-1, 1, 8)[:, None]
+        >>> dataset = torch.utils.data.TensorDataset(x, 3 * x)
+        >>> model = torch.nn.Linear(1, 1)
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     state = purestep.fit(
+        ...         model, loss_fn, purestep.sgd(0.5), dataset, workdir=workdir, steps=20, batch_size=8
+        ...     )
+        >>> int(state.step), round(state.params["weight"].item(), 2)
+        (20, 3.0)
     """
-    require_known_options(options, {*OWNERS, *inspect.signature(fit).parameters})
+    require_known_options(options, {*CLASS_BY_OPTION, *inspect.signature(fit).parameters})
     require(
         steps is not None and batch_size is not None,
         "fit needs steps, such as 1000 or '3 epochs', and batch_size.",
@@ -121,79 +152,135 @@ def fit(
     require(not score_fn or metric_fn, "score_fn needs a metric_fn, which returns each example's outputs.")
     require(not metric_fn or "maximize" in options, "Say with maximize=True or False whether more is better.")
     require(fork_step is None or fork_from, "fork_step goes with fork_from.")
-    by_name = optimizer if isinstance(optimizer, Mapping) else {}
-    transform = by_part(by_name) if by_name else optimizer
+    optimizers_by_part = optimizer if isinstance(optimizer, Mapping) else {}
+    transform = by_part(optimizers_by_part) if optimizers_by_part else optimizer
     require_transform(transform)
     assert isinstance(transform, Transform) and batch_size is not None
-    if isinstance(project := options.get("wandb"), str | bool):
-        options["wandb"] = Wandb(project) if isinstance(project, str) else Wandb() if project else None
-    if not logging.getLogger("purestep").hasHandlers():
-        log_to_standard_error()
-    folder, origin = Path(workdir), Path(fork_from) if fork_from else None
+    if "wandb" in options:
+        options["wandb"] = _as_wandb(options["wandb"])
+    folder = Path(workdir)
+    origin = Path(fork_from) if fork_from else None
     only_reads = replay or past_step is not None
 
     with ExitStack() as stack:
-        for scope in (
-            environment.preserved(),
-            leaving_unchanged(
-                model
-            ),  # The driver moves it to the device, adds adapters, and frees its weights.
-            as_python_errors("call fit again with replay=True, or with past_step"),
-        ):
-            stack.enter_context(scope)
+        stack.enter_context(environment.preserved())
+        # The driver moves the model to the device, adds adapters to it, and frees its weights.
+        stack.enter_context(leaving_unchanged(model))
+        stack.enter_context(reporting_to_program("call fit again with replay=True, or with past_step"))
         signals = stack.enter_context(Signals().installed())
         group = alone(device) if only_reads else stack.enter_context(join(device))
         # The state shares the frozen ones of these, and a loss that writes to one is stopped only afterwards.
         # `.data` stays with the user's memory, while the run points the model's tensors elsewhere.
-        on_gpu = [x.data for x in (*model.parameters(), *model.buffers()) if x.is_cuda]
+        on_gpu = [tensor.data for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda]
         stack.enter_context(keeping_values_on_host(on_gpu))
-        order = Order(shuffle, sample_weights, lengths, drop_last)
         task = DatasetTask(
-            model, loss_fn, train_step, by_name, counts, dataset, order,
-            collate_fn or default_collate, validation, metric_fn, score_fn, group,
-        )  # fmt: skip
-        bound, implied = group.from_rank_0(
-            partial(fill_in_options, options.keys(), folder, origin, not (resume or only_reads))
+            module=model,
+            loss_fn=loss_fn,
+            train_step=train_step,
+            optimizers=optimizers_by_part,
+            counts=counts,
+            dataset=dataset,
+            order=Order(shuffle, sample_weights, lengths, drop_last),
+            collate_fn=collate_fn or default_collate,
+            validation=validation,
+            metric_fn=metric_fn,
+            score_fn=score_fn,
+            group=group,
         )
-        options = bound | options
-        settings = implied | options
+
+        follows_torch = not (resume or only_reads)
+        defaults = group.from_rank_0(partial(fill_in_options, options.keys(), folder, origin, follows_torch))
+        recorded_options = defaults.recorded | options
+        all_options = defaults.implied | recorded_options
         if "eval_batch_size" not in options:
             shards = options.get("shards") or group.size
-            settings |= group.from_rank_0(
+            all_options |= group.from_rank_0(
                 partial(fill_in_eval_batch_size, folder, origin, batch_size, shards, group.device)
             )
-        # The validation set is the user's own, as in their loop, so what it shares is only marked.
+        # The user has chosen the validation set, so examples that it shares with training are only marked.
         stage = Stage(
-            "fit", task, transform, steps, batch_size, score_trained=True, **_options_of(Stage, settings)
+            "fit", task, transform, steps, batch_size, score_trained=True, **_options_of(Stage, all_options)
         )
-        built = describe_call(Experiment([stage], **_options_of(Experiment, settings)), task, options, resume)
+        experiment = Experiment([stage], **_options_of(Experiment, all_options))
+        built = describe_call(experiment, task, recorded_options, resume)
+
         if replay:
             return replay_to_state(open_built(folder, built, group))
         if past_step is not None:
-            return look_inside_fit(open_built(folder, built, group), model, past_step)
-        built = dataclasses.replace(
-            built, lengths=group.from_rank_0(partial(find_changed_lengths, folder, stage, task))
-        )
+            return _open_past_step(open_built(folder, built, group), model, past_step)
+        changed_lengths = group.from_rank_0(partial(find_changed_lengths, folder, stage, task))
+        built = dataclasses.replace(built, lengths=changed_lengths)
         request = Request(workdir=folder, fork_from=origin, step=fork_step, built=built)
         run = stack.enter_context(launch(request, group))
         with environment.explaining_torch_errors():
             return train(run, signals, stop_after)[1]
 
 
-def _options_of(owner: type, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if OWNERS[name] is owner}
-
-
 @contextmanager
-def as_python_errors(way_to_replay: str) -> Iterator[None]:
-    """Turns the driver's stop at a signal or at a NaN into the exception that a program expects."""
+def reporting_to_program(way_to_replay: str) -> Iterator[None]:
+    """Reports as a Python program expects: shows the log, and turns the driver's stops into usual exceptions.
+
+    Args:
+        way_to_replay: what the user can do to see the cause of a NaN, such as "call fit again with ...".
+    """
+    log = logging.getLogger("purestep")
+    if not log.hasHandlers():
+        log_to_standard_error()
     try:
         yield
+    except StoppedAtNan as stop:
+        raise FloatingPointError(f"{stop.problem} To see the cause, {way_to_replay}.") from None
     except Stopped as stop:
-        if stop.status > 128:
-            logging.getLogger("purestep").warning(stop)
-            if stop.status == 128 + signal.SIGINT:
-                raise KeyboardInterrupt from None
-            raise SystemExit(stop.status) from None
-        problem = str(stop).partition(" To see the cause")[0]
-        raise FloatingPointError(f"{problem} To see the cause, {way_to_replay}.") from None
+        if stop.status <= 128:  # It is no signal, but for example a lost contact with another process.
+            raise RuntimeError(str(stop)) from None
+        log.warning(stop)
+        if stop.status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(stop.status) from None
+
+
+def _as_wandb(option: Any) -> Any:
+    """Returns the option `wandb` as `Experiment` takes it. It may be a project's name, True or False."""
+    if isinstance(option, str):
+        return Wandb(option)
+    if isinstance(option, bool):
+        return Wandb() if option else None
+    return option
+
+
+def _options_of(option_class: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if CLASS_BY_OPTION[name] is option_class}
+
+
+def _open_past_step(run: Run, model: nn.Module, step: int) -> PastStep:
+    """Returns what `past_step` does, for a step that runs on the user's model and leaves that as it was.
+
+    The result's `model` is a copy, and the step calls the hooks that the user registers on that copy too.
+    """
+    copies: list[nn.Module] = []
+
+    def copy_model(model: nn.Module) -> nn.Module:
+        copies.append(copy_structure(model))
+        return copies[0]
+
+    @contextmanager
+    def model_as_in_run() -> Iterator[None]:
+        with environment.preserved(), leaving_unchanged(model):
+            environment.prepare(run.info.threads, run.experiment.deterministic)
+            snapshot_in_run.restore()
+            for copy in copies:
+                _add_hooks_(model, copy)
+            yield
+
+    past = look_inside(run, None, step, model_as_in_run, copy_model)
+    snapshot_in_run = Snapshot(model)  # Building the step has given the model the run's device and adapters.
+    return past
+
+
+def _add_hooks_(model: nn.Module, copy: nn.Module) -> None:
+    """Gives each of the model's modules the hooks that its copy has got since."""
+    for module, copied_module in zip(model.modules(), copy.modules(), strict=True):
+        for attribute in _HOOK_ATTRIBUTES:
+            hooks = getattr(module, attribute)
+            for key, hook in getattr(copied_module, attribute).items():
+                hooks.setdefault(key, hook)

@@ -1,6 +1,5 @@
 """Tells which of `fit`'s validation examples are also among its training examples."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,53 +7,58 @@ import numpy as np
 import optree
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset
 
 from purestep.core.keys import key, seeded_with_python_and_numpy
 from purestep.core.trees import raw_bytes, unpacked
+from purestep.fitting.dataset_reader import is_plain_storage
+from purestep.utils.hashing import hash_parts
 
+# How many examples are compared by their content:
 _MOST_STORED = 20_000  # of a list or of tensors, whose examples cost nothing to read
 _MOST_READ = 64  # of any other dataset
 
 
 def digest_examples(dataset: Any, other: Any) -> list[list[str]]:
-    """Returns `Task.example_digests` for a dataset. `other` is the one that it is compared with.
+    """Returns some digests for each example of `dataset`, one of which an equal example of `other` has too.
 
     Subsets of one dataset are compared by their indices. By content, only the first and the last examples
     of a large dataset are, since reading all would take an epoch.
     """
-    (source, indices), (other_source, _) = _unwrap(dataset), _unwrap(other)
-    name = f"{type(source).__name__} of {len(source)}"
-    digests: list[list[str]] = [[f"{name}: {index}"] if source is other_source else [] for index in indices]
-    is_stored = type(source) in (list, tuple, TensorDataset)
-    if source is other_source and not is_stored:
-        return digests
-    half = (_MOST_STORED if is_stored else _MOST_READ) // 2
+    parent, indices = _unwrap_subsets(dataset)
+    other_parent, _ = _unwrap_subsets(other)
+    digests: list[list[str]] = [[] for _ in indices]
+    if parent is other_parent:
+        name = f"{type(parent).__name__} of {len(parent)}"
+        digests = [[f"{name}: {index}"] for index in indices]
+        if not is_plain_storage(parent):
+            return digests
+    half = (_MOST_STORED if is_plain_storage(parent) else _MOST_READ) // 2
+    positions = range(len(indices))
     with seeded_with_python_and_numpy(key(0)):
-        for position in sorted({*range(len(indices))[:half], *range(len(indices))[-half:]}):
-            digest = hashlib.sha256()
-            for part in _contents(dataset[position]):
-                digest.update(part)
-            digests[position].append(digest.hexdigest()[:16])
+        for position in sorted({*positions[:half], *positions[-half:]}):
+            digests[position].append(hash_parts(_serialize(dataset[position]), digits=16))
     return digests
 
 
-def _unwrap(dataset: Any) -> tuple[Any, list[int]]:
+def _unwrap_subsets(dataset: Any) -> tuple[Any, list[int]]:
     """Returns the dataset that any `Subset`s choose from, and the indices that they choose."""
     indices = list(range(len(dataset)))
     while type(dataset) is Subset:
-        dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
+        indices = [int(dataset.indices[index]) for index in indices]
+        dataset = dataset.dataset
     return dataset, indices
 
 
-def _contents(example: Any) -> Iterator[bytes | memoryview]:
+def _serialize(example: Any) -> Iterator[bytes | memoryview]:
+    """Yields the bytes of everything that the example holds."""
     for leaf in optree.tree_leaves(example):
         if isinstance(leaf, Tensor):
             yield raw_bytes(leaf).data
         elif isinstance(leaf, np.ndarray | Image.Image):
             yield leaf.tobytes()
         elif node := unpacked(leaf):  # such as a `BatchEncoding` or a dataclass
-            yield from _contents(node.children)
+            yield from _serialize(node.children)
         else:
             yield ascii(leaf).encode()
         yield b"\0"

@@ -1,12 +1,19 @@
-"""Scores the validation data of `fit` in chunks, with the result that one batch of all of it would give."""
+"""Scores the validation data of `fit` in chunks, with the result that one batch of all of it would give.
+
+A scalar that the user's function returns is traced to its terms: the sums and counts that it is made of. The
+chunks' terms are then added up. Some examples are also scored both together and in two parts, which shows
+how the terms combine, or that the scalar is no mean or sum at all.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from purestep.core.checks.parts_and_whole import (
     HeldStill,
@@ -28,9 +35,8 @@ from purestep.core.losses import Mean, WholeBatch
 from purestep.core.objective import LossFn, as_loss, is_scalar, squeezed, takes_step
 from purestep.core.state import TrainState
 from purestep.core.step import make_eval_step
-from purestep.core.trees import Tree
-from purestep.fitting.dataset_reader import Reader
-from purestep.fitting.outputs import join_outputs, on_host, score_outputs
+from purestep.core.trees import Tree, map_tensors
+from purestep.fitting.dataset_reader import DatasetReader
 from purestep.runtime.transfer import to_device
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 from purestep.utils.errors import UserError, require
@@ -39,201 +45,268 @@ MetricFn = Callable[..., Any]
 ScoreFn = Callable[[Any], Mapping[str, Any] | float]
 
 _TOLERANCE = 1e-3
-_TELLING = 20  # Two parts that differ by so many tolerances would show a score that is no mean.
+_CONCLUSIVE_GAP = 20  # Two parts that differ by so many tolerances would show a score that is no mean.
 
 
-class Measured(NamedTuple):
-    """What one chunk gives."""
+class _Measurement(NamedTuple):
+    """What the user's function gives for one chunk.
 
-    terms: dict[str, list[Term]]  # of each scalar, as floats
-    outputs: Tree  # for `score_fn`, or None
-    guarded: Collection[str] = ()  # the scalars that are finite even if they have counted nothing
+    Attributes:
+        terms: the terms of each scalar, as floats.
+        outputs: each example's outputs for `score_fn`, or None.
+        finite_scalars: the metrics that are finite, even if they have counted nothing.
+    """
+
+    terms: dict[str, list[Term]]
+    outputs: Tree = None
+    finite_scalars: Collection[str] = ()
+
+
+class _Chunk(NamedTuple):
+    indices: range
+    measurement: _Measurement
+
+
+class _Target(NamedTuple):
+    """A score to check, and the signature of its terms."""
+
+    name: str
+    signature: str
+
+
+class _Finding(NamedTuple):
+    """How a score's parts combine, and whether they have differed enough to be sure of that."""
+
+    verdict: Verdict
+    is_conclusive: bool
 
 
 class Validation:
-    """`function` is the user's `metric_fn` if `has_metrics`, and otherwise their loss."""
+    """The validation of a run of `fit`.
+
+    Args:
+        setup: the stage's setup.
+        model: the user's model.
+        reader: reads the validation examples.
+        function: the user's `metric_fn`, or else their loss.
+        is_metric_fn: whether `function` is the `metric_fn`.
+        score_fn: scores the outputs of `metric_fn` for all examples at once.
+    """
 
     def __init__(
-        self, setup: Setup, model: nn.Module, reader: Reader, function: MetricFn | LossFn, has_metrics: bool,
+        self,
+        setup: Setup,
+        model: nn.Module,
+        reader: DatasetReader,
+        function: MetricFn | LossFn,
+        is_metric_fn: bool,
         score_fn: ScoreFn | None,
-    ) -> None:  # fmt: skip
-        self._setup, self._reader, self._function = setup, reader, function
-        self._has_metrics, self._score_fn = has_metrics, score_fn
-        stage = setup.stage
-        self._is_cut = len(reader) > stage.eval_batch_size and not (stage.loss_per_shard and not has_metrics)
+    ) -> None:
+        self._stage = setup.stage
+        self._reader = reader
+        self._function = function
+        self._is_metric_fn = is_metric_fn
+        self._score_fn = score_fn
+        takes_each_chunk_as_it_is = self._stage.loss_per_shard and not is_metric_fn
+        self._combines_chunks = len(reader) > self._stage.eval_batch_size and not takes_each_chunk_as_it_is
         self._steps = {
-            x: make_eval_step(model, self._measure, precision=x) for x in ("fp32", stage.precision)
+            precision: make_eval_step(model, self._measure, precision=precision)
+            for precision in ("fp32", self._stage.precision)
         }
-        # By score and signature. Those that a telling probe has shown are stored with the run.
-        self._shown, self._assumed = setup.checks.findings.validation, dict[tuple[str, str], list[str]]()
+        # How the terms combine, by score and signature. Only conclusive findings are stored with the run.
+        self._proven_readings = setup.internals.checks.findings.validation
+        self._assumed_readings: dict[tuple[str, str], list[str]] = {}
 
-    def evaluation(self) -> Evaluation:
+    def as_evaluation(self) -> Evaluation:
+        """Returns the validation in the form that the driver runs."""
         return Evaluation(
-            len(self._reader), self._read, self._step, _as_records, self._score, check=self._check
+            len(self._reader), self._read, self._run_step, _make_records, self._score, check=self._check
         )
 
     def _read(self, indices: Sequence[int]) -> dict[str, Any]:
-        return self._reader.read_shard(indices, indices.__getitem__)
+        return self._reader.read_shard(indices, indices.__getitem__)  # An example's seed is its index.
 
-    def _step(self, state: TrainState, shard: dict[str, Any], precision: str | None = None) -> Measured:
-        return self._steps[precision or self._setup.stage.precision](state, shard | {"step": int(state.step)})
+    def _run_step(
+        self, state: TrainState, shard: dict[str, Any], precision: str | None = None
+    ) -> _Measurement:
+        return self._steps[precision or self._stage.precision](state, shard | {"step": int(state.step)})
 
-    def _measure(self, model: nn.Module, shard: dict[str, Any]) -> Measured:
-        tracer, options = TermTracer(), {"step": shard["step"]} if takes_step(self._function) else {}
-        with tracer if self._is_cut else nullcontext():
-            result = self._function(model, shard["batch"], **options)
-        if self._has_metrics:
-            return self._split_metrics(result, tracer)
-        if is_scalar(result := squeezed(result)):
-            return Measured({"loss": as_floats(tracer.terms_of(result))}, None)
-        if isinstance(result, WholeBatch):  # A chunk is its batch.
-            result = result.loss(result.outputs)
-            result = (
-                Mean(result.double() * len(shard["example"]), len(shard["example"]))
-                if is_scalar(result)
-                else result
-            )
-        loss = as_loss(result)
-        terms = {name: [Term("stated", *mean)] for name, mean in {**loss.terms, **loss.metrics}.items()}
-        terms = {"loss": stated_terms(loss)} | {name: own for name, own in terms.items() if name != "loss"}
-        return Measured({name: as_floats(own) for name, own in terms.items()}, None)
+    def _measure(self, model: nn.Module, shard: dict[str, Any]) -> _Measurement:
+        tracer = TermTracer()
+        keywords = {"step": shard["step"]} if takes_step(self._function) else {}
+        with tracer if self._combines_chunks else nullcontext():
+            result = self._function(model, shard["batch"], **keywords)
+        if self._is_metric_fn:
+            return self._measure_metrics(result, tracer)
+        return _measure_loss(result, tracer, len(shard["example"]))
 
-    def _split_metrics(self, result: Any, tracer: TermTracer) -> Measured:
-        terms, outputs, guarded = {}, result, []
+    def _measure_metrics(self, result: Any, tracer: TermTracer) -> _Measurement:
+        """Splits the result of `metric_fn` into its scalars and each example's outputs."""
+        terms, finite_scalars = {}, []
+        outputs = result
         if isinstance(result, Mapping):
             for name, value in result.items():
                 if isinstance(value, Mean):
                     terms[name] = as_floats([Term("stated", *value)])
                 elif isinstance(value, int | float | np.number) or is_scalar(value):
-                    value = value.item() if isinstance(value, np.number) else value
-                    terms[name] = as_floats(tracer.terms_of(value))
-                    if math.isfinite(value):
-                        guarded.append(name)
+                    scalar = value.item() if isinstance(value, np.number) else value
+                    terms[name] = as_floats(tracer.terms_of(scalar))
+                    if math.isfinite(scalar):
+                        finite_scalars.append(name)
             outputs = {name: value for name, value in result.items() if name not in terms}
         if self._score_fn:
-            return Measured(terms, on_host(outputs), guarded)
+            return _Measurement(terms, map_tensors(_copy_to_host, outputs), finite_scalars)
         require(
             terms and not outputs,
             "metric_fn must return a dictionary whose values are each a scalar or a Mean(total, count). To "
             "return each example's outputs instead, also give score_fn, which scores all of them at once.",
         )
-        return Measured(terms, None, guarded)
+        return _Measurement(terms, None, finite_scalars)
 
     def _score(self, records: list[Record]) -> Scores:
-        chunks, scores = _list_chunks(records), {}
+        chunks = _list_chunks(records)
+        scores = {}
         if self._score_fn:
-            scores = score_outputs(self._score_fn, join_outputs([measured.outputs for _, measured in chunks]))
-        for name in dict.fromkeys(name for _, measured in chunks for name in measured.terms):
-            parts = self._parts_of(name, chunks)
-            terms = parts[0][0]
-            signature = signature_of(terms)
-            readings = self._shown.get(name, {}).get(signature) or self._assumed.get((name, signature))
-            is_guarded = name == "loss" or name in chunks[0][1].guarded
-            has_counted = is_guarded or any(term.count for terms, _ in parts for term in terms)
-            scores.setdefault(
-                name, combine(parts, readings or likeliest_readings(terms)) if has_counted else math.nan
-            )
+            outputs = _join_outputs([chunk.measurement.outputs for chunk in chunks])
+            scores = _call_score_fn(self._score_fn, outputs)
+        for name in _list_scalars(chunks):
+            scores.setdefault(name, self._combine_chunks(name, chunks))
         return scores
 
-    def _parts_of(self, name: str, chunks: list[tuple[range, Measured]]) -> list[Part]:
-        """Returns each chunk's terms of a score, or if those aren't alike, each chunk's as one."""
-        parts = [(measured.terms[name], len(chunk)) for chunk, measured in chunks if name in measured.terms]
-        if "other" in self._shown.get(name, {}) or len({signature_of(terms) for terms, _ in parts}) > 1:
+    def _combine_chunks(self, name: str, chunks: list[_Chunk]) -> float:
+        """Returns a scalar's value on all examples, or NaN if it is a mean of nothing."""
+        parts = self._list_parts(name, chunks)
+        is_guarded = name == "loss" or name in chunks[0].measurement.finite_scalars
+        if not is_guarded and not any(term.count for terms, _ in parts for term in terms):
+            return math.nan
+        first_terms, _ = parts[0]
+        signature = signature_of(first_terms)
+        readings = (
+            self._proven_readings.get(name, {}).get(signature)
+            or self._assumed_readings.get((name, signature))
+            or likeliest_readings(first_terms)
+        )
+        return combine(parts, readings)
+
+    def _list_parts(self, name: str, chunks: list[_Chunk]) -> list[Part]:
+        """Returns each chunk's terms of a scalar with its size. If those aren't alike, each chunk has one."""
+        parts = [
+            (chunk.measurement.terms[name], len(chunk.indices))
+            for chunk in chunks
+            if name in chunk.measurement.terms
+        ]
+        signatures = {signature_of(terms) for terms, _ in parts}
+        if "other" in self._proven_readings.get(name, {}) or len(signatures) > 1:
             return [(collapsed(terms), size) for terms, size in parts]
         return parts
 
     def _check(self, state: TrainState, records: list[Record]) -> None:
         """Refuses a scalar whose chunks don't combine to the whole, such as F1.
 
-        It joins halves of the two chunks that differ most. Without records it takes examples from all over.
+        Before the first validation there are no records, and it takes examples from all over the dataset.
         """
-        if not self._is_cut:
+        if not self._combines_chunks:
             return
         if not records:
-            stride = math.ceil(len(self._reader) / max(2, self._setup.stage.eval_batch_size))
+            stride = math.ceil(len(self._reader) / max(2, self._stage.eval_batch_size))
             indices = range(0, len(self._reader), stride)
-            self._probe(state, indices[: len(indices) // 2], indices[len(indices) // 2 :], None)
+            middle = len(indices) // 2
+            self._probe(state, indices[:middle], indices[middle:], target=None)
             return
         chunks = _list_chunks(records)
-        for name in dict.fromkeys(name for _, measured in chunks for name in measured.terms):
-            signature = signature_of(self._parts_of(name, chunks)[0][0])
-            if "stated" in signature or signature in self._shown.get(name, {}):
+        for name in _list_scalars(chunks):
+            first_terms, _ = self._list_parts(name, chunks)[0]
+            signature = signature_of(first_terms)
+            if "stated" not in signature and signature not in self._proven_readings.get(name, {}):
+                self._check_extreme_chunks(state, chunks, _Target(name, signature))
+
+    def _check_extreme_chunks(self, state: TrainState, chunks: list[_Chunk], target: _Target) -> None:
+        """Probes halves of the two chunks whose scores differ most, and notes how they combine."""
+        ranking = sorted(
+            (value_of(chunk.measurement.terms[target.name]), chunk.indices.start, chunk.indices)
+            for chunk in chunks
+            if target.name in chunk.measurement.terms
+        )
+        lowest, highest = ranking[0][2], ranking[-1][2]
+        half = max(1, min(len(lowest), len(highest)) // 2)
+        findings = [
+            self._probe(state, lowest[::stride][:half], highest[::stride][:half], target)
+            for stride in (2, -2)
+        ]
+        for finding in findings:
+            if finding is None:
                 continue
-            ranked = sorted(
-                (value_of(x.terms[name]), chunk.start, chunk) for chunk, x in chunks if name in x.terms
-            )
-            low, high = ranked[0][2], ranked[-1][2]
-            half = max(1, min(len(low), len(high)) // 2)
-            probes = [
-                self._probe(state, low[x][:half], high[x][:half], (name, signature))
-                for x in (slice(None, None, 2), slice(None, None, -2))
-            ]
-            for verdict, is_telling in filter(None, probes):
-                self._assumed[name, signature] = verdict.readings
-                if is_telling:
-                    self._shown.setdefault(name, {})[signature if verdict.has_fixed_terms else "other"] = (
-                        verdict.readings
-                    )
+            self._assumed_readings[target] = finding.verdict.readings
+            if finding.is_conclusive:
+                signature = target.signature if finding.verdict.has_fixed_terms else "other"
+                self._proven_readings.setdefault(target.name, {})[signature] = finding.verdict.readings
 
     def _probe(
-        self, state: TrainState, first: Sequence[int], second: Sequence[int], wanted: tuple[str, str] | None
-    ) -> tuple[Verdict, bool] | None:
-        """Compares some examples together with the same in two parts, and raises if a score differs.
+        self, state: TrainState, first: Sequence[int], second: Sequence[int], target: _Target | None
+    ) -> _Finding | None:
+        """Scores the examples `first` and `second` together and apart, and raises if a score differs.
 
-        Returns the verdict on the `wanted` score and signature, and whether its parts differ enough to tell.
-        Without one it checks every score. It returns None if the user's function can't run on these parts.
+        Without a `target` it checks every score. It returns the finding on the target, or None if the user's
+        function can't run on these parts.
         """
-        outcomes: dict[str, tuple[Verdict, bool]] = {}
+        findings: dict[str, _Finding] = {}
         for precision in self._steps:
             with suppress(Exception):
-                outcomes = self._compare(state, first, second, precision, wanted)
+                findings = self._compare_whole_with_parts(state, first, second, precision, target)
                 break
-        for name, (verdict, _) in outcomes.items():
-            if not verdict.combines:
-                raise UserError(self._describe_mismatch(name, verdict))
-        return outcomes.get(wanted[0]) if wanted else None
+        for name, finding in findings.items():
+            if not finding.verdict.combines:
+                raise UserError(self._describe_mismatch(name, finding.verdict))
+        return findings.get(target.name) if target else None
 
-    def _compare(
+    def _compare_whole_with_parts(
         self,
         state: TrainState,
         first: Sequence[int],
         second: Sequence[int],
         precision: str,
-        wanted: tuple[str, str] | None,
-    ) -> dict[str, tuple[Verdict, bool]]:
+        target: _Target | None,
+    ) -> dict[str, _Finding]:
         def read(indices: Sequence[int]) -> Tree:
             with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", indices[0])):
                 return to_device(self._read(indices), state.device())
 
         def measure(shard: Tree, seed: int = 0) -> dict[str, list[Term]]:
             with HeldStill():
-                terms = self._step(state.replace(rng=fold_in(state.rng, seed)), shard, precision).terms
-            if wanted:
-                return {wanted[0]: collapsed(terms[wanted[0]]) if wanted[1] == "other" else terms[wanted[0]]}
-            return {name: own for name, own in terms.items() if own[0].origin != "stated"}
+                measurement = self._run_step(state.replace(rng=fold_in(state.rng, seed)), shard, precision)
+            if target is None:
+                return {
+                    name: terms for name, terms in measurement.terms.items() if terms[0].origin != "stated"
+                }
+            terms = measurement.terms[target.name]
+            return {target.name: collapsed(terms) if target.signature == "other" else terms}
+
+        def measure_whole_again(name: str, seed: int) -> list[Term]:
+            return measure(whole, seed)[name]
 
         whole = read([*first, *second])
-        on_whole, outcomes = measure(whole), {}
-        if not on_whole:
+        terms_of_whole = measure(whole)
+        if not terms_of_whole:
             return {}
         tolerance = max(_TOLERANCE, rounding_tolerance(state, precision))
         # Halves share a collator's padding and random masks, which parts that are read apart don't.
-        pieces = halve(whole) or [(read(indices), len(indices)) for indices in (first, second)]
-        on_parts = [(measure(piece), size) for piece, size in pieces]
-        for name, terms in on_whole.items():
-            parts = [(measured[name], size) for measured, size in on_parts]
-            verdict = judge(terms, parts, tolerance, lambda seed, name=name: measure(whole, seed)[name])  # type: ignore[misc]
-            one, other = (value_of(terms) for terms, _ in parts)
-            outcomes[name] = verdict, abs(one - other) > _TELLING * tolerance * max(abs(one), abs(other))
-        return outcomes
+        halves = halve(whole) or [(read(indices), len(indices)) for indices in (first, second)]
+        measured_halves = [(measure(half), size) for half, size in halves]
+        findings = {}
+        for name, terms in terms_of_whole.items():
+            parts = [(terms_of_half[name], size) for terms_of_half, size in measured_halves]
+            verdict = judge(terms, parts, tolerance, partial(measure_whole_again, name))
+            a, b = (value_of(part_terms) for part_terms, _ in parts)
+            findings[name] = _Finding(verdict, abs(a - b) > _CONCLUSIVE_GAP * tolerance * max(abs(a), abs(b)))
+        return findings
 
     def _describe_mismatch(self, name: str, verdict: Verdict) -> str:
         problem = (
             f"The validation score {name!r} depends on how the examples are cut into chunks of "
-            f"{self._setup.stage.eval_batch_size}: it is {verdict.whole:.6g} on some of them together, and "
+            f"{self._stage.eval_batch_size}: it is {verdict.whole:.6g} on some of them together, and "
             f"{verdict.combined:.6g} from their parts."
         )
-        if self._has_metrics:
+        if self._is_metric_fn:
             return (
                 f"{problem} For a score such as F1 or AUROC, let metric_fn return each example's outputs, "
                 "and give score_fn, which scores all of them at once. For a mean over something else than "
@@ -246,10 +319,78 @@ class Validation:
         )
 
 
-def _as_records(indices: range, measured: Measured) -> list[Record]:
-    """The first record of a chunk carries what all of it has given."""
-    return [{"example": indices[0], "_chunk": (indices, measured)}, *({"example": x} for x in indices[1:])]
+def _measure_loss(result: Any, tracer: TermTracer, examples: int) -> _Measurement:
+    """Returns the terms of what a loss has returned for a chunk of so many examples."""
+    result = squeezed(result)
+    if is_scalar(result):
+        return _Measurement({"loss": as_floats(tracer.terms_of(result))})
+    if isinstance(result, WholeBatch):  # In validation, each chunk counts as a whole batch.
+        result = result.loss(result.outputs)
+        if is_scalar(result):
+            result = Mean(result.double() * examples, examples)
+    loss = as_loss(result)
+    terms = {"loss": as_floats(stated_terms(loss))}
+    for name, mean in {**loss.terms, **loss.metrics}.items():
+        if name != "loss":
+            terms[name] = as_floats([Term("stated", *mean)])
+    return _Measurement(terms)
 
 
-def _list_chunks(records: list[Record]) -> list[tuple[range, Measured]]:
+def _make_records(indices: range, measurement: _Measurement) -> list[Record]:
+    """Returns a record for each example. The first carries the whole chunk's measurement."""
+    records: list[Record] = [{"example": index} for index in indices]
+    records[0]["_chunk"] = _Chunk(indices, measurement)
+    return records
+
+
+def _list_chunks(records: list[Record]) -> list[_Chunk]:
     return [record["_chunk"] for record in records if "_chunk" in record]
+
+
+def _list_scalars(chunks: list[_Chunk]) -> list[str]:
+    return list(dict.fromkeys(name for chunk in chunks for name in chunk.measurement.terms))
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    """Returns a copy on the CPU. Half precision becomes float32, which NumPy and scikit-learn can read."""
+    is_half = tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
+
+
+def _join_outputs(chunks: Sequence[Any]) -> Any:
+    """Joins the chunks' tensors, arrays or lists, which may lie in a dictionary or a tuple.
+
+    Tensors whose other dimensions differ, as padded ones do, become a list of rows.
+    """
+    first = chunks[0]
+    if isinstance(first, Mapping):
+        return {name: _join_outputs([chunk[name] for chunk in chunks]) for name in first}
+    column_types = (Tensor, np.ndarray, list, Mapping)
+    if isinstance(first, tuple) and all(isinstance(item, column_types) for item in first):
+        return tuple(_join_outputs(column) for column in zip(*chunks, strict=True))
+    if isinstance(first, Tensor | np.ndarray):
+        require(
+            all(chunk.ndim for chunk in chunks),
+            "metric_fn has returned a scalar in place of each example's outputs. A squeeze() does that to a "
+            "chunk of one example: give it a dimension.",
+        )
+        if len({chunk.shape[1:] for chunk in chunks}) == 1:
+            return torch.cat(list(chunks)) if isinstance(first, Tensor) else np.concatenate(chunks)
+    elif not isinstance(first, list | tuple):
+        raise UserError(
+            "For score_fn, metric_fn must return tensors or lists with an entry for each example, alone or "
+            f"in a dictionary or a tuple, not a {type(first).__name__}."
+        )
+    return [row for chunk in chunks for row in chunk]
+
+
+def _call_score_fn(score_fn: ScoreFn, outputs: Any) -> Scores:
+    """Returns the user's scores as floats. A number alone is called "score"."""
+    result = score_fn(outputs)
+    scores = result if isinstance(result, Mapping) else {"score": result}
+    try:
+        return {name: float(value) for name, value in scores.items()}
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(
+            f"score_fn must return a number or a dictionary of numbers, not {result!r:.200}."
+        ) from None

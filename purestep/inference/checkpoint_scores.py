@@ -4,133 +4,174 @@ import json
 import logging
 import math
 import re
-import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
+from purestep.config.idle_bindings import list_command_line_bindings
 from purestep.driver.held_out import check_evaluation
 from purestep.driver.run import Run
-from purestep.inference.trained_model import Trained, idle_bindings
+from purestep.inference.trained_model import TrainedModel
 from purestep.runtime import environment
 from purestep.store.definition import Definition, compare, has_same_examples
 from purestep.store.outputs import require_free, write_output
 from purestep.store.run_folder import Mark, RunFolder, predictions_bytes
-from purestep.tasks.interface import Record, Scores
+from purestep.tasks.interface import Evaluation, Record, Scores
 from purestep.utils.errors import UserError, require
+from purestep.utils.hashing import crc32
 from purestep.utils.os_errors import READ_ONLY, error_number
 from purestep.utils.writing import WriteError
 
 log = logging.getLogger("purestep")
 
-_OWN_PREDICTIONS = re.compile(r".+_\d+_(val|test)\.(json|csv)")
+_NAME_OF_A_RUNS_PREDICTIONS = re.compile(r".+_\d+_(val|test)\.(json|csv)")
 
 
 @dataclass(frozen=True)
-class Scored:
+class CheckpointScores:
+    """The result of an evaluation. These are the fields of `purestep evaluate --json`.
+
+    Attributes:
+        stage: the checkpoint's stage.
+        step: the checkpoint's step.
+        split: the split that was scored.
+        examples: how many examples the scores are of.
+        scores: each score by its name.
+        predictions: the file with the predictions, or None if the run is read-only.
+        not_held_out: why the scores may not be held out, or None if they are.
+        idle_bindings: the names of the bindings that had no effect.
+        changes: a phrase for each way in which the run's own data or scores have changed since it trained.
+    """
+
     stage: str
     step: int
     split: str
     examples: int
     scores: Scores
-    predictions: str | None  # None if the run is read-only
-    not_held_out: Mark | None = None
-    idle_bindings: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)  # how the run's own data or scores have changed since
+    predictions: str | None
+    not_held_out: Mark | None
+    idle_bindings: list[str]
+    changes: list[str]
 
 
-def score_checkpoint(source: Trained, split: str | None, out: Path | None) -> Scored:
-    """Scores a split: by default test or, without one, val.
+def score_checkpoint(trained: TrainedModel, split: str | None, out: Path | None) -> CheckpointScores:
+    """Scores a split, and writes the predictions.
 
-    The predictions for other data or settings than the run's get a file of their own.
+    Args:
+        trained: the checkpoint, opened with the data to score.
+        split: "train", "val", "test" or "all". By default it is test or else val of the run's own data, and
+            all of other data.
+        out: the file for the predictions. By default it lies in the run folder, where the predictions for
+            other data or settings than the run's get a name of their own.
     """
-    run, stage, model, state = source
-    step, (is_own_data, changes) = int(state.step), _compare_data(run)
-    is_unchanged = is_own_data and not changes
-    # Held-out images of data that the run never saw would be an arbitrary tenth of it.
-    split = split or (None if is_own_data else "all")
-    with run.overrides.watched():
-        for name in [split] if split else ["test", "val"]:
-            if evaluation := stage.task.evaluation(run.setup(stage), model, name):
-                break
-        else:
-            data = run.info.data or "the built-in data"
-            raise UserError(f"The {split or 'val'} split of {data} is empty. Try another --split.")
-        evaluation, mark = check_evaluation(run, stage, evaluation, name, is_own_data, is_unchanged)
-        file = run.folder.predictions_file(stage.name, step, name, evaluation.file_format)
-        if out:
-            _require_free(run, out, file if is_unchanged and not run.overrides.given else None)
-        evaluated = run.evaluate(stage, evaluation, state)
-    idle = idle_bindings(run, stage, "an evaluation")
-    if is_unchanged and len(idle) == len(run.overrides.given):
-        content = predictions_bytes(file, evaluated.records)
+    run, stage, _, state = trained
+    step = int(state.step)
+    bindings = list_command_line_bindings(run.config)
+    is_runs_data, changes = _compare_data(run)
+    is_data_unchanged = is_runs_data and not changes
+    if not split and not is_runs_data:
+        split = "all"  # The held-out images of data that the run never saw would be an arbitrary tenth of it.
+
+    split, evaluation = _choose_evaluation(trained, split)
+    evaluation, mark = check_evaluation(run, stage, evaluation, split, is_runs_data, is_data_unchanged)
+    file = run.folder.predictions_file(stage.name, step, split, evaluation.file_format)
+    if out:
+        _require_safe_to_write(run, out, file if is_data_unchanged and not bindings else None)
+    result = run.evaluate(stage, evaluation, state)
+
+    idle_bindings = trained.warn_of_idle_bindings(is_prediction=False)
+    has_other_settings = len(idle_bindings) < len(bindings)
+    if is_data_unchanged and not has_other_settings:
+        content = predictions_bytes(file, result.records)
         changes = run.group.from_rank_0(
-            lambda: _compare_with_record(source, name, evaluated.scores, file, content)
+            lambda: _compare_with_record(trained, split, result.scores, file, content)
         )
-    if changes or not is_own_data or len(idle) < len(run.overrides.given):
-        variant = run.info.data, [(str(x.key), x.value) for x in run.overrides.given], changes
-        file = file.with_stem(f"{file.stem}_{zlib.crc32(ascii(variant).encode()):08x}")
+    if changes or not is_runs_data or has_other_settings:
+        variant = run.info.data, [(str(binding.key), binding.value) for binding in bindings], changes
+        file = file.with_stem(f"{file.stem}_{crc32(ascii(variant).encode()):08x}")
         if out:
-            _require_free(run, out, file)
-    written = run.group.from_rank_0(lambda: _write(run.folder, file, out, evaluated.records))
+            _require_safe_to_write(run, out, file)
+    written_file = run.group.from_rank_0(lambda: _write_predictions(run.folder, file, out, result.records))
     examples = len(evaluation.scored_examples())
-    return Scored(stage.name, step, name, examples, evaluated.scores, written, mark, idle, changes)
+    return CheckpointScores(
+        stage.name, step, split, examples, result.scores, written_file, mark, idle_bindings, changes
+    )
+
+
+def _choose_evaluation(trained: TrainedModel, split: str | None) -> tuple[str, Evaluation]:
+    """Returns the split with its evaluation. Without a `split` it takes test, or else val."""
+    run, stage, model, _ = trained
+    candidates = [split] if split else ["test", "val"]
+    for candidate in candidates:
+        evaluation = stage.task.evaluation(run.setup(stage), model, candidate)
+        if evaluation:
+            return candidate, evaluation
+    data = run.info.data or "the built-in data"
+    raise UserError(f"The {candidates[-1]} split of {data} is empty. Try another --split.")
 
 
 def _compare_data(run: Run) -> tuple[bool, list[str]]:
     """Returns whether the data is the run's own, wherever it lies now, and if so how it has changed."""
-    stored, sources = Definition.read(run.folder, is_tolerant=True), {}
+    stored = Definition.read(run.folder, is_tolerant=True)
+    sources = {}
     with suppress(UserError):  # Other data may have nothing to train on.
         sources = dict(run.sources())
-    now = run.define_with(sources)
-    changes = list(compare(stored, now).data.values())
+    present = run.define_with(sources)
+    changes = list(compare(stored, present).data.values())
     if run.info.data == run.folder.info().data:
         return True, changes
-    has_same_files = bool(stored.provenance.inputs.items() & now.provenance.inputs.items()) and not sources
-    if not (has_same_examples(stored.sources or {}, sources) or (has_same_files and not changes)):
+    # A task without sources is known only by the digests of its files.
+    shares_a_file = bool(stored.provenance.inputs.items() & present.provenance.inputs.items())
+    has_same_files = not sources and shares_a_file and not changes
+    if not (has_same_examples(stored.sources or {}, sources) or has_same_files):
         return False, []
     log.info(f"{run.info.data} holds the run's own data, so it keeps its splits.")
     return True, changes
 
 
 def _compare_with_record(
-    source: Trained, split: str, scores: Scores, file: Path, content: bytes
+    trained: TrainedModel, split: str, scores: Scores, file: Path, content: bytes
 ) -> list[str]:
     """Returns how an evaluation differs from the run's own of the same step, though no digest has changed."""
-    run, stage, _, state = source
+    run, stage, _, state = trained
     recorded = run.folder.stored_results().get(stage.name, {}).get("best" if split == "val" else split) or {}
     differences = []
     if recorded.get("step") == int(state.step):
         tolerance = environment.rounding_error(stage.precision, [*run.info.environments, run.environment()])
-        differences += [
-            f"the run recorded a {name} of {score:.6g}"
-            for name, score in recorded["scores"].items()
-            if not math.isclose(score, scores.get(name, score), rel_tol=tolerance)
-        ]
+        for name, recorded_score in recorded["scores"].items():
+            if not math.isclose(recorded_score, scores.get(name, recorded_score), rel_tol=tolerance):
+                differences.append(f"the run recorded a {name} of {recorded_score:.6g}")
     is_intact = file.exists() and not run.folder.checksums.fault(run.folder.name_of(file))
     if is_intact and file.read_bytes() != content:
         differences.append(f"the predictions differ from those in {file.name}")
     return differences
 
 
-def _require_free(run: Run, out: Path, usual: Path | None) -> None:
+def _require_safe_to_write(run: Run, out: Path, usual_file: Path | None) -> None:
+    """Refuses an `out` that is an input, or a run's own predictions other than this evaluation's."""
     inputs = [Path(data) for data in (run.info.data, run.folder.info().data) if data]
     for plan in run.readings:
         path = Path(plan["path"])
-        inputs += [(path if path.is_dir() else path.parent) / name for name in plan["files"]]
+        folder = path if path.is_dir() else path.parent
+        inputs += [folder / name for name in plan["files"]]
     require_free(out, inputs)
     target = out.resolve()
-    is_a_runs = target.parent.name == "predictions" and RunFolder(target.parent.parent).is_run()
+    if usual_file and usual_file.resolve() == target:
+        return
+    lies_in_a_run = target.parent.name == "predictions" and RunFolder(target.parent.parent).is_run()
     require(
-        not (is_a_runs and _OWN_PREDICTIONS.fullmatch(target.name)) or (usual and usual.resolve() == target),
+        not (lies_in_a_run and _NAME_OF_A_RUNS_PREDICTIONS.fullmatch(target.name)),
         f"--out: {out} is a file of {target.parent.parent}. Choose another name.",
     )
 
 
-def _write(folder: RunFolder, file: Path, out: Path | None, records: list[Record]) -> str | None:
+def _write_predictions(folder: RunFolder, file: Path, out: Path | None, records: list[Record]) -> str | None:
+    """Writes to `out`, or else to the run's `file`. Returns the path, or None if the run is read-only."""
     if out and out.resolve() != file.resolve():
         content = predictions_bytes(out, records)
-        write_output(out, content, "evaluate", lambda earlier: _columns(earlier) == _columns(content))
+        write_output(
+            out, content, "evaluate", lambda earlier: _read_columns(earlier) == _read_columns(content)
+        )
         return str(out)
     try:
         folder.write_predictions(file, records)
@@ -144,8 +185,8 @@ def _write(folder: RunFolder, file: Path, out: Path | None, records: list[Record
     return str(out or file)
 
 
-def _columns(content: bytes) -> object:
-    """The keys of the first record in JSON, or else the first line."""
+def _read_columns(content: bytes) -> object:
+    """Returns the keys of the first record if the content is JSON, and otherwise its first line."""
     try:
         return list(json.loads(content)[0].keys())
     except (ValueError, LookupError, TypeError, AttributeError):

@@ -1,133 +1,69 @@
-"""Opens a run's checkpoint or an export as a model. Loading an export imports neither Orbax nor jax."""
+"""`load` opens a trained model for a Python program, which can then predict for images and conversations."""
 
+import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import safetensors.torch
 import torch
 from PIL import Image
 
-from purestep.core.scaler import loss_scaler
-from purestep.core.state import TrainState
+from purestep.data.formats.turns import holds_turns
 from purestep.data.formats.writing import write_image, write_rows
-from purestep.driver.run import Scope, build_stored, open_run
-from purestep.inference.inputs import Input, Predictions, flattened
-from purestep.inference.model_check import find_difference_in_export, find_difference_in_run, open_checked
-from purestep.inference.trained_model import Trained, load_checkpoint, trained, warn_if_untrained
-from purestep.runtime.process_group import ProcessGroup, alone
-from purestep.store.export_format import verified_description
-from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo
-from purestep.tasks.interface import Query, Setup
+from purestep.driver.run import Scope
+from purestep.inference.open_model import open_model
+from purestep.inference.trained_model import Predictions, TrainedModel
+from purestep.runtime.process_group import alone
+from purestep.tasks.interface import Query
 from purestep.utils.errors import require
 
-
-def open_checkpoint(
-    path: Path,
-    group: ProcessGroup,
-    stage: str | None = None,
-    step: int | None = None,
-    bindings: Sequence[str] = (),
-    trust_code: bool = False,
-    data: Path | None = None,
-) -> Trained:
-    """Opens a checkpoint of a run, by default the last stage's best, and checks it against today's code."""
-
-    def open_with(bindings: Sequence[str]) -> Trained:
-        return load_checkpoint(open_run(path, data, group, bindings, trust_code), stage, step)
-
-    source = open_checked(RunFolder.existing(path).path, open_with, bindings, find_difference_in_run)
-    if step is None:
-        warn_if_untrained(source)
-    return source
-
-
-def open_model(
-    path: Path,
-    group: ProcessGroup,
-    stage: str | None = None,
-    step: int | None = None,
-    bindings: Sequence[str] = (),
-    trust_code: bool = False,
-) -> Trained:
-    """Opens an export, or a checkpoint of a run."""
-    if not (path / EXPORT_DESCRIPTION).exists():
-        require(
-            not (path / EXPORTED_WEIGHTS).exists(), f"The export {path} has lost its {EXPORT_DESCRIPTION}."
-        )
-        return open_checkpoint(path, group, stage, step, bindings, trust_code)
-    require((stage, step) == (None, None), "An export holds one model, so --stage and --step don't apply.")
-    description = verified_description(path)
-    open_with = partial(_open_export, path, description, group, trust_code)
-    return open_checked(path, open_with, bindings, partial(find_difference_in_export, description))
-
-
-def _open_export(
-    path: Path, description: dict[str, Any], group: ProcessGroup, trust_code: bool, bindings: Sequence[str]
-) -> Trained:
-    info = RunInfo([description["stage"]], shards=1, threads=torch.get_num_threads())
-    run = build_stored(RunFolder(path), info, group, bindings, trust_code)
-    run = replace(run, experiment=replace(run.experiment, workers=0))
-    step, rng = (torch.tensor(description[name]) for name in ("step", "rng"))
-    stage = run.experiment.stage(description["stage"])
-
-    def read_state(setup: Setup, model: torch.nn.Module) -> TrainState:
-        task_format = (
-            stage.task.export_format(setup, model) if description["weights_layout"] == "task" else None
-        )
-        weights = (
-            task_format.read(path) if task_format else safetensors.torch.load_file(path / EXPORTED_WEIGHTS)
-        )
-        return TrainState(step, {}, {}, weights, (), loss_scaler(), rng, torch.tensor(0))
-
-    return trained(run, stage, read_state, str(path))
+Input: TypeAlias = str | os.PathLike[str] | Image.Image | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Model:
-    """What `load` returns."""
+    """A trained model, as `load` returns it."""
 
-    _trained: Trained
+    _trained: TrainedModel
     _scope: Scope
 
     def predict(
         self, *paths: Input | Iterable[Input], text: str | Sequence[str] = (), count: int | None = None
     ) -> Predictions:
-        """One record for each image, or for each image and `text`, as from `purestep predict --json`.
+        """Returns one record for each image, or for each image and text, as `purestep predict --json` does.
 
-        It takes files, folders, PIL images and lists of these. A PIL image is named by its position among
-        them, as "<image 0>". What can't be read gets a warning and no record, and the result's attribute
-        `skipped` maps its name to the cause.
+        Args:
+            *paths: files, folders, PIL images and lists of these. A PIL image is named by its position among
+                them, as "<image 0>". A pretrained model also takes conversations instead: lists of turns, or
+                rows of data. Each of those gets one record, with the "answer" to its last question.
+            text: a question, a meme's words or a class, or several such. A pretrained model also takes a
+                text without any image.
+            count: how many samples a GAN draws, by default 25.
 
-        A pretrained model also takes a `text` alone, or conversations: lists of turns, or rows of data.
-        It gives one record for each, with the "answer" to its last question.
+        Returns:
+            A list of dictionaries. An input that can't be read gets a warning and no record, and the list's
+            attribute `skipped` maps its name to the cause.
+
+        Raises:
+            UserError: if none of the inputs can be used.
         """
-        inputs, texts = list(flattened(paths)), [text] if isinstance(text, str) else text
-        run, files, names, unreadable = self._trained.run, [], {}, {}
+        inputs = list(_flatten(paths))
+        texts = [text] if isinstance(text, str) else text
+        rows = [item for item in inputs if isinstance(item, Mapping)]
+        run = self._trained.run
         with tempfile.TemporaryDirectory() as folder:
-            if rows := [item for item in inputs if isinstance(item, Mapping)]:
+            if rows:
                 require(len(rows) == len(inputs), "Give predict either conversations, or paths and images.")
                 require(
                     self._trained.stage.task.predicts_for_text_alone, "This model takes no conversations."
                 )
-                files, inputs = [Path(folder, "conversations.jsonl")], []
-                write_rows(rows, files[0])
-                names = {f"{files[0].name}, line {i + 1}": f"<conversation {i}>" for i in range(len(rows))}
-            for position, each in enumerate(inputs):
-                if not isinstance(each, Image.Image):
-                    files.append(Path(each).expanduser())  # type: ignore[arg-type]
-                    continue
-                name = f"<image {position}>"
-                try:
-                    files.append(write_image(each, Path(folder), str(position)))
-                    names[str(files[-1])] = name
-                except (OSError, SyntaxError, ValueError) as error:  # Pillow reads a file only now.
-                    unreadable[name] = f"Can't read the image {name}: {str(error).rstrip('.')}."
+                files = _store_conversations(rows, Path(folder))
+            else:
+                files = _store_images(inputs, Path(folder))
             with self._scope.active(run if run.folder.is_run() else None):
-                return self._trained.predict(Query(files, texts, count), names, unreadable)
+                return self._trained.predict(Query(files.paths, texts, count), files.names, files.unreadable)
 
 
 def load(
@@ -138,12 +74,76 @@ def load(
 ) -> Model:
     """Loads a trained model, whose `predict` method takes new inputs.
 
-    `path` is an export, or a run, of which it takes the best checkpoint. `bindings` override its settings,
-    as "Decoding.beams=5" does. Your program's gin configuration, modules, threads and deterministic mode
-    stay as they are. With `trust_code`, it also imports modules that you haven't trained with or installed.
+    Your program's gin configuration, modules, threads and deterministic mode stay as they are.
+
+    Args:
+        path: an export, or a run folder, of which it takes the best checkpoint.
+        device: where the model runs, such as "cpu" or "cuda".
+        bindings: one or several gin bindings that override the model's settings, such as "Decoding.beams=5".
+        trust_code: lets the folder import modules that you have neither trained with nor installed.
+
+    Raises:
+        UserError: if the folder is damaged, or if today's code builds another model than was trained.
     """
-    folder, bindings = Path(path).expanduser(), [bindings] if isinstance(bindings, str) else bindings
+    folder = Path(path).expanduser()
+    if isinstance(bindings, str):
+        bindings = [bindings]
     scope = Scope(folder)
     with scope.active():
-        group = alone(device)
-        return Model(open_model(folder, group, bindings=bindings, trust_code=trust_code), scope)
+        return Model(open_model(folder, alone(device), bindings=bindings, trust_code=trust_code), scope)
+
+
+@dataclass(frozen=True)
+class _InputFiles:
+    """The inputs of `predict` as files, which is how a task reads them.
+
+    Attributes:
+        paths: the user's files and folders, and temporary files for what the user has given from memory.
+        names: what the result calls each temporary file, or each line of one.
+        unreadable: the cause for each PIL image that couldn't be written, by its name.
+    """
+
+    paths: list[Path] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+
+def _store_conversations(rows: list[Mapping[str, Any]], folder: Path) -> _InputFiles:
+    file = folder / "conversations.jsonl"
+    write_rows(rows, file)
+    names = {f"{file.name}, line {index + 1}": f"<conversation {index}>" for index in range(len(rows))}
+    return _InputFiles([file], names)
+
+
+def _store_images(inputs: list[Any], folder: Path) -> _InputFiles:
+    """Writes the PIL images among the inputs into the folder. The other inputs are paths already."""
+    files = _InputFiles()
+    for position, item in enumerate(inputs):
+        if not isinstance(item, Image.Image):
+            files.paths.append(Path(item).expanduser())
+            continue
+        name = f"<image {position}>"
+        try:
+            file = write_image(item, folder, str(position))
+        except (OSError, SyntaxError, ValueError) as error:  # Pillow reads an image's file only now.
+            files.unreadable[name] = f"Can't read the image {name}: {str(error).rstrip('.')}."
+        else:
+            files.paths.append(file)
+            files.names[str(file)] = name
+    return files
+
+
+def _flatten(inputs: Iterable[Any]) -> Iterator[Input]:
+    """Yields each path, image and row. A list of turns becomes a row with "messages"."""
+    for item in inputs:
+        if isinstance(item, list) and holds_turns(item):
+            yield {"messages": item}
+        elif isinstance(item, str | os.PathLike | Image.Image | Mapping):
+            yield item
+        else:
+            require(
+                isinstance(item, list | tuple | Iterator) or hasattr(item, "column_names"),
+                "predict takes paths, PIL images, conversations and lists of them, not "
+                f"{type(item).__name__}. PIL.Image.fromarray makes an image of an array.",
+            )
+            yield from _flatten(item)

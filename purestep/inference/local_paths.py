@@ -7,70 +7,97 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from purestep.config.config import fill_macros
-from purestep.config.gin_syntax import Config, map_leaves
+from purestep.config.gin_syntax import Config, Key, fill_macros, map_leaves
 from purestep.config.settings import is_built_in_parameter
 
+_LONGEST_PATH = 1023  # characters
 
-def find_local_paths(config: Config, further: Sequence[str]) -> dict[str, str]:
-    """Returns the last name of each absolute path that the configuration gives to one of purestep's parts.
 
-    `further` are treated alike. What a user's own part does with a path is unknown, so that stays.
+def find_local_paths(config: Config, further_paths: Sequence[str]) -> dict[str, str]:
+    """Returns a short name for each absolute path that a configuration gives to one of purestep's parts.
+
+    What a user's own part does with a path is unknown, so such a path stays.
+
+    Args:
+        config: the configuration to export.
+        further_paths: paths that the task has read, though no binding names them.
+
+    Returns:
+        The last part of each path, by the path. The longest come first, since a path may start with another.
     """
-    values, texts = config.values(), list[Any](further)
+    values = config.values()
+    leaves: list[Any] = list(further_paths)
     for key, value in values.items():
-        if key.parameter and is_built_in_parameter(
-            key.selector.rpartition(".")[2], key.parameter, config.imports
-        ):
-            map_leaves(texts.append, fill_macros(value, values))
+        if key.parameter and _is_built_in(key, config):
+            map_leaves(leaves.append, fill_macros(value, values))
 
-    names = {}
-    for text in (x for x in texts if isinstance(x, str) and x and len(x) < 1024 and "\n" not in x):
+    short_names = {}
+    for text in leaves:
+        if not isinstance(text, str) or not 0 < len(text) <= _LONGEST_PATH or "\n" in text:
+            continue
         path = Path(text)
-        # A prompt may start with a slash too.
-        if text.startswith(("/", "~/")) and len(path.parts) > (1 if _exists(path) else 2):
-            names[text] = path.name
-        if (
-            _exists(path) and (path.expanduser() / "config.json").exists()
-        ):  # A model records where it was found.
-            names[str(path.expanduser().resolve())] = path.name
-    return dict(sorted(names.items(), key=lambda item: -len(item[0])))  # A path may start with another.
+        exists = _exists(path)
+        # A prompt may start with a slash too, so a path that doesn't exist needs more parts to count.
+        fewest_parts = 2 if exists else 3
+        if text.startswith(("/", "~/")) and len(path.parts) >= fewest_parts:
+            short_names[text] = path.name
+        # A pretrained model's files record where the model was found.
+        if exists and (path.expanduser() / "config.json").exists():
+            short_names[str(path.expanduser().resolve())] = path.name
+    return dict(sorted(short_names.items(), key=lambda item: -len(item[0])))
+
+
+def shorten_config(config: Config, short_names: dict[str, str]) -> Config:
+    """Returns `config` with `short_names` in place of their paths, except in the user's own parts."""
+    values = config.values()
+
+    def shorten(leaf: Any) -> Any:
+        return short_names.get(leaf, leaf) if isinstance(leaf, str) else leaf
+
+    bindings = []
+    for binding in config.bindings:
+        if not binding.key.parameter or _is_built_in(binding.key, config):
+            value = map_leaves(shorten, binding.value)
+        else:
+            # The user's part may get its path through a macro, which is shortened.
+            full_value = fill_macros(binding.value, values)
+            holds_a_path = map_leaves(shorten, full_value) != full_value
+            value = full_value if holds_a_path else binding.value
+        bindings.append(binding._replace(value=value))
+    return Config(config.imports, bindings)
+
+
+def shorten_asset(short_names: dict[str, str], name: str, content: bytes) -> bytes:
+    """Returns the content of a text asset, or of a zip archive of such, with the paths shortened.
+
+    Args:
+        short_names: what `find_local_paths` has returned.
+        name: the asset's file name, whose ending tells its kind. Other kinds stay as they are.
+        content: the asset's bytes.
+    """
+    if name.endswith((".json", ".txt")):
+        for path, short_name in short_names.items():
+            content = content.replace(path.encode(), short_name.encode())
+            content = content.replace(_escape_as_in_json(path), _escape_as_in_json(short_name))
+    elif name.endswith(".zip") and short_names:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(io.BytesIO(content)) as original, zipfile.ZipFile(buffer, "w") as copy:
+            for entry in original.infolist():
+                copy.writestr(entry, shorten_asset(short_names, entry.filename, original.read(entry)))
+        return buffer.getvalue()
+    return content
+
+
+def _is_built_in(key: Key, config: Config) -> bool:
+    return is_built_in_parameter(key.selector.rpartition(".")[2], key.parameter, config.imports)
 
 
 def _exists(path: Path) -> bool:
     try:
         return path.expanduser().exists()
-    except (OSError, RuntimeError, ValueError):
+    except (OSError, RuntimeError, ValueError):  # Any text may have been taken for a path.
         return False
 
 
-def shorten_config(config: Config, names: dict[str, str]) -> Config:
-    """Returns the configuration with these paths shortened, apart from those for the user's own parts."""
-    values = config.values()
-
-    def shorten(leaf: Any) -> Any:
-        return names.get(leaf, leaf) if isinstance(leaf, str) else leaf
-
-    bindings = []
-    for binding in config.bindings:
-        name, parameter = binding.key.selector.rpartition(".")[2], binding.key.parameter
-        value = map_leaves(shorten, binding.value)
-        if parameter and not is_built_in_parameter(name, parameter, config.imports):
-            filled = fill_macros(binding.value, values)
-            value = binding.value if map_leaves(shorten, filled) == filled else filled
-        bindings.append(binding._replace(value=value))
-    return Config(config.imports, bindings)
-
-
-def shorten_asset(names: dict[str, str], name: str, content: bytes) -> bytes:
-    """Returns the content of a text asset, or of an archive of such, with these paths shortened."""
-    if name.endswith((".json", ".txt")):
-        for path, last_name in names.items():
-            content = content.replace(path.encode(), last_name.encode())
-            content = content.replace(json.dumps(path)[1:-1].encode(), json.dumps(last_name)[1:-1].encode())
-    elif name.endswith(".zip") and names:
-        with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(copy := io.BytesIO(), "w") as new:
-            for entry in old.infolist():
-                new.writestr(entry, shorten_asset(names, entry.filename, old.read(entry)))
-        return copy.getvalue()
-    return content
+def _escape_as_in_json(text: str) -> bytes:
+    return json.dumps(text)[1:-1].encode()

@@ -1,13 +1,13 @@
-"""The README.md of an export."""
+"""Makes the README.md of an export: how to use the model, its scores, and its files."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from purestep.config import config
+from purestep.config.references import trim_for_prediction
 from purestep.data.formats.entries import as_list
-from purestep.inference.trained_model import Trained
+from purestep.inference.trained_model import TrainedModel
 from purestep.utils.markup import markdown_table, markdown_text
 
 _FILES = {
@@ -29,7 +29,7 @@ A model with {parameters:,} parameters besides any cached encoder. It is step {s
 
 ## Use
 
-{use}
+{usage}
 
 ## Scores
 
@@ -46,7 +46,7 @@ pretrained weights still apply.
 
 {files}
 """
-_USE = """\
+_USAGE = """\
 ```sh
 purestep predict THIS_FOLDER {path}{flags}
 ```
@@ -58,53 +58,86 @@ print(model.predict({path!r}{keywords}))
 ```"""
 
 
-def model_card(source: Trained, description: Mapping[str, Any], folder: Path, further_use: str = "") -> str:
-    run = source.run
+def make_model_card(
+    trained: TrainedModel, description: Mapping[str, Any], folder: Path, further_usage: str = ""
+) -> str:
+    """Returns the text of an export's README.md.
+
+    Args:
+        trained: the checkpoint that is exported.
+        description: the content of the export's export.json.
+        folder: the export, which holds all of its other files by now.
+        further_usage: Markdown on how another library loads the export.
+    """
+    run = trained.run
     data = Path(run.info.data).name if run.info.data else "generated data"
-    sizes = Counter(name.partition("/")[0] for name in run.folder.sources())
-    counted = ", ".join(f"{size:,} in {split}" for split, size in sizes.items())
+    split_sizes = Counter(name.partition("/")[0] for name in run.folder.sources())
+    if split_sizes:
+        counts = ", ".join(f"{size:,} in {split}" for split, size in split_sizes.items())
+        data += f" (sources: {counts})"
+    usage = _describe_usage(trained)
+    if further_usage:
+        usage += f"\n\n{further_usage}"
+    files = [f"- `{name}`: {content}." for name, content in _FILES.items() if (folder / name).exists()]
     return _CARD.format(
-        **{name: description[name] for name in ("task", "step", "stage", "purestep")},
-        parameters=sum(param.numel() for param in source.model.parameters()),
+        task=description["task"],
+        step=description["step"],
+        stage=description["stage"],
+        purestep=description["purestep"],
+        parameters=sum(param.numel() for param in trained.model.parameters()),
         seed=run.experiment.seed,
-        data=markdown_text(f"{data} (sources: {counted})" if sizes else data),
-        use="\n\n".join(filter(None, (_use(source), further_use))),
-        table="\n\n".join([_table(description["scores"]), *_caveats(description)]),
-        files="\n".join(f"- `{name}`: {what}." for name, what in _FILES.items() if (folder / name).exists()),
+        data=markdown_text(data),
+        usage=usage,
+        table="\n\n".join([_tabulate_scores(description["scores"]), *_list_caveats(description)]),
+        files="\n".join(files),
     )
 
 
-def _use(source: Trained) -> str:
-    options = dict(source.stage.task.example_query)
-    if options:
-        path = options.pop("path")
-        flags = "".join(f" --{name}={each!r}" for name, value in options.items() for each in as_list(value))
-        keywords = "".join(f", {name}={value!r}" for name, value in options.items())
-        text = _USE.format(path=path, flags=flags, keywords=keywords)
+def _describe_usage(trained: TrainedModel) -> str:
+    query = dict(trained.stage.task.example_query)
+    if query:
+        path = query.pop("path")
+        flags, keywords = "", ""
+        for name, value in query.items():
+            flags += "".join(f" --{name}={item!r}" for item in as_list(value))
+            keywords += f", {name}={value!r}"
+        text = _USAGE.format(path=path, flags=flags, keywords=keywords)
     else:
         text = "To start a run from it, bind `Stage.start_from` or `Vision.weights` to this folder."
-    modules = config.for_prediction(source.run.config).outside_imports()
-    if not modules:
-        return text
-    return (
-        f"{text}\n\nIt needs these Python modules: `{'`, `'.join(modules)}`. Unless they are installed, read "
-        "them, and then give `--trust_code`."
-    )
+    modules = trim_for_prediction(trained.run.config).outside_imports()
+    if modules:
+        names = ", ".join(f"`{module}`" for module in modules)
+        text += (
+            f"\n\nIt needs these Python modules: {names}. Unless they are installed, read them, and then "
+            "give `--trust_code`."
+        )
+    return text
 
 
-def _caveats(description: Mapping[str, Any]) -> Iterator[str]:
+def _list_caveats(description: Mapping[str, Any]) -> list[str]:
+    """Returns the paragraphs that stand under the table of scores."""
+    caveats = []
     if description["untrained"]:
-        yield "These are the weights from before this stage trained: it is step 0."
-    for split, count in description.get("examples", {}).items():
-        yield f"The {split} scores are of {count:,} examples."
-    for split, mark in description.get("not_held_out", {}).items():
-        yield markdown_text(f"The {split} scores are {mark['note']}.")
-    if bindings := description.get("bindings"):
-        before = " Any scores above were measured with the run's own settings."
-        yield markdown_text(f"It was exported with these settings: {'; '.join(bindings)}.{before}")
+        caveats.append("These are the weights from before this stage trained: it is step 0.")
+    for split, count in description["examples"].items():
+        caveats.append(f"The {split} scores are of {count:,} examples.")
+    for split, mark in description["not_held_out"].items():
+        caveats.append(markdown_text(f"The {split} scores are {mark['note']}."))
+    if description["bindings"]:
+        text = (
+            f"It was exported with these settings: {'; '.join(description['bindings'])}. Any scores above "
+            "were measured with the run's own settings."
+        )
+        caveats.append(markdown_text(text))
+    return caveats
 
 
-def _table(scores: Mapping[str, Mapping[str, float]]) -> str:
-    names = dict.fromkeys(name for own in scores.values() for name in own)
-    rows = [[name, *(f"{own[name]:.4f}" if name in own else "" for own in scores.values())] for name in names]
-    return markdown_table(["Score", *scores], rows) if rows else "This step was not evaluated."
+def _tabulate_scores(scores_by_split: Mapping[str, Mapping[str, float]]) -> str:
+    names = dict.fromkeys(name for scores in scores_by_split.values() for name in scores)
+    if not names:
+        return "This step was not evaluated."
+    rows = []
+    for name in names:
+        cells = [f"{scores[name]:.4f}" if name in scores else "" for scores in scores_by_split.values()]
+        rows.append([name, *cells])
+    return markdown_table(["Score", *scores_by_split], rows)

@@ -1,1 +1,3 @@
-from purestep.inference.trained_model import Trained as Trained  # SHIM
+from purestep.inference.trained_model import TrainedModel
+
+Trained = TrainedModel  # SHIM

@@ -1,29 +1,57 @@
-"""A run's checkpoint as a model that predicts for new inputs."""
+"""A model with its trained weights on the device, which predicts for new inputs."""
 
 import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
 
+from purestep.config.idle_bindings import find_idle_bindings
 from purestep.core.memory import explaining_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState, weights_of
 from purestep.core.trees import map_tensors
 from purestep.driver.run import FEWER_WEIGHTS, Run
-from purestep.inference.inputs import Predictions
-from purestep.store.checkpoints import last_trained_stage, state_in
+from purestep.store.checkpoints import last_trained_stage
 from purestep.store.restoring import require_fit
 from purestep.store.run_folder import without_private_keys
-from purestep.tasks.interface import Evaluation, Query, Setup, Stage
+from purestep.tasks.interface import Evaluation, Query, Record, Setup, Stage
 from purestep.utils.errors import UserError, listed, require
 
 log = logging.getLogger("purestep")
 
 
-class Trained(NamedTuple):
+class Predictions(list[Record]):
+    """The list of records that `predict` returns.
+
+    Attributes:
+        skipped: the cause for each input that couldn't be read, by the input's name.
+        idle_bindings: the names of the bindings that had no effect.
+    """
+
+    def __init__(
+        self,
+        records: Iterable[Record] = (),
+        skipped: Mapping[str, str] = {},
+        idle_bindings: Iterable[str] = (),
+    ) -> None:
+        super().__init__(records)
+        self.skipped = dict(skipped)
+        self.idle_bindings = list(idle_bindings)
+
+
+class TrainedModel(NamedTuple):
+    """A checkpoint or an export that is ready to be used.
+
+    Attributes:
+        run: the run, or what an export has kept of it.
+        stage: the stage that has trained the weights.
+        model: that stage's module.
+        state: the state, whose weights are the module's own tensors.
+    """
+
     run: Run
     stage: Stage
     model: nn.Module
@@ -32,100 +60,128 @@ class Trained(NamedTuple):
     def predict(
         self, query: Query, names: Mapping[str, str] = {}, unreadable: Mapping[str, str] = {}
     ) -> Predictions:
-        """Goes past the files that can't be read, unless all are.
+        """Returns the records for a query. It skips the files that can't be used, and raises if none can.
 
-        `names` has those to show in place of some paths, and `unreadable` the inputs that are lost already.
+        Args:
+            query: the files and the texts.
+            names: what to show in place of some paths, such as those of temporary files.
+            unreadable: the cause for each input that is lost already, by its name.
         """
-        # Features of passing inputs aren't worth keeping.
-        with tempfile.TemporaryDirectory() as cache_dir, self.run.overrides.watched():
+        skipped = dict(unreadable)
+        # The features of passing inputs aren't worth keeping in the cache.
+        with tempfile.TemporaryDirectory() as cache_dir:
             run = replace(self.run, cache_dir=Path(cache_dir))
-            prediction, causes = (
-                self._prediction(run.setup(self.stage), query)
-                if query.paths or not unreadable
-                else (None, {})
-            )
-            skipped = dict(unreadable)
-            for path, cause in causes.items():
-                skipped[names.get(path, path)] = cause.replace(path, names.get(path, path))
+            prediction = None
+            if query.paths or not unreadable:
+                prediction, causes = self._prepare_usable_inputs(run.setup(self.stage), query)
+                for path, cause in causes.items():
+                    name = names.get(path, path)
+                    skipped[name] = cause.replace(path, name)
             if prediction is None:
-                first, *others = dict.fromkeys(skipped.values())
-                raise UserError(f"No input can be used:{listed([first, *others])}" if others else first)
+                messages = list(dict.fromkeys(skipped.values()))
+                if len(messages) == 1:
+                    raise UserError(messages[0])
+                raise UserError(f"No input can be used:{listed(messages)}")
             records = without_private_keys(run.evaluate(self.stage, prediction, self.state).records)
         for name, cause in skipped.items():
             log.warning(f"Skipped: {cause}" if name in cause else f"Skipped {name}: {cause}")
         for record in records:
-            record |= {key: names[x] for key, x in record.items() if isinstance(x, str) and x in names}
-        return Predictions(records, skipped, idle_bindings(self.run, self.stage, "a prediction"))
+            for key, value in record.items():
+                if isinstance(value, str) and value in names:
+                    record[key] = names[value]
+        return Predictions(records, skipped, self.warn_of_idle_bindings(is_prediction=True))
 
-    def _prediction(self, setup: Setup, query: Query) -> tuple[Evaluation | None, dict[str, str]]:
-        """For the usable inputs, if there are any. It also returns the cause for each other one."""
-        task, root = self.stage.task, query.root or next((path.parent for path in query.paths), None)
+    def warn_of_idle_bindings(self, is_prediction: bool) -> list[str]:
+        """Warns of each binding from the command line that has no effect, and returns their names.
 
-        def prediction(paths: Sequence[Path]) -> Evaluation:
-            return task.prediction(setup, self.model, query._replace(paths=paths, root=root))
+        Args:
+            is_prediction: whether the model predicts for new inputs. Otherwise it is evaluated on a split.
+        """
+        names = find_idle_bindings(self.run.config, self.stage, is_prediction=is_prediction)
+        if self.run.group.is_rank_0:
+            use = "a prediction" if is_prediction else "an evaluation"
+            for name in names:
+                log.warning(f"--gin_bindings: {name} has no effect on {use} with stage {self.stage.name}.")
+        return names
+
+    def _prepare_usable_inputs(self, setup: Setup, query: Query) -> tuple[Evaluation | None, dict[str, str]]:
+        """Returns the task's prediction for the usable inputs, if any, and the cause for each other one."""
+        task = self.stage.task
+        if query.paths and not query.root:
+            query = query._replace(root=query.paths[0].parent)
+
+        def prepare(paths: Sequence[Path]) -> Evaluation:
+            return task.prediction(setup, self.model, query._replace(paths=paths))
 
         if not query.paths:
             require(
                 task.predicts_for_text_alone, "Give predict the path of an image or a folder, or a PIL image."
             )
-            return prediction([]), {}
+            return prepare([]), {}
         paths, causes = task.readable_inputs(setup, query.paths)
+        if not paths:
+            return None, causes
         try:
-            return prediction(paths) if paths else None, causes
+            return prepare(paths), causes
         except UserError:
             if len(paths) == 1:
                 raise
         # Only the task knows what else it needs of a file, so it is asked about each alone.
         for path in paths:
             try:
-                prediction([path])
+                prepare([path])
             except UserError as error:
                 causes[str(path)] = str(error)
-        paths = [path for path in paths if str(path) not in causes]
-        return prediction(paths) if paths else None, causes
+        usable_paths = [path for path in paths if str(path) not in causes]
+        if not usable_paths:
+            return None, causes
+        return prepare(usable_paths), causes
 
 
-def idle_bindings(run: Run, stage: Stage, use: str) -> list[str]:
-    """Those that no process has read. It warns of each."""
-    first, *others = run.group.gather(run.overrides.idle(stage.name))
-    idle = [name for name in first if all(name in other for other in others)]
-    for name in idle if run.group.is_rank_0 else ():
-        log.warning(f"--gin_bindings: {name} has no effect on {use} with stage {stage.name}.")
-    return idle
+def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> TrainedModel:
+    """Builds a stage's model with the weights of a checkpoint, or with their average if the stage keeps one.
 
-
-def warn_if_untrained(source: Trained) -> None:
-    """Says so if the best checkpoint, which `source` holds, is the one from before its stage has trained."""
-    if note := source.run.checkpoints(source.stage).untrained_note():
-        log.warning(f"{note} To take another step, give --step.")
-
-
-def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> Trained:
-    """By default, the last stage's best."""
+    Args:
+        run: the opened run.
+        stage_name: the stage, or None for the last that has trained.
+        step: the checkpoint's step, or None for the best.
+    """
     checkpoints = last_trained_stage(run.folder, stage_name)
-    step = checkpoints.best_step() if step is None else step
-    state = state_in(checkpoints.read(step)[0]).averaged().replace(controls=None)
+    if step is None:
+        step = checkpoints.best_step()
+    state = checkpoints.read_model_state(step).replace(controls=None)
     stage = run.experiment.stage(checkpoints.stage)
-    return trained(run, stage, lambda setup, model: state, str(checkpoints.path(step)))
+    return build_trained_model(run, stage, lambda setup, model: state, origin=str(checkpoints.path(step)))
 
 
-def trained(run: Run, stage: Stage, read: Callable[[Setup, nn.Module], TrainState], source: str) -> Trained:
+def build_trained_model(
+    run: Run, stage: Stage, read_state: Callable[[Setup, nn.Module], TrainState], origin: str
+) -> TrainedModel:
+    """Builds a stage's model, and moves stored weights into it.
+
+    Args:
+        run: the opened run or export.
+        stage: the stage whose model to build.
+        read_state: returns the stored state on the CPU, once the model is built.
+        origin: where that state lies, for the message if it doesn't fit the model.
+    """
     run = replace(run, new_weights=False)
-    with run.overrides.watched():
-        with run.assets.required():
-            model = run.model(stage)
-        state = read(run.setup(stage), model)
+    with run.assets.required():
+        model = run.model(stage)
+    stored = read_state(run.setup(stage), model)
     tensors = weights_of(model)
-    require_fit(tensors, state.weights(), source)
-    others = state.replace(params={}, buffers={}, frozen={})
+    require_fit(tensors, stored.weights(), origin)
+    without_weights = stored.replace(params={}, buffers={}, frozen={})
     with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
-        moved = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), others)
+        state = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), without_weights)
         # Each weight takes the place of the model's own at once, so that the device never holds both sets.
-        for name, weight in state.weights().items():
+        for name, weight in stored.weights().items():
             replace_memory_(tensors[name], weight.detach())
-    params, buffers, frozen = (
-        {name: tensors[name].detach() for name in names}
-        for names in (state.params, state.buffers, state.frozen)
+    state = state.replace(
+        step=stored.step,  # This and the key stay on the CPU.
+        rng=stored.rng,
+        params={name: tensors[name].detach() for name in stored.params},
+        buffers={name: tensors[name].detach() for name in stored.buffers},
+        frozen={name: tensors[name].detach() for name in stored.frozen},
     )
-    moved = moved.replace(step=state.step, rng=state.rng, params=params, buffers=buffers, frozen=frozen)
-    return Trained(run, stage, model, moved)
+    return TrainedModel(run, stage, model, state)

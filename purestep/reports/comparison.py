@@ -1,307 +1,314 @@
-"""Groups runs that differ only in their seed, and compares the groups."""
+"""Groups runs that differ only in their seed, and makes a row of scores for each group and stage."""
 
-import hashlib
-import json
-import logging
-import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from purestep.reports.reported_run import SEED, UNTUNED, ReportedRun, find_runs
 from purestep.scoring.bootstrap import PairedTest, paired_test
-from purestep.store import definition
-from purestep.store.definition import DATA_FILE, Definition
-from purestep.store.lineage import is_held_out, marks_of
-from purestep.store.run_folder import PROVENANCE, SOURCES, Mark, RunFolder, runs_in
-from purestep.utils.errors import UserError, require
+from purestep.store.lineage import is_held_out
+from purestep.store.run_folder import Mark
 
-_SEED = "Experiment.seed"
-UNTUNED = "untuned model"  # It is shown like a stage, and no stage's name has a space.
+SPLITS = ("val", "test")
 
-Statistics = dict[str, tuple[float, float | None]]  # each score's mean and sample standard deviation
+
+class Statistic(NamedTuple):
+    """A score over several seeds.
+
+    Attributes:
+        mean: the mean of the runs' scores.
+        std: their sample standard deviation, or None for a single run.
+    """
+
+    mean: float
+    std: float | None
+
+
+class Caveat(Enum):
+    """The kinds of reason to read a row's scores with care."""
+
+    UNFINISHED = auto()
+    REPEATED_SEED = auto()
+    NOT_HELD_OUT = auto()
+    OTHER_DATA_THAN_FIRST_ROW = auto()
+    OTHER_VAL_DATA = auto()
+    OTHER_TEST_DATA = auto()
+    OTHER_TRAINING_DATA = auto()
+    OTHER_CODE = auto()
+    OTHER_STARTING_WEIGHTS = auto()
+
+
+class Note(NamedTuple):
+    """A remark on a row.
+
+    Attributes:
+        caveat: its kind, which is what code goes by.
+        text: what the reader sees.
+    """
+
+    caveat: Caveat
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
-class Reported:
-    name: str
-    folder: RunFolder
-
-    @cached_property
-    def definition(self) -> Definition:
-        """A fork has had other settings up to its origin, so it is no seed of a run that began with these."""
-        stored, origin = Definition.read(self.folder, with_sources=False), self.folder.info().origin
-        fork = {"forked at": f"{origin['stage']} {origin['step']}"} if origin else {}
-        return replace(stored, settings=stored.settings | fork)
-
-    @property
-    def settings(self) -> dict[str, str]:
-        return self.definition.settings
-
-    @cached_property
-    def data(self) -> dict[str, str]:
-        """A digest of each split. It leaves out the names, since content and order are what counts."""
-        splits: dict[str, Any] = {}
-        for name, parts in self.folder.sources().items():
-            splits.setdefault(name.partition("/")[0], hashlib.sha256()).update(
-                json.dumps(parts, sort_keys=True).encode()
-            )
-        digests = {split: digest.hexdigest() for split, digest in splits.items()}
-        files = sorted(
-            x for name, x in self.definition.provenance.inputs.items() if name.startswith(DATA_FILE)
-        )
-        return digests or dict.fromkeys(("train", "val", "test") if files else (), " ".join(files))
-
-    @cached_property
-    def marks(self) -> dict[str, dict[str, Mark]]:
-        return marks_of(self.folder)
-
-    def mark(self, stage: str, split: str) -> Mark | None:
-        """None if all of that split is known to be held out."""
-        if stage == UNTUNED:
-            stage, split = self.folder.info().stages[0], "untuned"
-        return self.marks.get(stage, {}).get(split)
-
-    @cached_property
-    def code(self) -> str | None:
-        """Equal for runs that were trained with the same modules of the user's. None if it isn't known."""
-        versions = self.definition.provenance.code
-        return json.dumps(versions) if versions else None
-
-    def differences(self, other: "Reported") -> list[str]:
-        """The settings that differ, apart from the seed and those that don't change the experiment."""
-        changes = definition.compare(self.definition, other.definition)
-        names = [*changes.settings, *(x for x in changes.opaque if self.value_of(x) != other.value_of(x))]
-        return [name for name in names if name not in (_SEED, "THREADS")]
-
-    def value_of(self, name: str) -> str:
-        """Of a setting, also if it is in force by default or through a binding with another scope."""
-        effective = self.definition.provenance.effective
-        if name in self.settings or name in effective:
-            return self.settings.get(name) or effective[name]
-        values = {value for other, value in effective.items() if other.endswith(f"/{name}")}
-        return values.pop() if len(values) == 1 else "unset"
-
-    @cached_property
-    def _results(self) -> dict[str, dict[str, Any]]:
-        return self.folder.results()
-
-    def result(self, stage: str) -> dict[str, Any]:
-        results = self._results
-        if stage != UNTUNED:
-            return results.get(stage, {})
-        untuned = next((result["untuned"] for result in results.values() if "untuned" in result), None)
-        return (
-            {"finished": True, "test" if untuned["split"] == "test" else "best": untuned} if untuned else {}
-        )
-
-    def shown_stages(self) -> list[str]:
-        return [UNTUNED] * bool(self.result(UNTUNED)) + self.folder.info().stages
-
-    def scores(self, stage: str) -> tuple[str, dict[str, float]]:
-        """A split's name and its scores: the test split's, or else the best on validation."""
-        result = self.result(stage)
-        if result.get("test", {}).get("scores"):
-            return "test", result["test"]["scores"]
-        return "val", (result.get("best") or {}).get("scores", {})
-
-    def count_examples(self, stage: str, split: str) -> int | None:
-        """Returns how many examples the split's scores are of, if the run has recorded that."""
-        return (self.result(stage).get("best" if split == "val" else split) or {}).get("examples")
-
-    def details(self, stage: str) -> dict[str, Any] | None:
-        file = self.folder.untuned_details_file() if stage == UNTUNED else self.folder.details_file(stage)
-        is_shown = self.result(stage).get("finished") and self.can_show(file)
-        return self.folder.read_details(file) if is_shown else None
-
-    def can_show(self, file: Path) -> bool:
-        """For a file that a report can do without."""
-        if fault := self.folder.checksums.fault(self.folder.name_of(file)):
-            logging.getLogger("purestep").warning(f"{fault}. The report leaves it out.")
-        return not fault and file.exists()
-
-
-@dataclass(frozen=True)
 class Row:
-    """One stage of a group. Unfinished runs count only where none has finished."""
+    """One stage of a group of runs that differ only in their seed. Every table is made of these.
+
+    Attributes:
+        name: the names of the group's runs.
+        stage: the stage's name, or `UNTUNED`.
+        runs: the runs whose scores count. Unfinished ones count only where none has finished.
+        scores: for "val" and for "test", each score that all of these runs have.
+        notes: what the reader should know about the scores.
+        not_held_out: by a run's name, why its scores on the `main_split` may not be held out.
+        settings: the values that tell this group from the others. Only a summary fills them in.
+    """
 
     name: str
     stage: str
-    runs: list[Reported]
-    split: str
-    scores: Statistics
-    notes: list[str]
-    not_held_out: dict[str, Mark] = field(default_factory=dict)  # by the run's name
+    runs: list[ReportedRun]
+    scores: dict[str, dict[str, Statistic]]
+    notes: list[Note] = field(default_factory=list)
+    not_held_out: dict[str, Mark] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
 
-    def examples(self) -> int | None:
-        return self.runs[0].count_examples(self.stage, self.split)
+    @property
+    def main_split(self) -> str:
+        """The split to show where there is room for one: "test" if it was scored, and otherwise "val"."""
+        return "test" if self.runs[0].get_scores(self.stage, "test") else "val"
 
-    def data(self) -> tuple[str, str | None]:
-        return self.split, self.runs[0].data.get(self.split)
+    @property
+    def main_scores(self) -> dict[str, Statistic]:
+        """The scores on the `main_split`."""
+        return self.scores[self.main_split]
 
-    def as_json(self) -> dict[str, Any]:
-        scores = {name: {"mean": mean, "std": spread} for name, (mean, spread) in self.scores.items()}
-        names = [run.name for run in self.runs]
-        return {**vars(self), "runs": names, "examples": self.examples(), "scores": scores}
+    @property
+    def scored_data(self) -> tuple[str, str | None]:
+        """The `main_split` with its digest. Rows with other data can't be compared."""
+        return self.main_split, self.runs[0].split_digests.get(self.main_split)
+
+    def count_examples(self, split: str) -> int | None:
+        """Returns how many examples the scores on `split` are of, if the first run has recorded that."""
+        return self.runs[0].get_evaluation(self.stage, split).get("examples")
+
+    def has_caveat(self, caveat: Caveat) -> bool:
+        """Returns whether one of the notes is of the kind `caveat`."""
+        return any(note.caveat is caveat for note in self.notes)
+
+    def scores_as_json(self, split: str) -> dict[str, dict[str, float | None]]:
+        """Returns the "mean" and the "std" of each score on `split`."""
+        return {name: statistic._asdict() for name, statistic in self.scores[split].items()}
 
 
 @dataclass(frozen=True)
-class Test:
+class PairedComparison:
+    """A test of whether two rows differ, on the scores of each example.
+
+    Attributes:
+        first: the name of one side.
+        second: the name of the other. A positive difference means that it scores higher.
+        score: the name of the score that was compared.
+        result: the test's numbers, or None if the sides weren't scored on the same examples.
+        is_held_out: whether neither side has trained on those examples.
+    """
+
     first: str
     second: str
     score: str | None = None
-    result: PairedTest | None = None  # None if the two weren't scored on the same examples
+    result: PairedTest | None = None
     is_held_out: bool = True
 
-    def sentence(self) -> str:
+    def describe(self) -> str:
+        """Returns the result in words."""
         if self.result is None:
             return f"No paired test: {self.first} and {self.second} have no scores for the same examples."
         difference, low, high, p, examples = self.result
-        return (
+        text = (
             f"{self.second} minus {self.first}: {difference:+.4f} in {self.score} "
             f"(95%: {low:+.4f} to {high:+.4f}, p = {p:.3f}), by a paired bootstrap over {examples:,} "
             "examples. That leaves out the spread over seeds."
-        ) + " These scores are not held out." * (not self.is_held_out)
+        )
+        if not self.is_held_out:
+            text += " These scores are not held out."
+        return text
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the fields for `--json`, with the result's numbers among them."""
         fields = {name: value for name, value in vars(self).items() if name != "result"}
-        return fields | (self.result._asdict() if self.result else {})
+        if self.result:
+            fields |= self.result._asdict()
+        return fields
 
 
 @dataclass(frozen=True)
 class Comparison:
-    runs: list[Reported]
+    """What a report knows about its runs.
+
+    Attributes:
+        runs: all of them.
+        groups: the same runs, with those that differ only in their seed together.
+        rows: a row for each stage of each group.
+        test: the paired test, if there are just two things to compare.
+        left_out: a sentence for each run of a folder that isn't shown.
+    """
+
+    runs: list[ReportedRun]
+    groups: list[list[ReportedRun]]
     rows: list[Row]
-    test: Test | None
-    groups: list[list[Reported]] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)  # a sentence for each run of a folder that isn't shown
+    test: PairedComparison | None
+    left_out: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the "rows" and the "test" for `--json`."""
+        rows = [
+            {
+                "name": row.name,
+                "stage": row.stage,
+                "runs": [run.name for run in row.runs],
+                "split": row.main_split,
+                "scores": row.scores_as_json(row.main_split),
+                "notes": [note.text for note in row.notes],
+                "not_held_out": row.not_held_out,
+                "examples": row.count_examples(row.main_split),
+            }
+            for row in self.rows
+        ]
+        return {"rows": rows, "test": self.test.as_json() if self.test else None}
 
 
-def compare(paths: Sequence[Path], are_members: bool = False) -> Comparison:
-    """Each path is a run, or a folder of runs. Runs that `are_members` of a sweep count as in a folder."""
-    folders, left_out = _gathered(paths, are_members)
-    resolved = [folder.path.resolve() for folder in folders]
-    require(len(set(resolved)) == len(resolved), "The same run is given twice.")
-    common = os.path.commonpath([path.parent for path in resolved])
-    runs = [
-        Reported(str(path.relative_to(common)), folder)
-        for path, folder in zip(resolved, folders, strict=True)
-    ]
-    groups: list[list[Reported]] = []
+def compare_runs(paths: Sequence[Path], are_members: bool = False) -> Comparison:
+    """Reads the runs, groups their seeds, and returns their scores side by side.
+
+    Args:
+        paths: runs, or folders of runs.
+        are_members: whether the paths are a sweep's runs, of which one that can't be read is only left out.
+    """
+    runs, left_out = find_runs(paths, are_members)
+    groups = _group_seeds(runs)
+    rows, stage_rows_by_group = [], []
+    for group in groups:
+        pretrained_runs = [run for run in group if run.get_result(UNTUNED)]
+        if pretrained_runs:
+            rows.append(_make_row(pretrained_runs, UNTUNED))
+        stage_rows = [_make_row(group, stage) for stage in group[0].stages]
+        stage_rows_by_group.append(stage_rows)
+        rows += stage_rows
+
+    scored_rows = [row for row in rows if row.main_scores]
+    for row in scored_rows[1:]:
+        if row.scored_data != scored_rows[0].scored_data:
+            text = f"incomparable: scored on other data than {scored_rows[0].name}"
+            row.notes.append(Note(Caveat.OTHER_DATA_THAN_FIRST_ROW, text))
+    sides = _choose_sides(runs, stage_rows_by_group)
+    return Comparison(runs, groups, rows, _test_pair(*sides) if sides else None, left_out)
+
+
+def use_common_score(all_details: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns `all_details`, which are of several stages, with the examples' values of one common score.
+
+    A stage that learns from rewards also has its task's usual score, by which it meets the others. If there
+    is no common score, each "score" is None.
+    """
+    with_usual_scores = [details | details.get("usual", {}) for details in all_details]
+    for candidate in (all_details, with_usual_scores):
+        if len({details.get("score") for details in candidate}) == 1:
+            return candidate
+    return [details | {"score": None, "scores": []} for details in all_details]
+
+
+def _group_seeds(runs: list[ReportedRun]) -> list[list[ReportedRun]]:
+    groups: list[list[ReportedRun]] = []
     for run in runs:
-        alike = (group for group in groups if group[0].data == run.data and not group[0].differences(run))
-        if group := next(alike, None):
-            group.append(run)
+        for group in groups:
+            if group[0].split_digests == run.split_digests and not group[0].list_other_settings(run):
+                group.append(run)
+                break
         else:
             groups.append([run])
-
-    by_group = [[_row(group, stage) for stage in group[0].folder.info().stages] for group in groups]
-    rows = []
-    for group, own in zip(groups, by_group, strict=True):
-        if with_untuned := [run for run in group if run.result(UNTUNED)]:
-            rows.append(_row(with_untuned, UNTUNED))
-        rows += own
-    scored = [row for row in rows if row.scores]
-    for row in scored[1:]:
-        if row.data() != scored[0].data():
-            row.notes.append(f"incomparable: scored on other data than {scored[0].name}")
-    return Comparison(runs, rows, _test(runs, by_group), groups, left_out)
+    return groups
 
 
-def is_folder_of_runs(path: Path) -> bool:
-    return not RunFolder(path.expanduser()).is_run() and bool(runs_in(path.expanduser()))
-
-
-def _gathered(paths: Sequence[Path], are_members: bool) -> tuple[list[RunFolder], list[str]]:
-    """In a folder, a run that hasn't started or can't be read doesn't keep the others from being shown."""
-    folders, left_out = [], []
-    for path in paths:
-        if not (are_members or is_folder_of_runs(path)):
-            folders.append(_started(path))
-            continue
-        for member in [path] if are_members else runs_in(path.expanduser()):
-            try:
-                folder = _started(member)
-                folder.results()
-                for name in (SOURCES, PROVENANCE):
-                    folder.checksums.require_intact(name)
-                folders.append(folder)
-            except UserError as error:
-                left_out.append(f"Left out: {error}")
-    require(folders, " ".join(["There is no run to report on.", *left_out]))
-    return folders, left_out
-
-
-def _started(path: Path) -> RunFolder:
-    folder = RunFolder.existing(path)
-    require(folder.checksums.should_exist(SOURCES), f"{folder.path} has not started to train.")
-    return folder
-
-
-def statistics_of(runs: Sequence[dict[str, float]]) -> Statistics:
-    """Of the scores that all runs have."""
-    columns = {name: [own[name] for own in runs] for name in runs[0] if all(name in own for own in runs)}
-    return {
-        name: (statistics.fmean(x), statistics.stdev(x) if len(x) > 1 else None)
-        for name, x in columns.items()
-    }
-
-
-def _row(group: list[Reported], stage: str) -> Row:
-    finished = [run for run in group if run.result(stage).get("finished")]
-    notes = [
-        f"unfinished: {run.name} at step {run.result(stage).get('step', 0)}" + ", left out" * bool(finished)
-        for run in group
-        if run not in finished
-    ]
+def _make_row(group: list[ReportedRun], stage: str) -> Row:
+    finished = [run for run in group if run.is_finished(stage)]
     counted = finished or group
-    if len({run.settings.get(_SEED) for run in counted}) < len(counted):
-        notes.append("a seed is repeated")
-    splits, each = zip(*(run.scores(stage) for run in counted), strict=True)
-    scores = statistics_of(each)
-    marks = {run.name: mark for run in counted if scores and (mark := run.mark(stage, splits[0]))}
-    notes += dict.fromkeys(mark["note"] for mark in marks.values())
-    if splits[0] == "test":  # The checkpoint was chosen by its validation score.
-        chosen = [run.mark(stage, "val") for run in counted if run.result(stage).get("best")]
-        notes += dict.fromkeys(f"chosen by val scores that are {mark['note']}" for mark in chosen if mark)
-    return Row(", ".join(run.name for run in group), stage, counted, splits[0], scores, notes, marks)
+    scores = {split: _average([run.get_scores(stage, split) for run in counted]) for split in SPLITS}
+    row = Row(", ".join(run.name for run in group), stage, counted, scores)
+
+    for run in group:
+        if run not in finished:
+            text = f"unfinished: {run.name} at step {run.get_result(stage).get('step', 0)}"
+            row.notes.append(Note(Caveat.UNFINISHED, f"{text}, left out" if finished else text))
+    if len({run.settings.get(SEED) for run in counted}) < len(counted):
+        row.notes.append(Note(Caveat.REPEATED_SEED, "a seed is repeated"))
+    _note_scores_not_held_out_(row)
+    return row
 
 
-def in_one_score(details: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A stage that learns from rewards also has its task's usual score, by which it meets the others."""
-    for each in (details, [own | own.get("usual", {}) for own in details]):
-        if len({own.get("score") for own in each}) == 1:
-            return each
-    return [own | {"score": None, "scores": []} for own in details]
+def _note_scores_not_held_out_(row: Row) -> None:
+    if row.main_scores:
+        for run in row.runs:
+            mark = run.get_mark(row.stage, row.main_split)
+            if mark:
+                row.not_held_out[run.name] = mark
+    texts = [mark["note"] for mark in row.not_held_out.values()]
+    if row.main_split == "test":  # The checkpoint was chosen by its validation score.
+        for run in row.runs:
+            if run.get_evaluation(row.stage, "val"):
+                mark = run.get_mark(row.stage, "val")
+                if mark:
+                    texts.append(f"chosen by val scores that are {mark['note']}")
+    row.notes.extend(Note(Caveat.NOT_HELD_OUT, text) for text in dict.fromkeys(texts))
 
 
-def _test(runs: list[Reported], by_group: list[list[Row]]) -> Test | None:
-    """Between the last stages of two groups or runs, or else between one group's first and last stage."""
-    if len(by_group) == 2:
-        sides = [own[-1] for own in by_group]
-    elif len(runs) == 2:
-        sides = [_row([run], by_group[0][-1].stage) for run in runs]
-    elif len(by_group) == 1 and len(by_group[0]) > 1:
-        sides = [by_group[0][0], by_group[0][-1]]
+def _average(scores_by_run: Sequence[dict[str, float]]) -> dict[str, Statistic]:
+    """Returns the mean and the deviation of each score that all runs have."""
+    averages = {}
+    for name in scores_by_run[0]:
+        if all(name in scores for scores in scores_by_run):
+            values = [scores[name] for scores in scores_by_run]
+            std = statistics.stdev(values) if len(values) > 1 else None
+            averages[name] = Statistic(statistics.fmean(values), std)
+    return averages
+
+
+def _choose_sides(runs: list[ReportedRun], rows_by_group: list[list[Row]]) -> tuple[Row, Row] | None:
+    """Returns the last stages of two groups or of two runs, or else one group's first and last stage."""
+    first_rows = rows_by_group[0]
+    if len(rows_by_group) == 2:
+        return first_rows[-1], rows_by_group[1][-1]
+    if len(runs) == 2:
+        stage = first_rows[-1].stage
+        return _make_row([runs[0]], stage), _make_row([runs[1]], stage)
+    if len(rows_by_group) == 1 and len(first_rows) > 1:
+        return first_rows[0], first_rows[-1]
+    return None
+
+
+def _test_pair(first: Row, second: Row) -> PairedComparison:
+    """Tests the two rows on each example's mean score over their seeds."""
+    if first.name == second.name:
+        names = first.stage, second.stage
     else:
-        return None
-    names = [f"{side.name} ({side.stage})" for side in sides]
-    names = [side.stage for side in sides] if sides[0].name == sides[1].name else names
-    details = [[run.details(side.stage) or {} for run in side.runs] for side in sides]
-    common = iter(in_one_score([own for side in details for own in side]))
-    details = [[next(common) for _ in side] for side in details]
+        names = f"{first.name} ({first.stage})", f"{second.name} ({second.stage})"
+    all_details = [run.read_details(row.stage) or {} for row in (first, second) for run in row.runs]
+    all_details = use_common_score(all_details)
     layouts = {
-        (own.get("split"), own.get("score"), len(own.get("scores", ()))) for side in details for own in side
+        (details.get("split"), details.get("score"), len(details.get("scores", ())))
+        for details in all_details
     }
-    (_, score, size), *others = layouts
-    if others or not size or sides[0].data() != sides[1].data():
-        return Test(names[0], names[1])
-    first, second = (np.array([own["scores"] for own in side], float).mean(0) for side in details)
-    both = np.isfinite(first + second)
-    result = paired_test(first[both], second[both]) if both.any() else None
-    are_held_out = all(is_held_out(mark) for side in sides for mark in side.not_held_out.values())
-    return Test(names[0], names[1], score, result, are_held_out)
+    (_, score, examples), *other_layouts = layouts
+    if other_layouts or not examples or first.scored_data != second.scored_data:
+        return PairedComparison(*names)
+
+    scores = np.array([details["scores"] for details in all_details], float)  # (runs, examples)
+    first_means = scores[: len(first.runs)].mean(0)
+    second_means = scores[len(first.runs) :].mean(0)
+    has_both = np.isfinite(first_means + second_means)
+    result = paired_test(first_means[has_both], second_means[has_both]) if has_both.any() else None
+    marks = [*first.not_held_out.values(), *second.not_held_out.values()]
+    return PairedComparison(*names, score, result, all(map(is_held_out, marks)))

@@ -1,214 +1,250 @@
-"""The table of a folder of runs: a line for each setting and stage, and the choice among the settings."""
+"""Sums up a folder of runs: says which settings vary, warns of unfair comparisons, and chooses the best."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from purestep.reports.comparison import Comparison, Reported, Row, Statistics, statistics_of
+from purestep.reports.comparison import Caveat, Comparison, Note, Row
+from purestep.reports.reported_run import ReportedRun
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.lineage import is_held_out
 from purestep.utils.errors import require
 
 _REWARD_SETTINGS = (".rewards", ".reward_weights")
-_CHOOSES_DATA = re.compile(r"\b(Data\.\w+|Stage\.train_on)$")
-_SOURCES = ("Stage.start_from", "Weights.path", "Vision.weights")
-
-
-@dataclass(frozen=True)
-class Line:
-    """One stage of the runs that differ only in their seed."""
-
-    settings: dict[str, str]  # those that differ between the groups
-    stage: str
-    runs: list[Reported]
-    val: Statistics
-    test: Statistics
-    notes: list[str]
-
-    def as_json(self) -> dict[str, Any]:
-        splits = {
-            split: {name: {"mean": mean, "std": spread} for name, (mean, spread) in scores.items()}
-            for split, scores in (("val", self.val), ("test", self.test))
-        }
-        return {**vars(self), **splits, "runs": [run.name for run in self.runs], "n": len(self.runs)}
+_DATA_SETTING = re.compile(r"\b(Data\.\w+|Stage\.train_on)$")
+_WEIGHTS_SETTINGS = ("Stage.start_from", "Weights.path", "Vision.weights")
 
 
 @dataclass(frozen=True)
 class Summary:
-    lines: list[Line]
-    metric: str | None  # the validation score that chooses
-    chosen: Line | None
+    """A comparison's rows with their settings, and the choice among them.
+
+    Attributes:
+        rows: a row for each stage of each group of seeds.
+        metric: the validation score that chooses, if there is one.
+        chosen: the last row of the best group, if one could be chosen.
+        sentences: the choice in words, the paired test, and any doubts.
+    """
+
+    rows: list[Row]
+    metric: str | None
+    chosen: Row | None
     sentences: list[str]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "rows": [line.as_json() | {"chosen": line is self.chosen} for line in self.lines],
-            "metric": self.metric,
-            "chosen": self.chosen and self.chosen.settings,
-            "notes": self.sentences,
-        }
+        """Returns the fields for `--json`."""
+        rows = [
+            {
+                "settings": row.settings,
+                "stage": row.stage,
+                "runs": [run.name for run in row.runs],
+                "val": row.scores_as_json("val"),
+                "test": row.scores_as_json("test"),
+                "notes": [note.text for note in row.notes],
+                "n": len(row.runs),
+                "chosen": row is self.chosen,
+            }
+            for row in self.rows
+        ]
+        chosen = self.chosen.settings if self.chosen else None
+        return {"rows": rows, "metric": self.metric, "chosen": chosen, "notes": self.sentences}
 
 
 def summarize(comparison: Comparison, metric: str | None = None) -> Summary:
-    """By default the `metric` is the one by which the runs chose their own best checkpoints."""
-    settings = varied_settings(comparison.groups)
-    lines, finals = [], []
-    for group, own in zip(comparison.groups, settings, strict=True):
-        lines += [_line(row, own) for row in comparison.rows if row.runs[0] in group]
-        finals.append(lines[-1])
-    for split in ("val", "test"):
-        _mark_other_data(lines, split)
-    has_other_training = _mark_other_training_data(lines)
-    doubts = [*_mark_other_code(lines), *_mark_other_weights(lines)]
+    """Chooses the group of runs with the best mean validation score. Test scores play no part in that.
 
-    known = list(dict.fromkeys(name for line in finals for name in line.val))
+    Args:
+        comparison: what `compare_runs` has returned. It is left as it is.
+        metric: the score that chooses. By default it is the one by which the runs chose their checkpoints.
+    """
+    rows, last_rows = [], []
+    for group, settings in zip(comparison.groups, find_varied_settings(comparison.groups), strict=True):
+        for row in comparison.rows:
+            if row.runs[0] in group:
+                # A summary holds each split against what most runs have, and not against the first row.
+                notes = [note for note in row.notes if note.caveat is not Caveat.OTHER_DATA_THAN_FIRST_ROW]
+                rows.append(replace(row, settings=settings, notes=notes))
+        last_rows.append(rows[-1])
+    _note_other_scored_data_(rows, "val", Caveat.OTHER_VAL_DATA)
+    _note_other_scored_data_(rows, "test", Caveat.OTHER_TEST_DATA)
+    _note_other_training_data_(rows)
+    _note_other_code_(rows)
+    _note_other_starting_weights_(rows)
+    has_other_training = _any_has(rows, Caveat.OTHER_TRAINING_DATA)
+
+    val_scores = list(dict.fromkeys(name for row in last_rows for name in row.scores["val"]))
     require(
-        metric in (None, *known), f"--metric: the validation scores are {', '.join(known)}, not {metric}."
+        metric is None or metric in val_scores,
+        f"--metric: the validation scores are {', '.join(val_scores)}, not {metric}.",
     )
-    signs = _selecting_scores([line for line in finals if line.val])
-    name = metric or next(iter(signs), None)
-    if len(finals) == 1 or not known:
-        chosen, verdict = None, []
-    elif has_other_training:
-        chosen, verdict = None, ["Nothing is chosen: the runs were trained on different data."]
-    elif name is None:
-        chosen, verdict = None, ["Nothing is chosen: the runs share no score to choose by. Give --metric."]
-    elif not metric and name == "reward" and any(x.endswith(_REWARD_SETTINGS) for x in settings[0]):
-        chosen, verdict = None, ["Nothing is chosen: the rewards differ. Give another score as --metric."]
-    else:
-        chosen, verdict = _choose(finals, name, signs.get(name, -1 if "loss" in name else 1))
-    if (test := comparison.test) and test.result and not has_other_training:
-        if len(settings) == 2:
-            test = replace(test, first=label(settings[0]), second=label(settings[1]))
-        verdict.append(f"On {'test' if finals[0].test else 'val'}, {test.sentence()}")
-    return Summary(lines, name, chosen, [*verdict, *doubts, *comparison.left_out])
+    signs = _find_ranking_scores([row for row in last_rows if row.scores["val"]])
+    choosing_score = metric or next(iter(signs), None)
+    varies_rewards = any(name.endswith(_REWARD_SETTINGS) for name in rows[0].settings)
+    chosen, sentences = None, []
+    if len(last_rows) > 1 and val_scores:
+        if has_other_training:
+            verdict = "Nothing is chosen: the runs were trained on different data."
+        elif choosing_score is None:
+            verdict = "Nothing is chosen: the runs share no score to choose by. Give --metric."
+        elif not metric and choosing_score == "reward" and varies_rewards:
+            verdict = "Nothing is chosen: the rewards differ. Give another score as --metric."
+        else:
+            likely_sign = -1 if "loss" in choosing_score else 1
+            chosen, verdict = _choose_best(last_rows, choosing_score, signs.get(choosing_score, likely_sign))
+        sentences.append(verdict)
+
+    test = comparison.test
+    if test and test.result and not has_other_training:
+        if len(last_rows) == 2:
+            first, second = (format_settings(row.settings) for row in last_rows)
+            test = replace(test, first=first, second=second)
+        split = "test" if last_rows[0].scores["test"] else "val"
+        sentences.append(f"On {split}, {test.describe()}")
+    if _any_has(rows, Caveat.OTHER_CODE):
+        sentences.append("Your code was edited between the runs, which may explain their differences.")
+    if _any_has(rows, Caveat.OTHER_STARTING_WEIGHTS):
+        sentences.append("The weights that the runs start from seem to have changed between them.")
+    return Summary(rows, choosing_score, chosen, sentences + comparison.left_out)
 
 
-def varied_settings(groups: Sequence[Sequence[Reported]]) -> list[dict[str, str]]:
-    """For each group, its values of the settings that tell the groups apart."""
-    firsts = [group[0] for group in groups]
-    names = sorted({name for run in firsts[1:] for name in firsts[0].differences(run)})
-    settings = [{name: run.value_of(name) for name in names} for run in firsts]
-    if len({tuple(own.values()) for own in settings}) < len(settings):  # The data differs.
-        return [own | {"data": f"that of {run.name}"} for own, run in zip(settings, firsts, strict=True)]
-    return settings
+def find_varied_settings(groups: Sequence[Sequence[ReportedRun]]) -> list[dict[str, str]]:
+    """Returns, for each of the `groups` of seeds, its values of the settings that tell the groups apart."""
+    runs = [group[0] for group in groups]
+    names = sorted({name for run in runs[1:] for name in runs[0].list_other_settings(run)})
+    all_settings = [{name: run.definition.value_of(name) for name in names} for run in runs]
+    if len({tuple(settings.values()) for settings in all_settings}) < len(runs):  # Only the data differs.
+        for settings, run in zip(all_settings, runs, strict=True):
+            settings["data"] = f"that of {run.name}"
+    return all_settings
 
 
-def label(settings: dict[str, str]) -> str:
+def format_settings(settings: dict[str, str]) -> str:
+    """Returns `settings` as a label, such as "SEED=0, adam.learning_rate=0.1"."""
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _line(row: Row, settings: dict[str, str]) -> Line:
-    val, test = (
-        statistics_of([(run.result(row.stage).get(entry) or {}).get("scores", {}) for run in row.runs])
-        for entry in ("best", "test")
-    )
-    notes = [note for note in row.notes if not note.startswith("incomparable")]
-    return Line(settings, row.stage, row.runs, val, test, notes)
+def _any_has(rows: list[Row], caveat: Caveat) -> bool:
+    return any(row.has_caveat(caveat) for row in rows)
 
 
-def _mark_other_data(lines: list[Line], split: str) -> None:
-    scored = [line for line in lines if getattr(line, split)]
-    usual = _usual_data(scored, split)
-    for line in scored:
-        if line.runs[0].data.get(split) != usual:
-            line.notes.append(f"incomparable: other {split} data")
-
-
-def _mark_other_training_data(lines: list[Line]) -> bool:
-    """Returns whether it has marked a line. Data that a varied setting chooses is meant to differ."""
-    alike: dict[object, list[Line]] = {}
-    for line in lines:
-        choice = tuple(value for name, value in line.settings.items() if _CHOOSES_DATA.search(name))
-        alike.setdefault(choice, []).append(line)
-    is_marked = False
-    for group in alike.values():
-        if len({line.runs[0].data.get("train") for line in group}) > 1:
-            is_marked = True
-            for line in group:
-                line.notes.append("not comparable: the training data differs")
-    return is_marked
-
-
-def _mark_other_code(lines: list[Line]) -> list[str]:
-    """Returns a sentence if it has marked a line."""
-    counts = Counter(run.code for line in lines for run in line.runs if run.code)
-    usual = max(counts, key=counts.__getitem__, default=None)
-    for line in lines:
-        line.notes.extend(f"other code: {run.name}" for run in line.runs if run.code not in (usual, None))
-    return ["Your code was edited between the runs, which may explain their differences."] * (len(counts) > 1)
-
-
-def _mark_other_weights(lines: list[Line]) -> list[str]:
-    """Runs that have loaded the same file or run begin with some equal matrices, whatever their seeds."""
-    first: dict[object, set[str]] = {}  # by the stage and its source
-    is_marked = False
-    for line in lines:
-        for run in line.runs:
-            sources = tuple(
-                value for name, value in run.settings.items() if name.endswith(_SOURCES) and value[0] in "'\""
-            )
-            is_loaded = sources and line.stage == run.folder.info().stages[0]
-            own = _first_matrices(run, line.stage) if is_loaded else None
-            if own and not own & first.setdefault((line.stage, sources), own):
-                line.notes.append(f"other starting weights: {run.name}")
-                is_marked = True
-    return ["The weights that the runs start from seem to have changed between them."] * is_marked
-
-
-def _first_matrices(run: Reported, stage: str) -> set[str]:
-    """Their digests."""
-    return {
-        leaf["sha256"]
-        for manifest in Checkpoints(run.folder, stage).manifests()[-1:]
-        for name, leaf in manifest.leaves.items()
-        if manifest.step == 0 and name.startswith(("params/", "frozen/")) and len(leaf["shape"]) > 1
-    }
-
-
-def _usual_data(lines: list[Line], split: str) -> str | None:
-    counts = Counter(run.data.get(split) for line in lines for run in line.runs)
+def _most_common(values: Iterable[str | None]) -> str | None:
+    """Returns the most common value, and of several such the first."""
+    counts = Counter(values)
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def _selecting_scores(lines: list[Line]) -> dict[str, int]:
-    """The scores that every run's ranking of its checkpoints agrees with, and 1 if more is better, or -1."""
-    fitting = None
-    for line in lines:
-        for run in line.runs:
-            for manifest in Checkpoints(run.folder, line.stage).manifests()[:1]:
-                if manifest.best and manifest.ranking:
-                    scores, signed = manifest.best["scores"], manifest.ranking[0][1]
-                    own = [
-                        (name, sign) for name in scores for sign in (1, -1) if sign * scores[name] == signed
-                    ]
-                    fitting = [each for each in own if fitting is None or each in fitting]
-    # Only a score of 0 fits both signs.
-    return {name: sign for name, sign in fitting or [] if sign > 0 or (name, 1) not in (fitting or [])}
+def _note_other_scored_data_(rows: list[Row], split: str, caveat: Caveat) -> None:
+    scored_rows = [row for row in rows if row.scores[split]]
+    usual_digest = _most_common(run.split_digests.get(split) for row in scored_rows for run in row.runs)
+    for row in scored_rows:
+        if row.runs[0].split_digests.get(split) != usual_digest:
+            row.notes.append(Note(caveat, f"incomparable: other {split} data"))
 
 
-def _choose(finals: list[Line], metric: str, sign: int) -> tuple[Line | None, list[str]]:
-    """Only a finished stage that was scored on the usual validation data can be chosen."""
+def _note_other_training_data_(rows: list[Row]) -> None:
+    """Marks rows whose training data differs, unless a varied setting chooses that data."""
+    rows_by_choice: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        choice = tuple(value for name, value in row.settings.items() if _DATA_SETTING.search(name))
+        rows_by_choice.setdefault(choice, []).append(row)
+    for alike_rows in rows_by_choice.values():
+        if len({row.runs[0].split_digests.get("train") for row in alike_rows}) > 1:
+            for row in alike_rows:
+                row.notes.append(
+                    Note(Caveat.OTHER_TRAINING_DATA, "not comparable: the training data differs")
+                )
+
+
+def _note_other_code_(rows: list[Row]) -> None:
+    usual_version = _most_common(run.code_version for row in rows for run in row.runs if run.code_version)
+    for row in rows:
+        for run in row.runs:
+            if run.code_version not in (usual_version, None):
+                row.notes.append(Note(Caveat.OTHER_CODE, f"other code: {run.name}"))
+
+
+def _note_other_starting_weights_(rows: list[Row]) -> None:
+    """Marks runs that have loaded the same path, but begin with no equal matrix, as any seeds would."""
+    first_digests: dict[object, set[str]] = {}  # by the stage and the paths that it has loaded
+    for row in rows:
+        for run in row.runs:
+            paths = tuple(
+                value
+                for name, value in run.settings.items()
+                if name.endswith(_WEIGHTS_SETTINGS) and value.startswith(("'", '"'))
+            )
+            if not paths or row.stage != run.stages[0]:
+                continue
+            digests = _read_digests_of_first_matrices(run, row.stage)
+            if digests and digests.isdisjoint(first_digests.setdefault((row.stage, paths), digests)):
+                row.notes.append(Note(Caveat.OTHER_STARTING_WEIGHTS, f"other starting weights: {run.name}"))
+
+
+def _read_digests_of_first_matrices(run: ReportedRun, stage: str) -> set[str]:
+    """Returns the digests of the weight matrices at step 0, or nothing if that checkpoint is gone."""
+    manifests = Checkpoints(run.folder, stage).manifests()  # newest first
+    if not manifests or manifests[-1].step != 0:
+        return set()
+    return {
+        leaf["sha256"]
+        for name, leaf in manifests[-1].leaves.items()
+        if name.startswith(("params/", "frozen/")) and len(leaf["shape"]) > 1
+    }
+
+
+def _find_ranking_scores(rows: list[Row]) -> dict[str, int]:
+    """Returns the scores by which all runs may have ranked their checkpoints: 1 if more is better, or -1."""
+    candidates: list[tuple[str, int]] | None = None
+    for row in rows:
+        for run in row.runs:
+            matches = _match_ranking(run, row.stage)
+            if matches is not None:
+                candidates = [match for match in matches if candidates is None or match in candidates]
+    signs: dict[str, int] = {}
+    for name, sign in candidates or []:
+        signs.setdefault(name, sign)  # Only a score of 0 fits both signs, and 1 comes first.
+    return signs
+
+
+def _match_ranking(run: ReportedRun, stage: str) -> list[tuple[str, int]] | None:
+    """Returns each score and sign that gives the best checkpoint's rank, or None if none was ranked."""
+    manifests = Checkpoints(run.folder, stage).manifests()  # newest first
+    if not (manifests and manifests[0].best and manifests[0].ranking):
+        return None
+    scores = manifests[0].best["scores"]
+    best_rank = manifests[0].ranking[0][1]
+    return [(name, sign) for name in scores for sign in (1, -1) if sign * scores[name] == best_rank]
+
+
+def _choose_best(last_rows: list[Row], metric: str, sign: int) -> tuple[Row | None, str]:
+    """Returns the best row and a sentence. Only a finished stage on the usual validation data can win."""
     candidates = [
-        line
-        for line in finals
-        if metric in line.val
-        and line.runs[0].result(line.stage).get("finished")
-        and "incomparable: other val data" not in line.notes
+        row
+        for row in last_rows
+        if metric in row.scores["val"]
+        and row.runs[0].is_finished(row.stage)
+        and not row.has_caveat(Caveat.OTHER_VAL_DATA)
     ]
+    if not candidates:
+        return None, "Nothing is chosen: no run has finished."
     held_out = [
-        line for line in candidates if all(is_held_out(run.mark(line.stage, "val")) for run in line.runs)
+        row for row in candidates if all(is_held_out(run.get_mark(row.stage, "val")) for run in row.runs)
     ]
-    if not (candidates := held_out or candidates):
-        return None, ["Nothing is chosen: no run has finished."]
-    best = max(candidates, key=lambda line: sign * line.val[metric][0])
-    among = f" among {len(candidates)} of the {len(finals)} settings" * (len(candidates) < len(finals))
-    extreme = "highest" if sign > 0 else "lowest"
-    sentence = f"Chosen by the {extreme} mean val {metric} of {best.stage}{among}: {label(best.settings)}."
-    if sum(line.val[metric][0] == best.val[metric][0] for line in candidates) > 1:
+    if held_out:
+        candidates = held_out
+
+    def get_mean(row: Row) -> float:
+        return row.scores["val"][metric].mean
+
+    best = max(candidates, key=lambda row: sign * get_mean(row))
+    sentence = f"Chosen by the {'highest' if sign > 0 else 'lowest'} mean val {metric} of {best.stage}"
+    if len(candidates) < len(last_rows):
+        sentence += f" among {len(candidates)} of the {len(last_rows)} settings"
+    sentence += f": {format_settings(best.settings)}."
+    if any(row is not best and get_mean(row) == get_mean(best) for row in candidates):
         sentence += " It is the first of several with that mean."
-    if any(note.startswith("unfinished") for line in finals for note in line.notes):
+    if _any_has(last_rows, Caveat.UNFINISHED):
         sentence += " Some runs are unfinished, so that may change."
-    return best, [sentence]
+    return best, sentence

@@ -1,44 +1,45 @@
-"""Turns the arguments of `tune` into bindings for `experiments/chat.gin`, trains that, and exports it."""
+"""`tune` turns its arguments into bindings for `experiments/chat.gin`, trains that, and exports it."""
 
-import logging
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from purestep.config import config, gin_syntax
+from purestep.config import gin_syntax
+from purestep.config.build import build_experiment
 from purestep.config.isolation import Isolation
 from purestep.core.lengths import Length
 from purestep.core.memory import waiting_on_host
 from purestep.driver.launch import launch
 from purestep.driver.request import Built, Request
-from purestep.driver.run import provenance_of
 from purestep.driver.train import train
 from purestep.fitting.code_digests import digest_code
 from purestep.fitting.defaults import choose_seed
-from purestep.fitting.fit import as_python_errors
-from purestep.inference.export_writer import export
-from purestep.inference.load import open_checkpoint
+from purestep.fitting.fit import reporting_to_program
+from purestep.inference.export_writer import write_export
+from purestep.inference.open_model import open_checkpoint
 from purestep.runtime import environment
 from purestep.runtime.process_group import ProcessGroup, join
 from purestep.runtime.signals import Signals
 from purestep.store.checkpoints import last_trained_stage
-from purestep.store.provenance import Provenance
+from purestep.store.definition import make_config_provenance
+from purestep.store.provenance import make_provenance
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
 from purestep.tuning.stored_inputs import store_model, store_rows
 from purestep.utils.errors import UserError, require
-from purestep.utils.exits import log_to_standard_error
 from purestep.utils.files import read_json
 
 _USUAL_SHARDS = 4  # those of chat.gin
-_FOR_REWARDS = (
-    "Stage.name='rl'", "Stage.task=@VlmPolicyGradient()", "VlmPolicyGradient.vlm=@Vlm()",
+_BINDINGS_FOR_REWARDS = (
+    "Stage.name='rl'",
+    "Stage.task=@VlmPolicyGradient()",
+    "VlmPolicyGradient.vlm=@Vlm()",
     "adamw.learning_rate=5e-5",
-)  # fmt: skip
+)
 
 
 def tune(
@@ -57,19 +58,19 @@ def tune(
     device: str | None = None,
     fork_from: str | Path | None = None,
 ) -> Path:
-    """Tunes a LoRA adapter of a pretrained model, and returns the folder of its best checkpoint's export.
+    """Tunes a LoRA adapter of a pretrained model, and exports its best checkpoint.
 
-    It trains `experiments/chat.gin` in the run folder `workdir`, and the same call resumes it. The export is
-    `workdir/adapter`, which peft and `purestep.load` open.
+    It trains `experiments/chat.gin`, and the same call resumes the run.
 
     Args:
         model: a name on the Hub, the folder of a model or of a LoRA adapter, or a model of transformers or
             peft, which is left as it is.
         rows: a list of dictionaries, a `datasets.Dataset` or `DatasetDict`, or a path as for `--data`. Each
             row is a conversation or a question. Its images may be PIL images or paths.
+        workdir: the run folder, which gets the checkpoints, the logs and the export.
         validation: further rows, which pick the best checkpoint. Without them, some of `rows` are held out.
-        rewards: functions as for TRL. With any, it trains by GRPO instead of cross-entropy.
-        reward_weights: a number for each of them. By default it is 1.
+        rewards: reward functions as for TRL. With any, it trains by GRPO instead of cross-entropy.
+        reward_weights: a weight for each reward function, by default 1.
         processor: the processor or the tokenizer of a model, unless it is the one of the model's name.
         steps: a number, or a text such as "3 epochs", which is the default.
         batch_size: the conversations in a step, 8 by default.
@@ -77,80 +78,101 @@ def tune(
         bindings: any further settings, such as "Lora.rank=8". Without "SEED", a new run takes torch's seed.
         device: "cpu" or "cuda". By default it is CUDA if there is a GPU.
         fork_from: another run, whose latest weights, optimizer state and step count a new run starts from.
+
+    Returns:
+        The export's folder, `workdir/adapter`, which peft and `purestep.load` open.
+
+    Raises:
+        UserError: if `workdir` holds a run with another model, other rows or other settings.
+        FloatingPointError: if a step isn't finite. The state from before that step is saved.
     """
-    if not logging.getLogger("purestep").hasHandlers():
-        log_to_standard_error()
     folder = Path(workdir).expanduser()
-    adapter, inputs = folder / "adapter", folder / "inputs"
+    origin = Path(fork_from) if fork_from else None
+    adapter_folder = folder / "adapter"
+    inputs_folder = folder / "inputs"
     require(
-        RunFolder(folder).is_run() or not adapter.exists(),
+        RunFolder(folder).is_run() or not adapter_folder.exists(),
         f"{folder} is not a run folder, and the export would take the place of its adapter. "
         "Choose another workdir.",
     )
-    rewards = [rewards] if callable(rewards) else rewards
-    given = {"STEPS": steps, "BATCH_SIZE": batch_size, "adamw.learning_rate": learning_rate}
+    if callable(rewards):
+        rewards = [rewards]
+    if isinstance(bindings, str):
+        bindings = [bindings]
+    settings = {"STEPS": steps, "BATCH_SIZE": batch_size, "adamw.learning_rate": learning_rate}
     if batch_size and batch_size < _USUAL_SHARDS:
-        given["SHARDS"] = batch_size
+        settings["SHARDS"] = batch_size
 
     with ExitStack() as stack:
-        for scope in (
-            Isolation().active(),
-            environment.preserved(),
-            as_python_errors(f"run purestep replay {folder}"),
-        ):
-            stack.enter_context(scope)
-        signals, group = stack.enter_context(Signals().installed()), stack.enter_context(join(device))
-        if isinstance(model, nn.Module):  # The run loads a copy of its own.
+        stack.enter_context(Isolation().active())
+        stack.enter_context(environment.preserved())
+        stack.enter_context(reporting_to_program(f"run purestep replay {folder}"))
+        signals = stack.enter_context(Signals().installed())
+        group = stack.enter_context(join(device))
+        if isinstance(model, nn.Module):  # The run loads a copy, so the GPU needn't hold the user's too.
             stack.enter_context(waiting_on_host(model))
-        earlier_inputs = set(inputs.glob("*"))
-        try:
-            data = group.from_rank_0(lambda: store_rows(rows, validation, inputs))
-            source = group.from_rank_0(lambda: store_model(model, processor, inputs))
-            given |= {f"Pretrained.{name}": value for name, value in source.items()}
-            origin = Path(fork_from) if fork_from else None
-            given["SEED"] = group.from_rank_0(lambda: choose_seed(folder, origin))
-            settings = [
-                *(_FOR_REWARDS if rewards else ()),
-                *(f"{name}={value!r}" for name, value in given.items() if value is not None),
-                *([bindings] if isinstance(bindings, str) else bindings),
-            ]
-            built = _build(settings, rewards, reward_weights)
+        with _tidying_up_after_refusal(inputs_folder, group):
+            data = group.from_rank_0(lambda: store_rows(rows, validation, inputs_folder))
+            model_settings = group.from_rank_0(lambda: store_model(model, processor, inputs_folder))
+            settings |= {f"Pretrained.{name}": value for name, value in model_settings.items()}
+            settings["SEED"] = group.from_rank_0(lambda: choose_seed(folder, origin))
+            built = _build_recipe(settings, bindings, rewards, reward_weights)
             request = Request(data=data, workdir=folder, fork_from=origin, built=built)
             run = stack.enter_context(launch(request, group))
-        except UserError as error:
-            for unused in set(inputs.glob("*")) - earlier_inputs if group.is_rank_0 else ():
-                shutil.rmtree(unused)
-            if "--columns" in str(error):
-                example = "--columns=image=NAME is bindings=\"Data.columns={'image': 'NAME'}\""
-                raise UserError(f"{error}\nFor tune, {example}.") from error
-            raise
         with environment.explaining_torch_errors():
             train(run, signals)
             del run
-            group.from_rank_0(lambda: _export_best(folder, adapter, ProcessGroup(group.device)))
-    return adapter
+            group.from_rank_0(lambda: _export_best(folder, adapter_folder, ProcessGroup(group.device)))
+    return adapter_folder
 
 
-def _build(bindings: list[str], rewards: Sequence[Callable[..., Any]], weights: Sequence[float]) -> Built:
-    """No gin file can name a notebook's function, so the rewards join the experiment once it is built."""
+@contextmanager
+def _tidying_up_after_refusal(inputs_folder: Path, group: ProcessGroup) -> Iterator[None]:
+    """At a `UserError`, deletes the inputs that were stored meanwhile, and says how `tune` takes a flag."""
+    earlier_inputs = set(inputs_folder.glob("*"))
+    try:
+        yield
+    except UserError as error:
+        if group.is_rank_0:
+            for unused in set(inputs_folder.glob("*")) - earlier_inputs:
+                shutil.rmtree(unused)
+        if "--columns" in str(error):  # The readers' messages advise flags, which `tune` doesn't have.
+            example = "--columns=image=NAME is bindings=\"Data.columns={'image': 'NAME'}\""
+            raise UserError(f"{error}\nFor tune, {example}.") from error
+        raise
+
+
+def _build_recipe(
+    settings: dict[str, Any],
+    users_bindings: Sequence[str],
+    rewards: Sequence[Callable[..., Any]],
+    reward_weights: Sequence[float],
+) -> Built:
+    """Builds chat.gin with the `settings` that aren't None. The user's bindings override those."""
+    bindings: list[str] = list(_BINDINGS_FOR_REWARDS) if rewards else []
+    bindings += [f"{name}={value!r}" for name, value in settings.items() if value is not None]
+    bindings += users_bindings
     recipe = gin_syntax.read([gin_syntax.CONFIG_ROOT / "experiments/chat.gin"])
-    experiment, used = config.build(recipe.overridden(bindings))
-    provenance = provenance_of(used, with_inputs=True)
+    experiment, used_config = build_experiment(recipe.overridden(bindings))
+    provenance = make_config_provenance(used_config, with_inputs=True)
     if rewards:
+        # No gin file can name a notebook's function, so the rewards join the experiment once it is built.
         (stage,) = experiment.stages
-        task = replace(stage.task, rewards=rewards, reward_weights=weights)  # type: ignore[type-var]
+        task = replace(stage.task, rewards=rewards, reward_weights=reward_weights)  # type: ignore[type-var]
         experiment = replace(experiment, stages=[replace(stage, task=task)])
-        objects = {f"reward {number}": digest_code(reward) for number, reward in enumerate(rewards, 1)}
-        objects["list of reward weights"] = repr(list(weights))
-        provenance = replace(provenance, code=Provenance.of({}, used.imports, objects).code)
-    return Built(experiment, used, provenance, function="tune")
+        digests = {f"reward {number}": digest_code(reward) for number, reward in enumerate(rewards, 1)}
+        digests["list of reward weights"] = repr(list(reward_weights))
+        provenance = replace(provenance, code=make_provenance({}, used_config.imports, digests).code)
+    return Built(experiment, used_config, provenance, function="tune")
 
 
-def _export_best(run: Path, adapter: Path, group: ProcessGroup) -> None:
-    """A run that has trained on may have a new best, whose export then takes the old one's place."""
-    if (adapter / EXPORT_DESCRIPTION).exists():
-        best_step = last_trained_stage(RunFolder(run)).best_step()
-        if (step := read_json(adapter / EXPORT_DESCRIPTION)["step"]) == best_step:
+def _export_best(run_folder: Path, adapter_folder: Path, group: ProcessGroup) -> None:
+    """Exports the best checkpoint. If the run has trained on to a new best, the old export moves aside."""
+    if (adapter_folder / EXPORT_DESCRIPTION).exists():
+        best_step = last_trained_stage(RunFolder(run_folder)).best_step()
+        exported_step = read_json(adapter_folder / EXPORT_DESCRIPTION)["step"]
+        if exported_step == best_step:
             return
-        adapter.rename(adapter.with_name(f"adapter_of_step_{step}"))  # The user may have added to it.
-    export(open_checkpoint(run, group), adapter)
+        # The old export isn't deleted, since the user may have added to it.
+        adapter_folder.rename(adapter_folder.with_name(f"adapter_of_step_{exported_step}"))
+    write_export(open_checkpoint(run_folder, group), adapter_folder)
