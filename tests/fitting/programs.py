@@ -10,7 +10,7 @@ import torch
 import purestep as ps
 from purestep.runtime.process_group import join
 from tests.core import test_faithful, test_splitting
-from tests.fitting import test_programs, test_week
+from tests.fitting import points, test_programs
 
 
 def main(folder):
@@ -38,7 +38,7 @@ def main(folder):
         validation=rows,
         eval_batch_size=5,
     )
-    options = test_week.BY_F1 | {"metric_fn": lambda model, batch: test_week.outputs_fn(model.main, batch)}
+    options = points.BY_F1 | {"metric_fn": lambda model, batch: points.outputs_fn(model.main, batch)}
     fit("unreached", *test_faithful.with_heads(), test_faithful.ROWS, callback=stop, **options)
     test_programs.fit_gan(folder / "gan", shards=2, threads=1)
 

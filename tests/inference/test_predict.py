@@ -7,7 +7,7 @@ from PIL import Image
 
 from purestep import UserError, load
 from purestep.driver.run import open_run
-from purestep.inference.export_writer import export
+from purestep.inference.export_writer import write_export
 from purestep.inference.trained_model import load_checkpoint
 from tests.commands import bind
 from tests.support import ROOT, cli, refused, write_csv_data, write_images
@@ -66,7 +66,7 @@ def test_an_export_keeps_its_decoding_settings_until_they_are_overridden(run, tm
     write_images(photos, 2)
     greedy, sampled = load(run).predict(photos), load(run, bindings=SAMPLING).predict(photos)
     assert greedy != sampled
-    export(load_checkpoint(open_run(run, bindings=[SAMPLING]), None, None), model)
+    write_export(load_checkpoint(open_run(run, bindings=[SAMPLING]), None, None), model)
     assert "Decoding.temperature = 5.0" in (model / "README.md").read_text().replace("\\", "")
     assert load(model).predict(photos) == sampled
     assert load(model, bindings=["Decoding.temperature=0.0"]).predict(photos) == greedy
@@ -101,6 +101,7 @@ from purestep.tasks.captioning.cross_entropy import Captioning
 class InWorker(Captioning):
     fill: float = 0.0
     unread: int = 0
+    ONLY_FOR_TRAINING = ("unread",)
 
     def evaluation(self, setup, model, split):
         usual = super().evaluation(setup, model, split)

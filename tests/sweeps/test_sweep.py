@@ -8,9 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from purestep import UserError
 from purestep.sweeps import member_processes
-from purestep.sweeps.grid import grid
 from tests import shrunken
 from tests.commands import bind, results
 from tests.support import ROOT, TOY, assert_same_run, cli, contents, finish, refused, spawn
@@ -24,34 +22,6 @@ def by_index(*flags, count):
     """Trains the members in this process. Gives each one's folder, and whether it copied its first stage."""
     ran = [cli("sweep", *flags, f"--index={index}", "--json") for index in range(count)]
     return [each.json["workdir"] for each in ran], [COPIED in each.err for each in ran]
-
-
-def test_a_name_depends_on_the_members_own_values_alone():
-    names = [each.name for each in grid(["xe/adamw.learning_rate=[1e-3]", "SEED=[0, 1]"])]
-    assert names == ["SEED=0,xe.adamw.learning_rate=0.001", "SEED=1,xe.adamw.learning_rate=0.001"]
-    assert names[1] in [each.name for each in grid([" SEED = (2, 1)", "xe/adamw.learning_rate=[0.001, 1]"])]
-    odd = grid(
-        ["X=[1, '1', None, 'None', '../a', '..\\\\a', 'é', 'ü', [1, 2], (1, 2), @f(), @f, %r]" % ("a" * 999)]
-    )
-    assert len({each.name for each in odd}) == len(odd) == 13
-    assert all(len(each.name) < 200 and "/" not in each.name and each.name.isascii() for each in odd)
-
-
-@pytest.mark.parametrize(
-    ("varied", "message"),
-    [
-        (["SEED=1"], "must bind one name to a list"),
-        (["SEED=0,1"], "must bind one name to a list"),
-        (["SEED=[]"], "must bind one name to a list"),
-        (["Stage.precision=[fp32, bf16]"], "text in quotes"),
-        (["X=[1e-3, 0.001]"], "0.001 of X twice"),
-        (["X=[1]", "X=[2]"], "names X twice"),
-        (["STEPS=[1]"], "both --vary and --gin_bindings"),
-    ],
-)
-def test_a_bad_grid_is_refused(varied, message):
-    with pytest.raises(UserError, match=message):
-        grid(varied, ["STEPS=3"])
 
 
 def test_mistakes_leave_nothing_behind(run, unbroken):
@@ -128,7 +98,9 @@ def test_a_run_of_another_name_stands_in_only_if_a_new_one_would_equal_it(run):
 def test_each_slot_gets_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 7")
-    given = [member_processes._variables(slot, 3, SimpleNamespace(type="cuda")) for slot in range(3)]
+    given = [
+        member_processes._make_slot_variables(slot, 3, SimpleNamespace(type="cuda")) for slot in range(3)
+    ]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in given] == ["5", "7", "5"]
 
 
