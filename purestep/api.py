@@ -2,7 +2,7 @@
 
 from purestep.core.adapters import Lora
 from purestep.core.averaging import Ema, Swa, averaging, new_average
-from purestep.core.feedback import EarlyStopping, Plateau
+from purestep.core.digests import tree_digest
 from purestep.core.keys import fold_in, key, seeded, split
 from purestep.core.lora_files import save_lora
 from purestep.core.losses import Loss, Mean, WholeBatch
@@ -24,7 +24,7 @@ from purestep.core.state import TrainState, init_state
 from purestep.core.step import TrainStep, make_eval_step, make_train_step
 from purestep.core.torch_optimizers import from_torch
 from purestep.core.transforms import Transform, chain
-from purestep.core.trees import tree_digest
+from purestep.core.validation_controls import EarlyStopping, Plateau
 from purestep.utils.errors import UserError
 
 __all__ = [

@@ -2,17 +2,18 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.core.contents import contents
-from purestep.core.keys import key, seeded_with_python_and_numpy
-from purestep.core.trees import Tree, clone, named_leaves, raw_bytes
+from purestep.core.keys import key, seed_all_generators
+from purestep.core.object_contents import find_contents
+from purestep.core.tensor_bytes import raw_bytes
+from purestep.core.trees import Tree, clone, named_leaves
 from purestep.replay.tracing.comparing import NO_OPERATOR, unrepeatable_operator
 from purestep.utils.errors import some
 
@@ -22,79 +23,136 @@ Step = Callable[[Any, Any], Tree]
 
 
 def assert_trees_equal(first: Tree, second: Tree) -> None:
-    """Fails, naming the leaves, unless both have the same leaves with the same dtype, shape and bits."""
-    _assert_same(_leaves(first), _leaves(second), "The trees differ")
+    """Asserts that two trees have the same leaves, with the same dtypes, shapes and bits.
+
+    Args:
+        first: a state, a dictionary of metrics, or any other tree of tensors, arrays and plain values.
+        second: the tree to compare it with.
+
+    Raises:
+        AssertionError: naming the leaves that differ, and how.
+
+    Example:
+        >>> import torch
+        >>> from purestep.testing import assert_trees_equal
+        >>> assert_trees_equal({"w": torch.ones(2)}, {"w": torch.ones(2)})
+        >>> assert_trees_equal({"w": torch.ones(2)}, {"w": torch.tensor([1.0, 2.0])})
+        Traceback (most recent call last):
+        AssertionError: The trees differ: w (1 of 2 elements).
+    """
+    _assert_same(_list_leaves(first), _list_leaves(second), "The trees differ")
 
 
 def assert_deterministic(step: Step, state: Tree, batch: Tree, repeats: int = 2) -> None:
-    """Fails unless `step(state, batch)` gives the same bits each time, however the global RNGs stand.
+    """Asserts that `step(state, batch)` gives the same bits each time, however the global RNGs stand.
 
-    A failure also names the first operator whose outputs differ, and its module.
+    Args:
+        step: any function of a state and a batch.
+        state: its first argument. Each call gets a copy.
+        batch: its second argument. Each call gets a copy.
+        repeats: the number of calls to compare.
+
+    Raises:
+        AssertionError: naming the results that differ, the first operator whose outputs do, and its module.
+
+    Example:
+        >>> import torch
+        >>> from purestep.testing import assert_deterministic
+        >>> assert_deterministic(lambda state, batch: state + batch, torch.zeros(2), torch.ones(2))
     """
+
+    def take_step() -> Tree:
+        return step(clone(state), clone(batch))
+
     results = []
     for seed in range(repeats):
-        with _global_rngs_seeded(seed):
-            results.append(_snapshot(step(clone(state), clone(batch))))
-        if differences := _differences(results[0], results[-1]):
-            culprit = unrepeatable_operator(lambda: step(clone(state), clone(batch)), max(repeats, 3))
+        with _seed_global_rngs(seed):
+            results.append(_copy_leaves(take_step()))
+        differences = _list_differences(results[0], results[-1])
+        if differences:
+            culprit = unrepeatable_operator(take_step, max(repeats, 3))
             cause = culprit.text if culprit else NO_OPERATOR
             raise AssertionError(f"The same arguments gave other results: {some(differences, 20)}.\n{cause}")
 
 
 def assert_pure(step: Step, state: Tree, batch: Tree, *modules: nn.Module) -> None:
-    """Fails if the step changes its arguments, a global RNG or one of `modules`, or isn't deterministic."""
+    """Asserts that a step is deterministic, and changes no argument, global RNG or module.
+
+    Args:
+        step: any function of a state and a batch.
+        state: its first argument. The step gets a copy.
+        batch: its second argument. The step gets a copy.
+        modules: the modules that the step uses, whose tensors and plain attributes must stay as they are.
+
+    Raises:
+        AssertionError: naming what the step has changed.
+
+    Example:
+        >>> import torch, purestep
+        >>> from purestep.testing import assert_pure
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Dropout())
+        >>> optimizer = purestep.adam(1e-3)
+        >>> train_step = purestep.make_train_step(model, lambda model, x: model(x).mean(), optimizer)
+        >>> assert_pure(train_step, purestep.init_state(model, optimizer), torch.ones(4, 2), model)
+    """
     arguments = clone({"state": state, "batch": batch})
-    arguments_before = _snapshot(arguments)
-    modules_before = _module_contents(modules)
-    with _global_rngs_seeded(0):
-        rngs_before = _rng_states()
+    arguments_before = _copy_leaves(arguments)
+    modules_before = _copy_module_contents(modules)
+    with _seed_global_rngs(0):
+        rngs_before = _read_rng_states()
         step(arguments["state"], arguments["batch"])
-        rngs_after = _rng_states()
-    _assert_same(arguments_before, _snapshot(arguments), "The step changed its arguments")
+        rngs_after = _read_rng_states()
+    _assert_same(arguments_before, _copy_leaves(arguments), "The step changed its arguments")
     _assert_same(rngs_before, rngs_after, "The step drew from a global RNG")
-    _assert_same(modules_before, _module_contents(modules), "The step changed a module")
+    _assert_same(modules_before, _copy_module_contents(modules), "The step changed a module")
     assert_deterministic(step, state, batch)
 
 
-def _leaves(tree: Tree) -> dict[str, Any]:
-    """Also those inside dataclasses and other objects."""
-    return {
-        "/".join(filter(None, (name, path))): value
-        for name, leaf in named_leaves(tree).items()
-        for path, value in contents(leaf).items()
-    }
+def _list_leaves(tree: Tree) -> dict[str, Any]:
+    """Returns a tree's leaves by name, also those inside dataclasses and other objects."""
+    leaves = {}
+    for name, leaf in named_leaves(tree).items():
+        for path, value in find_contents(leaf).items():
+            leaves[_join_names("/", name, path)] = value
+    return leaves
 
 
-def _snapshot(tree: Tree) -> dict[str, Any]:
-    return {name: _copied(leaf) for name, leaf in _leaves(tree).items()}
+def _join_names(separator: str, *names: str) -> str:
+    return separator.join(name for name in names if name)
 
 
-def _copied(leaf: Any) -> Any:
+def _copy_leaves(tree: Tree) -> dict[str, Any]:
+    return {name: _copy_leaf(leaf) for name, leaf in _list_leaves(tree).items()}
+
+
+def _copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
     return copy.copy(leaf) if isinstance(leaf, np.ndarray | set | bytearray) else leaf
 
 
 def _assert_same(first: dict[str, Any], second: dict[str, Any], problem: str) -> None:
-    if differences := _differences(first, second):
+    differences = _list_differences(first, second)
+    if differences:
         raise AssertionError(f"{problem}: {some(differences, 20)}.")
 
 
-def _differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    return [
-        f"{name or 'the value'} ({how})"
-        for name in {**first, **second}
-        if (
-            how := _difference(first[name], second[name])
-            if name in first and name in second
-            else "only in one"
-        )
-    ]
+def _list_differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """Returns a text such as "params/bias (2 of 3 elements)" for each leaf that differs."""
+    differences = []
+    for name in first | second:
+        is_in_both = name in first and name in second
+        difference = _describe_difference(first[name], second[name]) if is_in_both else "only in one"
+        if difference:
+            differences.append(f"{name or 'the value'} ({difference})")
+    return differences
 
 
-def _difference(first: Any, second: Any) -> str | None:
+def _describe_difference(first: Any, second: Any) -> str | None:
+    """Returns how two leaves differ, or None if they are the same."""
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        if first.dtype.kind in "biufc" and second.dtype.kind in "biufc":
+        numeric_kinds = "biufc"
+        if first.dtype.kind in numeric_kinds and second.dtype.kind in numeric_kinds:
             first, second = torch.tensor(first.copy()), torch.tensor(second.copy())
         else:
             first, second = first.tolist(), second.tolist()
@@ -102,41 +160,36 @@ def _difference(first: Any, second: Any) -> str | None:
         return None if repr(first) == repr(second) else f"{first!r:.40} against {second!r:.40}"
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return f"{first.dtype}{list(first.shape)} against {second.dtype}{list(second.shape)}"
-    differing = raw_bytes(first) != raw_bytes(second)
-    if not differing.any():
+    byte_differs = raw_bytes(first) != raw_bytes(second)
+    if not byte_differs.any():
         return None
-    return f"{differing.reshape(first.numel(), -1).any(1).sum()} of {first.numel()} elements"
+    return f"{byte_differs.reshape(first.numel(), -1).any(1).sum()} of {first.numel()} elements"
 
 
-def _module_contents(modules: tuple[nn.Module, ...]) -> dict[str, Any]:
-    """Copies of the tensors and plain attributes of every submodule, also inside lists and dictionaries."""
-    found = {}
+def _copy_module_contents(modules: tuple[nn.Module, ...]) -> dict[str, Any]:
+    """Returns copies of every submodule's tensors and plain attributes, also inside lists and dictionaries."""
+    copies = {}
     for number, root in enumerate(modules):
         for path, module in root.named_modules(prefix=f"module{number}" if number else ""):
             for attribute, value in vars(module).items():
+                shown_attribute = "" if attribute in ("_parameters", "_buffers") else attribute
                 for name, leaf in named_leaves(value).items():
                     if isinstance(leaf, Tensor | np.ndarray | int | float | str):
-                        is_member = attribute in ("_parameters", "_buffers")
-                        found[".".join(filter(None, (path, "" if is_member else attribute, name)))] = _copied(
-                            leaf
-                        )
-    return found
+                        copies[_join_names(".", path, shown_attribute, name)] = _copy_leaf(leaf)
+    return copies
 
 
-def _rng_states() -> dict[str, Any]:
+def _read_rng_states() -> dict[str, Any]:
     states = {
         "torch": torch.get_rng_state(),
         "numpy": hash(repr(np.random.get_state())),
         "random": hash(random.getstate()),
     }
-    return states | {f"cuda:{index}": torch.cuda.get_rng_state(index) for index in _cuda_devices()}
+    if torch.cuda.is_initialized():
+        index = torch.cuda.current_device()
+        states[f"cuda:{index}"] = torch.cuda.get_rng_state(index)
+    return states
 
 
-def _cuda_devices() -> list[int]:
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-
-
-@contextmanager
-def _global_rngs_seeded(seed: int) -> Iterator[None]:
-    with seeded_with_python_and_numpy(key(seed), torch.device("cuda") if _cuda_devices() else None):
-        yield
+def _seed_global_rngs(seed: int) -> AbstractContextManager[None]:
+    return seed_all_generators(key(seed), torch.device("cuda") if torch.cuda.is_initialized() else None)

@@ -1,4 +1,4 @@
-"""Small trainable layers inside a frozen model: bottlenecks (Houlsby and others, 2019), and LoRA."""
+"""Adds small trainable layers to a frozen model: bottlenecks (Houlsby and others, 2019), and LoRA."""
 
 import re
 from collections.abc import Sequence
@@ -12,20 +12,31 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from purestep.core.patterns import match_any
 from purestep.utils.errors import require, require_int, some
 
-ADAPTER = "adapter"
+ADAPTER = "adapter"  # the attribute under which a linear layer holds its `Adapter`
 # peft names an adapted layer's tensors LAYER.base_layer.weight and LAYER.lora_A.default.weight.
 # It wraps a module that an adapter replaces, in whole or in some rows, in the same way.
-_WRAPPED = re.compile(r"(\.(base_layer|original_module|token_adapter))+\.")
-_OF_THE_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
+_WRAPPER_IN_NAME = re.compile(r"(\.(base_layer|original_module|token_adapter))+\.")
+_LORA_IN_NAME = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 
 
 @dataclass(frozen=True)
 class Adapters:
-    """Small trainable layers inside a frozen model.
+    """Small trainable bottleneck layers inside a frozen model.
 
-    Each linear layer whose name matches a pattern in `after` gives y + up(GELU(down(y))) in place of y.
+    Each chosen linear layer gives `y + up(GELU(down(y)))` in place of its output `y`. `up` starts at 0, so
+    the model starts as it was. No `frozen` pattern freezes an adapter.
 
-    `up` starts at 0, so the model starts as it was. No `frozen` pattern freezes an adapter.
+    Attributes:
+        after: patterns of the names of the linear layers that get an adapter.
+        width: the number of features between `down` and `up`.
+
+    Example:
+        >>> from torch import nn
+        >>> from purestep.core.adapters import Adapters
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+        >>> Adapters(after=["0"], width=3).add_to(model)
+        >>> model[0].adapter.down
+        Linear(in_features=8, out_features=3, bias=True)
     """
 
     after: Sequence[str]
@@ -35,13 +46,14 @@ class Adapters:
         require_int("Adapters.width", self.width)
 
     def add_to(self, model: nn.Module) -> None:
-        layers = _called_layers(model, (nn.Linear,))
+        """Adds the adapters to `model`, in place."""
+        layers = _find_called_layers(model, (nn.Linear,))
         for name in match_any(self.after, layers, "adapter"):
             layers[name].add_module(ADAPTER, Adapter(layers[name].out_features, self.width))
-            layers[name].register_forward_hook(_adapted)
+            layers[name].register_forward_hook(_apply_adapter)
 
     def require_called(self, model: nn.Module) -> None:
-        """Raises if one of the adapters that `add_to` has added would never run, and so couldn't learn."""
+        """Raises if an adapter that `add_to` has added to `model` would never run, and so couldn't learn."""
         uncalled = [
             name
             for name, layer in model.named_modules()
@@ -55,17 +67,21 @@ class Adapters:
 
 
 class Adapter(nn.Module):
-    def __init__(self, outer: int, width: int) -> None:
+    """A residual bottleneck from `features` to `width` and back, which starts as the identity."""
+
+    def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.down, self.up = nn.Linear(outer, width), nn.Linear(width, outer)
+        self.down = nn.Linear(features, width)
+        self.up = nn.Linear(width, features)
         nn.init.zeros_(self.up.weight)
         nn.init.zeros_(self.up.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns `x`, float [..., features], plus the bottleneck's output."""
         return x + self.up(F.gelu(self.down(x)))
 
 
-def _adapted(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+def _apply_adapter(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return layer.get_submodule(ADAPTER)(output)
 
 
@@ -73,10 +89,24 @@ def _adapted(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 class Lora:
     """Low-rank adaptation (Hu and others, 2021), with peft's layers.
 
-    Each linear or convolutional layer whose name matches a pattern in `modules` gives
-    Wx + (alpha / rank) · B(A(dropout(x))). B starts at 0, so the model starts as it was.
-    All other parameters are frozen, except those that match a pattern in `also_train`.
-    Without `modules`, it takes the linear layers of a transformers model's language model.
+    Each chosen layer gives `Wx + (alpha / rank) · B(A(dropout(x)))`, with A [rank, in] and B [out, rank].
+    B starts at 0, so the model starts as it was. All other parameters are frozen, except `also_train`.
+
+    Attributes:
+        modules: patterns of the names of the linear or convolutional layers to adapt. None takes the linear
+            layers of a transformers model's language model.
+        rank: the rank of the change to each weight.
+        alpha: scales that change, by `alpha / rank`.
+        dropout: the rate of dropout on the input of A.
+        also_train: patterns of further parameters that train in full, such as a new head.
+
+    Example:
+        >>> from torch import nn
+        >>> import purestep
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+        >>> purestep.Lora(modules=["0"], rank=2).add_to(model)
+        >>> [name for name, param in model.named_parameters() if param.requires_grad]
+        ['0.lora_A.default.weight', '0.lora_B.default.weight']
     """
 
     modules: Sequence[str] | None = None
@@ -91,6 +121,7 @@ class Lora:
         require(0 <= self.dropout < 1, "Lora.dropout must be at least 0 and below 1.")
 
     def peft_config(self, targets: str | list[str], **fields: Any) -> Any:
+        """Returns these settings as peft's `LoraConfig` for the layers `targets`, with further `fields`."""
         from peft import LoraConfig
 
         return LoraConfig(
@@ -98,17 +129,18 @@ class Lora:
         )
 
     def add_to(self, model: nn.Module) -> None:
+        """Adds the LoRA layers to `model` in place, and leaves `requires_grad` set only on what trains."""
         from peft import inject_adapter_in_model
         from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer
 
-        layers = _called_layers(model, (nn.Linear, nn.Conv2d, Conv1D))
+        layers = _find_called_layers(model, (nn.Linear, nn.Conv2d, Conv1D))
         if self.modules is None:
-            names = _language_layers(model, layers)
+            names = _find_language_layers(model, layers)
         else:
             names = match_any(self.modules, layers, "LoRA")
         require(names, "Lora.modules names no layer.")
         params = dict(model.named_parameters(remove_duplicate=False))
-        further = {id(params[name]) for name in match_any(self.also_train, params, "Lora.also_train")}
+        also_trained = {id(params[name]) for name in match_any(self.also_train, params, "Lora.also_train")}
         # peft takes each name for a suffix, and would widen a regular expression to a mixture's experts.
         suffixes = tuple(f".{name}" for name in names)
         namesakes = [
@@ -119,56 +151,74 @@ class Lora:
         inject_adapter_in_model(config, model)
         for name in names:
             # Without a hook, nn.TransformerEncoderLayer evaluates by a fused kernel on the base weights.
-            model.get_submodule(name).register_forward_hook(_unchanged)
+            model.get_submodule(name).register_forward_hook(_keep_output)
         for name, param in model.named_parameters():
-            if is_lora(name) or id(param) in further:
-                param.requires_grad_().data = param.data.float()  # Updates would be lost in bf16.
+            if is_lora(name) or id(param) in also_trained:
+                param.requires_grad_()
+                param.data = param.data.float()  # Updates would be lost in bf16.
 
 
-def language_model(model: Any) -> Any:
+def find_language_model(model: Any) -> Any:
     """Returns the decoder of a transformers model, without its vision tower and its output layer."""
-    while hasattr(model, "get_decoder") and (inner := model.get_decoder()) is not model:
-        model = inner
+    while hasattr(model, "get_decoder"):
+        decoder = model.get_decoder()
+        if decoder is model:
+            break
+        model = decoder
     return model
 
 
-def _language_layers(model: Any, layers: dict[str, Any]) -> list[str]:
+def _find_language_layers(model: Any, layers: dict[str, Any]) -> list[str]:
+    """Returns the names of those of the `layers` that LoRA adapts by default."""
     require(hasattr(model, "get_decoder"), "Give Lora.modules: only a transformers model has a default.")
-    inside = set(language_model(model).modules()) - {model.get_output_embeddings()}
+    language_modules = set(find_language_model(model).modules()) - {model.get_output_embeddings()}
     # peft can't adapt a grouped layer, or those of a Mamba mixer that are never called. A mixture's routers
     # and experts stay as they are.
     return [
         name
         for name, layer in layers.items()
-        if layer in inside
+        if layer in language_modules
         and not isinstance(layer, nn.Conv2d)
         and not hasattr(layer, "n_groups")
         and not re.search(r"(mixer|mamba)\.(out|dt)_proj$|expert|\.(gate|router)(\.\w+)?$", name)
     ]
 
 
-def _unchanged(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+def _keep_output(layer: nn.Module, inputs: Any, output: Tensor) -> None:
     return None
 
 
 def weight_with_lora(layer: Any) -> Tensor:
-    """For code that reads a linear layer's weight instead of calling it. LoRA's dropout is left out."""
-    return layer.weight + layer.get_delta_weight("default") if hasattr(layer, "lora_A") else layer.weight
+    """Returns a linear layer's weight, float [out, in], with its LoRA adapter added if it has one.
+
+    Use it in code that reads the weight instead of calling the layer. LoRA's dropout is left out.
+    """
+    if hasattr(layer, "lora_A"):
+        return layer.weight + layer.get_delta_weight("default")
+    return layer.weight
 
 
 def is_lora(name: str) -> bool:
-    return bool(_OF_THE_ADAPTER.search(name))
+    """Returns whether the tensor of this name belongs to a LoRA adapter, and not to the base model."""
+    return bool(_LORA_IN_NAME.search(name))
 
 
-def without_lora(name: str) -> str:
-    """The name that a layer's own tensor had before LoRA was added."""
-    return _WRAPPED.sub(".", name)
+def name_without_lora(name: str) -> str:
+    """Returns the name that a base model's tensor had before LoRA was added."""
+    return _WRAPPER_IN_NAME.sub(".", name)
 
 
-def _called_layers(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:
-    """nn.MultiheadAttention reads its out_proj's weights and never calls it, so an adapter wouldn't run."""
+def _find_called_layers(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:
+    """Returns the layers of these kinds by name, except the `out_proj` of an `nn.MultiheadAttention`.
+
+    That module reads its `out_proj`'s weights and never calls it, so an adapter there wouldn't run.
+    """
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, kinds) and not isinstance(module, NonDynamicallyQuantizableLinear)
     }
+
+
+language_model = find_language_model  # SHIM
+without_lora = name_without_lora  # SHIM

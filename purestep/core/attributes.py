@@ -1,4 +1,4 @@
-"""What a forward pass leaves in a module's plain attributes, such as a cached mask or an auxiliary loss."""
+"""Handles what a forward pass leaves in a module's attributes, such as a cached mask or an auxiliary loss."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,14 +10,21 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from purestep.core.trees import tensors_in
-from purestep.core.vmapping import is_vmapped
+from purestep.core.trees import list_tensors
+from purestep.core.vmap_support import is_vmapped
 
 _ABSENT = object()
 
 
 class Assignment(NamedTuple):
-    """The forward pass has put `value` under `key` of a module's `table`, where `original` stood."""
+    """A value that the forward pass has assigned to an attribute of a module.
+
+    Attributes:
+        table: the module's `__dict__`, or its dictionary of buffers.
+        key: the attribute's name.
+        original: what the attribute held before.
+        value: what the forward pass has assigned.
+    """
 
     table: dict[str, Any]
     key: str
@@ -26,48 +33,61 @@ class Assignment(NamedTuple):
 
 
 _SET_ASIDE: WeakKeyDictionary[nn.Module, list[Assignment]] = WeakKeyDictionary()
-_IN_BLOCK: WeakSet[nn.Module] = WeakSet()
+_MODELS_IN_BLOCK: WeakSet[nn.Module] = WeakSet()
 
 
 @contextmanager
-def setting_attributes_aside(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
-    """Takes the tensors that the block assigns to the model's `modules` off them, and gives them to the next.
+def set_attributes_aside(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
+    """Takes the tensors that the block assigns to attributes off the model, and keeps them for the next block.
 
     So the user's model stays as it was, and can be copied and saved, while a cache is still filled only once.
-    A module's other attributes go along with its tensors, since they may describe the cache. Without any they
-    stay: one may say that a library has installed its hooks.
+    A module's other new attributes go along with its tensors, since they may describe the cache. In a module
+    that got no tensor they stay: such an attribute may say that a library has installed its hooks.
+
+    Args:
+        model: the model that the block runs.
+        modules: `list(model.modules())`, which a step makes only once.
     """
-    if torch.compiler.is_compiling() or model in _IN_BLOCK:
+    if torch.compiler.is_compiling() or model in _MODELS_IN_BLOCK:
         yield
         return
-    modules = [module for module in modules if isinstance(module._buffers, dict)]  # and not a scripted one
-    tables = [table for module in modules for table in (vars(module), module._buffers)]
-    originals = [table.copy() for table in tables]
+    tables = [
+        (module, table, table.copy())
+        for module in modules
+        if isinstance(module._buffers, dict)  # A scripted module's isn't.
+        for table in (vars(module), module._buffers)
+    ]
     for table, key, original, value in _SET_ASIDE.get(model, ()):
-        if table.get(key, _ABSENT) is original:  # Or the user has set it since.
+        if table.get(key, _ABSENT) is original:  # Otherwise the user has set it since.
             table[key] = value
-    _IN_BLOCK.add(model)
+    _MODELS_IN_BLOCK.add(model)
     try:
         yield
     finally:
-        _IN_BLOCK.discard(model)
+        _MODELS_IN_BLOCK.discard(model)
         changes: dict[nn.Module, list[Assignment]] = defaultdict(list)
-        for index, (table, before) in enumerate(zip(tables, originals, strict=True)):
+        for module, table, before in tables:
             if len(table) != len(before) or not all(map(is_, table.values(), before.values())):
-                keys = [key for key, value in table.items() if before.get(key, _ABSENT) is not value]
-                changes[modules[index // 2]] += [
-                    Assignment(table, x, before.get(x, _ABSENT), table[x]) for x in keys
-                ]
+                changes[module] += _list_assignments(table, before)
         kept = []
         for module, assignments in changes.items():
-            if tensors_in([assignment.value for assignment in assignments]):
-                _take_back(assignments)
-                kept += [] if _caches_weights(module) else assignments
-        if not is_vmapped():  # Its tensors are of no use outside.
+            if list_tensors([assignment.value for assignment in assignments]):
+                _undo(assignments)
+                if not _caches_weights(module):
+                    kept += assignments
+        if not is_vmapped():  # vmap's tensors are of no use outside of it.
             _SET_ASIDE[model] = kept
 
 
-def _take_back(assignments: list[Assignment]) -> None:
+def _list_assignments(table: dict[str, Any], before: dict[str, Any]) -> list[Assignment]:
+    return [
+        Assignment(table, key, before.get(key, _ABSENT), value)
+        for key, value in table.items()
+        if before.get(key, _ABSENT) is not value
+    ]
+
+
+def _undo(assignments: list[Assignment]) -> None:
     for table, key, original, _ in assignments:
         if original is _ABSENT:
             del table[key]
@@ -75,7 +95,7 @@ def _take_back(assignments: list[Assignment]) -> None:
             table[key] = original
 
 
-def assignments_of(model: nn.Module) -> list[Assignment]:
+def get_assignments(model: nn.Module) -> list[Assignment]:
     """Returns what is set aside for the model's next step. A change to the list reaches that step."""
     return _SET_ASIDE.setdefault(model, [])
 
@@ -85,10 +105,15 @@ def _caches_weights(module: nn.Module) -> bool:
 
 
 def derives_weights(module: nn.Module) -> bool:
-    """Whether a hook computes its weights into an attribute, as with `weight_norm` and pruning."""
-    return any(type(x).__module__.startswith("torch.nn.utils.") for x in module._forward_pre_hooks.values())
+    """Returns whether a hook computes the module's weights, as with `weight_norm` and pruning."""
+    hooks = module._forward_pre_hooks.values()
+    return any(type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks)
 
 
 def name_attribute(path: str, attribute: str) -> str:
-    """Returns a name for messages, such as "model.encoder.training". The model's own `path` is empty."""
-    return ".".join(filter(None, ("model", path, attribute)))
+    """Returns what messages call an `attribute` of the submodule at `path`, as in "model.encoder.training"."""
+    return f"model.{path}.{attribute}" if path else f"model.{attribute}"
+
+
+setting_attributes_aside = set_attributes_aside  # SHIM
+assignments_of = get_assignments  # SHIM

@@ -15,8 +15,8 @@ from purestep.utils.errors import UserError
 
 
 @contextmanager
-def explaining_lack_of_memory(what: str, advice: str) -> Iterator[None]:
-    """Turns running out of memory into a `UserError`.
+def explain_lack_of_memory(what: str, advice: str) -> Iterator[None]:
+    """Turns running out of memory in the block into a `UserError`.
 
     Args:
         what: what the block needs the memory for, such as "evaluating 64 examples at once".
@@ -31,25 +31,25 @@ def explaining_lack_of_memory(what: str, advice: str) -> Iterator[None]:
 
 
 def replace_memory_(tensor: Tensor, values: Tensor) -> None:
-    """Gives the tensor new memory on its device, with `values` from the host. It lets go of the old first."""
+    """Gives `tensor` new memory on its device, with `values` from the host. The old memory is freed first."""
     device = tensor.device
     tensor.data = tensor.new_empty(0)
     tensor.data = values.to(device, copy=True)
 
 
 @contextmanager
-def keeping_values_on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Copies the tensors to the host, and after the block writes those values back into them."""
-    originals = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+def back_up_on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Copies the `tensors` to the host, and after the block writes those values back into them."""
+    backups = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
     try:
         yield
     finally:
-        for tensor, original in originals:
-            tensor.detach().copy_(original)
+        for tensor, backup in backups:
+            tensor.detach().copy_(backup)
 
 
 @contextmanager
-def waiting_on_host(model: nn.Module) -> Iterator[None]:
+def park_on_host(model: nn.Module) -> Iterator[None]:
     """Moves a model's tensors off the GPU for the length of the block."""
     devices = [(x, x.device) for x in (*model.parameters(), *model.buffers()) if x.is_cuda]
     try:
@@ -57,27 +57,38 @@ def waiting_on_host(model: nn.Module) -> Iterator[None]:
             tensor.data = tensor.data.cpu()
         yield
     except BaseException as error:
-        cause = error if devices else None
-        while cause:  # Its frames would keep the block's own model on the GPU.
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
+        if devices:
+            _clear_frames(error)  # They would keep a model that the block has built on the GPU.
         raise
     finally:
         if devices:
-            gc.collect()  # The block's own models have cycles, and may take the room that this one needs.
+            gc.collect()  # The block's models have cycles, and may take the room that this one needs.
         for tensor, device in devices:
             tensor.data = tensor.data.to(device)
 
 
-@contextmanager
-def borrowing(state: TrainState) -> Iterator[TrainState]:
-    """Gives an equal state in the same memory, for the block to overwrite. Then `state` is as it was.
+def _clear_frames(error: BaseException | None) -> None:
+    """Frees the local variables in the traceback of an error, and in those of its causes."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
-    Its values wait on the host meanwhile, since a device may have no room for a second state. The frozen
-    weights aren't copied, so those must stay as they are.
+
+@contextmanager
+def borrow_state(state: TrainState) -> Iterator[TrainState]:
+    """Gives the block an equal state in the same memory, to overwrite. Afterwards `state` is as it was.
+
+    The values wait on the host meanwhile, since a device may have no room for a second state. The frozen
+    weights aren't copied, so the block must leave those as they are.
     """
-    changing: Any = state.replace(frozen={})
-    leaves, structure = optree.tree_flatten(changing)
-    borrowed: Any = optree.tree_unflatten(structure, leaves)
-    with keeping_values_on_host(leaves):
+    without_frozen: Any = state.replace(frozen={})
+    leaves, structure = optree.tree_flatten(without_frozen)
+    borrowed: Any = optree.tree_unflatten(structure, leaves)  # Its dictionaries are new.
+    with back_up_on_host(leaves):
         yield borrowed.replace(frozen=state.frozen)
+
+
+explaining_lack_of_memory = explain_lack_of_memory  # SHIM
+keeping_values_on_host = back_up_on_host  # SHIM
+waiting_on_host = park_on_host  # SHIM
+borrowing = borrow_state  # SHIM

@@ -1,70 +1,96 @@
-"""Parts of one model that have an optimizer each, and take turns at ordinary steps, as a GAN's networks do.
+"""Trains parts of one model that have an optimizer each and take turns, as a GAN's networks do.
 
-A part is a submodule, given by its name. `opt_state` has an entry for each.
+A part is a submodule, given by its name. `opt_state` has an entry for each part.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from purestep.core.keys import fold_in
-from purestep.core.patterns import outline
+from purestep.core.patterns import outline_names
 from purestep.core.state import TrainState
-from purestep.core.step import Metrics
-from purestep.core.transforms import Gated, Transform, apply_if_, init_on_device, require_transform
+from purestep.core.step import Metrics, StepFn
+from purestep.core.transforms import SkippableUpdate, Transform, apply_if_, init_on_device, require_transform
 from purestep.core.trees import Params, Tree
 from purestep.utils.errors import require, some
 
 
-def params_of(params: Params, part: str) -> Params:
-    """Returns the entries that belong to the submodule `part`."""
-    return {name: tensor for name, tensor in params.items() if f"{name}.".startswith(f"{part}.")}
+def _belongs_to(name: str, part: str) -> bool:
+    return f"{name}.".startswith(f"{part}.")
 
 
-def by_part(optimizers: Mapping[str, Transform]) -> Transform:
-    """Returns the optimizer that has one of `optimizers` for each part."""
+def _select_part(params: Params, part: str) -> Params:
+    return {name: tensor for name, tensor in params.items() if _belongs_to(name, part)}
+
+
+def combine_part_optimizers(optimizers: Mapping[str, Transform]) -> Transform:
+    """Returns one optimizer for the whole model, from `optimizers` by the name of their part.
+
+    Example:
+        >>> import torch, purestep
+        >>> model = torch.nn.ModuleDict({"generator": torch.nn.Linear(2, 2), "critic": torch.nn.Linear(2, 1)})
+        >>> optimizers = {"generator": purestep.adam(1e-4), "critic": purestep.adam(4e-4)}
+        >>> list(purestep.init_state(model, combine_part_optimizers(optimizers)).opt_state)
+        ['generator', 'critic']
+    """
     for optimizer in optimizers.values():
         require_transform(optimizer)
 
     def init(params: Params) -> Tree:
         for part in optimizers:
             require(
-                params_of(params, part),
+                _select_part(params, part),
                 f"The model has no part {part!r} with a parameter that isn't frozen. It trains "
-                f"{outline(params)}.",
+                f"{outline_names(params)}.",
             )
-        odd = [
-            name for name in params if sum(bool(params_of({name: params[name]}, x)) for x in optimizers) != 1
-        ]
-        require(not odd, f"Each trained parameter needs exactly one optimizer, unlike {some(odd)}.")
-        return {part: init_on_device(x, params_of(params, part)) for part, x in optimizers.items()}
+        misassigned = []
+        for name in params:
+            owners = [part for part in optimizers if _belongs_to(name, part)]
+            if len(owners) != 1:
+                misassigned.append(name)
+        require(
+            not misassigned,
+            f"Each trained parameter needs exactly one optimizer, unlike {some(misassigned)}.",
+        )
+        return {
+            part: init_on_device(optimizer, _select_part(params, part))
+            for part, optimizer in optimizers.items()
+        }
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         for part, optimizer in optimizers.items():
-            if part_grads := params_of(grads, part):
-                part_params = params_of(params, part)
+            part_grads = _select_part(grads, part)
+            if part_grads:
+                part_params = _select_part(params, part)
                 apply_if_(applied, optimizer, part_params, part_grads, state[part], lr_scale)
                 params.update(part_params)
 
-    rates = {
-        f"{part}.{x}": rate for part, own in optimizers.items() for x, rate in own.learning_rates.items()
-    }
-    settings = {f"{part}/{x}": text for part, own in optimizers.items() for x, text in own.settings.items()}
-    return Transform(init, Gated(update_), rates, settings)
+    learning_rates, settings = {}, {}
+    for part, optimizer in optimizers.items():
+        for pattern, rate in optimizer.learning_rates.items():
+            learning_rates[f"{part}.{pattern}"] = rate
+        for name, text in optimizer.settings.items():
+            settings[f"{part}/{name}"] = text
+    return Transform(init, SkippableUpdate(update_), learning_rates, settings)
 
 
 def update_part(
-    part: str,
-    step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]],
-    state: TrainState,
-    batch: Tree,
-    turn: int,
+    part: str, step: StepFn, state: TrainState, batch: Tree, turn: int
 ) -> tuple[TrainState, Metrics]:
-    """Takes a step on a view of the state in which the other parts are frozen. It leaves the step count.
+    """Takes a step on a view of the state in which the other parts are frozen.
 
-    Each `turn` of a part within a step draws other random numbers.
+    Args:
+        part: the name of the submodule to update.
+        step: a step that was built with that part's optimizer.
+        state: the whole model's state, whose `opt_state` is that of `combine_part_optimizers`.
+        batch: the batch for `step`.
+        turn: numbers the part's updates within one step of the run, so that each draws other random numbers.
+
+    Returns:
+        The whole model's new state, in which the count of steps is unchanged, and the step's metrics.
     """
-    trained = params_of(state.params, part)
+    trained = _select_part(state.params, part)
     view = state.replace(
         params=trained,
         frozen=state.frozen | {name: param for name, param in state.params.items() if name not in trained},
@@ -73,11 +99,12 @@ def update_part(
     )
     view, metrics = step(view, batch)
     weights = view.weights()
-    return view.replace(
+    new_state = view.replace(
         step=state.step,
         params={name: weights[name] for name in state.params},
         buffers={name: buffer for name, buffer in view.buffers.items() if name not in state.params},
         frozen={name: weight for name, weight in view.frozen.items() if name not in state.params},
         opt_state=state.opt_state | {part: view.opt_state},
         rng=state.rng,
-    ), metrics
+    )
+    return new_state, metrics

@@ -14,13 +14,19 @@ from torch import Tensor
 _OPAQUE = (Tensor, np.ndarray, str, bytes, type, logging.Logger)
 
 
-def contents(value: object) -> dict[str, Any]:
-    """By path, every tensor, array and plain value that `value` reaches through items and attributes."""
+def find_contents(value: object) -> dict[str, Any]:
+    """Returns every tensor, array and plain value that `value` reaches through items and attributes, by path.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> find_contents(SimpleNamespace(sizes=[2, 3], name="a"))
+        {'sizes/0': 2, 'sizes/1': 3, 'name': 'a'}
+    """
     return dict(_walk(value, (), ()))
 
 
 def _walk(value: Any, path: tuple[str, ...], parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    members = _members(value)
+    members = _get_members(value)
     if members is None:
         yield "/".join(path), value
     elif id(value) not in parents:
@@ -28,14 +34,15 @@ def _walk(value: Any, path: tuple[str, ...], parents: tuple[int, ...]) -> Iterat
             yield from _walk(member, (*path, str(name)), (*parents, id(value)))
 
 
-def _members(value: Any) -> Mapping[Any, Any] | None:
-    """None for a value that has no inside, or only one that isn't its own."""
+def _get_members(value: Any) -> Mapping[Any, Any] | None:
+    """Returns a value's items or attributes, or None if it has none that belong to it alone."""
     if isinstance(value, _OPAQUE) or inspect.ismodule(value):
         return None
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple | deque):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+        names = getattr(value, "_fields", range(len(value)))
+        return dict(zip(names, value, strict=True))
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if inspect.ismethod(value):
@@ -44,5 +51,6 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
         return inspect.getclosurevars(value).nonlocals or None
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    slots = {name: getattr(value, name) for name in getattr(value, "__slots__", ()) if hasattr(value, name)}
-    return (slots | dict(getattr(value, "__dict__", {}))) or None
+    members = {name: getattr(value, name) for name in getattr(value, "__slots__", ()) if hasattr(value, name)}
+    members.update(getattr(value, "__dict__", {}))
+    return members or None

@@ -8,35 +8,53 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from purestep.core.gating import assign_if_, lerp_if_, update_if_
+from purestep.core.conditional_updates import assign_if_, lerp_if_, update_if_
+from purestep.core.kernels import host_can_read
 from purestep.core.patterns import PerPattern
 from purestep.core.transforms import (
     MISSED,
-    Gated,
     ParameterGroups,
+    SkippableUpdate,
     Transform,
     count_missed_,
     count_update_,
     global_norm,
 )
-from purestep.core.trees import Params, Tree, clone, host_can_read
+from purestep.core.trees import Params, Tree, clone
 from purestep.utils.errors import UserError, require, require_int
 from purestep.utils.reprs import settings_of
 
 P = ParamSpec("P")
 
 
-def _noting_settings(make: Callable[P, Transform]) -> Callable[P, Transform]:
+def _record_settings(make: Callable[P, Transform]) -> Callable[P, Transform]:
+    """Fills in the `settings` of the transforms that `make` returns, from the arguments of each call."""
+
     @wraps(make)
-    def noting(*args: P.args, **kwargs: P.kwargs) -> Transform:
+    def make_with_settings(*args: P.args, **kwargs: P.kwargs) -> Transform:
         return replace(make(*args, **kwargs), settings=settings_of(make, args, kwargs))
 
-    return noting
+    return make_with_settings
 
 
-@_noting_settings
+@_record_settings
 def clip_by_norm(max_norm: float) -> Transform:
-    """Scales the gradients down to a global L2 norm of `max_norm`, like `clip_grad_norm_`."""
+    """Returns a transform that scales the gradients down to a global L2 norm, like `clip_grad_norm_`.
+
+        g ← g · min(1, max_norm / (‖g‖ + 1e-6))
+
+    Args:
+        max_norm: the largest norm of all gradients together.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.chain([purestep.clip_by_norm(0.5), purestep.sgd(1.0, momentum=0)])
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([3.0, 4.0])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.7000, 0.6000])
+    """
     require(max_norm > 0, f"max_norm must be above 0, not {max_norm}.")
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
@@ -44,31 +62,66 @@ def clip_by_norm(max_norm: float) -> Transform:
         if not (host_can_read(factor) and factor == 1):
             torch._foreach_mul_(list(grads.values()), factor)
 
-    return Transform(lambda params: (), Gated(update_, changes_only_gradients=True))
+    return Transform(lambda params: (), SkippableUpdate(update_, changes_only_gradients=True))
 
 
-@_noting_settings
+@_record_settings
 def clip_by_value(limit: float) -> Transform:
-    """Clamps each gradient element to ±`limit`."""
+    """Returns a transform that clamps each element of the gradients, like `clip_grad_value_`.
+
+        g ← min(max(g, -limit), limit)
+
+    Args:
+        limit: the largest absolute value of an element.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.chain([purestep.clip_by_value(0.5), purestep.sgd(1.0, momentum=0)])
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([0.2, -4.0])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.8000, 1.5000])
+    """
     require(limit > 0, f"limit must be above 0, not {limit}.")
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         torch._foreach_clamp_min_(list(grads.values()), -limit)
         torch._foreach_clamp_max_(list(grads.values()), limit)
 
-    return Transform(lambda params: (), Gated(update_, changes_only_gradients=True))
+    return Transform(lambda params: (), SkippableUpdate(update_, changes_only_gradients=True))
 
 
-@_noting_settings
+@_record_settings
 def sgd(
     learning_rate: PerPattern,
     momentum: float | None = None,
     weight_decay: PerPattern = 0.0,
     nesterov: bool = False,
 ) -> Transform:
-    """SGD. `momentum` must be given, and may be 0.
+    """Returns stochastic gradient descent, which matches `torch.optim.SGD`.
 
-    v ← momentum · v + g + weight_decay · θ, then θ ← θ - learning_rate · v.
+    For each parameter θ with the gradient g:
+
+        g ← g + weight_decay · θ
+        v ← momentum · v + g
+        θ ← θ - learning_rate · v
+
+    Args:
+        learning_rate: one number, or (pattern, number) pairs of which the first that matches a parameter's
+            name counts, such as [("backbone.*", 1e-5), ("*", 1e-3)].
+        momentum: from 0 to below 1. It must be given, and may be 0.
+        weight_decay: the factor of θ that is added to the gradient, as one number or by pattern.
+        nesterov: moves by g + momentum · v in place of v.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.sgd(0.1, momentum=0.9)
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([1.0, -2.0])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.9000, 1.2000])
     """
     if momentum is None:
         raise UserError(
@@ -82,49 +135,122 @@ def sgd(
         return {"momentum": _zeros_like(params)} if momentum else {}
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
-        found_inf = _found_inf(applied)
-        for rate, decay, (weights, gradients, *velocity) in groups.of(params, grads, *state.values()):
+        found_inf = _make_skip_flag(applied)
+        for rate, decay, (weights, gradients, *moments) in groups.of(params, grads, *state.values()):
+            velocities = moments[0] if moments else []
             torch._fused_sgd_(
-                weights, gradients, velocity[0] if velocity else [],
+                weights, gradients, velocities,
                 lr=rate * lr_scale, weight_decay=decay, momentum=momentum, nesterov=nesterov,
                 dampening=0.0, maximize=False, is_first_step=False, found_inf=found_inf,
             )  # fmt: skip
 
-    return Transform(init, Gated(update_), dict(groups.rates))
+    return Transform(init, SkippableUpdate(update_), dict(groups.rates))
 
 
-@_noting_settings
+@_record_settings
 def adam(
     learning_rate: PerPattern,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: PerPattern = 0.0,
 ) -> Transform:
-    """Adam. The decay is added to the gradient."""
-    return _adam(torch._fused_adam_, ParameterGroups(learning_rate, weight_decay), betas, eps)
+    """Returns Adam (Kingma and Ba, 2015), which matches `torch.optim.Adam`.
+
+    For each parameter θ with the gradient g, in its update number t:
+
+        g ← g + weight_decay · θ
+        m ← β₁ · m + (1 - β₁) · g
+        v ← β₂ · v + (1 - β₂) · g²
+        θ ← θ - learning_rate · (m / (1 - β₁ᵗ)) / (√(v / (1 - β₂ᵗ)) + eps)
+
+    Args:
+        learning_rate: one number, or (pattern, number) pairs of which the first that matches a parameter's
+            name counts, such as [("backbone.*", 1e-5), ("*", 1e-3)].
+        betas: β₁ and β₂, each from 0 to below 1.
+        eps: keeps the divisor above 0.
+        weight_decay: the factor of θ that is added to the gradient, as one number or by pattern.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.adam(0.1)
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([5.0, -0.01])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.9000, 1.1000])
+    """
+    return _make_adam(torch._fused_adam_, ParameterGroups(learning_rate, weight_decay), betas, eps)
 
 
-@_noting_settings
+@_record_settings
 def adamw(
     learning_rate: PerPattern,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: PerPattern = 0.01,
 ) -> Transform:
-    """Adam with decoupled decay: θ ← θ · (1 - learning_rate · weight_decay) before each update."""
-    return _adam(torch._fused_adamw_, ParameterGroups(learning_rate, weight_decay), betas, eps)
+    """Returns Adam with decoupled decay (Loshchilov and Hutter, 2019), which matches `torch.optim.AdamW`.
+
+    For each parameter θ with the gradient g, in its update number t:
+
+        θ ← θ · (1 - learning_rate · weight_decay)
+        m ← β₁ · m + (1 - β₁) · g
+        v ← β₂ · v + (1 - β₂) · g²
+        θ ← θ - learning_rate · (m / (1 - β₁ᵗ)) / (√(v / (1 - β₂ᵗ)) + eps)
+
+    Args:
+        learning_rate: one number, or (pattern, number) pairs of which the first that matches a parameter's
+            name counts, such as [("backbone.*", 1e-5), ("*", 1e-3)].
+        betas: β₁ and β₂, each from 0 to below 1.
+        eps: keeps the divisor above 0.
+        weight_decay: one number, or pairs such as [("*.bias", 0), ("*", 0.01)].
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.adamw(0.1, weight_decay=0.1)
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([5.0, -0.01])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.8900, 1.0900])
+    """
+    return _make_adam(torch._fused_adamw_, ParameterGroups(learning_rate, weight_decay), betas, eps)
 
 
-@_noting_settings
+@_record_settings
 def adamax(
     learning_rate: PerPattern,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: PerPattern = 0.0,
 ) -> Transform:
-    """Adam with a decaying maximum of |g| in place of the root of the mean square."""
+    """Returns Adam with a decaying maximum of |g| as its divisor, which matches `torch.optim.Adamax`.
 
-    def kernel(
+    For each parameter θ with the gradient g, in its update number t:
+
+        g ← g + weight_decay · θ
+        m ← β₁ · m + (1 - β₁) · g
+        u ← max(β₂ · u, |g| + eps)
+        θ ← θ - learning_rate / (1 - β₁ᵗ) · m / u
+
+    Args:
+        learning_rate: one number, or (pattern, number) pairs of which the first that matches a parameter's
+            name counts, such as [("backbone.*", 1e-5), ("*", 1e-3)].
+        betas: β₁ and β₂, each from 0 to below 1.
+        eps: keeps the divisor above 0.
+        weight_decay: the factor of θ that is added to the gradient, as one number or by pattern.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.adamax(0.1)
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([5.0, -0.01])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.9000, 1.1000])
+    """
+
+    def apply_adamax_(
         weights: list[Tensor], grads: list[Tensor], means: list[Tensor], peaks: list[Tensor],
         _: object, counts: list[Tensor], *, lr: float, weight_decay: float, **ignored: object,
     ) -> None:  # fmt: skip
@@ -136,6 +262,7 @@ def adamax(
         torch._foreach_mul_(peaks, betas[1])
         torch._foreach_maximum_(peaks, grads)
         moves = torch._foreach_div(means, peaks)
+        # Parameters share one tensor as their count, unless some have missed an update.
         rates = {id(count): (lr / (1 - betas[0] ** count.double())).float() for count in set(counts)}
         if len(rates) == 1:
             torch._foreach_mul_(moves, rates[id(counts[0])])
@@ -144,16 +271,38 @@ def adamax(
         torch._foreach_sub_(weights, moves)
 
     # This kernel ignores `found_inf`.
-    return _adam(kernel, ParameterGroups(learning_rate, weight_decay), betas, eps, skips_on_device=False)
+    return _make_adam(
+        apply_adamax_, ParameterGroups(learning_rate, weight_decay), betas, eps, skips_on_device=False
+    )
 
 
-@_noting_settings
+@_record_settings
 def rmsprop(
     learning_rate: PerPattern, alpha: float = 0.99, eps: float = 1e-8, weight_decay: PerPattern = 0.0
 ) -> Transform:
-    """RMSprop.
+    """Returns RMSprop, which matches `torch.optim.RMSprop` without momentum.
 
-    s ← alpha · s + (1 - alpha) · g², then θ ← θ - learning_rate · g / (√s + eps).
+    For each parameter θ with the gradient g:
+
+        g ← g + weight_decay · θ
+        s ← alpha · s + (1 - alpha) · g²
+        θ ← θ - learning_rate · g / (√s + eps)
+
+    Args:
+        learning_rate: one number, or (pattern, number) pairs of which the first that matches a parameter's
+            name counts, such as [("backbone.*", 1e-5), ("*", 1e-3)].
+        alpha: the share of s that each update keeps, from 0 to below 1.
+        eps: keeps the divisor above 0.
+        weight_decay: the factor of θ that is added to the gradient, as one number or by pattern.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.rmsprop(0.01)
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([5.0, -0.01])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.9000, 1.1000])
     """
     require(0 <= alpha < 1, f"alpha must be from 0 to below 1, not {alpha}.")
     groups = ParameterGroups(learning_rate, weight_decay)
@@ -172,59 +321,101 @@ def rmsprop(
             torch._foreach_add_(roots, eps)
             torch._foreach_addcdiv_(weights, gradients, roots, -rate * lr_scale)
 
-    return Transform(init, Gated(update_, skips_on_device=False), dict(groups.rates))
+    return Transform(init, SkippableUpdate(update_, skips_on_device=False), dict(groups.rates))
 
 
-@_noting_settings
+@_record_settings
 def clip_weights(limit: float) -> Transform:
-    """Clamps each parameter to ±`limit`. It goes after the optimizer."""
+    """Returns a transform that clamps each element of the parameters. It goes after the optimizer.
+
+        θ ← min(max(θ, -limit), limit)
+
+    Args:
+        limit: the largest absolute value of an element.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.chain([purestep.sgd(0.1, momentum=0), purestep.clip_weights(1.0)])
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([1.0, -1.0])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.9000, 1.0000])
+    """
     clip = clip_by_value(limit)
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
+        # `clip` clamps its second argument, so the parameters take the place of the gradients.
         clamp_ = partial(clip.update_, grads, params, state, lr_scale)
-        clamp_() if applied is None else update_if_(applied, params, clamp_)
+        if applied is None:
+            clamp_()
+        else:
+            update_if_(applied, params, clamp_)
 
-    return Transform(clip.init, Gated(update_))
+    return Transform(clip.init, SkippableUpdate(update_))
 
 
-@_noting_settings
+@_record_settings
 def lookahead(period: int = 5, alpha: float = 0.5) -> Transform:
-    """Lookahead, which goes after an optimizer.
+    """Returns Lookahead (Zhang and others, 2019), which goes after an optimizer.
 
-    After every `period` updates: slow ← slow + alpha · (θ - slow), then θ ← slow.
+    It keeps a slow copy of each parameter θ. After every `period` updates:
+
+        slow ← slow + alpha · (θ - slow)
+        θ ← slow
+
+    Args:
+        period: the number of updates between two moves of the slow copy.
+        alpha: the share of the way to θ that the slow copy moves.
+
+    Example:
+        >>> import torch, purestep
+        >>> optimizer = purestep.chain([purestep.sgd(0.1, momentum=0), purestep.lookahead(period=1)])
+        >>> params = {"w": torch.ones(2)}
+        >>> grads = {"w": torch.tensor([1.0, -2.0])}
+        >>> params, state = optimizer.update(params, grads, optimizer.init(params))
+        >>> params["w"]
+        tensor([0.9500, 1.1000])
     """
     require_int("period", period)
 
+    def init(params: Params) -> Tree:
+        return {"count": _make_counter(params), "slow": clone(params)}
+
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
-        fast, slow = [params[name] for name in grads], [state["slow"][name] for name in grads]
+        fast = [params[name] for name in grads]
+        slow = [state["slow"][name] for name in grads]
         is_due = count_update_(state["count"], applied) % period == 0
-        is_due = is_due if applied is None else is_due & applied
+        if applied is not None:
+            is_due = is_due & applied
         lerp_if_(is_due, slow, fast, alpha)
         assign_if_(is_due, fast, slow)
 
-    return Transform(lambda params: {"count": _counter(params), "slow": clone(params)}, Gated(update_))
+    return Transform(init, SkippableUpdate(update_))
 
 
-def _adam(
+def _make_adam(
     kernel: Callable[..., None],
     groups: ParameterGroups,
     betas: tuple[float, float],
     eps: float,
     skips_on_device: bool = True,
 ) -> Transform:
+    """Returns a variant of Adam, whose `kernel` takes the arguments of `torch._fused_adam_`."""
     require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), f"betas {betas} must lie in [0, 1).")
 
     def init(params: Params) -> Tree:
         groups.check(params)
         return {
-            "count": _counter(params),
+            "count": _make_counter(params),
             "mean": _zeros_like(params),
             "square": _zeros_like(params),
             MISSED: {},
         }
 
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
-        count, found_inf = count_update_(state["count"], applied).float(), _found_inf(applied)
+        count = count_update_(state["count"], applied).float()
+        found_inf = _make_skip_flag(applied)
         count_missed_(state, params, grads, applied)
         # The correction of the moments' bias goes by each parameter's own number of updates.
         counts = {name: count - state[MISSED][name] if name in state[MISSED] else count for name in grads}
@@ -237,11 +428,11 @@ def _adam(
                 amsgrad=False, maximize=False, found_inf=found_inf,
             )  # fmt: skip
 
-    return Transform(init, Gated(update_, skips_on_device=skips_on_device), dict(groups.rates))
+    return Transform(init, SkippableUpdate(update_, skips_on_device=skips_on_device), dict(groups.rates))
 
 
-def _found_inf(applied: Tensor | None) -> Tensor | None:
-    """The flag with which torch's fused optimizers skip an update."""
+def _make_skip_flag(applied: Tensor | None) -> Tensor | None:
+    """Returns the `found_inf` with which torch's fused optimizers skip an update."""
     return None if applied is None else (~applied).float()
 
 
@@ -249,5 +440,5 @@ def _zeros_like(params: Params) -> Params:
     return {name: param.new_zeros(param.shape) for name, param in params.items()}
 
 
-def _counter(params: Params) -> Tensor:
+def _make_counter(params: Params) -> Tensor:
     return next(iter(params.values())).new_zeros((), dtype=torch.int64)

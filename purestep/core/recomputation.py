@@ -4,11 +4,11 @@ With autograd that is `torch.utils.checkpoint`. It relies on hooks that `torch.f
 there is an `autograd.Function`.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import count
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,28 +18,30 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from purestep.core.attributes import derives_weights
-from purestep.core.contents import contents
 from purestep.core.functional import Caller
-from purestep.core.keys import generators_of
+from purestep.core.keys import list_generators
+from purestep.core.object_contents import find_contents
+from purestep.core.patterns import list_patterns
 from purestep.core.trees import clone
 from purestep.utils.errors import UserError, require, some
 
 
-def outermost_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """The modules whose names match, without those that lie inside another of them."""
+def find_recomputed_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """Returns the modules of `model` that match the `patterns`, without those inside another of them."""
     modules = dict(model.named_modules())
     del modules[""]
     chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = {name for name in modules if fnmatchcase(name, pattern)}
-        outline = [name for name in modules if name.count(".") < 3]
-        require(
-            found, f"The recompute pattern {pattern!r} matches no module. There are: {some(outline, 20)}."
-        )
-        chosen |= found
-    inside = tuple(f"{name}." for name in chosen)
+    for pattern in list_patterns(patterns):
+        matches = {name for name in modules if fnmatchcase(name, pattern)}
+        if not matches:
+            upper_names = [name for name in modules if name.count(".") < 3]
+            raise UserError(
+                f"The recompute pattern {pattern!r} matches no module. There are: {some(upper_names, 20)}."
+            )
+        chosen |= matches
+    prefixes = tuple(f"{name}." for name in chosen)
     outermost = {
-        name: module for name, module in modules.items() if name in chosen and not name.startswith(inside)
+        name: module for name, module in modules.items() if name in chosen and not name.startswith(prefixes)
     }
     derived = [name for name, module in outermost.items() if derives_weights(module)]
     require(not derived, f"A hook computes the weights of {some(derived)}. Recompute a module around it.")
@@ -47,9 +49,10 @@ def outermost_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Modu
 
 
 @contextmanager
-def recomputing(modules: Sequence[nn.Module], backward: str) -> Iterator[None]:
+def recompute_activations(modules: Sequence[nn.Module], backward: str) -> Iterator[None]:
+    """Makes the `modules` keep only their inputs within the block. `backward` is "autograd" or "func"."""
     for module in modules:
-        module.forward = partial(_forward, module, backward)
+        module.forward = partial(_run_forward, module, backward)
     try:
         yield
     finally:
@@ -58,44 +61,48 @@ def recomputing(modules: Sequence[nn.Module], backward: str) -> Iterator[None]:
 
 
 def call_recomputed(module: nn.Module, *args: Any) -> Any:
-    """Returns `module(*args)`, and keeps only the arguments for the backward pass. Both kinds of it work."""
-    return _forward(module, "func", *args)
+    """Returns `module(*args)`, and keeps only the arguments for the backward pass, whichever kind it is."""
+    return _run_forward(module, "func", *args)
 
 
-def _forward(module: nn.Module, backward: str, /, *args: Any, **kwargs: Any) -> Any:
+def _run_forward(module: nn.Module, backward: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns `module.forward(*args, **kwargs)`, and arranges for the backward pass to run that again."""
     if not torch.is_grad_enabled():
         return type(module).forward(module, *args, **kwargs)
-    params, buffers = dict(module.named_parameters(remove_duplicate=False)), dict(module.named_buffers())
+    params = dict(module.named_parameters(remove_duplicate=False))
+    buffers = dict(module.named_buffers())
     # The second run starts from the buffers that the first one found, and its writes are dropped.
     leaves, structure = optree.tree_flatten((params, buffers, clone(buffers), args, kwargs))  # type: ignore[arg-type,var-annotated]
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
-    conditions = _conditions_now(module, tensors[0].device)
+    restore_conditions = _capture_conditions(module, tensors[0].device)
 
-    def call(again: bool, *tensors: Tensor) -> Any:
-        given = iter(tensors)
-        filled = [constants[i] if i in constants else next(given) for i in range(structure.num_leaves)]
+    def call(is_second_run: bool, *tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        filled = [constants[i] if i in constants else next(remaining) for i in range(structure.num_leaves)]
         rebuilt: Any = structure.unflatten(filled)
         params, buffers, earlier_buffers, args, kwargs = rebuilt
-        weights = params | (clone(earlier_buffers) if again else buffers)
-        # The module's own hooks have run around this function, so it is `forward` alone that is called.
+        weights = params | (clone(earlier_buffers) if is_second_run else buffers)
+        # The module's hooks have run around this function, so only `forward` is called.
         run = partial(type(module).forward, module, *args, **kwargs)
-        with conditions() if again else _repeatable(module, args, kwargs):
+        with restore_conditions() if is_second_run else _require_repeatable(module, args, kwargs):
             swapped = {f"model.{name}": tensor for name, tensor in weights.items()}
             return torch.func.functional_call(Caller(module), swapped, (run,), tie_weights=False)
 
     if backward == "func":
-        return _Recomputed.apply(call, *tensors)
+        return _RecomputedFunction.apply(call, *tensors)
+    runs = itertools.count()
     # checkpoint checks that its arguments aren't overwritten before the second run, as the buffers will be.
-    runs, watched = count(), [x for x in tensors if not any(x is buffer for buffer in buffers.values())]
+    buffer_ids = set(map(id, buffers.values()))
+    watched = [tensor for tensor in tensors if id(tensor) not in buffer_ids]
     return checkpoint(
         lambda *_: call(next(runs) > 0, *tensors), *watched, use_reentrant=False, preserve_rng_state=False
     )
 
 
 @contextmanager
-def _repeatable(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Refuses arguments with which a second run would compute something else, or lose a gradient."""
+def _require_repeatable(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """Refuses arguments with which a second run of the block would compute otherwise, or lose a gradient."""
     arguments = {f"number {index + 1}": value for index, value in enumerate(args)} | kwargs
 
     def refuse(name: str, problem: str) -> NoReturn:
@@ -104,62 +111,79 @@ def _repeatable(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
             f"({type(arguments[name]).__name__}) {problem}. For a key/value cache, pass use_cache=False."
         )
 
-    def snapshot(value: object) -> dict[str, object]:
-        found = contents(value).items()
-        return {path: (id(x), x._version) if isinstance(x, Tensor) else _identity(x) for path, x in found}
-
     for name, value in arguments.items():
-        others = (leaf for leaf in optree.tree_leaves(value) if not isinstance(leaf, Tensor))
-        if any(isinstance(x, Tensor) and x.requires_grad for leaf in others for x in contents(leaf).values()):
+        if _hides_gradient(value):
             refuse(name, "hides tensors that need a gradient")
-    before = {name: snapshot(value) for name, value in arguments.items()}
+    before = {name: _summarise_contents(value) for name, value in arguments.items()}
     yield
     for name, value in arguments.items():
-        if snapshot(value) != before[name]:
+        if _summarise_contents(value) != before[name]:
             refuse(name, "is changed by the call")
 
 
-def _identity(value: object) -> object:
-    if isinstance(value, np.ndarray):
-        return value.tobytes()
-    return repr(value) if isinstance(value, int | float | str | set) else id(value)
+def _hides_gradient(argument: Any) -> bool:
+    """Returns whether a tensor that needs a gradient lies inside an object that optree doesn't open."""
+    for leaf in optree.tree_leaves(argument):
+        if isinstance(leaf, Tensor):
+            continue
+        if any(isinstance(x, Tensor) and x.requires_grad for x in find_contents(leaf).values()):
+            return True
+    return False
 
 
-def _conditions_now(module: nn.Module, device: torch.device) -> Callable[[], Any]:
-    """A context that brings back the present random state, autocast and train or eval modes."""
-    generators, parts = generators_of(device), list(module.modules())
-    autocast = {
-        "dtype": torch.get_autocast_dtype(device.type),
-        "enabled": torch.is_autocast_enabled(device.type),
-    }
+def _summarise_contents(argument: object) -> dict[str, object]:
+    """Returns a dictionary that changes whenever something inside the argument does."""
+    summaries: dict[str, object] = {}
+    for path, value in find_contents(argument).items():
+        if isinstance(value, Tensor):
+            summaries[path] = (id(value), value._version)
+        elif isinstance(value, np.ndarray):
+            summaries[path] = value.tobytes()
+        elif isinstance(value, int | float | str | set):
+            summaries[path] = repr(value)
+        else:
+            summaries[path] = id(value)
+    return summaries
+
+
+def _capture_conditions(
+    module: nn.Module, device: torch.device
+) -> Callable[[], AbstractContextManager[None]]:
+    """Returns a context manager that brings back the present random state, autocast and module modes."""
+    generators = list_generators(device)
+    submodules = list(module.modules())
+    autocast_dtype = torch.get_autocast_dtype(device.type)
+    is_autocast_on = torch.is_autocast_enabled(device.type)
 
     def read() -> tuple[list[Tensor], list[bool]]:
-        return [generator.get_state() for generator in generators], [part.training for part in parts]
+        with torch._C._DisableFuncTorch():  # Otherwise the states would come wrapped, and couldn't be set.
+            states = [generator.get_state() for generator in generators]
+        return states, [submodule.training for submodule in submodules]
 
     def write(states: list[Tensor], modes: list[bool]) -> None:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-        for part, training in zip(parts, modes, strict=True):
-            part.training = training
+        for submodule, training in zip(submodules, modes, strict=True):
+            submodule.training = training
 
-    with torch._C._DisableFuncTorch():  # Or the states would come wrapped, and couldn't be set again.
-        then = read()
+    at_first_run = read()
 
     @contextmanager
-    def conditions() -> Iterator[None]:
-        with torch._C._DisableFuncTorch():
-            now = read()
-        write(*then)
+    def restore_conditions() -> Iterator[None]:
+        before_second_run = read()
+        write(*at_first_run)
         try:
-            with torch.autocast(device.type, cache_enabled=False, **autocast):  # type: ignore[arg-type]
+            with torch.autocast(device.type, autocast_dtype, enabled=is_autocast_on, cache_enabled=False):
                 yield
         finally:
-            write(*now)
+            write(*before_second_run)
 
-    return conditions
+    return restore_conditions
 
 
-class _Recomputed(torch.autograd.Function):
+class _RecomputedFunction(torch.autograd.Function):
+    """A function that saves only its inputs, and differentiates a second run of `call` with `torch.func`."""
+
     @staticmethod
     def forward(call: Callable[..., Any], *tensors: Tensor) -> Any:
         return call(False, *tensors)
@@ -174,9 +198,10 @@ class _Recomputed(torch.autograd.Function):
         tensors = ctx.saved_tensors
         wanted = {index: tensor for index, tensor in enumerate(tensors) if ctx.needs_input_grad[1 + index]}
 
-        def again(wanted: dict[int, Tensor]) -> tuple[Tensor, ...]:
+        def run_again(wanted: dict[int, Tensor]) -> tuple[Tensor, ...]:
             outputs = ctx.call(True, *(wanted.get(index, tensor) for index, tensor in enumerate(tensors)))
             return outputs if isinstance(outputs, tuple) else (outputs,)
 
-        (found,) = torch.func.vjp(again, wanted)[1](grads, retain_graph=False, create_graph=False)
-        return None, *(found.get(index) for index in range(len(tensors)))
+        pullback = torch.func.vjp(run_again, wanted)[1]
+        (input_grads,) = pullback(grads, retain_graph=False, create_graph=False)
+        return None, *(input_grads.get(index) for index in range(len(tensors)))

@@ -9,7 +9,15 @@ from purestep.utils.errors import require, require_int
 
 
 class LossScaler(NamedTuple):
-    """Scalars. The scale halves on an overflow and doubles after `growth_interval` steps without one."""
+    """The loss scale and its settings. `loss_scaler` makes one.
+
+    Attributes:
+        scale: float32 [], the factor of the loss.
+        good_steps: int64 [], the number of updates since the scale last halved or doubled.
+        minimum: float32 [], the smallest scale.
+        maximum: float32 [], the largest scale.
+        growth_interval: int64 [], the number of good steps after which the scale doubles.
+    """
 
     scale: Tensor
     good_steps: Tensor
@@ -18,15 +26,16 @@ class LossScaler(NamedTuple):
     growth_interval: Tensor
 
     def handles_overflow(self) -> Tensor:
-        """False once a dynamic scale has nowhere left to fall: then the gradient itself is bad."""
+        """Returns bool [], which is False once a dynamic scale can't fall: then the gradient itself is bad."""
         return (self.scale > self.minimum) | (self.minimum == self.maximum)
 
-    def adjusted(self, applied: Tensor, overflowed: Tensor) -> "LossScaler":
+    def adjust(self, applied: Tensor, overflowed: Tensor) -> "LossScaler":
+        """Returns the scaler after a step that was `applied`, or that `overflowed`. Both are bool []."""
         good_steps = torch.where(overflowed, 0, self.good_steps + applied)
-        grow = good_steps >= self.growth_interval
-        scale = torch.where(overflowed, self.scale / 2, torch.where(grow, self.scale * 2, self.scale))
+        grows = good_steps >= self.growth_interval
+        scale = torch.where(overflowed, self.scale / 2, torch.where(grows, self.scale * 2, self.scale))
         return self._replace(
-            scale=scale.clamp(self.minimum, self.maximum), good_steps=torch.where(grow, 0, good_steps)
+            scale=scale.clamp(self.minimum, self.maximum), good_steps=torch.where(grows, 0, good_steps)
         )
 
 
@@ -37,9 +46,22 @@ def loss_scaler(
     growth_interval: int = 2000,
     fixed: bool = False,
 ) -> LossScaler:
-    """The loss scale for fp16.
+    """Returns the loss scale for fp16, which keeps small gradients from rounding to 0.
 
-    It starts at `initial` and, if `fixed`, stays there.
+    A step whose gradient overflows is skipped, and halves the scale.
+
+    Args:
+        initial: the scale at the first step.
+        minimum: the smallest scale. An overflow at this scale counts as a step that isn't finite.
+        maximum: the largest scale.
+        growth_interval: the number of steps without an overflow after which the scale doubles.
+        fixed: keeps the scale at `initial`.
+
+    Example:
+        >>> import torch, purestep
+        >>> scaler = purestep.loss_scaler(initial=1024)
+        >>> purestep.init_state(torch.nn.Linear(2, 1), purestep.adam(1e-3), scaler=scaler).scaler.scale
+        tensor(1024.)
     """
     if fixed:
         minimum = maximum = initial
@@ -48,5 +70,10 @@ def loss_scaler(
         f"The loss scale needs 0 < minimum <= initial <= maximum, not {minimum}, {initial} and {maximum}.",
     )
     require_int("growth_interval", growth_interval)
-    scale, low, high = (torch.tensor(value, dtype=torch.float32) for value in (initial, minimum, maximum))
-    return LossScaler(scale, torch.tensor(0), low, high, torch.tensor(growth_interval))
+    return LossScaler(
+        scale=torch.tensor(initial, dtype=torch.float32),
+        good_steps=torch.tensor(0),
+        minimum=torch.tensor(minimum, dtype=torch.float32),
+        maximum=torch.tensor(maximum, dtype=torch.float32),
+        growth_interval=torch.tensor(growth_interval),
+    )

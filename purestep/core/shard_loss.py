@@ -9,26 +9,35 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from purestep.core.batch_splitting import count_examples
 from purestep.core.checks.findings import Findings
-from purestep.core.checks.mode_switches import Switches, noting_switches
-from purestep.core.checks.parts_and_whole import likeliest_readings
+from purestep.core.checks.mode_switches import Switches, record_switches
 from purestep.core.checks.scalar_losses import Term, TermTracer, as_one_term, signature_of
-from purestep.core.cutting import example_count
-from purestep.core.gathering import Gathered, with_live_rows
+from purestep.core.checks.term_combination import likeliest_readings
 from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.core.trees import Tree, clone
-from purestep.core.vmapping import is_transformed
+from purestep.core.vmap_support import is_transformed
+from purestep.core.whole_batch import GatheredOutputs, insert_shard_outputs
 from purestep.utils.errors import UserError, did_you_mean
 
 LossFn = Callable[..., Mean | Loss | WholeBatch | Tensor]
-PART_OF_SCALAR = "loss "  # It starts the names of a scalar's terms, which aren't logged.
+SCALAR_TERM_PREFIX = "loss "  # It starts the names of a scalar's terms, which aren't logged.
 
 
 class Shard(NamedTuple):
+    """One logical part of a batch, with all that its loss needs.
+
+    Attributes:
+        batch: the shard's examples, as the loss function takes them.
+        examples: their number, if the step has split the batch itself.
+        step: the number of steps taken, if the loss function takes it. In a graph it is int64 [].
+        gathered: the outputs of all shards, if the loss is a `WholeBatch`.
+    """
+
     batch: Tree
-    examples: int | None  # if the step has cut the batch
-    step: Tensor | int | None  # if the loss takes it
-    gathered: Gathered | None = None  # if the loss is over the whole batch
+    examples: int | None
+    step: Tensor | int | None
+    gathered: GatheredOutputs | None = None
 
 
 def takes_step(function: Callable[..., Any]) -> bool:
@@ -40,50 +49,64 @@ def takes_step(function: Callable[..., Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class Objective:
-    """`objective(model, shard)` gives the shard's `Loss`, whose terms add up to those of the whole batch."""
+class ShardLoss:
+    """The user's loss function, in a form whose terms add up over the shards to those of the whole batch.
+
+    Attributes:
+        loss_fn: the user's function.
+        shards: the number of shards in the global batch.
+        loss_per_shard: whether a scalar counts as a mean over its shard's examples, without a check.
+        findings: what the checks have learnt about the function.
+        new_signatures: the signatures of scalars that have come up, and whose readings aren't checked yet.
+        switches: the flags of the model that a loss with a `step` has left changed.
+    """
 
     loss_fn: LossFn
     shards: int
     loss_per_shard: bool
     findings: Findings
-    new_signatures: set[str] = field(default_factory=set)  # of scalars whose readings weren't checked yet
-    switches: Switches = field(default_factory=dict)  # the flags that a loss with a `step` has left changed
-
-    def call(self, model: nn.Module, shard: Shard) -> Any:
-        """Returns what the user's function does. It gets a copy of the batch, which Mixup overwrites."""
-        batch = clone(shard.batch)
-        if shard.step is None:
-            return squeezed(self.loss_fn(model, batch))
-        with nullcontext() if is_transformed() else noting_switches(model, self.switches):
-            return squeezed(self.loss_fn(model, batch, step=shard.step))
-
-    def trace(self, model: nn.Module, shard: Shard) -> tuple[Any, list[Term]]:
-        """Returns that result and, if it is a scalar, its terms."""
-        tracer = TermTracer()
-        with tracer:
-            result = self.call(model, shard)
-        if not is_scalar(result):
-            return result, []
-        return result, tracer.terms_of(result) if self.findings.has_fixed_terms else as_one_term(result)
+    new_signatures: set[str] = field(default_factory=set)
+    switches: Switches = field(default_factory=dict)
 
     def __call__(self, model: nn.Module, shard: Shard) -> Loss:
-        # Tracing slows every operator a little, so a loss that states its counts is spared.
-        is_unknown = self.findings.backward is None
-        if self.shards > 1 and not self.loss_per_shard and (self.findings.readings or is_unknown):
-            result, terms = self.trace(model, shard)
+        """Returns the `Loss` of `model` on `shard`."""
+        # Tracing slows every operator a little, so a loss that is known to state its counts is spared.
+        may_be_scalar = self.findings.readings or self.findings.backward is None
+        terms: list[Term] = []
+        if self.shards > 1 and not self.loss_per_shard and may_be_scalar:
+            result, terms = self.trace_loss_fn(model, shard)
         else:
-            result, terms = self.call(model, shard), []
+            result = self.call_loss_fn(model, shard)
         if isinstance(result, WholeBatch):
             outputs = result.outputs
             if self.shards > 1:
-                outputs = with_live_rows(outputs, shard.gathered, self.shards)
+                outputs = insert_shard_outputs(outputs, shard.gathered, self.shards)
             return as_loss(result.loss(outputs))
         if self.shards == 1 or not is_scalar(result):
             return as_loss(result)
-        return self._combinable(terms or as_one_term(result), shard)
+        return self._convert_terms(terms or as_one_term(result), shard)
 
-    def _combinable(self, terms: list[Term], shard: Shard) -> Loss:
+    def call_loss_fn(self, model: nn.Module, shard: Shard) -> Any:
+        """Returns what the user's function gives for `model` and `shard`."""
+        batch = clone(shard.batch)  # The function may overwrite it, as Mixup does.
+        if shard.step is None:
+            return squeeze_to_scalar(self.loss_fn(model, batch))
+        with nullcontext() if is_transformed() else record_switches(model, self.switches):
+            return squeeze_to_scalar(self.loss_fn(model, batch, step=shard.step))
+
+    def trace_loss_fn(self, model: nn.Module, shard: Shard) -> tuple[Any, list[Term]]:
+        """Returns what the user's function gives for `model` and `shard` and, for a scalar, its terms."""
+        tracer = TermTracer()
+        with tracer:
+            result = self.call_loss_fn(model, shard)
+        if not is_scalar(result):
+            return result, []
+        if not self.findings.has_fixed_terms:
+            return result, as_one_term(result)
+        return result, tracer.terms_of(result)
+
+    def _convert_terms(self, terms: list[Term], shard: Shard) -> Loss:
+        """Returns a scalar's terms as means, each with the count that its reading calls for."""
         signature = signature_of(terms)
         readings = ["examples"] if self.loss_per_shard else self.findings.readings.get(signature)
         if readings is None:
@@ -93,26 +116,34 @@ class Objective:
         for index, (term, reading) in enumerate(zip(terms, readings, strict=True)):
             total: Any = term.weight * term.total
             if reading == "own":
-                means[f"{PART_OF_SCALAR}{index}"] = Mean(total, term.count)  # type: ignore[arg-type]
+                means[f"{SCALAR_TERM_PREFIX}{index}"] = Mean(total, term.count)  # type: ignore[arg-type]
                 continue
-            # Each shard counts 1 for a sum, so the division by the number of shards must be undone.
-            count = _count_examples(shard) if reading == "examples" else 1
-            total = total / term.count * (count if reading == "examples" else self.shards)
-            name = PART_OF_SCALAR + reading
-            means[name] = Mean(means[name].total + total if name in means else total, count)
-        device = next(x.total.device for x in means.values() if isinstance(x.total, Tensor))
-        return Loss({name: _on_device(mean, device) for name, mean in means.items()})
+            if reading == "examples":
+                count = _require_example_count(shard)
+                total = total / term.count * count
+            else:
+                # Each shard counts 1 for a sum, so the division by the number of shards must be undone.
+                count = 1
+                total = total / term.count * self.shards
+            name = SCALAR_TERM_PREFIX + reading
+            if name in means:
+                total = means[name].total + total
+            means[name] = Mean(total, count)
+        device = next(mean.total.device for mean in means.values() if isinstance(mean.total, Tensor))
+        return Loss({name: _make_total_a_tensor(mean, device) for name, mean in means.items()})
 
 
-def _on_device(mean: Mean, device: torch.device) -> Mean:
-    """A term may be a plain number that the loss adds."""
+def _make_total_a_tensor(mean: Mean, device: torch.device) -> Mean:
+    """Returns the mean with a tensor as its total. A term may be a plain number that the loss adds."""
     if isinstance(mean.total, Tensor):
         return mean
     return Mean(torch.full((), mean.total, dtype=torch.float64, device=device), mean.count)
 
 
-def _count_examples(shard: Shard) -> int:
-    count = shard.examples or example_count(shard.batch)
+def _require_example_count(shard: Shard) -> int:
+    if shard.examples:
+        return shard.examples
+    count = count_examples(shard.batch)
     if count is None:
         raise UserError(
             "This scalar loss counts as a mean over its shard's examples, but the shard's tensors don't "
@@ -121,19 +152,24 @@ def _count_examples(shard: Shard) -> int:
     return count
 
 
-def squeezed(result: Any) -> Any:
-    """Returns a tensor of one element as a scalar, since `backward()` takes that too."""
-    return (
-        result.reshape(()) if isinstance(result, Tensor) and result.ndim and result.numel() == 1 else result
-    )
+def squeeze_to_scalar(result: Any) -> Any:
+    """Returns a `result` that is a tensor of one element as a scalar, since `backward()` takes that too."""
+    if isinstance(result, Tensor) and result.ndim and result.numel() == 1:
+        return result.reshape(())
+    return result
 
 
 def is_scalar(result: object) -> TypeGuard[Tensor]:
+    """Returns whether `result` is a tensor without dimensions."""
     return isinstance(result, Tensor) and result.ndim == 0
 
 
 def as_loss(result: Any) -> Loss:
-    """Returns a loss function's result as a `Loss`, in which a scalar is a mean of one value."""
+    """Returns a loss function's `result` as a `Loss`, in which a scalar is a mean of one value.
+
+    Raises:
+        UserError: if the result is no scalar, `Mean` or valid `Loss`.
+    """
     if is_scalar(result):
         result = Mean(result, 1)
     if isinstance(result, Mean):
@@ -141,8 +177,8 @@ def as_loss(result: Any) -> Loss:
     if not (
         isinstance(result, Loss)
         and result.terms
-        and all(isinstance(x, Mean) and is_scalar(x.total) for x in result.terms.values())
-        and all(isinstance(x, tuple | list) for x in result.metrics.values())
+        and all(isinstance(term, Mean) and is_scalar(term.total) for term in result.terms.values())
+        and all(isinstance(metric, tuple | list) for metric in result.metrics.values())
     ):
         raise UserError(
             "A loss function must return a scalar, a Mean(total, count) of scalars, a Loss of such Means, "

@@ -10,25 +10,18 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.core.backward import (
-    LATE_WRITE,
-    SHARED_WRITE,
-    Sums,
-    divides_afterwards,
-    float64,
-    naming_autograd,
-)
-from purestep.core.buffers import flatten_buffers, keep_unruled, make_addable
+from purestep.core.backward import ShardSums, divides_afterwards, suggest_autograd_on_error, to_float64
+from purestep.core.buffers import copy_vectors_without_rule, flatten_buffers, make_addable
 from purestep.core.checks.scalar_losses import let_tracer_compile
-from purestep.core.functional import refusing_writes
+from purestep.core.checks.weight_writes import LATE_WRITE, SHARED_WRITE, refuse_writes
 from purestep.core.graphs.graphed import Graphed
-from purestep.core.keys import fold_in, seeded_with_python_and_numpy
-from purestep.core.objective import Shard
-from purestep.core.passes import Passes
+from purestep.core.keys import fold_in, seed_all_generators
+from purestep.core.shard_loss import Shard
+from purestep.core.shard_passes import ShardPasses
 from purestep.core.shards import Reduce, local_shards, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone, map_tensors
-from purestep.core.vmapping import is_transformed, is_vmapped
+from purestep.core.vmap_support import is_transformed, is_vmapped
 from purestep.utils.errors import require
 
 OTHER_TERMS = (
@@ -38,23 +31,51 @@ OTHER_TERMS = (
 
 
 class Totals(NamedTuple):
-    """The sums over all shards."""
+    """The sums over all shards and processes.
 
-    sums: Sums
-    reached: set[str]  # the parameters that any shard has given a gradient
-    one_shards_buffers: Params  # for `combine_buffers`
-    squared_counts: Params  # by term, if the gradients rest on the guess that all shards have equal counts
+    Attributes:
+        sums: the gradients, buffers, terms and metrics.
+        reached: the names of the parameters that any shard has given a gradient.
+        one_shards_buffers: one shard's buffers that have no rule, for `combine_buffers` to compare.
+        squared_counts: the sum of each term's squared counts, if the gradients rest on the guess that all
+            shards have equal counts. Otherwise it is empty.
+    """
+
+    sums: ShardSums
+    reached: set[str]
+    one_shards_buffers: Params
+    squared_counts: Params
 
 
 class ShardAdder:
-    """`rules` are those of the buffers. See `make_train_step` for the other arguments."""
+    """The part of a step that runs this process's shards, and adds their results to the other processes'.
+
+    Args:
+        passes: the passes over one shard.
+        reduce: adds tensors across processes.
+        buffer_rules: the rule of each buffer that has one, by name.
+        backward: "autograd" or "func".
+        compile: runs each shard under `torch.compile`.
+        cuda_graphs: replays each shard as a CUDA graph.
+
+    Attributes:
+        local: the indices of this process's shards in the global batch.
+    """
 
     def __init__(
-        self, passes: Passes, reduce: Reduce, rules: Mapping[str, str], backward: str, compile: bool,
+        self,
+        passes: ShardPasses,
+        reduce: Reduce,
+        buffer_rules: Mapping[str, str],
+        backward: str,
+        compile: bool,
         cuda_graphs: bool,
-    ) -> None:  # fmt: skip
-        self._passes, self._reduce, self._rules, self._backward = passes, reduce, rules, backward
-        self._shards = passes.objective.shards
+    ) -> None:
+        self._passes = passes
+        self._reduce = reduce
+        self._buffer_rules = buffer_rules
+        self._backward = backward
+        self._shards = passes.shard_loss.shards
         self.local = local_shards(self._shards, reduce.rank, reduce.processes)
         self._differentiate = dict(passes.differentiate)
         if compile:
@@ -65,70 +86,95 @@ class ShardAdder:
         self._graphed = self._make_graphs() if cuda_graphs else None
 
     def forget_graphs(self) -> None:
-        """Call it when the loss computes something else than it did for the same batch."""
+        """Drops the CUDA graphs. Call it when the loss computes something new for the same batch."""
         if self._graphed:
             self._graphed = self._make_graphs()
 
     def _make_graphs(self) -> Graphed:
         # Without a cycle, the graphs' memory is freed as soon as the step is dropped.
-        return Graphed(partial(ShardAdder._shard_sums, weakref.proxy(self)))
+        return Graphed(partial(ShardAdder._differentiate_shard, weakref.proxy(self)))
 
-    def survey(
+    def run_forward_passes(
         self,
         state: TrainState,
         shards: list[Shard],
         compute: Callable[[Shard], Tree],
         with_grad: bool = False,
     ) -> list[Tree]:
-        """Returns what `compute` gives for each shard, in a forward pass with the step's random numbers."""
+        """Returns a detached result for each shard, from a forward pass with the step's random numbers.
+
+        Args:
+            state: gives the weights and the random key.
+            shards: this process's shards.
+            compute: runs the model on a shard.
+            with_grad: whether autograd records the pass, as a loss with a gradient penalty needs.
+        """
         results = []
         for index, shard in zip(self.local, shards, strict=True):
-            with self._passes.forward(state, fold_in(state.rng, int(state.step), index), with_grad):
+            with self._passes.set_up_forward(state, fold_in(state.rng, int(state.step), index), with_grad):
                 results.append(map_tensors(Tensor.detach, compute(shard)))
         return results
 
     def add_counts(self, counts: list[Mapping[str, Tensor | int]], device: torch.device) -> Params:
-        """Returns each term's count over all processes, given those of this one's shards."""
+        """Returns each term's global count, float64 [] on `device`, from the `counts` of the local shards."""
         require(len({tuple(sorted(by_term)) for by_term in counts}) == 1, OTHER_TERMS)
-        sums = pairwise_sum({name: float64(x, device) for name, x in by_term.items()} for by_term in counts)
+
+        def convert(by_term: Mapping[str, Tensor | int]) -> Params:
+            return {name: to_float64(count, device) for name, count in by_term.items()}
+
+        sums = pairwise_sum(map(convert, counts))
         self._reduce.sum_(optree.tree_leaves(sums))
         return sums
 
     def add_up(self, state: TrainState, shards: list[Shard], counts: Params | None, scale: Tensor) -> Totals:
-        """Differentiates this process's `shards`, with the terms' global `counts` if they are known."""
-        device, reached, term_names = state.device(), set[str](), set[tuple[str, ...]]()
+        """Differentiates this process's shards, and returns the sums over all processes.
+
+        Args:
+            state: gives the weights and the random key.
+            shards: this process's shards.
+            counts: each term's global count, if those are known.
+            scale: float32 [], the loss scale.
+        """
+        device = state.device()
+        reached: set[str] = set()
+        term_names: set[tuple[str, ...]] = set()
         one_shards_buffers: Params = {}
 
-        def run_shard(index: int, shard: Shard) -> tuple[Sums, Params]:
+        def run_shard(index: int, shard: Shard) -> tuple[ShardSums, Params]:
             rng = fold_in(state.rng, int(state.step), index)
-            arguments = (state.params, state.frozen), (state.buffers, shard, counts, scale)
+            weights = (state.params, state.frozen)
+            inputs = (state.buffers, shard, counts, scale)
             if self._graphed:
-                sums = self._graphed(rng, device, *arguments)
+                sums = self._graphed(rng, device, weights, inputs)
             else:
-                with seeded_with_python_and_numpy(rng, device):
-                    sums = self._shard_sums(*arguments)
+                with seed_all_generators(rng, device):
+                    sums = self._differentiate_shard(weights, inputs)
             reached.update(sums.grads)
             if self._shards == 1:
                 return sums, {}
+
+            # Trees can only be added if they have the same leaves.
             term_names.add((*sorted(sums.terms), *sorted(sums.metrics)))
             require(len(term_names) == 1, OTHER_TERMS)
             if index == self.local[0]:
-                one_shards_buffers.update(keep_unruled(sums.buffers))
+                one_shards_buffers.update(copy_vectors_without_rule(sums.buffers))
             zeros = {name: torch.zeros_like(x) for name, x in state.params.items() if name not in sums.grads}
-            is_guess = counts is None and len(sums.terms) > 1
-            squares = {name: term.count**2 for name, term in sums.terms.items()} if is_guess else {}
+            squared_counts = {}
+            if counts is None and len(sums.terms) > 1:
+                squared_counts = {name: term.count**2 for name, term in sums.terms.items()}
             buffers = make_addable(sums.buffers, index, self._shards)
-            return sums._replace(grads=sums.grads | zeros, buffers=buffers), squares
+            return sums._replace(grads=sums.grads | zeros, buffers=buffers), squared_counts
 
         total: Any = pairwise_sum(map(run_shard, self.local, shards))
         if self._reduce.processes > 1:
-            reached = self._reduce_(optree.tree_leaves(total), sorted(state.params), reached, device)
-        return Totals(total[0], reached, one_shards_buffers, total[1])
+            reached = self._add_processes_(optree.tree_leaves(total), sorted(state.params), reached, device)
+        sums, squared_counts = total
+        return Totals(sums, reached, one_shards_buffers, squared_counts)
 
-    def _reduce_(
+    def _add_processes_(
         self, sums: list[Tensor], names: list[str], reached: set[str], device: torch.device
     ) -> set[str]:
-        """Adds the `sums` across the processes, and returns the parameters that any of them has reached."""
+        """Adds the `sums` across the processes, and returns the parameters that any process has reached."""
         if len(reached) == len(names):  # The usual case needs nothing from the device.
             self._reduce.sum_([*sums, torch.ones(len(names), dtype=torch.float64, device=device)])
             return reached
@@ -136,39 +182,45 @@ class ShardAdder:
         self._reduce.sum_([*sums, flags])
         return {name for name, flag in zip(names, flags.tolist(), strict=True) if flag}
 
-    def _shard_sums(
+    def _differentiate_shard(
         self, weights: tuple[Params, Params], inputs: tuple[Params, Shard, Params | None, Tensor]
-    ) -> Sums:
-        (params, frozen), (buffers, shard, counts, scale) = weights, inputs
+    ) -> ShardSums:
+        """Returns one shard's sums. Its arguments are grouped as `Graphed` needs them."""
+        params, frozen = weights
+        buffers, shard, counts, scale = inputs
         backward = "func" if is_transformed() else self._backward
         with (
-            refusing_writes(frozen, LATE_WRITE),
-            refusing_writes({} if self._passes.may_write else params, SHARED_WRITE),
-            naming_autograd() if backward == "func" else nullcontext(),
-            self._passes.training(frozen, backward),
+            refuse_writes(frozen, LATE_WRITE),
+            refuse_writes({} if self._passes.may_write else params, SHARED_WRITE),
+            suggest_autograd_on_error() if backward == "func" else nullcontext(),
+            self._passes.set_up_training(frozen, backward),
         ):
             sums = self._differentiate[backward](params, buffers, frozen, shard, counts, scale)
-        sums = sums._replace(grads=_owned(sums.grads))
-        if (
-            self._passes.precision == "fp16"
-            and sums.grads
-            and divides_afterwards(sums.terms, counts, self._shards)
-        ):
+        sums = sums._replace(grads=_separate_gradients(sums.grads))
+        is_fp16 = self._passes.precision == "fp16"
+        if is_fp16 and sums.grads and divides_afterwards(sums.terms, counts, self._shards):
+            # In fp16 the pass has differentiated a mean, since the total's gradient would overflow.
             (term,) = sums.terms.values()
             torch._foreach_mul_(list(sums.grads.values()), torch.as_tensor(term.count * self._shards).float())
         if self._shards > 1:
-            sums = sums._replace(buffers=flatten_buffers(sums.buffers, buffers, self._rules))
+            sums = sums._replace(buffers=flatten_buffers(sums.buffers, buffers, self._buffer_rules))
         return sums
 
 
-def _owned(grads: Params) -> Params:
-    """Autograd may return views, or one tensor for two parameters. Updating in place needs neither."""
-    if is_vmapped():  # Its tensors don't show their storage.
+def _separate_gradients(grads: Params) -> Params:
+    """Returns dense, contiguous gradients that share no memory, so that each can be changed in place.
+
+    Autograd may return views, or one tensor for two parameters.
+    """
+    if is_vmapped():  # vmap's tensors don't show their storage.
         return clone(grads)
-    seen, owned = set(), {}
+    storages = set()
+    separate = {}
     for name, grad in grads.items():
-        grad = (grad.to_dense() if grad.is_sparse else grad).contiguous()
+        if grad.is_sparse:
+            grad = grad.to_dense()
+        grad = grad.contiguous()
         storage = grad.untyped_storage()
-        owned[name] = grad.clone() if storage in seen else grad
-        seen.add(storage)
-    return owned
+        separate[name] = grad.clone() if storage in storages else grad
+        storages.add(storage)
+    return separate

@@ -9,42 +9,62 @@ from torch import Tensor, nn
 from purestep.core.adapters import is_lora
 from purestep.core.freezing import find_frozen_names
 from purestep.core.freezing import untrained_statistics as untrained_statistics  # SHIM
-from purestep.core.keys import chosen_seed, key
+from purestep.core.keys import get_manual_seed, key
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
 from purestep.core.trees import Params, Tree, clone, map_tensors
+from purestep.core.weight_lending import get_weights
 from purestep.utils.errors import require, some
 
 
 class TrainState(NamedTuple):
     """Everything that changes during training, as a named tuple of tensors and dictionaries of tensors.
 
-    `params` are trained, `buffers` are updated by the forward pass, and `frozen` weights never change.
-    `first_nonfinite` is the first step with a NaN or infinity, or 0. A task may keep any further tensors in
-    `extras`. `step` and the random key `rng` stay on the CPU.
+    `init_state` makes one.
+
+    Attributes:
+        step: int64 [] on the CPU, the number of steps taken.
+        params: the parameters that the optimizer trains, by name.
+        buffers: what the forward pass updates, such as BatchNorm's statistics.
+        frozen: the parameters and buffers that never change.
+        opt_state: the optimizer's state, such as Adam's moments.
+        scaler: the loss scale, which only fp16 uses.
+        rng: int64 [] on the CPU, the random key. Each step folds its number into it.
+        first_nonfinite: int64 [], the first step whose loss or gradient was NaN or infinite, or 0.
+        extras: any further tensors that a task carries from step to step.
+        controls: the counters of a plateau and of early stopping, and a weight average.
+
+    Example:
+        >>> import torch, purestep
+        >>> model = torch.nn.Linear(2, 1)
+        >>> state = purestep.init_state(model, purestep.adam(1e-3))
+        >>> state = state.replace(params=state.params | {"bias": torch.tensor([3.0])})
+        >>> state.load_into(model)
+        >>> model.bias.item()
+        3.0
     """
 
-    step: Tensor  # int64 []: steps taken
-    params: Params  # what the optimizer trains
-    buffers: Params  # what the forward pass updates, such as BatchNorm statistics
-    frozen: Params  # parameters and buffers that never change
+    step: Tensor
+    params: Params
+    buffers: Params
+    frozen: Params
     opt_state: Tree
-    scaler: LossScaler  # used only with fp16
-    rng: Tensor  # int64 []: each step folds its own number into this key
-    first_nonfinite: Tensor  # int64 []: the first step whose loss or gradient wasn't finite, or 0
-    extras: Tree = None  # whatever else a method carries from step to step
-    controls: Tree = None  # the counters of a plateau and of early stopping, and a weight average
+    scaler: LossScaler
+    rng: Tensor
+    first_nonfinite: Tensor
+    extras: Tree = None
+    controls: Tree = None
 
     def replace(self, **changes: Any) -> "TrainState":
-        """A new state with these fields changed. It shares its other tensors with this one."""
+        """Returns a state with these `changes` to its fields. It shares its other tensors with this one."""
         return self._replace(**changes)
 
     def weights(self) -> Params:
-        """Every tensor of the model. A tied weight appears once, under its first name."""
+        """Returns every tensor of the model, by name. A tied weight appears once, under its first name."""
         return {**self.params, **self.buffers, **self.frozen}
 
     def with_buffers(self, names: Collection[str]) -> "TrainState":
-        """Returns the state in which those of the frozen weights that have these names are buffers."""
+        """Returns the state in which the frozen weights that have these `names` are buffers."""
         moved = {name: self.frozen[name] for name in names if name in self.frozen}
         if not moved:
             return self
@@ -53,10 +73,13 @@ class TrainState(NamedTuple):
 
     def load_into(self, model: nn.Module) -> None:
         """Copies the weights into `model`. Unlike `load_state_dict`, it needs a tied weight only once."""
-        weights, targets = self.weights(), weights_of(model)
-        odd = sorted(weights.keys() ^ targets.keys())
+        weights = self.weights()
+        targets = get_weights(model)
+        unmatched = sorted(weights.keys() ^ targets.keys())
         hint = " Call the Lora's add_to(model) first." if any(map(is_lora, weights)) else ""
-        require(not odd, f"The state and the model differ: only one of them has {some(odd)}.{hint}")
+        require(
+            not unmatched, f"The state and the model differ: only one of them has {some(unmatched)}.{hint}"
+        )
         misfits = [name for name, target in targets.items() if target.shape != weights[name].shape]
         require(not misfits, f"The state and the model differ in the shape of {some(misfits)}.")
         with torch.no_grad():
@@ -64,20 +87,15 @@ class TrainState(NamedTuple):
                 target.copy_(weights[name])
 
     def averaged(self) -> "TrainState":
-        """The state to evaluate: with the weight average in place of the weights, once there is one."""
+        """Returns the state to evaluate: with the weight average in place of the weights, if there is one."""
         average = (self.controls or {}).get("average")
         if average is None or not average["count"]:
             return self
         return self.replace(params=average["params"], buffers=self.buffers | average.get("buffers", {}))
 
     def device(self) -> torch.device:
-        """The device of the weights."""
+        """Returns the device of the weights."""
         return self.first_nonfinite.device
-
-
-def weights_of(model: nn.Module) -> Params:
-    """Returns the model's own parameters and buffers, under the names that `TrainState.weights` has."""
-    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 def clone_sharing_frozen(state: TrainState) -> TrainState:
@@ -96,47 +114,61 @@ def init_state(
     share_frozen: bool = False,
     freeze_untrained_statistics: bool = False,
 ) -> TrainState:
-    """The state at step 0, with a copy of the model's weights, on the model's device.
+    """Returns the state at step 0, with a copy of the model's weights, on the model's device.
 
-    Parameters that match a `frozen` pattern, or that don't require a gradient, are never updated.
-    A normalisation layer that a pattern freezes also keeps its statistics, and runs as in evaluation.
-    `seed` is that of dropout and other random draws. By default it is the one of `torch.manual_seed`, or 0.
-    `train_last`, such as ("encoder.layers", 2), freezes that module's layers except for the last two,
-    which train whatever `frozen` says.
-    With `share_frozen` the frozen weights are the model's own tensors, which saves a large model's memory.
+    Args:
+        model: gives the first weights. A parameter that doesn't require a gradient is frozen.
+        optimizer: gives the first `opt_state`.
+        seed: the seed of dropout and other random draws. By default it is that of `torch.manual_seed`, or 0.
+        frozen: patterns of weights that are never updated, such as "backbone.*". A normalisation layer that a
+            pattern freezes also keeps its statistics, and runs as in evaluation.
+        train_last: a module's name and a number, such as ("encoder.layers", 2). That module's layers are
+            frozen except for the last two, which train whatever `frozen` says.
+        scaler: the loss scale for fp16. By default it is `loss_scaler()`.
+        share_frozen: takes the model's tensors as the frozen weights, which saves a large model's memory.
+        freeze_untrained_statistics: also freezes the statistics of a normalisation layer whose parameters
+            don't require a gradient. Set it with LoRA, whose files hold no statistics.
+
+    Example:
+        >>> import torch, purestep
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
+        >>> state = purestep.init_state(model, purestep.adam(1e-3), frozen=["0.*"])
+        >>> list(state.params), list(state.frozen)
+        (['1.weight', '1.bias'], ['0.weight', '0.bias'])
     """
-    params, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-    fixed = find_frozen_names(model, frozen, train_last, freeze_untrained_statistics)
-    require(params.keys() - fixed, "There is nothing to train: the model has no parameter that isn't frozen.")
-
-    def copies(tensors: dict[str, Any], are_frozen: bool) -> Params:
-        # The fused optimizers need each parameter, its gradient and its moments in one layout.
-        return {
-            name: tensor.detach().to(
-                memory_format=torch.contiguous_format,
-                copy=not (are_frozen and share_frozen and _is_like_a_copy(tensor)),
-            )
-            for name, tensor in tensors.items()
-            if (name in fixed) == are_frozen
-        }
-
-    trained = copies(params, False)
-    device = next(iter(trained.values())).device
+    frozen_names = find_frozen_names(model, frozen, train_last, freeze_untrained_statistics)
+    params = {name: _copy(x) for name, x in model.named_parameters() if name not in frozen_names}
+    require(params, "There is nothing to train: the model has no parameter that isn't frozen.")
+    buffers = {name: _copy(x) for name, x in model.named_buffers() if name not in frozen_names}
+    frozen_weights = {}
+    for name, tensor in get_weights(model).items():
+        if name in frozen_names:
+            is_shared = share_frozen and _is_like_a_copy(tensor)
+            frozen_weights[name] = _copy(tensor, may_share=is_shared)
+    if seed is None:
+        seed = get_manual_seed() or 0
+    device = next(iter(params.values())).device
     return TrainState(
         step=torch.tensor(0, device="cpu"),
-        params=trained,
-        buffers=copies(buffers, False),
-        frozen=copies(params | buffers, True),
-        opt_state=init_on_device(optimizer, trained),
+        params=params,
+        buffers=buffers,
+        frozen=frozen_weights,
+        opt_state=init_on_device(optimizer, params),
         scaler=map_tensors(lambda leaf: leaf.to(device), scaler or loss_scaler()),
-        rng=key((chosen_seed() or 0) if seed is None else seed),
+        rng=key(seed),
         first_nonfinite=torch.tensor(0, device=device),
     )
 
 
+def _copy(tensor: Tensor, may_share: bool = False) -> Tensor:
+    # The fused optimizers need each parameter, its gradient and its moments in one layout.
+    return tensor.detach().to(memory_format=torch.contiguous_format, copy=not may_share)
+
+
 def _is_like_a_copy(tensor: Tensor) -> bool:
-    """Returns whether it is laid out as after a resume. A transposed or a mapped one may round otherwise."""
+    """Returns whether a tensor is laid out as after a resume. A transposed or mapped one may round otherwise."""
     return tensor.is_contiguous() and not tensor.storage_offset() and tensor.untyped_storage().resizable()
 
 
+weights_of = get_weights  # SHIM
 frozen_names = find_frozen_names  # SHIM

@@ -1,6 +1,5 @@
-"""The pure training and evaluation steps."""
+"""Builds the pure training and evaluation steps."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,22 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.core.attributes import setting_attributes_aside
+from purestep.core.attributes import set_attributes_aside
 from purestep.core.checks.findings import Checks
-from purestep.core.checks.weight_writes import FrozenWatch, known_writes
-from purestep.core.functional import functional, mode, refusing_writes
-from purestep.core.gating import assign_if_
+from purestep.core.checks.weight_writes import FrozenWatch, get_known_writes, refuse_writes
+from purestep.core.conditional_updates import assign_if_
+from purestep.core.functional import make_functional, use_mode
 from purestep.core.gradients import CountFn, GradientFn
-from purestep.core.keys import fold_in, seeded_with_python_and_numpy
+from purestep.core.kernels import host_can_read
+from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.losses import Mean
-from purestep.core.nonfinite import NonfiniteAlarm
-from purestep.core.objective import LossFn
+from purestep.core.nonfinite import NonfiniteAlarm, decide_update
 from purestep.core.schedules import Schedule, require_schedule
+from purestep.core.shard_loss import LossFn
 from purestep.core.shards import Reduce
 from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, apply_if_, global_norm, require_transform
-from purestep.core.trees import Params, Tree, clone, host_can_read
-from purestep.core.vmapping import unfused_if_vmapped
+from purestep.core.trees import Params, Tree, clone
+from purestep.core.vmap_support import unfuse_if_vmapped
 
 # Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
 Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]
@@ -36,22 +36,40 @@ _READ_ONLY = "An evaluation must leave the state as it is."
 
 @dataclass(frozen=True)
 class TrainStep:
-    """`train_step(state, batch) -> (state, metrics)`, which changes neither argument."""
+    """A pure function `train_step(state, batch) -> (state, metrics)`, which changes neither argument.
+
+    `make_train_step` returns one. To write another, wrap a function `(state, batch, donate)`, which may
+    overwrite the state if `donate` is True.
+
+    Attributes:
+        is_checked: whether the step checks by itself that it repeats, so that the driver needn't take it
+            twice.
+
+    Example:
+        >>> import torch, purestep
+        >>> def count(state, batch, donate):
+        ...     return state.replace(step=state.step + 1), {"examples": len(batch)}
+        >>> state = purestep.init_state(torch.nn.Linear(2, 1), purestep.adam(1e-3))
+        >>> state, metrics = purestep.TrainStep(count)(state, torch.ones(4, 2))
+        >>> int(state.step), metrics
+        (1, {'examples': 4})
+    """
 
     _step: Callable[[TrainState, Tree, bool], tuple[TrainState, Metrics]]
-    is_checked: bool = False  # It checks by itself that it repeats, so the driver needn't take it twice.
+    is_checked: bool = False
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
-        with unfused_if_vmapped():
+        """Takes a step from `state` on `batch`, and returns the next state and the metrics."""
+        with unfuse_if_vmapped():
             return self._step(state, batch, False)
 
     def donating(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
-        """The same bits without a copy. It reuses the memory of `state`, which must not be read again."""
+        """Takes the same step on `batch` without a copy. It overwrites `state`, so don't read that again."""
         return self._step(state, batch, True)
 
 
 def choose_step(train_step: StepFn, *, donate: bool) -> StepFn:
-    """Returns the step's `donating` form if `donate` is set and it has one, and otherwise the step itself."""
+    """Returns `train_step.donating` if `donate` is set and the step has that, and otherwise `train_step`."""
     if donate:
         return getattr(train_step, "donating", train_step)
     return train_step
@@ -90,9 +108,12 @@ def make_train_step(
         model: gives the structure and each module's mode. Its tensors come from the state.
         loss_fn: `(model, shard) -> scalar, Mean, Loss or WholeBatch`, written as for an ordinary module. If
             it has a parameter `step`, that gets the number of steps taken.
-        schedule: multiplies every learning rate. Most schedules need `total_steps`.
+        optimizer: the one that `init_state` was given.
+        schedule: multiplies every learning rate.
+        total_steps: the run's length, which most schedules need.
         precision: "fp32", or "bf16" or "fp16" under autocast. fp16 uses the state's loss scaler.
-        shards: the parts that a batch is cut into. On one process, this is gradient accumulation.
+        shards: the number of parts that a batch is cut into, along the first dimension of its tensors. On one
+            process, this is gradient accumulation.
         counts: `shard -> {term: count}`. It saves a forward pass, if a loss has several terms whose counts
             differ between shards.
         reduce: adds tensors across processes.
@@ -109,6 +130,24 @@ def make_train_step(
         buffer_rules: how to combine a buffer that each shard updates, by pattern: "sum", "max", "min" or
             "mean".
         checks: for the driver, which stores what the first call finds.
+
+    Returns:
+        The step. Its metrics have "loss" as float64 [], "grad_norm" as float [], "skipped" as bool [], the
+        learning rate "lr", and a `Mean` for each other term and metric of the loss.
+
+    Example:
+        >>> import torch, purestep
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = purestep.sgd(0.1, momentum=0)
+        >>> def loss_fn(model, batch):
+        ...     return torch.nn.functional.mse_loss(model(batch["x"]), batch["y"])
+        >>> train_step = purestep.make_train_step(model, loss_fn, optimizer)
+        >>> state = purestep.init_state(model, optimizer)
+        >>> batch = {"x": torch.ones(4, 2), "y": torch.full((4, 1), 5.0)}
+        >>> state, first = train_step(state, batch)
+        >>> state, second = train_step(state, batch)
+        >>> int(state.step), bool(second["loss"] < first["loss"])
+        (2, True)
     """
     require_transform(optimizer)
     require_schedule(schedule)
@@ -120,11 +159,12 @@ def make_train_step(
     )  # fmt: skip
     alarm = None if skip_nonfinite or halt_on_nonfinite else NonfiniteAlarm()
     halts = halt_on_nonfinite or not skip_nonfinite
+    uses_scaler = precision == "fp16"
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         if alarm:
-            alarm.check_earlier(state)
-        if not donate:  # Before the forward pass, since that may write to the weights too.
+            alarm.check_earlier_steps(state)
+        if not donate:  # The copy comes before the forward pass, since that may write to the weights too.
             state = state.replace(params=clone(state.params))
         state = gradient_fn.prepare(state, batch)
         loss, grads, buffers, means = gradient_fn(state, batch)
@@ -132,88 +172,94 @@ def make_train_step(
         lr_scale = schedule(int(state.step), total_steps) if schedule else 1.0
         if "plateau" in (state.controls or {}):
             lr_scale *= float(state.controls["plateau"]["lr_factor"])
-        norms = _layer_norms(grad_norm=grads, weight_norm=state.params) if layer_statistics else {}
-        applied, verdict = _judge(state, loss, grad_norm, precision == "fp16", halts)
+        norms = _compute_layer_norms(grad_norm=grads, weight_norm=state.params) if layer_statistics else {}
+        applied, new_state = decide_update(state, loss, grad_norm, uses_scaler, halts)
         if alarm:
-            alarm.check(verdict)
+            alarm.check_new_state(new_state)
 
-        params, opt_state = dict(state.params), state.opt_state if donate else clone(state.opt_state)
+        params = dict(state.params)
+        opt_state = state.opt_state if donate else clone(state.opt_state)
         if grads:
             apply_if_(applied, optimizer, params, grads, opt_state, lr_scale)
-        if not (host_can_read(applied) and applied):
+        if not (host_can_read(applied) and applied):  # A skipped step leaves the buffers as they were.
             latest = [buffers[name].to(old.dtype) for name, old in state.buffers.items()]
             buffers = clone(state.buffers)
             assign_if_(applied, list(buffers.values()), latest)
+        new_state = new_state.replace(
+            step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state
+        )
 
         metrics: Metrics = {**means, **norms, "loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
         for pattern, rate in optimizer.learning_rates.items():
             metrics["lr" if pattern == "*" else f"lr/{pattern}"] = rate * lr_scale
-        if precision == "fp16":
+        if uses_scaler:
             metrics["loss_scale"] = state.scaler.scale
-        return verdict.replace(
-            step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state
-        ), metrics
+        return new_state, metrics
 
     return TrainStep(step, is_checked=True)
 
 
-def _layer_norms(**trees: Params) -> dict[str, Tensor]:
-    layers: dict[str, list[Tensor]] = defaultdict(list)
-    for kind, tensors in trees.items():
+def _compute_layer_norms(**tensors_by_kind: Params) -> dict[str, Tensor]:
+    """Returns the L2 norm of each layer's tensors, under names such as "grad_norm/encoder.0"."""
+    norms_by_layer: dict[str, list[Tensor]] = defaultdict(list)
+    for kind, tensors in tensors_by_kind.items():
         names = sorted(tensors)
         norms = torch._foreach_norm([tensors[name] for name in names]) if names else []
         for name, norm in zip(names, norms, strict=True):
-            layers[f"{kind}/{name.rpartition('.')[0] or name}"].append(norm)
-    return {name: torch.stack(norms).norm() for name, norms in layers.items()}
-
-
-def _judge(
-    state: TrainState, loss: Tensor, grad_norm: Tensor, scaled: bool, halt: bool
-) -> tuple[Tensor, TrainState]:
-    """Whether to apply the update, and the state with its scaler and flag set. No host wait."""
-    is_usual = host_can_read(loss) and not (scaled or state.first_nonfinite.item())
-    if is_usual and math.isfinite(loss.item()) and math.isfinite(grad_norm.item()):
-        return torch.ones((), dtype=torch.bool, device=loss.device), state
-    live = (state.first_nonfinite == 0) | (not halt)
-    applied = live & loss.isfinite() & grad_norm.isfinite()
-    failed = ~applied
-    if scaled:
-        overflowed = live & loss.isfinite() & ~grad_norm.isfinite() & state.scaler.handles_overflow()
-        failed = failed & ~overflowed
-        state = state.replace(scaler=state.scaler.adjusted(applied, overflowed))
-    first = torch.where(failed & (state.first_nonfinite == 0), int(state.step) + 1, state.first_nonfinite)
-    return applied, state.replace(first_nonfinite=first)
+            layer = name.rpartition(".")[0] or name
+            norms_by_layer[f"{kind}/{layer}"].append(norm)
+    return {name: torch.stack(norms).norm() for name, norms in norms_by_layer.items()}
 
 
 def make_eval_step(
     model: nn.Module, function: Callable[[Any, Tree], Tree], *, precision: str = "fp32"
 ) -> EvalStep:
-    """A pure `eval_step(state, batch)` that returns `function(model, batch)` in eval mode."""
-    apply = functional(model, function, precision)
+    """Builds a pure `eval_step(state, batch)`, which returns `function(model, batch)` on the state's weights.
 
-    tables = {
-        id(module.weight)
-        for module in model.modules()
-        if getattr(module, "max_norm", None) and isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    }
-    renormalised = {name for name, param in model.named_parameters() if id(param) in tables}
-    modules, written = list(model.modules()), known_writes(model)
+    The function runs in eval mode and without a gradient. Its random numbers come from the state's key.
+
+    Args:
+        model: gives the structure. Its tensors come from the state.
+        function: `(model, batch) -> anything`, written as for an ordinary module.
+        precision: "fp32", or "bf16" or "fp16" under autocast.
+
+    Example:
+        >>> import torch, purestep
+        >>> model = torch.nn.Linear(2, 3)
+        >>> state = purestep.init_state(model, purestep.adam(1e-3))
+        >>> predict = purestep.make_eval_step(model, lambda model, x: model(x).argmax(1))
+        >>> predict(state, torch.ones(4, 2)).shape
+        torch.Size([4])
+    """
+    apply = make_functional(model, function, precision)
+    renormalised = _find_renormalised_embeddings(model)
+    modules = list(model.modules())
+    written_in_training = get_known_writes(model)
 
     def eval_step(state: TrainState, batch: Tree) -> Tree:
         weights = state.weights()
-        writable = clone(
-            state.buffers | {name: weights[name] for name in weights.keys() & (renormalised | written)}
-        )
-        # Aliases, so that code which sets `requires_grad` doesn't reach the state.
+        written = weights.keys() & (renormalised | written_in_training)
+        writable = clone(state.buffers | {name: weights[name] for name in written})
+        # These are aliases, so that code which sets `requires_grad` doesn't reach the state.
         read_only = {name: tensor.detach() for name, tensor in weights.items() if name not in writable}
         with (
-            FrozenWatch().refusing_changes(read_only, _READ_ONLY),
-            refusing_writes(read_only, _READ_ONLY),
+            FrozenWatch().refuse_changes(read_only, _READ_ONLY),
+            refuse_writes(read_only, _READ_ONLY),
             torch.no_grad(),
-            setting_attributes_aside(model, modules),
-            mode(model, False),
-            seeded_with_python_and_numpy(fold_in(state.rng, "eval"), state.device()),
+            set_attributes_aside(model, modules),
+            use_mode(model, False),
+            seed_all_generators(fold_in(state.rng, "eval"), state.device()),
         ):
             return apply(read_only | writable, batch)
 
     return eval_step
+
+
+def _find_renormalised_embeddings(model: nn.Module) -> set[str]:
+    """Returns the names of the embedding tables with a `max_norm`, which every forward pass writes to."""
+    table_ids = {
+        id(module.weight)
+        for module in model.modules()
+        if getattr(module, "max_norm", None) and isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    }
+    return {name for name, param in model.named_parameters() if id(param) in table_ids}

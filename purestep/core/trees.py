@@ -1,44 +1,59 @@
-"""Copies, names and digests of pytrees of tensors."""
+"""Maps, copies and names the tensors in a tree of dictionaries, lists, tuples and dataclasses."""
 
 import copy
 import dataclasses
-import hashlib
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import optree
 import torch
 from torch import Tensor
 
-from purestep.core.vmapping import is_vmapped
+from purestep.core.digests import combined_digest as combined_digest  # SHIM
+from purestep.core.digests import leaf_digest as leaf_digest  # SHIM
+from purestep.core.digests import tree_digest as tree_digest  # SHIM
+from purestep.core.kernels import copy_all_ as copy_all_  # SHIM
+from purestep.core.kernels import has_list_kernels as has_list_kernels  # SHIM
+from purestep.core.kernels import host_can_read as host_can_read  # SHIM
+from purestep.core.tensor_bytes import count_spanned_elements
+from purestep.core.tensor_bytes import raw_bytes as raw_bytes  # SHIM
 
 Tree = Any
 Params = dict[str, Tensor]
-_NUMPY_DTYPES = (torch.float32, torch.int64, torch.float64, torch.uint8)
 
 
 class Node(NamedTuple):
+    """One level of a tree.
+
+    Attributes:
+        children: the container's items.
+        rebuild: returns a container of the same kind that holds other items.
+    """
+
     children: list[Any]
     rebuild: Callable[[list[Any]], Any]
 
 
-def unpacked(value: Any) -> Node | None:
-    """One level of a pytree, of a mapping such as `BatchEncoding`, or of a dataclass. None for a leaf."""
+def unpack_node(value: Any) -> Node | None:
+    """Returns one level of `value`, or None if that is a leaf.
+
+    Besides pytrees, it opens mappings such as `BatchEncoding`, and dataclasses.
+    """
     if not optree.tree_is_leaf(value):
         children, metadata, _, unflatten = optree.tree_flatten_one_level(value)
-        if type(value) is not dict:  # A dictionary keeps its order below.
+        if type(value) is not dict:  # optree sorts a dictionary's keys. The code below keeps their order.
             return Node(children, lambda new: unflatten(metadata, new))
     if isinstance(value, Mapping):
-        names, children = list(value), list(value.values())
+        names = list(value)
+        children = list(value.values())
         if not isinstance(value, dict):
             return Node(children, lambda new: type(value)(dict(zip(names, new, strict=True))))  # type: ignore[call-arg]
         assign: Callable[[Any, Any, Any], None] = operator.setitem
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
-        children, assign = [getattr(value, name) for name in names], object.__setattr__
+        children = [getattr(value, name) for name in names]
+        assign = object.__setattr__
     else:
         return None
 
@@ -52,22 +67,31 @@ def unpacked(value: Any) -> Node | None:
 
 
 def map_tensors(function: Callable[[Any], Any], tree: Tree, whole: tuple[type, ...] = ()) -> Tree:
-    """Returns the tree with `function` applied to each tensor, and to each node of a type in `whole`.
+    """Returns the tree with `function` applied to each tensor. Other leaves stay as they are.
 
-    It also reaches into the mappings and dataclasses that are leaves to optree.
+    Args:
+        function: takes a tensor, and returns what takes its place.
+        tree: any tree. Mappings and dataclasses are opened too, though they are leaves to optree.
+        whole: types of nodes that `function` gets unopened.
+
+    Example:
+        >>> import torch
+        >>> map_tensors(torch.neg, {"x": torch.ones(2), "name": "a"})
+        {'x': tensor([-1., -1.]), 'name': 'a'}
     """
 
-    def mapped(leaf: Any) -> Any:
+    def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, (Tensor, *whole)):
             return function(leaf)
-        node = unpacked(leaf)
+        node = unpack_node(leaf)
         return node.rebuild(map_tensors(function, node.children, whole)) if node else leaf
 
-    return optree.tree_map(mapped, tree, is_leaf=(lambda node: isinstance(node, whole)) if whole else None)
+    is_leaf = (lambda node: isinstance(node, whole)) if whole else None
+    return optree.tree_map(map_leaf, tree, is_leaf=is_leaf)
 
 
-def tensors_in(tree: Tree) -> list[Tensor]:
-    """Returns the tensors that `map_tensors` reaches, in its order."""
+def list_tensors(tree: Tree) -> list[Tensor]:
+    """Returns the tensors of a tree, in the order in which `map_tensors` reaches them."""
     tensors: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -79,44 +103,27 @@ def tensors_in(tree: Tree) -> list[Tensor]:
 
 
 def clone(tree: Tree) -> Tree:
-    """A copy of every tensor. On a GPU it takes one kernel for each dtype, not one for each tensor."""
+    """Returns the tree with a copy of every tensor. On a GPU that takes only one kernel for each dtype."""
     if type(tree) is dict and not tree:
         return {}
     if not has_list_kernels():
         return map_tensors(torch.clone, tree)
-    targets, sources = [], []
+    copies, originals = [], []
 
     def allocate(leaf: Tensor) -> Tensor:
         if host_can_read(leaf):
             return leaf.clone()
-        sources.append(leaf)
-        targets.append(torch.empty_like(leaf))
-        return targets[-1]
+        originals.append(leaf)
+        copies.append(torch.empty_like(leaf))
+        return copies[-1]
 
-    copied = map_tensors(allocate, tree)
-    copy_all_(targets, sources)
-    return copied
-
-
-def copy_all_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for group in by_dtype(targets, sources):
-        torch._foreach_copy_(*group)
-
-
-def by_dtype(
-    first: Sequence[Tensor], second: Sequence[Tensor]
-) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
-    """Both lists, cut alike into groups of one dtype. On mixed lists, `_foreach` kernels run one by one."""
-    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-    for left, right in zip(first, second, strict=True):
-        lefts, rights = groups[left.dtype]
-        lefts.append(left)
-        rights.append(right)
-    return groups.values()
+    copied_tree = map_tensors(allocate, tree)
+    copy_all_(copies, originals)
+    return copied_tree
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
-    """Leaves in optree's order, under names such as `opt_state/0/momentum/linear.weight`."""
+    """Returns a tree's leaves in optree's order, by names such as `opt_state/0/momentum/linear.weight`."""
     accessors, leaves, _ = optree.tree_flatten_with_accessor(tree)
     names = ["/".join(str(getattr(part, "field", part.entry)) for part in path) for path in accessors]
     if len(set(names)) < len(names):
@@ -124,42 +131,6 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
     return dict(zip(names, leaves, strict=True))
 
 
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Returns the number of elements from a tensor's first to its last in memory."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-
-
-def raw_bytes(tensor: Tensor) -> np.ndarray:
-    """The bits of a tensor of any dtype, as uint8 [N]. A contiguous CPU tensor isn't copied."""
-    if tensor.dtype in _NUMPY_DTYPES and tensor.is_cpu and tensor.is_contiguous():
-        return tensor.detach().numpy().reshape(-1).view(np.uint8)  # NumPy's views take less time to make.
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
-    # Empty and one-element tensors count as contiguous with any stride, which view() refuses.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-
-
-def leaf_digest(tensor: Tensor) -> str:
-    """SHA-256 of dtype, shape and bits."""
-    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    digest.update(raw_bytes(tensor).data)
-    return digest.hexdigest()
-
-
-def combined_digest(leaf_digests: Mapping[str, str]) -> str:
-    lines = "".join(f"{name} {digest}\n" for name, digest in sorted(leaf_digests.items()))
-    return hashlib.sha256(lines.encode()).hexdigest()
-
-
-def tree_digest(tree: Tree) -> str:
-    """One SHA-256 over every leaf's name, dtype, shape and bits: the `state_digest` of a run."""
-    return combined_digest({name: leaf_digest(leaf) for name, leaf in named_leaves(tree).items()})
-
-
-def host_can_read(tensor: Tensor) -> bool:
-    """Whether Python may branch on this tensor without waiting for a device or breaking a graph."""
-    return tensor.is_cpu and has_list_kernels()
-
-
-def has_list_kernels() -> bool:
-    """False under vmap, which can't batch `_foreach` and fused kernels, and in a compiled region."""
-    return not torch.compiler.is_compiling() and not is_vmapped()
+unpacked = unpack_node  # SHIM
+tensors_in = list_tensors  # SHIM
+span = count_spanned_elements  # SHIM

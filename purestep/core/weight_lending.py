@@ -1,4 +1,4 @@
-"""Puts a state's tensors into a module's own parameters and buffers, for the length of a `with` block.
+"""Lends a state's tensors to a module's parameters and buffers, for the length of a `with` block.
 
 The parameters stay the same objects, and only their memory changes. So `backward()` works on the module as in
 any loop, and so does a list of its parameters that was made beforehand.
@@ -12,20 +12,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.core.trees import Params, Tree, map_tensors, tensors_in
+from purestep.core.trees import Params, Tree, list_tensors, map_tensors
 
 _shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
-Place = tuple[dict[str, Any], str]  # a module's table of parameters or of buffers, and a key in it
+_Place = tuple[dict[str, Any], str]  # a module's table of parameters or of buffers, and a key in it
 
 
-class Holder:
-    """Knows where `model` keeps each tensor of a state. A tied weight has several places."""
+def get_weights(model: nn.Module) -> Params:
+    """Returns the model's parameters and buffers, under the names that `TrainState.weights` has."""
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+class WeightLender:
+    """A map of the places in which a model keeps each tensor of a state. A tied weight has several.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> with WeightLender(model).lend({"weight": torch.ones(1, 2)}):
+        ...     model(torch.tensor([2.0, 3.0]))
+        tensor([5.])
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        names = {id(tensor): name for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+        names = {id(tensor): name for name, tensor in get_weights(model).items()}
         self._recurrent_layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-        self._places: dict[str, list[Place]] = defaultdict(list)
+        self._places: dict[str, list[_Place]] = defaultdict(list)
         for module in model.modules():
             tables: list[dict[str, Any]] = [module._parameters, module._buffers]
             for table in tables:
@@ -33,24 +46,26 @@ class Holder:
                     if tensor is not None:
                         self._places[names[id(tensor)]].append((table, key))
 
-    def tensor(self, name: str) -> Tensor:
+    def get_tensor(self, name: str) -> Tensor:
         """Returns the module's parameter or buffer of that name, as it is now."""
         table, key = self._places[name][0]
         return table[key]
 
-    def without_own_tensors(self, result: Tree) -> Tree:
-        """Returns `result` with aliases in place of the module's own tensors, which `holding` takes back."""
-        own_ids = {id(self.tensor(name)) for name in self._places}
-        if own_ids.isdisjoint(map(id, tensors_in(result))):
+    def detach_module_tensors(self, result: Tree) -> Tree:
+        """Returns `result` with aliases in place of the module's tensors, whose memory `lend` takes back."""
+        module_ids = {id(self.get_tensor(name)) for name in self._places}
+        if module_ids.isdisjoint(map(id, list_tensors(result))):
             return result
-        return map_tensors(lambda tensor: tensor.detach() if id(tensor) in own_ids else tensor, result)
+        return map_tensors(lambda tensor: tensor.detach() if id(tensor) in module_ids else tensor, result)
 
     @contextmanager
-    def holding(self, weights: Params, trained: Collection[str] = ()) -> Iterator[None]:
-        """Within the block the module computes with `weights`, of which the `trained` get a `.grad`.
+    def lend(self, weights: Params, trained: Collection[str] = ()) -> Iterator[None]:
+        """Makes the module compute with `weights` for the length of the block.
 
-        What the block writes in place reaches `weights`, and raises that tensor's version. Where it gives
-        the module another tensor instead, that one takes its place in the dictionary.
+        Args:
+            weights: all the model's tensors, by name. What the block writes in place reaches them, and raises
+                their version. If it gives the module another tensor, that replaces the dictionary's entry.
+            trained: the names of the parameters that get a `.grad`.
         """
         loans = []
         # On CUDA this method moves the weights into new memory, which would count as overwriting them.
@@ -59,16 +74,16 @@ class Holder:
             for layer in silenced:
                 vars(layer)["flatten_parameters"] = _do_nothing
             for name, places in self._places.items():
-                original, weight = self.tensor(name), weights[name]
-                lent = original
+                original = lent = self.get_tensor(name)
+                weight = weights[name]
                 if original.is_meta != weight.is_meta:  # torch can't give such a tensor other memory.
-                    lent = (
-                        nn.Parameter(weight, False) if isinstance(original, nn.Parameter) else weight.detach()
-                    )
+                    is_parameter = isinstance(original, nn.Parameter)
+                    lent = nn.Parameter(weight, requires_grad=False) if is_parameter else weight.detach()
                     for table, key in places:
                         table[key] = lent
                 loans.append((name, original, lent, lent.data, lent.grad, lent.requires_grad, lent._version))
-                lent.grad, lent.data = None, weight
+                lent.grad = None
+                lent.data = weight
                 if lent.requires_grad != (name in trained):
                     lent.requires_grad = name in trained
             yield
@@ -76,7 +91,7 @@ class Holder:
             for layer in silenced:
                 vars(layer).pop("flatten_parameters", None)
             for name, original, lent, data, grad, requires_grad, version in loans:
-                latest = self.tensor(name)
+                latest = self.get_tensor(name)
                 if lent._version != version:
                     torch.autograd.graph.increment_version(weights[name])
                 if latest is not lent or not _shares_memory(lent, weights[name]):
@@ -88,6 +103,8 @@ class Holder:
                     lent.requires_grad = requires_grad
                 for table, key in self._places[name]:
                     table[key] = original
+
+    holding = lend  # TEMP
 
 
 def _do_nothing() -> None:

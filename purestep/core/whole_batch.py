@@ -1,7 +1,7 @@
-"""Joins the outputs of all shards for a loss over the whole batch, with the memory of one shard.
+"""Joins the outputs of all shards for a `WholeBatch` loss, with the memory of one shard.
 
-A first pass computes every shard's outputs without a gradient. In the second, each shard computes its own
-again, puts them among the others, and differentiates the whole loss through its own rows.
+A first pass computes every shard's outputs without a gradient. In the second, each shard computes its outputs
+again, puts them among the others, and differentiates the whole loss through its rows.
 """
 
 from collections.abc import Sequence
@@ -11,23 +11,37 @@ import torch
 from torch import Tensor
 
 from purestep.core.shards import Reduce
-from purestep.core.trees import Tree, map_tensors, tensors_in
+from purestep.core.trees import Tree, list_tensors, map_tensors
 from purestep.utils.errors import UserError, require
 
 
-class Gathered(NamedTuple):
-    """Each tensor of a `WholeBatch`'s outputs with the rows of all shards, and where one shard's begin."""
+class GatheredOutputs(NamedTuple):
+    """The outputs of all shards, as one shard needs them.
+
+    Attributes:
+        tensors: each tensor of a `WholeBatch`'s outputs, with the rows of all shards.
+        first_rows: for each tensor, the row at which this shard's part begins.
+    """
 
     tensors: list[Tensor]
     first_rows: list[int]
 
 
-def gather(outputs: Sequence[Tree], local: range, shards: int, reduce: Reduce) -> list[Gathered]:
-    """Takes the outputs of this process's shards, and returns for each of them those of all."""
-    by_shard = [tensors_in(shard_outputs) for shard_outputs in outputs]
-    forms = {tuple(x.shape[1:] if x.ndim else None for x in tensors) for tensors in by_shard}
+def gather_outputs(
+    outputs: Sequence[Tree], local: range, shards: int, reduce: Reduce
+) -> list[GatheredOutputs]:
+    """Returns for each of this process's shards the outputs of all processes' shards.
+
+    Args:
+        outputs: for each of this process's shards, a tree of tensors [rows, ...].
+        local: those shards' indices in the global batch.
+        shards: the number of shards in the global batch.
+        reduce: adds tensors across processes.
+    """
+    by_shard = [list_tensors(shard_outputs) for shard_outputs in outputs]
+    row_shapes = {_list_row_shapes(tensors) for tensors in by_shard}
     require(
-        len(forms) == 1 and by_shard[0] and None not in forms.pop(),
+        len(row_shapes) == 1 and by_shard[0] and None not in row_shapes.pop(),
         "The outputs of a WholeBatch must be tensors whose shapes differ between shards only in their first "
         "dimension, which is that of the examples. Read a scalar, such as a temperature, in its loss.",
     )
@@ -36,34 +50,44 @@ def gather(outputs: Sequence[Tree], local: range, shards: int, reduce: Reduce) -
     if reduce.processes > 1:
         row_counts = row_counts.to(by_shard[0][0].device)
         reduce.sum_([row_counts])
-    starts, totals = (row_counts.cumsum(0) - row_counts).tolist(), row_counts.sum(0).tolist()
+    first_rows = (row_counts.cumsum(0) - row_counts).tolist()
+    total_rows = row_counts.sum(0).tolist()
 
     # The other processes' rows are 0, so the sum over the processes joins them.
-    joined = [x.new_zeros(total, *x.shape[1:]) for x, total in zip(by_shard[0], totals, strict=True)]
+    joined = [x.new_zeros(rows, *x.shape[1:]) for x, rows in zip(by_shard[0], total_rows, strict=True)]
     for shard, tensors in zip(local, by_shard, strict=True):
-        for whole, tensor, start in zip(joined, tensors, starts[shard], strict=True):
+        for whole, tensor, start in zip(joined, tensors, first_rows[shard], strict=True):
             whole[start : start + len(tensor)] += tensor.detach()
     reduce.sum_(joined)
-    return [Gathered(joined, starts[shard]) for shard in local]
+    return [GatheredOutputs(joined, first_rows[shard]) for shard in local]
 
 
-def with_live_rows(outputs: Tree, gathered: Gathered | None, shards: int) -> Tree:
-    """Returns the whole batch's outputs, through which the gradient reaches this shard's `outputs`.
+def _list_row_shapes(tensors: list[Tensor]) -> tuple[torch.Size | None, ...]:
+    """Returns the shape of one row of each tensor, or None for a scalar."""
+    return tuple(tensor.shape[1:] if tensor.ndim else None for tensor in tensors)
+
+
+def insert_shard_outputs(outputs: Tree, gathered: GatheredOutputs | None, shards: int) -> Tree:
+    """Returns the whole batch's outputs, through which the gradient reaches one shard's.
 
     Every shard computes the same loss, and the step averages them. That is right for a parameter which the
-    loss itself reads. The rows are each in one shard alone, so their gradient is multiplied to make up for
-    it.
+    loss itself reads. But each row is in one shard alone, so its gradient is multiplied by `shards`.
+
+    Args:
+        outputs: the shard's outputs, with a gradient.
+        gathered: what `gather_outputs` has returned for the shard.
+        shards: the number of shards in the global batch.
     """
     if gathered is None:
         raise UserError("A loss that returns a WholeBatch must do so in every step.")
     places = zip(gathered.tensors, gathered.first_rows, strict=True)
 
-    def join(rows: Tensor) -> Tensor:
+    def insert(rows: Tensor) -> Tensor:
         whole, start = next(places)
         if not rows.is_floating_point():
             return whole
         stop = start + len(rows)
-        live = whole[start:stop] + shards * (rows - rows.detach())
-        return torch.cat([whole[:start], live, whole[stop:]])
+        with_gradient = whole[start:stop] + shards * (rows - rows.detach())
+        return torch.cat([whole[:start], with_gradient, whole[stop:]])
 
-    return map_tensors(join, outputs)
+    return map_tensors(insert, outputs)

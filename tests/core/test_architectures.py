@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purestep as ps
-from purestep.core.cutting import cut
+from purestep.core.batch_splitting import split_batch
 from purestep.testing import assert_pure
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -128,7 +128,7 @@ KEEP = ps.Transform(
 def check(model, batch, loss_fn, shards=1, precision="fp32", **options):
     """The oracle runs an ordinary copy of the model on each shard, with that shard's seed for the dropout."""
     state, expected = ps.init_state(model, KEEP), {}
-    for shard, part in enumerate(cut(batch, range(shards), shards)):
+    for shard, part in enumerate(split_batch(batch, range(shards), shards)):
         oracle = copy.deepcopy(model).train()
         with ps.seeded(ps.fold_in(state.rng, 0, shard)):
             with torch.autocast("cpu", torch.bfloat16, precision == "bf16"):

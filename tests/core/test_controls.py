@@ -9,9 +9,9 @@ from torch.optim import swa_utils
 
 import purestep as ps
 from purestep.core.adapters import Adapters
-from purestep.core.averaging import Ema, Swa, averaging, new_average, with_refreshed_statistics
-from purestep.core.feedback import Plateau
-from purestep.core.lengths import Steps, in_steps, is_due
+from purestep.core.averaging import Ema, Swa, averaging, new_average, refresh_statistics
+from purestep.core.lengths import Steps, is_due, to_steps
+from purestep.core.validation_controls import Plateau
 from purestep.testing import assert_trees_equal
 
 
@@ -32,7 +32,7 @@ def loss_fn(model, x):
 
 def test_lengths_in_epochs_and_examples():
     total = Steps.of("2.5 epochs", batch_size=8, epoch=100)
-    assert (total, in_steps("1 epoch", total), in_steps("40 examples", total)) == (32, 13, 5)
+    assert (total, to_steps("1 epoch", total), to_steps("40 examples", total)) == (32, 13, 5)
     assert [step for step in range(1, 33) if is_due(step, "1 epoch", total)] == [13, 25, 32]
     assert [step for step in range(1, 33) if is_due(step, ["1 epoch", "120 examples"], total)] == [
         13,
@@ -97,7 +97,7 @@ def test_averages_match_torch(method):
     torch.testing.assert_close(state.averaged().params, dict(average.module.named_parameters()))
 
     swa_utils.update_bn([batch(step) for step in range(5)], average)
-    refreshed = with_refreshed_statistics(state, model, train_step, map(batch, range(5))).averaged().buffers
+    refreshed = refresh_statistics(state, model, train_step, map(batch, range(5))).averaged().buffers
     for name in ("1.running_mean", "4.running_var"):
         torch.testing.assert_close(refreshed[name], average.module.get_buffer(name))
 
@@ -108,7 +108,7 @@ def test_the_refresh_leaves_frozen_statistics_and_a_bad_step_leaves_the_average(
     train_step = averaging(ps.make_train_step(model, loss_fn, optimizer, skip_nonfinite=True), Ema(0.5), 10)
     state = ps.init_state(model, optimizer, frozen=["1.*"])
     state, _ = train_step(state.replace(controls={"average": new_average(state)}), batch(0))
-    refreshed = with_refreshed_statistics(state, model, train_step, [batch(1)]).averaged().weights()
+    refreshed = refresh_statistics(state, model, train_step, [batch(1)]).averaged().weights()
     assert torch.equal(refreshed["1.running_mean"], model[1].running_mean)
     assert not torch.equal(refreshed["4.running_mean"], state.averaged().buffers["4.running_mean"])
     assert_trees_equal(train_step(state, batch(1) * torch.nan)[0].controls, state.controls)

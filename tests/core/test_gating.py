@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import purestep as ps
 from purestep.core.averaging import Ema, averaging, new_average
-from purestep.core.gating import assign_if_
-from purestep.core.trees import clone, map_tensors, tensors_in
+from purestep.core.conditional_updates import assign_if_
+from purestep.core.trees import clone, list_tensors, map_tensors
 from purestep.testing import assert_trees_equal
 from tests.fake_gpu import pretend_gpu
 
@@ -52,14 +52,14 @@ def ready_to_step(optimizer, **options):
 
 def copies_of_state(optimizer, **options):
     take_step, state = ready_to_step(optimizer, **options)
-    own = {x.untyped_storage() for x in tensors_in((state.params, state.opt_state, state.controls))}
+    own = {x.untyped_storage() for x in list_tensors((state.params, state.opt_state, state.controls))}
     sources = {"clone": 0, "_to_copy": 0, "cat": 0, "copy_": 1, "_foreach_copy_": 1, "where": slice(None)}
     copied = []
 
     class NotingCopies(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if (name := op.overloadpacket.__name__) in sources:
-                copied.extend(tensors_in(args[sources[name]]))
+                copied.extend(list_tensors(args[sources[name]]))
             return op(*args, **kwargs or {})
 
     with NotingCopies():

@@ -6,26 +6,41 @@ from typing import Any
 
 from purestep.core.trees import Tree
 
-# Examples in one piece, and the same examples in parts, each with its number of examples.
+# Some examples as one batch, and the same examples in parts, each part with its number of examples.
 Probe = tuple[Tree, list[tuple[Tree, int]]]
 
 
 @dataclass
 class Findings:
-    """A step fills this in at its first call. A run stores it, so that a resume and a replay choose alike."""
+    """What a step has found at its first call. A run stores it, so that a resume and a replay choose alike.
 
-    backward: str | None = None  # how the step differentiates. It is None until the checks have passed.
-    written: list[str] = field(default_factory=list)  # the weights and buffers that the forward pass writes
-    unreached: list[str] = field(default_factory=list)  # the parameters that got no gradient
-    is_whole_batch: bool = False  # whether the loss returns a `WholeBatch`
-    has_fixed_terms: bool = True  # False if a scalar has more terms in a larger batch
-    # For the signature of a scalar's terms, how each is combined over shards. See `splitting.py`.
+    Attributes:
+        backward: how the step differentiates, "autograd" or "func". It is None until the checks have passed.
+        written: the names of the weights and buffers that the forward pass writes.
+        unreached: the names of the parameters that got no gradient.
+        is_whole_batch: whether the loss returns a `WholeBatch`.
+        has_fixed_terms: False if a scalar loss has more terms in a larger batch.
+        readings: for the signature of a scalar's terms, how each term is combined over shards. See
+            `term_combination.py`.
+    """
+
+    backward: str | None = None
+    written: list[str] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)
+    is_whole_batch: bool = False
+    has_fixed_terms: bool = True
     readings: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Checks:
-    """`probes(step)` yields the first two shards of that step, joined and apart, if it can build them."""
+    """What the checks of one step function get from outside.
+
+    Attributes:
+        findings: those of an earlier launch, or empty ones for the step to fill in.
+        probes: `probes(step)` yields that step's first two shards, joined and apart, if it can build them.
+        must_repeat: whether to refuse a loss that gives another result for the same state and batch.
+    """
 
     findings: Findings = field(default_factory=Findings)
     probes: Callable[[int], Iterator[Probe]] = lambda step: iter(())
@@ -34,34 +49,55 @@ class Checks:
 
 @dataclass
 class StageFindings:
-    """All that a run stores of one stage's checks."""
+    """All that a run stores of one stage's checks.
 
-    steps: dict[str, Findings] = field(default_factory=dict)  # one for each step that its task builds
-    validation: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # the readings, by score
-    backward: str | None = None  # for a stage that doesn't set it. None leaves the choice to the step.
-    # Digests of models that a resume has found to hold a checkpoint, which may have been deleted since.
+    Attributes:
+        steps: the findings of each step function that the stage's task builds.
+        validation: the readings by signature, for each validation score.
+        backward: how a stage that doesn't set it differentiates. None leaves the choice to the step.
+        known_weights: digests of models that a resume has found to hold a checkpoint, which may have been
+            deleted since.
+    """
+
+    steps: dict[str, Findings] = field(default_factory=dict)
+    validation: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    backward: str | None = None
     known_weights: list[str] = field(default_factory=list)
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "StageFindings":
-        steps = {name: Findings(**step) for name, step in fields.get("steps", {}).items()}
+        """Returns the findings whose stored `fields` these are."""
         return StageFindings(
-            steps, fields.get("validation", {}), fields.get("backward"), fields.get("known_weights", [])
+            steps={name: Findings(**step) for name, step in fields.get("steps", {}).items()},
+            validation=fields.get("validation", {}),
+            backward=fields.get("backward"),
+            known_weights=fields.get("known_weights", []),
         )
 
 
 @dataclass
 class StageChecks:
-    """Hands each step that a task builds its `Checks`. The driver sets `probes` once the task has batches."""
+    """The origin of the `Checks` for each step function that a stage's task builds.
+
+    Attributes:
+        findings: what the run stores for the stage.
+        must_repeat: as in `Checks`.
+        probes: as in `Checks`. The driver sets it once the task has batches.
+        joins_shards: while this is set, a shard also gets the examples of the next one.
+        name: with a number, it is the key of a step function's findings.
+        steps_built: the number of step functions that have got their checks.
+    """
 
     findings: StageFindings = field(default_factory=StageFindings)
     must_repeat: bool = True
     probes: Callable[[int], Iterator[Probe]] = lambda step: iter(())
-    joins_shards: bool = False  # While this is set, a shard also gets the examples of the next.
-    name: str = "step"  # With a number, it tells the steps' findings apart.
+    joins_shards: bool = False
+    name: str = "step"
     steps_built: int = 0
 
     def for_next_step(self) -> Checks:
+        """Returns the checks for one more step function, with its stored findings if there are any."""
         self.steps_built += 1
         findings = self.findings.steps.setdefault(f"{self.name} {self.steps_built}", Findings())
+        # The lambda looks `probes` up at each call, since the driver sets it later.
         return Checks(findings, lambda step: self.probes(step), self.must_repeat)

@@ -7,19 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.core.attributes import assignments_of, name_attribute
-from purestep.core.backward import DETACHED, SHARED_WRITE, naming_autograd
+from purestep.core.attributes import get_assignments, name_attribute
+from purestep.core.backward import DETACHED, suggest_autograd_on_error
+from purestep.core.checks.batch_independence import BatchIndependentMode
 from purestep.core.checks.findings import Checks
 from purestep.core.checks.hidden_state import find_changes
-from purestep.core.checks.parts_and_whole import HeldStill, rounding_tolerance
-from purestep.core.checks.weight_writes import WriteWatch
-from purestep.core.keys import seeded_with_python_and_numpy
+from purestep.core.checks.term_combination import rounding_tolerance
+from purestep.core.checks.weight_writes import SHARED_WRITE, WriteWatch, describe_write
+from purestep.core.keys import seed_all_generators
 from purestep.core.losses import WholeBatch
-from purestep.core.objective import Shard, as_loss
-from purestep.core.passes import Passes
-from purestep.core.snapshots import leaving_unchanged
+from purestep.core.shard_loss import Shard, as_loss
+from purestep.core.shard_passes import ShardPasses
+from purestep.core.snapshots import restore_afterwards
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, clone, map_tensors, tensors_in
+from purestep.core.trees import Params, clone, list_tensors, map_tensors
 from purestep.utils.errors import UserError, require, some
 
 _MANY_STEPS = 1_000_003
@@ -27,51 +28,71 @@ _Numbers = dict[tuple[str, str], float]  # plain attributes, by their module's p
 
 
 class _Trial(NamedTuple):
+    """What one forward pass has shown."""
+
     values: Tensor  # float64 [terms]
     leaves: list[Tensor]  # the tensors that `backward()` would give a gradient
-    written: list[str]
-    assigns_data: bool
+    written: list[str]  # the weights and buffers that the pass has written
+    assigns_data: bool  # whether it has assigned to a tensor's `.data`
     is_whole_batch: bool
 
 
-def rehearse(
-    passes: Passes, state: TrainState, shard: Shard, rng: Tensor, checks: Checks, backward: str
+def check_forward_pass(
+    passes: ShardPasses, state: TrainState, shard: Shard, rng: Tensor, checks: Checks, backward: str
 ) -> None:
     """Runs the forward pass twice, and notes in `checks.findings` what it writes and what it returns.
 
-    Call it within `trying_out`, so that the second pass finds what the first has left in the model.
+    Call it within `isolate_trial`, so that the second pass finds what the first has left in the model.
+
+    Args:
+        passes: the model and its loss.
+        state: the state before the first step. It stays as it is.
+        shard: the shard to try.
+        rng: that shard's random key.
+        checks: says how strict to be, and gets the findings.
+        backward: how the step will differentiate, "autograd" or "func".
+
+    Raises:
+        UserError: if the step would compute something else than a plain loop, or wouldn't repeat.
     """
-    before = _list_numbers(passes.model)
-    first = _try(passes, state, shard, rng)
-    after_first = _list_numbers(passes.model)
-    second = _try(passes, state, shard, rng)
-    _require_own_parameters(passes, state, shard, first, second)
+    numbers_before = _list_numbers(passes.model)
+    first = _run_trial(passes, state, shard, rng)
+    numbers_after_first = _list_numbers(passes.model)
+    second = _run_trial(passes, state, shard, rng)
+    _require_parameters_in_model(passes, state, shard, first, second)
     if checks.must_repeat:
         changed = [
-            name_attribute(*place) for place, value in after_first.items() if before.get(place) != value
+            name_attribute(*place)
+            for place, value in numbers_after_first.items()
+            if numbers_before.get(place) != value
         ]
         _require_no_hidden_state(passes, state, shard, rng, (first, second), changed)
-        _require_no_counter(passes, state, shard, rng, second, after_first)
-    if trained := [name for name in first.written if name in state.params]:
-        require(passes.may_write, f"The forward pass overwrites the weight {some(trained)}. {SHARED_WRITE}")
+        _require_no_counter(passes, state, shard, rng, second, numbers_after_first)
+    written_params = [name for name in first.written if name in state.params]
+    if written_params and not passes.may_write:
+        raise UserError(describe_write(written_params, SHARED_WRITE))
     require(
         backward == "autograd" or not first.assigns_data,
         "The loss assigns to a tensor's .data, which torch.func can't run. Leave out `backward` and "
         "`compile`.",
     )
-    checks.findings.written, checks.findings.is_whole_batch = first.written, first.is_whole_batch
+    checks.findings.written = first.written
+    checks.findings.is_whole_batch = first.is_whole_batch
 
 
-def _try(passes: Passes, state: TrainState, shard: Shard, rng: Tensor) -> _Trial:
-    model, watch = passes.model, None
+def _run_trial(passes: ShardPasses, state: TrainState, shard: Shard, rng: Tensor) -> _Trial:
+    """Runs one forward pass, and takes back what that has written to the weights."""
+    watch = None
     try:
-        with passes.forward(state, rng, with_grad=True) as weights:
-            given, versions = dict(weights), {name: x._version for name, x in weights.items()}
-            watch = WriteWatch(given, {id(passes.holder.tensor(name)) for name in weights})
+        with passes.set_up_forward(state, rng, with_grad=True) as weights:
+            originals = dict(weights)
+            versions = {name: tensor._version for name, tensor in weights.items()}
+            watch = WriteWatch(originals, {id(passes.lender.get_tensor(name)) for name in weights})
             with watch:
-                result = passes.objective.call(model, shard)
-                if is_whole_batch := isinstance(result, WholeBatch):
-                    shards = passes.objective.shards
+                result = passes.shard_loss.call_loss_fn(passes.model, shard)
+                is_whole_batch = isinstance(result, WholeBatch)
+                if is_whole_batch:  # Copies of this shard's outputs stand in for those of the others.
+                    shards = passes.shard_loss.shards
                     result = result.loss(map_tensors(lambda x: torch.cat([x] * shards), result.outputs))
             totals = [term.total for term in as_loss(result).terms.values()]
             leaves = _find_leaves(totals)
@@ -80,19 +101,18 @@ def _try(passes: Passes, state: TrainState, shard: Shard, rng: Tensor) -> _Trial
             watch.undo_()
     written = [
         name
-        for name, tensor in given.items()
-        if name in watch.originals or weights[name] is not tensor or tensor._version != versions[name]
+        for name, tensor in originals.items()
+        if name in watch.backups or weights[name] is not tensor or tensor._version != versions[name]
     ]
     values = torch.stack([total.detach().double().cpu() for total in totals])
     return _Trial(values, leaves, written, watch.assigns_data, is_whole_batch)
 
 
 def _find_leaves(totals: list[Tensor]) -> list[Tensor]:
-    waiting, seen, leaves = (
-        [x.grad_fn for x in totals],
-        set(),
-        [x for x in totals if x.requires_grad and x.is_leaf],
-    )
+    """Returns the tensors that a backward pass from the `totals` would give a gradient."""
+    leaves = [total for total in totals if total.requires_grad and total.is_leaf]
+    waiting = [total.grad_fn for total in totals]
+    seen = set()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -104,15 +124,15 @@ def _find_leaves(totals: list[Tensor]) -> list[Tensor]:
     return leaves
 
 
-def _require_own_parameters(
-    passes: Passes, state: TrainState, shard: Shard, first: _Trial, second: _Trial
+def _require_parameters_in_model(
+    passes: ShardPasses, state: TrainState, shard: Shard, first: _Trial, second: _Trial
 ) -> None:
-    """A leaf that the loss makes anew each time, as for a gradient penalty, is no parameter."""
-    known = {id(passes.holder.tensor(name)) for name in state.weights()} | set(
-        map(id, tensors_in(shard.batch))
-    )
-    lasting = set(map(id, second.leaves))
-    foreign = [leaf for leaf in first.leaves if id(leaf) in lasting and id(leaf) not in known]
+    """Refuses a loss that depends on a parameter outside the model, or on none at all."""
+    known_ids = {id(passes.lender.get_tensor(name)) for name in state.weights()}
+    known_ids.update(map(id, list_tensors(shard.batch)))
+    # A leaf that the loss makes anew each time, as for a gradient penalty, is no parameter.
+    lasting_ids = set(map(id, second.leaves))
+    foreign = [leaf for leaf in first.leaves if id(leaf) in lasting_ids and id(leaf) not in known_ids]
     require(
         not foreign,
         f"The loss depends on {len(foreign)} parameter(s) outside the model that it is given, of shape "
@@ -124,68 +144,82 @@ def _require_own_parameters(
 
 
 def _require_no_hidden_state(
-    passes: Passes,
+    passes: ShardPasses,
     state: TrainState,
     shard: Shard,
     rng: Tensor,
     trials: tuple[_Trial, _Trial],
-    changed: list[str],
+    changed_by_first: list[str],
 ) -> None:
-    """`changed` are the attributes that the first of the `trials` has set, as one that initialises does."""
+    """Refuses a loss whose two `trials` differ.
+
+    If a third trial changes nothing, the message blames the attributes that were `changed_by_first`, as by a
+    layer that initialises itself.
+    """
     first, second = trials
-    if _is_close(first, second, 0):
+    if _are_close(first, second, 0):
         return
-    objects = {"model": passes.model, "loss_fn": passes.objective.loss_fn}
-    names = find_changes(objects, lambda: _try(passes, state, shard, rng))
+    objects = {"model": passes.model, "loss_fn": passes.shard_loss.loss_fn}
+    changed = find_changes(objects, lambda: _run_trial(passes, state, shard, rng))
+    if changed:
+        raise UserError(_describe_hidden_state(changed))
     # Without deterministic algorithms, rounding alone may differ.
-    tolerance = rounding_tolerance(state, passes.precision)
-    if names or not _is_close(first, second, tolerance / 10):
-        raise UserError(_describe_hidden_state(names or changed))
+    if not _are_close(first, second, rounding_tolerance(state, passes.precision) / 10):
+        raise UserError(_describe_hidden_state(changed_by_first))
 
 
 def _require_no_counter(
-    passes: Passes, state: TrainState, shard: Shard, rng: Tensor, second: _Trial, after_first: _Numbers
+    passes: ShardPasses, state: TrainState, shard: Shard, rng: Tensor, second: _Trial, after_first: _Numbers
 ) -> None:
-    """A counter may show only after many steps, as with a warm-up. So each is moved far ahead."""
-    names = []
+    """Refuses a loss that depends on a counter in an attribute.
+
+    That may show only after many steps, as with a warm-up. So each counter is moved far ahead.
+    """
+    counters = []
     for (path, name), value in _list_numbers(passes.model).items():
-        if (change := value - after_first.get((path, name), value)) and not isinstance(value, bool):
+        change = value - after_first.get((path, name), value)
+        if change and not isinstance(value, bool):
             setattr(passes.model.get_submodule(path), name, value + _MANY_STEPS * change)
-            names.append(name_attribute(path, name))
-    if names and not _is_close(second, _try(passes, state, shard, rng), 1e-6):
-        raise UserError(_describe_hidden_state(names))
+            counters.append(name_attribute(path, name))
+    if counters and not _are_close(second, _run_trial(passes, state, shard, rng), 1e-6):
+        raise UserError(_describe_hidden_state(counters))
 
 
-def require_no_use_of_attributes(passes: Passes, state: TrainState, shard: Shard) -> None:
-    """Refuses a loss whose result depends on the tensors that earlier steps have left in attributes."""
-    model, trials = passes.model, []
-    names = [
-        name_attribute(path, assignment.key)
-        for path, module in model.named_modules()
-        for assignment in assignments_of(model)
-        if assignment.table is vars(module) or assignment.table is module._buffers
-    ]
-    for is_resumed in (False, True):
-        with leaving_unchanged(model):
-            if is_resumed:
-                assignments_of(model).clear()
-            trials.append(_try(passes, state, shard, state.rng))
-    if not _is_close(trials[0], trials[1], rounding_tolerance(state, passes.precision) / 10):
+def require_no_use_of_attributes(passes: ShardPasses, state: TrainState, shard: Shard) -> None:
+    """Refuses a loss whose result depends on the tensors that earlier steps have left in attributes.
+
+    Args:
+        passes: the model and its loss.
+        state: the state after some steps.
+        shard: the shard to try.
+    """
+    model = passes.model
+    names = []
+    for path, module in model.named_modules():
+        for assignment in get_assignments(model):
+            if assignment.table is vars(module) or assignment.table is module._buffers:
+                names.append(name_attribute(path, assignment.key))
+    with restore_afterwards(model):
+        continued = _run_trial(passes, state, shard, state.rng)
+    with restore_afterwards(model):
+        get_assignments(model).clear()
+        resumed = _run_trial(passes, state, shard, state.rng)
+    if not _are_close(continued, resumed, rounding_tolerance(state, passes.precision) / 10):
         raise UserError(_describe_hidden_state(names))
 
 
 def _list_numbers(model: nn.Module) -> _Numbers:
-    return {
-        (path, name): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) in (int, float, bool) and math.isfinite(value)
-    }
+    numbers = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if type(value) in (int, float, bool) and math.isfinite(value):
+                numbers[path, name] = value
+    return numbers
 
 
-def _is_close(first: _Trial, second: _Trial, tolerance: float) -> bool:
-    same_terms = first.values.shape == second.values.shape
-    return same_terms and torch.allclose(first.values, second.values, tolerance, 0, equal_nan=True)
+def _are_close(first: _Trial, second: _Trial, tolerance: float) -> bool:
+    has_same_terms = first.values.shape == second.values.shape
+    return has_same_terms and torch.allclose(first.values, second.values, tolerance, 0, equal_nan=True)
 
 
 def _describe_hidden_state(names: list[str]) -> str:
@@ -200,24 +234,39 @@ def _describe_hidden_state(names: list[str]) -> str:
     )
 
 
-def compare_with_backward(passes: Passes, state: TrainState, shard: Shard, rng: Tensor) -> list[str]:
-    """Refuses unless `torch.func` gives the gradient of `backward()`. Returns the parameters without one."""
-    device, tolerance = state.device(), 10 * rounding_tolerance(state, passes.precision)
+def compare_with_backward(passes: ShardPasses, state: TrainState, shard: Shard, rng: Tensor) -> list[str]:
+    """Refuses a loss unless `torch.func` gives it the gradient of `backward()`.
 
-    def differentiate(backward: str, is_held_still: bool) -> Params:
+    Args:
+        passes: the model and its loss.
+        state: the state before the first step.
+        shard: the shard to try.
+        rng: that shard's random key.
+
+    Returns:
+        The names of the parameters that get no gradient.
+    """
+    device = state.device()
+    tolerance = 10 * rounding_tolerance(state, passes.precision)
+
+    def differentiate(backward: str, without_noise: bool) -> Params:
         with (
-            naming_autograd() if backward == "func" else nullcontext(),
-            # Autograd would recompute outside of `HeldStill`.
-            passes.training(state.frozen, backward, recomputes=backward == "func" or not is_held_still),
-            seeded_with_python_and_numpy(rng, device),
-            HeldStill() if is_held_still else nullcontext(),
+            suggest_autograd_on_error() if backward == "func" else nullcontext(),
+            # Autograd would recompute outside of `BatchIndependentMode`.
+            passes.set_up_training(
+                state.frozen, backward, recomputes=backward == "func" or not without_noise
+            ),
+            seed_all_generators(rng, device),
+            BatchIndependentMode() if without_noise else nullcontext(),
         ):
-            params, scale = clone(state.params), torch.ones((), device=device)
+            params = clone(state.params)
+            scale = torch.ones((), device=device)
             sums = passes.differentiate[backward](params, state.buffers, state.frozen, shard, None, scale)
         return {name: grad.to_dense() for name, grad in sums.grads.items()}
 
-    for is_held_still in (False, True):  # The two may lay out their random numbers in other orders.
-        expected, actual = differentiate("autograd", is_held_still), differentiate("func", is_held_still)
+    for without_noise in (False, True):  # The two may lay out their random numbers in other orders.
+        expected = differentiate("autograd", without_noise)
+        actual = differentiate("func", without_noise)
         floor = 1e-3 * max((float(grad.norm()) for grad in expected.values()), default=0.0)
         differing = [
             name
@@ -225,11 +274,9 @@ def compare_with_backward(passes: Passes, state: TrainState, shard: Shard, rng: 
             if (actual.get(name, 0) - grad).norm() > tolerance * (grad.norm() + floor)
         ]
         if not differing:
-            break
-    require(
-        not differing,
+            return [name for name in state.params if name not in expected]
+    raise UserError(
         f"Under torch.func the gradient of {some(differing)} isn't that of backward(). The loss may hold a "
         "reference to a parameter, or read a tensor that a recomputed module keeps in an attribute. Leave "
-        "out `backward` and `compile`.",
+        "out `backward` and `compile`."
     )
-    return [name for name in state.params if name not in expected]

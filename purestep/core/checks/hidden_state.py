@@ -13,39 +13,60 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.core.trees import leaf_digest
+from purestep.core.digests import leaf_digest
 
-_MOST_DEPTH, _MOST_ITEMS, _MOST_ELEMENTS = 6, 200, 10_000
+# The search is bounded, since a loss may reach a whole data set.
+_MOST_DEPTH = 6
+_MOST_MEMBERS = 200
+_MOST_LIST_ITEMS = 8
+_MOST_ELEMENTS = 10_000
+_ATTRIBUTES_OF_EVERY_MODULE = set(vars(nn.Module()))
+
+
+class _ModuleAttributes:
+    """The plain attributes and buffers of one module, without its submodules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        attributes = {name: x for name, x in vars(module).items() if name not in _ATTRIBUTES_OF_EVERY_MODULE}
+        self.members = attributes | module._buffers
 
 
 def find_changes(objects: Mapping[str, Any], action: Callable[[], object]) -> list[str]:
-    """Calls `action`, and returns the paths of what it has changed inside the named `objects`."""
-    before = _snapshot(objects)
+    """Calls `action`, and returns the paths of what it has changed inside the named `objects`.
+
+    Example:
+        >>> cache = {"calls": 0, "size": 3}
+        >>> find_changes({"cache": cache}, lambda: cache.update(calls=1))
+        ["cache['calls']"]
+    """
+    before = _summarise_all(objects)
     action()
-    after = _snapshot(objects)
+    after = _summarise_all(objects)
     changed = [path for path in after if before.get(path) != after[path]]
     # What lies inside a changed container says nothing new.
-    containers = tuple(f"{path}{mark}" for path in changed for mark in ".[")
-    return [path for path in changed if not path.startswith(containers)]
+    prefixes = tuple(f"{path}{mark}" for path in changed for mark in ".[")
+    return [path for path in changed if not path.startswith(prefixes)]
 
 
-def _snapshot(objects: Mapping[str, Any]) -> dict[str, object]:
-    """It goes breadth first, so that a value is named by its shortest path."""
-    values, seen = {}, {}  # `seen` keeps each object alive, so that its id isn't used again.
+def _summarise_all(objects: Mapping[str, Any]) -> dict[str, object]:
+    """Returns a summary of each value inside the objects, by the shortest path to that value."""
+    summaries = {}
+    seen = {}  # It keeps each object alive, so that the object's id isn't used again.
     waiting = deque((name, value, _MOST_DEPTH) for name, value in objects.items())
     while waiting:
         path, value, depth = waiting.popleft()
-        if (summary := _summarise(value)) is not None:
-            values[path] = summary
+        summary = _summarise(value)
+        if summary is not None:
+            summaries[path] = summary
         if depth and id(value) not in seen:
             seen[id(value)] = value
-            waiting += [
-                (own, member, depth - 1) for own, member in islice(_members(path, value), _MOST_ITEMS)
-            ]
-    return values
+            for member_path, member in islice(_list_members(path, value), _MOST_MEMBERS):
+                waiting.append((member_path, member, depth - 1))
+    return summaries
 
 
 def _summarise(value: Any) -> object:
+    """Returns something that changes when the value does, or None for a value that only has members."""
     if isinstance(value, int | float | str | itertools.count):
         return repr(value)
     if isinstance(value, torch.Generator):
@@ -60,43 +81,51 @@ def _summarise(value: Any) -> object:
         return repr(value.get_state())
     if isinstance(value, random.Random):
         return hash(value.getstate())
-    return len(value) if isinstance(value, list | dict | set | deque) else None
+    if isinstance(value, list | dict | set | deque):
+        return len(value)
+    return None
 
 
-def _members(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _list_members(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields what the value at `path` holds or refers to, each with the path that a message would show."""
     if isinstance(value, nn.Module):
-        for prefix, module in value.named_modules(prefix=path):
-            members = {name: x for name, x in vars(module).items() if name not in _MODULE_ATTRIBUTES}
-            yield prefix, _Attributes(members | module._buffers)
-    elif isinstance(value, _Attributes):
-        yield from ((f"{path}.{name}", member) for name, member in value.members.items())
+        for module_path, module in value.named_modules(prefix=path):
+            yield module_path, _ModuleAttributes(module)
+    elif isinstance(value, _ModuleAttributes):
+        yield from _prefix_names(path, value.members)
     elif isinstance(value, Mapping):
         for index, (key, item) in enumerate(value.items()):
-            yield f"{path}[{key if isinstance(key, str | int) else index!r}]", item
+            shown_key = key if isinstance(key, str | int) else index
+            yield f"{path}[{shown_key!r}]", item
     elif isinstance(value, list | tuple | deque):
-        yield from ((f"{path}[{index}]", item) for index, item in enumerate(islice(value, 8)))
+        for index, item in enumerate(islice(value, _MOST_LIST_ITEMS)):
+            yield f"{path}[{index}]", item
     elif isinstance(value, partial):
-        yield from ((path, part) for part in (value.func, *value.args))
+        for part in (value.func, *value.args):
+            yield path, part
         yield from value.keywords.items()
     elif inspect.ismethod(value):
-        yield from ((type(value.__self__).__name__, value.__self__), (path, value.__func__))
+        yield type(value.__self__).__name__, value.__self__
+        yield path, value.__func__
     elif inspect.isfunction(value):
-        yield from ((f"{value.__name__}.{name}", member) for name, member in vars(value).items())
-        yield from ((x, value.__globals__[x]) for x in value.__code__.co_names if x in value.__globals__)
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            try:
-                yield name, cell.cell_contents
-            except ValueError:  # It isn't assigned yet.
-                continue
+        yield from _list_function_members(value)
     elif not (inspect.ismodule(value) or inspect.isclass(value)):
-        yield from ((f"{path}.{name}", member) for name, member in getattr(value, "__dict__", {}).items())
+        yield from _prefix_names(path, getattr(value, "__dict__", {}))
 
 
-class _Attributes:
-    """Those of one module, without its submodules."""
+def _list_function_members(function: Any) -> Iterator[tuple[str, Any]]:
+    """Yields a function's attributes, the globals that it names, and the variables of its closure."""
+    yield from _prefix_names(function.__name__, vars(function))
+    for name in function.__code__.co_names:
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # The variable isn't assigned yet.
+            continue
 
-    def __init__(self, members: dict[str, Any]) -> None:
-        self.members = members
 
-
-_MODULE_ATTRIBUTES = set(vars(nn.Module()))
+def _prefix_names(path: str, attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in attributes.items():
+        yield f"{path}.{name}", value

@@ -1,4 +1,4 @@
-"""The calls to `torch.cuda` that capture a graph."""
+"""Makes the calls to `torch.cuda` that capture a graph, and recovers from a capture that fails."""
 
 import gc
 import threading
@@ -14,23 +14,26 @@ NO_ROOM = "its graphs don't fit in the GPU's memory beside an eager step"
 
 
 class Uncapturable(Exception):
-    """Its message completes the sentence "It runs without CUDA graphs, because ..."."""
+    """A reason to run eagerly. Its message completes "The step runs without CUDA graphs, because ..."."""
 
 
 class Capturer:
-    """Captures graphs that share one memory pool. Each method may raise `Uncapturable`."""
+    """A stream and a memory pool on a GPU, which several graphs share. Each method may raise `Uncapturable`."""
 
     _stream: torch.cuda.Stream
 
     def __init__(self, device: torch.device) -> None:
         # torch hands out its streams in turn, and destroying a graph frees its stream's cuBLAS workspace.
-        taken = {other._stream for other in _LIVE}
+        taken = {other._stream for other in _LIVE_CAPTURERS}
         streams = [torch.cuda.Stream(device) for _ in range(len(taken) + 1)]
-        if not (free := [stream for stream in streams if stream not in taken]):
+        free = [stream for stream in streams if stream not in taken]
+        if not free:
             raise Uncapturable("other steps' graphs have taken all of torch's streams")
-        self._device, self._stream = device, free[0]
-        self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
-        _LIVE.add(self)
+        self._device = device
+        self._stream = free[0]
+        self._pool = torch.cuda.graph_pool_handle()
+        self._pool_bytes = 0
+        _LIVE_CAPTURERS.add(self)
 
     def require_room(self) -> None:
         """Raises unless an eager step fits beside the pool."""
@@ -42,15 +45,15 @@ class Capturer:
     def warm_up(self, function: Callable[[], object]) -> None:
         """Runs `function`, so that libraries set themselves up before the capture."""
         # A host wait would abort a capture, which is hard to recover from. Here it does no harm.
-        with self._side_stream(), host_waits() as waits:
+        with self._use_side_stream(), record_host_waits() as waits:
             function()
         if waits:
             raise Uncapturable(f"it makes the host wait for the GPU at {waits[0]}")
 
     def capture(self, function: Callable[[], object]) -> Callable[[], object]:
-        """Records the kernels of `function` without running them. Returns what replays them."""
+        """Records the kernels of `function` without running them, and returns the function that replays them."""
         graph = torch.cuda.CUDAGraph()
-        with self._side_stream(), _no_garbage_collection():
+        with self._use_side_stream(), _pause_garbage_collection():
             reserved = torch.cuda.memory_reserved()
             try:
                 # Other threads may use the GPU meanwhile: they pin batches and write checkpoints.
@@ -58,7 +61,7 @@ class Capturer:
                 try:
                     function()
                 finally:
-                    self._end(graph)
+                    self._end_capture(graph)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -67,7 +70,7 @@ class Capturer:
             self._pool_bytes += torch.cuda.memory_reserved() - reserved
         return graph.replay
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
@@ -75,7 +78,7 @@ class Capturer:
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
                 torch._C._cuda_releasePool(self._device.index, self._pool)
-            _ABORTED.append(graph)
+            _ABORTED_GRAPHS.append(graph)
             # The generator leaves that mode only at the end of a capture that succeeds.
             trivial = torch.cuda.CUDAGraph()
             trivial.capture_begin(capture_error_mode="thread_local")
@@ -84,10 +87,11 @@ class Capturer:
             raise
 
     @contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        """Memory that is cached for one stream or pool is of no use to another, so it is freed first."""
+    def _use_side_stream(self) -> Iterator[None]:
+        """Runs the block on this capturer's stream, after all earlier work and before all later work."""
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
+            # Memory that is cached for one stream or pool is of no use to another.
             torch.cuda.empty_cache()
             try:
                 with torch.cuda.stream(self._stream):
@@ -96,33 +100,34 @@ class Capturer:
                 torch.cuda.synchronize()
 
 
-_LIVE: WeakSet[Capturer] = WeakSet()
+_LIVE_CAPTURERS: WeakSet[Capturer] = WeakSet()
 # torch's allocator for pinned memory may still point to these graphs, so they must stay alive.
-_ABORTED: list[torch.cuda.CUDAGraph] = []
+_ABORTED_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
 @contextmanager
-def host_waits() -> Iterator[list[str]]:
-    """Collects the file and line of each call in which this thread waits for a GPU."""
+def record_host_waits() -> Iterator[list[str]]:
+    """Yields a list that gets the file and line of each call of the block that waits for a GPU."""
     waits: list[str] = []
-    thread, mode = threading.get_ident(), torch.cuda.get_sync_debug_mode()
+    thread = threading.get_ident()
+    earlier_mode = torch.cuda.get_sync_debug_mode()
 
-    def note(message: Warning | str, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+    def record_wait(message: Warning | str, category: Any, filename: str, lineno: int, *rest: Any) -> None:
         if threading.get_ident() == thread and "called a synchronizing" in str(message):
             waits.append(f"{filename}:{lineno}")
 
     with warnings.catch_warnings(action="always"):
-        warnings.showwarning = note  # type: ignore[assignment]
+        warnings.showwarning = record_wait  # type: ignore[assignment]
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield waits
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.set_sync_debug_mode(earlier_mode)
 
 
 @contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Destroying an old graph would abort the capture of a new one."""
+def _pause_garbage_collection() -> Iterator[None]:
+    """Turns the garbage collector off for the block: destroying an old graph would abort a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -130,3 +135,6 @@ def _no_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+host_waits = record_host_waits  # SHIM

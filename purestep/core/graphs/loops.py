@@ -10,7 +10,7 @@ from purestep.core.trees import Tree
 
 
 class LoopGraphs:
-    """Gives each loop a graph of its own, so that no memory is held between loops.
+    """A maker of CUDA graphs for loops. Each loop gets a new graph, so no memory is held between loops.
 
     Once a body can't be captured, a warning gives the reason, and later loops don't try again.
 
@@ -20,17 +20,22 @@ class LoopGraphs:
     """
 
     def __init__(self, subject: str, is_on: bool) -> None:
-        self._subject, self._is_on = subject, is_on
+        self._subject = subject
+        self._is_on = is_on
 
     def wrap(self, body: Callable[[Tree], Tree], device: torch.device) -> Callable[[Tree], Tree]:
-        """Returns a function with the bits of `body`, whose inputs must have the same shapes in each call.
+        """Returns a function that gives the bits of `body`, from a graph where that is possible.
 
-        `body` may read other tensors, if they keep their addresses while the result is in use. It may write
-        to them too, if a second run on the same inputs changes nothing more. It must draw no random numbers.
+        Args:
+            body: a function of a tree of tensors, which must have the same shapes in each call. It may read
+                other tensors, if they keep their addresses while the result is in use. It may write to them
+                too, if a second run on the same inputs changes nothing more. It must draw no random numbers.
+            device: where the body computes. Anywhere but on a GPU, it runs eagerly.
         """
         if not self._is_on or device.type != "cuda":
             return body
-        graphed, rng = Graphed(lambda _, inputs: body(inputs), self._subject), key(0)
+        graphed = Graphed(lambda weights, inputs: body(inputs), self._subject)
+        rng = key(0)
 
         def replay(inputs: Tree) -> Tree:
             result = graphed(rng, device, (), inputs)

@@ -1,0 +1,44 @@
+"""Computes digests of tensors and of trees, by which runs are compared bit for bit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from purestep.core.tensor_bytes import raw_bytes
+from purestep.utils.hashing import hash_parts, hash_text
+
+Tree = Any  # TEMP
+
+
+def leaf_digest(tensor: Tensor) -> str:
+    """Returns the SHA-256 of a tensor's dtype, shape and bits, in hex."""
+    return hash_parts([f"{tensor.dtype}{list(tensor.shape)}".encode(), raw_bytes(tensor).data])
+
+
+def digest_leaves(tree: Tree) -> dict[str, str]:
+    """Returns the digest of each tensor in a tree, by the tensor's name in `named_leaves`."""
+    from purestep.core.trees import named_leaves  # TEMP
+
+    return {name: leaf_digest(leaf) for name, leaf in named_leaves(tree).items()}
+
+
+def combined_digest(leaf_digests: Mapping[str, str]) -> str:
+    """Returns one digest for named digests, whatever their order."""
+    return hash_text("".join(f"{name} {digest}\n" for name, digest in sorted(leaf_digests.items())))
+
+
+def tree_digest(tree: Tree) -> str:
+    """Returns one SHA-256 over every leaf's name, dtype, shape and bits: the `state_digest` of a run.
+
+    Args:
+        tree: a `TrainState`, or any other tree of tensors. They may be on any device.
+
+    Example:
+        >>> import torch, purestep
+        >>> purestep.tree_digest({"w": torch.zeros(2)}) == purestep.tree_digest({"w": torch.zeros(2)})
+        True
+        >>> purestep.tree_digest({"w": torch.zeros(2)}) == purestep.tree_digest({"w": -torch.zeros(2)})
+        False
+    """
+    return combined_digest(digest_leaves(tree))

@@ -1,0 +1,5 @@
+"""Former names."""
+
+from purestep.core.weight_lending import WeightLender
+
+Holder = WeightLender  # SHIM
