@@ -167,7 +167,7 @@ def _describe_difference(first: Any, second: Any) -> str | None:
 
 
 def _copy_module_contents(modules: tuple[nn.Module, ...]) -> dict[str, Any]:
-    """Returns copies of every submodule's tensors and plain attributes, also inside lists and dictionaries."""
+    """Returns copies of every submodule's tensors and plain attributes, also those inside containers."""
     copies = {}
     for number, root in enumerate(modules):
         for path, module in root.named_modules(prefix=f"module{number}" if number else ""):

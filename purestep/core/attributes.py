@@ -38,7 +38,7 @@ _MODELS_IN_BLOCK: WeakSet[nn.Module] = WeakSet()
 
 @contextmanager
 def set_attributes_aside(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
-    """Takes the tensors that the block assigns to attributes off the model, and keeps them for the next block.
+    """Takes the tensors that the block assigns to attributes off the model, and keeps them for the next.
 
     So the user's model stays as it was, and can be copied and saved, while a cache is still filled only once.
     A module's other new attributes go along with its tensors, since they may describe the cache. In a module
@@ -111,7 +111,7 @@ def derives_weights(module: nn.Module) -> bool:
 
 
 def name_attribute(path: str, attribute: str) -> str:
-    """Returns what messages call an `attribute` of the submodule at `path`, as in "model.encoder.training"."""
+    """Returns a name such as "model.encoder.training" for an `attribute` of the submodule at `path`."""
     return f"model.{path}.{attribute}" if path else f"model.{attribute}"
 
 

@@ -71,7 +71,7 @@ def make_functional(
 
 
 def _map_paths_to_names(model: nn.Module) -> dict[str, str]:
-    """Returns for the path of each attribute that holds a tensor the name which that tensor has in a state."""
+    """Returns the name that each tensor has in a state, by the path of each attribute that holds it."""
     names_by_id = {id(tensor): name for name, tensor in get_weights(model).items()}
     names = {}
     for prefix, module in model.named_modules():

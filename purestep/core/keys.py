@@ -119,7 +119,7 @@ def seeded(rng: Tensor, device: torch.device | None = None) -> Iterator[None]:
 
 @contextmanager
 def seed_all_generators(rng: Tensor, device: torch.device | None = None) -> Iterator[None]:
-    """Works like `seeded(rng, device)`, and also seeds `random` and `numpy.random`, which user code may use."""
+    """Works like `seeded(rng, device)`, and also seeds `random` and `numpy.random` for a user's code."""
     with _restore_python_and_numpy(covers_inner_blocks=False), seeded(rng, device):
         _seed_python_and_numpy(int(rng))
         yield
@@ -149,13 +149,13 @@ def _restore_python_and_numpy(covers_inner_blocks: bool) -> Iterator[None]:
 
 
 def reseed(seed: int) -> None:
-    """Gives the CPU's three generators a new `seed`. It is cheap, and meant for use in `seed_all_generators`."""
+    """Gives the CPU's three generators a new `seed` cheaply. Call it within `seed_all_generators`."""
     torch.default_generator.manual_seed(seed)
     _seed_python_and_numpy(seed)
 
 
 def host_generator_states() -> object:
-    """Returns a value that changes whenever torch's CPU generator, `random` or `numpy.random` is drawn from."""
+    """Returns a value that changes with each draw from torch's CPU generator, `random` or NumPy's."""
     numpy_state: Any = np.random.get_state()
     torch_state = torch.default_generator.get_state().numpy()
     return torch_state.tobytes(), random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]

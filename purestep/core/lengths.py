@@ -9,7 +9,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from purestep.utils.errors import UserError, require
+from purestep.utils.errors import UserError
 
 Length = Any  # int, float or str
 

@@ -26,7 +26,7 @@ class LossScaler(NamedTuple):
     growth_interval: Tensor
 
     def handles_overflow(self) -> Tensor:
-        """Returns bool [], which is False once a dynamic scale can't fall: then the gradient itself is bad."""
+        """Returns bool [], False once a dynamic scale can't fall further: then the gradient is bad."""
         return (self.scale > self.minimum) | (self.minimum == self.maximum)
 
     def adjust(self, applied: Tensor, overflowed: Tensor) -> "LossScaler":

@@ -166,7 +166,7 @@ def _copy(tensor: Tensor, may_share: bool = False) -> Tensor:
 
 
 def _is_like_a_copy(tensor: Tensor) -> bool:
-    """Returns whether a tensor is laid out as after a resume. A transposed or mapped one may round otherwise."""
+    """Returns whether a tensor is laid out as after a resume. Another layout may round otherwise."""
     return tensor.is_contiguous() and not tensor.storage_offset() and tensor.untyped_storage().resizable()
 
 

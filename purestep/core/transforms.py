@@ -24,7 +24,7 @@ from purestep.core.patterns import PerPattern, assign_values, parse_rules
 from purestep.core.trees import Params, Tree, clone, map_tensors
 from purestep.utils.errors import UserError, require
 
-# The key of a dictionary in an optimizer's state, with a counter for each parameter that has missed an update.
+# Under this key, an optimizer's state has a counter for each parameter that has missed an update.
 MISSED = "missed"
 
 

@@ -73,7 +73,7 @@ def test_plateau_matches_torch(mode, sign, options):
 @pytest.mark.parametrize("method", [Swa(start=4, every=3, lr_factor=0.3, anneal=5), Ema(0.8, start=4)])
 def test_averages_match_torch(method):
     model, optimizer, is_swa = network(), ps.sgd(0.05, 0.9), isinstance(method, Swa)
-    schedule = method.scheduled(ps.constant()) if is_swa else None
+    schedule = method.wrap_schedule(ps.constant()) if is_swa else None
     plain = ps.make_train_step(model, loss_fn, optimizer, schedule=schedule, total_steps=12)
     train_step, state = averaging(plain, method, 12), ps.init_state(model, optimizer)
     state = state.replace(controls={"average": new_average(state)})

@@ -28,7 +28,7 @@ def two_groups(params, lr):
     return torch.optim.SGD([{"params": params[:1], "lr": 2 * lr}, {"params": params[1:]}], lr, momentum=0.9)
 
 
-NAMES = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD".split()
+NAMES = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 
 
 def loss_fn(model, x):

@@ -166,7 +166,7 @@ def keep_repeatable_calls(
 
 
 def sample_outputs(outputs: Tree) -> OutputSamples:
-    """Returns evenly spaced values of the first few tensors in `outputs`, with 0 for any that isn't finite."""
+    """Returns evenly spaced values of the first few tensors in `outputs`, with 0 for NaN and infinity."""
     samples = []
     for tensor in _list_dense_real_tensors(outputs)[:_MOST_TENSORS]:
         flat = tensor.detach().reshape(-1)
@@ -183,7 +183,7 @@ def _list_dense_real_tensors(outputs: Tree) -> list[Tensor]:
 
 
 def has_same_outputs(recorded: OutputSamples, now: OutputSamples, tolerance: float) -> bool:
-    """Returns whether each `recorded` tensor is among those of `now`, floats within a relative `tolerance`."""
+    """Returns whether each `recorded` tensor is among those `now`, floats within a relative `tolerance`."""
 
     def matches(old: dict[str, Any], new: dict[str, Any]) -> bool:
         if old["shape"] != new["shape"]:

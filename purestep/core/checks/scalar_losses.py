@@ -46,7 +46,7 @@ class Term(NamedTuple):
 
 
 def signature_of(terms: Sequence[Term]) -> str:
-    """Returns the terms' origins, as in "mean+sum". That is the same whenever a loss takes the same branches."""
+    """Returns the terms' origins, as in "mean+sum". They are the same while a loss takes one branch."""
     return "+".join(term.origin for term in terms)
 
 

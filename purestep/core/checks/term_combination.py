@@ -218,7 +218,7 @@ def _list_candidates(term: Term, in_parts: _TermInParts) -> list[str]:
 
 
 def rounding_tolerance(state: TrainState, precision: str) -> float:
-    """Returns by what fraction rounding may change a loss with the batch size, for `state` and `precision`."""
+    """Returns the fraction of a loss that rounding may change, with this `state` and `precision`."""
     if precision != "fp32":
         return 2e-2
     if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in state.weights().values()):

@@ -18,7 +18,7 @@ class Uncapturable(Exception):
 
 
 class Capturer:
-    """A stream and a memory pool on a GPU, which several graphs share. Each method may raise `Uncapturable`."""
+    """A stream and a memory pool that several graphs share. Each method may raise `Uncapturable`."""
 
     _stream: torch.cuda.Stream
 
@@ -51,7 +51,7 @@ class Capturer:
             raise Uncapturable(f"it makes the host wait for the GPU at {waits[0]}")
 
     def capture(self, function: Callable[[], object]) -> Callable[[], object]:
-        """Records the kernels of `function` without running them, and returns the function that replays them."""
+        """Records the kernels of `function` without running them, and returns what replays them."""
         graph = torch.cuda.CUDAGraph()
         with self._use_side_stream(), _pause_garbage_collection():
             reserved = torch.cuda.memory_reserved()

@@ -227,7 +227,7 @@ class Graphed:
 
 
 def _describe_leaf(leaf: object, device: torch.device) -> Hashable:
-    """Returns what must be equal in a leaf for two calls to share a graph. A plain value is frozen into it."""
+    """Returns what must be equal in a leaf for two calls to share a graph. A plain value is frozen in."""
     if isinstance(leaf, Tensor):
         if leaf.device != device or leaf.layout != torch.strided:
             raise Uncapturable(f"the batch holds a tensor that isn't a dense one on {device}")
