@@ -19,23 +19,23 @@ from purestep.tasks.captioning.cross_entropy import Captioning
 from purestep.tasks.captioning.scst import Scst
 from purestep.tasks.captioning.virtex import Bicaptioning, MaskedCaptioning, TokenClassification
 from purestep.tasks.classification import Classification, InstanceClassification
+from purestep.tasks.clip_lite.clip_lite import ClipLite
 from purestep.tasks.clip_lite.negatives import Clusters
-from purestep.tasks.clip_lite.objective import ClipLite
-from purestep.tasks.common.text import Text
+from purestep.tasks.common.text_encoder import Text
 from purestep.tasks.common.text_rewards import cider_d, exact_match, regex_match, vqa_accuracy
 from purestep.tasks.common.vision import Vision
-from purestep.tasks.extractive_qa import ExtractiveQa
+from purestep.tasks.extractive_qa.extractive_qa import ExtractiveQa
 from purestep.tasks.gapped_text import GappedText
 from purestep.tasks.generative.cross_entropy import VlmCrossEntropy
 from purestep.tasks.generative.policy import VlmPolicyGradient
 from purestep.tasks.generative.settings import Vlm
-from purestep.tasks.pythia import Pythia
+from purestep.tasks.pythia_vqa import Pythia
 from purestep.tasks.vlbert.memes import Memes
+from purestep.tasks.vlbert.model_settings import VlBert
 from purestep.tasks.vlbert.pretraining import VlBertPretraining
 from purestep.tasks.vlbert.roc_star import RocStar
-from purestep.tasks.vlbert.settings import VlBert
-from purestep.tasks.vlbert.spatial import SpatialRelations
+from purestep.tasks.vlbert.spatial_relations import SpatialRelations
 from purestep.tasks.vlbert.vqa import VlBertVqa
-from purestep.tasks.wgan.objective import Wgan
+from purestep.tasks.wgan import Wgan
 
 __all__ = [name for name in dir() if not name.startswith("_")]

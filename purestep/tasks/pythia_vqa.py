@@ -1,4 +1,4 @@
-"""Visual question answering with Pythia."""
+"""Visual question answering with Pythia. Shapes: B questions, T words."""
 
 import json
 from collections.abc import Callable
@@ -16,25 +16,39 @@ from purestep.data.splits import Data
 from purestep.data.text.glove import read_glove
 from purestep.models.pythia import PythiaModel, PythiaSizes
 from purestep.tasks.common.dataset import Dataset
-from purestep.tasks.common.questions import QuestionTask
-from purestep.tasks.common.terms import padded
-from purestep.tasks.common.text import vocabulary_rules
+from purestep.tasks.common.question_task import QuestionTask
+from purestep.tasks.common.sequences import pad_rows
+from purestep.tasks.common.text_encoder import vocabulary_rules
 from purestep.tasks.common.text_limits import TextLimit, find_limit
 from purestep.tasks.common.vision import Inputs, Vision
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require, require_int
 
-_PAD, _UNKNOWN, _SPECIALS = 0, 1, 2
+_PAD = 0
+_UNKNOWN = 1
+_SPECIAL_COUNT = 2
 
 
 @dataclass(frozen=True)
 class Pythia(QuestionTask):
     """Visual question answering with Pythia v0.3.
 
-    `second` is another stream of features. `glove` is a text file of vectors to start the words from.
+    Attributes:
+        vision: the image encoder, or precomputed regions.
+        second: another stream of features of the same images.
+        sizes: the model's widths.
+        data: how the data is read and split.
+        max_length: cuts each question to so many words. Unset, questions stay whole.
+        glove: a text file of GloVe vectors, from which the words' embeddings start.
+        question_only: whether the model is the baseline that sees no image.
+        answer_count: how many of the commonest answers in training the model chooses from.
+        answer_file: a text file with one answer on each line, which takes the place of those.
+        answer_loss: "binary" is a binary cross-entropy for each answer against its soft target. "softmax" is
+            a cross-entropy against the one answer that most annotators gave.
 
-    A model that is `question_only` is the baseline that sees no image. `max_length` cuts each question to so
-    many words. Unset, questions stay whole.
+    Example:
+        >>> from purestep.tasks.catalogue import Precomputed, Pythia, Vision
+        >>> task = Pythia(Vision(Precomputed("regions")), max_length=14, answer_count=1000)
     """
 
     vision: Vision
@@ -58,55 +72,70 @@ class Pythia(QuestionTask):
         second = replace(self.second, role="second_backbone") if self.second else None
         return Dataset(setup, kinds.QUESTIONS, self.data, self.vision, per_item=True, second=second)
 
-    def words(self, setup: Setup) -> dict[str, int]:
-        def build() -> bytes:
+    def word_ids(self, setup: Setup) -> dict[str, int]:
+        """Returns the id of each word in the training questions. The words are an asset of the run."""
+
+        def collect_words() -> bytes:
             rules = vocabulary_rules(setup, "words.json")
-            questions = map(rules.question_words, self.questions(setup))
+            questions = map(rules.question_words, self.training_questions(setup))
             return json.dumps(sorted({word for words in questions for word in words})).encode()
 
-        stored = json.loads(setup.assets.get("words.json", build, "words.*", is_vocabulary=True))
-        return {word: number for number, word in enumerate(stored, _SPECIALS)}
+        words = json.loads(setup.assets.get("words.json", collect_words, "words.*", is_vocabulary=True))
+        return {word: index for index, word in enumerate(words, _SPECIAL_COUNT)}
 
-    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+    def make_token_counter(self, setup: Setup) -> Callable[[Any], int]:
         rules = vocabulary_rules(setup, "words.json")
         return lambda item: len(rules.question_words(item["question"]))
 
     def text_limit(self, setup: Setup) -> TextLimit:
-        return find_limit(setup, "Pythia.max_length", self.max_length, partial(self.measure, setup))
+        return find_limit(setup, "Pythia.max_length", self.max_length, partial(self.measure_lengths, setup))
 
     def model(self, setup: Setup) -> PythiaModel:
-        dataset, words = self.dataset(setup), self.words(setup)
+        dataset = self.dataset(setup)
+        word_ids = self.word_ids(setup)
         self.text_limit(setup)  # An export holds the assets that are asked for here.
-        streams = [dataset.backbone(), *([dataset.second_backbone()] if self.second else [])]
+        streams = [dataset.backbone()]
+        if self.second:
+            streams.append(dataset.second_backbone())
         model = PythiaModel(
             self.sizes,
             [] if self.question_only else streams,
-            _SPECIALS + len(words),
+            _SPECIAL_COUNT + len(word_ids),
             len(self.answers(setup)),
         )
         if self.glove and setup.new_weights:
-
-            def build() -> bytes:
-                found = read_glove(Path(str(self.glove)).expanduser(), words, self.sizes.embedding_width)
-                rows = torch.tensor([words[word] for word in found])
-                return safetensors.torch.save({"rows": rows, "vectors": torch.tensor(list(found.values()))})
-
-            stored = safetensors.torch.load(setup.assets.get("glove.safetensors", build, "words.*"))
-            with torch.no_grad():  # The other words start as spread out as these.
-                model.words.weight.mul_(stored["vectors"].std())[stored["rows"]] = stored["vectors"]
+            self._load_glove_(setup, model, word_ids)
         return model
 
-    def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
-        words, limit, rules = self.words(setup), self.text_limit(setup), vocabulary_rules(setup, "words.json")
+    def _load_glove_(self, setup: Setup, model: PythiaModel, word_ids: dict[str, int]) -> None:
+        """Overwrites the embeddings of the words that GloVe has. The run keeps their vectors as an asset."""
+
+        def read_vectors() -> bytes:
+            vectors = read_glove(Path(str(self.glove)).expanduser(), word_ids, self.sizes.embedding_width)
+            rows = torch.tensor([word_ids[word] for word in vectors])
+            return safetensors.torch.save({"rows": rows, "vectors": torch.tensor(list(vectors.values()))})
+
+        stored = safetensors.torch.load(setup.assets.get("glove.safetensors", read_vectors, "words.*"))
+        with torch.no_grad():
+            model.words.weight.mul_(stored["vectors"].std())  # The other words start as spread out as these.
+            model.words.weight[stored["rows"]] = stored["vectors"]
+
+    def make_question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
+        """Returns a function that adds the questions' "words", int64 [B, T], to their images' inputs."""
+        word_ids = self.word_ids(setup)
+        limit = self.text_limit(setup)
+        rules = vocabulary_rules(setup, "words.json")
+
+        def tokenize(question: str) -> list[int]:
+            words = rules.question_words(question)[: limit.most]
+            if not words:
+                return [_UNKNOWN]
+            return [word_ids.get(word, _UNKNOWN) for word in words]
 
         def encode(inputs: Inputs, questions: list[str]) -> Inputs:
-            rows = [
-                [words.get(word, _UNKNOWN) for word in rules.question_words(text)[: limit.most]] or [_UNKNOWN]
-                for text in questions
-            ]
-            return inputs | {
-                "words": padded(rows, _PAD, limit.padded_length(setup.stage, max(map(len, rows))))
-            }
+            rows = [tokenize(question) for question in questions]
+            length = limit.padded_length(setup.stage, max(map(len, rows)))
+            return inputs | {"words": pad_rows(rows, _PAD, length)}
 
         return encode
 

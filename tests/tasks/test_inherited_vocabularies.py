@@ -68,8 +68,8 @@ def starting_from(folder):
 
 def test_how_the_spaces_rules_cut_text():
     assert SPACES.question_words("क्या यह काला है?") == ["क", "य", "यह", "क", "ल", "ह"]
-    assert SPACES.plain("„İki“ แมวดำ है। 人々") == "„i\u0307ki แมวดำ है। 人 々"
-    assert SPACES.joined(SPACES.plain("黑猫。Two cats")) == "黑猫 two cats"
+    assert SPACES.plain_words("„İki“ แมวดำ है। 人々") == "„i\u0307ki แมวดำ है। 人 々"
+    assert SPACES.join_characters(SPACES.plain_words("黑猫。Two cats")) == "黑猫 two cats"
 
 
 @pytest.mark.parametrize("name", ["hindi_run", "hindi_export"])

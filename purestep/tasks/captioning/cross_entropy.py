@@ -1,13 +1,17 @@
-"""Captioning by cross-entropy: predict each next token of the references."""
+"""Captioning by cross-entropy: predict each next token of the references.
 
+Shapes: B images in a shard, K captions per image, T tokens.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 
 from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
 from purestep.models.captioner import CaptionModel
-from purestep.tasks.captioning.captioner import CaptionTask, padded_tokens
-from purestep.tasks.common.terms import summed
+from purestep.tasks.captioning.caption_task import CaptionTask
+from purestep.tasks.captioning.captioner import pad_captions
+from purestep.tasks.common.example_losses import sum_over_examples
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Setup, Training
 from purestep.utils.errors import require_int
@@ -17,7 +21,16 @@ from purestep.utils.errors import require_int
 class Captioning(CaptionTask):
     """Captioning by cross-entropy.
 
-    Each use of an image trains on up to `captions_per_image` of its captions, with one encoder pass.
+    Attributes:
+        captioner: the model and its data.
+        captions_per_image: each use of an image trains on up to so many of its captions, which are chosen at
+            random and share one pass through the encoder.
+
+    Example:
+        >>> from purestep.tasks.catalogue import Captioner, Captioning, SmallCnn, Vision
+        >>> task = Captioning(Captioner(Vision(SmallCnn())), captions_per_image=2)
+        >>> task.metric
+        'cider'
     """
 
     captions_per_image: int = 5
@@ -25,32 +38,52 @@ class Captioning(CaptionTask):
     def __post_init__(self) -> None:
         require_int("Captioning.captions_per_image", self.captions_per_image)
 
-    def loss(self, model: CaptionModel, batch: Inputs) -> Loss:
-        """The mean over the real tokens of `targets`, int64 [B, K, T]: K captions for each of B images."""
-        return summed(self.likelihood(model, batch))
+    def make_batch_fn(self, setup: Setup) -> Callable[[int, int], Inputs]:
+        """Returns the function `batch(step, shard)`, which builds one shard of a step's batch.
 
-    def count_fn(self) -> CountFn | None:
-        """A loss of one term needs none, which saves an exchange between the processes."""
+        A shard is a dictionary of tensors:
+
+        - "pixels", uint8 [B, height, width, 3], or else the images' precomputed "features".
+        - "targets", int64 [B, K, T]: the captions' tokens, each followed by END and then by PAD.
+        - "example", int64 [B]: the images' indices in the train split.
+        """
+        tokenizer = self.captioner.tokenizer(setup)
+        examples = self.dataset(setup).training_examples()
+        max_length = self.text_limit(setup).most
+        captions_per_image = min(self.captions_per_image, examples.split.most_items())
+        # A step that is compiled or captured is fastest with few different shapes, so there K never varies.
+        stage = setup.stage
+        least_captions = captions_per_image if stage.compile or stage.pad_to_multiple else 0
+
+        def batch(step: int, shard: int) -> Inputs:
+            # Each visit is an image's index, with a generator for all that is random about this use of it.
+            visits = setup.sample_examples(step, shard, len(examples))
+
+            # This decodes and augments the images. A mirrored image's captions exchange left and right.
+            inputs, captions = examples.load_training_inputs(visits)
+
+            tokens = []
+            for visit, image_captions in zip(visits, captions, strict=True):
+                chosen = visit.rng.permutation(len(image_captions))[:captions_per_image]
+                plain_texts = [tokenizer.rules.plain_words(image_captions[index]) for index in chosen]
+                tokens.append([tokenizer.encode(text, max_length) for text in plain_texts])
+
+            longest = max(len(caption) for image_tokens in tokens for caption in image_tokens)
+            length = stage.padded_length(longest, max_length)
+            return inputs | {"targets": pad_captions(tokens, (least_captions, length))}
+
+        return batch
+
+    def loss(self, model: CaptionModel, batch: Inputs) -> Loss:
+        """Returns the cross-entropy of `model`, as a mean over the tokens of `batch["targets"]` but PAD."""
+        return sum_over_examples(self.loss_per_image(model, batch))
+
+    def make_count_fn(self) -> CountFn | None:
+        """Returns None: a loss of one term needs no counts beforehand, which saves processes an exchange."""
         return None
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
-        split, tokenizer = self.dataset(setup).train(), self.captioner.tokenizer(setup)
-        load, limit = self.make_loader(setup), self.text_limit(setup)
-        limit.check(*self.measure(setup))
-        max_length, most = limit.most, min(self.captions_per_image, split.most_items())
-        stage = setup.stage
-        rows = most if stage.compile or stage.pad_to_multiple else 0
-
-        def batch(step: int, shard: int) -> Inputs:
-            visits = setup.sample_examples(step, shard, len(split))
-            inputs, captions = load(visits)
-            chosen = [
-                [tokenizer.encode(texts[row], max_length) for row in visit.rng.permutation(len(texts))[:most]]
-                for visit, texts in zip(visits, captions, strict=True)
-            ]
-            length = stage.padded_length(max(map(len, chain(*chosen))), max_length)
-            return inputs | {"targets": padded_tokens(chosen, (rows, length))}
-
-        return self.usual_training(
-            setup, model, batch, setup.make_train_step(model, self.loss, self.count_fn())
-        )
+        batch = self.make_batch_fn(setup)
+        self.text_limit(setup).check(*self.measure_lengths(setup))
+        train_step = setup.make_train_step(model, self.loss, self.make_count_fn())
+        return self.usual_training(setup, model, batch, train_step)

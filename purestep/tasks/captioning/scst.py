@@ -1,13 +1,16 @@
 """Self-critical sequence training: the policy gradient of CIDEr-D or of other rewards.
 
-Shapes: B images, K samples per image, T tokens.
+A step samples captions (`sample_captions`), rewards them, and differentiates their likelihood
+(`score_captions`). With CIDEr-D alone all of that is one pass that stays on the device. Reward functions in
+Python need the texts on the host, so with those the same two methods run in two passes.
+
+Shapes: B images, K samples per image, T tokens, R references per image, L words.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,214 +19,246 @@ from purestep.core.functional import mode
 from purestep.core.losses import Loss, Mean
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree, host_can_read
-from purestep.data.text.tokenizer import END, PAD, Tokenizer
+from purestep.data.text.tokenizer import END, PAD
 from purestep.models.captioner import CaptionModel
 from purestep.models.decoder import Memory
 from purestep.models.decoding import sample
-from purestep.scoring.reward import OUT_OF_REACH, Frequencies, Spelling, cider_reward, hash_references
-from purestep.tasks.captioning.captioner import ALPHABET, CaptionTask, previous_tokens
+from purestep.scoring.reward import Frequencies, Spelling, cider_reward
+from purestep.tasks.captioning.caption_task import CaptionTask
+from purestep.tasks.captioning.captioner import ALPHABET, previous_tokens
+from purestep.tasks.captioning.device_reward import build_spelling, can_spell_words, make_reference_hasher
 from purestep.tasks.common.dataset import Dataset
-from purestep.tasks.common.policy_gradient import Group, PolicyGradient
-from purestep.tasks.common.rewards import Completion, Rewards, cider_frequencies, with_reward_scores
-from purestep.tasks.common.rollouts import FOR_REWARDS, Drawn, Policy, with_rollouts
-from purestep.tasks.common.text_rewards import cider_d
+from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSamples
+from purestep.tasks.common.reward_calls import Completion
+from purestep.tasks.common.reward_scores import add_reward_scores
+from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts, make_two_pass_training
+from purestep.tasks.common.text_rewards import cider_d, load_cider_frequencies
 from purestep.tasks.common.vision import Inputs
+from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
 from purestep.utils.errors import require
-from purestep.utils.words import UNICODE
 
+T = TypeVar("T")
+
+# What reward functions get as the prompt: an image, and no text.
 _PROMPT = [{"role": "user", "content": [{"type": "image"}]}]
 
 
 @dataclass(frozen=True)
 class Scst(PolicyGradient, CaptionTask):
-    """Self-critical sequence training: the policy gradient of CIDEr-D, or of `rewards`.
+    """Self-critical sequence training: the policy gradient of CIDEr-D, or of other `rewards`.
 
-    The `baseline` is the mean reward of the image's other samples, or that of its greedy caption.
-    The how-to guide on rewards explains the other fields.
+    The how-to guide on rewards says more about the fields.
+
+    Attributes:
+        captioner: the model and its data.
+        samples: how many captions are sampled for each image.
+        baseline: for the estimator "scst", what a caption's reward is compared with. "leave_one_out" is the
+            mean reward of the image's other samples, and "greedy" the reward of its greedy caption.
+        temperature: divides the logits, both for sampling and in the loss.
+        estimator: "scst", "rloo", "grpo", "dr_grpo" or "dapo".
+        kl_weight: the weight of a KL penalty against the stage's first weights.
+        mask_truncated: whether a caption that has reached the length limit gets no loss.
+        rewards: reward functions, which are called as TRL calls them. Without any, the reward is CIDEr-D.
+        reward_weights: a weight for each of the `rewards`. By default all are 1.
+
+    Example:
+        >>> from purestep.tasks.catalogue import Captioner, Scst, SmallCnn, Vision, cider_d, exact_match
+        >>> captioner = Captioner(Vision(SmallCnn()))
+        >>> as_in_the_paper = Scst(captioner, samples=1, baseline="greedy")
+        >>> mixed = Scst(captioner, rewards=[cider_d, exact_match], reward_weights=[1.0, 0.5])
     """
 
     def dataset(self, setup: Setup) -> Dataset:
+        """Returns the images with their captions and, for reward functions, the data's other columns."""
         dataset = super().dataset(setup)
         return replace(dataset, kind=dataset.kind._replace(with_columns=bool(self.rewards)))
 
     def default_metric(self, scores: Scores) -> str:
         return "reward" if self.rewards else self.metric
 
-    def loss(self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs) -> Loss:
-        """With CIDEr-D alone, sampling, the reward and the loss are one pass that stays on the device."""
-        return self._one_pass(spelling, frequencies, model, batch)[0]
+    def sample_captions(self, model: CaptionModel, inputs: dict[str, Any]) -> SampledTexts:
+        """Draws K captions for each image, and after them the greedy one if that is the baseline.
 
-    def _one_pass(
-        self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs
-    ) -> tuple[Loss, Tensor, Tensor]:
-        """The loss, the sampled tokens [B, K, T] and their rewards [B, K]."""
-        # Without dropout, the distribution that is differentiated is the one that was sampled.
-        with mode(model.decoder, training=False):
-            memories = model.encode(batch)
-            drawn = self._sample(model, memories)
-            if host_can_read(drawn):
-                drawn = drawn[..., : int((drawn != PAD).sum(-1).max())]
-            tokens = drawn[:, : self.samples]
-            nll = self._negative_log_likelihood(model, memories, tokens)
-
-        words, finished = spelling.words(drawn), (tokens == END).any(-1)
-        group = Group(tokens != PAD, finished, cider_reward(words, batch["references"], frequencies))
-        loss = self.policy_loss(nll, group, model.decoder.max_length)
-        lengths = (words[:, : self.samples] != 0).sum(-1) - finished.long()
-        metrics = {**loss.metrics, "caption_length": Mean(lengths.sum(), lengths.numel())}
-        return loss._replace(metrics=metrics), tokens, group.rewards[:, : self.samples]
-
-    def _sample(self, model: CaptionModel, memories: list[Memory]) -> Tensor:
+        Args:
+            model: the captioner, with its decoder in eval mode.
+            inputs: a shard. If it has "memories" from `model.encode`, the images aren't encoded again.
+        """
+        memories = _encode_images(model, inputs)
         keys = memories[0].keys
-        shape = (len(keys), self.samples + self.greedy(), model.decoder.max_length)
-        noise = torch.rand(shape, device=keys.device)
-        return sample(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=self.greedy())
+        greedy = self.count_greedy_texts()
+        noise = torch.rand((len(keys), self.samples + greedy, model.decoder.max_length), device=keys.device)
+        tokens = sample(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=greedy)
+        return SampledTexts(inputs, tokens, scored=tokens != PAD, finished=(tokens == END).any(-1))
 
-    def _negative_log_likelihood(self, model: CaptionModel, memories: list[Memory], tokens: Tensor) -> Tensor:
+    def score_captions(self, model: CaptionModel, captions: SampledTexts) -> tuple[Tensor, None]:
+        """Returns -ln p(token) as float32 [B, K, T], and None in place of the entropy.
+
+        Args:
+            model: the captioner, with its decoder in eval mode.
+            captions: what `sample_captions` has drawn, without the greedy caption.
+        """
+        memories = _encode_images(model, captions.inputs)
         offsets = ALPHABET.offsets(model.decoder)
-        return model.decoder.negative_log_likelihood(
-            memories, previous_tokens(tokens), tokens, tokens != PAD, offsets, self.temperature
+        tokens = captions.tokens
+        nll = model.decoder.negative_log_likelihood(
+            memories, previous_tokens(tokens), tokens, captions.scored, offsets, self.temperature
         )
+        return nll, None
 
     def training(self, setup: Setup, model: CaptionModel) -> Training:
-        tokenizer, max_length = self.captioner.tokenizer(setup), model.decoder.max_length
-        self.text_limit(setup).check(*self.measure(setup))
-        if self.rewards or self.kl_weight or not _spells_the_rewards_words(tokenizer):
-            return self._training_in_two_passes(setup, model)
+        tokenizer = self.captioner.tokenizer(setup)
+        self.text_limit(setup).check(*self.measure_lengths(setup))
+        if self.rewards or self.kl_weight or not can_spell_words(tokenizer):
+            return self._make_two_pass_training(setup, model)
+        return self._make_one_pass_training(setup, model)
+
+    def loss(self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs) -> Loss:
+        """Returns the loss for CIDEr-D alone, from one pass that samples, rewards and scores.
+
+        Args:
+            spelling: turns tokens into words.
+            frequencies: the train split's document frequencies.
+            model: the captioner.
+            batch: a shard, with the words of the "references" as int64 [B, R, L].
+        """
+        loss, _, _ = self._run_one_pass(spelling, frequencies, model, batch)
+        return loss
+
+    def _run_one_pass(
+        self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs
+    ) -> tuple[Loss, Tensor, Tensor]:
+        """Returns the loss, the sampled tokens [B, K, T] and their rewards [B, K]."""
+        # Without dropout, the distribution that is differentiated is the one that was sampled.
+        with mode(model.decoder, training=False):
+            drawn = self.sample_captions(model, {"memories": model.encode(batch)})
+            length = drawn.tokens.shape[2]
+            if host_can_read(drawn.tokens):  # On a GPU, asking for the length would make the host wait.
+                length = int(drawn.scored.sum(-1).max())
+            captions = drawn.trim(self.samples, length)
+            nll, _ = self.score_captions(model, captions)
+
+        words = spelling.words(drawn.tokens[..., :length])  # The greedy caption needs a reward too.
+        rewards = cider_reward(words, batch["references"], frequencies)
+        rewarded_samples = RewardedSamples(captions.scored, captions.finished, rewards)
+        loss = self.policy_loss(nll, rewarded_samples, model.decoder.max_length)
+        # The reward counts a caption's end as a word.
+        word_counts = (words[:, : self.samples] != 0).sum(-1) - captions.finished.long()
+        metrics = {**loss.metrics, "caption_length": Mean(word_counts.sum(), word_counts.numel())}
+        return loss._replace(metrics=metrics), captions.tokens, rewards[:, : self.samples]
+
+    def _make_one_pass_training(self, setup: Setup, model: CaptionModel) -> Training:
+        tokenizer = self.captioner.tokenizer(setup)
         examples = self.dataset(setup).training_examples()
-        split = examples.split
-        frequencies = Frequencies(
-            *(table.to(setup.device) for table in cider_frequencies(setup, lambda: split))
+        host_frequencies = load_cider_frequencies(setup, lambda: examples.split)
+        frequencies = Frequencies(*(table.to(setup.device) for table in host_frequencies))
+        spelling = build_spelling(tokenizer, model.decoder.max_length, setup.device)
+        hash_captions = make_reference_hasher(
+            tokenizer, examples.split, setup.stage, model.decoder.max_length
         )
-        # Pieces and references are folded alike. A character that is spelled in bytes can't be, in either.
-        folds = {ord(each): UNICODE.folded(each) for each in _characters(tokenizer)}
-        pieces = (piece.decode(errors="surrogateescape").translate(folds) for piece in tokenizer.spellings)
-        # A Chinese character is a word by itself, even where a sample has no space beside it.
-        pieces = (f" {piece.strip()} " if " " in UNICODE.cut(piece.strip()) else piece for piece in pieces)
-        spelling = Spelling.of([piece.encode(errors="surrogateescape") for piece in pieces], END, max_length)
-        spelling = Spelling(*(table.to(setup.device) for table in spelling))
-        stage = setup.stage
-        rows = split.most_items() if stage.compile or stage.pad_to_multiple else 0
-        limit = _longest(map(UNICODE.plain, split.all_items())) if stage.compile else None
-        reach = max_length + OUT_OF_REACH
 
         def batch(step: int, shard: int) -> Inputs:
-            inputs, written = examples.drawn(setup.sample_examples(step, shard, len(split)))
-            captions = [[UNICODE.plain(text) for text in texts] for texts in written]
-            length = stage.padded_length(_longest(chain(*captions)), limit)
-            folded = [[text if text.isascii() else text.translate(folds) for text in own] for own in captions]
-            return inputs | {"references": hash_references(folded, (rows, length))[..., :reach].contiguous()}
+            visits = setup.sample_examples(step, shard, len(examples))
+            inputs, captions = examples.load_training_inputs(visits)
+            return inputs | {"references": hash_captions(captions)}
 
-        train_step = setup.make_train_step(
-            model, partial(self.loss, spelling, frequencies), loss_per_shard=True
-        )
+        loss_fn = partial(self.loss, spelling, frequencies)
+        train_step = setup.make_train_step(model, loss_fn, loss_per_shard=True)
         training = self.usual_training(setup, model, batch, train_step)
-        one_pass = partial(self._one_pass, spelling, frequencies)
-        return replace(
-            training, samples=partial(_samples, setup, model, one_pass, training.example_name, tokenizer)
+        one_pass = partial(self._run_one_pass, spelling, frequencies)
+        replay_samples = partial(
+            _replay_samples, setup, model, one_pass, training.example_name, tokenizer.caption
         )
+        return replace(training, samples=replay_samples)
 
-    def _rewards(self, setup: Setup) -> Rewards:
-        return Rewards.of(self.rewards or [cider_d], self.reward_weights, setup, self.dataset(setup).train)
-
-    def _training_in_two_passes(self, setup: Setup, model: CaptionModel) -> Training:
-        examples, rewards = self.dataset(setup).training_examples(), self._rewards(setup)
+    def _make_two_pass_training(self, setup: Setup, model: CaptionModel) -> Training:
+        examples = self.dataset(setup).training_examples()
+        rewards = self._build_rewards(setup)
         split = examples.split
 
         def batch(step: int, shard: int) -> dict[str, Any]:
-            visits = setup.sample_examples(step, shard, len(split))
-            inputs, captions, flips = examples.drawn_with_flips(visits)
-            told = [
-                rewards.example("train", split, index, _PROMPT, texts, split.image_columns(index), flip)
-                for (index, _), texts, flip in zip(visits, captions, flips, strict=True)
-            ]
-            return inputs | {FOR_REWARDS: told}
-
-        def draw(model: CaptionModel, batch: Inputs) -> Drawn:
-            with mode(model.decoder, training=False):
-                tokens = self._sample(model, model.encode(batch))
-            return Drawn(batch, tokens, tokens != PAD, (tokens == END).any(-1))
-
-        def score(model: CaptionModel, drawn: Drawn) -> tuple[Tensor, None]:
-            with mode(model.decoder, training=False):
-                return self._negative_log_likelihood(model, model.encode(drawn.inputs), drawn.tokens), None
+            visits = setup.sample_examples(step, shard, len(examples))
+            inputs, captions, flips = examples.load_training_inputs_and_flips(visits)
+            descriptions = []
+            for (index, _), references, is_mirrored in zip(visits, captions, flips, strict=True):
+                columns = split.image_columns(index)
+                descriptions.append(
+                    rewards.describe_example("train", split, index, _PROMPT, references, columns, is_mirrored)
+                )
+            return inputs | {FOR_REWARDS: descriptions}
 
         batch(0, 0)  # A reward that can't be called shouldn't wait for this stage's turn.
-        policy = Policy(draw, score, self.captioner.tokenizer(setup).caption, model.decoder.max_length)
-        return with_rollouts(
-            setup, model, self, policy, rewards, partial(self.usual_training, setup, model, batch)
+        policy = Policy(
+            sample=partial(_call_without_dropout, self.sample_captions),
+            score=partial(_call_without_dropout, self.score_captions),
+            decode=self.captioner.tokenizer(setup).caption,
+            max_length=model.decoder.max_length,
         )
+        make_training = partial(self.usual_training, setup, model, batch)
+        return make_two_pass_training(setup, model, self, policy, rewards, make_training)
+
+    def _build_rewards(self, setup: Setup) -> Rewards:
+        functions = self.rewards or [cider_d]
+        return Rewards.from_functions(functions, self.reward_weights, setup, self.dataset(setup).train_split)
 
     def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
-        evaluation, data = super().evaluation(setup, model, split), self.dataset(setup).split(split)
+        evaluation = super().evaluation(setup, model, split)
+        data = self.dataset(setup).split(split)
         if not (evaluation and data and data.item_count() and self.rewards):
             return evaluation
-        rewards = self._rewards(setup)
+        rewards = self._build_rewards(setup)
 
-        def completion(index: int, record: Record) -> Completion:
-            example = rewards.example(
+        def make_completion(index: int, record: Record) -> Completion:
+            example = rewards.describe_example(
                 split, data, index, _PROMPT, data.items(index), data.image_columns(index)
             )
             tokens = [token for token in record["_tokens"] if token != PAD]
             return Completion(example, record["caption"], tokens, END in tokens)
 
-        return with_reward_scores(evaluation, rewards, completion)
+        return add_reward_scores(evaluation, rewards, make_completion)
 
 
-def _samples(
+def _encode_images(model: CaptionModel, inputs: dict[str, Any]) -> list[Memory]:
+    """Returns what the decoder attends to, and computes that only if `inputs` doesn't hold it."""
+    if "memories" in inputs:
+        return inputs["memories"]
+    return model.encode(inputs)
+
+
+def _call_without_dropout(function: Callable[[CaptionModel, Any], T], model: CaptionModel, inputs: Any) -> T:
+    """Turns the decoder's dropout off, so that the distribution that is differentiated is the sampled one."""
+    with mode(model.decoder, training=False):
+        return function(model, inputs)
+
+
+def _replay_samples(
     setup: Setup,
     model: CaptionModel,
     one_pass: Callable[[CaptionModel, Inputs], tuple[Loss, Tensor, Tensor]],
     example_name: Callable[[int], str],
-    tokenizer: Tokenizer,
+    decode: Callable[[list[int]], str],
     state: TrainState,
     batch: Tree,
 ) -> list[Record]:
-    """Runs the step again, and keeps what it draws. The step itself never brings that to the host."""
+    """Runs a step of one pass again, and returns its captions, which the step itself leaves on the device."""
     require(
         not setup.stage.compile, "A compiled step draws its own random numbers, and doesn't show its samples."
     )
-    drawn = []
+    calls = []
 
-    def loss(model: CaptionModel, shard: Inputs) -> Loss:
-        result, *kept = one_pass(model, shard)
-        drawn.append([shard["example"], *kept])
-        return result
+    def recording_loss(model: CaptionModel, shard: Inputs) -> Loss:
+        loss, tokens, rewards = one_pass(model, shard)
+        calls.append((shard["example"], tokens, rewards))
+        return loss
 
-    setup.make_train_step(model, loss, loss_per_shard=True)(state, batch)
-    return [
-        {
-            "example": example_name(example),
-            "prompt": "",
-            "completions": [
-                {"text": tokenizer.caption(ids), "reward": reward, "rewards": {"cider_d": reward}}
-                for ids, reward in zip(tokens, rewards, strict=True)
-            ],
-        }
-        for shard in drawn[-len(batch.shards) :]  # The calls before these have checked the loss.
-        for example, tokens, rewards in zip(*(each.detach().tolist() for each in shard), strict=True)
-    ]
-
-
-def _spells_the_rewards_words(tokenizer: Tokenizer) -> bool:
-    """Returns whether the pieces add up to the words that CIDEr-D compares, as it needs on the device.
-
-    A Thai piece spans several of those words. And a vocabulary's rules may keep punctuation that it drops.
-    """
-    characters = _characters(tokenizer)
-    if UNICODE.runs_on(characters):
-        return False
-    # Each stands within a word, since both rules strip most punctuation from a word's ends.
-    words = (f"a{character}a" for character in characters)
-    return all(tokenizer.rules.plain(word) == UNICODE.plain(word) for word in words)
-
-
-def _characters(tokenizer: Tokenizer) -> str:
-    """Those that have a piece of their own."""
-    return "".join({each for piece in tokenizer.spellings for each in piece.decode(errors="ignore")})
-
-
-def _longest(references: Iterable[str]) -> int:
-    """In words, of which the reward counts the end as one."""
-    return 1 + max(len(text.split()) for text in references)
+    setup.make_train_step(model, recording_loss, loss_per_shard=True)(state, batch)
+    groups: list[Record] = []
+    for call in calls[-len(batch.shards) :]:  # The calls before these have checked the loss.
+        examples, tokens, rewards = (tensor.detach().tolist() for tensor in call)
+        for example, image_tokens, image_rewards in zip(examples, tokens, rewards, strict=True):
+            completions = [
+                {"text": decode(caption), "reward": reward, "rewards": {"cider_d": reward}}
+                for caption, reward in zip(image_tokens, image_rewards, strict=True)
+            ]
+            groups.append({"example": example_name(example), "prompt": "", "completions": completions})
+    return groups

@@ -1,66 +1,32 @@
 """CLIP-Lite: maximises the mutual information of image and caption, with one negative for each pair.
 
-Shapes: B pairs in a shard, D and H the widths of image and text vectors. sp is the softplus.
+A *pairing* is a kind of pair with its own critic: "cross" is an image and its caption, "visual" two views
+of an image, and "textual" two of its captions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.data.order import Visit
-from purestep.models.contrastive import (
-    CRITICS,
-    ContrastiveModel,
-    compare,
-    compare_all,
-    prior_discriminator,
-    prior_losses,
+from purestep.models.contrastive import CRITICS, ContrastiveModel, prior_discriminator
+from purestep.tasks.clip_lite.contrastive_losses import (
+    adversarial_prior_loss,
+    differing_examples,
+    differs_from_next,
+    info_nce,
+    jsd,
 )
 from purestep.tasks.clip_lite.dual_encoder import DualEncoderTask
+from purestep.tasks.clip_lite.held_out_loss import HeldOutLoss
 from purestep.tasks.clip_lite.negatives import Clusters
-from purestep.tasks.clip_lite.validation import HeldOutLoss
+from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Evaluation, Setup, Training
 from purestep.utils.errors import require, require_choice, require_int
-
-
-def jsd(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tensor) -> dict[str, Mean]:
-    """sp(-T(aᵢ, bᵢ)) and sp(T(aᵢ, bᵢ₊₁)), from a critic's two sides [B, P] and its tail.
-
-    `differs` [B, B] is False where two rows are of one image.
-    """
-    usable = _next_differs(differs)
-    return {
-        "positive": Mean(F.softplus(-compare(left, right, tail)).sum(), len(left)),
-        "negative": Mean((F.softplus(compare(left, right.roll(-1, 0), tail)) * usable).sum(), usable.sum()),
-    }
-
-
-def info_nce(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tensor) -> dict[str, Mean]:
-    """The cross-entropy of finding bᵢ among all b and aᵢ among all a, halved."""
-    allowed = differs | torch.eye(len(left), dtype=torch.bool, device=left.device)
-    logits = compare_all(left, right, tail).masked_fill(~allowed, -torch.inf)
-    both = logits.log_softmax(0).diagonal() + logits.log_softmax(1).diagonal()
-    return {"nce": Mean(-both.sum() / 2, len(left))}
-
-
-def prior(discriminator: nn.Module, x: Tensor) -> Tensor:
-    """-ln D(u) - ln(1 - D(x)) [B] for uniform u. The reversed gradient into x draws it to the prior."""
-    uniform, reversed_x = torch.rand(x.shape, device=x.device), 2 * x.detach() - x
-    return prior_losses(discriminator, reversed_x, uniform)
-
-
-def _differs(examples: Tensor) -> Tensor:
-    return examples[:, None] != examples
-
-
-def _next_differs(differs: Tensor) -> Tensor:
-    return differs.roll(-1, 1).diagonal()
 
 
 @dataclass(frozen=True)
@@ -69,10 +35,30 @@ class ClipLite(DualEncoderTask):
 
     The loss is (1 - `prior_weight`) · (cross + visual + textual) + `prior_weight` · the priors.
 
-    The `visual` term pairs two augmentations of an image, and the `textual` one two of its captions.
-    `width` is that of a cosine critic's projections, 2048 by default, or of an MLP critic's layers, 512.
-    With `validation_loss`, an evaluation gives the loss and its terms after the recalls.
-    InfoNCE takes its negatives from the `whole_batch`, or else from a pair's own shard, which saves a pass.
+    Attributes:
+        vision: the image encoder and its preprocessing.
+        text: the text encoder and its tokenizer.
+        data: how the data is read and split.
+        cache_text: whether a pretrained text encoder is frozen, and runs only once per caption.
+        pooling: how a text becomes one vector: the "mean" of its tokens, or the encoder's "pooler".
+        zero_shot: whether an evaluation classifies labelled images, instead of retrieving captions.
+        prompt: the text for each class in that evaluation, with {} where the class's name goes.
+        objective: "jsd", with one negative for each pair, or "info_nce".
+        critic: what scores a pair: "cosine" or "mlp".
+        width: that of a cosine critic's projections, 2048 by default, or of an MLP critic's layers, 512.
+        visual: adds a term that pairs two augmentations of an image.
+        textual: adds a term that pairs two captions of an image.
+        image_prior: adds a term that draws the images' vectors towards a uniform prior.
+        text_prior: adds such a term for the texts' vectors.
+        prior_weight: the weight of the priors, from 0 to below 1.
+        clusters: takes harder negatives from clusters of similar captions.
+        validation_loss: whether an evaluation gives the loss and its terms after the recalls.
+        whole_batch: whether InfoNCE takes its negatives from the whole batch. Otherwise they come from a
+            pair's own shard, which saves a pass.
+
+    Example:
+        >>> from purestep.tasks.catalogue import ClipLite, SmallCnn, Text, Vision
+        >>> task = ClipLite(Vision(SmallCnn()), Text(layers=2), objective="info_nce", width=256)
     """
 
     objective: str = "jsd"
@@ -98,70 +84,96 @@ class ClipLite(DualEncoderTask):
         require(isinstance(self.clusters, Clusters | None), "ClipLite.clusters must be @Clusters() or None.")
         require(not self.visual or self.vision.augmentation, "ClipLite.visual needs a Vision.augmentation.")
 
-    def _pairings(self) -> list[str]:
-        return ["cross", *["visual"] * self.visual, *["textual"] * self.textual]
+    def _pairing_names(self) -> list[str]:
+        names = ["cross"]
+        if self.visual:
+            names.append("visual")
+        if self.textual:
+            names.append("textual")
+        return names
 
-    def _priors(self) -> list[str]:
-        return ["image_prior"] * self.image_prior + ["text_prior"] * self.text_prior
+    def _prior_names(self) -> list[str]:
+        names = []
+        if self.image_prior:
+            names.append("image_prior")
+        if self.text_prior:
+            names.append("text_prior")
+        return names
 
     def model(self, setup: Setup) -> ContrastiveModel:
-        (backbone, image), network = self.dataset(setup).backbone(), self.text_network(setup)
-        text, width = network.config.hidden_size, self.width or (2048 if self.critic == "cosine" else 512)
-        sides = {"cross": (image, text), "visual": (image, image), "textual": (text, text)}
+        backbone, image_width = self.dataset(setup).backbone()
+        text_network = self.build_text_network(setup)
+        text_width = text_network.config.hidden_size
+        default_width = 2048 if self.critic == "cosine" else 512
+        critic_width = self.width or default_width
+        side_widths = {
+            "cross": (image_width, text_width),
+            "visual": (image_width, image_width),
+            "textual": (text_width, text_width),
+        }
+        prior_widths = {"image_prior": image_width, "text_prior": text_width}
         return ContrastiveModel(
             backbone,
             not self.vision.precomputed(),
-            None if self.cache_text else network,
-            {name: CRITICS[self.critic](*sides[name], width) for name in self._pairings()},
-            {name: prior_discriminator(image if name == "image_prior" else text) for name in self._priors()},
+            None if self.cache_text else text_network,
+            {name: CRITICS[self.critic](*side_widths[name], critic_width) for name in self._pairing_names()},
+            {name: prior_discriminator(prior_widths[name]) for name in self._prior_names()},
         )
 
-    def _has_all_negatives(self) -> bool:
-        return self.objective == "info_nce" and self.whole_batch
-
     def loss(self, model: ContrastiveModel, batch: dict[str, Any]) -> Loss | WholeBatch:
-        image, text = model.image_vector(batch), model.text_vector(batch["text"])
+        """Returns the loss of `model` on a `batch`, or for InfoNCE its part that needs no other shard."""
+        image = model.image_vector(batch)
+        text = model.text_vector(batch["text"])
         pairs = {"cross": (image, text)}
         if self.visual:
             pairs["visual"] = (image, model.image_vector(batch["other_view"]))
         if self.textual:
             pairs["textual"] = (text, model.text_vector(batch["other_text"]))
-        critics = model.critics
-        outputs = {
-            "example": batch["example"],
-            "sides": {
-                name: (critics[name].left(a), critics[name].right(b)) for name, (a, b) in pairs.items()
-            },
-            "priors": {
-                x: prior(model.priors[x], image if x == "image_prior" else text) for x in self._priors()
-            },
-        }
-        contrast = partial(self._contrast, critics)
-        return WholeBatch(outputs, contrast) if self._has_all_negatives() else contrast(outputs)
 
-    def _contrast(self, critics: Any, outputs: dict[str, Any]) -> Loss:
-        """Returns the loss of pairs that their critics have projected, with negatives from among them."""
-        differs, sides = _differs(outputs["example"]), outputs["sides"]
-        contrast = jsd if self.objective == "jsd" else info_nce
-        terms = {
-            f"loss_{name}_{part}": mean
-            for name in self._pairings()
-            for part, mean in contrast(sides[name][0], sides[name][1], critics[name].tail(), differs).items()
+        critics = model.critics
+        sides = {}
+        for name, (left, right) in pairs.items():
+            sides[name] = (critics[name].left(left), critics[name].right(right))
+        vectors = {"image_prior": image, "text_prior": text}
+        priors = {
+            name: adversarial_prior_loss(model.priors[name], vectors[name]) for name in self._prior_names()
         }
+
+        outputs = {"example": batch["example"], "sides": sides, "priors": priors}
+        if self.objective == "info_nce" and self.whole_batch:
+            return WholeBatch(outputs, partial(self._contrast_pairs, critics))
+        return self._contrast_pairs(critics, outputs)
+
+    def _contrast_pairs(self, critics: Any, outputs: dict[str, Any]) -> Loss:
+        """Returns the loss of pairs that their critics have projected, with negatives from among them."""
+        differs = differing_examples(outputs["example"])
+        contrast = jsd if self.objective == "jsd" else info_nce
+        terms = {}
+        for name in self._pairing_names():
+            left, right = outputs["sides"][name]
+            for part, mean in contrast(left, right, critics[name].tail(), differs).items():
+                terms[f"loss_{name}_{part}"] = mean
         weights = dict.fromkeys(terms, 1 - self.prior_weight)
-        for name in self._priors():
+        for name in self._prior_names():
             terms[f"loss_{name}"] = Mean(outputs["priors"][name].sum(), len(differs))
             weights[f"loss_{name}"] = self.prior_weight
-        negatives = (_next_differs(differs) if self.objective == "jsd" else differs).sum()
-        return Loss(terms, {"negatives": Mean(negatives, len(differs))}, weights)
+        is_negative = differs_from_next(differs) if self.objective == "jsd" else differs
+        return Loss(terms, {"negatives": Mean(is_negative.sum(), len(differs))}, weights)
 
-    def counts(self, batch: dict[str, Any]) -> dict[str, Tensor | int]:
-        rows, negatives = len(batch["example"]), _next_differs(_differs(batch["example"])).sum()
-        parts: dict[str, Tensor | int] = (
-            {"positive": rows, "negative": negatives} if self.objective == "jsd" else {"nce": rows}
-        )
-        counts = {f"loss_{name}_{part}": count for name in self._pairings() for part, count in parts.items()}
-        return counts | {f"loss_{name}": rows for name in self._priors()}
+    def count_terms(self, batch: dict[str, Any]) -> dict[str, Tensor | int]:
+        """Returns the count that each term of the loss will have for a `batch`, without running the model."""
+        pair_count = len(batch["example"])
+        negative_count = differs_from_next(differing_examples(batch["example"])).sum()
+        counts: dict[str, Tensor | int] = {}
+        for name in self._pairing_names():
+            if self.objective == "jsd":
+                counts[f"loss_{name}_positive"] = pair_count
+                counts[f"loss_{name}_negative"] = negative_count
+            else:
+                counts[f"loss_{name}_nce"] = pair_count
+        for name in self._prior_names():
+            counts[f"loss_{name}"] = pair_count
+        return counts
 
     def evaluation(self, setup: Setup, model: ContrastiveModel, split: str) -> Evaluation | None:
         retrieval = super().evaluation(setup, model, split)
@@ -171,10 +183,45 @@ class ClipLite(DualEncoderTask):
         assert examples is not None
         if self.objective == "jsd":  # In one group, every image has a next one.
             loss = HeldOutLoss(jsd, len(examples), self.prior_weight)
-        else:  # It grows with the number of negatives, so there are about as many as in training.
+        else:  # InfoNCE grows with the number of negatives, so there are about as many as in training.
             group_size = setup.stage.batch_size // (1 if self.whole_batch else setup.shards)
             loss = HeldOutLoss(info_nce, max(2, group_size), self.prior_weight)
-        return loss.added_to(retrieval, setup, model, examples)
+        return loss.add_to(retrieval, setup, model, examples)
+
+    def make_batch_fn(self, setup: Setup) -> Callable[[int, int], dict[str, Any]]:
+        """Returns `batch(step, shard)`: images, their "text", and perhaps "other_text" and "other_view"."""
+        examples = self.dataset(setup).training_examples()
+        split = examples.split
+        read_captions = self.make_caption_reader(setup, split, "train")
+        pair_up = None
+        if self.clusters:
+            pair_up = self.clusters.make_pairer(setup, split, self.text.max_length)
+
+        def read_chosen(visits: list[Visit], captions: list[list[str]], choices: list[int]) -> Inputs:
+            item_indices = []
+            texts = []
+            for visit, image_captions, choice in zip(visits, captions, choices, strict=True):
+                item_indices.append(split.item_indices(visit.example)[choice])
+                texts.append(image_captions[choice])
+            return read_captions(item_indices, texts)
+
+        def batch(step: int, shard: int) -> dict[str, Any]:
+            visits = setup.sample_examples(step, shard, len(split))
+            if pair_up:
+                visits = pair_up(visits, step)
+            inputs, captions = examples.load_training_inputs(visits)
+            orders = [
+                visit.rng.permutation(len(image_captions))
+                for visit, image_captions in zip(visits, captions, strict=True)
+            ]
+            shard_batch = {**inputs, "text": read_chosen(visits, captions, [order[0] for order in orders])}
+            if self.textual:  # An image with one caption repeats it.
+                shard_batch["other_text"] = read_chosen(visits, captions, [order[-1] for order in orders])
+            if self.visual:
+                shard_batch["other_view"], _ = examples.reader.for_training(visits)
+            return shard_batch
+
+        return batch
 
     def training(self, setup: Setup, model: ContrastiveModel) -> Training:
         require(not self.zero_shot, "ClipLite.zero_shot is for `purestep evaluate`, not for training.")
@@ -183,32 +230,8 @@ class ClipLite(DualEncoderTask):
             "A shard needs two pairs, for its negatives and its BatchNorm: make BATCH_SIZE at least twice "
             "SHARDS.",
         )
-        self.text_limit(setup).check(*self.measure(setup))
-        examples = self.dataset(setup).training_examples()
-        split, read = examples.split, self.caption_reader(setup, examples.split, "train")
-        paired = (
-            self.clusters.pairing(setup, split, self.text.max_length)
-            if self.clusters
-            else lambda visits, step: visits
-        )
-
-        def captions(visits: list[Visit], texts: list[list[str]], rows: list[int]) -> dict[str, Tensor]:
-            item_indices = [
-                split.item_indices(visit.example)[row] for visit, row in zip(visits, rows, strict=True)
-            ]
-            return read(item_indices, [own[row] for own, row in zip(texts, rows, strict=True)])
-
-        def batch(step: int, shard: int) -> dict[str, Any]:
-            visits = paired(setup.sample_examples(step, shard, len(split)), step)
-            inputs, texts = examples.drawn(visits)
-            orders = [visit.rng.permutation(len(own)) for visit, own in zip(visits, texts, strict=True)]
-            shard_batch = {**inputs, "text": captions(visits, texts, [order[0] for order in orders])}
-            if self.textual:  # An image with one caption repeats it.
-                shard_batch["other_text"] = captions(visits, texts, [order[-1] for order in orders])
-            if self.visual:
-                shard_batch["other_view"] = examples.reader.for_training(visits)[0]
-            return shard_batch
-
+        self.text_limit(setup).check(*self.measure_lengths(setup))
+        batch = self.make_batch_fn(setup)
         # JSD's one negative for each pair is as good from its own shard as from any other.
-        train_step = setup.make_train_step(model, self.loss, self.counts, loss_per_shard=True)
+        train_step = setup.make_train_step(model, self.loss, self.count_terms, loss_per_shard=True)
         return self.usual_training(setup, model, batch, train_step)

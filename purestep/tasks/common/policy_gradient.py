@@ -1,7 +1,4 @@
-"""The policy-gradient estimators, from sampled tokens and their rewards to a loss.
-
-Each sample is used for one update, by the weights that drew it. The importance ratio is then exactly 1,
-and PPO's clipping would do nothing.
+"""The settings that the tasks which learn from rewards share, and the loss that they select.
 
 Shapes: B prompts, K samples for each, T tokens.
 """
@@ -15,26 +12,48 @@ import torch
 from torch import Tensor
 
 from purestep.core.losses import Loss, Mean
-from purestep.tasks.common.rewards import Reward
+from purestep.tasks.common.estimators import ESTIMATORS, EstimatorInputs, KlPenalty
+from purestep.tasks.common.reward_calls import Reward
 from purestep.utils.errors import require, require_choice, require_int
 
-_ESTIMATORS = ("scst", "rloo", "grpo", "dr_grpo", "dapo")
-_EPSILON = 1e-4  # TRL's
+
+class RewardedSamples(NamedTuple):
+    """What is known of each prompt's samples before the pass that differentiates.
+
+    Attributes:
+        scored: bool [B, K, T], True up to and with the end token.
+        finished: bool [B, K], whether a text has ended before the length limit.
+        rewards: float32 [B, K]. With the greedy baseline it is [B, K + 1], with the greedy text's last.
+        rewarded: bool, shaped like `rewards`. It is False where a text has no reward and `rewards` holds 0.
+            None if all have one.
+        reference: float32 [B, K, T], -ln p(token) under the stage's first weights. None without a KL penalty.
+    """
+
+    scored: Tensor
+    finished: Tensor
+    rewards: Tensor
+    rewarded: Tensor | None = None
+    reference: Tensor | None = None
 
 
-class Group(NamedTuple):
-    """Each prompt's samples. With the greedy baseline, `rewards` has its reward in a last, further column."""
-
-    scored: Tensor  # bool [B, K, T]: True up to and with the end token
-    finished: Tensor  # bool [B, K]
-    rewards: Tensor  # float32 [B, K]
-    rewarded: Tensor | None = None  # bool, like `rewards`: False where there is none, and it holds 0
-    reference: Tensor | None = None  # [B, K, T]: -ln p(token) under the stage's first weights
+Group = RewardedSamples  # SHIM
 
 
 @dataclass(frozen=True)
 class PolicyGradient:
-    """The fields that the tasks which learn from rewards share. docs/how-to/rewards.md explains them."""
+    """The settings of a task that learns from rewards. docs/how-to/rewards.md says more about them.
+
+    Attributes:
+        samples: how many texts are sampled for each prompt.
+        baseline: for the estimator "scst", what a text's reward is compared with. "leave_one_out" is the
+            mean reward of the prompt's other samples, and "greedy" the reward of its greedy text.
+        temperature: divides the logits, both for sampling and in the loss.
+        estimator: "scst", "rloo", "grpo", "dr_grpo" or "dapo".
+        kl_weight: the weight of a KL penalty against the stage's first weights.
+        mask_truncated: whether a text that has reached the length limit gets no loss.
+        rewards: the reward functions, which are called as TRL calls them.
+        reward_weights: a weight for each of the `rewards`. By default all are 1.
+    """
 
     samples: int = 5
     baseline: str = "leave_one_out"
@@ -51,12 +70,14 @@ class PolicyGradient:
     def __post_init__(self) -> None:
         task = type(self).__name__
         require_choice(f"{task}.baseline", self.baseline, ("leave_one_out", "greedy"))
-        require_choice(f"{task}.estimator", self.estimator, _ESTIMATORS)
+        require_choice(f"{task}.estimator", self.estimator, tuple(ESTIMATORS))
+        is_greedy = self.baseline == "greedy"
         require(
-            self.estimator == "scst" or not self.greedy(),
+            self.estimator == "scst" or not is_greedy,
             f"{task}.baseline='greedy' needs {task}.estimator='scst'. The others have their own baseline.",
         )
-        require_int(f"With the {self.baseline} baseline, {task}.samples", self.samples, 2 - self.greedy())
+        fewest_samples = 1 if is_greedy else 2
+        require_int(f"With the {self.baseline} baseline, {task}.samples", self.samples, fewest_samples)
         require(self.temperature > 0, f"{task}.temperature must be above 0.")
         require(self.kl_weight >= 0, f"{task}.kl_weight can't be negative.")
         require(
@@ -71,85 +92,67 @@ class PolicyGradient:
             f"{task}.reward_weights must list a number for each of the {len(self.rewards)} rewards.",
         )
 
-    def greedy(self) -> int:
-        """How many greedy texts are decoded after each prompt's samples."""
-        return int(self.baseline == "greedy")
+    def count_greedy_texts(self) -> int:
+        """Returns how many greedy texts are decoded after each prompt's samples: 1 or 0."""
+        return 1 if self.baseline == "greedy" else 0
 
-    def policy_loss(self, nll: Tensor, group: Group, max_length: int, entropy: Tensor | None = None) -> Loss:
-        """`nll` [B, K, T] is -ln p(token) where scored, and otherwise 0.
+    greedy = count_greedy_texts  # TEMP
 
-        Without each position's `entropy`, the sampled tokens' `nll` is logged, which estimates it.
+    def policy_loss(
+        self, nll: Tensor, texts: RewardedSamples, max_length: int, entropy: Tensor | None = None
+    ) -> Loss:
+        """Returns the loss by the `estimator`, with the metrics of the samples.
+
+        Args:
+            nll: float32 [B, K, T], -ln p(token) where scored, and otherwise 0.
+            texts: the samples' masks and rewards.
+            max_length: the most tokens that a text may have.
+            entropy: float32 [B, K, T], of each position. Without it `nll` is logged, which estimates it.
         """
-        metrics = _statistics(group, nll.detach() if entropy is None else entropy)
-        scored, rewards = group.scored, group.rewards
+        metrics = _measure_samples(texts, nll.detach() if entropy is None else entropy)
+        scored = texts.scored
         if self.mask_truncated:
-            scored = scored & group.finished[..., None]
+            scored = scored & texts.finished[..., None]
             nll = nll * scored
-        by_sequence = self.estimator in ("scst", "rloo")
-        divergence: Tensor | float = 0.0
-        if group.reference is not None:
-            log_ratio = (nll - group.reference) * scored
-            divergence = log_ratio.exp() - log_ratio - 1  # Schulman's estimator k3
-            metrics["kl"] = Mean(divergence.detach().sum(), scored.sum())
-            if by_sequence:
-                penalty = torch.nn.functional.pad(-log_ratio.detach().sum(-1), (0, self.greedy()))
-                rewards = _known(rewards - self.kl_weight * penalty, group.rewarded)
 
-        baseline, advantages = self._advantages(rewards, group.rewarded)
+        kl = None
+        if texts.reference is not None:
+            log_ratio = (nll - texts.reference) * scored
+            kl = KlPenalty(self.kl_weight, log_ratio, divergence=log_ratio.exp() - log_ratio - 1)
+            metrics["kl"] = Mean(kl.divergence.detach().sum(), scored.sum())
+
+        rewards, greedy_reward = self._split_off_greedy(texts.rewards)
+        rewarded = greedy_rewarded = None
+        if texts.rewarded is not None:
+            rewarded, greedy_rewarded = self._split_off_greedy(texts.rewarded)
+
+        estimator = ESTIMATORS[self.estimator]
+        loss, baseline = estimator(
+            EstimatorInputs(nll, scored, rewards, rewarded, max_length, kl, greedy_reward, greedy_rewarded)
+        )
         metrics["baseline"] = Mean(baseline.sum(), baseline.numel())
-        count: Tensor | int = advantages.numel()
-        if self.estimator == "scst":
-            total, count = (advantages * nll.sum(-1)).sum(), scored.sum()
-        elif by_sequence:
-            total = -(advantages * _ratio(nll.sum(-1))).sum()
-        else:
-            losses = (_ratio(nll) * (self.kl_weight * divergence - advantages[..., None]) * scored).sum(-1)
-            if self.estimator == "grpo":
-                losses = losses / scored.sum(-1).clamp(min=1)
-            else:
-                count = scored.sum() if self.estimator == "dapo" else count * max_length
-            total = losses.sum()
-        return Loss({"loss": Mean(total, count)}, metrics)
+        return Loss({"loss": loss}, metrics)
 
-    def _advantages(self, rewards: Tensor, rewarded: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The baselines and the advantages, [B, K]. An advantage is 0 without a reward or a baseline."""
-        own, count = rewards[:, : self.samples], self.samples
-        usable = None
-        if rewarded is not None:
-            counts = rewarded[:, : self.samples].sum(1, keepdim=True)
-            usable = rewarded[:, : self.samples] & (rewarded[:, -1:] if self.greedy() else counts > 1)
-            count = counts.clamp(min=2)  # type: ignore[assignment]
-        if self.greedy():
-            baseline = rewards[:, -1:].expand_as(own)
-        elif self.estimator in ("scst", "rloo"):
-            baseline = (own.sum(1, keepdim=True) - own) / (count - 1)
-        else:
-            baseline = (own.sum(1, keepdim=True) / count).expand_as(own)
-        advantages = _known(own - baseline, usable)
-        if self.estimator in ("grpo", "dapo"):
-            deviation = (advantages.square().sum(1, keepdim=True) / (count - 1)).sqrt()
-            advantages = advantages / (deviation + _EPSILON)
-        return baseline, advantages
+    def _split_off_greedy(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the samples' values [B, K], and the greedy text's [B, 1] if there is one."""
+        greedy_values = values[:, -1:] if self.baseline == "greedy" else None
+        return values[:, : self.samples], greedy_values
 
 
-def _known(values: Tensor, mask: Tensor | None) -> Tensor:
-    return values if mask is None else values * mask
-
-
-def _ratio(nll: Tensor) -> Tensor:
-    """p over the p that was sampled from. Its value is 1, and its gradient that of ln p."""
-    return (nll.detach() - nll).exp()
-
-
-def _statistics(group: Group, entropy: Tensor) -> dict[str, Mean]:
-    rewards, samples = group.rewards, group.finished.shape[1]
-    rewarded = torch.ones_like(rewards, dtype=torch.bool) if group.rewarded is None else group.rewarded
-    highest, lowest = rewards.where(rewarded, -math.inf).amax(1), rewards.where(rewarded, math.inf).amin(1)
-    tokens, texts = group.scored.sum(), group.finished.numel()
+def _measure_samples(texts: RewardedSamples, entropy: Tensor) -> dict[str, Mean]:
+    """Returns the metrics that every estimator logs."""
+    rewards, rewarded = texts.rewards, texts.rewarded
+    if rewarded is None:
+        rewarded = torch.ones_like(rewards, dtype=torch.bool)
+    highest = rewards.where(rewarded, -math.inf).amax(1)
+    lowest = rewards.where(rewarded, math.inf).amin(1)
+    samples = texts.finished.shape[1]
+    token_count = texts.scored.sum()
+    text_count = texts.finished.numel()
     return {
         "reward": Mean(rewards[:, :samples].sum(), rewarded[:, :samples].sum()),
         "no_signal": Mean((highest <= lowest).sum(), len(rewards)),
-        "entropy": Mean(entropy.sum(), tokens),
-        "tokens": Mean(tokens, texts),
-        "unfinished": Mean((~group.finished).sum(), texts),
+        "entropy": Mean(entropy.sum(), token_count),
+        "tokens": Mean(token_count, text_count),
+        "unfinished": Mean((~texts.finished).sum(), text_count),
     }

@@ -18,136 +18,202 @@ from purestep.core.keys import fold_in, seeded_with_python_and_numpy
 from purestep.core.losses import Loss, Mean
 from purestep.core.shards import Sharded, local_shards
 from purestep.core.state import TrainState
-from purestep.core.step import SAMPLES, Metrics, TrainStep
+from purestep.core.step import SAMPLES, Metrics, TrainStep, choose_step
 from purestep.core.trees import Params, Tree, clone
-from purestep.tasks.common.policy_gradient import Group, PolicyGradient
-from purestep.tasks.common.rewards import Completion, Rewards
+from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSamples
+from purestep.tasks.common.reward_calls import Completion
+from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.interface import Record, Setup, Training
 
-# A batch's entry for the reward functions: each prompt's `Rewards.example`.
+# A batch's entry for the reward functions: each prompt's `Rewards.describe_example`.
 FOR_REWARDS = "for_rewards"
 
 
-class Drawn(NamedTuple):
-    inputs: (
-        Tree  # the shard, in which work that the next pass can reuse may have taken the place of its input
-    )
-    tokens: Tensor  # int64 [B, K, T]
-    scored: Tensor  # bool [B, K, T]: True up to and with the end token
-    finished: Tensor  # bool [B, K]
+class SampledTexts(NamedTuple):
+    """The texts that a policy has sampled for a shard.
+
+    Attributes:
+        inputs: what `Policy.score` needs of the shard. It may hold work that sampling has already done,
+            such as encoded images.
+        tokens: int64 [B, K, T].
+        scored: bool [B, K, T], True up to and with the end token.
+        finished: bool [B, K], whether a text has ended before the length limit.
+    """
+
+    inputs: Tree
+    tokens: Tensor
+    scored: Tensor
+    finished: Tensor
+
+    def trim(self, samples: int, length: int) -> "SampledTexts":
+        """Returns each prompt's first `samples` texts, without a greedy one, and cut to `length` tokens."""
+        return SampledTexts(
+            self.inputs,
+            self.tokens[:, :samples, :length].contiguous(),
+            self.scored[:, :samples, :length].contiguous(),
+            self.finished[:, :samples].contiguous(),
+        )
+
+
+Drawn = SampledTexts  # SHIM
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What differs between models. Both functions take the model first.
+    """What learning from rewards needs of a model.
 
-    `score(model, drawn)` gives each token's negative log-likelihood, and perhaps each position's entropy.
+    Attributes:
+        sample: `sample(model, shard)` draws the texts, with torch's global generator.
+        score: `score(model, texts)` returns each token's negative log-likelihood [B, K, T], and each
+            position's entropy [B, K, T] or None.
+        decode: turns a text's tokens into the string that reward functions get.
+        max_length: the most tokens that a text may have.
     """
 
-    sample: Callable[[Any, Tree], Drawn]
-    score: Callable[[Any, Drawn], tuple[Tensor, Tensor | None]]
+    sample: Callable[[Any, Tree], SampledTexts]
+    score: Callable[[Any, SampledTexts], tuple[Tensor, Tensor | None]]
     decode: Callable[[list[int]], str]
     max_length: int
 
 
-def with_rollouts(
+# What the first pass gives the second for a shard. The last item has each reward function's mean.
+_Rollout = tuple[SampledTexts, RewardedSamples, dict[str, Mean]]
+
+
+def make_two_pass_training(
     setup: Setup,
     model: nn.Module,
     settings: PolicyGradient,
     policy: Policy,
     rewards: Rewards,
-    training: Callable[[TrainStep], Training],
+    make_training: Callable[[TrainStep], Training],
 ) -> Training:
-    """`training` gives the task's first state and batches, around the step that it is given."""
-    precision, samples = setup.stage.precision, settings.samples
-    sample, score = (functional(model, function, precision) for function in (policy.sample, policy.score))
-    local = local_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
+    """Returns a training whose step samples texts, rewards them on the host, and then learns from them.
 
-    def loss(model: nn.Module, shard: tuple[Drawn, Group, dict[str, Mean]]) -> Loss:
-        drawn, group, means = shard
-        nll, entropy = policy.score(model, drawn)
-        result = settings.policy_loss(nll, group, policy.max_length, entropy)
-        return result._replace(metrics={**result.metrics, **means})
+    With a KL penalty, `state.extras["reference"]` holds a copy of the stage's first weights.
+
+    Args:
+        setup: what the driver gives the task.
+        model: the module that `policy` takes.
+        settings: the number of samples, the estimator and the like.
+        policy: how the model samples texts and scores them.
+        rewards: the reward functions.
+        make_training: puts the task's first state and batches around the step that it is given. Each shard
+            of a batch must have the entry FOR_REWARDS.
+    """
+    sample = functional(model, policy.sample, setup.stage.precision)
+    score = functional(model, policy.score, setup.stage.precision)
+    shard_indices = local_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
+    samples = settings.samples
+
+    def loss(model: nn.Module, rollout: _Rollout) -> Loss:
+        texts, rewarded_samples, reward_means = rollout
+        nll, entropy = policy.score(model, texts)
+        result = settings.policy_loss(nll, rewarded_samples, policy.max_length, entropy)
+        return result._replace(metrics={**result.metrics, **reward_means})
 
     update = setup.make_train_step(model, loss, loss_per_shard=True)  # Its shards hold what was sampled.
 
-    def rollout(state: TrainState, index: int, shard: Tree) -> tuple[Tree, list[Record]]:
+    def roll_out(state: TrainState, shard_index: int, shard: Tree) -> tuple[_Rollout, list[Record]]:
+        """Returns a shard's input for the second pass, and its texts for the log."""
         # With the key of the gradient pass, an encoder's dropout is the same in all passes.
-        rng, device = fold_in(state.rng, int(state.step), index), state.device()
+        rng = fold_in(state.rng, int(state.step), shard_index)
+        device = state.device()
 
         def run(function: Callable[..., Any], params: Params, buffers: Params, inputs: Tree) -> Any:
             with torch.no_grad(), mode(model, True, state.frozen), seeded_with_python_and_numpy(rng, device):
                 return function({**params, **state.frozen, **clone(buffers)}, inputs)
 
-        examples, inputs = shard[FOR_REWARDS], {name: x for name, x in shard.items() if name != FOR_REWARDS}
-        drawn = run(sample, state.params, state.buffers, inputs)
-        completions = _completions(examples, drawn, policy.decode)
+        examples = shard[FOR_REWARDS]
+        inputs = {name: value for name, value in shard.items() if name != FOR_REWARDS}
+        texts = run(sample, state.params, state.buffers, inputs)
+        completions = _decode_completions(examples, texts, policy.decode)
         with seeded_with_python_and_numpy(fold_in(rng, "rewards"), device):
             records = rewards(completions, int(state.step))
 
-        longest = max(len(each.tokens) for each in completions)
-        length = setup.stage.padded_length(longest, policy.max_length)
-        tokens, scored = (x[:, :samples, :length].contiguous() for x in (drawn.tokens, drawn.scored))
-        drawn = Drawn(drawn.inputs, tokens, scored, drawn.finished[:, :samples].contiguous())
-        reference = None
+        longest = max(len(completion.tokens) for completion in completions)
+        texts = texts.trim(samples, setup.stage.padded_length(longest, policy.max_length))
+        reference_nll = None
         if settings.kl_weight:
-            first = state.extras["reference"]
-            reference, _ = run(score, first["params"], first["buffers"], drawn)
+            reference = state.extras["reference"]
+            reference_nll, _ = run(score, reference["params"], reference["buffers"], texts)
 
-        def table(values: list[float | None]) -> tuple[Tensor, Tensor]:
-            columns = ([value or 0.0 for value in values], [value is not None for value in values])
-            filled, known = (torch.tensor(x, device=device).view(len(examples), -1) for x in columns)
-            return filled, known
-
-        means = {
-            f"reward/{name}": Mean(
-                *(x[:, :samples].sum() for x in table([r["rewards"][name] for r in records]))
-            )
-            for name in rewards.functions
-        }
-        group = Group(scored, drawn.finished, *table([record["reward"] for record in records]), reference)
-        return (drawn, group, means), _groups(examples, records, samples)
+        reward_means = {}
+        for name in rewards.functions:
+            values = [record["rewards"][name] for record in records]
+            table, is_known = _tabulate_rewards(values, len(examples), device)
+            reward_means[f"reward/{name}"] = Mean(table[:, :samples].sum(), is_known[:, :samples].sum())
+        table, is_known = _tabulate_rewards([record["reward"] for record in records], len(examples), device)
+        rewarded_samples = RewardedSamples(texts.scored, texts.finished, table, is_known, reference_nll)
+        return (texts, rewarded_samples, reward_means), _group_by_prompt(examples, records, samples)
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
-        parts = cut(batch, local, setup.shards)
-        shards, groups = zip(*(rollout(state, *each) for each in zip(local, parts, strict=True)), strict=True)
-        state, metrics = (update.donating if donate else update)(state, Sharded(list(shards)))
-        return state, metrics | {SAMPLES: [group for own in groups for group in own]}
+        rollouts = []
+        logged_groups = []
+        for shard_index, shard in zip(shard_indices, cut(batch, shard_indices, setup.shards), strict=True):
+            rollout, groups = roll_out(state, shard_index, shard)
+            rollouts.append(rollout)
+            logged_groups += groups
+        take_step = choose_step(update, donate=donate)
+        state, metrics = take_step(state, Sharded(rollouts))
+        return state, metrics | {SAMPLES: logged_groups}
 
-    usual = training(TrainStep(step, is_checked=True))  # A reward needn't repeat.
+    training = make_training(TrainStep(step, is_checked=True))  # A reward needn't repeat.
+    if not settings.kl_weight:
+        return training
 
-    def init() -> TrainState:
-        state = usual.init()
-        first = clone({"params": state.params, "buffers": state.buffers})
-        return state.replace(extras=(state.extras or {}) | {"reference": first})
+    def init_with_reference() -> TrainState:
+        state = training.init()
+        reference = clone({"params": state.params, "buffers": state.buffers})
+        return state.replace(extras=(state.extras or {}) | {"reference": reference})
 
-    return replace(usual, init=init) if settings.kl_weight else usual
+    return replace(training, init=init_with_reference)
 
 
-def _completions(
-    examples: list[Record], drawn: Drawn, decode: Callable[[list[int]], str]
+with_rollouts = make_two_pass_training  # SHIM
+
+
+def _decode_completions(
+    examples: list[Record], texts: SampledTexts, decode: Callable[[list[int]], str]
 ) -> list[Completion]:
-    """Each prompt's K completions, one after another."""
-    columns = (x.tolist() for x in (drawn.tokens, drawn.scored.sum(-1), drawn.finished))
-    return [
-        Completion(example, decode(ids[:length]), ids[:length], has_ended)
-        for example, *group in zip(examples, *columns, strict=True)
-        for ids, length, has_ended in zip(*group, strict=True)
-    ]
+    """Returns each prompt's K completions, one prompt after another."""
+    lengths = texts.scored.sum(-1)
+    by_prompt = zip(examples, texts.tokens.tolist(), lengths.tolist(), texts.finished.tolist(), strict=True)
+    completions = []
+    for example, prompt_tokens, prompt_lengths, prompt_finished in by_prompt:
+        for tokens, length, finished in zip(prompt_tokens, prompt_lengths, prompt_finished, strict=True):
+            completions.append(Completion(example, decode(tokens[:length]), tokens[:length], finished))
+    return completions
 
 
-def _groups(examples: list[Record], records: list[Record], samples: int) -> list[Record]:
-    size = len(records) // len(examples)
-    return [
-        {
-            "example": example["name"],
-            "prompt": _last_text(example["prompt"]),
-            "completions": records[index * size :][:samples],
-        }
-        for index, example in enumerate(examples)
-    ]
+def _tabulate_rewards(
+    rewards: list[float | None], prompt_count: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Returns the rewards as float32 [B, K] with 0 for None, and bool [B, K] that is False for None."""
+    table = torch.tensor([reward or 0.0 for reward in rewards], device=device)
+    is_known = torch.tensor([reward is not None for reward in rewards], device=device)
+    return table.view(prompt_count, -1), is_known.view(prompt_count, -1)
 
 
-def _last_text(prompt: str | list[Record]) -> str:
+def _group_by_prompt(examples: list[Record], records: list[Record], samples: int) -> list[Record]:
+    """Returns each prompt with the records of its samples, as they are logged. A greedy text is left out."""
+    texts_per_prompt = len(records) // len(examples)
+    groups = []
+    for index, example in enumerate(examples):
+        first = index * texts_per_prompt
+        groups.append(
+            {
+                "example": example["name"],
+                "prompt": _last_turn_text(example["prompt"]),
+                "completions": records[first : first + samples],
+            }
+        )
+    return groups
+
+
+def _last_turn_text(prompt: str | list[Record]) -> str:
+    """Returns a plain prompt itself, or the text of a conversation's last turn."""
     content = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,13 @@ _WITH_A_FORK = "(fork)"
 
 
 class Lengths(NamedTuple):
-    """The tokens of each of some texts. `title` is such as "val captions", and `name(index)` names one."""
+    """The lengths of a group of texts.
+
+    Attributes:
+        title: what a message calls the group, such as "val captions".
+        tokens: the number of tokens in each text.
+        name: takes a text's index, and returns what a message calls that text.
+    """
 
     title: str
     tokens: Sequence[int] | np.ndarray
@@ -54,7 +61,7 @@ class TextLimit:
     advised: int | None = None
 
     def check(self, *groups: Lengths) -> None:
-        """Refuses the texts that are too long or, if the user has chosen to cut them, logs their number."""
+        """Refuses the texts in `groups` that are too long or, if the user cuts them, logs their number."""
         for title, tokens, name in groups:
             too_long = np.flatnonzero(np.asarray(tokens) > self.most).tolist()
             if not too_long:
@@ -71,7 +78,8 @@ class TextLimit:
             raise UserError(f"{share} are longer than the limit of {self.most:,} tokens:{lines}\n{remedy}")
 
     def padded_length(self, stage: Stage, longest_in_batch: int) -> int:
-        """Returns the length to pad a batch to. New texts may be longer than those of the run's data."""
+        """Returns the length to which a `stage` pads a batch whose longest text has `longest_in_batch`."""
+        # A prediction's texts may be longer than those of the run's data.
         return stage.padded_length(longest_in_batch, max(self.longest, longest_in_batch))
 
 
@@ -85,7 +93,10 @@ def find_limit(
     """Returns the limit that the user has bound as `max_length`, or else one that fits the data.
 
     Args:
-        measure: gives the lengths in all splits. The run keeps the longest, since a prediction has no data.
+        setup: what the driver gives the task.
+        setting: the name of `max_length` in gin, such as "Text.max_length".
+        max_length: the number of tokens that texts are cut to, or None to keep them whole.
+        measure: returns the lengths in all splits. The run keeps the longest, since a prediction has no data.
         positions: the most tokens that the model can take, unless it is built to fit.
     """
     if max_length is not None:
@@ -103,33 +114,49 @@ def find_limit(
 
 
 def measure_texts(texts: Sequence[str] | Strings, count_tokens: Callable[[str], int]) -> Lengths:
-    """Returns the lengths of texts that have no other name than their first words."""
+    """Returns the lengths by `count_tokens` of `texts` that have no other name than their first words."""
     return Lengths("texts", list(map(count_tokens, texts)), lambda index: quote_start(texts[index]))
 
 
 def quote_start(text: str) -> str:
+    """Returns the first 40 characters of `text` in quotes, for a message."""
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
 
 
 def measure_query(query: Query, items: Sequence[Any], count_tokens: Callable[[Any], int]) -> Lengths:
-    """Returns the lengths of the `items` that a task has made of a prediction's texts, one of each."""
+    """Returns the lengths of a prediction's texts.
+
+    Args:
+        query: what `predict` was given.
+        items: the item that the task has made of each of the query's texts.
+        count_tokens: returns the number of tokens that the model reads for an item.
+    """
     return Lengths("texts", list(map(count_tokens, items)), lambda index: quote_start(query.texts[index]))
 
 
 def measure_splits(
     dataset: Dataset, count_tokens: Callable[[Any], int], names: Sequence[str] = SPLITS
 ) -> list[Lengths]:
-    """Returns the lengths of the items in those of the splits that the data has."""
+    """Returns the lengths of the items in each split. A stage measures a split only once.
+
+    Args:
+        dataset: has the splits.
+        count_tokens: returns the number of tokens that the model reads for an item.
+        names: the splits to measure. Those that the data lacks are left out.
+    """
     setup = dataset.setup
 
     def count_either_way(item: Any) -> int:
-        """The words for left and right may differ in their number of tokens."""
+        # The words for left and right may differ in their number of tokens.
         mirrored = mirror_item(item)
-        return count_tokens(item) if mirrored == item else max(count_tokens(item), count_tokens(mirrored))
+        if mirrored == item:
+            return count_tokens(item)
+        return max(count_tokens(item), count_tokens(mirrored))
 
     def measure(name: str, split: Split) -> Lengths:
         count = count_either_way if name == "train" and dataset.flips() else count_tokens
-        title, tokens = f"{name} {dataset.kind.name}", np.empty(split.item_count(), np.int32)
+        title = f"{name} {dataset.kind.name}"
+        tokens = np.empty(split.item_count(), np.int32)
         with Progress(f"measuring the {title}", len(tokens), "texts") as progress:
             for index, item in enumerate(split.all_items()):
                 tokens[index] = count(item)
@@ -139,6 +166,5 @@ def measure_splits(
     groups = []
     for name in names:
         if split := dataset.split(name):
-            what = ("lengths", setup.stage.name, name)
-            groups.append(setup.memoize(what, lambda: measure(name, split)))  # noqa: B023 (It runs at once.)
+            groups.append(setup.memoize(("lengths", setup.stage.name, name), partial(measure, name, split)))
     return groups

@@ -1,10 +1,8 @@
-"""Extractive question answering: which span of a context answers a question, if any?
+"""The task of extractive question answering: its settings, model, training and evaluation.
 
-Shapes: W windows, T tokens, H the encoder's width.
+Shapes: W windows, T tokens.
 """
 
-import logging
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,31 +19,33 @@ from purestep.data.splits import Data
 from purestep.data.text.spans import Question
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.data.text.windows import Window, Windows
-from purestep.scoring.spans import span_scores
 from purestep.tasks.common.dataset import text_digest
-from purestep.tasks.common.terms import (
+from purestep.tasks.common.example_losses import (
     IGNORED,
-    classified,
     example_means,
     mean_scores,
-    padded,
-    summed,
+    sum_over_examples,
     sums_per_example,
 )
-from purestep.tasks.common.text import Text, new_positions
-from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
-from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pair_batch
+from purestep.tasks.common.sequences import pad_rows
+from purestep.tasks.common.text_encoder import Text, count_new_positions
+from purestep.tasks.common.text_limits import CEILING, TextLimit
+from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pad_text_pairs
+from purestep.tasks.extractive_qa.answer_spans import choose_answer, find_best_spans, score_answer, span_loss
+from purestep.tasks.extractive_qa.training_windows import (
+    TrainingWindows,
+    check_question_lengths,
+    has_right_targets,
+)
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
-from purestep.utils.errors import listed, require, require_int, some
+from purestep.utils.errors import require, require_int
 from purestep.utils.files import read_text
-from purestep.utils.progress import Progress
 from purestep.utils.strings import Strings
-
-log = logging.getLogger("purestep")
 
 Batch = dict[str, Tensor]
 
 _USUAL_WINDOW = 384
+_NO_ANSWER = "(no answer)"
 
 # What the masked language models of `transformers` call their encoders.
 _BASE_MODELS = ("albert", "bert", "deberta", "distilbert", "electra", "model", "mpnet", "roberta")
@@ -53,17 +53,24 @@ _BASE_MODELS = ("albert", "bert", "deberta", "distilbert", "electra", "model", "
 
 @dataclass(frozen=True)
 class ExtractiveQa(Task):
-    """Marks the answer to a question in its context, with a start and an end score for each token.
+    """The task of marking a question's answer in its context, with a start and an end score for each token.
 
-    A context is read in windows of `Text.max_length` tokens, by default 384, that share `overlap` tokens.
-    A question stays whole, unless `max_question_length` cuts it. A predicted answer has at most
-    `max_answer_length` tokens.
+    A context is read in windows of `Text.max_length` tokens, by default 384.
 
-    If no window holds a training answer whole, one is added around it. Without `answer_windows`, the
-    question is left out instead.
+    Attributes:
+        text: the text encoder and its tokenizer.
+        data: how the data is read and split.
+        overlap: the number of tokens that a window shares with the one before.
+        max_question_length: cuts each question to so many tokens. Unset, questions stay whole.
+        max_answer_length: the most tokens in a predicted answer.
+        unanswerable: whether a context may hold no answer, as in SQuAD 2.0.
+        null_threshold: the model then gives no answer if that scores more than this above the best span.
+        answer_windows: if no window holds a training answer whole, one is added around it. With False, the
+            question is left out instead.
 
-    With `unanswerable`, as for SQuAD 2.0, a context may hold no answer. The model then gives none if that
-    scores more than `null_threshold` above the best span.
+    Example:
+        >>> from purestep.tasks.catalogue import ExtractiveQa, Text
+        >>> squad_2 = ExtractiveQa(Text("bert-base-uncased", max_length=384), unanswerable=True)
     """
 
     text: Text = field(default_factory=Text)
@@ -95,17 +102,17 @@ class ExtractiveQa(Task):
             "ExtractiveQa reads no images: unbind Data.max_images and Data.shuffle_images.",
         )
 
-    def _splits(self, setup: Setup, whole: bool = False) -> dict[str, list[Strings]]:
+    def _read_splits(self, setup: Setup, whole: bool = False) -> dict[str, list[Strings]]:
+        """Returns each split's files of packed questions. If `whole`, all are in the split "all"."""
         require(list(setup.stage.train_on) == ["train"], "ExtractiveQa trains on the train split alone.")
         passages = setup.memoize(
             ("passages", self.data, whole), lambda: read_passages(setup.data, self.data, whole)
         )
-        if passages.plan and passages.plan not in setup.readings:
-            setup.readings.append(passages.plan)
+        setup.record_plan(passages.plan)
         return passages.splits
 
-    def _training_files(self, setup: Setup) -> list[Strings]:
-        splits = self._splits(setup)
+    def _read_training_files(self, setup: Setup) -> list[Strings]:
+        splits = self._read_splits(setup)
         require(
             "train" in splits,
             f"{setup.data or 'The built-in data'} has no questions left to train on, beside those "
@@ -114,32 +121,35 @@ class ExtractiveQa(Task):
         return splits["train"]
 
     def sources(self, setup: Setup) -> Sources:
-        self._training_files(setup)
-        return {
-            f"{name}/{n}": {"questions": text_digest(list(map(text_digest, questions)))}
-            for name, files in self._splits(setup).items()
-            for n, questions in enumerate(files, 1)
-        }
+        self._read_training_files(setup)  # This refuses data that has none.
+        sources = {}
+        for split, files in self._read_splits(setup).items():
+            for number, questions in enumerate(files, 1):
+                sources[f"{split}/{number}"] = {"questions": text_digest(list(map(text_digest, questions)))}
+        return sources
 
     def example_digests(self, setup: Setup, split: str) -> list[list[str]]:
-        questions = map(Question.unpacked, chain(*self._splits(setup, split == "all").get(split, [])))
+        files = self._read_splits(setup, whole=split == "all").get(split, [])
+        questions = map(Question.unpacked, chain(*files))
         return [[text_digest((question.question, question.context))] for question in questions]
 
     def _vocabulary(self, setup: Setup) -> Vocabulary:
-        def texts() -> Iterable[str]:
-            questions = map(Question.unpacked, self._training_files(setup)[0])
-            return dict.fromkeys(chain.from_iterable((x.question, x.context) for x in questions))
+        def read_training_texts() -> Iterable[str]:
+            questions = map(Question.unpacked, self._read_training_files(setup)[0])
+            texts = chain.from_iterable((question.question, question.context) for question in questions)
+            return dict.fromkeys(texts)  # A context counts once, however many questions it has.
 
-        return self.text.vocabulary(setup, texts)
+        return self.text.vocabulary(setup, read_training_texts)
 
-    def _positions(self, setup: Setup) -> int:
+    def _count_positions(self, setup: Setup) -> int:
         """Returns the most tokens that the encoder takes."""
         if self.text.name:
             return self.text.published_positions(setup) or max(CEILING, self.text.max_length or 0)
-        return new_positions(self.text.max_length or 0)
+        return count_new_positions(self.text.max_length or 0)
 
-    def _windows(self, setup: Setup) -> Windows:
-        length = self.text.max_length or min(_USUAL_WINDOW, self._positions(setup))
+    def _make_windows(self, setup: Setup) -> Windows:
+        """Returns what cuts a context into windows, after checking that they have room for it."""
+        length = self.text.max_length or min(_USUAL_WINDOW, self._count_positions(setup))
         windows = Windows(self._vocabulary(setup), length, self.overlap, self.max_question_length)
         room = min(windows.least_room(), length - windows.vocabulary.separators - 3)
         require(
@@ -150,206 +160,166 @@ class ExtractiveQa(Task):
         )
         return windows
 
-    def _check_questions(self, setup: Setup, title: str, questions: Strings) -> None:
-        """Refuses those that leave the encoder too little room for a context, or logs how many are cut."""
-        windows, setting = self._windows(setup), "ExtractiveQa.max_question_length"
-        specials = windows.vocabulary.separators + 2
-        most = (
-            self.max_question_length or min(self._positions(setup), CEILING) - windows.least_room() - specials
-        )
-        tokens = [len(windows.vocabulary.pieces(Question.unpacked(x).question)) for x in questions]
-        # A question that is cut doesn't make its windows longer.
-        cut_to = max(1, windows.max_length - windows.least_room() - specials)
-        TextLimit(setting, most, most, cuts=self.max_question_length is not None, advised=cut_to).check(
-            Lengths(title, tokens, lambda index: _name(Question.unpacked(questions[index])))
+    def _make_training_windows(self, setup: Setup) -> TrainingWindows:
+        return TrainingWindows(
+            self._make_windows(setup), self._count_positions(setup), self.answer_windows, self.unanswerable
         )
 
-    def _training_windows(self, windows: Windows, question: Question) -> list[Window]:
-        """Returns the question's windows, or none if they would all say wrongly that it has no answer."""
-        regular = list(windows.of(question))
-        if _is_taught(question, regular):
-            return regular
-        added = windows.around_answer(question) if self.answer_windows else None
-        return [*regular, added] if added else []
+    def _find_window_starts(self, setup: Setup) -> list[np.ndarray]:
+        """Returns `TrainingWindows.find_starts` of each training file, after checking all questions."""
 
-    def _window_starts(self, setup: Setup) -> list[np.ndarray]:
-        """For each training file: how many windows come before each question, and then how many it has."""
-
-        def count(questions: Strings) -> np.ndarray:
-            windows, counts, lost = self._windows(setup), [], []
-            with Progress("cutting windows", len(questions), "questions") as progress:
-                for question in map(Question.unpacked, questions):
-                    self._require_trainable(question, "train")
-                    counts.append(len(self._training_windows(windows, question)))
-                    lost += [] if counts[-1] else [question]
-                    progress.advance()
-            if lost:
-                problem = f"No window holds the whole answer to {len(lost)} training question(s)"
-                require(
-                    any(counts) and not self.answer_windows,
-                    f"{problem}:{listed([_why_lost(windows, question) for question in lost])}\nCorrect them, "
-                    f"raise Text.max_length up to the encoder's {self._positions(setup)} positions, or leave "
-                    "them out with ExtractiveQa.answer_windows=False.",
-                )
-                log.warning(f"{problem}: {some(list(map(_name, lost)), 3)}. They are left out.")
-            log.info(f"{len(questions):,} training questions are read in {sum(counts):,} windows.")
-            return np.cumsum([0, *counts])
-
-        def count_all() -> list[np.ndarray]:
-            for split, files in self._splits(setup).items():
+        def check_and_count() -> list[np.ndarray]:
+            splits = self._read_splits(setup)
+            rules = self._make_training_windows(setup)
+            for split, files in splits.items():
                 for questions in files:
-                    self._check_questions(setup, f"{split} questions", questions)
-            return list(map(count, self._training_files(setup)))
+                    check_question_lengths(rules.windows, rules.positions, f"{split} questions", questions)
+            return [rules.find_starts(questions) for questions in self._read_training_files(setup)]
 
-        return setup.memoize((self, "windows"), count_all)
-
-    def _require_trainable(self, question: Question, split: str) -> None:
-        require(
-            question.answers is not None,
-            f"The {split} question {_name(question)} has no field for answers. If the data calls it "
-            "something else, give --columns=answer=NAME.",
-        )
-        require(
-            question.answers or self.unanswerable,
-            f"The {split} question {_name(question)} has no answer. If some contexts hold none, as in "
-            "SQuAD 2.0, bind ExtractiveQa.unanswerable=True.",
-        )
+        return setup.memoize((self, "windows"), check_and_count)
 
     def examples(self, setup: Setup) -> int:
-        return round(float(np.mean([starts[-1] for starts in self._window_starts(setup)])))
+        """Returns the mean number of windows in a training file."""
+        return round(float(np.mean([starts[-1] for starts in self._find_window_starts(setup)])))
 
     def model(self, setup: Setup) -> nn.ModuleDict:
         vocabulary = self._vocabulary(setup)
         # As this kind, an encoder comes without a pooler, and with its head if it was tuned for the task.
-        network = self.text.network(setup, vocabulary, "AutoModelForQuestionAnswering")
+        network = self.text.build_network(setup, vocabulary, "AutoModelForQuestionAnswering")
         add_gap_token_(network, vocabulary)  # It is never read, but Gapped Text's word table then fits.
         head = getattr(network, "qa_outputs", None)
-        head = head if isinstance(head, nn.Linear) else nn.Linear(network.config.hidden_size, 2)
+        if not isinstance(head, nn.Linear):
+            head = nn.Linear(network.config.hidden_size, 2)
         head.register_parameter("bias", None)  # It would add the same to every token's score.
         return nn.ModuleDict({"encoder": network.base_model, "qa_outputs": head})
 
-    def _batch(self, setup: Setup, windows: Sequence[Window]) -> Batch:
-        """`target` [W, 2] has the positions of the answer's first and last token."""
+    def _make_batch(self, setup: Setup, windows: Sequence[Window]) -> Batch:
+        """Returns the tensors of `pad_text_pairs`, and the answer's first and last position as "target"."""
         rows = [window.tokens for window in windows]
-        limit = TextLimit("Text.max_length", self._windows(setup).max_length, self._positions(setup))
-        inputs = pair_batch(setup, rows, self._vocabulary(setup), limit)
+        limit = TextLimit(
+            "Text.max_length", self._make_windows(setup).max_length, self._count_positions(setup)
+        )
+        inputs = pad_text_pairs(setup, rows, self._vocabulary(setup), limit)
         return inputs | {"target": torch.tensor([window.target for window in windows])}
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
-        """The start and end scores [W, T, 2]. Padding gets -inf, so that it doesn't change the loss."""
+        """Returns the start and end scores [W, T, 2] that `model` gives a `batch`. Padding gets -inf."""
         hidden = model.encoder(**encoder_inputs(model.encoder, batch)).last_hidden_state
         return model.qa_outputs(hidden).float().masked_fill(batch["visible"][..., None] == 0, -torch.inf)
 
-    def training(self, setup: Setup, model: nn.Module) -> Training:
-        files, starts, windows = self._training_files(setup), self._window_starts(setup), self._windows(setup)
-        for question in chain.from_iterable(self._splits(setup).get("val", [])):
-            self._require_trainable(Question.unpacked(question), "val")
-        epochs = EpochFiles(setup, [int(own[-1]) for own in starts])
+    def loss(self, model: Any, batch: Batch) -> Loss:
+        """Returns the training loss of `model` on a `batch` of windows."""
+        return sum_over_examples(span_loss(self.logits(model, batch), batch["target"]))
 
-        def window(file: int, example: int) -> Window:
-            index = int(np.searchsorted(starts[file], example, "right")) - 1
-            question = Question.unpacked(files[file][index])
-            return self._training_windows(windows, question)[example - starts[file][index]]
+    def count_terms(self, batch: Batch) -> dict[str, int]:
+        """Returns the count that each term of the loss will have for a `batch`, without running the model."""
+        return dict.fromkeys(("loss_start", "loss_end"), len(batch["target"]))
+
+    def training(self, setup: Setup, model: nn.Module) -> Training:
+        files = self._read_training_files(setup)
+        starts_by_file = self._find_window_starts(setup)
+        rules = self._make_training_windows(setup)
+        for packed in chain.from_iterable(self._read_splits(setup).get("val", [])):
+            rules.require_answer(Question.unpacked(packed), "val")
+        epochs = EpochFiles(setup, [int(starts[-1]) for starts in starts_by_file])
+
+        def cut_window(file: int, window_index: int) -> Window:
+            starts = starts_by_file[file]
+            question_index = int(np.searchsorted(starts, window_index, "right")) - 1
+            question = Question.unpacked(files[file][question_index])
+            return rules.cut(question)[window_index - starts[question_index]]
 
         def batch(step: int, shard: int) -> Batch:
-            chosen = [(file, visit.example) for file, visit in epochs.visits(step, shard)]
-            numbers = torch.tensor([epochs.number(*each) for each in chosen])
-            return self._batch(setup, [window(*each) for each in chosen]) | {"example": numbers}
+            visits = epochs.sample_examples(step, shard)
+            windows = [cut_window(file, visit.example) for file, visit in visits]
+            indices = [epochs.overall_index(file, visit.example) for file, visit in visits]
+            return self._make_batch(setup, windows) | {"example": torch.tensor(indices)}
 
-        train_step = setup.make_train_step(
-            model,
-            lambda model, batch: summed(_loss(self.logits(model, batch), batch["target"])),
-            lambda batch: dict.fromkeys(("loss_start", "loss_end"), len(batch["target"])),
-        )
-        return Training(lambda: setup.init_state(model), batch, train_step, epochs.name)
+        train_step = setup.make_train_step(model, self.loss, self.count_terms)
+        return Training(lambda: setup.init_state(model), batch, train_step, epochs.source_name)
 
     def evaluation(self, setup: Setup, model: nn.Module, split: str) -> Evaluation | None:
-        files = self._splits(setup, split == "all").get(split)
+        files = self._read_splits(setup, whole=split == "all").get(split)
         if files is None:
             return None
-        return self._answering(setup, model, files[0] if len(files) == 1 else Strings(chain(*files)))
+        questions = files[0] if len(files) == 1 else Strings(chain(*files))
+        return self._answer_questions(setup, model, questions)
 
-    def _answering(self, setup: Setup, model: nn.Module, questions: Strings) -> Evaluation:
-        windows, most = self._windows(setup), setup.stage.eval_batch_size
-        self._check_questions(setup, "questions", questions)
+    def _answer_questions(self, setup: Setup, model: nn.Module, questions: Strings) -> Evaluation:
+        """Returns an evaluation whose examples are the packed `questions`, each with all of its windows."""
+        windows = self._make_windows(setup)
+        windows_at_once = setup.stage.eval_batch_size
+        check_question_lengths(windows, self._count_positions(setup), "questions", questions)
 
         def batch(indices: range) -> Batch:
-            rows, owners = [], []
+            rows: list[Window] = []
+            question_of_row = []
             for index in indices:
                 question = Question.unpacked(questions[index])
-                own = list(windows.of(question))
-                is_scored = question.answers is not None and _is_taught(question, own)
-                rows += own if is_scored else [window._replace(target=(IGNORED, IGNORED)) for window in own]
-                owners += [index] * len(own)
-            inputs = self._batch(setup, rows)
-            starts, ends = (
-                padded([[pair[side] for pair in row.offsets] for row in rows], 0, inputs["tokens"].shape[1])
-                for side in (0, 1)
-            )
-            return inputs | {"starts": starts, "ends": ends, "question": torch.tensor(owners)}
+                question_windows = list(windows.of(question))
+                if question.answers is None or not has_right_targets(question, question_windows):
+                    question_windows = [row._replace(target=(IGNORED, IGNORED)) for row in question_windows]
+                rows += question_windows
+                question_of_row += [index] * len(question_windows)
+            inputs = self._make_batch(setup, rows)
+            length = inputs["tokens"].shape[1]
+            return inputs | {
+                "starts": pad_rows([[start for start, _ in row.offsets] for row in rows], 0, length),
+                "ends": pad_rows([[end for _, end in row.offsets] for row in rows], 0, length),
+                "question": torch.tensor(question_of_row),
+            }
 
-        def step(model: Any, batch: Batch) -> tuple[Loss, Batch]:
+        def score_windows(model: Any, batch: Batch) -> tuple[Loss, Batch]:
             # One question may have any number of windows, so they too are run a batch at a time.
-            firsts = range(0, len(batch["tokens"]), most)
-            parts = [{name: x[first : first + most] for name, x in batch.items()} for first in firsts]
-            logits = torch.cat([self.logits(model, part) for part in parts])
-            found = _best_spans(logits, batch["starts"], batch["ends"], self.max_answer_length)
-            return _loss(logits, batch["target"]), found | {"question": batch["question"]}
+            parts = []
+            for first in range(0, len(batch["tokens"]), windows_at_once):
+                part = {name: tensor[first : first + windows_at_once] for name, tensor in batch.items()}
+                parts.append(self.logits(model, part))
+            logits = torch.cat(parts)
+            spans = find_best_spans(logits, batch["starts"], batch["ends"], self.max_answer_length)
+            return span_loss(logits, batch["target"]), spans | {"question": batch["question"]}
 
-        def records(indices: range, outputs: tuple[Loss, Batch]) -> list[Record]:
-            sums, found = (
-                sums_per_example(outputs[0]),
-                {name: x.cpu().numpy() for name, x in outputs[1].items()},
-            )
-            own = [np.flatnonzero(found["question"] == index) for index in indices]
-            return [
-                self._record(
-                    index,
-                    Question.unpacked(questions[index]),
-                    {name: x[rows] for name, x in found.items()},
-                    [sums[row] for row in rows],
-                )
-                for index, rows in zip(indices, own, strict=True)
-            ]
+        def make_records(indices: range, outputs: tuple[Loss, Batch]) -> list[Record]:
+            loss, span_tensors = outputs
+            window_sums = sums_per_example(loss)
+            spans = {name: tensor.cpu().numpy() for name, tensor in span_tensors.items()}
+            records = []
+            for index in indices:
+                rows = np.flatnonzero(spans["question"] == index)
+                question = Question.unpacked(questions[index])
+                question_spans = {name: values[rows] for name, values in spans.items()}
+                question_sums = [window_sums[row] for row in rows]
+                records.append(self._make_record(index, question, question_spans, question_sums))
+            return records
 
-        def sample(index: int, record: Record) -> Sample:
-            question, none = Question.unpacked(questions[index]), "(no answer)"
-            references = () if question.answers is None else question.answers or [none]
-            return Sample(record["answer"] or none, None, references, question.question)
+        def show_example(index: int, record: Record) -> Sample:
+            question = Question.unpacked(questions[index])
+            references: Sequence[str] = ()
+            if question.answers is not None:
+                references = question.answers or [_NO_ANSWER]
+            return Sample(record["answer"] or _NO_ANSWER, references=references, prompt=question.question)
 
-        eval_step = setup.make_eval_step(model, step)
         return Evaluation(
-            len(questions), batch, eval_step, records, mean_scores, sample, partial(example_means, "f1")
+            len(questions),
+            batch,
+            setup.make_eval_step(model, score_windows),
+            make_records,
+            score=mean_scores,
+            sample=show_example,
+            example_scores=partial(example_means, "f1"),
         )
 
-    def _record(
-        self, index: int, question: Question, found: dict[str, np.ndarray], sums: list[Record]
+    def _make_record(
+        self, index: int, question: Question, spans: dict[str, np.ndarray], window_sums: list[Record]
     ) -> Record:
-        """From the best span and the loss of each of the question's windows."""
-        best = found["score"].argmax()
-        start, end = int(found["start"][best]), int(found["end"][best])
-        # A window that lacks the answer is right to say so. The one that is least sure of it counts.
-        if self.unanswerable and found["null"].min() > found["score"][best] + self.null_threshold:
-            start = end = 0
-        answer, is_scored = question.context[start:end], question.answers is not None
-        groups = {"": is_scored}
-        if self.unanswerable:
-            groups |= {"_answerable": bool(question.answers), "_unanswerable": question.answers == []}
-        scores = span_scores(answer, question.answers or [])
-        means = {
-            f"{name}{group}": (score * is_in, int(is_in), 0.0)
-            for group, is_in in groups.items()
-            for name, score in scores.items()
-            if (name, group) != ("f1", "_unanswerable")  # It equals the exact match.
-        }
-        for name in sums[0]:
-            totals, counts, weights = zip(*(window[name] for window in sums), strict=True)
-            means[name] = (math.fsum(totals), sum(counts), weights[0])
+        """Returns a question's prediction, from the best span and the loss of each of its windows."""
+        start, end = choose_answer(spans, self.null_threshold if self.unanswerable else None)
+        answer = question.context[start:end]
         return {
             "id": index if question.id is None else question.id,
             "answer": answer,
             "answer_start": start if answer else None,
-            "_sums": means,
+            "_sums": score_answer(question, answer, window_sums, self.unanswerable),
         }
 
     def prediction(self, setup: Setup, model: nn.Module, query: Query) -> Evaluation:
@@ -361,59 +331,21 @@ class ExtractiveQa(Task):
         for path, context in contexts.items():
             require(context.strip(), f"{path} is empty.")
         pairs = [(path, text) for path in query.paths for text in query.texts]
-        answering = self._answering(
-            setup, model, Strings(Question.of(text, contexts[path]).packed() for path, text in pairs)
-        )
+        questions = Strings(Question.of(text, contexts[path]).packed() for path, text in pairs)
+        evaluation = self._answer_questions(setup, model, questions)
 
-        def records(indices: range, outputs: tuple[Loss, Batch]) -> list[Record]:
-            return [
-                {"passage": str(pairs[i][0]), "text": pairs[i][1]}
-                | {name: own[name] for name in ("answer", "answer_start")}
-                for i, own in zip(indices, answering.records(indices, outputs), strict=True)
-            ]
+        def make_records(indices: range, outputs: tuple[Loss, Batch]) -> list[Record]:
+            records: list[Record] = []
+            for index, record in zip(indices, evaluation.records(indices, outputs), strict=True):
+                path, text = pairs[index]
+                records.append(
+                    {
+                        "passage": str(path),
+                        "text": text,
+                        "answer": record["answer"],
+                        "answer_start": record["answer_start"],
+                    }
+                )
+            return records
 
-        return Evaluation(len(pairs), answering.batch, answering.eval_step, records)
-
-
-def _name(question: Question) -> str:
-    return f"{question.question!r:.80}" + f" (id {question.id})" * (question.id is not None)
-
-
-def _why_lost(windows: Windows, question: Question) -> str:
-    length = windows.length_for_answer(question)
-    if length is None:
-        return f"{_name(question)} has an answer without any token."
-    if length <= windows.max_length:
-        return f"{_name(question)} has an answer that lies across two windows."
-    return f"{_name(question)} needs Text.max_length={length}."
-
-
-def _is_taught(question: Question, windows: list[Window]) -> bool:
-    """False if the question has an answer, and yet each window's target would say that it has none."""
-    return question.span is None or any(window.target != (0, 0) for window in windows)
-
-
-def _loss(logits: Tensor, target: Tensor) -> Loss:
-    """Each window's two cross-entropies over positions, for logits [W, T, 2] and a target [W, 2]."""
-    start, end = (classified(logits[..., side], target[:, side])[0] for side in (0, 1))
-    return Loss({"loss_start": start, "loss_end": end})
-
-
-def _best_spans(logits: Tensor, starts: Tensor, ends: Tensor, longest: int) -> Batch:
-    """Each window's best span: its `score`, and its `start` and `end` in characters, all [W].
-
-    `null` [W] is the score for no answer. `starts` and `ends` [W, T] are the tokens' offsets.
-    """
-    first, last = logits.masked_fill((ends == 0)[..., None], -torch.inf).unbind(2)
-    longest = min(longest, logits.shape[1])
-    following = nn.functional.pad(last, (0, longest - 1), value=-torch.inf).unfold(1, longest, 1)
-    score, best = (first[..., None] + following).flatten(1).max(1)
-    position = best[:, None] // longest
-    # The clamp is for weights that aren't finite, whose NaN would win also past the last token.
-    final = (position + best[:, None] % longest).clamp(max=logits.shape[1] - 1)
-    return {
-        "score": score,
-        "start": starts.gather(1, position)[:, 0],
-        "end": ends.gather(1, final)[:, 0],
-        "null": logits[:, 0].sum(1),
-    }
+        return Evaluation(len(pairs), evaluation.batch, evaluation.eval_step, make_records)

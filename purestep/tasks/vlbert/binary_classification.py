@@ -1,8 +1,10 @@
-"""What VL-BERT's tasks with a yes or a no for each item share: the loss, accuracy, AUROC and the records."""
+"""What VL-BERT's tasks with a yes or a no for each item share: the loss, accuracy, AUROC and the records.
+
+Shapes: B items.
+"""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,27 +19,35 @@ from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.layouts import VLBERT_LAYOUTS
 from purestep.scoring.ranking import auroc
 from purestep.tasks.common.dataset import Examples
-from purestep.tasks.common.supervised import Supervised
-from purestep.tasks.common.terms import IGNORED, each, mean_scores
+from purestep.tasks.common.example_losses import IGNORED, mean_scores, per_example_mean
+from purestep.tasks.common.supervised import Recorder, Supervised
 from purestep.tasks.common.text_limits import TextLimit
 from purestep.tasks.interface import Record, Sample, Scores, Setup, Training
-from purestep.tasks.vlbert.settings import VlBert
+from purestep.tasks.vlbert.model_settings import VlBert, add_checks
 from purestep.utils.errors import require, some
 
 
-def labels_of(items: list[Any]) -> Tensor:
+def stack_labels(items: list[Any]) -> Tensor:
+    """Returns the labels of the `items` as [B]: 1, 0, or IGNORED for an item that has none."""
     return torch.tensor([IGNORED if item["label"] is None else item["label"] for item in items])
 
 
-def binary_terms(logits: Tensor, labels: Tensor) -> tuple[Mean, Mean]:
-    """The binary cross-entropy and the accuracy at 0.5, for logits and labels [B]."""
+def binary_cross_entropy_and_accuracy(logits: Tensor, labels: Tensor) -> tuple[Mean, Mean]:
+    """Returns the per-example loss and accuracy for `logits` [B] and `labels` from `stack_labels`."""
     losses = F.binary_cross_entropy_with_logits(logits, (labels > 0).float(), reduction="none")
-    return each(losses, labels != IGNORED), each((logits > 0) == (labels > 0), labels != IGNORED)
+    has_label = labels != IGNORED
+    return per_example_mean(losses, has_label), per_example_mean((logits > 0) == (labels > 0), has_label)
 
 
 @dataclass(frozen=True)
 class BinaryClassification(Supervised):
-    """Its `forward` gives the output "logit"."""
+    """A task in which VL-BERT says yes or no to an image with a text.
+
+    A subclass's `forward` must give the output "logit" [B].
+
+    Attributes:
+        vlbert: the model and its data.
+    """
 
     vlbert: VlBert
 
@@ -45,33 +55,36 @@ class BinaryClassification(Supervised):
     layouts = VLBERT_LAYOUTS
 
     @abstractmethod
-    def statement(self, item: Any) -> str: ...
+    def item_text(self, item: Any) -> str:
+        """Returns all the words of an `item` as one text."""
 
     def vocabulary(self, setup: Setup) -> Vocabulary:
+        """Returns the run's tokenizer."""
         return self.vlbert.text.vocabulary(
-            setup, lambda: map(self.statement, self.dataset(setup).train().all_items())
+            setup, lambda: map(self.item_text, self.dataset(setup).train_split().all_items())
         )
 
     def text_limit(self, setup: Setup) -> TextLimit:
-        return self.vlbert.text_limit(setup, partial(self.measure, setup))
+        return self.vlbert.text_limit(setup, partial(self.measure_lengths, setup))
 
     def training(self, setup: Setup, model: Any) -> Training:
-        split = self.dataset(setup).train()
+        dataset = self.dataset(setup)
+        split = dataset.train_split()
         indices = (index for index, item in enumerate(split.all_items()) if item["label"] is None)
         unlabelled = [split.names[split.image_of(index)] for index in indices]
         require(not unlabelled, f"These training examples have no label: {some(unlabelled)}.")
-        return super().training(setup, model)
+        return add_checks(super().training(setup, model), dataset)
 
-    def identity(self, examples: Examples, example: int) -> Record:
+    def identify_example(self, examples: Examples, example: int) -> Record:
         return {"id": examples.content(example).get("id", example)}
 
-    def recorder(self, setup: Setup) -> Callable[[Any, dict[str, Any]], Record]:
-        def record(item: Any, outputs: dict[str, Any]) -> Record:
+    def make_recorder(self, setup: Setup) -> Recorder:
+        def record_outputs(item: Any, outputs: dict[str, Any]) -> Record:
             logit = float(outputs["logit"])
-            probability = math.exp(-np.logaddexp(0, -logit))
+            probability = math.exp(-np.logaddexp(0, -logit))  # a sigmoid that can't overflow
             return {"proba": probability, "label": int(logit > 0), "_logit": logit, "_label": item["label"]}
 
-        return record
+        return record_outputs
 
     def score(self, records: list[Record]) -> Scores:
         labelled = [
@@ -82,10 +95,7 @@ class BinaryClassification(Supervised):
         logits, labels = np.array(labelled).T  # Probabilities would round to 1 and tie.
         return {"auroc": auroc(logits, labels > 0), **mean_scores(records)}
 
-    def shown(self, content: Any, record: Record) -> Sample:
+    def make_sample(self, content: Any, record: Record) -> Sample:
         references = [] if content["label"] is None else [str(content["label"])]
-        return Sample(
-            f"{record['label']} ({record['proba']:.2f})",
-            references=references,
-            prompt=self.statement(content),
-        )
+        verdict = f"{record['label']} ({record['proba']:.2f})"
+        return Sample(verdict, references=references, prompt=self.item_text(content))

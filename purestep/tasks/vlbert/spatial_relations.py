@@ -20,12 +20,17 @@ from purestep.models.regions import coverage, grid_of
 from purestep.models.spatial import MaskAttention, SpatialBranch
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset, Examples
-from purestep.tasks.common.supervised import Encode
-from purestep.tasks.common.terms import IGNORED, each, gathered, padded
+from purestep.tasks.common.example_losses import IGNORED, per_example_mean
+from purestep.tasks.common.sequences import gather_positions, pad_rows
+from purestep.tasks.common.supervised import BatchEncoder
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Setup, Training
-from purestep.tasks.vlbert.binary_classification import BinaryClassification, binary_terms, labels_of
-from purestep.tasks.vlbert.settings import at_the_mask
+from purestep.tasks.vlbert.binary_classification import (
+    BinaryClassification,
+    binary_cross_entropy_and_accuracy,
+    stack_labels,
+)
+from purestep.tasks.vlbert.model_settings import gather_answer_mask, pad_sentences
 from purestep.utils.errors import UserError, require
 
 # The phrases, their regions and their masks all stand in this order. The predicate's box is the union.
@@ -38,10 +43,17 @@ _EXAMPLE = (
 
 @dataclass(frozen=True)
 class SpatialRelations(BinaryClassification):
-    """Tells whether a statement such as "the cup is on the table" holds for two boxes in an image.
+    """The task of telling whether a statement such as "the cup is on the table" holds for two boxes.
 
-    `spatial_branch` adds the boxes' coordinates, and `mask_attention` learns where each phrase lies.
-    `one_more_layer` gives the spatial branch's fusion a third linear layer.
+    Attributes:
+        vlbert: the model and its data.
+        spatial_branch: adds a branch that reads the boxes' coordinates.
+        mask_attention: adds a module that learns where in the image each phrase lies.
+        one_more_layer: gives the spatial branch's fusion a third linear layer.
+
+    Example:
+        >>> from purestep.tasks.catalogue import SmallCnn, SpatialRelations, Vision, VlBert
+        >>> task = SpatialRelations(VlBert(Vision(SmallCnn(), crop=None)), mask_attention=False)
     """
 
     spatial_branch: bool = True
@@ -64,22 +76,22 @@ class SpatialRelations(BinaryClassification):
     def dataset(self, setup: Setup) -> Dataset:
         return self.vlbert.dataset(setup, kinds.RELATIONS)
 
-    def statement(self, item: Any) -> str:
+    def item_text(self, item: Any) -> str:
         return " ".join(item[phrase] for phrase in _PHRASES)
 
-    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+    def make_token_counter(self, setup: Setup) -> Callable[[Any], int]:
         vocabulary = self.vocabulary(setup)
 
-        def count(item: Any) -> int:
+        def count_tokens(item: Any) -> int:
             lengths = [len(vocabulary.pieces(item[phrase])) for phrase in _PHRASES]
-            if self.vlbert.text.max_length:  # It gives each phrase a third.
+            if self.vlbert.text.max_length:  # Cutting gives each phrase a third.
                 return _SPECIAL_TOKENS + 3 * max(lengths)
             return _SPECIAL_TOKENS + sum(lengths)
 
-        return count
+        return count_tokens
 
     def model(self, setup: Setup) -> VlBertModel:
-        model = self.vlbert.with_head(
+        model = self.vlbert.build_classifier(
             self.dataset(setup), self.vocabulary(setup), self.text_limit(setup), "predicates", len(PREDICATES)
         )
         if self.spatial_branch:
@@ -95,67 +107,79 @@ class SpatialRelations(BinaryClassification):
             "The spatial branch normalises over a shard: make BATCH_SIZE at least twice SHARDS.",
         )
         init = self.vlbert.make_init(setup, model, "predicates", self.vocabulary(setup), PREDICATES)
-        training = replace(super().training(setup, model), init=init)
-        return self.vlbert.checked(training, self.dataset(setup), model)
+        return replace(super().training(setup, model), init=init)
 
-    def encoder(self, setup: Setup, examples: Examples) -> Encode:
-        vocabulary, limit = self.vocabulary(setup), self.text_limit(setup)
-        most = (limit.most - _SPECIAL_TOKENS) // 3 if limit.cuts else None
+    def make_batch_encoder(self, setup: Setup, examples: Examples) -> BatchEncoder:
+        """Returns a function that adds the statements' tokens, and four more tensors.
+
+        "phrase" [B, T] is 1, 2 or 3 for the tokens of a phrase, and 0 for the others. "rois" [B, 3, 4] has
+        each phrase's box. "predicate" [B] is an index into PREDICATES, and "label" [B] the right answer.
+        """
+        vocabulary = self.vocabulary(setup)
+        limit = self.text_limit(setup)
+        phrase_limit = (limit.most - _SPECIAL_TOKENS) // 3 if limit.cuts else None
 
         def encode(inputs: Inputs, items: list[Any], rngs: object) -> Inputs:
-            """`phrase` [B, T] is 1, 2 or 3 for the tokens of a phrase, and 0 for the others."""
-            phrases = [[vocabulary.pieces(item[phrase])[:most] for phrase in _PHRASES] for item in items]
-            rows = [
-                [vocabulary.cls, *first, *second, *third, vocabulary.sep] for first, second, third in phrases
-            ]
-            numbers = [[0, *(n for n, pieces in enumerate(own, 1) for _ in pieces)] for own in phrases]
-            text = self.vlbert.tensors(setup, vocabulary, limit, rows, asks=True)
-            return (
-                inputs
-                | text
-                | {
-                    "phrase": padded(numbers, 0, text["tokens"].shape[1]),
-                    "rois": torch.from_numpy(np.stack([_three_boxes(item) for item in items])),
-                    "predicate": torch.tensor([PREDICATES.index(item["predicate"]) for item in items]),
-                    "label": labels_of(items),
-                }
-            )
+            rows = []
+            phrase_rows = []
+            for item in items:
+                tokens = [vocabulary.cls]
+                phrase_numbers = [0]
+                for number, phrase in enumerate(_PHRASES, 1):
+                    pieces = vocabulary.pieces(item[phrase])[:phrase_limit]
+                    tokens += pieces
+                    phrase_numbers += [number] * len(pieces)
+                rows.append([*tokens, vocabulary.sep])
+                phrase_rows.append(phrase_numbers)
+            text = pad_sentences(setup, vocabulary, limit, rows, with_answer_mask=True)
+            return {
+                **inputs,
+                **text,
+                "phrase": pad_rows(phrase_rows, 0, text["tokens"].shape[1]),
+                "rois": torch.from_numpy(np.stack([_phrase_boxes(item) for item in items])),
+                "predicate": torch.tensor([PREDICATES.index(item["predicate"]) for item in items]),
+                "label": stack_labels(items),
+            }
 
         return encode
 
     def forward(self, model: VlBertModel, batch: Inputs) -> tuple[Loss, Inputs]:
-        features, boxes, terms, beside_words = model.features(batch), batch["rois"], {}, None
+        features = model.features(batch)
         regions = model.regions(features, batch)
+        boxes = batch["rois"]
+        terms = {}
+        beside_words = None  # [B, T, ...]: the part of the image that goes with each token
         if self.mask_attention:
-            grid, words = grid_of(features), F.embedding(batch["tokens"], model.word_table())
-            members = (batch["phrase"][:, None] == torch.arange(1, 4, device=boxes.device)[:, None]).to(
-                words.dtype
-            )
-            seen, masks = model.get_submodule("mask_attention")(grid, members @ words)
-            beside_words = gathered(torch.cat([regions.appearance[:, :1], seen], 1), batch["phrase"])
+            grid = grid_of(features)
+            words = F.embedding(batch["tokens"], model.word_table())
+            in_phrase = batch["phrase"][:, None] == torch.arange(1, 4, device=boxes.device)[:, None]
+            phrase_vectors = in_phrase.to(words.dtype) @ words  # [B, 3, H]
+            attended, masks = model.get_submodule("mask_attention")(grid, phrase_vectors)
+            whole_image = regions.appearance[:, :1]
+            beside_words = gather_positions(torch.cat([whole_image, attended], 1), batch["phrase"])
             errors = (masks - coverage(boxes, grid.shape[1])).square().mean((1, 2))
-            terms["loss_mask"] = each(errors, batch["label"] != IGNORED)
-        output = at_the_mask(model(batch, regions, beside_words)[0], batch)
+            terms["loss_mask"] = per_example_mean(errors, batch["label"] != IGNORED)
+
+        outputs, _ = model(batch, regions, beside_words)
+        output = gather_answer_mask(outputs, batch)
         if self.spatial_branch:
             output = model.get_submodule("spatial_branch")(output, boxes[:, 0], boxes[:, 2])
-        logit = self.vlbert.classify(model, "predicates", output).gather(1, batch["predicate"][:, None])[:, 0]
-        terms["loss_relation"], accuracy = binary_terms(logit, batch["label"])
+        logits = self.vlbert.classify(model, "predicates", output)
+        logit = logits.gather(1, batch["predicate"][:, None])[:, 0]
+        terms["loss_relation"], accuracy = binary_cross_entropy_and_accuracy(logit, batch["label"])
         return Loss(terms, {"accuracy": accuracy}), {"logit": logit}
 
-    def counts(self, batch: Inputs) -> dict[str, Tensor]:
-        return dict.fromkeys(
-            ["loss_relation", *["loss_mask"] * self.mask_attention], (batch["label"] != IGNORED).sum()
-        )
+    def count_terms(self, batch: Inputs) -> dict[str, Tensor]:
+        labelled_count = (batch["label"] != IGNORED).sum()
+        counts = {"loss_relation": labelled_count}
+        if self.mask_attention:
+            counts["loss_mask"] = labelled_count
+        return counts
 
-    def new_items(self, query: Query) -> list[Any]:
+    def query_items(self, query: Query) -> list[Any]:
         try:
             items = [json.loads(text) | {"label": None} for text in query.texts]
-            if items and all(
-                item["predicate"] in PREDICATES
-                and self.statement(item)
-                and _three_boxes(item).shape == (3, 4)
-                for item in items
-            ):
+            if items and all(map(self._is_valid_statement, items)):
                 return items
         except (ValueError, KeyError, TypeError):
             pass
@@ -164,8 +188,19 @@ class SpatialRelations(BinaryClassification):
             f"the image's sides. The predicates: {', '.join(PREDICATES)}."
         )
 
+    def _is_valid_statement(self, item: Any) -> bool:
+        """Returns whether an item has a known predicate, words and boxes. A malformed one may also raise."""
+        return (
+            item["predicate"] in PREDICATES
+            and bool(self.item_text(item))
+            and _phrase_boxes(item).shape == (3, 4)
+        )
 
-def _three_boxes(item: Any) -> np.ndarray:
-    (subject, other), margin = np.array(item["boxes"], float), np.array(item.get("margin", 0))
-    union = [*np.minimum(subject, other)[:2] - margin, *np.maximum(subject, other)[2:] + margin]
-    return np.array([subject, union, other], np.float32).clip(0, 1)
+
+def _phrase_boxes(item: Any) -> np.ndarray:
+    """Returns float32 [3, 4]: the subject's box, the union of both with its margin, and the object's box."""
+    subject_box, object_box = np.array(item["boxes"], float)
+    margin = np.array(item.get("margin", 0))
+    top_left = np.minimum(subject_box, object_box)[:2] - margin
+    bottom_right = np.maximum(subject_box, object_box)[2:] + margin
+    return np.array([subject_box, [*top_left, *bottom_right], object_box], np.float32).clip(0, 1)

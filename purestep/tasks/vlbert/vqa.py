@@ -13,16 +13,28 @@ from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.layouts import VLBERT_LAYOUTS
 from purestep.models.vlbert import VlBertModel
 from purestep.tasks.common.dataset import Dataset
-from purestep.tasks.common.questions import QuestionTask
+from purestep.tasks.common.question_task import QuestionTask
 from purestep.tasks.common.text_limits import TextLimit
 from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Setup, Training
-from purestep.tasks.vlbert.settings import VlBert, at_the_mask
+from purestep.tasks.vlbert.model_settings import VlBert, add_checks, gather_answer_mask, pad_sentences
 
 
 @dataclass(frozen=True)
 class VlBertVqa(QuestionTask):
-    """Answers a question about an image with VL-BERT, from the `answer_count` commonest answers."""
+    """Visual question answering with VL-BERT.
+
+    Attributes:
+        vlbert: the model and its data.
+        answer_count: how many of the commonest answers in training the model chooses from.
+        answer_file: a text file with one answer on each line, which takes the place of those.
+        answer_loss: "binary" is a binary cross-entropy for each answer against its soft target. "softmax" is
+            a cross-entropy against the one answer that most annotators gave.
+
+    Example:
+        >>> from purestep.tasks.catalogue import Precomputed, Vision, VlBert, VlBertVqa
+        >>> task = VlBertVqa(VlBert(Vision(Precomputed("regions"))), answer_count=1000)
+    """
 
     vlbert: VlBert
 
@@ -32,38 +44,40 @@ class VlBertVqa(QuestionTask):
         return self.vlbert.dataset(setup, kinds.QUESTIONS)
 
     def _vocabulary(self, setup: Setup) -> Vocabulary:
-        return self.vlbert.text.vocabulary(setup, lambda: self.questions(setup))
+        return self.vlbert.text.vocabulary(setup, lambda: self.training_questions(setup))
 
-    def token_counter(self, setup: Setup) -> Callable[[Any], int]:
+    def make_token_counter(self, setup: Setup) -> Callable[[Any], int]:
         vocabulary = self._vocabulary(setup)
         return lambda item: len(vocabulary.pieces(item["question"])) + 4  # the start, the mask and two ends
 
     def text_limit(self, setup: Setup) -> TextLimit:
-        return self.vlbert.text_limit(setup, partial(self.measure, setup))
+        return self.vlbert.text_limit(setup, partial(self.measure_lengths, setup))
 
     def model(self, setup: Setup) -> VlBertModel:
-        count = len(self.answers(setup))
-        model = self.vlbert.with_head(
-            self.dataset(setup), self._vocabulary(setup), self.text_limit(setup), "answers", count
+        answer_count = len(self.answers(setup))
+        model = self.vlbert.build_classifier(
+            self.dataset(setup), self._vocabulary(setup), self.text_limit(setup), "answers", answer_count
         )
         # At 0 each answer would start at one half, and the first updates would flatten the encoder.
-        nn.init.constant_(model.get_parameter("answers.bias"), -math.log(count))
+        nn.init.constant_(model.get_parameter("answers.bias"), -math.log(answer_count))
         return model
 
     def training(self, setup: Setup, model: VlBertModel) -> Training:
         init = self.vlbert.make_init(setup, model, "answers", self._vocabulary(setup), self.answers(setup))
         training = replace(super().training(setup, model), init=init)
-        return self.vlbert.checked(training, self.dataset(setup), model)
+        return add_checks(training, self.dataset(setup))
 
-    def question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
-        vocabulary, limit = self._vocabulary(setup), self.text_limit(setup)
+    def make_question_encoder(self, setup: Setup) -> Callable[[Inputs, list[str]], Inputs]:
+        vocabulary = self._vocabulary(setup)
+        limit = self.text_limit(setup)
+        question_limit = limit.most - 2  # The mask and its end follow.
 
         def encode(inputs: Inputs, questions: list[str]) -> Inputs:
-            rows = [vocabulary.sentence(text, limit.most - 2) for text in questions]
-            return inputs | self.vlbert.tensors(setup, vocabulary, limit, rows, asks=True)
+            rows = [vocabulary.sentence(question, question_limit) for question in questions]
+            return inputs | pad_sentences(setup, vocabulary, limit, rows, with_answer_mask=True)
 
         return encode
 
     def logits(self, model: VlBertModel, batch: Inputs) -> Tensor:
         words, _ = model(batch, model.regions(model.features(batch), batch))
-        return self.vlbert.classify(model, "answers", at_the_mask(words, batch))
+        return self.vlbert.classify(model, "answers", gather_answer_mask(words, batch))

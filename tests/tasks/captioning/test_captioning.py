@@ -1,6 +1,7 @@
 import json
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_evaluate_score_and_predict_agree(trained):
     assert scored == {name: score for name, score in evaluated["scores"].items() if name != "loss"}
 
     sampling = bind("Decoding.temperature=1.0")
-    with open(cli("evaluate", run, "--json", *sampling).json["predictions"]) as file:
+    with Path(cli("evaluate", run, "--json", *sampling).json["predictions"]).open() as file:
         expected = {row["image_id"]: row["caption"] for row in json.load(file)}
     predicted = cli("predict", run, data / "images", "--json", *sampling).json["predictions"]
     assert len(set(expected.values())) == 3

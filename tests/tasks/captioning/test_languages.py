@@ -62,7 +62,7 @@ def test_cider_of_thai_is_that_of_its_clusters():
     groups = [["แมวสีดำ", "แมวนอน"], ["หมาสีดำ"], ["นกบิน"]]
     by_hand = [["แม ว สี ดำ", "แม ว น อ น"], ["ห มา สี ดำ"], ["น ก บิ น"]]
     ended = [[[*text.split(), "END"] for text in group] for group in by_hand]
-    frequencies = Frequencies.of([list(map(UNICODE.compared, group)) for group in groups])
+    frequencies = Frequencies.of([list(map(UNICODE.words_to_compare, group)) for group in groups])
     found = text_rewards.cider_d([[{"content": "แมวสีแดง"}]], groups[:1], [True], frequencies)
     expected = PlainCider(ended).rewards([["แม", "ว", "สี", "แด", "ง", "END"]], ended[0])
     assert found == pytest.approx(expected, rel=1e-4)

@@ -11,7 +11,7 @@ from torch import nn
 
 from purestep.core.keys import derive_seed
 from purestep.models.contrastive import CosineCritic, MlpCritic, prior_discriminator
-from purestep.tasks.clip_lite.objective import info_nce, jsd, prior
+from purestep.tasks.clip_lite.contrastive_losses import adversarial_prior_loss, info_nce, jsd
 from tests import shrunken
 from tests.commands import bind, log_lines
 from tests.support import cli, first_job, sharded, with_weights
@@ -64,7 +64,7 @@ def test_jsd_and_info_nce_follow_their_formulas(kind):
 def test_the_prior_trains_its_discriminator_and_opposes_it_in_the_encoder():
     discriminator, x = prior_discriminator(3), torch.randn(5, 3, requires_grad=True)
     torch.manual_seed(1)
-    ours = prior(discriminator, x).mean()
+    ours = adversarial_prior_loss(discriminator, x).mean()
     torch.manual_seed(1)
     chance = nn.Sequential(discriminator, nn.Sigmoid())
     formula = -chance(torch.rand(5, 3)).log().mean() - (1 - chance(x)).log().mean()

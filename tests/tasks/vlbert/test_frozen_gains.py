@@ -59,7 +59,7 @@ def test_it_is_the_loaded_gains_that_count(tmp_path):
 def test_a_stored_run_is_evaluated_and_exported_but_trains_no_further(tmp_path):
     flags = [*shrunken.arguments("spatial_spatialsense", tmp_path), *bind(shrunken.FROZEN_GAINS)]
     run = tmp_path / "run"
-    with mock.patch("purestep.tasks.vlbert.settings.refusing_frozen_zero_gains", lambda init, *_: init):
+    with mock.patch("purestep.tasks.vlbert.model_settings.refuse_frozen_zero_gains"):
         cli(*flags, f"--workdir={run}", "--stop_after=2")
     cli("evaluate", run)
     cli("export", run, tmp_path / "export")

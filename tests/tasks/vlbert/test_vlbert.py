@@ -1,6 +1,7 @@
 import csv
 import json
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from purestep import Loss, Mean, past_step
 from purestep.models.pythia import Lstm
 from purestep.models.regions import box_geometry, coverage, roi_means
-from purestep.tasks.vlbert.roc_star import RocStar, margin
+from purestep.tasks.vlbert.roc_star import RocStar, estimate_margin
 from tests import formats, shrunken
 from tests.commands import bind, log_lines, results
 from tests.support import cli, first_job, refused, sharded, with_weights, write_csv_data
@@ -173,10 +174,10 @@ def test_roc_star_follows_the_formula():
     ]
     ordered, fallback = sorted(gap for gap in gaps if gap > 0), torch.tensor(7.0)
     assert (
-        margin(given["values"], given["labels"], fallback)
+        estimate_margin(given["values"], given["labels"], fallback)
         == ordered[min(2 * (len(gaps) - len(ordered)), len(ordered) - 1)]
     )
-    assert margin(torch.tensor([0.1, 0.9]), torch.tensor([1, 0]), fallback) == 7
+    assert estimate_margin(torch.tensor([0.1, 0.9]), torch.tensor([1, 0]), fallback) == 7
 
 
 def test_the_history_holds_each_shards_examples_in_order(tmp_path):
@@ -200,7 +201,7 @@ def test_splits_without_labels_give_the_submission_files(tmp_path):
         cli("evaluate", tmp_path / name / "run", "--json").json for name in ("memes_hateful", "vqa_v2")
     )
     assert memes["scores"] == vqa["scores"] == {}
-    with open(memes["predictions"], newline="") as table, open(vqa["predictions"]) as answers:
+    with Path(memes["predictions"]).open(newline="") as table, Path(vqa["predictions"]).open() as answers:
         header, *rows = csv.reader(table)
         assert (header, [row[0] for row in rows]) == (["id", "proba", "label"], ["300", "301", "302"])
         assert [(row["question_id"], list(row)) for row in json.load(answers)] == [
@@ -259,7 +260,7 @@ def test_the_captioner_pools_over_boxes_too(tmp_path):
 def test_the_lstm_is_torchs():
     ours, theirs, inputs = Lstm(3, 4), nn.LSTM(3, 4, batch_first=True), torch.randn(2, 5, 3)
     theirs.load_state_dict({f"{name}_l0": x for name, x in ours.state_dict().items()})
-    torch.testing.assert_close(ours.over(inputs), theirs(inputs)[0])
+    torch.testing.assert_close(ours.read_sequence(inputs), theirs(inputs)[0])
 
 
 def test_pythia_has_soft_targets_glove_rows_and_two_streams(tmp_path):
@@ -273,7 +274,7 @@ def test_pythia_has_soft_targets_glove_rows_and_two_streams(tmp_path):
         tmp_path / "run",
     )
     setup, task, model = job.run.setup(job.stage), job.stage.task, with_weights(job, state)
-    assert model.words.weight[task.words(setup)["is"]].tolist() == [3] * 8
+    assert model.words.weight[task.word_ids(setup)["is"]].tolist() == [3] * 8
     batch = job.validation.batch(range(3))
     assert (batch["features"].shape[2], batch["second_features"].shape[1:]) == (8, (4, 6))
     assert batch["targets"][0, task.answers(setup).index("2")].item() == pytest.approx(0.6)  # "Two." and "2"

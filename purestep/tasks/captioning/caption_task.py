@@ -1,0 +1,177 @@
+"""What the tasks that write captions share: the model, evaluation and prediction. They differ in training.
+
+Shapes: B images, K captions per image, T tokens.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purestep.core.keys import derive_seed
+from purestep.core.losses import Loss
+from purestep.data.formats.entries import SPLITS
+from purestep.data.text.tokenizer import START
+from purestep.models.backbones import image_features
+from purestep.models.captioner import CaptionModel
+from purestep.models.layouts import VIRTEX_LAYOUTS
+from purestep.scoring.captions import caption_statistics, score_captions
+from purestep.scoring.java import Unavailable, java_score
+from purestep.tasks.captioning.captioner import ALPHABET, Captioner, caption_cross_entropy, pad_captions
+from purestep.tasks.common.dataset import Dataset, Examples, ImageTask
+from purestep.tasks.common.example_losses import mean_scores, sums_per_example
+from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_splits
+from purestep.tasks.common.vision import Inputs
+from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
+from purestep.utils.errors import require
+
+log = logging.getLogger("purestep")
+
+
+@dataclass(frozen=True)
+class CaptionTask(ImageTask):
+    """A task whose model writes a caption for an image. A subclass adds `training`.
+
+    Attributes:
+        captioner: the model and its data.
+    """
+
+    captioner: Captioner
+
+    metric = "cider"
+    maximize = True
+    example_query = (("path", "photo.jpg"),)
+    layouts = VIRTEX_LAYOUTS
+    scores_batches = True
+
+    def dataset(self, setup: Setup) -> Dataset:
+        return self.captioner.dataset(setup)
+
+    def measure_lengths(self, setup: Setup, splits: Sequence[str] = SPLITS) -> list[Lengths]:
+        """Returns the lengths of the captions in these `splits`."""
+        return measure_splits(self.dataset(setup), self.captioner.make_token_counter(setup), splits)
+
+    def text_limit(self, setup: Setup) -> TextLimit:
+        """Returns how many tokens a caption may have."""
+        return self.captioner.text_limit(setup, partial(self.measure_lengths, setup))
+
+    def model(self, setup: Setup) -> CaptionModel:
+        return self.captioner.build_model(setup, self.text_limit(setup).most)
+
+    def loss_per_image(self, model: CaptionModel, batch: Inputs) -> Loss:
+        """Returns the per-example cross-entropy of `model` for `batch["targets"]`, int64 [B, K, T]."""
+        features, visible = model.regions(batch)
+        cross_entropy = caption_cross_entropy(model.decoder, features, visible, batch["targets"], START)
+        return Loss({"loss": cross_entropy})
+
+    def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
+        examples = self.dataset(setup).examples(split)
+        tokenizer = self.captioner.tokenizer(setup)
+        if examples is None:
+            return None
+        data = examples.split
+        limit = self.text_limit(setup)
+        limit.check(*self.measure_lengths(setup, [split]))
+        if not data.item_count():
+            return self._caption_images(setup, model, examples, lambda index: {"image_id": data.id(index)})
+
+        def tokenize_references(index: int) -> list[list[int]]:
+            return [
+                tokenizer.encode(tokenizer.rules.plain_words(text), limit.most) for text in data.items(index)
+            ]
+
+        def batch(indices: range) -> Inputs:
+            targets = pad_captions([tokenize_references(index) for index in indices])
+            noise = self._decoding_noise(setup, [data.names[index] for index in indices])
+            return examples.load_inputs(indices) | {"targets": targets, "noise": noise}
+
+        def decode_and_score(model: CaptionModel, batch: Inputs) -> tuple[Tensor, Loss]:
+            batch = batch | {"features": image_features(model.backbone, batch)}  # The backbone runs once.
+            return self._decode(model, batch), self.loss_per_image(model, batch)
+
+        def make_records(indices: range, outputs: tuple[Tensor, Loss]) -> list[Record]:
+            captions, loss = outputs
+            return [
+                {
+                    "image_id": data.id(index),
+                    "caption": tokenizer.caption(tokens),
+                    "_references": data.items(index),
+                    "_sums": sums,
+                    "_tokens": tokens,
+                }
+                for index, tokens, sums in zip(
+                    indices, captions.tolist(), sums_per_example(loss), strict=True
+                )
+            ]
+
+        def show_example(index: int, record: Record) -> Sample:
+            return Sample(record["caption"], examples.picture(index), record["_references"])
+
+        return Evaluation(
+            len(data),
+            batch,
+            setup.make_eval_step(model, decode_and_score),
+            make_records,
+            score=self._score,
+            sample=show_example,
+            example_scores=_cider_per_image,
+        )
+
+    def prediction(self, setup: Setup, model: CaptionModel, query: Query) -> Evaluation:
+        require(not query.texts, "A captioner takes no --text.")
+        examples = self.dataset(setup).new_examples(query, [])
+        paths = examples.split.names
+        return self._caption_images(setup, model, examples, lambda index: {"image": paths[index]})
+
+    def _caption_images(
+        self, setup: Setup, model: CaptionModel, examples: Examples, identify: Callable[[int], Record]
+    ) -> Evaluation:
+        """Returns an evaluation without scores, for images that have no references."""
+        tokenizer = self.captioner.tokenizer(setup)
+        paths = examples.split.names
+
+        def batch(indices: range) -> Inputs:
+            file_names = [Path(paths[index]).name for index in indices]
+            return examples.load_inputs(indices) | {"noise": self._decoding_noise(setup, file_names)}
+
+        def make_records(indices: range, tokens: Tensor) -> list[Record]:
+            captions = map(tokenizer.caption, tokens.tolist())
+            return [
+                identify(index) | {"caption": caption}
+                for index, caption in zip(indices, captions, strict=True)
+            ]
+
+        return Evaluation(len(examples), batch, setup.make_eval_step(model, self._decode), make_records)
+
+    def _decoding_noise(self, setup: Setup, names: Sequence[str]) -> Tensor:
+        """Returns uniform noise [B, T] by the images' names, so that no caption depends on its batch."""
+        rngs = (np.random.default_rng(derive_seed(setup.seed, "decoding", name)) for name in names)
+        length = self.text_limit(setup).most
+        return torch.from_numpy(np.stack([rng.random(length, np.float32) for rng in rngs]))
+
+    def _decode(self, model: CaptionModel, batch: Inputs) -> Tensor:
+        """Returns a caption for each image, as int64 [B, T]."""
+        return self.captioner.decoding(model.decoder, model.encode(batch), ALPHABET, batch["noise"])
+
+    def _score(self, records: list[Record]) -> Scores:
+        captions, references = _captions_and_references(records)
+        scores = score_captions(captions, references)
+        for name in self.captioner.java_scores:
+            try:
+                scores[name] = java_score(name, captions, references)
+            except Unavailable as reason:
+                log.warning(f"{name} is unavailable: {reason}.")
+        return scores | mean_scores(records)
+
+
+def _captions_and_references(records: list[Record]) -> tuple[list[str], list[list[str]]]:
+    return [record["caption"] for record in records], [record["_references"] for record in records]
+
+
+def _cider_per_image(records: list[Record]) -> tuple[str, list[float]]:
+    return "cider", caption_statistics(*_captions_and_references(records))[:, 0].tolist()

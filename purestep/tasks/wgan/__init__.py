@@ -1,1 +1,0 @@
-"""The Wasserstein GAN."""
