@@ -9,15 +9,15 @@ from purestep.driver.run import Run
 from purestep.stage import Stage
 from purestep.store import checkpoint_format
 from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest
-from purestep.store.checkpoints import Checkpoints, Loaded
+from purestep.store.checkpoints import Checkpoint, Checkpoints
 from purestep.utils.errors import require
 
 log = logging.getLogger("purestep")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """A checkpoint that has been read. `restore_state` turns it into a state.
+class LoadedCheckpoint:
+    """A checkpoint that rank 0 has read, as each process knows it. `restore_state` turns it into a state.
 
     Attributes:
         stage: the name of its stage.
@@ -33,7 +33,7 @@ class Checkpoint:
     is_lost: bool = False
 
 
-def read_latest_checkpoint(run: Run) -> Checkpoint | None:
+def read_latest_checkpoint(run: Run) -> LoadedCheckpoint | None:
     """Returns the latest intact checkpoint of `run`, if it has any, and renames the corrupt ones after it."""
     for stage in reversed(run.stages()):
         if checkpoint := read_last_checkpoint_of(run, stage, repair=True):
@@ -41,7 +41,7 @@ def read_latest_checkpoint(run: Run) -> Checkpoint | None:
     return None
 
 
-def read_last_checkpoint_of(run: Run, stage: Stage, repair: bool = False) -> Checkpoint | None:
+def read_last_checkpoint_of(run: Run, stage: Stage, repair: bool = False) -> LoadedCheckpoint | None:
     """Returns the latest intact checkpoint of one stage, if it has any.
 
     Args:
@@ -53,7 +53,7 @@ def read_last_checkpoint_of(run: Run, stage: Stage, repair: bool = False) -> Che
     return _share_manifest(run, stage, loaded)
 
 
-def read_nearest_checkpoint(run: Run, stage: Stage, step: int) -> Checkpoint:
+def read_nearest_checkpoint(run: Run, stage: Stage, step: int) -> LoadedCheckpoint:
     """Returns the latest intact checkpoint up to a step, or else one that `is_lost`.
 
     Args:
@@ -71,10 +71,10 @@ def read_nearest_checkpoint(run: Run, stage: Stage, step: int) -> Checkpoint:
     require(first_step <= step, f"{problem}.")
     log.warning(f"{problem}. Rebuilding the stage's first state.")
     manifest = run.group.from_rank_0(lambda: find_manifest(checkpoints, first_step))
-    return Checkpoint(stage.name, manifest or Manifest(first_step), None, is_lost=True)
+    return LoadedCheckpoint(stage.name, manifest or Manifest(first_step), None, is_lost=True)
 
 
-def read_exact_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> Checkpoint | None:
+def read_exact_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> LoadedCheckpoint | None:
     """Returns the checkpoint that a manifest belongs to, or None if it is corrupt.
 
     Args:
@@ -98,10 +98,10 @@ def find_manifest(checkpoints: Checkpoints, step: int) -> Manifest | None:
     return None
 
 
-def _share_manifest(run: Run, stage: Stage, loaded: Loaded | None) -> Checkpoint | None:
+def _share_manifest(run: Run, stage: Stage, loaded: Checkpoint | None) -> LoadedCheckpoint | None:
     """Tells every process what rank 0 has `loaded`."""
     leaves, manifest = loaded or (None, None)
     shared_manifest = run.group.from_rank_0(lambda: manifest)
     if shared_manifest is None:
         return None
-    return Checkpoint(stage.name, shared_manifest, leaves)
+    return LoadedCheckpoint(stage.name, shared_manifest, leaves)

@@ -19,15 +19,15 @@ from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import explaining_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState, weights_of
 from purestep.core.trees import Params, clone, leaf_digest, named_leaves
-from purestep.driver.checkpoint_reading import Checkpoint, read_nearest_checkpoint
+from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_nearest_checkpoint
 from purestep.driver.controls import observe_candidate
 from purestep.driver.job import Job, build_job
 from purestep.driver.loop import replay_steps, validate
 from purestep.driver.run import FEWER_WEIGHTS, Run
 from purestep.stage import Stage, Weights
 from purestep.store import checkpoint_format, weights
-from purestep.store.checkpoint_format import CorruptCheckpoint, Manifest
-from purestep.store.checkpoints import Checkpoints, state_in
+from purestep.store.checkpoint_format import Manifest
+from purestep.store.checkpoints import Checkpoints
 from purestep.store.restoring import restore_into_
 from purestep.store.run_folder import RunFolder
 from purestep.utils.errors import UserError, require, some
@@ -53,7 +53,7 @@ def build_first_state(run: Run, job: Job, as_template: bool = False) -> TrainSta
 
 
 def restore_state(
-    run: Run, job: Job, point: int | Checkpoint, template: TrainState | None = None
+    run: Run, job: Job, point: int | LoadedCheckpoint, template: TrainState | None = None
 ) -> TrainState:
     """Returns the state that a stage had at an earlier point.
 
@@ -67,7 +67,7 @@ def restore_state(
     """
     if template is None:
         template = build_first_state(run, job, as_template=True)
-    if isinstance(point, Checkpoint):
+    if isinstance(point, LoadedCheckpoint):
         return _restore_checkpoint_(run, job, template, point)
     state = _restore_checkpoint_(run, job, template, read_nearest_checkpoint(run, job.stage, point))
     for result in replay_steps(job, state, point):
@@ -147,9 +147,8 @@ def _read_stage_weights(run: Run, stage: Stage, step: int) -> Params:
     """Returns a stage's weights on rank 0. They stay on the host, unless steps must be replayed for them."""
     stored: Params = {}
     if run.group.is_rank_0:
-        with suppress(CorruptCheckpoint):
-            folder = run.checkpoints(stage).path(step)
-            stored = state_in(checkpoint_format.read(folder)[0]).averaged().weights()
+        with suppress(UserError):  # The checkpoint is corrupt or gone.
+            stored = run.checkpoints(stage).read_model_state(step).weights()
     if run.group.from_rank_0(lambda: bool(stored)):
         return stored
     return restore_state(run, build_job(run, stage), step).averaged().weights()
@@ -227,7 +226,9 @@ def _find_place_in_chain(name: str) -> str:
     return match[0] if match else ""
 
 
-def _restore_checkpoint_(run: Run, job: Job, template: TrainState, checkpoint: Checkpoint) -> TrainState:
+def _restore_checkpoint_(
+    run: Run, job: Job, template: TrainState, checkpoint: LoadedCheckpoint
+) -> TrainState:
     if checkpoint.is_lost:
         return _rebuild_first_checkpoint(run, job.stage.name, checkpoint.manifest)
     description = f"The checkpoint of step {checkpoint.manifest.step}"

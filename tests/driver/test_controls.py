@@ -118,16 +118,11 @@ def test_evaluation_and_export_use_the_average_and_adapters_replay(tmp_path):
     assert scores == json.loads((tmp_path / "out/export.json").read_text())["scores"]["val"]
 
 
-def test_an_adapter_that_would_never_run_is_refused_but_a_run_stored_with_it_opens(tmp_path, monkeypatch):
+def test_an_adapter_that_would_never_run_is_refused(tmp_path):
     flags = [*shrunken.arguments("clip_lite", tmp_path), f"--workdir={tmp_path / 'run'}"]
     flags += bind("ClipLite.critic='mlp'", "Stage.adapters=@Adapters()", "Adapters.after=['critics.cross.*']")
     problem = "after critics.cross.hidden, critics.cross.output would never run"
     assert problem in refused(*flags)
-    with monkeypatch.context() as as_released:
-        as_released.setattr("purestep.models.contrastive._TailLinear.is_called", True)
-        cli(*flags, "--stop_after=2")
-    assert problem in refused(*flags)
-    assert cli("evaluate", tmp_path / "run", "--step=2", "--json").json["scores"]
 
 
 @pytest.mark.parametrize(

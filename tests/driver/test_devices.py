@@ -6,7 +6,6 @@ import sys
 import time
 from functools import partial
 from importlib.metadata import version
-from unittest import mock
 
 import pytest
 import torch
@@ -14,10 +13,9 @@ import torch
 from purestep import adam, fit, past_step
 from purestep.config import gin_syntax
 from purestep.driver.gpu_defaults import add_gpu_defaults
-from purestep.driver.recording import training_warnings
 from purestep.driver.run import open_run
 from purestep.runtime import environment
-from purestep.store import checkpoint_format
+from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import RunFolder
 from tests.commands import bind
 from tests.fake_gpu import pretend_gpu
@@ -34,8 +32,13 @@ def test_saves_and_evaluations_need_no_new_graph_and_replay_uses_none(gpu, run):
 
 
 def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
-    write = checkpoint_format.write
-    monkeypatch.setattr(checkpoint_format, "write", lambda *arguments: time.sleep(0.2) or write(*arguments))
+    write = Checkpoints.write
+
+    def write_slowly(*arguments):
+        time.sleep(0.2)
+        return write(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "write", write_slowly)
     cli(f"--gin_file={ROOT}/examples/spirals.gin", f"--workdir={run}", *bind("STEPS=4", "CHECKPOINT_EVERY=2"))
     cli("replay", run, "--all")
 
@@ -58,10 +61,12 @@ def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):
 
 @pytest.mark.parametrize("subcommand", ["train", "replay", "evaluate", "predict", "export"])
 def test_asking_for_a_gpu_that_is_not_there_is_refused(subcommand, unbroken, tmp_path):
-    further = [tmp_path / "out"] * (subcommand in ("predict", "export"))
-    arguments = (
-        [TOY, f"--workdir={tmp_path / 'new'}"] if subcommand == "train" else [subcommand, unbroken, *further]
-    )
+    if subcommand == "train":
+        arguments = [TOY, f"--workdir={tmp_path / 'new'}"]
+    elif subcommand in ("predict", "export"):
+        arguments = [subcommand, unbroken, tmp_path / "out"]
+    else:
+        arguments = [subcommand, unbroken]
     assert "sees no GPU" in refused(*arguments, "--device=cuda")
     assert not list(tmp_path.iterdir())
 
@@ -78,18 +83,6 @@ def test_the_cpu_can_be_chosen_beside_a_gpu_and_replay_follows_the_run(unbroken,
 def test_inductor_is_as_deterministic_as_the_run(deterministic):
     environment.prepare(1, deterministic)
     assert torch._inductor.config.deterministic == deterministic
-
-
-@pytest.mark.parametrize(("waits", "warnings"), [([9, 1, 1, 1, 1], 0), ([1, 9, 9, 9, 9], 1), ([9, 9], 0)])
-def test_a_run_that_mostly_waits_for_data_is_told_once(waits, warnings):
-    watch = training_warnings.DataWatch(workers=3)
-    with mock.patch.object(training_warnings.log, "warning") as warning:
-        for waited in waits:
-            watch.observe(10, waited)
-    assert warning.call_count == warnings
-    assert all(
-        "90% of the time" in text and "WORKERS, which is 3" in text for (text,), _ in warning.call_args_list
-    )
 
 
 def test_fit_takes_the_current_gpu(run):

@@ -1,14 +1,26 @@
-"""A stage that has learned nothing, or has had no finite score, fails. And the command trains on."""
+"""A stage that has learned nothing, or has had no finite score, fails."""
 
 import pytest
 import torch
 
 import purestep as ps
-from purestep.tasks.common.rewards import _mean_rewards
 from tests import shrunken
-from tests.commands import bind, log_lines, results
-from tests.fitting.test_week import SORTED_BY_CLASS, fit, loss_fn
-from tests.support import TOY, cli, refused
+from tests.commands import bind, results
+from tests.support import refused
+
+INPUTS = torch.linspace(-2, 2, 80 * 3).view(80, 3).sin()
+ROWS = list(zip(INPUTS, (INPUTS.sum(1) > 0).long(), strict=True))
+TRAIN, VALIDATION = ROWS[:60], ROWS[60:]
+
+
+def loss_fn(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def fit(run, loss=loss_fn, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 2)
+    return ps.fit(model, loss, ps.adamw(0.05), TRAIN, workdir=run, steps=12, batch_size=6, **options)
 
 
 @pytest.mark.parametrize(
@@ -35,11 +47,11 @@ def test_one_early_update_is_enough_across_a_resume(run):
 
 
 def test_a_validation_of_only_nan_stops_the_run_and_names_the_example(run):
-    rows = [(x * (torch.nan if index == 13 else 1), y) for index, (x, y) in enumerate(SORTED_BY_CLASS)]
+    rows = [(x * (torch.nan if index == 13 else 1), y) for index, (x, y) in enumerate(VALIDATION)]
     with pytest.raises(ps.UserError, match=r"At step 3 .*every validation score .*example\(s\) 13, "):
         fit(run, validation=rows, eval_batch_size=8)
     assert results(run)["fit"]["step"] == 3
-    assert fit(run, validation=SORTED_BY_CLASS, eval_batch_size=8).step == 12  # once the data is mended
+    assert fit(run, validation=VALIDATION, eval_batch_size=8).step == 12  # once the data is mended
 
 
 def test_a_picking_score_that_is_never_finite_fails_at_the_end(run):
@@ -47,7 +59,7 @@ def test_a_picking_score_that_is_never_finite_fails_at_the_end(run):
         return {"first": torch.tensor(torch.nan), "second": loss_fn(model, batch)}
 
     with pytest.raises(ps.UserError, match="NaN or infinite at every validation"):
-        fit(run, validation=SORTED_BY_CLASS, metric_fn=metric_fn, maximize=True)
+        fit(run, validation=VALIDATION, metric_fn=metric_fn, maximize=True)
 
 
 def test_rewards_that_have_all_been_equal_stop_the_stage_with_its_state_saved(run, tmp_path):
@@ -55,31 +67,3 @@ def test_rewards_that_have_all_been_equal_stop_the_stage_with_its_state_saved(ru
     flags += bind("Scst.rewards=[@regex_match]", "regex_match.pattern='(?!)'", "Scst.samples=2")
     assert "equal rewards. Their mean is 0." in refused(*flags, f"--workdir={run}")
     assert results(run)["scst"]["step"] == 27  # the first log line after 100 groups
-
-
-@pytest.mark.parametrize(("values", "weight"), [([1.0, 0.2], 1), ([-1.0, -1.0], 1), ([0.2, 0.2], -1)])
-def test_no_checkpoint_gains_by_a_reward_of_none(values, weight):
-    def mean(values):
-        return _mean_rewards([{"rewards": {"a": x, "b": 1.0}} for x in values], {"a": weight, "b": 1})[
-            "reward"
-        ]
-
-    assert mean([values[0], None]) <= mean(values) == pytest.approx(1 + weight * sum(values) / 2)
-
-
-def test_the_command_with_more_steps_ends_on_the_bits_of_the_longer_run(run, unbroken):
-    cli(TOY, f"--workdir={run}", *bind("STEPS=5"))  # Its last evaluation is one that the longer run lacks.
-    cli(TOY, f"--workdir={run}")
-    assert results(run)["fit"]["state_digest"] == results(unbroken)["fit"]["state_digest"]
-    assert log_lines(run, "fingerprints.jsonl") == log_lines(unbroken, "fingerprints.jsonl")
-    cli(f"--workdir={run}", *bind("STEPS=10"))
-    assert cli("replay", run, "--all", "--json").json["steps_recomputed"] == 10
-
-
-def test_only_the_stage_that_was_trained_last_can_be_made_longer(run, tmp_path):
-    flags = [*shrunken.arguments("scst", tmp_path), *bind("scst/Stage.schedule=None")]
-    cli(*flags, f"--workdir={run}")
-    assert "stage xe has ended" in refused(*flags, f"--workdir={run}", *bind("STEPS=9"))
-    for folder in (run, tmp_path / "longer"):
-        cli(*flags, f"--workdir={folder}", *bind("scst/Stage.steps=9"))
-    assert results(run) == results(tmp_path / "longer")

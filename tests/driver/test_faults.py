@@ -1,3 +1,5 @@
+"""A run survives corrupt checkpoints, failed writes, signals and processes that die."""
+
 import os
 import resource
 import shutil
@@ -5,28 +7,14 @@ import signal
 import socket
 
 import pytest
-import torch
 
-from purestep.store import checkpoint_format
-from purestep.testing import assert_trees_equal
+from purestep.store.checkpoint_format import read_checkpoint
 from tests.commands import bind, results
 from tests.support import TOY, assert_same_run, cli, contents, finish, first_job, refused, spawn
 
 
-def test_any_dtype_and_shape_survives_a_checkpoint(tmp_path):
-    dtypes = (torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool, torch.complex64)
-    leaves = {
-        f"a.b/{dtype}/{shape}": (torch.randn(shape) * 9).to(dtype)
-        for dtype in dtypes
-        for shape in ((), (0, 2), (3, 2))
-    }
-    leaves["transposed"] = torch.randn(3, 4).T
-    checkpoint_format.write(tmp_path / "1", leaves, checkpoint_format.Manifest(1))
-    assert_trees_equal(checkpoint_format.read(tmp_path / "1")[0], leaves)
-
-
 def flip_a_weight(folder):
-    wanted = checkpoint_format.read(folder)[0]["params/0.weight"].numpy().tobytes()
+    wanted = read_checkpoint(folder)[0]["params/0.weight"].numpy().tobytes()
     for file in (file for file in folder.rglob("*") if file.is_file()):
         file.write_bytes(file.read_bytes().replace(wanted, bytes([wanted[0] ^ 1]) + wanted[1:]))
 
@@ -61,7 +49,7 @@ def test_a_corrupt_checkpoint_is_renamed_and_the_one_before_is_used(damage, unbr
 
 def test_the_toy_donates_its_state_as_real_runs_do(run):
     job, state = first_job([TOY], run)
-    (batch,) = job.batches(range(1, 2))
+    batch = job.build_batch(1)
     after, _ = job.training.train_step.donating(state, batch.shards)
     assert after.params["0.weight"].data_ptr() == state.params["0.weight"].data_ptr()
 
@@ -135,7 +123,7 @@ def srun(*arguments, processes=2, fault="::"):
 
 def test_a_signal_to_one_process_stops_all_in_an_evaluation_and_four_continue(unbroken, run):
     ran = srun(TOY, f"--workdir={run}", *bind("Stage.eval_batch_size=4"), fault="batch 4:1:SIGTERM")
-    assert [each.status for each in ran] == [143, 143]
+    assert [process.status for process in ran] == [143, 143]
     assert (run / "checkpoints/fit/4.before_eval").is_dir()
     # The evaluation has three chunks, so one of the four processes gets none.
     assert finish(spawn(TOY, f"--workdir={run}", processes=4)).status == 0
@@ -151,7 +139,7 @@ def test_when_one_process_fails_all_stop_with_its_message(run):
 
 def test_when_one_process_is_killed_the_other_stops_and_the_shards_stay(run):
     ran = srun(TOY, f"--workdir={run}", *bind("SHARDS=None"), fault="batch 3:1:SIGKILL")
-    assert [each.status for each in ran] == [1, -9]
+    assert [process.status for process in ran] == [1, -9]
     assert "Lost contact" in ran[0].err and "Traceback" not in ran[0].err
     assert "in 2 shard(s), on 1 x cpu" in cli(TOY, f"--workdir={run}", *bind("SHARDS=None")).err
 

@@ -19,12 +19,6 @@ def test_resuming_after_every_step_changes_nothing(unbroken, run):
     assert_same_run(run, unbroken)
 
 
-def test_logged_values_average_the_steps_since_the_last_line(unbroken):
-    losses = [float.fromhex(line["loss"]) for line in log_lines(unbroken, "fingerprints.jsonl")]
-    expected = {3: sum(losses[:3]) / 3, 4: losses[3], 6: sum(losses[4:6]) / 2, 8: sum(losses[6:]) / 2}
-    assert {line["step"]: line["loss"] for line in log_lines(unbroken)} == pytest.approx(expected)
-
-
 def test_the_first_the_latest_and_the_best_are_kept(run):
     cli(
         TOY,
@@ -51,14 +45,13 @@ def test_mutable_settings_just_work(unbroken, run):
         ("SHARDS=2", "SHARDS: 4 -> 2"),
     ],
 )
-def test_other_changes_are_refused_with_a_fork_command_that_works(binding, named, run):
-    cli(TOY, f"--workdir={run}", "--stop_after=5")
-    before = contents(run)
-    message = refused(TOY, f"--workdir={run}", *bind(binding))
+def test_other_changes_are_refused_with_a_fork_command_that_works(binding, named, stopped):
+    before = contents(stopped)
+    message = refused(TOY, f"--workdir={stopped}", *bind(binding))
     assert named in message
     assert cli(*shlex.split(message.splitlines()[-1])[1:], "--json").json["finished"]
-    assert log_lines(run.with_name("run_fork"), "fingerprints.jsonl")[0]["step"] == 6
-    assert contents(run) == before
+    assert log_lines(stopped.with_name("run_fork"), "fingerprints.jsonl")[0]["step"] == 6
+    assert contents(stopped) == before
 
 
 def test_a_fork_keeps_the_optimizer_state_and_resumes_with_the_same_command(unbroken, run):

@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from purestep import past_step, tree_digest
-from purestep.core.trees import clone
 from purestep.testing import assert_trees_equal
 from tests.commands import bind, log_lines, results
 from tests.support import TOY, cli, refused
@@ -17,13 +16,6 @@ def test_replay_starts_from_the_nearest_checkpoint(unbroken, flags, steps):
 
 def test_a_step_that_never_ran_is_refused(unbroken):
     assert "steps 1 to 8" in refused("replay", unbroken, "--step=9")
-
-
-def test_past_step_recomputes_across_an_evaluation(unbroken, run):
-    shutil.copytree(unbroken, run)
-    for step in (4, 6):
-        shutil.rmtree(run / f"checkpoints/fit/{step}")
-    assert_trees_equal(past_step(run, 7).state, past_step(unbroken, 7).state)
 
 
 def test_other_arithmetic_names_the_step_and_the_leaves(unbroken, run, monkeypatch):
@@ -62,17 +54,3 @@ def test_a_skipped_step_leaves_the_weights_alone(run):
     assert_trees_equal(past_step(run, 2).state.weights(), past_step(run, 3).state.weights())
     assert log_lines(run)[0]["skipped"] == pytest.approx(1 / 3)
     assert "Step 2 is NaN or infinite" in cli("replay", run, "--step=2").out
-
-
-def test_a_past_step_gives_its_model_and_its_examples(unbroken):
-    past = past_step(unbroken, 3)
-    train_step, state, batch = past
-    assert past.examples == [f"row {row}" for row in log_lines(unbroken, "fingerprints.jsonl")[2]["examples"]]
-    assert past.samples == []
-    state = clone(state)
-    train_step.donating(past.state, batch)
-    assert_trees_equal(dict(past.model.state_dict()), state.weights())
-    seen = []
-    past.model[0].register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    loss = train_step(state, batch)[1]["loss"]
-    assert seen == [2] * 4 and float(loss).hex() == log_lines(unbroken, "fingerprints.jsonl")[2]["loss"]

@@ -10,21 +10,31 @@ import torch
 from torch import nn
 
 from purestep import Mean, TrainStep, UserError
-from purestep.store import checkpoint_format
+from purestep.store.checkpoints import Checkpoints
 from purestep.tasks.interface import Evaluation, Task, Training
 
 _INPUTS = torch.linspace(-2, 2, 30 * 3).view(30, 3).sin()
 _TARGETS = _INPUTS.square().sum(1)
 
 
-def _fault(place, setup):
-    """TOY_FAULT is like "batch 5:0:SIGTERM": where, on which process or on any (*), and what."""
+def _slow_down_saves():
+    """Makes each save take a while, as that of a large state does."""
+    write = Checkpoints.write
+
+    def write_slowly(*arguments):
+        time.sleep(1)
+        return write(*arguments)
+
+    Checkpoints.write = write_slowly
+
+
+def _raise_fault(place, setup):
+    """Acts on TOY_FAULT, such as "batch 5:0:SIGTERM": where, on which process or on any (*), and what."""
     where, rank, action = os.environ.get("TOY_FAULT", "::").split(":")
     if where != place:
         return
     if action.startswith("SIG") and setup.reduce.processes > 1:
-        write = checkpoint_format.write  # A large state takes a while to save.
-        checkpoint_format.write = lambda *arguments: (time.sleep(1), write(*arguments))[1]
+        _slow_down_saves()
     if rank not in ("*", str(setup.reduce.rank)):
         return
     if action == "error":
@@ -89,7 +99,7 @@ class Regression(Task):
 
         def batch(step, shard):
             if shard == setup.reduce.rank * setup.shards // setup.reduce.processes:
-                _fault(f"batch {step + 1}", setup)
+                _raise_fault(f"batch {step + 1}", setup)
             examples = torch.tensor([visit.example for visit in setup.sample_examples(step, shard, 20)])
             x = _INPUTS[examples]
             if step + 1 == self.nan_input_at and shard == 1:
@@ -117,7 +127,7 @@ class Regression(Task):
 
     def evaluation(self, setup, model, split):
         def batch(indices):
-            _fault(f"{split} {indices.start}", setup)
+            _raise_fault(f"{split} {indices.start}", setup)
             return _INPUTS[20:][indices]
 
         def score(records):

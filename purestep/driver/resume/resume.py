@@ -29,7 +29,7 @@ import logging
 
 from purestep.config.settings import parameter_name
 from purestep.core.state import TrainState
-from purestep.driver.checkpoint_reading import Checkpoint, read_last_checkpoint_of
+from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_last_checkpoint_of
 from purestep.driver.controls import has_ended
 from purestep.driver.forks import require_same_origin
 from purestep.driver.held_out import record_history
@@ -147,7 +147,7 @@ def compare_data_and_code(run: Run, sources: Sources) -> tuple[Provenance, Chang
     return stored.provenance.continued_by(current.provenance), changes
 
 
-def resume_run(run: Run, checkpoint: Checkpoint) -> tuple[Job, TrainState, Start]:
+def resume_run(run: Run, checkpoint: LoadedCheckpoint) -> tuple[Job, TrainState, Start]:
     """Restores a checkpoint, makes the comparisons 5 to 9, and records the launch.
 
     Args:

@@ -1,11 +1,13 @@
-import io
-import re
+import json
+import time
+from unittest import mock
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import purestep as ps
 from purestep.driver.run import open_run
-from purestep.utils.progress import Progress
 from tests import shrunken
 from tests.commands import bind, log_lines, results
 from tests.support import TOY, cli, job_at, refused
@@ -42,18 +44,25 @@ def test_a_task_that_scores_only_whole_splits_refuses_a_validation_batch(run):
     assert "scores whole splits" in refused(TOY, f"--workdir={run}", *bind("Stage.log_val_batch=True"))
 
 
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
+def test_logged_values_average_the_steps_since_the_last_line(unbroken):
+    losses = [float.fromhex(line["loss"]) for line in log_lines(unbroken, "fingerprints.jsonl")]
+    expected = {3: sum(losses[:3]) / 3, 4: losses[3], 6: sum(losses[4:6]) / 2, 8: sum(losses[6:]) / 2}
+    assert {line["step"]: line["loss"] for line in log_lines(unbroken)} == pytest.approx(expected)
 
 
-def test_at_80_columns_the_bar_stays_and_no_number_is_cut(monkeypatch, caplog):
-    caplog.set_level("INFO", "purestep")
-    monkeypatch.setattr("sys.stderr", Terminal())
-    monkeypatch.setattr("tqdm.std._screen_shape_wrapper", lambda: lambda file: (79, 24))
-    with Progress("scst", 600, "steps") as progress:
-        progress.advance(300)
-        progress.report("  ".join(f"{name} 0.1234" for name in ("reward", "loss", "entropy", "baseline")))
-        line = str(progress._bar)
-    assert len(line) < 80
-    assert re.fullmatch(r"scst 300/600 \|\S{4} {4}\| .* left(, \w+ 0\.1234)+ *", line) and "reward" in line
+def test_a_validation_does_not_count_in_the_speed(run):
+    def score_fn(outputs):
+        clock_offsets.append(1000.0)
+        return {"loss": 0.0}
+
+    clock_offsets = []
+    clock = time.perf_counter
+    rows = list(torch.ones(4, 2))
+    with mock.patch("time.perf_counter", lambda: clock() + sum(clock_offsets)):
+        ps.fit(
+            torch.nn.Linear(2, 1), lambda model, x: model(x).mean(), ps.adam(0.1), rows, workdir=run,
+            steps=2, batch_size=2, validation=rows, eval_every=1,
+            metric_fn=lambda model, x: {"y": model(x)}, score_fn=score_fn, maximize=False,
+        )  # fmt: skip
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert len(lines) == 2 and all(line["examples_per_second"] > 2 / 1000 for line in lines)

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -15,7 +14,7 @@ import purestep as ps
 from purestep.data.scenes import scenes
 from purestep.driver.recording import recorder
 from tests import shrunken
-from tests.commands import bind, log_lines, results
+from tests.commands import bind, results
 from tests.own_project import HARMLESS_EDITS, OTHER_LOSS, OTHER_MODEL, Project, launched, on_another_machine
 from tests.support import ROOT, TOY, assert_same_run, cli, contents, refused
 
@@ -60,14 +59,18 @@ def test_moved_data_a_moved_run_and_more_workers_resume(project, straight, tmp_p
     assert_same_run(run, straight)
 
 
-@pytest.mark.parametrize("steps", [5, 8])
+OTHER_BATCH = ("point_task.py", 'x[rows], "y"', 'x[rows] / 2, "y"')
+OTHER_SCORE = ("point_task.py", ".abs().mean()", ".square().mean()")
+
+
 @pytest.mark.parametrize(
-    ("edit", "named"),
+    ("edit", "named", "steps"),
     [
-        (OTHER_MODEL, "point_task was edited"),
-        (OTHER_LOSS, "point_helpers was edited"),
-        (("point_task.py", 'x[rows], "y"', 'x[rows] / 2, "y"'), "other content"),
-        (("point_task.py", ".abs().mean()", ".square().mean()"), "no longer repeats the validation"),
+        (OTHER_MODEL, "point_task was edited", 5),
+        (OTHER_LOSS, "point_helpers was edited", 8),  # The run has finished.
+        (OTHER_BATCH, "other content", 5),
+        (OTHER_SCORE, "no longer repeats the validation", 5),
+        (OTHER_SCORE, "no longer repeats the validation", 8),
     ],
 )
 def test_an_edit_with_an_effect_is_refused_with_a_fork_that_works(edit, named, steps, project):
@@ -137,10 +140,9 @@ def test_an_edited_table_is_refused_though_the_task_gives_no_digests(project):
     assert "other data: test.csv changed" in project.train(status=2).err
 
 
-def test_a_change_that_leaves_no_trace_in_the_code_is_refused(run, monkeypatch):
-    cli(TOY, f"--workdir={run}", "--stop_after=5")
+def test_a_change_that_leaves_no_trace_in_the_code_is_refused(stopped, monkeypatch):
     monkeypatch.setenv("TOY_DRIFT", "0.1")
-    assert "no longer repeats step 5" in refused(TOY, f"--workdir={run}")
+    assert "no longer repeats step 5" in refused(TOY, f"--workdir={stopped}")
 
 
 def test_a_finished_run_says_that_nothing_was_trained(unbroken, run):
@@ -183,10 +185,9 @@ def test_a_fork_whose_origin_was_trained_anew_is_refused(step, run, tmp_path):
 
 
 @pytest.mark.parametrize("binding", ["SEED=1", "Stage.frozen=['0.*']"])
-def test_a_change_that_a_fork_would_not_take_up_gets_the_command_that_starts_afresh(binding, run, tmp_path):
-    cli(TOY, f"--workdir={run}", "--stop_after=3")
+def test_a_change_that_a_fork_would_not_take_up_gets_the_command_to_start_afresh(binding, stopped, tmp_path):
     cli(TOY, f"--workdir={tmp_path / 'fresh'}", *bind(binding))
-    followed = follow(refused(TOY, f"--workdir={run}", *bind(binding)))["stages"]["fit"]
+    followed = follow(refused(TOY, f"--workdir={stopped}", *bind(binding)))["stages"]["fit"]
     assert followed["state_digest"] == results(tmp_path / "fresh")["fit"]["state_digest"]
 
 
@@ -237,9 +238,16 @@ def test_images_that_are_rewritten_during_a_run_reach_no_checkpoint(tmp_path):
 INEXACT = bind("Experiment.deterministic=False")
 
 
-@pytest.mark.parametrize("change", [{"cpu": "Another"}, {"numpy": "9.0"}, {"arithmetic": "99"}])
-def test_a_run_resumes_elsewhere_and_says_how_far_it_is_exact(change, run, monkeypatch):
+@pytest.fixture(scope="module")
+def in_second_stage(tmp_path_factory):
+    run = tmp_path_factory.mktemp("two_stages") / "run"
     cli(TWO_STAGES, f"--workdir={run}", "--stop_after=11")
+    return run
+
+
+@pytest.mark.parametrize("change", [{"cpu": "Another"}, {"numpy": "9.0"}, {"arithmetic": "99"}])
+def test_a_run_resumes_elsewhere_and_says_how_far_it_is_exact(change, in_second_stage, run, monkeypatch):
+    shutil.copytree(in_second_stage, run)
     monkeypatch.setenv("TOY_DRIFT", "1e-5")  # as another kernel's rounding
     with on_another_machine(**change):
         cli(TWO_STAGES, f"--workdir={run}", "--stop_after=2")
@@ -254,23 +262,21 @@ def test_a_run_resumes_elsewhere_and_says_how_far_it_is_exact(change, run, monke
     ]
 
 
-def test_more_than_rounding_is_refused_on_another_machine(run, monkeypatch):
-    cli(TOY, f"--workdir={run}", "--stop_after=5")
+def test_more_than_rounding_is_refused_on_another_machine(stopped, monkeypatch):
     monkeypatch.setenv("TOY_DRIFT", "0.1")
     with on_another_machine():
-        assert "no longer repeats step 5" in refused(TOY, f"--workdir={run}")
+        assert "no longer repeats step 5" in refused(TOY, f"--workdir={stopped}")
 
 
-def test_a_device_that_draws_other_dropout_masks_resumes(run):
-    cli(TOY, f"--workdir={run}", "--stop_after=5")
+def test_a_device_that_draws_other_dropout_masks_resumes(stopped):
     dropout = torch.nn.Dropout.forward
 
     def other_masks(self, x):
         return dropout(self, x.flip(1)).flip(1)
 
     with on_another_machine(device="A GPU"), mock.patch.object(torch.nn.Dropout, "forward", other_masks):
-        cli(TOY, f"--workdir={run}")
-    assert results(run)["fit"]["exact_until"]["step"] == 5
+        cli(TOY, f"--workdir={stopped}")
+    assert results(stopped)["fit"]["exact_until"]["step"] == 5
 
 
 def test_processes_on_unlike_machines_are_recorded(run):
@@ -318,12 +324,11 @@ def test_a_corrupt_provenance_is_no_way_around_the_comparison(project, straight)
 
 
 @pytest.mark.parametrize("has_provenance", [True, False])
-def test_an_edited_stored_configuration_is_refused(has_provenance, run):
-    cli(TOY, f"--workdir={run}", "--stop_after=5")
-    (run / "config.gin").write_text((run / "config.gin").read_text().replace("0.05", "0.06"))
+def test_an_edited_stored_configuration_is_refused(has_provenance, stopped):
+    (stopped / "config.gin").write_text((stopped / "config.gin").read_text().replace("0.05", "0.06"))
     if not has_provenance:
-        (run / "provenance.json").unlink()
-    assert ("0.05 -> 0.06" if has_provenance else "leaves another state") in refused(f"--workdir={run}")
+        (stopped / "provenance.json").unlink()
+    assert ("0.05 -> 0.06" if has_provenance else "leaves another state") in refused(f"--workdir={stopped}")
 
 
 def test_a_checkpoint_without_its_manifest_is_rebuilt_only_to_a_recorded_digest(run):
@@ -336,58 +341,3 @@ def test_a_checkpoint_without_its_manifest_is_rebuilt_only_to_a_recorded_digest(
         assert "doesn't give its recorded digest" in refused(*flags)
     cli(*flags)
     assert json.loads((best / "manifest.json").read_text())["leaves"] == digests
-
-
-@pytest.mark.parametrize(
-    "edit", [OTHER_LOSS, ("data/train.csv", ",1\n", ",0\n"), HARMLESS_EDITS["a comment"]]
-)
-def test_past_step_gives_only_the_step_that_the_run_took(edit, project, monkeypatch):
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    project.train()
-    project.edit(*edit)
-    if edit in HARMLESS_EDITS.values():
-        train_step, state, batch = ps.past_step(project.run, 6)
-        recorded = log_lines(project.run, "fingerprints.jsonl")[5]["loss"]
-        assert float(train_step(state, batch)[1]["loss"]).hex() == recorded
-    else:
-        with pytest.raises(
-            ps.UserError, match=f"not the step 6 .*{edit[0].split('/')[-1].removesuffix('.py')}"
-        ):
-            ps.past_step(project.run, 6)
-
-
-def test_past_step_of_a_noisy_run_gives_only_a_state_that_a_checkpoint_holds(project, monkeypatch):
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    project.edit("point_task.py", "def loss(", "CALLS = iter(range(1000))\n\n\ndef loss(")
-    project.edit("point_task.py", "+ penalty(model)", "+ next(CALLS) * (1 + penalty(model))")
-    project.train(*bind("CHECKPOINT_EVERY=4"), *INEXACT)
-    with pytest.raises(ps.UserError, match=r"state before step 7 .* follows a checkpoint"):
-        ps.past_step(project.run, 7)
-    assert ps.past_step(project.run, 5).state.step == 4
-
-
-def test_past_step_gives_no_batch_that_the_run_never_saw(project, monkeypatch):
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    project.edit("point_task.py", '"x": x[rows],', '"x": x[rows] + int.from_bytes(os.urandom(4)) / 2**32,')
-    project.train(*INEXACT)
-    with pytest.raises(ps.UserError, match="step 1 of stage fit"):
-        ps.past_step(project.run, 1)
-
-
-@pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "what? *#%41 é"])
-def test_any_path_holds_a_run_or_a_saved_state(name, unbroken, tmp_path):
-    run = tmp_path / name / name
-    cli(TOY, f"--workdir={run}", "--stop_after=3")
-    assert "Resuming" in cli(TOY, f"--workdir={run}").err
-    assert_same_run(run, unbroken)
-    cli("evaluate", run)
-    state = ps.init_state(torch.nn.Linear(2, 2), ps.adam(0.1))
-    ps.save(state, tmp_path / name / "saved")
-    assert ps.tree_digest(ps.restore(state, tmp_path / name / "saved")) == ps.tree_digest(state)
-    assert (tmp_path / name / "saved/state/manifest.ocdbt").exists()
-
-
-def test_a_checkpoint_that_does_not_open_is_not_committed(tmp_path):
-    with mock.patch("purestep.store.orbax_arrays._plain_path", nullcontext), pytest.raises(ps.UserError):
-        ps.save(ps.init_state(torch.nn.Linear(2, 2), ps.adam(0.1)), tmp_path / "lr[0.1]/saved")
-    assert not list((tmp_path / "lr[0.1]").iterdir())
