@@ -1,7 +1,7 @@
 import pytest
 
-from purestep.config.build import build_experiment
 from purestep.config import gin_syntax
+from purestep.config.build import build_experiment
 from purestep.config.isolation import Isolation
 from tests.commands import bind
 from tests.support import TOY, refused

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import purestep
-from purestep.config.build import build_experiment
 from purestep.config import gin_registry, gin_syntax, sizes
+from purestep.config.build import build_experiment
 from purestep.config.expansion_limits import MAX_DEPTH
 from purestep.config.preview import preview_experiment
 from purestep.utils.errors import UserError

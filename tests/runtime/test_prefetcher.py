@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from purestep.core.trees import map_tensors
-from purestep.runtime import prefetcher as prefetcher_module
+from purestep.runtime import prefetcher as prefetching
+from purestep.runtime.devices import to_device
 from purestep.runtime.prefetcher import Prefetcher
 from purestep.runtime.process_group import ProcessGroup
-from purestep.runtime.devices import to_device
 
 CPU, CUDA = ProcessGroup(torch.device("cpu")), ProcessGroup(torch.device("cuda", 0))
 
@@ -34,7 +34,7 @@ def test_default_workers_give_way_to_a_task_that_builds_its_batches_on_the_gpu(g
         return int(torch.tensor(item).cuda()) if item >= 2 else item
 
     monkeypatch.setattr(Prefetcher, "worker_count", lambda self: 2)
-    with mock.patch.object(prefetcher_module.log, "warning") as warning:
+    with mock.patch.object(prefetching.log, "warning") as warning:
         assert list(prefetcher(CUDA).map(build, range(5))) == [0, 1, 2, 3, 4]
     assert "re-initialize CUDA" in warning.call_args[0][0]
     with pytest.raises(RuntimeError, match="re-initialize CUDA"):
@@ -124,7 +124,7 @@ def test_tensors_of_a_subclass_count_and_arrive_also_when_the_workers_start_anew
     def build(item):
         return Image(torch.full((1, 1000 if item > 1 else 1, 1000), item, dtype=torch.uint8))
 
-    with mock.patch.object(prefetcher_module, "_run_workers", wraps=prefetcher_module._run_workers) as starting:
+    with mock.patch.object(prefetching, "_run_workers", wraps=prefetching._run_workers) as starts:
         batches = list(prefetcher(workers=2, budget_mb=2).map(build, range(8)))
     assert [(type(batch), batch.max()) for batch in batches] == [(Image, item) for item in range(8)]
-    assert [call.args[2:4] for call in starting.call_args_list] == [(2, 2), (1, 1)]
+    assert [call.args[2:4] for call in starts.call_args_list] == [(2, 2), (1, 1)]

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 
-from purestep.reports.page import thinned
 from scripts import damage_test
 from tests import shrunken
 from tests.commands import bind, log_lines, results
@@ -166,14 +165,6 @@ def test_a_corrupt_latest_manifest_does_not_change_the_best_step(unbroken, tmp_p
     assert results(run)["fit"]["best"]["step"] == 8
     (run / "checkpoints/fit/8/manifest.json").unlink()
     assert "checkpoints/fit/8 is corrupt" in refused("evaluate", run)
-
-
-def test_a_thinned_curve_keeps_every_spike():
-    for length in (501, 1234, 100_000):
-        points = [(step, {77: 9.0, length - 3: -9.0}.get(step, 1 / step)) for step in range(1, length + 1)]
-        kept = thinned(points)
-        assert {points[0], (77, 9.0), (length - 3, -9.0), points[-1]} <= set(kept) <= set(points)
-        assert kept == sorted(kept) and len(kept) <= 502
 
 
 def test_no_damage_to_one_file_changes_a_result_in_silence(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import purestep as ps
 from purestep.driver.run import open_run
-from purestep.store import checkpoint_format
+from purestep.store.checkpoint_format import read_checkpoint
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
 from tests.commands import bind, results
@@ -29,7 +29,7 @@ def test_checkpoints_share_the_frozen_weights_and_the_digest_covers_them(adapted
     run = open_run(adapted)
     _, state = job_at(run, run.stages()[0], 8)
     assert {name.split(".")[1] for name in state.params} == {"lora_A", "lora_B", "weight", "bias"}
-    assert checkpoint_format.read(shared)[0].keys() == {f"frozen/{name}" for name in state.frozen}
+    assert read_checkpoint(shared)[0].keys() == {f"frozen/{name}" for name in state.frozen}
     stored = [file.read_text() for file in adapted.glob("checkpoints/fit/*/state/_METADATA")]
     assert len(stored) > 2 and all("params/" in text and "frozen/" not in text for text in stored)
     assert results(adapted)["fit"]["state_digest"] == ps.tree_digest(state)

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -74,8 +75,9 @@ def test_a_log_that_does_not_fit_keeps_whole_lines(log, unbroken, run, monkeypat
             return append(path, content)
 
     with monkeypatch.context() as patch:
-        for module in ("driver.metrics_logger", "store.writers"):
-            patch.setattr(f"purestep.{module}.append", failing)
+        for name, module in list(sys.modules.items()):
+            if name.startswith("purestep.") and vars(module).get("append") is append:
+                patch.setattr(module, "append", failing)
         assert_one_message(cli(TOY, f"--workdir={run}", status=2), log, "the same command resumes")
     assert log_lines(run, "fingerprints.jsonl") and len(log_lines(run)) < len(log_lines(unbroken))
     (events,) = run.glob("tensorboard/fit/*")
@@ -87,7 +89,7 @@ def test_a_log_that_does_not_fit_keeps_whole_lines(log, unbroken, run, monkeypat
 
 def test_a_full_standard_output_is_explained():
     file = ROOT / "tests/stored/1/run/result.json"
-    with open("/dev/full", "w") as full:
+    with open("/dev/full", "w") as full:  # noqa: PTH123
         ran = subprocess.run(
             command("inspect", file, "--json"), stdout=full, stderr=subprocess.PIPE, text=True
         )

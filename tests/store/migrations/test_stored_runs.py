@@ -12,7 +12,8 @@ import purestep as ps
 from purestep.config import gin_syntax
 from purestep.config.gin_syntax import Config
 from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
-from purestep.store import checkpoint_format, migrations
+from purestep.store import migrations
+from purestep.store.checkpoint_format import read_checkpoint
 from purestep.store.run_folder import RunFolder
 from tests.commands import bind, results
 from tests.own_project import as_another_user, edit, launched
@@ -105,7 +106,7 @@ def test_an_old_run_of_fit_resumes_also_from_under_square_brackets(name, tmp_pat
     assert ps.tree_digest(stopped) == results(STORED / "2/fit_run")["fit"]["state_digest"]
     assert script.train(run).step == 8
     assert not list(run.glob("checkpoints/*/*.damaged"))
-    assert checkpoint_format.read(run / "checkpoints/fit/0")[1].step == 0
+    assert read_checkpoint(run / "checkpoints/fit/0")[1].step == 0
 
 
 def test_an_old_runs_keys_are_not_shown_and_leave_its_provenance(tmp_path, monkeypatch):
@@ -165,7 +166,8 @@ def test_only_the_migrations_know_an_earlier_release():
         r"d4ec304|ac4c443|data_version|0\.1\.0|(earlier|older|first) release|released (name|module)"
     )
     files = [*ROOT.glob("purestep/**/*.py"), *ROOT.glob("gin/**/*.gin"), *ROOT.glob("experiments/*.gin")]
-    assert [file.name for file in files if past.search(file.read_text())] == ["migrations.py"]
+    folders = {file.parent for file in files if past.search(file.read_text())}
+    assert folders == {ROOT / "purestep/store/migrations"}
 
 
 def test_a_released_pretrained_run_exports_with_every_fast_path(tmp_path):
@@ -207,7 +209,7 @@ def test_an_old_runs_command_still_resumes_it_though_the_shipped_files_have_chan
 
 def test_a_pretrained_models_run_keeps_its_former_limit_and_metric(tmp_path):
     run = copy("2/run", tmp_path)
-    recipe = gin_syntax.read([ROOT / "experiments/vlm.gin"]).overridden(["Vlm.kind='questions'"])
+    recipe = gin_syntax.read([ROOT / "experiments/vlm.gin"]).with_bindings(["Vlm.kind='questions'"])
     former = Config(recipe.imports, [x for x in recipe.bindings if x.key.parameter != "max_new_tokens"])
     migrated = migrations.migrate_config(former, run)
     added = {str(key): value for key, value in migrated.values().items() if key not in former.values()}
