@@ -50,12 +50,15 @@ ONLY_FOR_SCORES = {
 # A task sees its whole stage, so a user's task may well read these. Of purestep's tasks, only the ones
 # that are named here do, and only to evaluate.
 STAGE_FIELD_READERS = {
-    "steps": ("VlmPolicyGradient",),  # A reward may ask how far the training has come.
+    "steps": ("VlmPolicyGradient",),
     "max_steps": ("VlmPolicyGradient",),
-    "batch_size": ("VlmPolicyGradient",),
+    "batch_size": ("VlmPolicyGradient", "ClipLite"),  # A contrastive loss is over groups of that size.
     "frozen": ("VlmCrossEntropy", "VlmPolicyGradient"),  # Cached features need a frozen tower.
     "train_last": ("VlmCrossEntropy", "VlmPolicyGradient"),
 }
+
+# A reward may ask for the stage's length, so a task that is given `rewards` reads these too.
+_READ_FOR_REWARDS = ("steps", "max_steps", "batch_size")
 
 
 def list_command_line_bindings(built: Config) -> list[Binding]:
@@ -114,5 +117,9 @@ def _is_unread(key: Key, stage: Stage, is_prediction: bool) -> bool:
     if not gin_registry.is_built_in(task_class.__module__):
         return False
     if key.selector == STAGE and key.parameter in STAGE_FIELD_READERS:
-        return is_prediction or task_class.__name__ not in STAGE_FIELD_READERS[key.parameter]
+        if is_prediction:
+            return True
+        if key.parameter in _READ_FOR_REWARDS and getattr(stage.task, "rewards", None):
+            return False
+        return task_class.__name__ not in STAGE_FIELD_READERS[key.parameter]
     return is_prediction and key.parameter in ONLY_FOR_SCORES.get(part_name, ())

@@ -45,6 +45,12 @@ def test_what_is_idle_depends_on_the_stage_and_on_its_use(stage, is_prediction, 
     assert set(find_idle_bindings(built, experiment.stage(stage), is_prediction)) == idle
 
 
+def test_the_length_counts_where_a_reward_may_ask_for_it():
+    for rewards, idle in (("[]", ["STEPS"]), ("[@cider_d]", [])):
+        experiment, built = build("scst", "STEPS=9", f"Scst.rewards={rewards}")
+        assert find_idle_bindings(built, experiment.stage("scst"), is_prediction=False) == idle
+
+
 _OWN_TASKS = """
 from dataclasses import dataclass
 
@@ -84,8 +90,9 @@ def note_reads(patch):
     folders = tuple(str(ROOT / "purestep" / name) for name in ("tasks", "models", "data", "inference"))
 
     def get_attribute(part, name):
-        code = sys._getframe(1).f_code
-        if code.co_filename.startswith(folders) and code.co_name != "__post_init__":
+        reader = sys._getframe(1)
+        is_check = "__post_init__" in (reader.f_code.co_name, reader.f_back.f_code.co_name)
+        if reader.f_code.co_filename.startswith(folders) and not is_check:
             reads.add((type(part).__name__, name))
         return object.__getattribute__(part, name)
 
