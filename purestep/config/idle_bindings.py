@@ -42,7 +42,7 @@ ONLY_FOR_SCORES = {
     "ClipLite": ("zero_shot", "objective", "prior_weight", "validation_loss"),
     "ExtractiveQa": ("data",),
     "GappedText": ("data", "passage_words"),
-    "Scst": ("rewards", "reward_weights"),
+    "Scst": ("reward_weights",),
     "VlmCrossEntropy": ("generate",),
     "VlmPolicyGradient": ("rewards", "reward_weights"),
     "Wgan": ("judge",),

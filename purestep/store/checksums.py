@@ -67,10 +67,6 @@ class Checksum(NamedTuple):
     size: int
     crc32: int
 
-    @staticmethod
-    def of(content: bytes) -> "Checksum":  # TEMP
-        return checksum_bytes(content)  # TEMP
-
 
 EMPTY_CHECKSUM = Checksum(0, 0)
 

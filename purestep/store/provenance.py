@@ -37,12 +37,6 @@ class Provenance:
     inputs: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
-    def of(  # TEMP
-        effective: dict[str, str], modules: Iterable[str], objects: Mapping[str, str] = {}
-    ) -> "Provenance":
-        return make_provenance(effective, modules, objects)
-
-    @staticmethod
     def read(run: RunFolder) -> "Provenance":
         """Reads the provenance of a stored `run`."""
         fields = run.read_json(PROVENANCE) if run.checksums.should_exist(PROVENANCE) else None

@@ -42,9 +42,9 @@ def test_the_steps_of_neighbouring_jobs_get_ports_of_their_own():
 
 def test_processes_that_would_share_a_gpu_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="a"))
-    _require_own_gpu(SimpleNamespace(gather=lambda own: [own, "b", "c"]), torch.device("cuda", 0))
+    _require_own_gpu(SimpleNamespace(gather=lambda value: [value, "b", "c"]), torch.device("cuda", 0))
     with pytest.raises(UserError, match="ranks 0, 2 would share"):
-        _require_own_gpu(SimpleNamespace(gather=lambda own: [own, "b", "a"]), torch.device("cuda", 0))
+        _require_own_gpu(SimpleNamespace(gather=lambda value: [value, "b", "a"]), torch.device("cuda", 0))
 
 
 def test_each_meeting_in_one_store_gets_a_new_prefix():
@@ -77,18 +77,19 @@ def test_the_sbatch_example_requeues_itself_only_when_its_time_is_up(fault, stat
 _CHECKING = """
 import sys, time
 from pathlib import Path
-from purestep.data.images import checking
+from purestep.data.images import image_checks
 from purestep.runtime.process_group import join_processes
 
-folder, check, checked = Path(sys.argv[1]), checking._check, []
+folder, check, checked = Path(sys.argv[1]), image_checks._check_image, []
 paths = sorted(map(str, folder.glob("*.png")))
-checking._check = lambda path: (time.sleep(0.03), checked.append(path), check(path))[2]
+image_checks._check_image = lambda path: (time.sleep(0.03), checked.append(path), check(path))[2]
 with join_processes() as group:
     group.barrier()
-    assert checking.checksums(paths, folder / f"cache{group.rank}") == [check(x)[:16] for x in paths]
+    digests = image_checks.digests_or_causes(paths, folder / f"cache{group.rank}")
+    assert digests == [check(x)[:16] for x in paths]
     counts = group.gather(len(checked))
     assert sum(counts) == len(paths) and min(counts) > 0, counts
-    group.from_rank_0(lambda: checking.checksums(paths[:20], folder / "alone"))
+    group.from_rank_0(lambda: image_checks.digests_or_causes(paths[:20], folder / "alone"))
 """
 
 
@@ -127,10 +128,10 @@ def test_a_fresh_torchrun_agent_takes_the_place_of_a_killed_one(backend, unbroke
             time.sleep(0.2)
         agents[1].send_signal(signal.SIGKILL)
         agents.append(agent("fresh"))
-        assert [each.wait(300) for each in agents] == [0, -9, 0], (tmp_path / "host.log").read_text()
+        assert [process.wait(300) for process in agents] == [0, -9, 0], (tmp_path / "host.log").read_text()
     finally:
-        for each in agents:
-            each.kill()
+        for process in agents:
+            process.kill()
     logs = "".join((tmp_path / f"{name}.log").read_text() for name in ("host", "fresh"))
     # Either the worker or its agent is the first to notice.
     assert "Lost contact" in logs or "Stopped by SIGTERM" in logs
@@ -149,7 +150,7 @@ def test_a_fresh_torchrun_agent_takes_the_place_of_a_killed_one(backend, unbroke
 def test_only_the_processes_on_the_same_cores_share_them(others, sharers, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "here")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
-    assert _count_core_sharers(SimpleNamespace(gather=lambda own: [own, *others])) == sharers
+    assert _count_core_sharers(SimpleNamespace(gather=lambda value: [value, *others])) == sharers
 
 
 def test_processes_that_gloo_cannot_connect_name_its_variable(run):

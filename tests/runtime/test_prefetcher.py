@@ -26,7 +26,7 @@ def prefetcher(group=CPU, workers=None, budget_mb=2000):
 def test_a_gpu_gets_its_part_of_the_cores_as_workers(cores, sharers, workers, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
     prefetchers = (prefetcher(), prefetcher(replace(CUDA, core_sharers=sharers)), prefetcher(CUDA, 3))
-    assert [each.worker_count() for each in prefetchers] == [0, workers, 3]
+    assert [instance.worker_count() for instance in prefetchers] == [0, workers, 3]
 
 
 def test_default_workers_give_way_to_a_task_that_builds_its_batches_on_the_gpu(gpu, monkeypatch):

@@ -61,7 +61,7 @@ def test_out_overwrites_only_an_earlier_output_of_the_same_command(original, run
     (tmp_path / "link.csv").symlink_to(data / "captions.csv")
     (tmp_path / "paper.md").write_text("# Results\n\n| runs | stage | split | seeds |\n")
     export = shutil.copytree(original / "export", tmp_path / "export")
-    own = next((run / "predictions").glob("xe_*"))
+    predictions = next((run / "predictions").glob("xe_*"))
     before = contents(tmp_path)
     for out in (data / "captions.csv", tmp_path / "link.csv", tmp_path / "paper.md", export / "README.md"):
         assert "--out" in refused("report", run, f"--out={out}")
@@ -69,7 +69,7 @@ def test_out_overwrites_only_an_earlier_output_of_the_same_command(original, run
     for out in (
         run / "result.json",
         run / "details/xe.json",
-        own,
+        predictions,
         run / "checkpoints/x.json",
         run,
         os.devnull,

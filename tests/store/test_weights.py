@@ -67,8 +67,8 @@ def test_renames_and_patterns_choose_and_the_report_tells(virtex, tmp_path):
         "Weights.exclude=['*.norm1.*']",
     )
     flags = [*virtex[0], *bind(*start, *chosen)]
-    said = cli(*flags, f"--workdir={tmp_path / 'run'}", "--stop_after=0").err
-    assert all(text in said for text in ("loaded: 16 tensors (decoder.layers.*)", "left new:", "unused:"))
+    report = cli(*flags, f"--workdir={tmp_path / 'run'}", "--stop_after=0").err
+    assert all(text in report for text in ("loaded: 16 tensors (decoder.layers.*)", "left new:", "unused:"))
     for name, tensor in first_job(flags, tmp_path / "run")[1].params.items():
         assert torch.equal(tensor, virtex[2][name]) == (
             name.startswith("decoder.layers.") and ".norm1." not in name

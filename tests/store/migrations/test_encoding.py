@@ -22,9 +22,9 @@ def write_data(folder, encoding, count=4):
 
 @pytest.mark.parametrize("has_plan", [True, False])
 def test_the_encoding_comes_by_migration(tmp_path, run, has_plan):
-    own = write_data(tmp_path / "own", "cp1252")
-    assert "--encoding=cp1252" in refused(*FLAGS, own, f"--workdir={run}")
-    cli(*FLAGS, own, "--encoding=cp1252", f"--workdir={run}", "--stop_after=1")
+    own_data = write_data(tmp_path / "own", "cp1252")
+    assert "--encoding=cp1252" in refused(*FLAGS, own_data, f"--workdir={run}")
+    cli(*FLAGS, own_data, "--encoding=cp1252", f"--workdir={run}", "--stop_after=1")
     other = write_data(tmp_path / "other", "utf-8", 5)
     expected = cli("evaluate", run, other, "--encoding=", "--json").json["scores"]
 
