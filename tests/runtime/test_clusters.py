@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from purestep import UserError
 from purestep.runtime.process_group import _count_core_sharers, _require_own_gpu
-from purestep.runtime.rendezvous import agree_on_prefix, slurm_variables
+from purestep.runtime.rendezvous import agree_on_prefix, connect, slurm_variables
 from tests.commands import results
 from tests.support import ROOT, TOY, assert_same_run, finish, spawn, write_images
 
@@ -153,6 +153,14 @@ def test_only_the_processes_on_the_same_cores_share_them(others, sharers, monkey
     assert _count_core_sharers(SimpleNamespace(gather=lambda value: [value, *others])) == sharers
 
 
+def test_an_interface_that_gloo_cannot_use_names_its_variable(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "none0")
+    with pytest.raises(UserError, match=r"The processes have met.*set GLOO_SOCKET_IFNAME"):
+        connect(dist.HashStore(), rank=0, size=1)
+    assert not dist.is_initialized()
+
+
+@pytest.mark.long
 def test_processes_that_gloo_cannot_connect_name_its_variable(run):
     ran = finish(
         spawn(TOY, f"--workdir={run}", processes=2, env=os.environ | {"GLOO_SOCKET_IFNAME": "none0"})
