@@ -8,6 +8,9 @@ limits here, so that a small file can't fill the memory.
 its file without the directory.
 """
 
+# `os.path` is much quicker than a `Path` for each image, and takes a link that loops for a missing file.
+# ruff: noqa: PTH110, PTH112, PTH113, PTH116, PTH123
+
 import gzip
 import io
 import os
@@ -211,7 +214,7 @@ def _open_member(archive: str, member: Member) -> zipfile.ZipExtFile:
     _check_size(member.size, member.packed_size)
     info = zipfile.ZipInfo()
     _, info.file_size, info.compress_size, info.compress_type, info.CRC, _ = member
-    file = open(archive, "rb")  # noqa: SIM115 (The returned stream closes it.)
+    file = open(archive, "rb", buffering=0)  # noqa: SIM115 (The returned stream closes it.)
     try:
         file.seek(member.offset)
         mark, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))

@@ -79,6 +79,17 @@ def test_damage_is_named(tmp_path):
         archives.read_bytes(tmp_path / "a.gz")
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_member_that_is_read_by_its_place_is_verified(tmp_path, method):
+    path = write_zip(tmp_path / "a.zip", [("a", b"abc" * 100), ("empty", b"")], method)
+    assert archives.read_member(*archives.find_member(path / "empty"), "empty") == b""
+    archive, member = archives.find_member(path / "a")
+    assert archives.read_member(archive, member, "a") == b"abc" * 100
+    for wrong in ({"crc": member.crc ^ 1}, {"size": 299}, {"size": 301}, {"offset": 1}, {"packed_size": 3}):
+        with pytest.raises(UserError, match="a: it is damaged or cut off"):
+            archives.read_member(archive, member._replace(**wrong), "a")
+
+
 def test_the_limit_is_exact_and_long_content_comes_back_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 1000)
     monkeypatch.setattr(archives, "_KEPT_BYTES", 100)
@@ -124,6 +135,6 @@ def test_five_gib_are_refused_within_500_mb(tmp_path, name):
     lying = write_zip(tmp_path / "lying.zip", [("big", deflated)], zipfile.ZIP_STORED)
     patch_directory(lying, 10, struct.pack("<H", zipfile.ZIP_DEFLATED))
     patch_directory(lying, 24, struct.pack("<I", 1 << 27))
-    said = subprocess.check_output([sys.executable, "-c", _READ_AND_MEASURE, tmp_path / name], text=True)
-    assert name in said and ("damaged" if "lying" in name else "limit of 100 times") in said
-    assert int(said.split()[-1]) * 1024 < 500e6
+    output = subprocess.check_output([sys.executable, "-c", _READ_AND_MEASURE, tmp_path / name], text=True)
+    assert name in output and ("damaged" if "lying" in name else "limit of 100 times") in output
+    assert int(output.split()[-1]) * 1024 < 500e6

@@ -1,5 +1,8 @@
 """Finds image files: all that a folder holds, or the one that a name in an annotation means."""
 
+# Paths are strings here, since a `Path` for each image would double the time.
+# ruff: noqa: PTH114, PTH118
+
 import os
 import re
 import unicodedata

@@ -89,7 +89,7 @@ def read(location: str) -> bytes:
     file, numbers, name = _parse(resolve_zip_path(location))
     if len(numbers) == len(archives.Member._fields):
         return archives.read_member(file, archives.Member(*numbers), name)
-    with open(file, "rb") as stream:
+    with open(file, "rb") as stream:  # noqa: PTH123 (a Path for each image would be slower)
         if not numbers:
             return stream.read()
         offset, size = numbers

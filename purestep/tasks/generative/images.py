@@ -33,7 +33,7 @@ def pixel_encoder(chat: Chat, images: Images) -> Encoder:
     """Returns an `Encoder` whose prompts hold pixels, which the processor of `chat` makes from `images`."""
 
     def encode(example: Example, conversation: Conversation) -> Prompt:
-        with example.named_in_errors():
+        with example.name_in_errors():
             return chat.encode_with(conversation, open_images(images, example))
 
     return encode
@@ -66,7 +66,7 @@ def feature_encoder(
     def require_pretrained_tower() -> None:
         if setup.new_weights:
             return
-        pretrained = base.weights(setup)
+        pretrained = base.load_weights(setup)
         require(
             all(
                 name in pretrained and torch.equal(model.get_parameter(name).cpu(), pretrained[name])
@@ -87,7 +87,7 @@ def feature_encoder(
         return encoder.chunk_path(example) if example.images else None
 
     # The examples of one entry share their images, so one process takes them all.
-    owners = [examples.entry(index) for index in range(len(examples))]
+    owners = [examples.find_entry(index) for index in range(len(examples))]
     fill_cache(
         setup, owners, chunk_of, lambda index: encoder.add(examples[index], run_tower), title, "examples"
     )
@@ -119,7 +119,7 @@ class _FeatureEncoder:
                 self.cache.write(self.chunk_path(example), [_serialize(run_tower(inputs))])
             return inputs, None
 
-        with example.named_in_errors():
+        with example.name_in_errors():
             self.chat.encode(example.conversation, process)
 
     def encode(self, example: Example, conversation: Conversation) -> Prompt:
@@ -134,7 +134,7 @@ class _FeatureEncoder:
                 return without_pixels(self._process_and_keep_tokens(example, text)), features
             return _deserialize(tokens), features
 
-        with example.named_in_errors():
+        with example.name_in_errors():
             return self.chat.encode(conversation, process)
 
     def _process_and_keep_tokens(self, example: Example, text: str) -> Inputs:

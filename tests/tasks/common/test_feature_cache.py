@@ -81,7 +81,7 @@ def test_any_flipped_byte_or_cut_is_noticed(tmp_path):
     assert cache.try_read(chunk) is None
 
 
-def losses(flags, run):
+def train_fingerprints(flags, run):
     cli(*flags, *ONE_STEP, f"--workdir={run}")
     return log_lines(run, "fingerprints.jsonl")
 
@@ -101,28 +101,28 @@ def change_the_activation(model):
 @pytest.mark.parametrize("edit", [swap_two_words, change_the_activation])
 def test_cached_text_follows_the_tokenizer_and_the_config(edit, tmp_path, monkeypatch):
     flags = shrunken.arguments("clip_lite_photos", tmp_path)
-    before = losses(flags, tmp_path / "before")
+    before = train_fingerprints(flags, tmp_path / "before")
     edit(tmp_path / "bert")
-    after = losses(flags, tmp_path / "after")
+    after = train_fingerprints(flags, tmp_path / "after")
     monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty"))
-    assert before != after == losses(flags, tmp_path / "fresh")
+    assert before != after == train_fingerprints(flags, tmp_path / "fresh")
 
 
 def test_cached_features_follow_the_backbones_code(tmp_path, monkeypatch):
     flags = shrunken.arguments("scst_photos", tmp_path)
-    before = losses(flags, tmp_path / "before")
+    before = train_fingerprints(flags, tmp_path / "before")
     monkeypatch.setattr(backbones, "_last_hidden_state", lambda net, images: net(images)[0].tanh())
-    after = losses(flags, tmp_path / "after")
+    after = train_fingerprints(flags, tmp_path / "after")
     monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty"))
-    assert before != after == losses(flags, tmp_path / "fresh")
+    assert before != after == train_fingerprints(flags, tmp_path / "fresh")
 
 
 def test_another_run_reuses_features_of_moved_data(cache, tmp_path):
     flags = shrunken.arguments("clip_lite_photos", tmp_path)
-    losses(flags, tmp_path / "first")
+    train_fingerprints(flags, tmp_path / "first")
     stamps = {file: file.stat().st_mtime_ns for file in cache.glob("features/*/*/*")}
     moved = (tmp_path / "data").rename(tmp_path / "moved")
-    losses([*flags, f"--data={moved}", *bind("adamw.learning_rate=0.1")], tmp_path / "second")
+    train_fingerprints([*flags, f"--data={moved}", *bind("adamw.learning_rate=0.1")], tmp_path / "second")
     assert stamps and stamps == {file: file.stat().st_mtime_ns for file in cache.glob("features/*/*/*")}
 
 
@@ -146,15 +146,16 @@ def test_an_image_that_is_rewritten_while_features_fill_is_refused(experiment, t
 
     image.write_bytes(original)
     with mock.patch.object(FeatureCache, "for_encoder", restoring):
-        later = losses(flags, tmp_path / "later")
+        later = train_fingerprints(flags, tmp_path / "later")
     monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty"))
-    assert later == losses(flags, tmp_path / "fresh")
+    assert later == train_fingerprints(flags, tmp_path / "fresh")
 
 
 @pytest.mark.parametrize("experiment", ["clip_lite_photos", "vlm_photos"])
 def test_prune_keeps_the_features_that_a_live_process_uses(experiment, cache, tmp_path):
-    losses(shrunken.arguments(experiment, tmp_path), tmp_path / "run")
+    cli(*shrunken.arguments(experiment, tmp_path), "--stop_after=1", f"--workdir={tmp_path / 'run'}")
     before = contents(cache / "features")
+    assert before
     pruned = finish(spawn("cache", "--prune", "--json")).json
     assert not pruned["removed"] and all(entry["in_use"] for entry in pruned["entries"])
     assert contents(cache / "features") == before
