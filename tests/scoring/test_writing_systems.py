@@ -151,3 +151,9 @@ def test_the_signature_covers_the_answers(tmp_path):
 
     assert signature((1, "yes"), (2, "no")) == signature((2, "no"), (1, "yes"))
     assert signature((1, "yes"), (2, "no")) != signature((1, "no"), (2, "yes"))
+
+
+def test_chinese_is_scored_by_characters():
+    predictions, references = ["一只狗在跑。", "猫在睡觉"], [["一只黑狗在跑"], ["一只猫在睡觉\uff0c很香"]]
+    by_hand = ["一 只 狗 在 跑", "猫 在 睡 觉"], [["一 只 黑 狗 在 跑"], ["一 只 猫 在 睡 觉 很 香"]]
+    assert score_captions(predictions, references) == score_captions(*by_hand, tokenized=True)

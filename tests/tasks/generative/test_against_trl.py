@@ -81,7 +81,7 @@ def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indic
     )  # fmt: skip
     rows = [
         {
-            "prompt": [{"role": "user", "content": examples[index].question()}],
+            "prompt": [{"role": "user", "content": examples[index].get_question()}],
             "image": examples.split.images.open(examples.find_entry(index), 1),
         }
         for index in indices

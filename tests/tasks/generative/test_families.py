@@ -25,7 +25,7 @@ RELATIVES = ["smolvlm", "idefics2", "llava_next", "llava_onevision", "qwen2_vl",
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(family, marks=[pytest.mark.long] * (family in RELATIVES))
+        pytest.param(family, marks=pytest.mark.long) if family in RELATIVES else family
         for family in [*tiny_vlms.VISION_FAMILIES, *tiny_vlms.TEXT_FAMILIES]
     ],
 )
