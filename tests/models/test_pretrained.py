@@ -221,7 +221,9 @@ def test_an_answer_ends_at_the_last_position_and_leaves_the_others_whole(paths):
     assert compute_log_probs(pair.ours, pair.paths, prompts, answers).answers.isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["SmolVLM-256M-Instruct", pytest.param("SmolVLM2-256M-Video-Instruct", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["SmolVLM-256M-Instruct", pytest.param("SmolVLM2-256M-Video-Instruct", marks=pytest.mark.long)]
+)
 def test_smolvlm_answers_as_generate_does_and_learns_its_templates_tokens(name, hub, real_data):
     pair = load_pair(hub(f"HuggingFaceTB/{name}"), do_image_splitting=False)
     image = Image.open(min((real_data / "flickr8k/images").iterdir()))

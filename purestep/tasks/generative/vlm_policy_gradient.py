@@ -80,10 +80,10 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         def draw(model: Any, batch: Batch) -> Drawn:
             with mode(model, training=False):
                 prompts = encode_images(model, paths, batch["prompts"])
-                shape = (len(prompts), self.samples + self.greedy(), length)
+                shape = (len(prompts), self.samples + self.count_greedy_texts(), length)
                 noise = torch.rand(shape, device=batch["example"].device)
                 tokens, scored = sample_answers(
-                    model, paths, prompts, stops, noise, self.temperature, self.greedy(), graphs
+                    model, paths, prompts, stops, noise, self.temperature, self.count_greedy_texts(), graphs
                 )
             finished = (is_among(tokens, chat.ends) & scored).any(-1)
             # A frozen tower's features serve the gradient pass too.
@@ -106,7 +106,9 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d]. If purestep.tune "
             "started this run, call that again.",
         )
-        return Rewards.of(self.rewards, self.reward_weights, setup, self.vlm.get_splits(setup).train_split)
+        return Rewards.from_functions(
+            self.rewards, self.reward_weights, setup, self.vlm.get_splits(setup).train_split
+        )
 
     def _make_describer(self, setup: Setup, rewards: Rewards, split: str) -> Callable[[int], Record]:
         """Returns the function from an example's index to what the reward functions get of that example."""
@@ -125,7 +127,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             else:
                 prompt = chat.template.make_messages(example.conversation.without_answer().turns)
             entry = examples.find_entry(index)
-            return rewards.example(split, examples.split, entry, prompt, example.references, columns)
+            return rewards.describe_example(split, examples.split, entry, prompt, example.references, columns)
 
         return describe
 
