@@ -89,25 +89,28 @@ def test_a_file_that_is_rewritten_while_it_is_read_leaves_no_entry(kind, cache, 
     assert not derived_files(cache)
 
 
-def test_new_content_replaces_a_copy_unless_it_is_in_use(cache, tmp_path):
-    run_elsewhere("inspect", write_origin("Parquet", tmp_path / "data", 5))
+# These use tar files, whose index is kept like a copy of Parquet, but needs no slow import in a new process.
+def test_new_content_replaces_an_index_unless_it_is_in_use(cache, tmp_path):
+    run_elsewhere("inspect", write_origin("tar shards", tmp_path / "data", 5))
     (outdated,) = derived_files(cache)
-    cli("inspect", write_origin("Parquet", tmp_path / "data", 6))  # This process goes on holding its copy.
+    cli(
+        "inspect", write_origin("tar shards", tmp_path / "data", 6)
+    )  # This process goes on holding its index.
     (in_use,) = derived_files(cache)
     assert in_use != outdated
-    run_elsewhere("inspect", write_origin("Parquet", tmp_path / "data", 7))
+    run_elsewhere("inspect", write_origin("tar shards", tmp_path / "data", 7))
     assert len(derived_files(cache)) == 2 and in_use.exists()
     run_elsewhere("cache", "--prune")
     assert derived_files(cache) == {in_use}
 
 
 def test_a_launch_removes_what_a_killed_writer_has_left(cache, tmp_path):
-    file = write_origin("Parquet", tmp_path / "data")
+    file = write_origin("tar shards", tmp_path / "data")
     run_elsewhere("inspect", file)
-    (copy,) = derived_files(cache)
-    copy.rename(copy.with_name(f".{copy.name}.{KEY[:16]}.partial"))
+    (index,) = derived_files(cache)
+    index.rename(index.with_name(f".{index.name}.{KEY[:16]}.partial"))
     cli("inspect", file)
-    assert derived_files(cache) == {copy}
+    assert derived_files(cache) == {index}
 
 
 @contextmanager
@@ -122,13 +125,13 @@ def holding_process(file):
 
 
 def test_a_killed_process_holds_nothing(cache, tmp_path):
-    with holding_process(write_origin("Parquet", tmp_path / "data")):
-        (copy,) = derived_files(cache)
-        being_written = put(copy.with_name(f".{copy.name}.{KEY[:16]}.partial"))
+    with holding_process(write_origin("tar shards", tmp_path / "data")):
+        (index,) = derived_files(cache)
+        being_written = put(index.with_name(f".{index.name}.{KEY[:16]}.partial"))
         assert "in use" in cli("cache").out
         assert "Removed nothing" in cli("cache", "--prune").out
-        assert copy.exists() and being_written.exists()
-    assert "--prune would remove" in cli("cache").out and copy.exists()
+        assert index.exists() and being_written.exists()
+    assert "--prune would remove" in cli("cache").out and index.exists()
     assert cli("cache", "--prune", "--json").json["entries"] == []
     assert not list(cache.glob("*/*"))
 
@@ -163,7 +166,7 @@ def test_a_cache_that_does_not_exist_is_empty(cache):
 
 def test_without_locks_the_cache_works_and_is_not_pruned(cache, tmp_path):
     with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
-        cli("inspect", write_origin("Parquet", tmp_path / "data"))
+        cli("inspect", write_origin("tar shards", tmp_path / "data"))
         assert {entry["in_use"] for entry in cli("cache", "--json").json["entries"]} == {None}
         assert "a file system with locks" in refused("cache", "--prune")
     assert derived_files(cache)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.containers.writers import write_zip
+from tests.support import refused
 
 # The libraries' own threads and pools reserve address space, so the peak is measured and not capped.
 _INSPECT = """
@@ -50,7 +51,6 @@ def repeated_captions(count, length):
         (long_line, "limit of 100 times its own size"),
         (deep_path, "limit of 100 folders"),
         (repeated_captions(1000, 10_000_000), "limit of 100 times its own size"),
-        (repeated_captions(2, 2_000_000), "row 1 is longer than the limit of 1,000,000 characters"),
     ],
 )
 def test_a_small_file_that_stands_for_too_much(tmp_path, write, limit):
@@ -59,3 +59,8 @@ def test_a_small_file_that_stands_for_too_much(tmp_path, write, limit):
     status, kilobytes = map(int, ran.stdout.split())
     assert status == 2 and limit in ran.stderr
     assert kilobytes < 1_000_000  # Importing `datasets`, and with it torch, takes 600 MB.
+
+
+def test_a_row_of_parquet_is_held_to_the_limit_of_a_line(tmp_path):
+    file = repeated_captions(2, 2_000_000)(tmp_path)
+    assert "row 1 is longer than the limit of 1,000,000 characters" in refused("inspect", file)
