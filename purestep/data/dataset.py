@@ -1,6 +1,9 @@
-"""A data set: annotations joined with their images, and divided into splits."""
+"""A data set's settings, and `Data.load`, which reads its annotations, finds their images and splits them.
 
-import hashlib
+The annotations are read by `read_annotations`, so `formats/readers.py` is the next stop on a file's way to a
+batch. `purestep/data/__init__.py` outlines that whole way.
+"""
+
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -8,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from purestep.data import faults
 from purestep.data.column_types import complete_columns
-from purestep.data.formats.entries import SPLITS, Annotations, Entry, list_images, repeated_names
+from purestep.data.copies import drop_copies_of_test, leave_out_copies
+from purestep.data.faults import leave_out_faulty_rows, leave_out_lost_images
+from purestep.data.formats.entries import Annotations, Entry, list_images, repeated_names
 from purestep.data.formats.image_paths import image_root
-from purestep.data.hold_out import contents_in, find_copies, hold_out, leave_out_copies
-from purestep.data.image_lookup import Located, locate
+from purestep.data.formats.readers import read_annotations
+from purestep.data.hold_out import complete_splits, gather_splits, limit_splits, record_splitting
+from purestep.data.image_lookup import LocatedImages, locate_images, record_image_folder
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.loading import ImageFiles
 from purestep.data.images.regions import Precomputed
@@ -21,36 +26,37 @@ from purestep.data.kinds import Kind
 from purestep.data.packed_split import Split
 from purestep.data.scenes.scenes import SceneImages, make_scene
 from purestep.data.split_cache import SplitCache
-from purestep.data.tables.plan import describe
-from purestep.data.tables.reading_settings import ReadingSettings
+from purestep.data.tables.plan import describe_plan
+from purestep.data.tables.reading_settings import SPLITS, ReadingSettings
 from purestep.utils.errors import require, require_int, some
 
 log = logging.getLogger("purestep")
 
-_MOST_HELD_OUT = 5000
-
 
 @dataclass(frozen=True)
 class Data(ReadingSettings):
-    """How the data is read.
+    """How the data is read, and divided into splits.
 
-    `image_dir` says where the images lie, if not in or below the annotations' folder.
-    `held_out` is the fraction of images for each of val and test where the data names no such split.
-    Up to `max_missing` of the training images may be absent: they are listed and left out.
-    Broken rows and unreadable images are listed and refused. `skip_broken=True` leaves those of train out,
-    and a list such as ["train", "test"] also whatever can't be used of the splits that it names.
-    `shuffle_images` gives each example another's image: the control for whether a model looks at all.
-    `scenes` gives the sizes of the built-in train, val and test splits.
-    `max_images` keeps a random subset of train, val and test. A larger one contains each smaller one.
+    Besides the settings below, it has one for each flag that states how files are read, such as `image_dir`,
+    `files`, `columns` and `join`. `purestep inspect --help` describes those. In gin, `files` is a list,
+    `columns` is such as {"image": "img_id", "caption": "alt_text"}, and `split_names` such as
+    {"train": ["fold1", "fold2"], "val": "fold3"}.
 
-    The rest state parts of the reading that are otherwise told from the data, and each has a flag.
-    `files` lists the annotation files or shards in the folder, with `*` for anything. `format`, `encoding`
-    and a workbook's `sheet` are names. `columns` is such as {"image": "img_id", "caption": "alt_text"}, and
-    `split_names` such as {"train": ["fold1", "fold2"], "val": "fold3"}. `split_by="row"` allows an image in
-    several splits. `label_separator` stands between several labels in one cell, or is "none".
-    `labels_per_image` is "one" or "several", and `label_case` "keep" or "ignore". `decimal_mark` is "point",
-    "comma" or "none". `image_path` is a pattern such as "{split}/{id}/{image}", and `join` another table
-    with its key, such as "images.csv:image_id". `image_bits` says how many bits 16-bit images use.
+    Attributes:
+        held_out: the fraction of the images for each of val and test, where the data names no such split.
+        split_seed: seeds the choice of those images, of `max_images` and of `shuffle_images`.
+        max_missing: the fraction of the training images that may be absent. They are listed and left out.
+        skip_broken: by default, broken rows and unreadable images are listed and refused. True leaves those
+            of train out, and a list such as ["train", "test"] whatever can't be used of the splits it names.
+        shuffle_images: gives each example another's image, as the control for whether a model looks at all.
+        scenes: the sizes of the built-in train, val and test splits.
+        max_images: keeps a random subset of train, val and test. A larger one contains each smaller one.
+
+    Example:
+        >>> from purestep.data.kinds import CAPTIONS
+        >>> splits = Data(scenes=(4, 2, 0)).load(CAPTIONS, path=None, cache_dir=Path("unused"))
+        >>> {name: len(split) for name, split in splits.items()}
+        {'train': 4, 'val': 2}
     """
 
     held_out: float = 0.1
@@ -67,9 +73,11 @@ class Data(ReadingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.held_out < 0.5, "Data.held_out must be above 0 and below 0.5.")
+        lists_splits = isinstance(self.skip_broken, list | tuple) and all(
+            name in SPLITS for name in self.skip_broken
+        )
         require(
-            isinstance(self.skip_broken, bool)
-            or (isinstance(self.skip_broken, list | tuple) and all(x in SPLITS for x in self.skip_broken)),
+            isinstance(self.skip_broken, bool) or lists_splits,
             "Data.skip_broken must be True, False or a list of splits, such as ['train', 'test'].",
         )
         require(len(self.scenes) == 3, "Data.scenes must give three sizes: train, val and test.")
@@ -80,16 +88,14 @@ class Data(ReadingSettings):
             "Data.max_images must give three sizes, of train, val and test, such as (500, 300, None).",
         )
         for limit in self.max_images:
-            require_int("Each of Data.max_images", 0 if limit is None else limit, minimum=0)
+            if limit is not None:
+                require_int("Each of Data.max_images", limit, minimum=0)
 
-    def stated(self) -> ReadingSettings:
-        return ReadingSettings(**{field.name: getattr(self, field.name) for field in fields(ReadingSettings)})
-
-    def skipped_splits(self) -> list[str]:
-        """Returns the splits from which what is broken may be left out."""
-        if isinstance(self.skip_broken, bool):
-            return ["train"] if self.skip_broken else []
-        return list(self.skip_broken)
+    def __repr__(self) -> str:
+        # A run's definition holds this text if a gin constant has a `Data`, so the order mustn't change. It
+        # is that of the constructor, in which the keyword-only fields come last.
+        names = [field.name for field in sorted(fields(self), key=lambda field: bool(field.kw_only))]
+        return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     def load(
         self,
@@ -100,177 +106,164 @@ class Data(ReadingSettings):
         train_on: Sequence[str] = ("train",),
         whole: bool = False,
     ) -> dict[str, Split]:
-        """The splits that aren't empty, or the `whole` as one named "all".
+        """Reads a data set, and returns those of "train", "val" and "test" that aren't empty.
 
-        The split "train" joins those in `train_on`. With `features`, they stand in for the images.
+        Args:
+            kind: the kind of annotation, such as `kinds.CAPTIONS`.
+            path: the file or folder, or None for the built-in scenes.
+            cache_dir: where the checks of images, and the splits of large containers, are kept.
+            features: precomputed features that stand in for the images.
+            train_on: the splits that are joined as "train".
+            whole: whether to return all the data as one split named "all" instead.
+
+        Raises:
+            UserError: if the data can't be read, could be read in several ways, or has faults that the
+                settings don't allow to be left out.
         """
         if path is None:
             require(features is None, "Precomputed features need annotations: give --data.")
             return self._make_scenes(kind, train_on)
-        settings = (self, kind.name, kind[2:], tuple(train_on), whole)
-        cache = None if features or self.image_dir or self.join else SplitCache(path, settings, cache_dir)
-        if cache and (splits := cache.read()):
-            plan = next(iter(splits.values())).plan or {}
-            log.info(describe(plan))
-            for warning in plan["warnings"]:
-                log.warning(warning)
-            return splits
+        # The cache watches only the files at the path, and these three settings lead to others.
+        if features or self.image_dir or self.join:
+            return self._load_files(kind, path, cache_dir, features, train_on, whole)
 
-        source, located = self._read(kind, path, cache_dir, features, whole)
-        if not whole:
-            self.complete_splits(source, kind, located)
-            if self.split_by != "row":
-                leave_out_copies(source, located)
-            source.entries = self._subset(source.entries)
-        source.plan.require_settled()
-        splits, members = {}, self._take_splits(source, train_on, whole)
-        if "val" in train_on and members.keys() >= {"train", "test"} and self.split_by != "row":
-            compared = members["train"] + members["test"]
-            copies = find_copies(compared, train_on, contents_in(compared, located))
-            dropped = set(map(id, copies))  # Those of val still count for its own score.
-            members["train"] = [entry for entry in members["train"] if id(entry) not in dropped]
-        for name, entries in members.items():
-            images = located.files(self._image_names(entries), self.image_bits)
-            splits[name] = Split(_drained(entries), images, source)
-        if cache:
+        cache = SplitCache(path, (self, kind.describe_reading(), tuple(train_on), whole), cache_dir)
+        splits = cache.read()
+        if splits:
+            _log_stored_plan(splits)
+        else:
+            splits = self._load_files(kind, path, cache_dir, features, train_on, whole)
             cache.write(splits)
         return splits
 
-    def open_images(self, paths: Iterable[str], cache_dir: Path) -> ImageFiles:
-        """Returns the images of a prediction, which are read as the data's own were."""
-        images = ImageFiles(paths, bits=self.image_bits)
-        require_known_depth(images.checks(cache_dir), self.image_bits, "this prediction")
-        return images
+    def _load_files(
+        self,
+        kind: Kind,
+        path: Path,
+        cache_dir: Path,
+        features: Precomputed | None,
+        train_on: Sequence[str],
+        whole: bool,
+    ) -> dict[str, Split]:
+        annotations = read_annotations(kind.name, path, kind.make_plan(self.reading_settings()))
+        record_image_folder(annotations, features)
+        record_splitting(annotations, self.held_out)
+        log.info(describe_plan(annotations.plan.summarize()))
+        annotations.plan.refuse_doubts()
 
-    def _take_splits(
-        self, source: Annotations, train_on: Sequence[str], whole: bool
-    ) -> dict[str, list[Entry]]:
-        """Moves the source's entries into the splits that aren't empty."""
-        groups = {"all": SPLITS} if whole else {"train": train_on, "val": ["val"], "test": ["test"]}
-        members = {name: [x for x in source.entries if x.split in parts] for name, parts in groups.items()}
-        source.entries = []
-        return {name: entries for name, entries in members.items() if entries}
+        images = self._keep_usable_examples(annotations, kind, path, cache_dir, features, whole)
+        may_share = self.split_by == "row"
+        if not whole:
+            complete_splits(annotations, kind, images, self.held_out, self.split_seed)
+            if not may_share:
+                leave_out_copies(annotations, images)
+            limit_splits(annotations, self.max_images, self.split_seed)
+        annotations.plan.require_settled()
 
-    def _image_names(self, entries: list[Entry]) -> list[str]:
-        return self.shown_images([image.file for entry in entries for image in entry.image_entries()])
+        entries_by_split = gather_splits(annotations, train_on, whole)
+        if "val" in train_on and not may_share:
+            drop_copies_of_test(entries_by_split, train_on, images)
+        splits = {}
+        for name, entries in entries_by_split.items():
+            files = images.files(self._list_shown_images(entries), self.image_bits)
+            splits[name] = Split(_drain(entries), files, annotations)
+        return splits
 
-    def shown_images(self, names: list[str]) -> list[str]:
-        """Returns the image that is shown in the place of each of a split's: its own, unless shuffled."""
-        if self.shuffle_images:
-            return [names[index] for index in np.random.default_rng(self.split_seed).permutation(len(names))]
-        return names
-
-    def _subset(self, entries: list[Entry]) -> list[Entry]:
-        dropped: set[int] = set()
-        for split, limit in zip(SPLITS, self.max_images, strict=True):
-            if limit is not None:
-                members = self._shuffled([entry for entry in entries if entry.split == split])
-                dropped.update(map(id, members[limit:]))
-                if limit < len(members):
-                    log.info(f"Data.max_images keeps {limit} of the {len(members)} {split} images.")
-        return [entry for entry in entries if id(entry) not in dropped]
-
-    def _shuffled(self, entries: list[Entry]) -> list[Entry]:
-        """By a hash of the name, so that other images don't change the order."""
-        has_one_name = len({entry.file.rpartition("/")[2] for entry in entries[:100]}) == 1
-
-        def rank(entry: Entry) -> bytes:
-            label = f"{self.split_seed} {entry.file if has_one_name else Path(entry.file).stem}"
-            return hashlib.sha256(label.encode(errors="surrogatepass")).digest()
-
-        return sorted(entries, key=rank)
-
-    def _make_scenes(self, kind: Kind, train_on: Sequence[str]) -> dict[str, Split]:
-        entries, made = [], {}
-        for split, size in zip(SPLITS, self.scenes, strict=True):
-            for index in range(size):
-                name = f"{split}-{index}"
-                made[name], items = kind.of_scene(make_scene(split, index))
-                entries.append(Entry(name, name, items, split))
-        source = Annotations("scenes", self._subset(entries))
-        return {
-            name: Split(members, SceneImages([made[x] for x in self._image_names(members)]), source)
-            for name, members in self._take_splits(source, train_on, whole=False).items()
-        }
-
-    def _read(
-        self, kind: Kind, path: Path, cache_dir: Path, features: Precomputed | None, whole: bool
-    ) -> tuple[Annotations, Located]:
-        """Returns the examples that can be used, sorted by name, and their images."""
-        source = kind.read(path, self.stated())
-        plan, root = source.plan, self.root(source, features)
-        log.info(describe(plan.summary()))
-        plan.refuse_doubts()
-        repeated = repeated_names(source.entries)
+    def _keep_usable_examples(
+        self,
+        annotations: Annotations,
+        kind: Kind,
+        path: Path,
+        cache_dir: Path,
+        features: Precomputed | None,
+        whole: bool,
+    ) -> LocatedImages:
+        """Leaves out or refuses faulty entries, sorts the others by name, and returns their images."""
+        plan = annotations.plan
+        repeated = repeated_names(annotations.entries)
         require(
             not repeated or self.split_by == "row",
             f"{path}: these images are in more than one split: {some(repeated)}. If the data is split by "
             "row on purpose, give --split_by=row.",
         )
-        if whole:  # All of it is scored.
-            source.broken = [fault._replace(split="test") for fault in source.broken]
-            for entry in source.entries:
+        if whole:  # All of it is scored, so it is held to the rules for test.
+            annotations.broken = [fault._replace(split="test") for fault in annotations.broken]
+            for entry in annotations.entries:
                 entry.split = "test"
-        named = {entry.split for entry in source.entries}
-        faults.leave_out_rows(source, kind, self.skipped_splits(), named)
+        named_splits = {entry.split for entry in annotations.entries}
+        leave_out_faulty_rows(annotations, kind, self.skipped_splits(), named_splits)
         if kind.with_columns:
-            complete_columns(source)
-        for entry in () if kind.with_columns else source.entries:
-            entry.columns = ()
+            complete_columns(annotations)
+        else:
+            for entry in annotations.entries:
+                entry.columns = ()
 
-        source.entries.sort(key=lambda entry: entry.file)
-        located = locate(list_images(source.entries), root, features, cache_dir, plan)
+        annotations.entries.sort(key=lambda entry: entry.file)
+        images = locate_images(list_images(annotations.entries), image_root(plan), features, cache_dir, plan)
         plan.refuse_doubts()
-        faults.leave_out_images(
-            source, located, bool(features), self.max_missing, self.skipped_splits(), named
+        leave_out_lost_images(
+            annotations, images, bool(features), self.max_missing, self.skipped_splits(), named_splits
         )
-        require_known_depth(located.checks, self.image_bits, path)
-        return source, located
+        require_known_depth(images.checks, self.image_bits, path)
+        return images
 
-    def root(self, source: Annotations, features: Precomputed | None) -> Path:
-        """The folder that the images' names count from. It completes the plan."""
-        plan, root = source.plan, image_root(source.plan)
-        if not all(image.location for entry in source.entries for image in entry.image_entries()):
-            plan.image_folder = str(features.root(root) if features else root)
-        named = {entry.split for entry in source.entries}
-        if "val" not in named:
-            held = "val" if any(named) else "each of val and test"
-            plan.splits_from.append(f"{self.held_out:.0%} held out for {held}, with equal pictures together")
-        if self.split_by == "row" and (shared := repeated_names(source.entries)):
-            plan.note(f"{len(shared):,} image(s) are shared between splits.")
-        return root
+    def _make_scenes(self, kind: Kind, train_on: Sequence[str]) -> dict[str, Split]:
+        annotations = Annotations("scenes", [])
+        scenes = {}
+        for split, size in zip(SPLITS, self.scenes, strict=True):
+            for index in range(size):
+                name = f"{split}-{index}"
+                scenes[name], items = kind.of_scene(make_scene(split, index))
+                annotations.entries.append(Entry(name, name, items, split))
+        limit_splits(annotations, self.max_images, self.split_seed)
+        splits = {}
+        for split, entries in gather_splits(annotations, train_on, whole=False).items():
+            images = SceneImages([scenes[name] for name in self._list_shown_images(entries)])
+            splits[split] = Split(entries, images, annotations)
+        return splits
 
-    def held_out_count(self, size: int) -> int:
-        return min(max(1, round(self.held_out * size)), _MOST_HELD_OUT)
+    def reading_settings(self) -> ReadingSettings:
+        """Returns only the settings that the readers need."""
+        values = {field.name: getattr(self, field.name) for field in fields(ReadingSettings)}
+        return ReadingSettings(**values)
 
-    def complete_splits(self, source: Annotations, kind: Kind, located: Located | None) -> None:
-        """Holds out val images if the data names none, and test images too if it names no split at all.
+    def skipped_splits(self) -> list[str]:
+        """Returns the splits from which what is broken may be left out."""
+        if isinstance(self.skip_broken, bool):
+            return ["train"] if self.skip_broken else []
+        return list(self.skip_broken)
 
-        Without the `located` images, each name counts as another picture.
+    def open_images(self, paths: Iterable[str], cache_dir: Path) -> ImageFiles:
+        """Returns the images of a prediction, which are read as the data's own were.
+
+        Args:
+            paths: their files.
+            cache_dir: where their checks are kept.
         """
-        named = {entry.split for entry in source.entries}
-        unnamed = [entry.file for entry in source.entries if entry.split is None]
-        require(
-            len(named) == 1 or not unnamed,
-            f"{source.plan.path} gives most images a split, but not {some(unnamed)}.",
-        )
-        if "val" in named:
-            return
-        pool = self._shuffled([entry for entry in source.entries if entry.split != "test"])
-        sizes = dict.fromkeys(["val", "test"] if unnamed else ["val"], self.held_out_count(len(pool)))
-        # An example without a label would be lacking from the score.
-        unlabelled = {id(entry) for entry in faults.find_unlabelled(source, kind) if entry.split != "test"}
-        contents = contents_in(pool, located) if located else lambda entry: [entry.file]
-        hold_out(pool, sizes, contents, unlabelled if len(unlabelled) < len(pool) else ())
-        if len(pool) > len(sizes) and not any(entry.split == "train" for entry in pool):
-            source.plan.warnings.append(
-                f"The {len(pool):,} examples of {source.plan.path} have so few different pictures or texts "
-                "that none is left to train on. Name the splits in the data, and give --split_by=row."
-            )
+        images = ImageFiles(paths, bits=self.image_bits)
+        require_known_depth(images.checks(cache_dir), self.image_bits, "this prediction")
+        return images
+
+    def shown_images(self, names: list[str]) -> list[str]:
+        """Returns the image to show for each of a split's `names`: that one, unless `shuffle_images`."""
+        if self.shuffle_images:
+            return [names[index] for index in np.random.default_rng(self.split_seed).permutation(len(names))]
+        return names
+
+    def _list_shown_images(self, entries: list[Entry]) -> list[str]:
+        return self.shown_images([image.file for entry in entries for image in entry.image_entries()])
 
 
-def _drained(entries: list[Entry]) -> Iterator[Entry]:
-    """Empties the list as it goes, so that the entries and their packed form aren't both held in full."""
+def _log_stored_plan(splits: dict[str, Split]) -> None:
+    summary = next(iter(splits.values())).plan
+    assert summary is not None
+    log.info(describe_plan(summary))
+    for warning in summary["warnings"]:
+        log.warning(warning)
+
+
+def _drain(entries: list[Entry]) -> Iterator[Entry]:
+    """Yields the entries and empties their list, so that packing them needs little more memory."""
     entries.reverse()
     while entries:
         yield entries.pop()

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from purestep.data.formats.entries import Entry, stem
+from purestep.data.formats.entries import Annotations, Entry, bare_image_name
+from purestep.data.formats.image_paths import image_root
 from purestep.data.images import locations
 from purestep.data.images.checking import CHECK, check_images
 from purestep.data.images.finding import IMAGE_SUFFIXES, Finder, trailing_number
@@ -24,124 +25,178 @@ from purestep.utils.strings import Strings
 
 
 @dataclass(frozen=True)
-class Located:
-    """The images that were found, by their sorted `names`: their `paths`, and a `CHECK` for each."""
+class LocatedImages:
+    """What was found of some images.
+
+    Attributes:
+        root: the folder or file in which they were looked for.
+        names: the sorted names of those that were found.
+        paths: the location of each of those.
+        checks: a `CHECK` record for each of those, with its digests.
+        missing: the names of those that weren't found.
+        unreadable: by its name, why each image that was found but can't be used is unreadable.
+    """
 
     root: Path
     names: list[str]
     paths: Strings
     checks: np.ndarray
     missing: list[str]
-    unreadable: dict[str, str]  # the cause, by the image's name
+    unreadable: dict[str, str]
 
     def has(self, name: str) -> bool:
-        """Returns whether the image was found, and can be read."""
+        """Returns whether the image with this `name` was found, and can be read."""
         index = bisect_left(self.names, name)
         return self.names[index : index + 1] == [name] and name not in self.unreadable
 
     def has_images_of(self, entry: Entry) -> bool:
+        """Returns whether all of an `entry`'s images were found, and can be read."""
         return all(self.has(image.file) for image in entry.image_entries())
 
     def picture_of(self, name: str) -> bytes:
-        """Returns the digest of an image's pixels."""
+        """Returns the digest of the pixels of the image with this `name`."""
         return self.checks["picture"][bisect_left(self.names, name)]
 
     def files(self, names: Iterable[str], bits: int | None = None) -> ImageFiles:
-        """Returns the images with these names."""
+        """Returns the images with these `names`, of which the 16-bit ones use that many `bits`."""
         indices = np.fromiter((bisect_left(self.names, name) for name in names), np.int64)
         images = ImageFiles(self.paths, self.checks, bits)
         return images if np.array_equal(indices, np.arange(len(images))) else images.select(indices)
 
 
-def locate(
+def record_image_folder(annotations: Annotations, features: Precomputed | None) -> None:
+    """Records in the `annotations`' plan where their images or `features` lie, unless a container has all."""
+    plan = annotations.plan
+    if not all(image.location for entry in annotations.entries for image in entry.image_entries()):
+        root = image_root(plan)
+        plan.image_folder = str(features.root(root) if features else root)
+
+
+def locate_images(
     entries: Sequence[Entry],
     root: Path,
     features: Precomputed | None,
     cache_dir: Path,
     plan: Plan | None = None,
-) -> Located:
-    """With `features`, their files or rows stand in for the images. The `plan` gets any doubt."""
-    require(archives.is_dir(root), f"The folder {root} doesn't exist.")
-    root, entries = features.root(root) if features else root, sorted(entries, key=lambda entry: entry.file)
-    for first, second in pairwise(entries):
-        require(
-            features or first.file != second.file or first.location == second.location,
-            f"Two images in {root} are named {first.file}. Give each its own name.",
-        )
-    if features and not archives.leads_into_zip(root) and (tables := tsv_files(root)):
-        return _locate_rows(entries, root, tables, cache_dir)
-    require(archives.is_dir(root), f"{root} is neither a folder nor a bottom-up TSV file.")
+) -> LocatedImages:
+    """Finds each entry's file, and checks that it can be read.
 
+    Args:
+        entries: one for each image.
+        root: the folder that their names count from.
+        features: precomputed features, whose files or TSV rows then stand in for the images.
+        cache_dir: where the checks are kept, so that a later start needn't open the files.
+        plan: has the pattern of the images' paths, and gets any doubt about a file.
+
+    Raises:
+        UserError: if two images have one name, or two names lead to one file.
+    """
+    require(archives.is_dir(root), f"The folder {root} doesn't exist.")
+    entries = sorted(entries, key=lambda entry: entry.file)
     if features:
-        found = _feature_files(entries, Finder(root, REGION_SUFFIXES))
+        root = features.root(root)
+        if not archives.leads_into_zip(root) and (tables := tsv_files(root)):
+            return _locate_rows(entries, root, tables, cache_dir)
+        require(archives.is_dir(root), f"{root} is neither a folder nor a bottom-up TSV file.")
+        files_by_name = _find_feature_files(entries, Finder(root, REGION_SUFFIXES))
     else:
-        found = _image_files([entry for entry in entries if not entry.location], root, plan or Plan())
-    _require_own_files(found)
-    names, paths, missing = list[str](), Strings(), []
+        for first, second in pairwise(entries):
+            require(
+                first.file != second.file or first.location == second.location,
+                f"Two images in {root} are named {first.file}. Give each its own name.",
+            )
+        loose_entries = [entry for entry in entries if not entry.location]
+        files_by_name = _find_image_files(loose_entries, root, plan or Plan())
+    _require_distinct_files(files_by_name)
+
+    names: list[str] = []
+    paths = Strings()
+    missing = []
     for entry in entries:
-        path = found.get(entry.file) if features else entry.location or found.get(entry.file)
+        path = entry.location if entry.location and not features else files_by_name.get(entry.file)
         if not path:
             missing.append(entry.file)
         elif names[-1:] != [entry.file]:
             names.append(entry.file)
             paths.append(path if features else locations.direct(path))
-    del found
-    table, unreadable = check_images(paths, cache_dir)
-    return Located(root, names, paths, table, missing, {names[i]: unreadable[i] for i in sorted(unreadable)})
+    del files_by_name  # The checks need the memory.
+    checks, causes = check_images(paths, cache_dir)
+    unreadable = {names[index]: causes[index] for index in sorted(causes)}
+    return LocatedImages(root, names, paths, checks, missing, unreadable)
 
 
-def _require_own_files(found: dict[str, str]) -> None:
-    for first, second in pairwise(sorted(found, key=found.__getitem__)):
+def _require_distinct_files(files_by_name: dict[str, str]) -> None:
+    for first, second in pairwise(sorted(files_by_name, key=files_by_name.__getitem__)):
         require(
-            found[first] != found[second],
-            f"{first} and {second} both lead to {found[first]}. Is one missing?",
+            files_by_name[first] != files_by_name[second],
+            f"{first} and {second} both lead to {files_by_name[first]}. Is one missing?",
         )
 
 
-def _locate_rows(entries: Sequence[Entry], root: Path, tables: list[Path], cache_dir: Path) -> Located:
-    rows = {name: row for file in tables for name, row in tsv_rows(file, cache_dir).items()}
-    found = {entry.file: rows[key] for entry in entries for key in reversed(_row_keys(entry)) if key in rows}
-    checks = np.array([(0, digest, digest, 0) for _, digest in found.values()], CHECK)
-    missing = [entry.file for entry in entries if entry.file not in found]
-    return Located(root, list(found), Strings(row for row, _ in found.values()), checks, missing, {})
+def _locate_rows(entries: Sequence[Entry], root: Path, tables: list[Path], cache_dir: Path) -> LocatedImages:
+    """Finds each entry's row in bottom-up TSV files."""
+    rows_by_key = {}
+    for file in tables:
+        rows_by_key.update(tsv_rows(file, cache_dir))
+    rows_by_name = {}
+    for entry in entries:
+        bare_name = bare_image_name(entry.file)
+        for key in (str(entry.id), entry.file, bare_name, trailing_number(bare_name)):
+            if key in rows_by_key:
+                rows_by_name[entry.file] = rows_by_key[key]
+                break
+    paths = Strings(location for location, _ in rows_by_name.values())
+    checks = np.array([(0, digest, digest, 0) for _, digest in rows_by_name.values()], CHECK)
+    missing = [entry.file for entry in entries if entry.file not in rows_by_name]
+    return LocatedImages(root, list(rows_by_name), paths, checks, missing, {})
 
 
-def _feature_files(entries: Sequence[Entry], finder: Finder) -> dict[str, str]:
-    """Features are often named by the image's id."""
-    files = ((e.file, finder.find(e.regions or e.file) or finder.find(str(e.id))) for e in entries)
-    return {name: file for name, file in files if file}
+def _find_feature_files(entries: Sequence[Entry], finder: Finder) -> dict[str, str]:
+    files_by_name = {}
+    for entry in entries:
+        file = finder.find(entry.regions or entry.file)
+        if not file:  # Features are often named by the image's id.
+            file = finder.find(str(entry.id))
+        if file:
+            files_by_name[entry.file] = file
+    return files_by_name
 
 
-def _image_files(entries: Sequence[Entry], root: Path, plan: Plan) -> dict[str, str]:
-    finder, names = Finder(root, IMAGE_SUFFIXES), (entry.file for entry in entries)
-    pattern = "{image}" if plan.image_path else plan.stated.image_path  # The rows may have been given theirs.
-    if pattern not in (None, ANY_FOLDER):
-        files = ((name, finder.find_exactly(fill_pattern(str(pattern), {"image": name}))) for name in names)
-        return {name: file for name, file in files if file}
-
-    found = {name: file for name in names if (file := finder.find(name))}
-    wrong, converted, strays, usual_folder = judge_namesakes(found, finder)
+def _find_image_files(entries: Sequence[Entry], root: Path, plan: Plan) -> dict[str, str]:
+    finder = Finder(root, IMAGE_SUFFIXES)
+    # If the plan has a pattern, the rows have been given their whole paths already.
+    pattern = "{image}" if plan.image_path else plan.settings.image_path
+    is_exact = pattern not in (None, ANY_FOLDER)
+    files_by_name = {}
+    for entry in entries:
+        if is_exact:
+            file = finder.find_exactly(fill_pattern(str(pattern), {"image": entry.file}))
+        else:
+            file = finder.find(entry.file)
+        if file:
+            files_by_name[entry.file] = file
+    if is_exact:
+        return files_by_name
 
     def describe(names: list[str]) -> str:
-        return some([f"{found[name]} for {name}" for name in names], 2)
+        return some([f"{files_by_name[name]} for {name}" for name in names], 2)
 
+    wrong, converted, strays, usual_folder = judge_namesakes(files_by_name, finder)
     if converted:
         plan.warnings.append(
             f"{len(converted)} image(s) have another format than their names say, and count as converted: "
             f"{describe(converted)}."
         )
     if strays and pattern is None:
-        usual = Path(os.path.relpath(usual_folder, archives.resolved(root)), "{image}").as_posix()
-        plan.doubt(
+        usual_pattern = Path(os.path.relpath(usual_folder, archives.resolved(root)), "{image}").as_posix()
+        plan.add_doubt(
             f"{len(strays)} image(s) aren't in {usual_folder} with the others, and a file of that name "
             f"elsewhere could be another picture: {describe(strays)}. Are they missing, or those files?",
-            [f"--image_path={usual}", f"--image_path={ANY_FOLDER}"],
+            [f"--image_path={usual_pattern}", f"--image_path={ANY_FOLDER}"],
         )
     for name in wrong:
-        del found[name]
-    return found
+        del files_by_name[name]
+    return files_by_name
 
 
-def _row_keys(entry: Entry) -> list[str | None]:
-    base = stem(entry.file.rpartition("/")[2])
-    return [str(entry.id), entry.file, base, trailing_number(base)]
+locate = locate_images  # SHIM

@@ -1,25 +1,29 @@
-"""Says what a data set holds, and what is wrong with it."""
+"""Says what a data set holds, and what is wrong with it. This is the work of `purestep inspect`."""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from purestep.data import faults, kinds
+from purestep.data import kinds
+from purestep.data.copies import find_copies, make_content_lookup
 from purestep.data.corpus import read_corpus
 from purestep.data.dataset import Data
-from purestep.data.formats.entries import SPLITS, Entry, list_images, repeated_names
-from purestep.data.hold_out import contents_in, find_copies
-from purestep.data.image_lookup import locate
+from purestep.data.faults import drop_blank_items, find_unlabelled, lacks_answer
+from purestep.data.formats.entries import Annotations, Entry, list_images, repeated_names
+from purestep.data.formats.image_paths import image_root
+from purestep.data.hold_out import complete_splits, record_splitting
+from purestep.data.image_lookup import LocatedImages, locate_images, record_image_folder
 from purestep.data.images.checking import require_known_depth
 from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
-from purestep.data.kind_detection import KINDS, recognised
-from purestep.data.passages import find_copied_questions, holds_passages, placed_questions, with_held_out
+from purestep.data.kind_detection import KINDS, detect_kind
+from purestep.data.passages import find_copied_questions, hold_out_contexts, holds_passages, read_questions
 from purestep.data.tables.plan import Plan
+from purestep.data.tables.reading_settings import SPLITS
 from purestep.data.text.gaps import generated_files, read_generated
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 from purestep.utils import archives
@@ -32,17 +36,35 @@ _SHOWN_ROWS = 3
 
 @dataclass(frozen=True)
 class Problem:
+    """One kind of fault in a data set.
+
+    Attributes:
+        kind: such as "missing images".
+        count: how many examples have it.
+        examples: names or describes each of those.
+    """
+
     kind: str
     count: int
-    examples: list[str]  # all of them
+    examples: list[str]
 
 
 @dataclass(frozen=True)
-class Inspected:
-    """`images` and `items` count what is annotated. `splits` counts the images that a run would use.
+class Inspection:
+    """What a data set holds.
 
-    `plan` is the summary of the reading's plan, and `rows` are the first images with their items.
-    Questions on passages have no images, so their `splits` count questions, and their `rows` name a context.
+    Attributes:
+        format: such as "csv" or "coco".
+        kind: what its items are, such as "captions".
+        images: how many images are annotated.
+        items: how many items there are.
+        splits: how many images of each split a run would use. Without images, it counts the items.
+        splits_are_given: whether the data names splits. Otherwise they are held out.
+        lengths: statistics of the captions' lengths.
+        classes: how many classes there are, if the items are labels.
+        problems: its faults.
+        plan: the summary of how it is read.
+        rows: the first images, or contexts of questions, with their splits and items.
     """
 
     format: str
@@ -65,129 +87,195 @@ def inspect(
     features: Precomputed | None,
     max_length: int | None,
     vocabulary_size: int,
-) -> Inspected:
+) -> Inspection:
+    """Reads a data set as a run would, but lists its faults and doubts instead of refusing them.
+
+    Args:
+        path: the file or folder.
+        kind_name: what it holds, such as "captions", "spans" or "text". With None, the data tells.
+        data: the settings for reading and splitting.
+        features: precomputed features that stand in for the images.
+        max_length: if given, the result says what share of the captions a captioner would cut at that length.
+        vocabulary_size: the size of that captioner's tokenizer.
+    """
     require(archives.exists(path), f"{path} doesn't exist.")
+    settings = data.reading_settings()
     if path.is_file() and tsv_files(path):
-        return Inspected("bottom-up tsv", "regions", len(tsv_rows(path, cache_dir())), 0, {})
-    is_untold = not (kind_name or features or data.image_dir)
-    if kind_name == "spans" or (is_untold and holds_passages(path, data.stated())):
+        return Inspection("bottom-up tsv", "regions", len(tsv_rows(path, cache_dir())), 0, {})
+    may_be_passages = not (kind_name or features or data.image_dir)
+    if kind_name == "spans" or (may_be_passages and holds_passages(path, settings)):
         return _inspect_passages(path, data)
-    if files := generated_files(path):
-        sizes = {name: sum(len(read_generated(file)) for file in own) for name, own in files.items()}
-        return Inspected("generated epochs", "passages", 0, sum(sizes.values()), sizes)
+    if files_by_split := generated_files(path):
+        sizes = {}
+        for split, files in files_by_split.items():
+            sizes[split] = sum(len(read_generated(file)) for file in files)
+        return Inspection("generated epochs", "passages", 0, sum(sizes.values()), sizes)
     if kind_name == "text":
-        sizes = {name: len(texts) for name, texts in read_corpus(path, _PASSAGE_WORDS, data).items()}
-        return Inspected("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
+        sizes = {split: len(texts) for split, texts in read_corpus(path, _PASSAGE_WORDS, data).items()}
+        return Inspection("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
 
     if kind_name:
         kind = KINDS.get(kind_name, kinds.CONVERSATIONS)
-        source = kind.read(path, data.stated())
+        annotations = kind.read(path, settings)
     else:
-        kind, source = recognised(path, data.stated())
-    root = data.root(source, features)
-    blank, _ = faults.drop_blank_items(source, kind)
-    entries = sorted(source.entries, key=lambda entry: entry.file)
-    unlabelled = faults.find_unlabelled(source, kind)
-    if all(map(faults.lacks_answer, (item for x in entries if x.split == "test" for item in x.items))):
-        unlabelled = [entry for entry in unlabelled if entry.split != "test"]  # It is for predictions.
-    by_name = list({image.file: image for image in list_images([*entries, *source.unlisted])}.values())
-    located = locate(by_name, root, features, cache_dir(), source.plan)
-    try:
-        require_known_depth(located.checks, data.image_bits, path)
-    except UserError as error:
-        source.plan.doubts.append(str(error))
-    usable = [entry for entry in entries if located.has_images_of(entry)]
-    are_given = any(entry.split for entry in entries)
-    source.entries = usable or entries
-    data.complete_splits(source, kind, located if usable else None)
+        kind, annotations = detect_kind(path, settings)
+    return _inspect_annotations(annotations, kind, path, data, features, max_length, vocabulary_size)
 
-    contents = contents_in(usable, located)
-    same_content = _alike(
-        usable, lambda entry: tuple(contents(entry)) if entry.image_entries() else contents(entry)[0]
-    )
-    copies = find_copies(usable, ["train"], contents)
-    same_id = _alike(entries, lambda entry: str(entry.id))
-    same_name = _alike(entries, lambda entry: entry.file) if repeated_names(entries) else []
-    if data.split_by == "row":
-        same_id, same_name = [group for group in same_id if len({entry.file for entry in group}) > 1], []
-    found = {
-        "broken rows": [fault.message for fault in source.broken],
-        f"blank {kind.name}": blank,
-        "missing images": located.missing,
-        "unreadable images": list(located.unreadable.values()),
-        "images in no split's list": [entry.file for entry in source.unlisted if located.has(entry.file)],
-        f"repeated {kind.name}": [] if kind is kinds.LABELS else _repeats(entries),
+
+def _inspect_annotations(
+    annotations: Annotations,
+    kind: kinds.Kind,
+    path: Path,
+    data: Data,
+    features: Precomputed | None,
+    max_length: int | None,
+    vocabulary_size: int,
+) -> Inspection:
+    plan = annotations.plan
+    record_image_folder(annotations, features)
+    record_splitting(annotations, data.held_out)
+    blank_names, _ = drop_blank_items(annotations, kind)
+    entries = sorted(annotations.entries, key=lambda entry: entry.file)
+    unlabelled = find_unlabelled(annotations, kind)
+    test_items = (item for entry in entries if entry.split == "test" for item in entry.items)
+    if all(map(lacks_answer, test_items)):  # Such a split is for predictions.
+        unlabelled = [entry for entry in unlabelled if entry.split != "test"]
+
+    by_name = {image.file: image for image in list_images([*entries, *annotations.unlisted])}
+    images = locate_images(list(by_name.values()), image_root(plan), features, cache_dir(), plan)
+    try:
+        require_known_depth(images.checks, data.image_bits, path)
+    except UserError as error:
+        plan.doubts.append(str(error))
+    usable = [entry for entry in entries if images.has_images_of(entry)]
+    splits_are_given = any(entry.split for entry in entries)
+    # If no image is there, the annotations can still be split by their names.
+    annotations.entries = usable if usable else entries
+    complete_splits(annotations, kind, images if usable else None, data.held_out, data.split_seed)
+
+    examples_by_problem = {
+        "broken rows": [fault.message for fault in annotations.broken],
+        f"blank {kind.name}": blank_names,
+        "missing images": images.missing,
+        "unreadable images": list(images.unreadable.values()),
+        "images in no split's list": [entry.file for entry in annotations.unlisted if images.has(entry.file)],
+        f"repeated {kind.name}": [] if kind is kinds.LABELS else _find_repeated_items(entries),
         "examples without a label": [entry.file for entry in unlabelled],
-        "duplicate images": _named([group for group in same_content if not _spans_splits(group)]),
-        "ids shared between splits": _named(list(filter(_spans_splits, same_id + same_name))),
-        "questions shared between splits": [x.items[0]["question"] for x in copies if not x.image_entries()],
-        "images shared between splits": _named(
-            [x for x in same_content if _spans_splits(x) and x[0].image_entries()]
-        ),
+        **_find_duplicates(entries, usable, images, may_share=data.split_by == "row"),
     }
     items = [item for entry in entries for item in entry.items]
-    sizes = Counter(entry.split or "" for entry in usable or entries)
-    return Inspected(
-        source.format,
-        kind.name,
-        len({image.file for image in list_images(entries)}),
-        len(items),
-        {name: sizes[name] for name in SPLITS if sizes[name]},
-        are_given,
-        _lengths(items, max_length, vocabulary_size) if kind is kinds.CAPTIONS and items else {},
-        len(source.classes or {name for name, _ in items}) if kind is kinds.LABELS else None,
-        [Problem(what, len(examples), examples) for what, examples in found.items() if examples],
-        source.plan.summary(),
-        [_row(entry, kind) for entry in entries[:_SHOWN_ROWS]],
+    lengths = {}
+    if kind is kinds.CAPTIONS and items:
+        lengths = _measure_captions(items, max_length, vocabulary_size)
+    classes = None
+    if kind is kinds.LABELS:
+        classes = len(annotations.classes or {name for name, _ in items})
+    return Inspection(
+        format=annotations.format,
+        kind=kind.name,
+        images=len({image.file for image in list_images(entries)}),
+        items=len(items),
+        splits=_count_by_split(entry.split for entry in annotations.entries),
+        splits_are_given=splits_are_given,
+        lengths=lengths,
+        classes=classes,
+        problems=_list_problems(examples_by_problem),
+        plan=plan.summarize(),
+        rows=[_describe_entry(entry, kind) for entry in entries[:_SHOWN_ROWS]],
     )
 
 
-def _inspect_passages(path: Path, data: Data) -> Inspected:
-    plan = Plan(data.stated(), "questions", path)
-    read, broken = placed_questions(plan)
-    placed_in_files = read and with_held_out(read, plan, data)
-    placed = [(split, question) for (split, _), question in placed_in_files]
-    sizes, scored = Counter(split for split, _ in placed), [each for split, each in placed if split != "test"]
-    found = {
+def _inspect_passages(path: Path, data: Data) -> Inspection:
+    plan = Plan(data.reading_settings(), "questions", path)
+    questions, broken = read_questions(plan)
+    splits_are_given = any(placed.split for placed in questions)
+    if questions:
+        questions = hold_out_contexts(questions, plan, data)
+    scored = [placed.question for placed in questions if placed.split != "test"]
+    examples_by_problem = {
         "broken rows": [fault.message for fault in broken],
         "questions shared between splits": [
-            question.question for _, question in find_copied_questions(placed_in_files)
+            placed.question.question for placed in find_copied_questions(questions)
         ],
-        "examples without a label": [each.question for each in scored if each.answers is None],
-        "unanswerable questions": [each.question for each in scored if each.answers == []],
+        "examples without a label": [question.question for question in scored if question.answers is None],
+        "unanswerable questions": [question.question for question in scored if question.answers == []],
     }
-    rows = [
-        {"context": x.context, "split": split, "items": [{"question": x.question, "answers": x.answers}]}
-        for split, x in placed[:_SHOWN_ROWS]
-    ]
-    return Inspected(
-        plan.format,
-        "questions",
-        0,
-        len(placed),
-        {name: sizes[name] for name in SPLITS if sizes[name]},
-        any(split for (split, _), _ in read),
-        problems=[Problem(what, len(examples), examples) for what, examples in found.items() if examples],
-        plan=plan.summary(),
+    rows = []
+    for split, _, question in questions[:_SHOWN_ROWS]:
+        item = {"question": question.question, "answers": question.answers}
+        rows.append({"context": question.context, "split": split, "items": [item]})
+    return Inspection(
+        format=plan.format,
+        kind="questions",
+        images=0,
+        items=len(questions),
+        splits=_count_by_split(placed.split for placed in questions),
+        splits_are_given=splits_are_given,
+        problems=_list_problems(examples_by_problem),
+        plan=plan.summarize(),
         rows=rows,
     )
 
 
-def _row(entry: Entry, kind: kinds.Kind) -> dict[str, Any]:
-    items = [name for name, _ in entry.items] if kind is kinds.LABELS else list(map(_content, entry.items))
+def _count_by_split(splits: Iterable[str | None]) -> dict[str, int]:
+    counts = Counter(splits)
+    return {split: counts[split] for split in SPLITS if counts[split]}
+
+
+def _list_problems(examples_by_problem: dict[str, list[str]]) -> list[Problem]:
+    return [
+        Problem(kind, len(examples), examples) for kind, examples in examples_by_problem.items() if examples
+    ]
+
+
+def _describe_entry(entry: Entry, kind: kinds.Kind) -> dict[str, Any]:
+    if kind is kinds.LABELS:
+        items = [name for name, _ in entry.items]
+    else:
+        items = [_drop_storage_keys(item) for item in entry.items]
     return {"image": entry.file, "split": entry.split, "items": items}
 
 
-def _content(item: Any) -> Any:
+def _drop_storage_keys(item: Any) -> Any:
     """Returns the item without what only says how it was stored."""
-    return (
-        {key: x for key, x in item.items() if key not in ("row", "is_chat")}
-        if isinstance(item, dict)
-        else item
-    )
+    if not isinstance(item, dict):
+        return item
+    return {key: value for key, value in item.items() if key not in ("row", "is_chat")}
 
 
-def _alike(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+def _find_duplicates(
+    entries: list[Entry], usable: list[Entry], images: LocatedImages, may_share: bool
+) -> dict[str, list[str]]:
+    """Returns the entries that share an id, a name, a picture or a text, by the problem that this is."""
+    contents_of = make_content_lookup(usable, images)
+
+    def whole_content_of(entry: Entry) -> Hashable:
+        contents = contents_of(entry)
+        return (
+            tuple(contents) if entry.image_entries() else contents[0]
+        )  # A text's prompts follow its digest.
+
+    same_content = _group_alike(usable, whole_content_of)
+    same_id = _group_alike(entries, lambda entry: str(entry.id))
+    if may_share:
+        same_id = [group for group in same_id if len({entry.file for entry in group}) > 1]
+    elif repeated_names(entries):
+        same_id += _group_alike(entries, lambda entry: entry.file)
+    copied_texts = [
+        entry for entry in find_copies(usable, ["train"], contents_of) if not entry.image_entries()
+    ]
+    return {
+        "duplicate images": _describe_groups(group for group in same_content if not _spans_splits(group)),
+        "ids shared between splits": _describe_groups(filter(_spans_splits, same_id)),
+        "questions shared between splits": [entry.items[0]["question"] for entry in copied_texts],
+        "images shared between splits": _describe_groups(
+            group for group in same_content if _spans_splits(group) and group[0].image_entries()
+        ),
+    }
+
+
+def _group_alike(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+    """Returns each group of two or more entries with the same key."""
     groups = defaultdict(list)
     for entry in entries:
         groups[key(entry)].append(entry)
@@ -198,26 +286,37 @@ def _spans_splits(group: list[Entry]) -> bool:
     return len({entry.split for entry in group}) > 1
 
 
-def _named(groups: list[list[Entry]]) -> list[str]:
-    return list(dict.fromkeys(" = ".join(f"{e.file} ({e.split})" for e in group) for group in groups))
+def _describe_groups(groups: Iterable[list[Entry]]) -> list[str]:
+    descriptions = []
+    for group in groups:
+        descriptions.append(" = ".join(f"{entry.file} ({entry.split})" for entry in group))
+    return list(dict.fromkeys(descriptions))
 
 
-def _repeats(entries: Sequence[Entry]) -> list[str]:
-    times = (
-        (entry.file, Counter(json.dumps(_content(x), ensure_ascii=False) for x in entry.items))
-        for entry in entries
-    )
-    return [f"{name}: {item}" for name, own in times for item, count in own.items() if count > 1]
+def _find_repeated_items(entries: Sequence[Entry]) -> list[str]:
+    repeats = []
+    for entry in entries:
+        counts = Counter(json.dumps(_drop_storage_keys(item), ensure_ascii=False) for item in entry.items)
+        repeats += [f"{entry.file}: {item}" for item, count in counts.items() if count > 1]
+    return repeats
 
 
-def _lengths(captions: list[Any], max_length: int | None, vocabulary_size: int) -> dict[str, float]:
-    """In words, and the fraction that a captioner would cut if it were given that `max_length`."""
-    texts = list(map(plain_words, captions))
-    words = np.array([len(text.split()) for text in texts])
-    spread = {"shortest": words.min(), "median": np.median(words), "longest": words.max()}
-    lengths = {name: float(value) for name, value in spread.items()}
+def _measure_captions(captions: list[Any], max_length: int | None, vocabulary_size: int) -> dict[str, float]:
+    """Returns their lengths in words, and the share that a captioner with that `max_length` would cut."""
+    texts = [plain_words(caption) for caption in captions]
+    word_counts = np.array([len(text.split()) for text in texts])
+    lengths = {
+        "shortest": float(word_counts.min()),
+        "median": float(np.median(word_counts)),
+        "longest": float(word_counts.max()),
+    }
     if max_length is None:
         return lengths
-    tokenizer = Tokenizer(train_tokenizer(texts, vocabulary_size)) if words.any() else None
-    cut = sum(len(tokenizer.encode(text)) > max_length for text in texts) if tokenizer else 0
-    return lengths | {"max_length": max_length, "cut_share": cut / len(texts)}
+    too_long = []
+    if word_counts.any():
+        tokenizer = Tokenizer(train_tokenizer(texts, vocabulary_size))
+        too_long = [text for text in texts if len(tokenizer.encode(text)) > max_length]
+    return lengths | {"max_length": max_length, "cut_share": len(too_long) / len(texts)}
+
+
+Inspected = Inspection  # SHIM

@@ -1,4 +1,4 @@
-"""The kinds of annotation: for each, how files are read, and what the built-in scenes give instead."""
+"""The kinds of annotation that tasks ask for, such as captions or labels."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,18 +13,35 @@ from purestep.data.tables.reading_settings import ReadingSettings
 
 
 class Kind(NamedTuple):
+    """A kind of annotation, with what a task needs of it.
+
+    Attributes:
+        name: its key in `READERS`.
+        of_scene: gives a built-in scene's items of this kind, for a run without `--data`.
+        needs_items: whether an image without items is left out.
+        with_columns: whether the splits keep a table's columns, as for reward functions.
+        as_written: whether text keeps its white space, and a conversation stays whole.
+        is_scored: whether val and test need their answers. Otherwise the data is only predicted for.
+    """
+
     name: str
     of_scene: Callable[[Scene], scene_items.Shown]
-    needs_items: bool = True  # An image with none is left out.
-    with_columns: bool = False  # The splits keep a table's columns.
-    as_written: bool = False  # Text keeps its white space, and a conversation stays whole.
-    is_scored: bool = True  # Otherwise the data is only predicted for, and any example may lack its answer.
+    needs_items: bool = True
+    with_columns: bool = False
+    as_written: bool = False
+    is_scored: bool = True
 
-    def plan(self, stated: ReadingSettings) -> Plan:
-        return Plan(stated, as_written=self.as_written, keeps_all_columns=self.with_columns)
+    def make_plan(self, settings: ReadingSettings) -> Plan:
+        """Returns a new plan for reading this kind with these `settings`."""
+        return Plan(settings, as_written=self.as_written, keeps_all_columns=self.with_columns)
 
-    def read(self, path: Path, stated: ReadingSettings | None = None) -> Annotations:
-        return read_annotations(self.name, path, self.plan(stated or ReadingSettings()))
+    def read(self, path: Path, settings: ReadingSettings | None = None) -> Annotations:
+        """Returns the annotations of this kind at `path`, read with these `settings`."""
+        return read_annotations(self.name, path, self.make_plan(settings or ReadingSettings()))
+
+    def describe_reading(self) -> str:
+        """Returns a text that differs between any two kinds that read the same files differently."""
+        return repr({name: value for name, value in self._asdict().items() if name != "of_scene"})
 
 
 CAPTIONS = Kind("captions", scene_items.captions)

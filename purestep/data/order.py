@@ -1,4 +1,4 @@
-"""Which example stands at each position of a step's batch. Nothing here reads earlier steps."""
+"""Says which example stands at each position of a step's batch. Nothing here reads earlier steps."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +13,12 @@ _BATCHES_SORTED_TOGETHER = 50
 
 
 class Visit(NamedTuple):
-    """An example's index, and the generator for everything that is random about this use of it."""
+    """One use of an example.
+
+    Attributes:
+        example: the example's index.
+        rng: the generator for everything that is random about this use, such as its augmentation.
+    """
 
     example: int
     rng: np.random.Generator
@@ -23,9 +28,15 @@ class Visit(NamedTuple):
 class Order:
     """How each epoch goes through the examples. By default it is a new permutation of all of them.
 
-    Without `shuffle`, they come in their own order. With `weights`, one for each example, they are drawn with
-    replacement, in proportion to those. With `lengths`, a batch holds examples of similar length. With
-    `drop_last`, an epoch leaves out what doesn't fill a batch. Otherwise the next epoch fills that one.
+    Attributes:
+        shuffle: if False, the examples come in their own order.
+        weights: one number for each example. Examples are then drawn with replacement, in that proportion.
+        lengths: one number for each example. A batch then holds examples of similar length.
+        drop_last: whether an epoch leaves out what doesn't fill a batch. Otherwise the next epoch fills it.
+
+    Example:
+        >>> Order(drop_last=True).epoch_size(size=10, batch_size=4)
+        8
     """
 
     shuffle: bool = True
@@ -35,19 +46,17 @@ class Order:
 
     def __post_init__(self) -> None:
         for name in ("weights", "lengths"):
-            if (given := getattr(self, name)) is not None:
-                values = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float64)
-                is_valid = (
-                    values.ndim == 1 and np.isfinite(values).all() and (values >= 0).all() and values.any()
-                )
-                require(
-                    is_valid, f"The {name} must be one finite number from 0 up for each example, not all 0."
-                )
-                require(self.shuffle, f"An order by {name} is random, so it can't go with shuffle=False.")
-                object.__setattr__(self, name, values)
+            numbers = getattr(self, name)
+            if numbers is None:
+                continue
+            values = np.array(numbers.tolist() if hasattr(numbers, "tolist") else numbers, np.float64)
+            is_valid = values.ndim == 1 and np.isfinite(values).all() and (values >= 0).all() and values.any()
+            require(is_valid, f"The {name} must be one finite number from 0 up for each example, not all 0.")
+            require(self.shuffle, f"An order by {name} is random, so it can't go with shuffle=False.")
+            object.__setattr__(self, name, values)
 
     def epoch_size(self, size: int, batch_size: int) -> int:
-        """Returns how many of `size` examples an epoch reads."""
+        """Returns how many of `size` examples an epoch reads with this `batch_size`."""
         for name, values in (("weights", self.weights), ("lengths", self.lengths)):
             if values is not None:
                 require(len(values) == size, f"There are {len(values)} {name} for {size} examples.")
@@ -69,30 +78,44 @@ def _arrange_epoch(order: Order, seed: int, epoch: int, size: int, batch_size: i
     else:
         examples = rng.permutation(size) if order.shuffle else np.arange(size)
     examples = examples[: order.epoch_size(size, batch_size)]
-    if order.lengths is not None and (count := (len(examples) - head) // batch_size) > 0:
-        # Sorting only a part at a time gives each example other neighbours in each epoch.
-        whole_batches, window = (
-            examples[head : head + count * batch_size],
-            _BATCHES_SORTED_TOGETHER * batch_size,
-        )
-        for start in range(0, len(whole_batches), window):
-            part = whole_batches[start : start + window]
-            part[:] = part[np.argsort(order.lengths[part], kind="stable")]
-        whole_batches[:] = whole_batches.reshape(count, batch_size)[rng.permutation(count)].reshape(-1)
+    batch_count = (len(examples) - head) // batch_size
+    if order.lengths is None or batch_count <= 0:
+        return examples
+
+    whole_batches = examples[head : head + batch_count * batch_size]  # This view writes into `examples`.
+    # Sorting only a part at a time gives each example other neighbours in each epoch.
+    window = _BATCHES_SORTED_TOGETHER * batch_size
+    for start in range(0, len(whole_batches), window):
+        part = whole_batches[start : start + window]
+        part[:] = part[np.argsort(order.lengths[part], kind="stable")]
+    batches = whole_batches.reshape(batch_count, batch_size)
+    whole_batches[:] = batches[rng.permutation(batch_count)].reshape(-1)
     return examples
 
 
 class Draw(NamedTuple):
-    """Some positions in an endless row of epochs, so a batch may span two of them."""
+    """Some positions in an endless sequence of epochs. A batch may span two epochs.
+
+    Attributes:
+        seed: seeds the order of each epoch, and the generator of each position.
+        positions: the positions, such as those of one shard of a batch.
+        batch_start: the position at which their batch begins.
+        batch_size: the size of that whole batch.
+
+    Example:
+        >>> Draw(seed=0, positions=range(3, 7)).examples(5, Order(shuffle=False))
+        [3, 4, 0, 1]
+    """
 
     seed: int
     positions: range
-    batch_start: int = 0  # the position at which their batch begins
+    batch_start: int = 0
     batch_size: int = 1
 
     def examples(self, size: int, order: Order = SHUFFLED) -> list[int]:
-        """Returns the index of the example at each position."""
-        epoch_size, examples = order.epoch_size(size, self.batch_size), list[int]()
+        """Returns the index of the example at each position, if `size` examples come in this `order`."""
+        epoch_size = order.epoch_size(size, self.batch_size)
+        examples: list[int] = []
         while len(examples) < len(self.positions):
             epoch, first = divmod(self.positions.start + len(examples), epoch_size)
             head = 0 if order.lengths is None else (self.batch_start - epoch * epoch_size) % self.batch_size
@@ -105,5 +128,5 @@ class Draw(NamedTuple):
         return np.random.default_rng(derive_seed(self.seed, "visit", self.positions[row]))
 
     def visits(self, size: int, order: Order = SHUFFLED) -> list[Visit]:
-        """Returns each position's example with its generator."""
+        """Returns each position's example with its generator, if `size` examples come in this `order`."""
         return [Visit(example, self.rng(row)) for row, example in enumerate(self.examples(size, order))]

@@ -1,186 +1,224 @@
-"""Chooses the files that hold a folder's annotations, and joins those of its splits."""
+"""Chooses the files that hold a folder's annotations, and tells their splits from their names."""
 
 import re
-from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from purestep.data.containers.records import Container, may_hold_container
-from purestep.data.formats.entries import Annotations, Entry
-from purestep.data.formats.image_column import prepare_table
 from purestep.data.formats.image_paths import holds_annotations
-from purestep.data.formats.split_lists import IMAGE_LIST, with_listed_splits
+from purestep.data.formats.split_lists import IMAGE_LIST
 from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
-from purestep.data.tables.joins import joined_file
-from purestep.data.tables.plan import Plan, either
+from purestep.data.tables.joins import find_joined_file
+from purestep.data.tables.plan import Plan, join_flags
 from purestep.data.tables.reading_settings import SPLIT_WORDS
-from purestep.data.tables.table import OTHER_SPREADSHEETS, Table
+from purestep.data.tables.table import UNREADABLE_SPREADSHEETS, Table
 from purestep.data.tables.workbooks import WORKBOOK_SUFFIXES
 from purestep.utils import archives
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import require, some
 from purestep.utils.files import cache_dir
 
-_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
+_TEXT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
+_SUFFIXES = _TEXT_SUFFIXES + WORKBOOK_SUFFIXES + UNREADABLE_SPREADSHEETS
+_CONTAINER_FORMATS = {".parquet": "parquet", ".arrow": "datasets"}
 _ABOUT_THE_DATA = re.compile(r"\.|~\$|readme|licen[cs]e|dataset[-_](info|metadata)|metadata\.json$")
 _ABOUT_A_CONTAINER = re.compile(r"(state|dataset_dict|.*_stats|_?info|sizes|id2label|label2id)\.json")
 
 
-def unwrapped(path: Path) -> Path:
-    """A zip file mostly holds one folder with everything in it, and may itself be all that a folder holds."""
-    while archives.is_dir(path):
-        inner, *others = [each for each in archives.children(path) if each.name[0] != "."] or [path]
-        if others or inner == path or not (archives.is_dir(inner) and archives.leads_into_zip(inner)):
-            break
-        path = inner
-    return path
+def choose_files(
+    folder: Path, plan: Plan, likely_names: str = "", in_parts: bool = False
+) -> dict[Path, str | None]:
+    """Returns the files to read in a folder, each with the split that its name gives.
+
+    They are those that `--files` names, or else the likely ones. A single file gets no split, since it is
+    then the whole data set.
+
+    Args:
+        folder: the data set's folder.
+        plan: has the user's settings.
+        likely_names: a regular expression. If it is found in the names of some files, only those count.
+        in_parts: whether a split may be spread over several files, as with questions on passages. Parquet and
+            Arrow files then count too, and beside files that are named for splits all others are passed over.
+            Otherwise each of several files must be named for another split.
+
+    Raises:
+        UserError: if there is no such file, or if it isn't clear which one is meant.
+    """
+    candidates = list_annotation_files(folder, plan)
+    nothing = f"no file of {plan.kind}. The formats are listed in docs/reference/data.md"
+    if in_parts:
+        candidates = _list_parts(folder, candidates)
+        nothing = "no JSON, JSONL, CSV, Excel or Parquet file"
+    is_stated = bool(plan.settings.files)
+    files = _find_stated_files(folder, plan) if is_stated else _find_likely(candidates, likely_names, plan)
+    require(files, f"{folder} holds {nothing}.")
+
+    splits_by_file: dict[Path, str | None] = dict.fromkeys(files)
+    if len(files) > 1:
+        splits_by_file = {file: _find_split(file, plan, in_parts) for file in files}
+    if in_parts:
+        if any(splits_by_file.values()) and not is_stated:
+            splits_by_file = {file: split for file, split in splits_by_file.items() if split}
+        plan.pass_over_files(file for file in candidates if file not in splits_by_file)
+    elif len(files) > 1 and not is_stated:
+        _require_one_file_per_split(splits_by_file, folder, plan)
+    return splits_by_file
 
 
-def annotation_files(folder: Path, plan: Plan) -> list[Path]:
-    """The files that may hold annotations: in `folder`, in its annotations folder, or in those of splits."""
-    children = (folder / name for name in archives.listing(folder)[0])
-    inner = (each for each in children if holds_annotations(each) or plan.stated.split_of_folder(each.name))
-    suffixes = _SUFFIXES + WORKBOOK_SUFFIXES + OTHER_SPREADSHEETS
-    return [
-        directory / name
-        for directory in [folder, *inner]
-        for name in archives.listing(directory)[1]
-        if name.lower().removesuffix(".gz").endswith(suffixes)
-        and not (_ABOUT_THE_DATA.match(name.lower()) or IMAGE_LIST.fullmatch(name))
-        and directory / name != joined_file(plan)
-    ]
+def choose_container(path: Path, plan: Plan, likely_names: str = "") -> Container | None:
+    """Returns the container at a path, such as Parquet or tar files, if it is meant to be read.
 
+    One that lies beside loose images and their annotations is passed over.
 
-def stated_files(folder: Path, plan: Plan) -> list[Path]:
-    found = []
-    for pattern in plan.stated.files:
-        own = [folder / pattern]
-        if not archives.is_file(own[0]):
-            below = map(Path, files_below(folder, ("",), SEARCH_DEPTH))
-            own = [file for file in below if fnmatchcase(file.relative_to(folder).as_posix(), pattern)]
-        require(own, f"--files (Data.files): {folder} holds no {pattern}.")
-        found += own
-    return list(dict.fromkeys(found))
-
-
-def chosen_container(path: Path, plan: Plan, likely: str = "") -> Container | None:
-    """An archive or a Parquet file that lies beside loose images and their annotations is passed over."""
-    stated = plan.stated
+    Args:
+        path: a file or a folder.
+        plan: has the user's settings, and gets the files that are passed over.
+        likely_names: a regular expression for the names of annotation files that win over a container.
+    """
+    settings = plan.settings
     if not may_hold_container(path):
         return None
-    from purestep.data.containers.finding import find_container  # Its imports would slow `score` down.
-
-    container = find_container(path, cache_dir())
+    container = _find_container(path)
     if container is None or not archives.is_dir(path):
         return container
-    if stated.files:
-        wanted = set(stated_files(path, plan))
+    if settings.files:
+        wanted = set(_find_stated_files(path, plan))
         parts = [part for part in container.parts if part.path in wanted]
-        plan.pass_over(part.path for part in container.parts if part.path not in wanted)
+        plan.pass_over_files(part.path for part in container.parts if part.path not in wanted)
         return Container(container.format, parts) if parts else None
-    rivals = [file for file in annotation_files(path, plan) if not _ABOUT_A_CONTAINER.fullmatch(file.name)]
+
+    rivals = [
+        file for file in list_annotation_files(path, plan) if not _ABOUT_A_CONTAINER.fullmatch(file.name)
+    ]
     if any(files_below(path, IMAGE_SUFFIXES, SEARCH_DEPTH)):
         is_meant = container.format != "webdataset" and not rivals
     else:
-        is_meant = not any(
-            re.search(rf"{likely}|\.(csv|tsv|jsonl|xlsx)", file.name.lower()) for file in rivals
-        )
-    if stated.has_format(container.format) or (is_meant and stated.format is None):
-        plan.pass_over(rivals)
+        winning_names = re.compile(rf"{likely_names}|\.(csv|tsv|jsonl|xlsx)")
+        is_meant = not any(winning_names.search(file.name.lower()) for file in rivals)
+    if settings.has_format(container.format) or (is_meant and settings.format is None):
+        plan.pass_over_files(rivals)
         return container
-    plan.pass_over(part.path for part in container.parts)
+    plan.pass_over_files(part.path for part in container.parts)
     return None
 
 
-def read_by_split(
-    path: Path, read_prepared: Callable[[Table], Annotations], likely: str, plan: Plan
-) -> Annotations:
-    """Reads a file, a container, a folder's only annotation file, or its files for the different splits.
+def list_annotation_files(folder: Path, plan: Plan) -> list[Path]:
+    """Returns the files that may hold annotations.
 
-    Where some names match the pattern `likely`, only those files count.
+    Args:
+        folder: they lie in this folder, in its folder "annotations", or in its folders for the splits.
+        plan: has the user's names for the splits, and the file of `--join`, which doesn't count.
     """
+    folders = [folder]
+    for name in archives.listing(folder)[0]:
+        if holds_annotations(folder / name) or plan.settings.split_of_folder(name):
+            folders.append(folder / name)
+    joined_file = find_joined_file(plan)
+    files = []
+    for parent in folders:
+        for name in archives.listing(parent)[1]:
+            if _may_hold_annotations(name) and parent / name != joined_file:
+                files.append(parent / name)
+    return files
 
-    def read_table(table: Table) -> Annotations:
-        return read_prepared(prepare_table(table))
 
-    if container := chosen_container(path, plan, likely):
-        from purestep.data.formats.container_tables import read_container
+def skip_wrapping_folders(path: Path) -> Path:
+    """Returns the folder at or below `path` in which the data begins.
 
-        return read_container(container, read_table, plan)
-    if not archives.is_dir(path):
-        require(
-            not plan.stated.files,
-            f"--files (Data.files) chooses among a folder's files, and {path} is a file.",
-        )
-        return with_listed_splits(read_table(Table.read(path, plan)), path, plan)
-    stated, candidates = plan.stated, annotation_files(path, plan)
-    files = stated_files(path, plan)
+    A zip file mostly holds one folder with everything in it, and may itself be all that a folder holds.
+    """
+    while archives.is_dir(path):
+        children = [child for child in archives.children(path) if not child.name.startswith(".")]
+        if len(children) != 1 or not (archives.is_dir(children[0]) and archives.leads_into_zip(children[0])):
+            break
+        path = children[0]
+    return path
+
+
+def open_table(file: Path, plan: Plan) -> Table:
+    """Opens a `file` as `Table.read` does with the `plan`, but also a single Parquet or Arrow file."""
+    if file.suffix.lower() not in _CONTAINER_FORMATS:
+        return Table.read(file, plan)
+    from purestep.data.containers.hub_formats import indexed_rows  # Its imports would slow `score` down.
+
+    require(file.is_file(), f"{file} doesn't exist, or lies in a zip file, which has to be unpacked.")
+    plan.files[file] = ""
+    plan.format = _CONTAINER_FORMATS[file.suffix.lower()]
+    return Table(file, plan.format, plan, objects=partial(indexed_rows, file, file.name, cache_dir()))
+
+
+def _find_container(path: Path) -> Container | None:
+    from purestep.data.containers.finding import find_container  # Its imports would slow `score` down.
+
+    return find_container(path, cache_dir())
+
+
+def _may_hold_annotations(name: str) -> bool:
+    if not name.lower().removesuffix(".gz").endswith(_SUFFIXES):
+        return False
+    return not (_ABOUT_THE_DATA.match(name.lower()) or IMAGE_LIST.fullmatch(name))
+
+
+def _list_parts(folder: Path, annotation_files: list[Path]) -> list[Path]:
+    container = _find_container(folder)
+    if container and container.format == "datasets":
+        return [part.path for part in container.parts]
+    tables = [file for file in annotation_files if file.suffix.lower() != ".txt"]
+    return [*tables, *sorted(folder.glob("*.parquet")), *sorted(folder.glob("*/*.parquet"))]
+
+
+def _find_stated_files(folder: Path, plan: Plan) -> list[Path]:
+    files = []
+    for pattern in plan.settings.files:
+        if archives.is_file(folder / pattern):
+            matches = [folder / pattern]
+        else:
+            all_files = map(Path, files_below(folder, ("",), SEARCH_DEPTH))
+            matches = [
+                file for file in all_files if fnmatchcase(file.relative_to(folder).as_posix(), pattern)
+            ]
+        require(matches, f"--files (Data.files): {folder} holds no {pattern}.")
+        files += matches
+    return list(dict.fromkeys(files))
+
+
+def _find_likely(candidates: list[Path], likely_names: str, plan: Plan) -> list[Path]:
+    """Returns the candidates with likely names, and their siblings. Without any, all candidates count.
+
+    A sibling, such as val.csv beside captions_train.csv, is named for a lacking split, and for nothing else.
+    """
+    files = [file for file in candidates if re.search(likely_names, file.name.lower())]
     if not files:
-        files = [file for file in candidates if re.search(likely, file.name.lower())] or candidates
-        files += _other_splits(files, candidates, plan)
-    require(files, f"{path} holds no file of {plan.kind}. The formats are listed in docs/reference/data.md.")
-    if len(files) == 1 and not stated.split_of_folder(files[0].parent.name):
-        return with_listed_splits(read_table(Table.read(files[0], plan)), files[0], plan)
-    splits = [stated.split_in_name(file.name) or stated.split_of_folder(file.parent.name) for file in files]
+        return candidates
+    covered_splits = {plan.settings.split_in_name(file.name) for file in files}
+    if None in covered_splits:
+        return files
+    allowed_words = set(SPLIT_WORDS)
+    for file in files:
+        allowed_words.update(_list_words(file))
+    for file in candidates:
+        split = plan.settings.split_in_name(file.name)
+        if split and split not in covered_splits and allowed_words.issuperset(_list_words(file)):
+            files.append(file)
+    return files
+
+
+def _list_words(file: Path) -> list[str]:
+    return re.findall("[a-z]+", file.name.lower())
+
+
+def _find_split(file: Path, plan: Plan, in_parts: bool) -> str | None:
+    if in_parts:  # A part's own name may be a mere number, so any folder on its path counts.
+        return plan.settings.split_in_name(plan.relative_name(file))
+    return plan.settings.split_in_name(file.name) or plan.settings.split_of_folder(file.parent.name)
+
+
+def _require_one_file_per_split(splits_by_file: dict[Path, str | None], folder: Path, plan: Plan) -> None:
+    splits = set(splits_by_file.values())
+    names = [plan.relative_name(file) for file in splits_by_file]
     require(
-        stated.files or (None not in splits and len(set(splits)) == len(files)),
-        f"{path} holds several files that could be the {plan.kind}: {some(list(map(plan.name, files)))}. "
-        f"Give {either(f'--files={plan.name(file)}' for file in files[:5])}, or several with commas. If "
+        None not in splits and len(splits) == len(names),
+        f"{folder} holds several files that could be the {plan.kind}: {some(names)}. "
+        f"Give {join_flags(f'--files={name}' for name in names[:5])}, or several with commas. If "
         "one adds columns to another's rows, give it as --join=FILE:KEY.",
-    )
-    parts = []
-    for file, split in zip(files, splits, strict=True):
-        try:
-            parts.append(read_table(Table.read(file, plan)))
-        except UserError as error:
-            others = ",".join(plan.name(other) for other in files if other != file)
-            if split != "test" or not others:
-                raise
-            raise UserError(f"{error} To do without it, give {either([f'--files={others}'])}.") from None
-    for file, part in zip(files, parts, strict=True):
-        # A name may count from the file's own folder, as in Hugging Face's layout, or from its namesake.
-        folder = path / file.name.partition(".")[0] if file.parent == path else file.parent
-        for entry in part.entries if archives.is_dir(folder) and not plan.stated.image_path else ():
-            if archives.exists(folder / entry.file):
-                entry.file = f"{plan.name(folder)}/{entry.file}"
-    return joined(parts, splits if len(files) > 1 else [None], plan)
-
-
-def _other_splits(files: list[Path], candidates: list[Path], plan: Plan) -> list[Path]:
-    """Such as val.csv beside captions_train.csv: named for a split that is lacking, and for nothing else."""
-
-    def words(file: Path) -> list[str]:
-        return re.findall("[a-z]+", file.name.lower())
-
-    split_in_name = plan.stated.split_in_name
-    covered = {split_in_name(file.name) for file in files}
-    allowed = {*SPLIT_WORDS, *(word for file in files for word in words(file))}
-    return [
-        file
-        for file in (candidates if None not in covered else ())
-        if split_in_name(file.name) not in {None, *covered} and allowed.issuperset(words(file))
-    ]
-
-
-def joined(parts: Sequence[Annotations], splits: Sequence[str | None], plan: Plan) -> Annotations:
-    """Each file's annotations, with the split that its name gives."""
-    entries: dict[tuple[str, str | None], Entry] = {}
-    for part, split in zip(parts, splits, strict=True):
-        for entry in part.entries:
-            if split and not entry.split:
-                entry.split = split
-                plan.splits_from += ["the names of the files"] * (
-                    "the names of the files" not in plan.splits_from
-                )
-            if (known := entries.setdefault((entry.file, entry.split), entry)) is not entry:
-                known.extend(entry.items, entry.columns)
-    return Annotations(
-        parts[0].format,
-        list(entries.values()),
-        [
-            fault._replace(split=fault.split or split)
-            for part, split in zip(parts, splits, strict=True)
-            for fault in part.broken
-        ],
-        list(dict.fromkeys(name for part in parts for name in part.classes)),
-        is_unlabelled=all(part.is_unlabelled for part in parts),
     )

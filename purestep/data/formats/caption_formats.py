@@ -1,207 +1,180 @@
-"""Reads captions: COCO, Karpathy, Flickr8k's token file, tables, and a text file beside each image."""
+"""Turns a table into captions: a plain table, COCO's or Karpathy's JSON, or Flickr8k's token file.
+
+An item is a caption's text. From here the annotations go back to `Data.load`, which finds their images and
+then divides them into splits with `data/hold_out.py`.
+"""
 
 import re
-from collections.abc import Iterator
-from functools import partial
-from itertools import dropwhile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from purestep.data.formats.annotation_files import annotation_files, read_by_split
-from purestep.data.formats.coco import coco_files, coco_rows
-from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, as_list, grouped, stem, text_of
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
-from purestep.data.tables.columns import OTHER, Row, RowError, find_columns, object_rows
-from purestep.data.tables.csv_rows import LINES_ABOVE_HEADER, unquoted
+from purestep.data.formats.coco import read_coco_images, read_coco_rows
+from purestep.data.formats.entries import (
+    IMAGE_COLUMNS,
+    Annotations,
+    as_list,
+    group_rows,
+    is_image_name,
+    text_of,
+)
+from purestep.data.tables.columns import OTHER, Row, find_columns, object_rows
+from purestep.data.tables.csv_rows import LINES_ABOVE_HEADER, unquote_cell
+from purestep.data.tables.json_rows import json_items
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.table import Table, json_items
-from purestep.utils import archives
+from purestep.data.tables.table import Table
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import numbered_lines
 
-_CAPTION = ("caption", "captions", "comment", "text", "sentence", "sentences", "description")
-_COLUMNS = {**IMAGE_COLUMNS, "caption": _CAPTION, "regions": ("frcnn",)}
+# A file with such a name is taken for the captions before any other.
+LIKELY_NAMES = r"^(?!.*lemma)(.*caption|.*token|.*frcnn|dataset|metadata)"
+_CAPTION_COLUMNS = ("caption", "captions", "comment", "text", "sentence", "sentences", "description")
+_COLUMNS = {**IMAGE_COLUMNS, "caption": _CAPTION_COLUMNS, "regions": ("frcnn",)}
 _REQUIRED = ("file", "caption")
 _TOKEN_LINE = re.compile(r'\s*"?([^\t,;]+?)#\d+"?[\t ]+([^\t]*)\s*$')
-_TAGGED = re.compile(r"(.*?)(#[A-Za-z][\w-]*)?")
-_LIKELY = r"^(?!.*lemma)(.*caption|.*token|.*frcnn|dataset|metadata)"
+_TAGGED_NAME = re.compile(r"(.*?)(#[A-Za-z][\w-]*)?")
 _REJECTIONS = ("is_rejected", "is_precanned")  # VizWiz's spam, and its stock sentence for a poor picture
 
 
-def read_text_files(path: Path, plan: Plan) -> Annotations | None:
-    """A folder with a text file of captions beside each image."""
-    stated = plan.stated
-    suffixes = [suffix for suffix in (".txt", ".caption") if not stated.files or f"*{suffix}" in stated.files]
-    if not (suffixes and archives.is_dir(path) and plan.allows("text files")) or stated.columns_of("caption"):
-        return None
-    files = list(files_below(path, (*IMAGE_SUFFIXES, *suffixes), SEARCH_DEPTH))
-    found = {suffix: own for suffix in suffixes if (own := _texts_beside_images(files, suffix, plan))}
-    texts = {text for own in found.values() for text in own.values()}
-    others = (file.name.lower() for file in annotation_files(path, plan) if str(file) not in texts)
-    if not found or (
-        any(re.search(_LIKELY, name) for name in others) and not (stated.format or stated.files)
-    ):
-        return None
-    if len(found) > 1:
-        plan.doubt(
-            f"The images in {path} have two text files each.", (f"--files=*{suffix}" for suffix in found)
-        )
-    return grouped(
-        "text files", _text_file_rows(path, next(iter(found.values())), plan), partial(_captions, plan), plan
-    )
-
-
-def read_caption_files(path: Path, plan: Plan) -> Annotations:
-    """An annotation file, or those that a folder holds. The items are the captions."""
-    return read_by_split(path, _read_table, _LIKELY, plan)
-
-
-def _captions(plan: Plan, row: dict[str, Any]) -> list[str]:
-    given = [] if row["caption"] is None else as_list(row["caption"])
-    captions = [text_of(caption, "caption", as_written=plan.as_written) for caption in given]
-    return [" ".join(captions)] if row.get("regions") else captions  # VL-BERT's index lists the words.
-
-
-def _read_table(table: Table) -> Annotations:
-    document, plan = table.document, table.plan
+def read_caption_table(table: Table) -> Annotations:
+    """Returns the captions in a `table`, grouped by image."""
+    document = table.document
+    plan = table.plan
     if isinstance(document, dict) and document.get("annotations", []) != []:
         annotations = _read_coco(document, table.path, plan)
     elif isinstance(document, dict) and "images" in document:
-        annotations = _read_images(document, table.path, plan)
-    elif table.format == "csv" and _states_only_tags(plan) and (first := _first_token_line(table)):
-        annotations = grouped("flickr8k", _token_rows(table, first), partial(_captions, plan), plan)
-    else:
-        annotations = grouped(
-            table.format, table.rows(_COLUMNS | {OTHER: ()}, _REQUIRED), partial(_captions, plan), plan
-        )
+        annotations = _read_list_of_images(document, table.path, plan)
+    elif first_line := _find_first_token_line(table):
+        annotations = group_captions("flickr8k", _read_token_rows(table, first_line), plan)
+    else:  # a plain table, such as a CSV file with the columns image and caption
+        annotations = group_captions(table.format, table.rows(_COLUMNS | {OTHER: ()}, _REQUIRED), plan)
     require(annotations.entries or annotations.broken, f"{table.path} holds no captions.")
     return annotations
 
 
+def group_captions(format: str, rows: Iterable[Row], plan: Plan) -> Annotations:
+    """Returns annotations with each image's captions.
+
+    Args:
+        format: the format's name.
+        rows: each has a "file", and under "caption" a text, a list of texts or None.
+        plan: says whether the captions keep their white space.
+    """
+
+    def captions_of(row: dict[str, Any]) -> list[str]:
+        values = [] if row["caption"] is None else as_list(row["caption"])
+        captions = [text_of(value, "caption", as_written=plan.as_written) for value in values]
+        return [" ".join(captions)] if row.get("regions") else captions  # VL-BERT's index lists the words.
+
+    return group_rows(format, rows, captions_of, plan)
+
+
 def _read_coco(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
-    marks = {name: (name,) for name in _REJECTIONS}
-    rows = list(coco_rows(document, path, {"caption": _CAPTION, **marks}, plan))
-    used = {str(row["id"]) for _, row in rows if isinstance(row, dict)}
-    count = len(rows)
-    rows = [(where, row) for where, row in rows if not (isinstance(row, dict) and any(map(row.get, marks)))]
-    if count > len(rows):
-        plan.note(f"{count - len(rows):,} caption(s) of {path.name} are left out as {' or '.join(marks)}.")
+    columns = {"caption": _CAPTION_COLUMNS, **{name: (name,) for name in _REJECTIONS}}
+    rows: list[Row] = []
+    annotated_ids = set()
+    rejected = 0
+    for where, row in read_coco_rows(document, path, columns, plan):
+        if isinstance(row, dict):
+            annotated_ids.add(str(row["id"]))
+            if any(map(row.get, _REJECTIONS)):
+                rejected += 1
+                continue
+        rows.append((where, row))
+    if rejected:
+        plan.add_note(f"{rejected:,} caption(s) of {path.name} are left out as {' or '.join(_REJECTIONS)}.")
     # An image that no annotation names is listed with those whose caption is blank.
-    rows += [
-        (str(path), x | {"caption": None}) for key, x in coco_files(document, path).items() if key not in used
-    ]
-    return grouped("coco", rows, partial(_captions, plan), plan)
+    for image_id, image in read_coco_images(document, path).items():
+        if image_id not in annotated_ids:
+            rows.append((str(path), image | {"caption": None}))
+    return group_captions("coco", rows, plan)
 
 
-def _read_images(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
-    """Karpathy's images hold their captions. Those of COCO's test files have none."""
+def _read_list_of_images(document: dict[str, Any], path: Path, plan: Plan) -> Annotations:
+    """Reads Karpathy's images, which hold their captions, or those of COCO's test files, which have none."""
     images = json_items(document["images"], f"{path}: images")
     layouts = {tuple(image) for _, image in images if isinstance(image, dict)}
-    if layouts and not any(
-        "caption" in find_columns(keys, _COLUMNS, plan) or "id" not in keys for keys in layouts
+    if layouts and all(
+        "id" in keys and "caption" not in find_columns(keys, _COLUMNS, plan) for keys in layouts
     ):
-        rows = ((str(path), image) for image in coco_files(document, path).values())
-        annotations = grouped("coco", rows, lambda row: [], plan)
+        rows = ((str(path), image) for image in read_coco_images(document, path).values())
+        annotations = group_rows("coco", rows, lambda row: [], plan)
         annotations.is_unlabelled = True
-        plan.note(f"{path.name} lists images without captions, so it gives predictions but no scores.")
+        plan.add_note(f"{path.name} lists images without captions, so it gives predictions but no scores.")
         return annotations
     columns = {**_COLUMNS, "id": ("cocoid", "imgid"), "folder": ("filepath",)}
-    return grouped(
-        "karpathy",
-        map(_karpathy_row, object_rows(images, columns, _REQUIRED, plan, path)),
-        partial(_captions, plan),
-        plan,
-    )
+    karpathy_rows = object_rows(images, columns, _REQUIRED, plan, path)
+    return group_captions("karpathy", _convert_karpathy_rows(karpathy_rows), plan)
 
 
-def _karpathy_row(pair: Row) -> Row:
-    if isinstance(row := pair[1], dict):
-        if row.get("folder"):
-            row["file"] = f"{row['folder']}/{row['file']}"
-        row["caption"] = [_karpathy_text(sentence) for sentence in as_list(row["caption"])]
-    return pair
+def _convert_karpathy_rows(rows: Iterable[Row]) -> Iterator[Row]:
+    for where, row in rows:
+        if isinstance(row, dict):
+            if row.get("folder"):
+                row["file"] = f"{row['folder']}/{row['file']}"
+            row["caption"] = [_text_of_sentence(sentence) for sentence in as_list(row["caption"])]
+        yield where, row
 
 
-def _karpathy_text(sentence: Any) -> Any:
+def _text_of_sentence(sentence: Any) -> Any:
     if not isinstance(sentence, dict):
         return sentence
-    return sentence.get("raw") or " ".join(map(str, as_list(sentence.get("tokens") or []))) or None
+    if sentence.get("raw"):
+        return sentence["raw"]
+    tokens = as_list(sentence.get("tokens") or [])
+    return " ".join(map(str, tokens)) or None
 
 
-def _spaced(table: Table) -> str:
-    """A no-break space may stand between a key and its caption too."""
-    return table.text.replace("\xa0", " ")
+def _replace_no_break_spaces(text: str) -> str:
+    """Returns the text with plain spaces, since either kind may stand between a name and its caption."""
+    return text.replace("\xa0", " ")
 
 
-def _first_token_line(table: Table) -> int | None:
-    """Its number, if this is Flickr8k's token file. Lines above it are a title."""
-    lines = enumerate(_spaced(table)[:20_000].split("\n")[:LINES_ABOVE_HEADER], 1)
-    first = next((number for number, line in lines if _TOKEN_LINE.match(line)), None)
-    is_below_header = first and first > 1 and table.has({name: _COLUMNS[name] for name in _REQUIRED})
-    return None if is_below_header else first
+def _find_first_token_line(table: Table) -> int | None:
+    """Returns the number of the first line below any title, if the table is like Flickr8k's token file."""
+    # A token file has no columns, but `--columns=caption=#en` chooses among its tags.
+    settings = table.plan.settings
+    tags = settings.columns_of("caption") or []
+    states_only_tags = set(settings.columns or ()) <= {"caption"} and all(tag.startswith("#") for tag in tags)
+    if table.format != "csv" or not states_only_tags:
+        return None
+    lines = _replace_no_break_spaces(table.text[:20_000]).split("\n")[:LINES_ABOVE_HEADER]
+    for number, line in enumerate(lines, 1):
+        if _TOKEN_LINE.match(line):
+            is_below_header = number > 1 and table.has_fields({name: _COLUMNS[name] for name in _REQUIRED})
+            return None if is_below_header else number
+    return None
 
 
-def _states_only_tags(plan: Plan) -> bool:
-    """A token file has no columns, but `--columns=caption=#en` chooses among its tags."""
-    tags = plan.stated.columns_of("caption") or []
-    return set(plan.stated.columns or ()) <= {"caption"} and all(tag.startswith("#") for tag in tags)
-
-
-def _token_rows(table: Table, first: int) -> Iterator[Row]:
-    tags, text, wanted = set(), _spaced(table), table.plan.stated.columns_of("caption")
-    if any(number < first for number, _ in numbered_lines(text[:20_000])):
-        table.plan.passed_over.append(f"what stands above line {first} of {table.path.name}")
-    for number, line in dropwhile(lambda pair: pair[0] < first, numbered_lines(text)):
+def _read_token_rows(table: Table, first_line: int) -> Iterator[Row]:
+    """Yields the rows of lines such as "cat.jpg#0<TAB>A cat.", or with a tag, "cat.jpg#en#0<TAB>A cat."."""
+    plan = table.plan
+    wanted_tags = plan.settings.columns_of("caption")
+    tags = set()
+    for number, line in numbered_lines(_replace_no_break_spaces(table.text)):
+        if number < first_line:
+            plan.pass_over(f"what stands above line {first_line} of {table.path.name}")
+            continue
         where = f"{table.path}, line {number}"
-        if (match := _TOKEN_LINE.match(line)) and (key := _TAGGED.fullmatch(match[1])):
-            is_tag = key[2] and not key[0].lower().endswith(IMAGE_SUFFIXES)
-            tags |= {key[2]} if is_tag else set()
-            caption = unquoted(match[2].strip()) if not wanted or key[2] in wanted else None
-            yield where, {"file": key[1] if is_tag else key[0], "caption": caption}
-        else:
+        match = _TOKEN_LINE.match(line)
+        tagged_name = _TAGGED_NAME.fullmatch(match[1]) if match else None
+        if not (match and tagged_name):
             yield where, UserError("expected IMAGE#NUMBER, a tab, and the caption.")
-    if wanted:
-        require(tags >= set(wanted), f"{table.path} has the tags {sorted(tags)}, and not {wanted}.")
-        table.plan.columns["caption"] = wanted
+            continue
+        file = tagged_name[0]
+        tag = tagged_name[2]
+        if tag and not is_image_name(file):
+            file = tagged_name[1]
+            tags.add(tag)
+        is_wanted = not wanted_tags or tag in wanted_tags
+        yield where, {"file": file, "caption": unquote_cell(match[2].strip()) if is_wanted else None}
+
+    if wanted_tags:
+        require(tags >= set(wanted_tags), f"{table.path} has the tags {sorted(tags)}, and not {wanted_tags}.")
+        plan.columns["caption"] = wanted_tags
     elif len(tags) > 1:
         pairs = [f"caption={tag}" for tag in sorted(tags)]
-        table.plan.doubt(
+        plan.add_doubt(
             f"The captions of {table.path} have several tags, which could be languages. Use one, or all?",
             [f"--columns={choice}" for choice in (*pairs[:10], ",".join(pairs))],
         )
-
-
-def _texts_beside_images(files: list[str], suffix: str, plan: Plan) -> dict[str, str | None]:
-    """For each image its text file, if most images have one."""
-    texts = {file[: -len(suffix)]: file for file in files if file.lower().endswith(suffix)}
-    # The text of photo.jpg is in photo.txt or in photo.jpg.txt.
-    beside = {
-        file: texts.get(stem(file)) or texts.get(file)
-        for file in files
-        if file.lower().endswith(IMAGE_SUFFIXES)
-    }
-    count = sum(map(bool, beside.values()))
-    if not (2 * count > len(beside) or (count and plan.stated.format)):
-        return {}
-    # A text that is named like the others, apart from its digits, has lost its image.
-    paired = set(filter(None, beside.values()))
-    shapes = {re.sub(r"\d+", "0", text) for text in paired}
-    lost = (
-        name for name, text in texts.items() if text not in paired and re.sub(r"\d+", "0", text) in shapes
-    )
-    return beside | {name: texts[name] for name in lost}
-
-
-def _text_file_rows(folder: Path, beside: dict[str, str | None], plan: Plan) -> Iterator[Row]:
-    splits = set()
-    for image, text in beside.items():
-        name = Path(image).relative_to(folder)
-        splits.add(split := next(filter(None, map(plan.stated.split_of_folder, name.parts[:-1])), None))
-        row = {"file": name.as_posix(), "split": split}
-        try:
-            captions = [line for _, line in numbered_lines(plan.text(Path(text)))] if text else []
-        except UserError as error:
-            yield image, RowError(error, row)
-        else:
-            yield image, row | {"caption": captions}
-    plan.splits_from += ["the names of the folders"] * any(splits)

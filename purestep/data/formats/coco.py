@@ -1,4 +1,4 @@
-"""COCO's layout, which captions, instances and iNaturalist share: annotations that refer to images by id."""
+"""Reads COCO's layout, in which annotations refer to images by id. Captions and labels both come in it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,38 +6,44 @@ from typing import Any
 
 from purestep.data.formats.entries import FILE_COLUMNS
 from purestep.data.tables.columns import Columns, Row, object_rows
+from purestep.data.tables.json_rows import json_items
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.table import json_items
 from purestep.utils.errors import UserError, require
 
+_IMAGE_COLUMNS = {"id": ("id",), "file": FILE_COLUMNS, "split": ("split",)}
 
-def coco_files(document: dict[str, Any], path: Path) -> dict[str, dict[str, Any]]:
-    """Each image's "id" and "file", by its id as text."""
-    images = json_items(document.get("images", []), f"{path}: images")
-    files: dict[str, dict[str, Any]] = {}
-    for where, image in object_rows(
-        images, {"id": ("id",), "file": FILE_COLUMNS, "split": ("split",)}, ["id"]
-    ):
+
+def read_coco_images(document: dict[str, Any], path: Path) -> dict[str, dict[str, Any]]:
+    """Returns the "id" and "file" of each image in the `document` from `path`, by its id as text."""
+    objects = json_items(document.get("images", []), f"{path}: images")
+    images: dict[str, dict[str, Any]] = {}
+    for where, image in object_rows(objects, _IMAGE_COLUMNS, ["id"]):
         if isinstance(image, UserError):
             raise UserError(f"{where}: {image}")
         image.setdefault("file", image["id"])
-        known = files.setdefault(str(image["id"]), image)
-        require(known["file"] == image["file"], f"{where}: two images have the id {image['id']}.")
-    return files
+        first_with_id = images.setdefault(str(image["id"]), image)
+        require(first_with_id["file"] == image["file"], f"{where}: two images have the id {image['id']}.")
+    return images
 
 
-def coco_rows(document: dict[str, Any], path: Path, columns: Columns, plan: Plan) -> Iterator[Row]:
-    """Each annotation's `columns`, of which it needs the first, with its image's "id" and "file"."""
-    files = coco_files(document, path)
-    annotations = json_items(document.get("annotations", []), f"{path}: annotations")
-    for where, row in object_rows(
-        annotations, {"id": ("image_id",), **columns}, ["id", next(iter(columns))], plan, path
-    ):
+def read_coco_rows(document: dict[str, Any], path: Path, columns: Columns, plan: Plan) -> Iterator[Row]:
+    """Yields a row for each annotation, with its image's "id" and "file".
+
+    Args:
+        document: the parsed JSON.
+        path: its file, for messages.
+        columns: the fields to pick from each annotation. The first one is required.
+        plan: has the stated columns, and gets the chosen ones.
+    """
+    images = read_coco_images(document, path)
+    objects = json_items(document.get("annotations", []), f"{path}: annotations")
+    required = ["id", next(iter(columns))]
+    for where, row in object_rows(objects, {"id": ("image_id",), **columns}, required, plan, path):
         if isinstance(row, UserError):
             yield where, row
-        elif not files:
+        elif not images:
             yield where, row | {"file": row["id"]}
-        elif str(row["id"]) in files:
-            yield where, row | files[str(row["id"])]
+        elif str(row["id"]) in images:
+            yield where, row | images[str(row["id"])]
         else:
             yield where, UserError(f"the image_id {row['id']!r} is not among the images.")

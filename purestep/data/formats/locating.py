@@ -1,3 +1,5 @@
 """Moved."""
 
-from purestep.data.image_lookup import locate as locate  # SHIM
+from purestep.data.image_lookup import locate_images
+
+locate = locate_images  # SHIM

@@ -1,109 +1,178 @@
-"""The readers of each kind of annotation. To add a format, write its reader and list it here."""
+"""Reads the annotations at a path, in whichever format they are. To add a format, list its reader here.
 
-import importlib
+`read_annotations` tries the `READERS` of a kind in turn. Most data is in tables, which `read_tables` handles
+alike for every kind: it chooses the files, opens each as a `Table`, and hands that to the kind's function.
+For a CSV file of captions, the next stops are `data/tables/table.py` and `caption_formats.py`.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from purestep.data.formats.annotation_files import annotation_files, unwrapped
-from purestep.data.formats.entries import Annotations, Fault
+from purestep.data.formats import caption_formats, label_formats, question_formats, statement_formats
+from purestep.data.formats.annotation_files import choose_container, choose_files, skip_wrapping_folders
+from purestep.data.formats.caption_text_files import read_caption_text_files
+from purestep.data.formats.container_tables import read_container
+from purestep.data.formats.entries import Annotations, merge_annotations
+from purestep.data.formats.image_column import resolve_image_column
+from purestep.data.formats.image_folders import read_class_folders, read_images
+from purestep.data.formats.image_paths import prefix_split_folder
 from purestep.data.formats.label_tables import settle_label_case
-from purestep.data.tables.columns import plain_name
-from purestep.data.tables.joins import joined_file
-from purestep.data.tables.numbered_files import require_whole_sets
-from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import FIELDS, list_placeholders
+from purestep.data.formats.plan_checks import complete_plan
+from purestep.data.formats.split_lists import apply_split_lists
+from purestep.data.tables.plan import Plan, join_flags
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 
-# Each reader is a `module.function` of this package, from a path and a `Plan` to `Annotations`. They are
-# tried in order. One returns None if the path isn't in its format. The last takes any path, or says why not.
-READERS = {
-    "captions": [
-        "caption_formats.read_text_files",
-        "caption_formats.read_caption_files",
-    ],
-    "labels": [
-        "label_formats.read_voc",
-        "image_folders.read_class_folders",
-        "label_formats.read_label_files",
-    ],
-    "questions": [
-        "question_formats.read_questions",
-    ],
-    "conversations": [
-        "question_formats.read_conversations",
-    ],
-    "memes": [
-        "statement_formats.read_memes",
-    ],
-    "relations": [
-        "statement_formats.read_relations",
-    ],
-    "images": [
-        "image_folders.read_images",
-    ],
-}
+# Reads a file or a folder, or returns None if that isn't in its format.
+Reader = Callable[[Path, Plan], Annotations | None]
+TableReader = Callable[[Table], Annotations]
 
 
 def read_annotations(kind: str, path: Path, plan: Plan | None = None) -> Annotations:
-    """The result's `plan` says how it was read, and may hold doubts."""
+    r"""Reads a data set's annotations. It opens no image file, and holds out no split.
+
+    Args:
+        kind: one of the keys of `READERS`, such as "captions".
+        path: a file or a folder, which may lie in a zip file.
+        plan: a new plan with the user's settings. It is filled in, and becomes the result's `plan`.
+
+    Returns:
+        The annotations. Their plan says how they were read, and may hold doubts.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = Path(folder, "captions.csv")
+        ...     _ = file.write_text("image,caption\ncat.jpg,A cat.\ncat.jpg,It sleeps.")
+        ...     annotations = read_annotations("captions", file)
+        >>> [(entry.file, entry.items) for entry in annotations.entries]
+        [('cat.jpg', ['A cat.', 'It sleeps.'])]
+    """
     require(archives.exists(path), f"{path} doesn't exist.")
     plan = plan or Plan()
-    plan.kind, plan.path = kind, unwrapped(path)
-    for reader in READERS[kind]:
-        module, _, function = reader.partition(".")
-        annotations = getattr(importlib.import_module(f"{__package__}.{module}"), function)(plan.path, plan)
+    plan.kind = kind
+    plan.path = skip_wrapping_folders(path)
+    for read in READERS[kind]:
+        annotations = read(plan.path, plan)
         if annotations is not None:
-            _complete(plan, annotations)
+            complete_plan(plan, annotations)
+            if kind == "labels":
+                settle_label_case(annotations, plan)
+            annotations.plan = plan
             return annotations
     raise UserError(f"{path} is in no known format of {kind}.")
 
 
-def _doubt_split_column(plan: Plan) -> None:
-    """Splits in a column of an unusual name mustn't be replaced by our own."""
-    for name in plan.first_rows[0].keys() - plan.used_columns if plan.first_rows else ():
-        values = {str(row.get(name)).lower() for row in plan.first_rows}
-        flags = f"--columns=split={name}"
-        if plain_name(name) in ("is_train", "is_training") and values <= {"0", "1", "true", "false"}:
-            flags += " --split_names=" + (
-                "train=1,test=0" if values & {"0", "1"} else "train=true,test=false"
-            )
-        elif not all(map(plan.stated.split_for_name, values)):
-            continue
-        plan.doubts.append(
-            f"The column {name!r} of {plan.path} could name the splits. Give {flags} or --columns=split=."
-        )
+def read_tables(path: Path, plan: Plan, read_table: TableReader, likely_names: str) -> Annotations:
+    """Reads a container, a file, a folder's only annotation file, or its files for the different splits.
 
+    Args:
+        path: the file or folder.
+        plan: has the user's settings, and gets each choice.
+        read_table: turns one table into annotations.
+        likely_names: a regular expression. If it is found in the names of some files, only those count.
+    """
 
-def _complete(plan: Plan, annotations: Annotations) -> None:
-    """Refuses whatever was stated in vain."""
-    stated, what = plan.stated, f"{plan.path} was read as {plan.kind} in the format {annotations.format!r}"
-    require(
-        plan.allows(annotations.format) or stated.has_format(plan.format),
-        f"--format (Data.format) is {stated.format!r}, but {what}. See docs/reference/data.md.",
-    )
-    require(
-        stated.sheet is None or plan.format == "xlsx", f"--sheet (Data.sheet) is for workbooks, but {what}."
-    )
-    for name, field in FIELDS.items():
+    def read(table: Table) -> Annotations:
+        return read_table(resolve_image_column(table))
+
+    def read_single_file(file: Path) -> Annotations:
+        annotations = read(Table.read(file, plan))
+        apply_split_lists(annotations, file, plan)
+        return annotations
+
+    if container := choose_container(path, plan, likely_names):
+        return read_container(container, read, plan)
+    if not archives.is_dir(path):
         require(
-            field in plan.columns or not stated.columns_of(field) or annotations.broken,
-            f"--columns (Data.columns) names the {name}, but {what}, which has no such column.",
+            not plan.settings.files,
+            f"--files (Data.files) chooses among a folder's files, and {path} is a file.",
         )
-    require(joined_file(plan) in (None, *plan.files), f"--join (Data.join) is for plain tables, but {what}.")
-    require(
-        plan.image_path or set(list_placeholders(stated.image_path or "")) <= {"image"},
-        f"--image_path (Data.image_path) can only hold {{image}} here, since {what}.",
-    )
-    require_whole_sets(plan)
-    for key, name in (plan.unjoined or {}).items():
-        if (split := stated.split_for_name(name)) in ("val", "test"):
-            annotations.broken.append(Fault(f"{joined_file(plan)}: no row has the key {key!r}.", split))
-    if not any(entry.split for entry in annotations.entries) and stated.columns_of("split") is None:
-        _doubt_split_column(plan)
-    if plan.kind == "labels":
-        settle_label_case(annotations, plan)
-    plan.format, annotations.plan = annotations.format, plan
-    if "split" in plan.columns and any(entry.split for entry in annotations.entries):
-        plan.splits_from.insert(0, f"the column {plan.columns['split'][0]!r}")
-    if archives.is_dir(plan.path):
-        plan.pass_over(annotation_files(plan.path, plan))
+        return read_single_file(path)
+
+    splits_by_file = choose_files(path, plan, likely_names)
+    files = list(splits_by_file)
+    if len(files) == 1 and not plan.settings.split_of_folder(files[0].parent.name):
+        return read_single_file(files[0])
+    parts = []
+    for file in files:
+        try:
+            parts.append(read(Table.read(file, plan)))
+        except UserError as error:
+            if splits_by_file[file] != "test":
+                raise
+            others = ",".join(plan.relative_name(other) for other in files if other != file)
+            raise UserError(f"{error} To do without it, give {join_flags([f'--files={others}'])}.") from None
+        prefix_split_folder(parts[-1], file, plan)
+    return merge_annotations(parts, list(splits_by_file.values()), plan)
+
+
+def _read_official_files(
+    splits_by_file: Mapping[Path, str | None], plan: Plan, read_table: TableReader
+) -> Annotations:
+    """Reads files that a well-known data set's own names have picked, without `choose_files`."""
+    parts = [read_table(resolve_image_column(Table.read(file, plan))) for file in splits_by_file]
+    return merge_annotations(parts, list(splits_by_file.values()), plan)
+
+
+def _read_captions(path: Path, plan: Plan) -> Annotations:
+    return read_tables(path, plan, caption_formats.read_caption_table, caption_formats.LIKELY_NAMES)
+
+
+def _read_labels(path: Path, plan: Plan) -> Annotations:
+    annotations = read_tables(path, plan, label_formats.read_label_table, label_formats.LIKELY_NAMES)
+    label_formats.finish_labels(annotations, plan)
+    return annotations
+
+
+def _read_questions(path: Path, plan: Plan) -> Annotations:
+    """Reads questions. For VQA v2, `path` is the folder or either file of a pair of questions and answers."""
+    read_table = question_formats.read_question_table
+    vqa_files = question_formats.find_vqa_files(path, plan)
+    if len(vqa_files) > 1:
+        annotations = _read_official_files(vqa_files, plan, read_table)
+    else:
+        annotations = read_tables(
+            next(iter(vqa_files), path), plan, read_table, question_formats.LIKELY_NAMES
+        )
+    question_formats.finish_questions(annotations, plan)
+    return annotations
+
+
+def _read_conversations(path: Path, plan: Plan) -> Annotations:
+    """Reads conversations or questions, with or without images. Failing that, it reads captions."""
+    trial = plan.make_trial()
+    try:
+        annotations = _read_questions(path, trial)
+    except UserError as error:
+        trial = plan.make_trial()
+        try:
+            annotations = read_caption_text_files(path, trial) or _read_captions(path, trial)
+        except UserError:
+            raise error from None
+        question_formats.turn_captions_into_answers(annotations, trial)
+    plan.adopt(trial)
+    return annotations
+
+
+def _read_memes(path: Path, plan: Plan) -> Annotations:
+    if official_files := statement_formats.find_hateful_memes_files(path, plan):
+        return _read_official_files(official_files, plan, statement_formats.read_meme_table)
+    return read_tables(path, plan, statement_formats.read_meme_table, "meme|metadata")
+
+
+def _read_relations(path: Path, plan: Plan) -> Annotations:
+    return read_tables(path, plan, statement_formats.read_relation_table, "annotations")
+
+
+# Each kind's readers, in the order in which they are tried. The last takes any path, or says why it can't.
+READERS: dict[str, list[Reader]] = {
+    "captions": [read_caption_text_files, _read_captions],
+    "labels": [label_formats.read_voc, read_class_folders, _read_labels],
+    "questions": [_read_questions],
+    "conversations": [_read_conversations],
+    "memes": [_read_memes],
+    "relations": [_read_relations],
+    "images": [read_images],
+}

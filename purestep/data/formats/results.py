@@ -1,5 +1,7 @@
 """Moved."""
 
 from purestep.data.formats.prediction_files import holds_answers as holds_answers  # SHIM
-from purestep.data.formats.prediction_files import paired_answers as paired_answers  # SHIM
-from purestep.data.formats.prediction_files import paired_captions as paired_captions  # SHIM
+from purestep.data.formats.prediction_files import pair_answers, pair_captions
+
+paired_answers = pair_answers  # SHIM
+paired_captions = pair_captions  # SHIM

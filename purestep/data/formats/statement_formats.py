@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from purestep.data.formats.annotation_files import annotation_files, joined, read_by_split
-from purestep.data.formats.entries import FILE_COLUMNS, SPLITS, Annotations, grouped, text_of
-from purestep.data.formats.image_column import prepare_table
+from purestep.data.formats.annotation_files import list_annotation_files
+from purestep.data.formats.entries import FILE_COLUMNS, Annotations, as_list, group_rows, text_of
 from purestep.data.tables.columns import Row, object_rows
+from purestep.data.tables.json_rows import json_items
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.table import Table, json_items
+from purestep.data.tables.table import Table
 from purestep.utils import archives
 from purestep.utils.errors import UserError, require
 
@@ -27,94 +27,94 @@ _MEME_COLUMNS = {
     "split": ("split",),
 }
 # The official development files overlap, so each split takes the first of its files that exists.
-_MEME_FILES = (
-    ("train",),
-    ("dev_seen", "dev", "dev_unseen", "val", "valid", "validation"),
-    ("test_unseen", "test_seen", "test"),
-)
+_MEME_FILES = {
+    "train": ("train",),
+    "val": ("dev_seen", "dev", "dev_unseen", "val", "valid", "validation"),
+    "test": ("test_unseen", "test_seen", "test"),
+}
 _MARGIN_PIXELS = 10
-_TRUTH = {"0": 0, "1": 1, "false": 0, "true": 1}
+_LABELS = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
-def read_memes(path: Path, plan: Plan) -> Annotations:
-    """An item has "text", "tags", a "label" of 0, 1 or None, and perhaps an "id"."""
-    candidates = annotation_files(path, plan) if archives.is_dir(path) and not plan.stated.files else []
-    named = {file.name.lower().partition(".")[0]: file for file in candidates}
-    if "train" not in named:
-        return read_by_split(path, _read_meme_table, "meme|metadata", plan)
-    files = {
-        split: next(filter(None, map(named.get, names)), None)
-        for split, names in zip(SPLITS, _MEME_FILES, strict=True)
-    }
-    found = {
-        split: _read_meme_table(prepare_table(Table.read(file, plan)))
-        for split, file in files.items()
-        if file
-    }
-    return joined(list(found.values()), list(found), plan)
+def find_hateful_memes_files(path: Path, plan: Plan) -> dict[Path, str]:
+    """Returns the official files at `path` with their splits. It gives none if the `plan` states files."""
+    if not archives.is_dir(path) or plan.settings.files:
+        return {}
+    by_name = {file.name.lower().partition(".")[0]: file for file in list_annotation_files(path, plan)}
+    if "train" not in by_name:
+        return {}
+    splits_by_file = {}
+    for split, names in _MEME_FILES.items():
+        if present := [by_name[name] for name in names if name in by_name]:
+            splits_by_file[present[0]] = split
+    return splits_by_file
 
 
-def _read_meme_table(table: Table) -> Annotations:
-    return grouped("hateful memes", table.rows(_MEME_COLUMNS, ("file", "text")), _meme, table.plan)
+def read_meme_table(table: Table) -> Annotations:
+    """Reads a `table` of memes. An item has "text", "tags", a "label" of 0, 1 or None, and perhaps "id"."""
+    return group_rows("hateful memes", table.rows(_MEME_COLUMNS, ("file", "text")), _read_meme, table.plan)
 
 
-def _meme(row: dict[str, Any]) -> list[Any]:
-    tags = row.get("tags") or []
+def _read_meme(row: dict[str, Any]) -> list[Any]:
     item = {
         "text": text_of(row["text"], "text"),
-        "tags": [text_of(tag, "tag") for tag in (tags if isinstance(tags, list) else [tags])],
-        "label": _truth(row.get("label")),
+        "tags": [text_of(tag, "tag") for tag in as_list(row.get("tags") or [])],
+        "label": _read_label(row.get("label")),
     }
-    return [item | ({"id": row["meme_id"]} if type(row.get("meme_id")) in (str, int) else {})]
+    if type(row.get("meme_id")) in (str, int):
+        item["id"] = row["meme_id"]
+    return [item]
 
 
-def _truth(value: Any) -> int | None:
+def _read_label(value: Any) -> int | None:
     if value is None or value == "":
         return None
-    require(str(value).lower() in _TRUTH, f"the label should be 0 or 1, not {value!r:.80}.")
-    return _TRUTH[str(value).lower()]
+    require(str(value).lower() in _LABELS, f"the label should be 0 or 1, not {value!r:.80}.")
+    return _LABELS[str(value).lower()]
 
 
-def read_relations(path: Path, plan: Plan) -> Annotations:
-    """An item has "subject", "predicate", "object", "label", "id", and "boxes" for subject and object.
+def read_relation_table(table: Table) -> Annotations:
+    """Reads a `table` in SpatialSense's format.
 
+    An item has "subject", "predicate", "object", "label", "id", and "boxes" for the subject and the object.
     A box is x0, y0, x1, y1, in fractions of the image's sides. So is the "margin" around their union.
     """
-    return read_by_split(path, _read_relation_table, "annotations", plan)
+    return group_rows("spatialsense", _read_relation_rows(table), _read_relations, table.plan)
 
 
-def _read_relation_table(table: Table) -> Annotations:
-    return grouped("spatialsense", _relation_rows(table), _relations, table.plan)
-
-
-def _relation_rows(table: Table) -> Iterator[Row]:
-    columns = {name: (name,) for name in ("url", "width", "height", "annotations", "split")}
-    items = json_items(table.document, str(table.path))
-    for where, row in object_rows(items, columns, list(columns)[:4], table.plan, table.path):
+def _read_relation_rows(table: Table) -> Iterator[Row]:
+    required = ("url", "width", "height", "annotations")
+    columns = {name: (name,) for name in (*required, "split")}
+    objects = json_items(table.document, str(table.path))
+    for where, row in object_rows(objects, columns, required, table.plan, table.path):
         if isinstance(row, dict):
             url = str(row["url"])
-            row["file"] = f"{'flickr' if url.startswith('http') else 'nyu'}/{url.rpartition('/')[2]}"
+            folder = "flickr" if url.startswith("http") else "nyu"
+            row["file"] = f"{folder}/{url.rpartition('/')[2]}"
         yield where, row
 
 
-def _relations(row: dict[str, Any]) -> list[Any]:
-    def box(thing: dict[str, Any]) -> list[float]:
+def _read_relations(row: dict[str, Any]) -> list[Any]:
+    width, height = row["width"], row["height"]
+
+    def read_box(thing: dict[str, Any]) -> list[float]:
         y0, y1, x0, x1 = thing["bbox"]
-        if not all(map(math.isfinite, (x0, y0, x1, y1, row["width"], row["height"]))):
+        if not all(map(math.isfinite, (x0, y0, x1, y1, width, height))):
             raise ValueError("a number isn't finite")
-        return [x0 / row["width"], y0 / row["height"], x1 / row["width"], y1 / row["height"]]
+        return [x0 / width, y0 / height, x1 / width, y1 / height]
 
     try:
         items = [
             {
-                "id": each["_id"],
-                **{role: text_of(each[role]["name"], role) for role in ("subject", "object")},
-                "predicate": text_of(each["predicate"], "predicate"),
-                "boxes": [box(each["subject"]), box(each["object"])],
-                "margin": [_MARGIN_PIXELS / row["width"], _MARGIN_PIXELS / row["height"]],
-                "label": _truth(each.get("label")),
+                "id": relation["_id"],
+                "subject": text_of(relation["subject"]["name"], "subject"),
+                "object": text_of(relation["object"]["name"], "object"),
+                "predicate": text_of(relation["predicate"], "predicate"),
+                "boxes": [read_box(relation["subject"]), read_box(relation["object"])],
+                "margin": [_MARGIN_PIXELS / width, _MARGIN_PIXELS / height],
+                "label": _read_label(relation.get("label")),
             }
-            for each in row["annotations"]
+            for relation in row["annotations"]
         ]
     except UserError:
         raise

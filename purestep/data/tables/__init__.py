@@ -1,1 +1,1 @@
-"""How a data set is read: what the user states, the plan that results, and tables in every syntax."""
+"""Reads the rows of a table in any syntax, by the user's settings, and records each choice in a plan."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
-from purestep.data.tables.plan import Plan, either
+from purestep.data.tables.plan import Plan, join_flags
 from purestep.utils import archives
 from purestep.utils.errors import UserError, some
 
@@ -16,40 +16,46 @@ _WITHOUT_TOTAL = re.compile(r"(.*?)(?<!\d)(\d{3,9})(?:-[0-9a-f-]{36}[\w.-]*)?(\.
 
 
 def require_whole_sets(plan: Plan) -> None:
-    """Refuses a folder in which files of a set that was read are missing, unless `--files` chose them."""
-    if plan.stated.files or not archives.is_dir(plan.path):
+    """Raises a `UserError` if the `plan`'s files are of a set with gaps, unless `--files` chose them."""
+    if plan.settings.files or not archives.is_dir(plan.path):
         return
-    missing = _find_missing([plan.name(file) for file in plan.files])
+    names = [plan.relative_name(file) for file in plan.files]
+    missing = _find_missing_names(names)
     if missing:
-        suffixes = sorted({f"*.{plan.name(file).rpartition('.')[2]}" for file in plan.files})
+        patterns = sorted({f"*.{name.rpartition('.')[2]}" for name in names})
         raise UserError(
             f"{plan.path} lacks files of a numbered set, such as {some(missing[:3])}. Fetch them or, to use "
-            f"those that are there, give {either(['--files=' + ','.join(suffixes)])}."
+            f"those that are there, give {join_flags(['--files=' + ','.join(patterns)])}."
         )
 
 
-def _find_missing(names: Iterable[str]) -> list[str]:
+def _find_missing_names(names: Iterable[str]) -> list[str]:
     """Returns a few missing names of each set. Without a total, only those below the highest number show."""
-    sets: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    numbers_by_set: dict[tuple[str, str, str], list[str]] = defaultdict(list)  # by prefix, total and suffix
+    # Splits may share one sequence of numbers, as when tar files were dealt out to folders.
+    numbers_without_total = []
     for name in names:
         if match := _WITH_TOTAL.fullmatch(name):
-            sets[match[1], match[3], match[4]].append(match[2])
+            numbers_by_set[match[1], match[3], match[4]].append(match[2])
         elif match := _WITHOUT_TOTAL.fullmatch(name):
-            sets[match[1], "", match[3]].append(match[2])
-    # Splits may share one row of numbers, as when shards were dealt out to folders.
-    shared = [int(number) for (_, total, _), numbers in sets.items() if not total for number in numbers]
+            numbers_by_set[match[1], "", match[3]].append(match[2])
+            numbers_without_total.append(int(match[2]))
+    is_one_sequence = len(set(numbers_without_total)) == len(numbers_without_total)
+
     missing = []
-    for (prefix, total, suffix), numbers in sets.items():
-        present, width = set(map(int, numbers)), min(map(len, numbers))
+    for (prefix, total, suffix), numbers in numbers_by_set.items():
+        present = set(map(int, numbers))
         if total:
-            first = int(int(total) in present and 0 not in present)
+            first = 1 if int(total) in present and 0 not in present else 0
             expected = range(first, first + int(total))
+            suffix = f"-of-{total}{suffix}"
         elif any(number.startswith("0") for number in numbers):  # Others may be years.
-            if len(set(shared)) == len(shared):
-                present = set(shared)
+            if is_one_sequence:
+                present = set(numbers_without_total)
             expected = range(min(1, *present), max(map(int, numbers)))
         else:
             continue
+        width = min(map(len, numbers))
         lacking = islice((number for number in expected if number not in present), 3)
-        missing += [f"{prefix}{x:0{width}}{f'-of-{total}' if total else ''}{suffix}" for x in lacking]
+        missing += [f"{prefix}{number:0{width}}{suffix}" for number in lacking]
     return missing

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from purestep.data.formats.entries import Annotations, Entry
-from purestep.data.image_lookup import locate
+from purestep.data.image_lookup import locate_images
 from purestep.data.images.decoding import FULL_SIZE
 from purestep.data.images.loading import ImageFiles, Images
 from purestep.data.images.regions import Precomputed, read_regions
@@ -81,7 +81,9 @@ class Dataset(TaskSplits):
         files_by_part: dict[str, Images] = {"image": images}
         for part, features in self._list_further_parts().items():
             if features:
-                located = locate(by_stem, query.root or query.paths[0].parent, features, self.setup.cache_dir)
+                located = locate_images(
+                    by_stem, query.root or query.paths[0].parent, features, self.setup.cache_dir
+                )
                 lacking = [entry.file for entry in entries if not located.has(entry.file)]
                 require(not lacking, f"{located.root} holds no {part} for {some(lacking)}.")
                 files_by_part[part] = located.files(entry.file for entry in entries)

@@ -58,7 +58,7 @@ class TaskSplits:
             digests_by_part = {}
             for part, files in self._find_files_by_part(split).items():
                 digests_by_part[part] = files.digests(self.setup.cache_dir)
-                self.setup.file_watch.add(files, digests_by_part[part])
+                self.setup.watch_images(files, digests_by_part[part])
             for index, image in enumerate(split.image_names):
                 sources[f"{name}/{image}"] = {
                     part: digests[index] for part, digests in digests_by_part.items()
@@ -96,8 +96,8 @@ class TaskSplits:
         require(setup.data or not is_whole, "The split 'all' needs --data.")
         arguments = (self.kind, setup.data, setup.cache_dir, features, tuple(setup.stage.train_on), is_whole)
         split = setup.memoize((self.data, arguments), lambda: self.data.load(*arguments)).get(name)
-        if split and split.plan and split.plan not in setup.readings:
-            setup.readings.append(split.plan)
+        if split and split.plan:
+            setup.record_plan(split.plan)
         return split
 
     def _find_files_by_part(self, split: Split) -> dict[str, Images]:
