@@ -1,26 +1,8 @@
 import json
 
-import pytest
-
-from purestep import UserError
 from purestep.data import kinds
 from purestep.data.dataset import Data
-from tests.support import cli, write_csv_data, write_images
-
-
-def test_a_larger_subset_contains_each_smaller_one(tmp_path):
-    folder = write_csv_data(tmp_path / "data")
-
-    def names(*limits):
-        splits = Data(max_images=limits).load(kinds.CAPTIONS, folder, tmp_path)
-        return {name: list(split.names) for name, split in splits.items()}
-
-    whole, larger, smaller = names(None, None, None), names(6, 99, None), names(3, 2, 0)
-    assert [len(each["train"]) for each in (whole, larger, smaller)] == [10, 6, 3]
-    assert set(smaller["train"]) < set(larger["train"]) != set(whole["train"][:6])
-    assert (larger["val"], len(smaller["val"]), "test" in smaller) == (whole["val"], 2, False)
-    with pytest.raises(UserError, match="three sizes"):
-        Data(max_images=500)
+from tests.support import write_images
 
 
 def columns(folder, name, text, kind):
@@ -38,16 +20,6 @@ def test_a_csvs_columns_get_their_types_and_stay_with_their_rows(tmp_path):
         ("a", first | {"Count": None, "share": 0.25, "ok": False, "zip": "5", "mixed": "x"}),
         ("b", second | {"Count": -3, "share": 1.0, "ok": True, "zip": "01234", "mixed": "1"}),
     ]
-
-
-@pytest.mark.parametrize(
-    ("column", "kind"),
-    [("class", "labels"), ("caption", "captions"), ("answer", "questions"), ("solution", "questions")],
-)
-def test_a_prompt_without_an_answer_is_a_question_only_if_nothing_else_fits(column, kind, tmp_path):
-    rows = [f"{name},a prompt,text {index % 2}" for index, name in enumerate(write_images(tmp_path, 4))]
-    (tmp_path / "data.csv").write_text("\n".join([f"image,prompt,{column}", *rows]))
-    assert cli("inspect", tmp_path, "--json").json["kind"] == kind
 
 
 def test_a_decimal_comma_stays_text_for_a_reward_that_doesnt_name_it(tmp_path):

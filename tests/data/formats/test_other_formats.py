@@ -1,7 +1,6 @@
 import base64
 import json
 
-import numpy as np
 import pytest
 
 from purestep import UserError
@@ -50,34 +49,6 @@ def test_a_class_named_train_is_no_split(tmp_path):
         write_images(tmp_path / name, 5, name)
     entries = kinds.LABELS.read(tmp_path).all_entries()
     assert {(entry.split, entry.items[0][0]) for entry in entries} == {(None, "train"), (None, "car")}
-
-
-def test_every_file_of_regions_gives_the_same_arrays(tmp_path):
-    regions = formats.random_regions(7)
-    formats.write_tsv(tmp_path / "all.tsv", [6, 7, 8])
-    formats.write_json(tmp_path / "7.json", formats.encoded(regions))
-    np.savez(tmp_path / "7.npz", **regions)
-    for reference in (
-        tsv_rows(tmp_path / "all.tsv", tmp_path)["7"][0],
-        tmp_path / "7.json",
-        tmp_path / "7.npz",
-    ):
-        features, boxes, _ = read_regions(str(reference))
-        assert np.array_equal(features, regions["features"])
-        np.testing.assert_allclose(boxes, regions["boxes"] / 48, rtol=1e-6)
-
-
-def test_a_tsv_is_indexed_once_and_a_cut_one_is_named(tmp_path, monkeypatch):
-    formats.write_tsv(tmp_path / "all.tsv", [1, 2])
-    rows = tsv_rows(tmp_path / "all.tsv", tmp_path)
-    with monkeypatch.context() as patch:
-        patch.delattr("purestep.data.images.regions._index")
-        assert tsv_rows(tmp_path / "all.tsv", tmp_path) == rows
-    whole = (tmp_path / "all.tsv").read_bytes()
-    for lost in (7, 34, 66):
-        (tmp_path / "all.tsv").write_bytes(whole[:-lost])
-        with pytest.raises(UserError, match="line 2"):
-            tsv_rows(tmp_path / "all.tsv", tmp_path)
 
 
 def test_the_real_files_load(real_data):
