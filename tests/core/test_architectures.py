@@ -151,8 +151,10 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("backward", ["func", "autograd"])
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize(
+    ("shards", "backward"),
+    [(1, "autograd"), (1, "func"), (2, "autograd"), pytest.param(2, "func", marks=pytest.mark.long)],
+)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_step_is_pure_and_has_backwards_gradient(name, shards, backward):
     check(*ARCHITECTURES[name](), shards, backward=backward, loss_per_shard=name == "clip")

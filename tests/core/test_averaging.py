@@ -1,17 +1,14 @@
-import copy
-import random
+"""Weight averages match torch's."""
 
-import optree
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.optim import swa_utils
 
 import purestep as ps
-from purestep.core.adapters import Adapters
 from purestep.core.averaging import Ema, Swa, averaging, new_average, refresh_statistics
-from purestep.core.lengths import Steps, is_due, to_steps
-from purestep.core.validation_controls import Plateau
 from purestep.testing import assert_trees_equal
 
 
@@ -28,45 +25,6 @@ def batch(step):
 
 def loss_fn(model, x):
     return ps.Mean((model(x)[:, 0] - x.sum(1).sin()).square().sum(), len(x))
-
-
-def test_lengths_in_epochs_and_examples():
-    total = Steps.of("2.5 epochs", batch_size=8, epoch=100)
-    assert (total, to_steps("1 epoch", total), to_steps("40 examples", total)) == (32, 13, 5)
-    assert [step for step in range(1, 33) if is_due(step, "1 epoch", total)] == [13, 25, 32]
-    assert [step for step in range(1, 33) if is_due(step, ["1 epoch", "120 examples"], total)] == [
-        13,
-        15,
-        25,
-        30,
-        32,
-    ]
-    assert Steps.of("9 epochs", 8, 100, cap=20) == 20
-    assert ps.constant(warmup="40 examples")(1, total) == 0.2
-    with pytest.raises(ps.UserError, match="number of training examples"):
-        Steps.of("1 epoch", 8, None)
-
-
-@pytest.mark.parametrize(("mode", "sign"), [("max", 1), ("min", -1)])
-@pytest.mark.parametrize(
-    "options", [{"patience": 1, "cooldown": 2}, {"patience": 0, "threshold": 0.05, "factor": 0.5}]
-)
-def test_plateau_matches_torch(mode, sign, options):
-    optimizer, rng, plateau = (
-        torch.optim.SGD([torch.zeros(1)], 1.0),
-        random.Random(0),
-        Plateau(**options, min_factor=1e-3),
-    )
-    theirs, counters = (
-        torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode, min_lr=1e-3, **options),
-        plateau.init(),
-    )
-    for step in range(40):
-        score = 2 + sign * (step / 50 + 0.2 * rng.random())
-        theirs.step(score)
-        counters = plateau.observe(counters, sign * score)
-        assert counters["lr_factor"].item() == pytest.approx(optimizer.param_groups[0]["lr"])
-    assert counters["lr_factor"] < 0.1
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
@@ -124,54 +82,3 @@ def test_steps_after_a_pure_one_leave_the_earlier_average_alone():
     being_saved = ps.tree_digest(state)
     train_step.donating(train_step(state, batch(0))[0], batch(1))
     assert ps.tree_digest(state) == being_saved
-
-
-def test_only_the_last_layers_and_the_adapters_train():
-    model = nn.Sequential(network(), nn.Linear(1, 1))
-    before = model.eval()(batch(0))
-    Adapters(["0.0"], width=2).add_to(model)
-    assert torch.equal(model(batch(0)), before)
-    state = ps.init_state(model, optimizer := ps.sgd(0.1, 0.9), frozen=["0.*"], train_last=("0", 2))
-    assert {name.rpartition(".")[0] for name in state.params} == {
-        "0.0.adapter.down",
-        "0.0.adapter.up",
-        "0.4",
-        "0.5",
-        "1",
-    }
-    assert {name.rpartition(".")[0] for name in state.buffers} == {"0.4"}
-    after, metrics = ps.make_train_step(model, loss_fn, optimizer, layer_statistics=True)(state, batch(0))
-    moved = torch.cat(
-        [(after.params[name] - state.params[name]).flatten() for name in state.params if ".up." in name]
-    )
-    assert metrics["grad_norm/0.0.adapter.up"].item() == pytest.approx(moved.norm().item() / 0.1)
-    assert moved.any()
-    assert metrics["weight_norm/0.4"].item() == pytest.approx(8**0.5)
-
-
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        ps.chain([ps.clip_by_norm(0.5), ps.sgd(0.1, 0.9, weight_decay=0.1, nesterov=True), ps.lookahead(2)]),
-        ps.chain([ps.clip_by_value(0.1), ps.sgd(0.1, momentum=0)]),
-        *(make(0.01, eps=1e-3, weight_decay=0.1) for make in (ps.adam, ps.adamw, ps.adamax, ps.rmsprop)),
-    ],
-)
-def test_vmap_over_the_step_trains_like_separate_runs(optimizer):
-    train_step = ps.make_train_step(network(), loss_fn, optimizer, shards=2, skip_nonfinite=True)
-    first = ps.init_state(network(), optimizer)
-    each = [
-        first.replace(params={name: x * scale for name, x in first.params.items()})
-        for scale in (1, 0.5, torch.nan)
-    ]
-
-    def stacked(states):
-        return optree.tree_map(lambda *x: torch.stack(x), *states).replace(step=states[0].step, rng=first.rng)
-
-    axes, states = optree.tree_map(lambda leaf: 0, first).replace(step=None, rng=None), stacked(each)
-    for step in range(3):
-        states = torch.func.vmap(lambda state, x: train_step(state, x)[0], (axes, None), axes)(
-            states, batch(step)
-        )
-        each = [train_step(state, batch(step))[0] for state in each]
-    torch.testing.assert_close(*(optree.tree_leaves(x) for x in (states, stacked(each))), equal_nan=True)

@@ -44,6 +44,15 @@ def train(request, run):
     return by_fit if request.param == "fit" else partial(train_by_steps, batches=BATCHES)
 
 
+def for_both_ways(name, values, usual_in_fit):
+    """Parametrises a test by `name`. With `fit`, which is slow, only `usual_in_fit` aren't marked long."""
+    cases = []
+    for value in values:
+        marks = () if value in usual_in_fit else pytest.mark.long
+        cases += [pytest.param("make_train_step", value), pytest.param("fit", value, marks=marks)]
+    return pytest.mark.parametrize(("train", name), cases, indirect=["train"])
+
+
 def assert_as_in_pytorch(train, build, optimizers=(SGD, plain_sgd), **options):
     """`build` gives a new model and its loss."""
     model, loss_fn = build()
@@ -61,7 +70,7 @@ def with_penalty():
     return model, lambda model, x: squares(model, x) + sum(param.square().sum() for param in params)
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@for_both_ways("shards", [1, 2], usual_in_fit=[2])
 def test_parameters_that_the_loss_took_beforehand_get_their_gradient(train, shards):
     assert_as_in_pytorch(train, with_penalty, shards=shards)
 
@@ -142,7 +151,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@for_both_ways("name", OPTIMIZERS, usual_in_fit=["a user's own", "adam", "from_torch"])
 def test_a_parameter_that_no_shard_reaches_is_left_alone_with_its_state(train, name):
     state = assert_as_in_pytorch(train, with_heads, OPTIMIZERS[name], shards=2)
     assert torch.equal(state.params["spare.weight"], with_heads()[0].spare.weight)
@@ -156,7 +165,7 @@ def test_so_it_is_under_torch_func_and_as_on_a_gpu(name):
         assert_as_in_pytorch(train, with_heads, OPTIMIZERS[name], device="cuda")
 
 
-@pytest.mark.parametrize("options", [{}, {"shards": 2}, {"backward": "func"}], ids=str)
+@for_both_ways("options", [{}, {"shards": 2}, {"backward": "func"}], usual_in_fit=[{"shards": 2}])
 def test_gradient_hooks_get_the_summed_gradient(train, options):
     def build():
         model = network()
@@ -193,7 +202,7 @@ WRITES = [assign_data, lambda key, query: key.data.lerp_(query.data, 0.1), lerp_
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("write", WRITES)
+@for_both_ways("write", WRITES, usual_in_fit=[assign_data])
 def test_a_write_to_a_frozen_weight_is_part_of_the_update(train, write, shards):
     state = assert_as_in_pytorch(train, partial(with_key_encoder, write), shards=shards)
     assert not torch.equal(state.weights()["key.0.weight"], network()[0].weight)
@@ -258,7 +267,7 @@ def with_router():
     return network(Router(4, 4)), lambda model, x: squares(model, x) + model[1].auxiliary_loss
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@for_both_ways("shards", [1, 2], usual_in_fit=[2])
 def test_a_recomputed_module_may_keep_a_loss_in_an_attribute(train, shards):
     with pytest.raises(ps.UserError, match="keeps in an attribute"):
         train(*with_router(), SGD, recompute=["1"], backward="func")
@@ -275,7 +284,7 @@ class Cached(nn.Module):
         return x + self.table
 
 
-@pytest.mark.parametrize("backward", ["autograd", "func"])
+@for_both_ways("backward", ["autograd", "func"], usual_in_fit=["autograd"])
 def test_a_model_that_caches_tensors_is_left_as_it_was(train, backward):
     model = network(Router(4, 4), Cached())
     before = [dict(vars(module)) for module in model.modules()]
@@ -348,7 +357,7 @@ def test_a_detached_loss_and_a_criterion_with_parameters_are_refused(train, back
     assert criterion.weight.grad is None
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@for_both_ways("shards", [1, 2], usual_in_fit=[2])
 def test_a_frozen_criterion_and_a_gradient_penalty_are_let_through(train, shards):
     criterion = nn.Linear(2, 1).requires_grad_(False)
 

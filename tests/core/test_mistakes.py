@@ -2,7 +2,6 @@
 
 import copy
 import random
-from collections import UserDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -13,7 +12,6 @@ from torch import nn
 from transformers import BatchEncoding
 
 import purestep as ps
-from purestep.core.batch_splitting import split_batch
 from purestep.testing import assert_pure, assert_trees_equal
 
 X = torch.arange(12.0).view(4, 3) / 10
@@ -32,29 +30,6 @@ def take_step(loss_fn=squares, optimizer=None, batch=X, model=None, **options):
 class Example:
     x: torch.Tensor
     names: list
-
-
-@pytest.mark.parametrize("container", [dict, UserDict, BatchEncoding, lambda items: Example(**items)])
-@pytest.mark.parametrize("column", [list, tuple, np.array, lambda names: [[name, "too"] for name in names]])
-def test_whatever_has_an_item_for_each_example_is_cut_with_the_tensors(container, column):
-    shards = split_batch(container({"x": X, "names": column(list("abcd"))}), range(2), 2)
-    expected = [
-        container({"x": X[:2], "names": column(["a", "b"])}),
-        container({"x": X[2:], "names": column(["c", "d"])}),
-    ]
-    assert list(map(type, shards)) == list(map(type, expected))
-    assert_trees_equal(shards, expected)
-
-
-def test_lists_of_columns_and_constants_are_not_taken_for_examples():
-    batch = {"pair": [X, -X], "classes": ["a", "b", "c"], "mean": np.ones(3), "texts": [tuple("pqrs")] * 3}
-    expected = batch | {"pair": [X[2:], -X[2:]], "texts": [("r", "s")] * 3}
-    assert_trees_equal(split_batch(batch, range(1, 2), 2), [expected])
-
-
-def test_a_list_of_images_beside_their_captions_is_not_cut_by_channel():
-    with pytest.raises(ps.UserError, match="Sharded"):
-        split_batch({"images": [torch.ones(3, 2, 2)] * 4, "captions": list("abcd")}, range(2), 2)
 
 
 def test_a_scalar_loss_on_ragged_examples_counts_examples_and_not_their_lengths():
@@ -76,29 +51,6 @@ def test_a_loss_may_draw_from_python_and_numpy():
     state = ps.init_state(model, optimizer)
     assert_pure(step, state, X)
     assert step(state, X)[1]["loss"] != step(state.replace(step=state.step + 1), X)[1]["loss"]
-
-
-@pytest.mark.parametrize("backward", ["func", "autograd"])
-def test_recomputing_runs_hooks_once_and_takes_hidden_constants(backward):
-    def loss_fn(model, x):
-        return model[0](x, extra=SimpleNamespace(x=X)).square().sum()
-
-    model = nn.ModuleList([Inner(lambda extra: extra.x)])
-    model[0].register_forward_hook(lambda module, inputs, output: 2 * output)
-    assert_trees_equal(
-        *(take_step(loss_fn, model=model, recompute=each, backward=backward) for each in ([], ["0"]))
-    )
-
-
-def test_a_ragged_list_of_tensors_has_one_for_each_example():
-    boxes = [torch.ones(count, 4) for count in (1, 2, 4, 3)]
-    assert_trees_equal(split_batch((X, boxes), range(1, 2), 2), [(X[2:], boxes[2:])])
-
-
-@pytest.mark.parametrize("odd", [SimpleNamespace(y=X), [tuple("abcd")] * 4, [X] * 4, torch.ones(3)])
-def test_a_batch_that_cannot_be_cut_for_certain_is_refused(odd):
-    with pytest.raises(ps.UserError, match="Sharded"):
-        split_batch({"x": X, "odd": odd}, range(2), 2)
 
 
 def test_a_scalar_loss_counts_as_a_mean_over_unequal_shards():
@@ -190,32 +142,3 @@ def test_an_embedding_with_a_max_norm_is_pure_and_trains_as_in_pytorch(backward)
     torch.testing.assert_close(step(state, ids)[0].params["weight"], oracle.weight - 0.1 * oracle.weight.grad)
     with pytest.raises(ps.UserError, match="overwrites the weight weight"):
         take_step(batch=ids, model=model, shards=2, backward=backward)
-
-
-class Inner(nn.Linear):
-    def __init__(self, use):
-        super().__init__(3, 3)
-        self.use = use
-
-    def forward(self, x, extra):
-        return super().forward(x) + self.use(extra)
-
-
-@pytest.mark.parametrize("backward", ["func", "autograd"])
-@pytest.mark.parametrize(
-    ("make", "use", "problem"),
-    [
-        (lambda x: SimpleNamespace(x=x), lambda extra: extra.x, "hides tensors"),
-        (lambda x: lambda: x, lambda extra: extra(), "hides tensors"),
-        (lambda x: [], lambda extra: extra.append(1) or len(extra), "is changed"),
-        (lambda x: SimpleNamespace(n=0), lambda extra: setattr(extra, "n", 1) or 0, "is changed"),
-        (lambda x: torch.ones(3), lambda extra: extra.mul_(2), "is changed"),
-    ],
-)
-def test_recomputing_refuses_an_argument_that_hides_tensors_or_is_mutated(make, use, problem, backward):
-    def loss_fn(model, x):
-        return model[1](x, extra=make(model[0](x))).sum()
-
-    model = nn.ModuleList([nn.Linear(3, 3), Inner(use)])
-    with pytest.raises(ps.UserError, match=f"argument extra .* {problem}"):
-        take_step(loss_fn, model=model, recompute=["1"], backward=backward)

@@ -1,19 +1,16 @@
-"""Seeded property tests: the same cases are generated on every run."""
+"""Seeded property tests of the readers and the tokenizer: every run generates the same cases."""
 
 import csv
 import io
 import json
 from contextlib import suppress
 
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from purestep import UserError
 from purestep.data import kinds
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
-from purestep.store import checkpoint_format
-from purestep.testing import assert_trees_equal
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 letters = st.characters(exclude_categories=("Cs", "Cc"))
@@ -110,24 +107,3 @@ def test_a_small_vocabulary_holds_chinese_captions():
     captions = ["".join(chr(0x4E00 + (7 * n + 3 * k) % 3000) for k in range(9)) for n in range(500)]
     tokenizer = Tokenizer(train_tokenizer(map(plain_words, captions), 400))
     assert [tokenizer.caption(tokenizer.encode(plain_words(text))) for text in captions] == captions
-
-
-@st.composite
-def tensors(draw):
-    dtype = draw(
-        st.sampled_from(
-            [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8]
-        )
-    )
-    shape = torch.Size(draw(st.lists(st.integers(0, 3), max_size=3)))
-    raw = draw(st.binary(min_size=shape.numel() * dtype.itemsize, max_size=shape.numel() * dtype.itemsize))
-    flat = torch.tensor(list(raw), dtype=torch.uint8).view(dtype) if raw else torch.empty(0, dtype=dtype)
-    return flat.reshape(shape).permute(draw(st.permutations(range(len(shape)))))
-
-
-@settings(seeded, max_examples=20)
-@given(st.dictionaries(st.from_regex(r"params/[a-z0-9é._]{1,8}", fullmatch=True), tensors(), max_size=5))
-def test_a_checkpoint_gives_back_every_bit(tmp_path_factory, leaves):
-    leaves, folder = leaves | {"step": torch.tensor(1)}, tmp_path_factory.mktemp("checkpoint") / "1"
-    checkpoint_format.write(folder, leaves, checkpoint_format.Manifest(1))
-    assert_trees_equal(checkpoint_format.read(folder)[0], leaves)

@@ -1,0 +1,51 @@
+"""A whole step runs under `torch.func.vmap`."""
+
+import optree
+import pytest
+import torch
+from torch import nn
+
+import purestep as ps
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)
+    )
+
+
+def batch(step):
+    return torch.randn(16, 3, generator=torch.Generator().manual_seed(step))
+
+
+def loss_fn(model, x):
+    return ps.Mean((model(x)[:, 0] - x.sum(1).sin()).square().sum(), len(x))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ps.chain([ps.clip_by_norm(0.5), ps.sgd(0.1, 0.9, weight_decay=0.1, nesterov=True), ps.lookahead(2)]),
+        ps.chain([ps.clip_by_value(0.1), ps.sgd(0.1, momentum=0)]),
+        *(make(0.01, eps=1e-3, weight_decay=0.1) for make in (ps.adam, ps.adamw, ps.adamax, ps.rmsprop)),
+    ],
+)
+def test_vmap_over_the_step_trains_like_separate_runs(optimizer):
+    train_step = ps.make_train_step(network(), loss_fn, optimizer, shards=2, skip_nonfinite=True)
+    first = ps.init_state(network(), optimizer)
+    each = [
+        first.replace(params={name: x * scale for name, x in first.params.items()})
+        for scale in (1, 0.5, torch.nan)
+    ]
+
+    def stacked(states):
+        return optree.tree_map(lambda *x: torch.stack(x), *states).replace(step=states[0].step, rng=first.rng)
+
+    axes, states = optree.tree_map(lambda leaf: 0, first).replace(step=None, rng=None), stacked(each)
+    for step in range(3):
+        states = torch.func.vmap(lambda state, x: train_step(state, x)[0], (axes, None), axes)(
+            states, batch(step)
+        )
+        each = [train_step(state, batch(step))[0] for state in each]
+    torch.testing.assert_close(*(optree.tree_leaves(x) for x in (states, stacked(each))), equal_nan=True)
