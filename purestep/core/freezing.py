@@ -101,8 +101,3 @@ def _split_layers(model: nn.Module, train_last: tuple[str, int]) -> tuple[list[n
     require(count <= len(layers), f"train_last asks for {count} layers, but {name} has {len(layers)}.")
     first_trained = len(layers) - count
     return layers[:first_trained], layers[first_trained:]
-
-
-def untrained_statistics(model: nn.Module) -> list[str]:  # TEMP
-    buffers = set(map(id, _find_buffers_of_layers(model, lambda param: not param.requires_grad)))
-    return [name for name, buffer in model.named_buffers() if id(buffer) in buffers]

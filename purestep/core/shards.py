@@ -108,8 +108,8 @@ def pairwise_sum(trees: Iterable[Tree]) -> Tree:
     count = 0
     for tree in trees:
         partial_sums.append(tree)
-        del tree  # Otherwise it would stay alive while the next one is computed, as with `enumerate`.
-        count += 1  # noqa: SIM113
+        del tree  # Otherwise it would stay alive while the next one is computed.
+        count += 1  # noqa: SIM113 (enumerate would hold on to the tree)
         while len(partial_sums) > count.bit_count():
             merge_last_two()
     while len(partial_sums) > 1:

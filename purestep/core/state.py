@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from purestep.core.adapters import is_lora
 from purestep.core.freezing import find_frozen_names
-from purestep.core.freezing import untrained_statistics as untrained_statistics  # SHIM
 from purestep.core.keys import get_manual_seed, key
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
