@@ -5,9 +5,10 @@ import shutil
 import pytest
 
 from purestep.data import split_cache
+from purestep.data.containers import detection
 from purestep.data.images import locations
 from purestep.data.images.file_watch import FileWatch
-from purestep.data.kinds import Kind
+from purestep.utils import archives
 from purestep.utils.cache import cache_dir
 from tests.data.containers.writers import SAMPLES, WRITERS
 from tests.data.tables import load
@@ -41,7 +42,8 @@ def test_a_second_start_reads_no_row_and_gives_the_same(tmp_path, monkeypatch, c
     path = WRITERS[container](tmp_path / "set", SAMPLES, 3)
     first = contents(load(path))
     with monkeypatch.context() as patch:
-        patch.setattr(Kind, "read", lambda *_: pytest.fail("It was read again."))
+        for module, name in ((detection, "_read_rows"), (archives, "read_bytes"), (locations, "read")):
+            patch.setattr(module, name, lambda *_: pytest.fail("It was read again."))
         second = load(path)
     assert contents(second) == first
     with monkeypatch.context() as patch:
