@@ -25,7 +25,6 @@ from purestep.data.images.loading import Images
 from purestep.data.images.watching import FileWatch
 from purestep.data.order import SHUFFLED, Draw, Order, Visit
 from purestep.stage import ResolvedStage, Stage, Weights
-from purestep.utils.watching import unwatched
 
 T = TypeVar("T")
 
@@ -129,15 +128,6 @@ class Setup:
     first_weights: Callable[[], Iterable[Params]] = tuple
     source_splits: Sequence[str] = ("train", "val", "test")
     internals: DriverInternals = field(default_factory=DriverInternals)
-    checks: StageChecks = field(default_factory=StageChecks)  # TEMP
-
-    @property  # TEMP
-    def readings(self) -> list[dict[str, Any]]:
-        return self.internals.plans
-
-    @property  # TEMP
-    def file_watch(self) -> FileWatch:
-        return self.internals.file_watch
 
     def count_steps(self) -> Steps:
         """Returns the number of steps in the stage, also if its length is given in epochs or examples."""
@@ -155,8 +145,7 @@ class Setup:
             what: identifies the result by its `repr`.
             compute: makes the result, such as a data set.
         """
-        with unwatched():  # TEMP
-            name = repr(what)
+        name = repr(what)
         memo = self.internals.memo
         if name not in memo:
             memo[name] = compute()
@@ -254,7 +243,7 @@ class Setup:
             loss_per_shard: accepts a loss whose value depends on how the batch is cut into shards.
         """
         stage = self.stage
-        checks = self.checks  # TEMP: self.internals.checks
+        checks = self.internals.checks
         return make_train_step(
             model,
             loss_fn,
@@ -289,5 +278,4 @@ class Setup:
 
 def replace_checks(setup: Setup, checks: StageChecks) -> Setup:
     """Returns a copy of `setup` whose train steps use these `checks` in place of the stage's."""
-    setup = replace(setup, checks=checks)  # TEMP
     return replace(setup, internals=replace(setup.internals, checks=checks))

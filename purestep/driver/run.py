@@ -15,7 +15,6 @@ from purestep.config import trust
 from purestep.config.build import build_experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
-from purestep.config.overrides import Overrides
 from purestep.core.checks.findings import StageChecks, StageFindings
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import explaining_lack_of_memory
@@ -39,7 +38,7 @@ from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder, RunInfo
 from purestep.task import Evaluation, Sources
 from purestep.task_setup import DriverInternals, Setup
-from purestep.utils import files
+from purestep.utils.cache import cache_dir
 from purestep.utils.errors import UserError
 from purestep.utils.user_code import is_library
 
@@ -86,10 +85,9 @@ class Run:
     is_new: bool = True
     changes: Changes = field(default_factory=Changes)
     has_sources: bool = True
-    cache_dir: Path = field(default_factory=files.cache_dir)
+    cache_dir: Path = field(default_factory=cache_dir)
     new_weights: bool = True
     memo: dict[str, Any] = field(default_factory=dict)
-    overrides: Overrides = field(default_factory=Overrides)  # TEMP
     readings: list[dict[str, Any]] = field(default_factory=list)
     file_watch: FileWatch = field(default_factory=FileWatch)
     findings: dict[str, StageFindings] = field(default_factory=dict)
@@ -148,7 +146,6 @@ class Run:
             new_weights=self.new_weights,
             first_weights=partial(_read_first_weights, self.folder, self.info),
             internals=internals,
-            checks=internals.checks,  # TEMP
         )
 
     def build_model(self, stage: Stage) -> nn.Module:
@@ -278,17 +275,7 @@ def build_stored_run(
     definition = define_config(used, info.shards, info.threads, environment.describe(group.device))
     assets = AssetStore(folder.path, group, writable=False)
     findings = read_findings(folder) if folder.is_run() else {}
-    return Run(
-        folder,
-        experiment,
-        info,
-        group,
-        assets,
-        used,
-        definition,
-        findings=findings,
-        overrides=Overrides(used),  # TEMP
-    )
+    return Run(folder, experiment, info, group, assets, used, definition, findings=findings)
 
 
 def find_trusted_search_paths(folder: RunFolder, trust_code: bool) -> list[str]:

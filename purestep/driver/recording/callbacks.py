@@ -117,7 +117,7 @@ class Callback:
         self._model = job.model
         self._function = job.stage.callback
         if self._function:
-            self._holder = Holder(job.model)
+            self._lender = Holder(job.model)
             self._modules = list(job.model.modules())
             parameters = inspect.signature(self._function).parameters.values()
             required = [parameter for parameter in parameters if parameter.default is parameter.empty]
@@ -142,7 +142,7 @@ class Callback:
         with (
             setting_attributes_aside(self._model, self._modules),
             mode(self._model, False),
-            self._holder.holding(model_weights),
+            self._lender.lend(model_weights),
             seeded_with_python_and_numpy(fold_in(state.rng, "callback", int(state.step)), state.device()),
         ):
             if self._takes_log:

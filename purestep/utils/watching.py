@@ -1,5 +1,0 @@
-"""Nothing needs this any more."""
-
-from contextlib import nullcontext
-
-unwatched = nullcontext  # TEMP
