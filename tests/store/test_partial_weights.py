@@ -20,6 +20,13 @@ def virtex(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.fixture(scope="module")
+def clip_lite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clip_lite")
+    first_job(shrunken.arguments("clip_lite", folder), folder / "run")
+    return folder / "run"
+
+
 def advised_exclusion(message):
     return bind(re.search(r"Weights\.exclude=\[.*\]", message)[0])
 
@@ -58,10 +65,9 @@ def test_a_text_encoder_may_be_missing_only_if_it_is_pretrained(virtex, tmp_path
         ("ClipLite.pooling='pooler'",),
     ],
 )
-def test_adapters_and_poolers_may_be_new(addition, tmp_path):
+def test_adapters_and_poolers_may_be_new(addition, clip_lite, tmp_path):
     flags = shrunken.arguments("clip_lite", tmp_path)
-    first_job(flags, tmp_path / "first")
-    first_job([*flags, *bind(f"Stage.start_from='{tmp_path / 'first'}'", *addition)], tmp_path / "run")
+    first_job([*flags, *bind(f"Stage.start_from='{clip_lite}'", *addition)], tmp_path / "run")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from tests.support import cli, refused, write_csv_data
 FLAGS = [
     "--gin_file=experiments/scst.gin",
     *bind("STEPS=2", "BATCH_SIZE=2", "Experiment.stages=[@xe/Stage()]"),
+    *bind("Decoder.width=16", "Decoder.heads=2", "Decoder.layers=1", "Decoder.mlp_width=16"),
+    *bind("SmallCnn.widths=(4, 8, 8)"),
     *bind("Captioner.max_length=20", "Augmentation.flip=0.5"),  # as the releases had them
 ]
 
