@@ -197,6 +197,3 @@ def _find_image_files(entries: Sequence[Entry], root: Path, plan: Plan) -> dict[
     for name in wrong:
         del files_by_name[name]
     return files_by_name
-
-
-locate = locate_images  # SHIM

@@ -112,15 +112,6 @@ class Examples:
             inputs |= _load_detections(self.detector, images, flips, self.stage)
         return inputs
 
-    def plain(self, examples: Sequence[int]) -> Inputs:  # TEMP
-        return self.load_inputs(examples)
-
-    def drawn(self, visits: Sequence[Visit]) -> tuple[Inputs, list[Any]]:  # TEMP
-        return self.load_training_inputs(visits)
-
-    def drawn_with_flips(self, visits: Sequence[Visit]) -> tuple[Inputs, list[Any], list[bool]]:  # TEMP
-        return self.load_training_inputs_and_flips(visits)
-
 
 def _load_detections(detector: Detector, images: list[int], flips: list[bool], stage: Stage) -> Inputs:
     all_boxes, all_classes = zip(*map(detector, images), strict=True)

@@ -43,9 +43,6 @@ class TaskSplits:
         where = self.setup.data or "the scenes"
         raise UserError(f"The train split of {where} is empty. The others hold: {some(sizes) or 'none'}.")
 
-    def train(self) -> Split:  # TEMP
-        return self.train_split()
-
     def sources(self) -> Sources:
         """Returns `Task.sources`: for each "SPLIT/NAME", the digests of its files and of its texts."""
         if "train" in self.setup.source_splits:
