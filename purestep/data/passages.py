@@ -97,7 +97,7 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
         part = epoch if name == "train" else 0
         if part not in parts:
             parts[part] = Strings()
-        parts[part].append(question.packed())
+        parts[part].append(question.pack())
     return Passages({name: list(parts.values()) for name, parts in parts_by_split.items()}, plan.summarize())
 
 
@@ -106,7 +106,7 @@ def _make_scene_passages(data: Data) -> Passages:
     for split, size in zip(SPLITS, data.scenes, strict=True):
         if size:
             questions = (question_of(passage_row(split, index))[0] for index in range(size))
-            splits[split] = [Strings(question.packed() for question in questions)]
+            splits[split] = [Strings(question.pack() for question in questions)]
     return Passages(splits)
 
 

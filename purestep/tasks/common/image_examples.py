@@ -70,7 +70,7 @@ class Examples:
     def load_inputs(self, examples: Sequence[int]) -> Inputs:
         """Returns the model's inputs for these `examples`, without augmentation."""
         images = [self.image(example) for example in examples]
-        return self.reader.plain(images) | self._load_further_inputs(images, [False] * len(images))
+        return self.reader.read_plain(images) | self._load_further_inputs(images, [False] * len(images))
 
     def load_training_inputs(self, visits: Sequence[Visit]) -> tuple[Inputs, list[Any]]:
         """Returns augmented inputs for training, and each example's `content`.
@@ -89,7 +89,7 @@ class Examples:
         """Returns what `load_training_inputs` does for the `visits`, and whether each example is mirrored."""
         images = [self.image(visit.example) for visit in visits]
         image_visits = [Visit(image, visit.rng) for image, visit in zip(images, visits, strict=True)]
-        inputs, flips = self.reader.for_training(image_visits)
+        inputs, flips = self.reader.read_for_training(image_visits)
         # Without boxes nothing would show the flip, and the mirrored text would be false.
         if self.flip_regions and "boxes" in inputs:
             flips = [visit.rng.random() < self.flip_regions for visit in visits]
@@ -107,7 +107,7 @@ class Examples:
         """Returns the inputs from the second view and from the detector, if there are such."""
         inputs = {}
         if self.second:
-            inputs = {f"second_{name}": tensor for name, tensor in self.second.plain(images).items()}
+            inputs = {f"second_{name}": tensor for name, tensor in self.second.read_plain(images).items()}
         if self.detector:
             inputs |= _load_detections(self.detector, images, flips, self.stage)
         return inputs
