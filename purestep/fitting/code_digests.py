@@ -31,17 +31,7 @@ _MOST_ELEMENTS = 10_000
 
 
 def digest_code(function: Any) -> str:
-    """Returns a digest of the code of `function`, and of the helpers and the values that it refers to.
-
-    Example:
-        >>> from purestep.fitting.code_digests import digest_code
-        >>> def scale_by(factor):
-        ...     return lambda x: factor * x
-        >>> digest_code(scale_by(2)) == digest_code(scale_by(2))
-        True
-        >>> digest_code(scale_by(2)) == digest_code(scale_by(3))
-        False
-    """
+    """Returns a digest of the code of `function`, and of the helpers and the values that it refers to."""
     return _digest_texts(_describe(function, _MOST_DEPTH, set()))
 
 

@@ -130,9 +130,10 @@ def fit(
         >>> x = torch.linspace(-1, 1, 8)[:, None]
         >>> dataset = torch.utils.data.TensorDataset(x, 3 * x)
         >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = purestep.sgd(0.5, momentum=0)
         >>> with tempfile.TemporaryDirectory() as workdir:
         ...     state = purestep.fit(
-        ...         model, loss_fn, purestep.sgd(0.5), dataset, workdir=workdir, steps=20, batch_size=8
+        ...         model, loss_fn, optimizer, dataset, workdir=workdir, steps=20, batch_size=8
         ...     )
         >>> int(state.step), round(state.params["weight"].item(), 2)
         (20, 3.0)

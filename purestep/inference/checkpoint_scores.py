@@ -115,7 +115,7 @@ def _compare_data(run: Run) -> tuple[bool, list[str]]:
     stored = Definition.read(run.folder, is_tolerant=True)
     sources = {}
     with suppress(UserError):  # Other data may have nothing to train on.
-        sources = dict(run.sources())
+        sources = dict(run.collect_sources())
     present = run.define_with(sources)
     changes = list(compare(stored, present).data.values())
     if run.info.data == run.folder.info().data:

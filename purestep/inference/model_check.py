@@ -129,7 +129,9 @@ def _open_best_with_validation(trained: TrainedModel) -> tuple[TrainedModel, Eva
     if not best_result or (run.info.data and not Path(run.info.data).exists()):
         return None
     with suppress(UserError):
-        if compare(Definition.read(run.folder, is_tolerant=True), run.define_with(run.sources())).data:
+        if compare(
+            Definition.read(run.folder, is_tolerant=True), run.define_with(run.collect_sources())
+        ).data:
             return None
         if best_result["step"] == int(state.step):
             best = TrainedModel(run, stage, model, state)

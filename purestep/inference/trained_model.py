@@ -167,7 +167,7 @@ def build_trained_model(
     """
     run = replace(run, new_weights=False)
     with run.assets.required():
-        model = run.model(stage)
+        model = run.build_model(stage)
     stored = read_state(run.setup(stage), model)
     tensors = weights_of(model)
     require_fit(tensors, stored.weights(), origin)

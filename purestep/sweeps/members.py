@@ -172,7 +172,9 @@ class _Sweep:
                 launch_record.definition,
                 memo=self._memo,
             )
-            changes = compare(Definition.read(folder).as_last_launched(), run.define_with(run.sources()))
+            changes = compare(
+                Definition.read(folder).as_last_launched(), run.define_with(run.collect_sources())
+            )
             return changes.is_same_run
         return False
 

@@ -11,9 +11,8 @@ from purestep.config.references import find_routes
 from purestep.core.trees import leaf_digest
 from purestep.driver.held_out import record_history
 from purestep.driver.job import build_job
-from purestep.driver.job_states import initial_state
-from purestep.driver.recompute import starting_state
 from purestep.driver.run import Run
+from purestep.driver.stage_state import build_first_state
 from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.definition import Definition, compare
@@ -111,8 +110,8 @@ def _adopt_first_stage(run: Run, origins: list[RunFolder]) -> None:
     record_history(run)
     # A later stage may build an asset that the first one uses, so all are built, in the order of training.
     for stage in later_stages:
-        initial_state(run, build_job(run, stage))
-    state = starting_state(run, build_job(run, first_stage))
+        build_first_state(run, build_job(run, stage), as_template=True)
+    state = build_first_state(run, build_job(run, first_stage))
     weight_digests = {}
     for field in ("params", "buffers", "frozen"):
         for name, tensor in getattr(state, field).items():
