@@ -7,15 +7,14 @@ import pytest
 from purestep.fitting.fit import reporting_to_program
 from purestep.utils.exits import Stopped
 from tests.commands import command, log_lines, results
+from tests.fitting import programs
 from tests.support import ROOT
 
 
 def test_two_processes_give_the_same_bits_and_scores(tmp_path):
-    for processes in (1, 2):
-        line = command(
-            tmp_path / str(processes), processes=processes, program=["-m", "tests.fitting.programs"]
-        )
-        subprocess.run(line, cwd=ROOT, check=True, timeout=240)
+    programs.main(tmp_path / "1")
+    line = command(tmp_path / "2", processes=2, program=["-m", "tests.fitting.programs"])
+    subprocess.run(line, cwd=ROOT, check=True, timeout=240)
     runs = sorted(path.name for path in (tmp_path / "1").iterdir())
     assert len(runs) == 4
     for name in runs:

@@ -1,6 +1,7 @@
 """Calling `fit` again resumes the run that it describes, and never returns another's weights."""
 
 import logging
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -76,12 +77,27 @@ def fit(workdir, cells=None, model=None, dataset=None, model_seed=0, **options):
 
 
 @pytest.fixture(scope="module")
-def straight(tmp_path_factory):
-    return fit(tmp_path_factory.mktemp("straight") / "run")
+def originals(tmp_path_factory):
+    """A folder with a run for each `stop_after`, and the finished run's state."""
+    folder = tmp_path_factory.mktemp("originals")
+    for stop_after in (0, 7):
+        fit(folder / str(stop_after), stop_after=stop_after)
+    return folder, fit(folder / "None")
 
 
 @pytest.fixture
-def said(monkeypatch):
+def straight(originals):
+    return originals[1]
+
+
+@pytest.fixture
+def copy_run(originals, run):
+    """Gives `run` what `fit(run, stop_after=...)` would leave there."""
+    return lambda stop_after=None: shutil.copytree(originals[0] / str(stop_after), run)
+
+
+@pytest.fixture
+def logged(monkeypatch):
     """The messages of purestep's log, with their levels."""
     messages = []
     logger = logging.getLogger("purestep")
@@ -103,8 +119,8 @@ def said(monkeypatch):
         ("batch[1]).abs()", "batch[1]).square()"),
     ],
 )
-def test_edited_code_is_refused(old, new, stop_after, run):
-    fit(run, stop_after=stop_after)
+def test_edited_code_is_refused(old, new, stop_after, run, copy_run):
+    copy_run(stop_after)
     before = contents(run)
     with pytest.raises(ps.UserError, match="no longer repeats"):
         fit(run, notebook(old, new))
@@ -125,10 +141,10 @@ def test_edited_code_is_refused(old, new, stop_after, run):
         ),
     ],
 )
-def test_an_edit_without_effect_resumes_without_a_word(old, new, run, straight, said):
-    fit(run, stop_after=7)
+def test_an_edit_without_effect_resumes_without_a_word(old, new, run, straight, logged, copy_run):
+    copy_run(7)
     assert_trees_equal(fit(run, notebook(old, new), workers=2), straight)
-    assert not [text for level, text in said if level == "warning"]
+    assert not [text for level, text in logged if level == "warning"]
     assert "exact_until" not in results(run)["fit"]
 
 
@@ -171,15 +187,15 @@ def test_a_refusal_gives_the_call_that_forks(run):
 
 @pytest.mark.parametrize("stop_after", [7, None])
 @pytest.mark.parametrize("index", [None, 0, 17, 39])
-def test_another_dataset_of_the_same_length_is_refused(index, stop_after, run):
-    fit(run, stop_after=stop_after)
+def test_another_dataset_of_the_same_length_is_refused(index, stop_after, run, copy_run):
+    copy_run(stop_after)
     other = rows(seed=5) if index is None else [(x, y + (i == index)) for i, (x, y) in enumerate(rows())]
     with pytest.raises(ps.UserError, match="other content"):
         fit(run, dataset=other)
 
 
-def test_other_validation_data_is_refused(run):
-    fit(run)
+def test_other_validation_data_is_refused(run, copy_run):
+    copy_run()
     with pytest.raises(ps.UserError, match="validated on other data"):
         fit(run, validation=rows(12, 2))
 
@@ -220,8 +236,8 @@ def test_a_dataset_with_a_generator_of_its_own_resumes_once_exactness_is_given_u
 
 
 @pytest.mark.parametrize("stop_after", [0, 7, None])
-def test_other_first_weights_are_refused_unless_the_call_says_resume(stop_after, run, straight):
-    fit(run, stop_after=stop_after)
+def test_other_first_weights_are_refused_unless_the_call_says_resume(stop_after, run, straight, copy_run):
+    copy_run(stop_after)
     with pytest.raises(ps.UserError, match=r"other weights.*manual_seed.*resume=True"):
         fit(run, model_seed=2**40 + 1)  # like the seed that torch draws for a script that sets none
     assert_trees_equal(fit(run, model_seed=1, resume=True), straight)
@@ -265,10 +281,10 @@ def test_other_frozen_weights_are_refused(options, run, tmp_path):
         fit(tmp_path / "fork", model=model(1), fork_from=run)
 
 
-def test_a_finished_run_says_that_nothing_was_trained(run, straight, said):
+def test_a_finished_run_says_that_nothing_was_trained(run, straight, logged):
     fit(run)
     assert_trees_equal(fit(run), straight)
-    assert any("Nothing was trained" in text for _, text in said)
+    assert any("Nothing was trained" in text for _, text in logged)
 
 
 def test_a_text_that_the_loss_refers_to_is_not_stored(run):

@@ -23,12 +23,22 @@ from tests.support import ROOT, TOY, cli, contents, write_csv_data
 OTHER_SCORE = ("point_task.py", ".abs().mean()", ".square().mean()")
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    project = Project(tmp_path / "project")
+@pytest.fixture(scope="module")
+def trained_project(tmp_path_factory):
+    """A project with a run and an export, and a backup of its folder."""
+    project = Project(tmp_path_factory.mktemp("trained") / "project")
     project.train()
     launched("export", project.run, project.folder / "export")
     shutil.copy(project.data / "test.csv", project.folder / "new.csv")
+    return project, shutil.copytree(project.folder, project.folder.with_name("backup"))
+
+
+@pytest.fixture
+def project(trained_project, monkeypatch):
+    """That project as it was before any test has edited it."""
+    project, backup = trained_project
+    shutil.rmtree(project.folder)
+    shutil.copytree(backup, project.folder)
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     return project

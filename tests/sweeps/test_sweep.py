@@ -59,12 +59,23 @@ def test_a_first_stage_that_differs_is_not_shared(varied, run):
     assert by_index(TWO_STAGES, f"--vary={varied}", f"--workdir={run}", count=2)[1] == [False, False]
 
 
-@pytest.mark.parametrize("file", ["checkpoints/first/8/manifest.json", "fingerprints.jsonl", "run.json"])
-def test_a_corrupt_or_foreign_first_stage_is_not_copied(file, run):
-    cli("sweep", TWO_STAGES, RATES, f"--workdir={run}", "--index=0")
-    (path,) = run.glob(f"*/{file}")
-    path.write_text(path.read_text().replace('"step"', '"stop"').replace(torch.__version__[:4], "1.0."))
-    assert COPIED not in cli("sweep", TWO_STAGES, RATES, f"--workdir={run}", "--index=1").err
+@pytest.fixture(scope="module")
+def sweep_with_one_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_run") / "sweep"
+    cli("sweep", TWO_STAGES, RATES, f"--workdir={folder}", "--index=0")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "file", [None, "checkpoints/first/8/manifest.json", "fingerprints.jsonl", "run.json"]
+)
+def test_a_first_stage_is_copied_unless_it_is_corrupt_or_foreign(file, sweep_with_one_run, run):
+    shutil.copytree(sweep_with_one_run, run)
+    if file:
+        (path,) = run.glob(f"*/{file}")
+        path.write_text(path.read_text().replace('"step"', '"stop"').replace(torch.__version__[:4], "1.0."))
+    is_copied = COPIED in cli("sweep", TWO_STAGES, RATES, f"--workdir={run}", "--index=1").err
+    assert is_copied == (file is None)
 
 
 def test_a_wider_grid_keeps_the_runs_that_it_has(run):
