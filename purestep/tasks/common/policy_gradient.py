@@ -96,8 +96,6 @@ class PolicyGradient:
         """Returns how many greedy texts are decoded after each prompt's samples: 1 or 0."""
         return 1 if self.baseline == "greedy" else 0
 
-    greedy = count_greedy_texts  # TEMP
-
     def policy_loss(
         self, nll: Tensor, texts: RewardedSamples, max_length: int, entropy: Tensor | None = None
     ) -> Loss:

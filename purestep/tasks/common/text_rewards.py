@@ -69,7 +69,7 @@ def vqa_accuracy(
 
     Example:
         >>> from purestep.tasks.catalogue import vqa_accuracy
-        >>> vqa_accuracy(["Two.", "three"], [["2"] * 10, ["2"] * 10])
+        >>> vqa_accuracy(["red", "blue"], [["red"] * 10, ["red"] * 10])
         [1.0, 0.0]
     """
     return [

@@ -64,8 +64,6 @@ class Rewards:
             constants["cider_frequencies"] = load_cider_frequencies(setup, read_train)
         return Rewards(by_name, weights or [1.0] * len(by_name), constants, int(setup.count_steps()))
 
-    of = from_functions  # TEMP
-
     def formula(self) -> str:
         """Returns the sum as text, such as "cider_d + 0.5 regex_match(pattern='red')".
 
@@ -120,8 +118,6 @@ class Rewards:
                     images = [ImageOps.mirror(image) for image in images]
                 example["pixels"] = [np.asarray(image) for image in images]
         return example
-
-    example = describe_example  # TEMP
 
     def __call__(self, completions: Sequence[Completion], step: int) -> list[Record]:
         """Calls every function on the `completions` of this `step`.

@@ -8,9 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from purestep import UserError, past_step
 from purestep.driver.job import build_job
-from purestep.driver.job_states import initial_state
 from purestep.driver.launch import launch
 from purestep.driver.request import Request
+from purestep.driver.stage_state import build_first_state
 from purestep.runtime.process_group import alone
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
@@ -22,7 +22,7 @@ def build(folder, stage, *bindings):
     shrinking = [flag.removeprefix("--gin_bindings=") for flag in shrunken.arguments("scst", folder)[1:]]
     with launch(Request(["experiments/scst.gin"], [*shrinking, *bindings], workdir=folder), alone()) as run:
         job = build_job(run, run.experiment.stage(stage))
-        state = initial_state(run, job)
+        state = build_first_state(run, job, as_template=True)
     return job, state, [batch.shards for batch in job.batches(range(1, 5))]
 
 
@@ -76,10 +76,26 @@ def test_the_step_compiles_once_and_stays_pure(stage, tmp_path, monkeypatch):
     assert counter.frame_count == 1
 
 
+@pytest.fixture(scope="module")
+def captioner_run(tmp_path_factory):
+    """A captioner that has learned enough for its samples to get rewards."""
+    folder = tmp_path_factory.mktemp("captioner")
+    learning = bind(
+        "Experiment.stages=[@xe/Stage()]", "xe/adamw.learning_rate=0.05", "STEPS=20", "EVAL_EVERY=1.0"
+    )
+    cli(*shrunken.arguments("scst", folder), *learning, f"--workdir={folder / 'run'}")
+    return folder / "run"
+
+
 @pytest.mark.parametrize("bindings", [[], ["Scst.rewards=[@cider_d]"]], ids=["one pass", "two passes"])
-def test_a_past_step_gives_the_sampled_texts_whose_rewards_it_logged(bindings, tmp_path):
-    learning = ("xe/adamw.learning_rate=0.05", "xe/Stage.steps=20", "LOG_EVERY=1")
-    cli(*shrunken.arguments("scst", tmp_path), *bind(*learning, *bindings), f"--workdir={tmp_path / 'run'}")
+def test_a_past_step_gives_the_sampled_texts_whose_rewards_it_logged(bindings, captioner_run, tmp_path):
+    scst_alone = (
+        "Experiment.stages=[@scst/Stage()]",
+        f"Weights.path='{captioner_run}'",
+        "Weights.stage='xe'",
+    )
+    settings = bind(*scst_alone, "STEPS=2", "LOG_EVERY=1", *bindings)
+    cli(*shrunken.arguments("scst", tmp_path), *settings, f"--workdir={tmp_path / 'run'}")
     past = past_step(tmp_path / "run", 2)
     assert [group["example"] for group in past.samples] == past.examples
     drawn = [each for group in past.samples for each in group["completions"]]

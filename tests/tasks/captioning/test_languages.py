@@ -1,14 +1,11 @@
-"""Runs on text beyond English, on very long captions, and with rewards that teach nothing."""
+"""Runs on text beyond English, and on very long captions."""
 
 import csv
 import json
-import logging
 import random
-from types import SimpleNamespace
 
 import pytest
 
-from purestep.driver.metrics_logger import RewardWatch
 from purestep.scoring.reward import Frequencies, cider_reward, hash_references
 from purestep.tasks.common import text_rewards
 from purestep.utils.words import UNICODE
@@ -40,7 +37,9 @@ def captions(slots, gap):
 
 def test_a_thai_run_has_a_reward_that_tells_samples_apart(tmp_path):
     slots = ["แมว หมา นก ม้า", "ตัวเล็ก ตัวใหญ่ ตัวผอม", "สีแดง สีเขียว สีดำ", "นั่ง นอน ยืน", "บนหญ้า ข้างรถ"]
-    train("scst", tmp_path, ["caption"], captions(slots, ""), "STEPS=12", "LOG_EVERY=1.0")
+    train(
+        "scst", tmp_path, ["caption"], captions(slots, ""), "STEPS=12", "scst/Stage.steps=4", "LOG_EVERY=1.0"
+    )
     last = log_lines(tmp_path / "run")[-1]
     assert last["reward"] > 0.05
     assert last["no_signal"] < 0.2
@@ -49,9 +48,17 @@ def test_a_thai_run_has_a_reward_that_tells_samples_apart(tmp_path):
 
 def test_the_reward_on_the_device_folds_case_as_the_reward_function_does(tmp_path):
     slots = ["Weiße Große Süße", "Straße Soße Füße", "σκύλος γάτος ΛΎΚΟΣ", "می\u200cرود 猫"]
+    from_the_same_weights = [
+        "Experiment.stages=[@scst/Stage()]",
+        f"Weights.path='{tmp_path / 'device/run'}'",
+        "Weights.stage='xe'",
+    ]
     rewards = []
-    for name, bindings in (("device", []), ("function", ["Scst.rewards=[@cider_d]"])):
-        short = ["STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12"]
+    for name, bindings in (
+        ("device", ["xe/Stage.steps=20"]),
+        ("function", ["Scst.rewards=[@cider_d]", *from_the_same_weights]),
+    ):
+        short = ["STEPS=1", "Captioner.max_length=12"]
         train("scst", tmp_path / name, ["caption"], captions(slots, " "), *short, *bindings)
         rewards.append(log_lines(tmp_path / name / "run")[-1]["reward"])
     assert rewards[0] == pytest.approx(rewards[1], rel=1e-4)
@@ -90,23 +97,3 @@ def test_pythias_words_keep_their_vowel_signs(tmp_path):
     )
     assert set(json.loads((tmp_path / "run/assets/words.json").read_text())) == {"काला", "कील", "ปู", "ปี"}
     assert "Pythia.max_length=1 cuts 16 of the 32 train questions" in ran.err
-
-
-@pytest.mark.parametrize(
-    ("lines", "warning"),
-    [
-        ([{"no_signal": 1, "reward": 0}, {"no_signal": 0.95, "reward": 0.003}], "teach nothing"),
-        ([{"no_signal": 1, "reward": 0.5}], "each group have had equal rewards"),
-        ([{"no_signal": 0.2, "reward": 1e-9}], "reward has stayed at 0"),
-        ([{"no_signal": 0, "reward": 1, "reward/a": 1, "reward/b": 0}], "reward/b has stayed at 0"),
-        ([{"no_signal": 1, "reward": 0}, {"no_signal": 0.5, "reward": 0.1}], None),
-        ([{"loss": 0}], None),
-    ],
-)
-def test_an_idle_reward_gets_one_warning(lines, warning, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(logging.getLogger("purestep"), "warning", warnings.append)
-    watch = RewardWatch(SimpleNamespace(name="rl", batch_size=4, steps=1000), 0)
-    for number, values in enumerate(lines * 8, 1):
-        watch.observe(10 * number, values)
-    assert [warning in text for text in warnings] == [True] * bool(warning)

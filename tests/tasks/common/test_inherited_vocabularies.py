@@ -110,11 +110,17 @@ def test_a_captioner_learns_text_by_its_tokenizers_rules(tmp_path):
 
 def test_its_reward_still_follows_unicodes_rules(tmp_path):
     data = write_table(tmp_path / "data", caption=["बिल्ली है।", "कुत्ता है।", "घर था।"])
+    from_the_same_weights = [
+        "Experiment.stages=[@scst/Stage()]",
+        f"Weights.path='{tmp_path / 'default'}'",
+        "Weights.stage='xe'",
+    ]
     rewards = []
-    for name, bindings in (("default", []), ("function", ["Scst.rewards=[@cider_d]"])):
-        flags = short_run(
-            "scst", data, "STEPS=20", "scst/Stage.steps=1", "Captioner.max_length=12", *bindings
-        )
+    for name, bindings in (
+        ("default", ["xe/Stage.steps=20"]),
+        ("function", ["Scst.rewards=[@cider_d]", *from_the_same_weights]),
+    ):
+        flags = short_run("scst", data, "STEPS=1", "Captioner.max_length=12", *bindings)
         with with_spaces_rules():
             cli(*flags, f"--workdir={tmp_path / name}")
         rewards.append(log_lines(tmp_path / name)[-1]["reward"])

@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from purestep import UserError
-from purestep.config import config, gin_syntax
+from purestep.config import gin_syntax
+from purestep.config.build import build_experiment
 from purestep.data.passages import read_passages
 from purestep.data.scenes.passages import passage_row
 from purestep.data.splits import Data
@@ -281,7 +282,7 @@ def test_the_recipe_builds_at_full_size(tuned, tmp_path):
     """A new BERT of the base size stands in for RoBERTa."""
     small = open_run(tuned[3] / "run")
     recipe = gin_syntax.read(["experiments/extractive_qa_squad.gin"])
-    experiment, _ = config.build(recipe.overridden(["Text.name=None"]))
+    experiment, _ = build_experiment(recipe.with_bindings(["Text.name=None"]))
     run = replace(small, experiment=experiment, assets=AssetStore(tmp_path, small.group, writable=False))
     (stage,) = experiment.stages
     with torch.device("meta"):

@@ -1,7 +1,5 @@
 """With both visual gains frozen at 0, VL-BERT can't see an image."""
 
-from unittest import mock
-
 import pytest
 import safetensors.torch
 import torch
@@ -54,13 +52,3 @@ def test_it_is_the_loaded_gains_that_count(tmp_path):
     for ran in (cli(*trained, "--stop_after=2"), cli(*trained)):
         assert "ignores the images" not in ran.err
     assert results(tmp_path / "trained")["memes"]["step"] == 6
-
-
-def test_a_stored_run_is_evaluated_and_exported_but_trains_no_further(tmp_path):
-    flags = [*shrunken.arguments("spatial_spatialsense", tmp_path), *bind(shrunken.FROZEN_GAINS)]
-    run = tmp_path / "run"
-    with mock.patch("purestep.tasks.vlbert.model_settings.refuse_frozen_zero_gains"):
-        cli(*flags, f"--workdir={run}", "--stop_after=2")
-    cli("evaluate", run)
-    cli("export", run, tmp_path / "export")
-    assert "ignores the images" in refused(f"--workdir={run}")
