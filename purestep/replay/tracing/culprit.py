@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from purestep.core.keys import key, seeded_with_python_and_numpy
-from purestep.replay.tracing.recorder import Operator, record_operators
+from purestep.replay.tracing.operators import Operator, record_operators
 
 NO_OPERATOR = (
     "No operator differed in traced calls. The cause is rare, lies outside of torch's operators, in compiled "

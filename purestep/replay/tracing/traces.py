@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from purestep.replay.tracing.culprit import Culprit, find_first_difference
-from purestep.replay.tracing.recorder import Operator
+from purestep.replay.tracing.operators import Operator
 from purestep.utils.errors import UserError, require, some
 from purestep.utils.files import read_json
 from purestep.utils.writing import json_bytes

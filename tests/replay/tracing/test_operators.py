@@ -7,7 +7,7 @@ from torch import nn
 
 from purestep import init_state, make_train_step, past_step, sgd
 from purestep.replay.tracing.culprit import find_first_difference, find_unrepeatable_operator
-from purestep.replay.tracing.recorder import record_operators
+from purestep.replay.tracing.operators import record_operators
 from purestep.testing import assert_deterministic
 from tests.support import TOY, cli, refused
 

@@ -49,7 +49,7 @@ def record_operators(function: Callable[[], T]) -> tuple[T, list[Operator]]:
 
     Example:
         >>> import torch
-        >>> from purestep.replay.tracing.recorder import record_operators
+        >>> from purestep.replay.tracing.operators import record_operators
         >>> _, operators = record_operators(lambda: torch.ones(2).exp())
         >>> [operator.name for operator in operators]
         ['aten.ones.default', 'aten.exp.default']
