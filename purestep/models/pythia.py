@@ -82,8 +82,6 @@ class Lstm(nn.LSTMCell):
             outputs.append(hidden)
         return torch.stack(outputs, 1)
 
-    over = read_sequence  # TEMP
-
 
 def _average_by_scores(values: Tensor, scores: Tensor, visible: Tensor | None) -> Tensor:
     """Returns weighted means of the values, one for each glimpse, joined as float [B, glimpses · width].

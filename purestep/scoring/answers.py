@@ -41,7 +41,7 @@ _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 def _trim(answer: str) -> str:
     """Returns the answer on one line, in Unicode's canonical spelling, and without spaces at its ends."""
-    return UNICODE.canonical(answer).replace("\n", " ").replace("\t", " ").strip()
+    return UNICODE.canonicalize(answer).replace("\n", " ").replace("\t", " ").strip()
 
 
 @lru_cache(maxsize=1 << 18)
@@ -52,7 +52,7 @@ def normalise_answer(answer: str) -> str:
         >>> normalise_answer("The Two dogs.")
         '2 dogs'
     """
-    text = original = UNICODE.unpunctuated(_trim(answer))
+    text = original = UNICODE.blank_punctuation(_trim(answer))
     for mark in _PUNCTUATION:
         is_deleted = f"{mark} " in original or f" {mark}" in original or re.search(r"\d,\d", original)
         text = text.replace(mark, "" if is_deleted else " ")
@@ -72,7 +72,7 @@ def _normalise_for_exact_match(answer: str) -> str:
 
     Signs, operators, digits, line breaks and indentation stay.
     """
-    text = UNICODE.folded(UNICODE.lower(UNICODE.canonical(answer))).strip()
+    text = UNICODE.fold_case(UNICODE.lower(UNICODE.canonicalize(answer))).strip()
     lines = (re.sub(r"(?<=\S)\s+", " ", line.rstrip()) for line in text.splitlines())
     shortened = UNICODE.without_full_stop("\n".join(lines))
     if shortened:  # An answer may be nothing but a full stop.
@@ -132,7 +132,7 @@ def _compute_vqa_accuracy(answer: str, references: Sequence[str]) -> float:
     normalise = _choose_normalisation(references)
     spellings = [normalise(text) for text in (answer, *references)]
     if normalise is not _trim:
-        spellings = [UNICODE.folded(spelling) for spelling in spellings]
+        spellings = [UNICODE.fold_case(spelling) for spelling in spellings]
     matches = spellings[1:].count(spellings[0])
     if_match_left_out = min(1, (matches - 1) / _FULL_AGREEMENT)
     if_other_left_out = min(1, matches / _FULL_AGREEMENT)

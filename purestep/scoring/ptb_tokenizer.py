@@ -78,7 +78,7 @@ def tokenize(caption: str) -> list[str]:
         ['the', 'dog', 'does', "n't", 'run']
     """
     if not caption.isascii():
-        caption = UNICODE.cut(UNICODE.unpunctuated(UNICODE.canonical(caption.translate(_TYPOGRAPHY))))
+        caption = UNICODE.cut(UNICODE.blank_punctuation(UNICODE.canonicalize(caption.translate(_TYPOGRAPHY))))
     tokens: list[str] = []
     for chunk in caption.replace("&amp;", "&").split():
         tokens += _split_chunk(chunk)
@@ -124,11 +124,11 @@ def _finish_token(token: str) -> tuple[str, ...]:
     """Returns the token in lower case, with names for brackets. A word like "cannot" becomes two tokens."""
     if token in _SYMBOL_NAMES:
         return (_SYMBOL_NAMES[token],)
-    token = UNICODE.folded(UNICODE.lower(token)).replace("(", "-lrb-").replace(")", "-rrb-")
+    token = UNICODE.fold_case(UNICODE.lower(token)).replace("(", "-lrb-").replace(")", "-rrb-")
     cut = _TWO_WORDS.get(token)
     return (token[:cut], token[cut:]) if cut else (token,)
 
 
 def split_words(caption: str, tokenized: bool) -> list[str]:
     """Returns the `caption`'s words as the scores compare them. `tokenized` text is only split at spaces."""
-    return UNICODE.composed(caption).split() if tokenized else tokenize(caption)
+    return UNICODE.compose_accents(caption).split() if tokenized else tokenize(caption)

@@ -21,7 +21,9 @@ def test_bicubic_resizing_keeps_its_bits_and_has_torchs_gradient(options):
     with DeterministicBicubic():
         resized = F.interpolate(x, mode="bicubic", **options)
     assert torch.equal(resized, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), x) for each in (resized, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output.sin().sum(), x) for output in (resized, expected))
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_values_and_gradients_equal_torchs(rows, monkeypatch):
             return torch.func.grad(value)(*arguments).norm()
 
         first, second = (
-            torch.func.grad(each, (0, 1, 2))(x, weights, bias) for each in (value, gradient_norm)
+            torch.func.grad(function, (0, 1, 2))(x, weights, bias) for function in (value, gradient_norm)
         )
         return product(x, weights, bias), [grad / grad.std() for grad in (*first, *second)]
 

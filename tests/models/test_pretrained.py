@@ -190,7 +190,7 @@ def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu,
         log_probs = compute_log_probs(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
         answers, log_probs = map_tensors(torch.Tensor.cpu, (answers, log_probs))
     assert len(set(answers.scored.sum(-1).flatten().tolist())) > 3
-    sampling = torch.tensor([drawn[each] for each in uniform[answers.scored].tolist()])
+    sampling = torch.tensor([drawn[number] for number in uniform[answers.scored].tolist()])
     torch.testing.assert_close(log_probs[answers.scored], sampling, rtol=0, atol=2e-5)
 
 
@@ -199,13 +199,13 @@ def greedy_texts_equal_generates(pair, images, texts, length):
     ours = sample_answers(
         pair.ours, pair.paths, prompts, pair.chat.ends, torch.zeros(len(texts), 1, length), greedy=1
     )
-    said = []
+    answers = []
     for image, text, tokens, scored in zip(images, texts, *ours, strict=True):
         inputs = pair.their_inputs(image, text)
         generated = pair.theirs.generate(**inputs, max_new_tokens=length, do_sample=False)
         assert tokens[scored].tolist() == generated[0, inputs["input_ids"].shape[1] :].tolist()
-        said.append(pair.chat.decode(tokens[scored].tolist()))
-    return said
+        answers.append(pair.chat.decode(tokens[scored].tolist()))
+    return answers
 
 
 def test_greedy_answers_equal_generates(pair):

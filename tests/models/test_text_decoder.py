@@ -80,7 +80,7 @@ def test_surprisal_and_its_gradient_match_torchs_decoder(decoder):
     torch.testing.assert_close(got, expected)
     shared = [decoder.words.weight, decoder.output_bias, decoder.visual_projection.weight]
     torch.testing.assert_close(
-        *(torch.autograd.grad((each * weights).sum(), shared) for each in (got, expected))
+        *(torch.autograd.grad((losses * weights).sum(), shared) for losses in (got, expected))
     )
 
 
@@ -101,8 +101,8 @@ def test_cached_sampling_and_greedy_equal_uncached(decoder):
 @pytest.mark.parametrize("decoding", [Decoding(3), Decoding(4, per_beam=2, allow_repeats=False)])
 def test_beam_search_equals_a_plain_one(decoder, decoding):
     images = features()
-    found = decoding(decoder, decoder.precompute_cross_attention(images), ALPHABET, torch.zeros(4, LENGTH))
-    for image, tokens in zip(images, found, strict=True):
+    captions = decoding(decoder, decoder.precompute_cross_attention(images), ALPHABET, torch.zeros(4, LENGTH))
+    for image, tokens in zip(images, captions, strict=True):
         beams = [(0.0, [])]
         for place in range(LENGTH):
             grown = [beam for beam in beams if ALPHABET.end in beam[1]]

@@ -31,16 +31,16 @@ class PlainCider:
 
     def rewards(self, samples, references):
         """One image's samples against its references."""
-        theirs = [self.vectors(words) for words in references]
+        vectors = [self.vectors(words) for words in references]
         return [
-            10 * sum(_similarity(own, each) for each in theirs) / len(theirs)
-            for own in map(self.vectors, samples)
+            10 * sum(_similarity(sample, reference) for reference in vectors) / len(vectors)
+            for sample in map(self.vectors, samples)
         ]
 
 
-def _similarity(own, theirs):
+def _similarity(sample, reference):
     total = 0.0
-    for (c, c_norm), (r, r_norm) in zip(own[0], theirs[0], strict=True):
+    for (c, c_norm), (r, r_norm) in zip(sample[0], reference[0], strict=True):
         if c_norm and r_norm:
             total += sum(min(x, r[gram]) * r[gram] for gram, x in c.items() if gram in r) / (c_norm * r_norm)
-    return total / 4 * math.exp(-((own[1] - theirs[1]) ** 2) / 72)
+    return total / 4 * math.exp(-((sample[1] - reference[1]) ** 2) / 72)

@@ -37,12 +37,12 @@ def test_score_reads_vqa_v2(real_data, tmp_path):
         json.dumps([{"question_id": row["question_id"], "answer": "yes"} for row in rows])
     )
     scored = cli("score", tmp_path / "yes.json", annotations, "--json").json
-    each = [
+    accuracies = [
         min(1, 0.3 * sum(x["answer"] == "yes" for x in row["answers"]))
         for row in rows
         if row["answer_type"] == "yes/no"
     ]
-    assert scored["scores"]["accuracy_yes_no"] == pytest.approx(np.mean(each))
+    assert scored["scores"]["accuracy_yes_no"] == pytest.approx(np.mean(accuracies))
     assert (
         scored["intervals"]["accuracy"][0] < scored["scores"]["accuracy"] < scored["intervals"]["accuracy"][1]
     )

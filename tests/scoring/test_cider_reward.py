@@ -47,7 +47,7 @@ def check_against_plain_cider(corpus, pieces):
     corpus = [[[*text.split(), "<end>"] for text in image] for image in corpus]
     plain = PlainCider(corpus)
     expected = [
-        plain.rewards([as_words(tokens) for tokens in own], corpus[i]) for i, own in enumerate(samples)
+        plain.rewards([as_words(tokens) for tokens in group], corpus[i]) for i, group in enumerate(samples)
     ]
     assert got.max() > 3
     torch.testing.assert_close(got.double(), torch.tensor(expected, dtype=torch.float64), atol=1e-5, rtol=0)
@@ -58,8 +58,9 @@ def test_the_reward_equals_plain_cider_on_scenes(pieces):
     check_against_plain_cider([scenes.describe(scenes.make_scene("train", i)) for i in range(200)], pieces)
 
 
-def test_the_reward_equals_plain_cider_on_coco(real_data):
+@pytest.mark.parametrize("images", [500, pytest.param(5000, marks=pytest.mark.long)])
+def test_the_reward_equals_plain_cider_on_coco(images, real_data):
     by_image = defaultdict(list)
     for row in json.loads((real_data / "scoring/captions_val2017.json").read_text())["annotations"]:
         by_image[row["image_id"]].append(row["caption"])
-    check_against_plain_cider(list(by_image.values()), 1000)
+    check_against_plain_cider(list(by_image.values())[:images], 1000)

@@ -19,7 +19,7 @@ def nfd(text):
     return unicodedata.normalize("NFD", text)
 
 
-def said(*texts):
+def as_completions(*texts):
     return [[{"role": "assistant", "content": text}] for text in texts]
 
 
@@ -54,7 +54,7 @@ PUNCTUATED = [
 @pytest.mark.parametrize(("written", "plain"), ONE_SPELLING + PUNCTUATED)
 def test_spellings_and_punctuation_leave_the_words_alone(written, plain):
     assert tokenize(written) == tokenize(plain) != []
-    assert UNICODE.compared(written) == UNICODE.compared(plain)
+    assert UNICODE.words_to_compare(written) == UNICODE.words_to_compare(plain)
     assert UNICODE.question_words(written) == UNICODE.question_words(plain)
 
 
@@ -63,7 +63,7 @@ def test_answers_match_in_any_spelling(written, plain):
     assert answer_accuracy(written, [plain]) == 1
     assert answer_accuracy(written, [plain] * 2 + ["other"] * 8) == pytest.approx(0.6)
     assert answer_accuracy(f"«{written}»", [plain] * 9 + ["other"]) == 1
-    assert text_rewards.exact_match(said(written), [[plain]], ignore_case=True) == [1]
+    assert text_rewards.exact_match(as_completions(written), [[plain]], ignore_case=True) == [1]
 
 
 def test_answers_keep_the_official_rule_and_their_spelling():
@@ -82,8 +82,8 @@ def test_words_keep_their_marks(text):
 
 
 def test_a_pattern_sees_whole_words_in_one_spelling():
-    assert text_rewards.regex_match(said("यह काला है", "यह कालापन है"), r"\bकाला\b") == [1, 0]
-    assert text_rewards.regex_match(said(nfd("café")), "café") == [1]
+    assert text_rewards.regex_match(as_completions("यह काला है", "यह कालापन है"), r"\bकाला\b") == [1, 0]
+    assert text_rewards.regex_match(as_completions(nfd("café")), "café") == [1]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_pattern_sees_whole_words_in_one_spelling():
     ],
 )
 def test_scripts_without_spaces_are_compared_in_small_units(text, units):
-    assert tokenize(text) == UNICODE.compared(text).split() == units.split()
+    assert tokenize(text) == UNICODE.words_to_compare(text).split() == units.split()
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,6 @@ class BaseModel:
         )
         return weights
 
-    weights = load_weights  # TEMP
-
     def select_base_weights(self, weights: Params) -> Params:
         """Returns a state's `weights` without an adapter's, under the names that transformers has."""
         if not weights:

@@ -71,8 +71,6 @@ class Example:
         except UserError as error:
             raise UserError(f"{self.name}: {error}") from error
 
-    named_in_errors = name_in_errors  # TEMP
-
 
 @dataclass(frozen=True)
 class Wording:
@@ -164,8 +162,6 @@ class Examples:
         """Returns the index of the split's entry that the example at this `index` belongs to."""
         index_in_split = self._find_in_split(index)
         return self.split.image_of(index_in_split) if self.has_questions else index_in_split
-
-    entry = find_entry  # TEMP
 
     def identify(self, index: int) -> Record:
         """Returns the fields by which `purestep score` knows the prediction for the example at `index`."""

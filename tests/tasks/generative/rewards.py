@@ -29,7 +29,7 @@ def recording(prompts, completions, **kwargs):
 
 async def brightness(completions, image, scale=1.0):
     await asyncio.sleep(0)
-    return [scale * each.getpixel((0, 0))[0] for each in image]
+    return [scale * picture.getpixel((0, 0))[0] for picture in image]
 
 
 def spelled_cider(completion_ids, references, cider_frequencies):
@@ -49,7 +49,7 @@ def counting(completions, **kwargs):
 
 def faulty(completions, references, fault, on, trainer_state, **kwargs):
     """Goes wrong on the example that has the reference `on`."""
-    hit = [on in each for each in references]
+    hit = [on in group for group in references]
     if fault == "raises" and any(hit):
         raise KeyError("colour")
     if fault == "short" and any(hit):

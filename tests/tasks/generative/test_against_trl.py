@@ -111,19 +111,23 @@ def their_step(model, estimator, kl_weight, mask_truncated, job, examples, indic
 @pytest.mark.parametrize(
     ("family", "estimator", "kl_weight", "mask_truncated"),
     [
-        *(("llava", estimator, 0.0, False) for estimator in TRL),
+        ("llava", "rloo", 0.0, False),
         *(("qwen2_5_vl", estimator, 0.3, estimator != "grpo") for estimator in TRL),
-        ("idefics3", "grpo", 0.3, True),
         ("qwen3_vl", "dapo", 0.3, False),  # It has no packing.
+        *(
+            pytest.param("llava", estimator, 0.0, False, marks=pytest.mark.long)
+            for estimator in ("grpo", "dr_grpo", "dapo")
+        ),
+        pytest.param("idefics3", "grpo", 0.3, True, marks=pytest.mark.long),
     ],
 )
 def test_the_loss_and_the_gradient_are_trls(family, estimator, kl_weight, mask_truncated, folder, tmp_path):
     settings = (folder(family), estimator, kl_weight, mask_truncated)
     *ours, metrics, grads = our_step(*settings, tmp_path / "run")
-    samples = [each for group in metrics["samples"] for each in group["completions"]]
+    samples = [sample for group in metrics["samples"] for sample in group["completions"]]
     assert 0 < metrics["unfinished"].value() < 1
-    assert 0 < sum(each["reward"] is None for each in samples) < len(samples) / 2
-    tokens = [list(map(int, each["logged"]["ids"].split())) for each in samples]
+    assert 0 < sum(sample["reward"] is None for sample in samples) < len(samples) / 2
+    tokens = [list(map(int, sample["logged"]["ids"].split())) for sample in samples]
 
     loss, their_grads, trainer = their_step(*settings, *ours, tokens, tmp_path / "trl")
     assert float(metrics["loss"]) == pytest.approx(loss, abs=2e-6, rel=1e-4)

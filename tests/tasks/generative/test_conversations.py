@@ -63,7 +63,7 @@ def test_the_inputs_are_trls_and_the_loss_is_the_models_own(family, tmp_path):
     assert float(loss) == pytest.approx(float(totals[0] / totals[1]), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", [SMOLVLM, SMOLVLM2])
+@pytest.mark.parametrize("name", [pytest.param(SMOLVLM, marks=pytest.mark.long), SMOLVLM2])
 def test_a_real_processor_gives_trls_tokens(name, hub, tmp_path):
     processor = AutoProcessor.from_pretrained(hub(name))
     for number, row in enumerate(chat_rows()):

@@ -57,8 +57,8 @@ def test_smolvlm_learns_a_markdown_list_that_peft_alone_reproduces(hub, tmp_path
     code = re.findall(r"```python\n(.*?)```", (tmp_path / "export/README.md").read_text(), re.DOTALL)[-1]
     rows[-1]["images"][0].save(tmp_path / "photo.jpg", quality=95)
     program = "import sys\nsys.modules['purestep'] = None\n" + code.replace("THIS_FOLDER", "export")
-    said = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert said == rows[-1]["messages"][-1]["content"] + "\n"
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed == rows[-1]["messages"][-1]["content"] + "\n"
 
 
 def test_smollm_learns_an_answer_that_depends_on_an_earlier_turn(hub, tmp_path):

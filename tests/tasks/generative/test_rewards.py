@@ -67,8 +67,8 @@ def test_a_reward_gets_trls_arguments_and_the_datas_other_columns(experiment, tm
 
     index = int(re.search(r"\d+", groups[0]["example"])[0])
     assert call["references"][:2] == [[f"caption {row} of files{index:02}.png" for row in range(2)]] * 2
-    own = {name: call[name][0] for name in ("limit", "code", "rater", "note")}
-    assert own == {"limit": index, "code": f"00{index}", "rater": [0, 1], "note": [None, "x"]}
+    columns = {name: call[name][0] for name in ("limit", "code", "rater", "note")}
+    assert columns == {"limit": index, "code": f"00{index}", "rater": [0, 1], "note": [None, "x"]}
     assert call["prompts"][0][0]["content"][0] == {"type": "image"}
     first = groups[0]["completions"][0]
     assert call["completions"][0] == [{"role": "assistant", "content": first["text"]}]
@@ -80,7 +80,7 @@ def test_a_reward_gets_trls_arguments_and_the_datas_other_columns(experiment, tm
         "exact_match": 0,
     }
     assert first["reward"] == 2 * len(first["text"]) - grey / 2
-    every = [each["reward"] for group in groups for each in group["completions"]]
+    every = [sample["reward"] for group in groups for sample in group["completions"]]
     assert float(metrics["reward"].value()) == pytest.approx(sum(every) / 8)
 
     cli(f"--workdir={tmp_path / 'run'}")
@@ -97,8 +97,10 @@ def test_a_step_does_not_look_into_gin(tmp_path):
     cli(*flags("vlm", tmp_path, "@regex_match", *bindings), f"--workdir={tmp_path / 'run'}")
     train_step, state, batch = purestep.past_step(tmp_path / "run", 1)
     cli(*shrunken.arguments("wgan", tmp_path), "--stop_after=0", f"--workdir={tmp_path / 'other'}")
-    samples = [each for group in train_step(state, batch)[1]["samples"] for each in group["completions"]]
-    assert [each["reward"] for each in samples] == [float("e" not in each["text"]) for each in samples]
+    samples = [sample for group in train_step(state, batch)[1]["samples"] for sample in group["completions"]]
+    assert [sample["reward"] for sample in samples] == [
+        float("e" not in sample["text"]) for sample in samples
+    ]
 
 
 @pytest.mark.parametrize(
@@ -209,8 +211,16 @@ def test_a_reward_sees_the_image_mirrored_wherever_the_references_are(tmp_path):
         [*flags("scst", tmp_path, "@brightness", data=sides), *bind("Augmentation.flip=0.5")],
         tmp_path / "run",
     )
-    told = [each for step in range(4) for shard in sharded(job, step).shards for each in shard["for_rewards"]]
-    seen = {(each["columns"]["references"][0].split()[-1], int(each["pixels"][0][0, 0, 1])) for each in told}
+    examples = [
+        example
+        for step in range(4)
+        for shard in sharded(job, step).shards
+        for example in shard["for_rewards"]
+    ]
+    seen = {
+        (example["columns"]["references"][0].split()[-1], int(example["pixels"][0][0, 0, 1]))
+        for example in examples
+    }
     assert seen == {("left", 255), ("right", 0)}
 
 
@@ -261,10 +271,10 @@ def test_the_shipped_rewards():
     assert text_rewards.regex_match(texts, r"\bdog|^T") == [1, 0, 1]
 
     groups = [list(map(plain_words, scenes.describe(scenes.make_scene("train", i)))) for i in range(30)]
-    said = [groups[0][0], groups[2][1]]
-    written = as_completions(*(f"{text.capitalize()}." for text in said))
-    found = text_rewards.cider_d(written, groups[:2], [True, False], Frequencies.of(groups))
+    captions = [groups[0][0], groups[2][1]]
+    written = as_completions(*(f"{text.capitalize()}." for text in captions))
+    values = text_rewards.cider_d(written, groups[:2], [True, False], Frequencies.of(groups))
     ended = [[[*text.split(), "END"] for text in group] for group in groups]
     plain = PlainCider(ended)
-    expected = plain.rewards([ended[0][0]], ended[0]) + plain.rewards([said[1].split()], ended[1])
-    assert found == pytest.approx(expected, rel=1e-4)
+    expected = plain.rewards([ended[0][0]], ended[0]) + plain.rewards([captions[1].split()], ended[1])
+    assert values == pytest.approx(expected, rel=1e-4)

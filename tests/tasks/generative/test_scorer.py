@@ -19,9 +19,10 @@ SHAPES = ["ring", "star", "cube"]
 
 def tune(folder, rows, *bindings, kind="questions", steps=40):
     """Tunes the tiny random model on 12 rows, and returns its result and the file of its test predictions."""
-    given = enumerate(zip(rows, SPLITS, strict=True))
+    numbered = enumerate(zip(rows, SPLITS, strict=True))
     write_rows(
-        folder / "data", [row | {"images": [noise(index)], "split": split} for index, (row, split) in given]
+        folder / "data",
+        [row | {"images": [noise(index)], "split": split} for index, (row, split) in numbered],
     )
     if kind == "captions":
         file = folder / "data/rows.jsonl"
@@ -88,14 +89,14 @@ def test_a_letter_is_scored_against_its_option_by_all_three(tmp_path):
     scores = result["test"]["scores"]
     assert scores["accuracy"] == scores["reward/vqa_accuracy"] == scores["reward/exact_match"] == 0.5
     assert score(predictions, tmp_path / "data") == 0.5
-    given = {name: values[0] for name, values in rewards.calls[-1].items() if isinstance(values, list)}
-    assert given.items() >= (rows[10] | {"split": "test", "images": ["10_0.png"]}).items()
-    assert given["prompts"][0]["content"][1]["text"] == "Which?\nA. ring\nB. star\nC. cube"
+    arguments = {name: values[0] for name, values in rewards.calls[-1].items() if isinstance(values, list)}
+    assert arguments.items() >= (rows[10] | {"split": "test", "images": ["10_0.png"]}).items()
+    assert arguments["prompts"][0]["content"][1]["text"] == "Which?\nA. ring\nB. star\nC. cube"
 
 
 def test_options_that_are_letters_are_scored_by_their_own_letters():
-    said = ["A", "A. B", "B", "B. A"]
-    assert [answer_accuracy(answer, ["(A)"], ["B", "A"]) for answer in said] == [1, 1, 0, 0]
+    answers = ["A", "A. B", "B", "B. A"]
+    assert [answer_accuracy(answer, ["(A)"], ["B", "A"]) for answer in answers] == [1, 1, 0, 0]
 
 
 def test_a_column_id_names_questions_of_text_for_the_run_and_for_score(tmp_path):
@@ -132,8 +133,8 @@ def test_a_column_id_names_questions_of_text_for_the_run_and_for_score(tmp_path)
     ],
 )
 def test_exact_match_and_vqas_rule(answer, references, accuracy, tmp_path):
-    said = [[{"role": "assistant", "content": answer}]]
-    assert vqa_accuracy(said, [references], [SHAPES]) == [pytest.approx(accuracy)]
+    completions = [[{"role": "assistant", "content": answer}]]
+    assert vqa_accuracy(completions, [references], [SHAPES]) == [pytest.approx(accuracy)]
     if len(references) < 10:
         assert answer_accuracy(answer, references, SHAPES) == accuracy
         row = {"question_id": 1, "question": "?", "answers": references, "options": [*SHAPES, "10"]}

@@ -38,14 +38,17 @@ def tuned(tmp_path_factory):
 
 
 def captions(model, photos, *further):
-    return [each["caption"] for each in cli("predict", model, photos, *further, "--json").json["predictions"]]
+    return [
+        record["caption"] for record in cli("predict", model, photos, *further, "--json").json["predictions"]
+    ]
 
 
 def test_the_cards_code_reproduces_predict_in_a_process_without_purestep(tuned, tmp_path):
     names, programs, expected = list(write_images(tmp_path / "photos", 3)), [], []
     random_run = tmp_path / "random"
     cli(*shrunken.arguments("vlm", tmp_path), *FAST, *STRONG, f"--workdir={random_run}")
-    for index, run in enumerate([*map(tuned, ("idefics3", "llava", "qwen2_5_vl")), random_run]):
+    runs = [tuned("llava"), tuned("qwen2_5_vl"), random_run]  # The last has the type of SmolVLM.
+    for index, run in enumerate(runs):
         ours = captions(run, tmp_path / "photos", "--step=2")
         assert ours != captions(run, tmp_path / "photos", "--stage=xe", "--step=0")
         for merge in ([], ["--merge"]):
@@ -61,10 +64,13 @@ def test_the_cards_code_reproduces_predict_in_a_process_without_purestep(tuned, 
             code = code.replace(
                 "model, 'THIS_FOLDER')", "model, 'THIS_FOLDER', strict_adapter_check='error')"
             )
-            code = code.replace("THIS_FOLDER", str(out)).replace("print(", "found.append(")
+            code = code.replace("THIS_FOLDER", str(out)).replace("print(", "answers.append(")
             programs += [code.replace("photo.jpg", f"photos/{name}") for name in names]
             expected += ours
-    start, end = "import json, sys\nsys.modules['purestep'] = None\nfound = []\n", "print(json.dumps(found))"
+    start, end = (
+        "import json, sys\nsys.modules['purestep'] = None\nanswers = []\n",
+        "print(json.dumps(answers))",
+    )
     (tmp_path / "program.py").write_text("".join([start, *programs, end]))
     done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -187,7 +193,10 @@ def test_questions_and_images_without_annotations(tmp_path):
     assert prompt.endswith("? Be brief.")
     write_images(photos := tmp_path / "photos", 10)
     answered = purestep.load(tmp_path / "questions").predict(photos / "files00.png", text=["what?", "where?"])
-    assert [(each["text"], type(each["answer"])) for each in answered] == [("what?", str), ("where?", str)]
+    assert [(record["text"], type(record["answer"])) for record in answered] == [
+        ("what?", str),
+        ("where?", str),
+    ]
     assert "Give the question" in refused("predict", tmp_path / "questions", photos)
 
     plain = flags(tmp_path, model, "Vlm.kind='images'", data=lambda folder: photos)
