@@ -15,11 +15,11 @@ from PIL import Image
 from benchmarks.measure import memory_mb
 from benchmarks.workloads import Workload, make_captions
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.images.augmentation import centre_crop
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.data.scenes import scenes
-from purestep.data.splits import Data
-from purestep.utils.files import cache_dir
+from purestep.utils.cache import cache_dir
 from tests.data.containers.writers import WRITERS, Samples
 
 BATCH_SIZE = 50

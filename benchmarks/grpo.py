@@ -15,10 +15,10 @@ import transformers
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-import purestep.cli.train  # noqa: F401 (likewise)
+import purestep.driver.train  # noqa: F401 (likewise)
 from benchmarks.measure import memory_mb
 from benchmarks.workloads import Workload
-from purestep.driver.bookkeeping import StageBookkeeping
+from purestep.driver.recording.recorder import StageRecorder
 from purestep.main import main
 from tests import tiny_vlms
 from tests.commands import bind, log_lines
@@ -51,13 +51,14 @@ class Clock(transformers.TrainerCallback):
 
 def time_command(flags: list[str]) -> dict[str, float]:
     """Trains with purestep's command, and returns a step's seconds and the peak memory."""
-    imports, clock, after_update = memory_mb("VmRSS"), Clock(), StageBookkeeping._after_update
+    imports, clock, log_step = memory_mb("VmRSS"), Clock(), StageRecorder._log_step
 
-    def update_and_clock(*arguments: Any) -> None:
-        after_update(*arguments)
+    def log_and_clock(*arguments: Any) -> Any:
+        values = log_step(*arguments)
         clock.on_step_end()
+        return values
 
-    with mock.patch.object(StageBookkeeping, "_after_update", update_and_clock):
+    with mock.patch.object(StageRecorder, "_log_step", log_and_clock):
         assert main(flags) == 0
     return {"seconds": clock.median_step(), "memory": memory_mb("VmHWM") - imports}
 

@@ -10,19 +10,19 @@ import torch._dynamo  # torch.func would import it later, and imports don't coun
 import torch.nn.functional as F
 import torchvision
 
-import purestep.cli.train  # noqa: F401 (likewise)
+import purestep.driver.train  # noqa: F401 (likewise)
 from benchmarks.measure import WARM_UP, add_clock, median_gap, median_seconds, memory_mb
 from benchmarks.workloads import Workload
 from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.data.text.tokenizer import END, START
 from purestep.driver.job import Job, build_job
-from purestep.driver.job_states import initial_state
 from purestep.driver.launch import launch
 from purestep.driver.request import Request
+from purestep.driver.stage_state import build_first_state
 from purestep.main import main
-from purestep.models.decoding import Decoding
-from purestep.runtime.process_group import alone
+from purestep.models.caption_decoding import Decoding
+from purestep.runtime.process_group import single_process_group
 from purestep.tasks.captioning.captioner import ALPHABET
 from purestep.tasks.interface import Training
 
@@ -39,7 +39,7 @@ def through_driver(work: Workload, data: Path, scratch: Path, *bindings: str) ->
     flags = work.flags(data, XE_ALONE, f"STEPS={WARM_UP + work.steps + 1}", *bindings)
     with (
         mock.patch.object(TrainStep, "donating", add_clock(TrainStep.donating, steps)),
-        mock.patch("purestep.tasks.common.dataset.Training", clocked_training),
+        mock.patch("purestep.tasks.common.image_task.Training", clocked_training),
     ):
         assert main([*flags, f"--workdir={scratch / 'run'}"]) == 0
     steps.pop()  # The launch ends with a trial, after its checkpoint.
@@ -58,9 +58,11 @@ def built_job(
     work: Workload, data: Path, scratch: Path, stage: str, *bindings: str, device: str = "cpu"
 ) -> tuple[Job, TrainState]:
     gin_file, captions, *settings = (flag.partition("=")[2] for flag in work.flags(data, *bindings))
-    with launch(Request([gin_file], settings, Path(captions), scratch / "run"), alone(device)) as run:
+    with launch(
+        Request([gin_file], settings, Path(captions), scratch / "run"), single_process_group(device)
+    ) as run:
         job = build_job(run, run.experiment.stage(stage))
-        return job, initial_state(run, job)
+        return job, build_first_state(run, job, as_template=True)
 
 
 def scst(work: Workload, data: Path, scratch: Path) -> dict[str, float]:

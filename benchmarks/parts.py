@@ -14,23 +14,24 @@ from unittest import mock
 
 import torch
 
-import purestep.cli.train  # noqa: F401 (imports are not what is timed)
+import purestep.driver.train  # noqa: F401 (imports are not what is timed)
 from benchmarks.measure import add_clock, median_seconds, memory_mb
 from benchmarks.ours import XE_ALONE
 from benchmarks.workloads import SAMPLES, Workload, make_captions, workload
 from purestep import TrainStep, adamw, init_state, make_train_step
 from purestep.data.text.tokenizer import END, Tokenizer, plain_words, train_tokenizer
-from purestep.driver import bookkeeping, launch
-from purestep.driver import resuming as resuming_module
+from purestep.driver import launch
 from purestep.driver.batches import Batch
-from purestep.driver.metrics_logger import MetricsLogger
+from purestep.driver.recording import recorder
+from purestep.driver.recording.metrics_log import MetricsLogger
+from purestep.driver.resume import resume
 from purestep.main import main
-from purestep.scoring.reward import Frequencies, Spelling, cider_reward, hash_references
+from purestep.scoring.cider_reward import Frequencies, Spelling, cider_reward, hash_references
 from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
 from purestep.store.saver import Saver
-from purestep.tasks.captioning.captioner import padded_tokens
+from purestep.tasks.captioning.captioner import pad_captions
 from purestep.utils import allocator
 from tests.commands import command
 from tests.scoring.plain_cider import PlainCider
@@ -49,7 +50,7 @@ def reward(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
         return tokenizer.encode(" ".join(words), work.sampled_length)
 
     samples = [[like_a_sample(group) for _ in range(SAMPLES)] for group in corpus[:50]]
-    tokens, references = padded_tokens(samples), hash_references(corpus[:50])
+    tokens, references = pad_captions(samples), hash_references(corpus[:50])
     spelling, frequencies = (
         Spelling.of(tokenizer.spellings, END, work.sampled_length),
         Frequencies.of(corpus),
@@ -120,7 +121,7 @@ def resuming(work: Workload, data: Path, scratch: Path) -> dict[str, float]:
     log = scratch / "far" / FINGERPRINTS
     log.write_bytes(log.read_bytes() * (far // 10))
     manifest = replace(manifest, step=far, log_sizes=manifest.log_sizes | {FINGERPRINTS: log.stat().st_size})
-    checkpoint_format.write(
+    checkpoint_format.write_checkpoint(
         scratch / f"far/checkpoints/xe/{far}", leaves | {"step": torch.tensor(far)}, manifest
     )
     logs.record_checksums(scratch / "far", manifest.log_sizes)
@@ -136,11 +137,11 @@ def resume_checks(work: Workload, data: Path, scratch: Path) -> dict[str, float]
     """Resumes once, as a new process does, and times its checks, its steps and its closing trial."""
     parts = {
         "checks": [
-            (launch, "_require_same_settings"),
-            (launch, "_compare_with_folder"),
-            (resuming_module, "check_stage"),
+            (launch, "require_resumable"),
+            (launch, "compare_data_and_code"),
+            (resume, "require_same_results"),
         ],
-        "trial": [(bookkeeping, "record_trial")],
+        "trial": [(recorder, "record_trial")],
         "steps": [(TrainStep, "donating")],
     }
     spans: dict[str, list[tuple[float, float]]] = {name: [] for name in parts}

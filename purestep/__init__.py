@@ -22,12 +22,12 @@ if "torch.cuda" not in sys.modules or not sys.modules["torch.cuda"].is_initializ
 
 # These bring the driver along, or its store, so `from purestep import *` leaves them out.
 _DRIVER = {
-    "best_state": "purestep.store.states",
+    "best_state": "purestep.store.save_and_restore",
     "fit": "purestep.fitting.fit",
-    "load": "purestep.inference.loading",
-    "past_step": "purestep.replay.past",
-    "restore": "purestep.store.states",
-    "save": "purestep.store.states",
+    "load": "purestep.inference.load",
+    "past_step": "purestep.replay.past_step",
+    "restore": "purestep.store.save_and_restore",
+    "save": "purestep.store.save_and_restore",
     "tune": "purestep.tuning.tune",
 }
 

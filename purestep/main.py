@@ -14,9 +14,9 @@ from contextlib import redirect_stdout
 from purestep.cli.output import Output
 from purestep.cli.parser import parse_command_line
 from purestep.utils.allocator import keep_freed_memory
-from purestep.utils.errors import UserError
-from purestep.utils.exits import Stopped, exit_status, log_to_standard_error, message_of
-from purestep.utils.user_code import users_error
+from purestep.utils.console import describe_error, exit_status, log_to_standard_error
+from purestep.utils.errors import Stopped, UserError
+from purestep.utils.user_code import find_error_in_user_code
 
 _PR_SET_PDEATHSIG = 1
 
@@ -50,12 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report_error(error: BaseException, as_json: bool) -> None:
     # A message is enough for a mistake in the input, but a bug in the user's code needs its traceback.
-    bug = users_error(error)
+    bug = find_error_in_user_code(error)
     if bug and not isinstance(bug, UserError | Stopped):
         traceback.print_exception(bug)
-    print(f"purestep: {message_of(error)}", file=sys.stderr)
+    print(f"purestep: {describe_error(error)}", file=sys.stderr)
     if as_json and os.environ.get("RANK", "0") == "0":
-        _try_to_print(json.dumps({"error": message_of(error)}))
+        _try_to_print(json.dumps({"error": describe_error(error)}))
 
 
 def _try_to_print(text: str) -> bool:
@@ -66,7 +66,7 @@ def _try_to_print(text: str) -> bool:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again at exit.
         if not isinstance(error, BrokenPipeError):  # A reader such as `head` has seen enough.
-            print(f"purestep: Can't write to standard output: {message_of(error)}", file=sys.stderr)
+            print(f"purestep: Can't write to standard output: {describe_error(error)}", file=sys.stderr)
             return False
     return True
 

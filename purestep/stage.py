@@ -7,11 +7,11 @@ from pathlib import Path
 
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
-from purestep.core.feedback import EarlyStopping, Plateau
-from purestep.core.lengths import Length, Steps, check_length, in_steps, intervals, is_due
+from purestep.core.lengths import Length, Steps, check_length, is_due, list_intervals, to_steps
 from purestep.core.scaler import LossScaler
 from purestep.core.schedules import Schedule, constant, require_schedule
 from purestep.core.transforms import Transform
+from purestep.core.validation_controls import EarlyStopping, Plateau
 from purestep.task import Task
 from purestep.utils.errors import UserError, require, require_choice, require_int
 from purestep.utils.size_limits import require_sensible_sizes
@@ -191,7 +191,7 @@ class Stage:
     def _check_values(self) -> None:
         check_length("STEPS (Stage.steps)", self.steps, fraction=False, zero=False)
         if self.eval_every is not None:
-            for interval in intervals(self.eval_every):
+            for interval in list_intervals(self.eval_every):
                 check_length("EVAL_EVERY", interval, zero=False)
         require_int("BATCH_SIZE (Stage.batch_size)", self.batch_size)
         for name in ("eval_batch_size", "cache_batch_size", "max_steps", "lr_batch_size", "pad_to_multiple"):
@@ -257,7 +257,7 @@ class Stage:
         """Returns `schedule`, with SWA's constant end and with the scaling by the batch size."""
         shape = self.schedule or constant()
         if isinstance(self.average, Swa):
-            shape = self.average.scheduled(shape)
+            shape = self.average.wrap_schedule(shape)
         scale = self.batch_size / (self.lr_batch_size or self.batch_size)
         return lambda step, total_steps: scale * shape(step, total_steps)
 
@@ -417,7 +417,7 @@ class Experiment:
         if self.late_every is not None:
             settings["Experiment.late_every"] = self.late_every
         for name, setting in settings.items():
-            for interval in intervals(setting):
+            for interval in list_intervals(setting):
                 check_length(name, interval, zero=False)
 
     def _check_order_of_stages(self) -> None:
@@ -437,7 +437,7 @@ class Experiment:
 
     def is_late_checkpoint(self, step: int, stage: ResolvedStage) -> bool:
         """Returns whether `late_every` asks for a checkpoint after that `step` of the `stage`."""
-        is_late = self.late_every is not None and step > in_steps(self.late_from, stage.steps)
+        is_late = self.late_every is not None and step > to_steps(self.late_from, stage.steps)
         return is_late and is_due(step, self.late_every, stage.steps)
 
     def stage(self, name: str) -> Stage:

@@ -16,8 +16,8 @@ from purestep.core.adapters import Lora
 from purestep.core.state import TrainState
 from purestep.core.step import EvalStep, StepFn
 from purestep.core.trees import Params, Tree
-from purestep.data.images.finding import IMAGE_SUFFIXES
-from purestep.data.images.screening import screened
+from purestep.data.images.file_search import IMAGE_SUFFIXES
+from purestep.data.images.image_checks import find_readable_files
 from purestep.utils.errors import UserError
 
 if TYPE_CHECKING:  # A setup holds a stage, and a stage holds a task.
@@ -303,7 +303,7 @@ class Task(ABC):
         """
         takes_images = str(dict(self.example_query).get("path")).endswith(IMAGE_SUFFIXES)
         if takes_images:
-            return screened(paths, IMAGE_SUFFIXES, setup.cache_dir)
+            return find_readable_files(paths, IMAGE_SUFFIXES, setup.cache_dir)
         return list(paths), {}
 
     def export_files(self, setup: "Setup", weights: Params) -> dict[str, bytes]:

@@ -15,14 +15,14 @@ from purestep.core.checks.findings import StageChecks
 from purestep.core.gradients import CountFn
 from purestep.core.keys import derive_seed
 from purestep.core.lengths import Steps
-from purestep.core.objective import LossFn
+from purestep.core.shard_loss import LossFn
 from purestep.core.shards import Reduce, shard_rows
 from purestep.core.state import TrainState, init_state
 from purestep.core.step import EvalStep, TrainStep, make_eval_step, make_train_step
 from purestep.core.transforms import Transform
 from purestep.core.trees import Params, Tree
-from purestep.data.images.loading import Images
-from purestep.data.images.watching import FileWatch
+from purestep.data.images.file_watch import FileWatch
+from purestep.data.images.image_files import Images
 from purestep.data.order import SHUFFLED, Draw, Order, Visit
 from purestep.stage import ResolvedStage, Stage, Weights
 

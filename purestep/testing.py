@@ -14,8 +14,8 @@ from purestep.core.keys import key, seed_all_generators
 from purestep.core.object_contents import find_contents
 from purestep.core.tensor_bytes import raw_bytes
 from purestep.core.trees import Tree, clone, named_leaves
-from purestep.replay.tracing.comparing import NO_OPERATOR, unrepeatable_operator
-from purestep.utils.errors import some
+from purestep.replay.tracing.culprit import NO_OPERATOR, find_unrepeatable_operator
+from purestep.utils.errors import join_some
 
 __all__ = ["assert_deterministic", "assert_pure", "assert_trees_equal"]
 
@@ -70,9 +70,11 @@ def assert_deterministic(step: Step, state: Tree, batch: Tree, repeats: int = 2)
             results.append(_copy_leaves(take_step()))
         differences = _list_differences(results[0], results[-1])
         if differences:
-            culprit = unrepeatable_operator(take_step, max(repeats, 3))
+            culprit = find_unrepeatable_operator(take_step, max(repeats, 3))
             cause = culprit.text if culprit else NO_OPERATOR
-            raise AssertionError(f"The same arguments gave other results: {some(differences, 20)}.\n{cause}")
+            raise AssertionError(
+                f"The same arguments gave other results: {join_some(differences, 20)}.\n{cause}"
+            )
 
 
 def assert_pure(step: Step, state: Tree, batch: Tree, *modules: nn.Module) -> None:
@@ -134,7 +136,7 @@ def _copy_leaf(leaf: Any) -> Any:
 def _assert_same(first: dict[str, Any], second: dict[str, Any], problem: str) -> None:
     differences = _list_differences(first, second)
     if differences:
-        raise AssertionError(f"{problem}: {some(differences, 20)}.")
+        raise AssertionError(f"{problem}: {join_some(differences, 20)}.")
 
 
 def _list_differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:

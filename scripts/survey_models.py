@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from purestep.models.pretrained.sources import auto_class
+from purestep.models.pretrained.model_specs import find_model_class
 from tests import tiny_vlms
 from tests.families import check_family
 
@@ -33,9 +33,9 @@ def build_small(family: str, folder: Path) -> bool:
         if family not in tiny_vlms.VISION_FAMILIES:
             config, _ = tiny_vlms.language_model(transformers, family)
             with torch.device("meta"):
-                if auto_class(config).from_config(config).num_parameters() > _MOST_PARAMETERS:
+                if find_model_class(config).from_config(config).num_parameters() > _MOST_PARAMETERS:
                     return False
-            model = auto_class(config).from_pretrained(tiny_vlms.write(folder, family))
+            model = find_model_class(config).from_pretrained(tiny_vlms.write(folder, family))
             model.generate(torch.arange(3, 12)[None], max_new_tokens=2)
         else:
             tiny_vlms.write(folder, family)

@@ -7,7 +7,7 @@ import torch
 
 import purestep
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.sources import auto_class, no_progress_bars, processor_class
+from purestep.models.pretrained.model_specs import find_model_class, find_processor_class, hide_progress_bars
 from purestep.testing import assert_pure
 from tests import conversations
 from tests.commands import bind, log_lines
@@ -22,7 +22,7 @@ def check_family(model_folder, folder):
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(model_folder)
-    processor = processor_class(config).from_pretrained(model_folder)
+    processor = find_processor_class(config).from_pretrained(model_folder)
     images = hasattr(processor, "image_processor")
     rows = (
         conversations.chat_rows(2 * images) if processor.chat_template else conversations.plain_rows(images)
@@ -41,8 +41,8 @@ def check_family(model_folder, folder):
     assert cli("replay", run, "--all", "--json").json["identical"]
     assert_pure(*purestep.past_step(run, 2))
 
-    with no_progress_bars():
-        base = auto_class(config).from_pretrained(model_folder)
+    with hide_progress_bars():
+        base = find_model_class(config).from_pretrained(model_folder)
     theirs = PeftModel.from_pretrained(base, export, is_trainable=True, strict_adapter_check="error")
     assert any(param.any() for name, param in theirs.named_parameters() if "lora_B" in name)
     ends = json.loads(

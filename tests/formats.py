@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from purestep.data.scenes import scene_items, scenes
-from purestep.data.scenes.passages import passage_row
+from purestep.data.scenes.scene_items import passage_row
 from tests.support import write_coco_data, write_images
 
 SIZES = {"train": 10, "val": 3, "test": 3}
@@ -151,7 +151,9 @@ def vqa_v2(folder):
     ids = []
     for first, (split, year) in enumerate((("train", 2014), ("val", 2014), ("test", 2015)), 1):
         own = list(range(100 * first, 100 * first + SIZES[split]))
-        items = [scene_items.questions(scenes.make_scene(split, number))[1][number % 4] for number in own]
+        items = [
+            scene_items.with_questions(scenes.make_scene(split, number))[1][number % 4] for number in own
+        ]
         questions = [
             {"image_id": n, "question": x["question"], "question_id": 1000 * n}
             for n, x in zip(own, items, strict=True)
@@ -184,7 +186,7 @@ def question_table(folder):
     rows = []
     for split in SIZES:
         for name, scene in drawn(folder / "images", split).items():
-            item = scene_items.questions(scene)[1][0]
+            item = scene_items.with_questions(scene)[1][0]
             rows.append(
                 {"image": name, "question": item["question"], "answer": item["answers"][0], "split": split}
             )

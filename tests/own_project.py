@@ -134,7 +134,7 @@ class Project:
 
 def launched(*arguments, status=0):
     """As in a new process, which imports the user's modules anew."""
-    with Isolation().active(), mock.patch("sys.dont_write_bytecode", True):
+    with Isolation().activate(), mock.patch("sys.dont_write_bytecode", True):
         return cli(*arguments, status=status)
 
 

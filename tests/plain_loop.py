@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import default_collate
 
 import purestep as ps
-from purestep.core.keys import seeded_with_python_and_numpy
-from purestep.core.snapshots import leaving_unchanged
+from purestep.core.keys import seed_all_generators
+from purestep.core.snapshots import restore_afterwards
 from purestep.core.trees import map_tensors
 
 
@@ -15,7 +15,7 @@ def train_plainly(model, loss_fn, make_optimizer, batches, rng=None):
     """Trains `model` itself. With the `rng` of a state, each step draws the numbers of purestep's."""
     optimizer = make_optimizer([param for param in model.parameters() if param.requires_grad])
     for step, batch in enumerate(batches):
-        with seeded_with_python_and_numpy(ps.fold_in(ps.key(0) if rng is None else rng, step, 0)):
+        with seed_all_generators(ps.fold_in(ps.key(0) if rng is None else rng, step, 0)):
             optimizer.zero_grad()
             loss_fn(model, copy.deepcopy(batch)).backward()
         optimizer.step()
@@ -36,7 +36,7 @@ def train_by_steps(model, loss_fn, optimizer, batches, device="cpu", **options):
     """Trains on the `device`, and returns the state on the host. The model stays there."""
     if device != "cpu":
         batches = map_tensors(lambda x: x.to(device), list(batches))
-        with leaving_unchanged(model):
+        with restore_afterwards(model):
             state = train_by_steps(model.to(device), loss_fn, optimizer, batches, **options)
         return map_tensors(torch.Tensor.cpu, state)
     step, state = ps.make_train_step(model, loss_fn, optimizer, **options), ps.init_state(model, optimizer)

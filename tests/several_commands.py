@@ -6,9 +6,12 @@ from contextlib import nullcontext
 from unittest import mock
 
 from purestep.main import main
-from purestep.runtime.process_group import join
+from purestep.runtime.process_group import join_processes
 
 if __name__ == "__main__":
-    with join() as group, mock.patch("purestep.cli.train.join", lambda device: nullcontext(group)):
+    with (
+        join_processes() as group,
+        mock.patch("purestep.runtime.process_group.join_processes", lambda device: nullcontext(group)),
+    ):
         for flags in sys.argv[1:]:
             assert main(json.loads(flags)) == 0

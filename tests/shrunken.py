@@ -154,7 +154,7 @@ def new_inputs(task, folder, scratch):
         (scratch / path).write_text("a red circle <gap> a blue square <gap> and a cross")
     elif path == "conversations.jsonl":
         conversations.write_rows(scratch, conversations.chat_rows()).rename(scratch / path)
-    elif path and vision and vision.precomputed():
+    elif path and vision and vision.precomputed_features():
         np.savez(scratch / (path := "100.npz"), **formats.random_regions(0))
         if getattr(task, "second", None):
             shutil.copytree(folder / "data/grid", scratch / "grid")

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from purestep import Sharded
 from purestep.data.scenes import scenes
 from purestep.driver.job import Job, build_job
-from purestep.driver.job_states import initial_state
-from purestep.driver.recompute import state_at
 from purestep.driver.run import Run, open_run
+from purestep.driver.stage_state import restore_state
 from purestep.main import main
 from tests.commands import command, log_lines, results
 
@@ -116,7 +115,7 @@ class RunsJob(Job):
 def job_at(run, stage, step):
     """The stage's job, and its state after `step`."""
     job = build_job(run, stage)
-    return RunsJob(**vars(job), run=run), state_at(run, job, initial_state(run, job), step)
+    return RunsJob(**vars(job), run=run), restore_state(run, job, step)
 
 
 def first_job(flags, workdir):

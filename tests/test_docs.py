@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from purestep.config import config, gin_syntax
+from purestep.config import gin_syntax
+from purestep.config.build import build_experiment
 from scripts import write_reference
 from tests import conversations, formats, shrunken, tiny_vlms
 from tests.commands import results
@@ -82,7 +83,7 @@ def test_a_pages_commands_and_code_run(page, folder, tmp_path, monkeypatch):
             weights += [names["weights"]] if "weights" in names else []
         elif language == "gin":
             Path("variant.gin").write_text(code)
-            config.build(gin_syntax.read(["variant.gin"]))
+            build_experiment(gin_syntax.read(["variant.gin"]))
         else:
             for place, line in enumerate(code.replace("\\\n", "").splitlines()):
                 run_command(line, tmp_path / f"{number}_{place}")

@@ -13,15 +13,17 @@ import pytest
 import torch
 
 from purestep import Mean, init_state, load, past_step
-from purestep.config import config, gin_syntax
+from purestep.config import gin_syntax
+from purestep.config.build import build_experiment
 from purestep.core.shards import Sharded
+from purestep.core.step import choose_step
 from purestep.core.transforms import apply_if_
 from purestep.core.trees import clone, map_tensors
 from purestep.driver.job import build_job
-from purestep.driver.recompute import state_at
 from purestep.driver.run import open_run
-from purestep.replay.tracing.comparing import unrepeatable_operator
-from purestep.replay.tracing.recording import record
+from purestep.driver.stage_state import restore_state
+from purestep.replay.tracing.culprit import find_unrepeatable_operator
+from purestep.replay.tracing.operators import record_operators
 from purestep.store.assets import AssetStore
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
@@ -73,7 +75,7 @@ def test_steps_are_pure_and_donating_keeps_the_bits(jobs):
         assert_pure(step, late, batch.shards, job.model)
         assert_pure(held_out(job).eval_step, state, held_out(job).batch(range(2)), job.model)
         after, metrics = step(late, batch.shards)
-        assert_trees_equal(getattr(step, "donating", step)(clone(late), batch.shards), (after, metrics))
+        assert_trees_equal(choose_step(step, donate=True)(clone(late), batch.shards), (after, metrics))
         assert_trees_equal(after.frozen, state.frozen)
         assert any(step(state, each.shards)[1]["grad_norm"] > 0 for each in job.batches(range(3, 7)))
 
@@ -123,7 +125,7 @@ def test_changing_the_images_changes_every_term_of_the_loss(jobs):
 def test_frozen_zero_gains_break_that_law(tmp_path):
     """Its mask attention sees the image, so its whole loss does change."""
     flags = shrunken.arguments("spatial_spatialsense", tmp_path)
-    with mock.patch("purestep.tasks.vlbert.settings.refusing_frozen_zero_gains", lambda init, *_: init):
+    with mock.patch("purestep.tasks.vlbert.model_settings.refuse_frozen_zero_gains"):
         cli(*flags, *bind(shrunken.FROZEN_GAINS), f"--workdir={tmp_path / 'run'}")
         run = open_run(tmp_path / "run")
         assert terms_that_ignore_images(*job_at(run, run.stages()[0], 2)) == {("loss_relation", "pixels")}
@@ -150,7 +152,7 @@ def test_every_trained_tensor_gets_a_gradient(jobs, monkeypatch):
 
     monkeypatch.setattr("purestep.core.step.apply_if_", recording)
     for job, template in jobs:
-        state = state_at(job.run, job, template, 0)
+        state = restore_state(job.run, job, 0, template)
         waiting.update(name for name in state.params if not any(fnmatchcase(name, x) for x in CANCELLED))
         assert waiting
         for batch in job.batches(range(1, 7)):
@@ -165,8 +167,8 @@ def test_a_trace_keeps_the_bits_and_blames_no_operator(jobs):
     for job, state in jobs:
         (batch,) = job.batches(range(3, 4))
         step = partial(job.training.train_step, state, batch.shards)
-        assert_trees_equal(record(step)[0], step())
-        assert unrepeatable_operator(step, 2) is None
+        assert_trees_equal(record_operators(step)[0], step())
+        assert find_unrepeatable_operator(step, 2) is None
 
 
 def test_a_run_that_stops_in_each_stage_ends_like_an_unbroken_one(trained, tmp_path):
@@ -315,7 +317,7 @@ def test_a_recipe_builds_at_full_size(name, part, parameters, train, tmp_path):
     unnamed = ["Text.name=None"] * ("Text.name" in recipe.text()) + ["Precomputed.path='regions'"] * (
         name == "vlbert_vqa_v2"
     )
-    experiment, _ = config.build(recipe.overridden(unnamed))
+    experiment, _ = build_experiment(recipe.with_bindings(unnamed))
     assets = AssetStore(tmp_path, small.group, writable=False)
     run = replace(small, experiment=experiment, assets=assets, new_weights=False)
     for stage in experiment.stages:
@@ -331,7 +333,7 @@ def test_the_recipe_for_qwen_builds_at_full_size():
 
     sizes = {"hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16}
     published = Qwen2_5_VLConfig(text_config=sizes | {"num_hidden_layers": 36, "num_key_value_heads": 2})
-    for stage in config.build(gin_syntax.read(["experiments/vlm_coco.gin"]))[0].stages:
+    for stage in build_experiment(gin_syntax.read(["experiments/vlm_coco.gin"]))[0].stages:
         with torch.device("meta"):
             model = AutoModelForImageTextToText.from_config(published, dtype=torch.bfloat16)
             stage.lora.add_to(model)

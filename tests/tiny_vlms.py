@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from purestep.data.scenes import scenes
-from purestep.models.pretrained.sources import auto_class, no_progress_bars, train_byte_pairs
+from purestep.models.pretrained.model_specs import find_model_class, hide_progress_bars, train_byte_pairs
 
 _CHATML = ("<|im_start|>{{ message.role }}\nPARTS<|im_end|>{{ '\\n' }}", "<|im_start|>assistant{{ '\\n' }}")
 _GEMMA = (
@@ -351,9 +351,9 @@ def write(folder, family, seed=0):
     else:
         config, processor = language_model(transformers, family, **TEXT_FAMILIES.get(family, {}))
     _switch_dropout_off(config)
-    with torch.random.fork_rng([]), torch.no_grad(), no_progress_bars():
+    with torch.random.fork_rng([]), torch.no_grad(), hide_progress_bars():
         torch.manual_seed(seed)
-        model = auto_class(config).from_config(config)
+        model = find_model_class(config).from_config(config)
         # As a new model has them, these would shut the image out, or hide a buffer that is lost.
         for name, tensor in model.state_dict().items():
             if name.endswith(("mm_input_projection_weight", "_gate", "query_tokens", "correction_bias")):

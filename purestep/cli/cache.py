@@ -10,9 +10,8 @@ from tqdm import tqdm
 
 from purestep.cli import flags
 from purestep.cli.output import Output
-from purestep.utils.cache import KINDS, files_of, list_entries, remove_if_unused, reserved
+from purestep.utils.cache import KINDS, cache_dir, files_of, list_entries, remove_if_unused, reserve
 from purestep.utils.errors import UserError
-from purestep.utils.files import cache_dir
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def _count_bytes(entry: Path) -> int:
 def _is_in_use(entry: Path) -> bool | None:
 
     try:
-        with reserved(entry) as is_unused:
+        with reserve(entry) as is_unused:
             return not is_unused
     except OSError:
         return None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from purestep.cli import flags
 from purestep.cli.output import Output
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 _SENTENCE_BY_CAUSE = {
     "batch": "The batch differed first.",
@@ -35,10 +35,10 @@ def _show_diff_of_runs(a: Path, b: Path) -> Output:
     from purestep.reports.run_diff import diff_runs
     from purestep.store.run_folder import RunFolder
 
-    diff = diff_runs(RunFolder.existing(a), RunFolder.existing(b))
+    diff = diff_runs(RunFolder.open(a), RunFolder.open(b))
     lines = [f"config: {name}: {old} -> {new}" for name, (old, new) in diff.config.items()]
     if diff.data:
-        lines.append(f"data: {some(diff.data)}")
+        lines.append(f"data: {join_some(diff.data)}")
     lines += [f"code: {change}" for change in diff.code]
     lines += [f"environment: {change}" for change in diff.environment]
     first = diff.first
@@ -47,7 +47,7 @@ def _show_diff_of_runs(a: Path, b: Path) -> Output:
         if first.cause:
             lines.append(_SENTENCE_BY_CAUSE[first.cause])
         if first.leaves:
-            lines.append(f"Leaves that differ at step {first.leaves_step}: {some(first.leaves, 8)}.")
+            lines.append(f"Leaves that differ at step {first.leaves_step}: {join_some(first.leaves, 8)}.")
     elif not diff.stages:
         lines.append("The runs have no stage of the same name, so no step was compared.")
     elif diff.identical:
@@ -63,7 +63,7 @@ def _show_diff_of_traces(a: Path, b: Path) -> Output:
 
     trace_a, trace_b = Trace.read(a), Trace.read(b)
     difference = compare_traces(trace_a, trace_b)
-    changes = environment.changes(trace_a.environment, trace_b.environment)
+    changes = environment.list_differences(trace_a.environment, trace_b.environment)
     lines = [f"environment: {change}" for change in changes]
     lines.append(difference.text)
     fields = {"identical": not difference.cause, "environment": changes, **asdict(difference)}

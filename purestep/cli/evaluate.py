@@ -8,7 +8,7 @@ from pathlib import Path
 from purestep.cli import flags
 from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
-from purestep.utils.errors import some
+from purestep.utils.errors import join_some
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -34,11 +34,11 @@ def run(arguments: Namespace) -> Output | None:
     """Scores the checkpoint that `arguments` name. Only rank 0 returns the result."""
     from purestep.inference.checkpoint_scores import score_checkpoint
     from purestep.inference.open_model import open_checkpoint
-    from purestep.runtime.environment import explaining_torch_errors
-    from purestep.runtime.process_group import join
+    from purestep.runtime.environment import explain_torch_errors
+    from purestep.runtime.process_group import join_processes
 
     out = arguments.out.expanduser() if arguments.out else None
-    with join(arguments.device) as group, explaining_torch_errors():
+    with join_processes(arguments.device) as group, explain_torch_errors():
         trained = open_checkpoint(
             arguments.run,
             group,
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> Output | None:
         _format_scores(result.scores),
     ]
     if result.changes:
-        lines.append(f"These are not the run's own scores: {some(result.changes)}.")
+        lines.append(f"These are not the run's own scores: {join_some(result.changes)}.")
     if result.not_held_out:
         lines.append(f"These scores are {result.not_held_out['note']}.")
     if result.predictions:

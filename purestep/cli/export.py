@@ -26,12 +26,12 @@ def run(arguments: Namespace) -> Output:
     """Exports the checkpoint that `arguments` name."""
     from purestep.inference.export_writer import write_export
     from purestep.inference.open_model import open_checkpoint
-    from purestep.runtime.process_group import alone
+    from purestep.runtime.process_group import single_process_group
 
     out = arguments.out.expanduser()
     trained = open_checkpoint(
         arguments.run,
-        alone(arguments.device),
+        single_process_group(arguments.device),
         arguments.stage,
         arguments.step,
         arguments.gin_bindings,

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from purestep.cli import flags
 from purestep.cli.data_flags import add_data_flags, collect_data_settings
 from purestep.cli.output import Output
-from purestep.utils.errors import listed
+from purestep.utils.errors import list_some
 
 if TYPE_CHECKING:
-    from purestep.data.inspection import Inspected
+    from purestep.data.inspection import Inspection
 
 _KINDS = ("captions", "labels", "questions", "conversations", "memes", "relations", "images", "text", "spans")
 _ADVICE_BY_PROBLEM = {
@@ -59,10 +59,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Output:
     """Inspects the data that `arguments` name. The status is 2 if it could be read in several ways."""
+    from purestep.data.dataset import Data
     from purestep.data.images.regions import Precomputed
     from purestep.data.inspection import inspect
-    from purestep.data.splits import Data
-    from purestep.data.tables.plan import describe
+    from purestep.data.tables.plan import describe_plan
 
     path = arguments.path.expanduser()
     features = Precomputed(arguments.features) if arguments.features else None
@@ -76,9 +76,9 @@ def run(arguments: Namespace) -> Output:
 
     lines = []
     if plan:
-        lines += [describe(plan), "The first rows:", *map(_format_row, inspection.rows)]
+        lines += [describe_plan(plan), "The first rows:", *map(_format_row, inspection.rows)]
     if arguments.model and not doubts:
-        from purestep.tasks.generative.showing import describe_first_example, format_example
+        from purestep.tasks.generative.example_preview import describe_first_example, format_example
 
         fields["example"] = describe_first_example(arguments.model, inspection.kind, path, data)
         lines.append(format_example(fields["example"]))
@@ -86,7 +86,7 @@ def run(arguments: Namespace) -> Output:
     for problem in inspection.problems:
         advice = _ADVICE_BY_PROBLEM.get(problem.kind, "")
         heading = f"{problem.kind.capitalize()}: {problem.count:,}. {advice}".strip()
-        lines.append(heading + listed(problem.examples, 5))
+        lines.append(heading + list_some(problem.examples, 5))
     lines += [f"Warning: {warning}" for warning in warnings]
     if doubts:
         lines.append("That is only one of the plausible readings, so a run refuses it.")
@@ -96,7 +96,7 @@ def run(arguments: Namespace) -> Output:
     return Output(fields, "\n".join(lines), status=2 if doubts else 0)
 
 
-def _describe_contents(inspection: Inspected) -> list[str]:
+def _describe_contents(inspection: Inspection) -> list[str]:
     """Returns the lines on the format, the splits and the captions' lengths."""
     counts = []
     if inspection.images:

@@ -32,14 +32,14 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> Output:
     """Predicts for the inputs that `arguments` name. The status is 2 if one of them was skipped."""
     from purestep.inference.open_model import open_model
-    from purestep.runtime.environment import explaining_torch_errors
-    from purestep.runtime.process_group import alone
+    from purestep.runtime.environment import explain_torch_errors
+    from purestep.runtime.process_group import single_process_group
     from purestep.tasks.interface import Query
 
-    with explaining_torch_errors():
+    with explain_torch_errors():
         trained = open_model(
             arguments.run.expanduser(),
-            alone(arguments.device),
+            single_process_group(arguments.device),
             arguments.stage,
             arguments.step,
             arguments.gin_bindings,

@@ -30,18 +30,18 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Output:
     """Replays the steps that `arguments` name. The status is 1 if one differs from its record."""
-    from purestep.replay.past import trace_step
-    from purestep.replay.record import open_for_replay
+    from purestep.replay.past_step import trace_step
     from purestep.replay.replay import replay
+    from purestep.replay.stored_run import open_for_replay
     from purestep.replay.tracing.traces import START_OF_A_TRACE
-    from purestep.runtime.environment import explaining_torch_errors
-    from purestep.store.outputs import require_free, write_output
+    from purestep.runtime.environment import explain_torch_errors
+    from purestep.store.output_files import require_free, write_output
 
     trace_file, trace = None, None
     if arguments.trace:
         trace_file = arguments.trace.expanduser()
         require_free(trace_file, flag="--trace")
-    with explaining_torch_errors():
+    with explain_torch_errors():
         opened_run = open_for_replay(
             arguments.run, arguments.data, arguments.device, arguments.gin_bindings, arguments.trust_code
         )

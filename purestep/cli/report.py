@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> Output:
     from purestep.reports.reported_run import is_folder_of_runs
     from purestep.reports.score_table import FORMATS, tabulate_comparison, tabulate_summary
     from purestep.reports.summary import summarize
-    from purestep.store.outputs import require_free, write_output
+    from purestep.store.output_files import require_free, write_output
 
     out = arguments.out.expanduser()
     ending = arguments.out.suffix.lower()

@@ -36,7 +36,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Output:
     """Scores the predictions that `arguments` name, with confidence intervals and a signature."""
-    from purestep.data.formats.results import holds_answers
+    from purestep.data.formats.prediction_files import holds_answers
     from purestep.scoring.bootstrap import RESAMPLES
 
     settings = ReadingSettings(**collect_data_settings(arguments))
@@ -64,12 +64,12 @@ def _format_scores(fields: dict[str, Any]) -> list[str]:
 
 
 def _score_captions(arguments: Namespace, settings: ReadingSettings) -> dict[str, Any]:
-    from purestep.data.formats.results import paired_captions
-    from purestep.scoring.bootstrap import intervals
+    from purestep.data.formats.prediction_files import pair_captions
+    from purestep.scoring.bootstrap import bootstrap_intervals
     from purestep.scoring.captions import caption_statistics, corpus_scores
-    from purestep.scoring.java import JAVA_SCORES, Unavailable, java_score
+    from purestep.scoring.java import JAVA_SCORES, ScoreUnavailableError, compute_java_score
 
-    candidates, entries = paired_captions(
+    candidates, entries = pair_captions(
         arguments.predictions, arguments.references, arguments.subset, settings
     )
     references = [entry.items for entry in entries]
@@ -83,8 +83,8 @@ def _score_captions(arguments: Namespace, settings: ReadingSettings) -> dict[str
     for name in JAVA_SCORES:
         if getattr(arguments, name):
             try:
-                scores[name] = java_score(name, candidates, references, arguments.tokenized)
-            except Unavailable as reason:
+                scores[name] = compute_java_score(name, candidates, references, arguments.tokenized)
+            except ScoreUnavailableError as reason:
                 scores[name] = None
                 unavailable[name] = str(reason)
 
@@ -95,7 +95,9 @@ def _score_captions(arguments: Namespace, settings: ReadingSettings) -> dict[str
     return {
         "images": images,
         "scores": scores,
-        "intervals": intervals(statistics, lambda means: corpus_scores(means, images)) if images > 1 else {},
+        "intervals": bootstrap_intervals(statistics, lambda means: corpus_scores(means, images))
+        if images > 1
+        else {},
         "unavailable": unavailable,
         "signature": f"images:{images}|references:{counts}|digest:{digest}|tokens:{tokens}|cider:d,corpus",
     }
@@ -104,9 +106,9 @@ def _score_captions(arguments: Namespace, settings: ReadingSettings) -> dict[str
 def _score_answers(arguments: Namespace, settings: ReadingSettings) -> dict[str, Any]:
     import numpy as np
 
-    from purestep.data.formats.results import paired_answers
+    from purestep.data.formats.prediction_files import pair_answers
     from purestep.scoring.answers import accuracy_by_type, answer_accuracy
-    from purestep.scoring.bootstrap import intervals
+    from purestep.scoring.bootstrap import bootstrap_intervals
     from purestep.scoring.java import JAVA_SCORES
 
     caption_flags = [f"--{name}" for name in ("tokenized", *JAVA_SCORES) if getattr(arguments, name)]
@@ -114,9 +116,7 @@ def _score_answers(arguments: Namespace, settings: ReadingSettings) -> dict[str,
         not caption_flags,
         f"{' and '.join(caption_flags)}: that is for captions, and {arguments.predictions} holds answers.",
     )
-    answers, questions = paired_answers(
-        arguments.predictions, arguments.references, arguments.subset, settings
-    )
+    answers, questions = pair_answers(arguments.predictions, arguments.references, arguments.subset, settings)
     accuracies = [
         answer_accuracy(answer, question["answers"], question.get("options", ()))
         for answer, question in zip(answers, questions, strict=True)
@@ -125,7 +125,7 @@ def _score_answers(arguments: Namespace, settings: ReadingSettings) -> dict[str,
     return {
         "questions": len(answers),
         "scores": accuracy_by_type(accuracies, [question.get("type") for question in questions]),
-        "intervals": intervals(np.array(accuracies)[:, None], lambda means: {"accuracy": means[0]}),
+        "intervals": bootstrap_intervals(np.array(accuracies)[:, None], lambda means: {"accuracy": means[0]}),
         "unavailable": {},
         "signature": f"questions:{len(answers)}|digest:{digest}|tokens:unicode|accuracy:exact+vqa",
     }
@@ -133,11 +133,11 @@ def _score_answers(arguments: Namespace, settings: ReadingSettings) -> dict[str,
 
 def _digest_references(references: Iterable[tuple[object, Sequence[str]]]) -> str:
     """Digests each example's id with its texts. Order, folders and the encoding of accents don't count."""
-    from purestep.data.formats.entries import stem
+    from purestep.data.formats.entries import strip_image_suffix
     from purestep.utils.words import UNICODE
 
     rows = []
     for example_id, texts in references:
-        name = stem(str(example_id).rpartition("/")[2])
-        rows.append((UNICODE.composed(name), sorted(map(UNICODE.composed, texts))))
+        name = strip_image_suffix(str(example_id).rpartition("/")[2])
+        rows.append((UNICODE.compose_accents(name), sorted(map(UNICODE.compose_accents, texts))))
     return hash_json(sorted(rows), digits=12)

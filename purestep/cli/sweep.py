@@ -13,7 +13,7 @@ from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
 from purestep.cli.train import describe_outcome
 from purestep.utils.errors import require
-from purestep.utils.markup import plain_table
+from purestep.utils.tables import plain_table
 
 if TYPE_CHECKING:
     from purestep.sweeps.member_processes import Failure
@@ -75,7 +75,7 @@ def run(arguments: Namespace) -> Output | None:
         arguments.gin_file, arguments.gin_bindings, arguments.data, arguments.workdir, config=config
     )
     grid = expand_grid(arguments.vary, arguments.gin_bindings)
-    with Signals().installed() as signals:
+    with Signals().install() as signals:
         if arguments.index is not None:
             with reporting_failure_to_sweep():
                 outcome = train_member(request, grid, arguments.index, arguments.device, signals)

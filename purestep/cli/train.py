@@ -46,19 +46,14 @@ def add_flags(parser: ArgumentParser) -> None:
     add_data_flags(parser)
 
 
-def join(device: str | None) -> Any:  # TEMP
-    from purestep.runtime.process_group import join
-
-    return join(device)
-
-
 def run(arguments: Namespace) -> Output | None:
     """Trains the run that `arguments` describe, or tries it briefly. Only rank 0 returns the result."""
     from purestep.driver.dry_run import dry_run
     from purestep.driver.launch import launch
     from purestep.driver.request import Request
     from purestep.driver.train import train
-    from purestep.runtime.environment import explaining_torch_errors
+    from purestep.runtime.environment import explain_torch_errors
+    from purestep.runtime.process_group import join_processes
     from purestep.runtime.signals import Signals
 
     request = Request(
@@ -71,7 +66,7 @@ def run(arguments: Namespace) -> Output | None:
         step=arguments.step,
         trust_code=arguments.trust_code,
     )
-    with Signals().installed() as signals, join(arguments.device) as group, explaining_torch_errors():
+    with Signals().install() as signals, join_processes(arguments.device) as group, explain_torch_errors():
         if arguments.dry_run:
             with tempfile.TemporaryDirectory() as scratch, launch(request, group, Path(scratch)) as trial_run:
                 output = _describe_estimates(dry_run(trial_run, signals))

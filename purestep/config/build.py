@@ -11,7 +11,6 @@ from typing import Any
 import gin
 
 from purestep.config import gin_registry
-from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import (
     COMMAND_LINE,
     CONFIG_ROOT,
@@ -32,6 +31,7 @@ from purestep.config.references import (
     walk_all,
     walk_experiment,
 )
+from purestep.stage import Experiment
 from purestep.utils.errors import UserError, did_you_mean, require
 
 

@@ -125,8 +125,6 @@ class Config:
             reader.add_text(binding.strip(), COMMAND_LINE)
         return reader.finish()
 
-    overridden = with_bindings  # TEMP
-
     def text(self) -> str:
         """Returns the whole configuration as one gin file that includes nothing."""
         macros_first = sorted(self.values().items(), key=lambda item: (bool(item[0].parameter), item[0]))

@@ -14,7 +14,7 @@ import gin
 from gin.selector_map import SelectorMap
 
 from purestep.config import gin_registry
-from purestep.utils.user_code import is_users
+from purestep.utils.user_code import is_user_file
 
 # gin keeps all that it knows in these globals, and has no public way to set them aside.
 _GIN_GLOBALS = (
@@ -68,7 +68,7 @@ class Isolation:
         known = set(sys.modules)
         sys.modules.update(self._modules)
         # A file beside the gin file mustn't take the place of a library.
-        libraries = [entry for entry in path if not is_users(f"{entry or '.'}/module.py")]
+        libraries = [entry for entry in path if not is_user_file(f"{entry or '.'}/module.py")]
         sys.path[:] = dict.fromkeys([*libraries, *self._folders, *path])
         self._swap_globals()
         self._is_active = True
@@ -82,8 +82,6 @@ class Isolation:
             self._modules = {name: sys.modules.pop(name) for name in new}
             sys.modules.update(hidden)
 
-    active = activate  # TEMP
-
     def _swap_globals(self) -> None:
         for (module, name), value in self._globals.items():
             self._globals[module, name] = getattr(module, name)
@@ -93,7 +91,7 @@ class Isolation:
         """Returns whether the run's folders have another module than the program's of this name."""
         top = name.partition(".")[0]
         file = _file_of(top)
-        if top == "__main__" or not file or not is_users(file):
+        if top == "__main__" or not file or not is_user_file(file):
             return False
         spec = PathFinder.find_spec(top, self._folders)
         return bool(spec and spec.origin and Path(spec.origin).resolve() != Path(file).resolve())
@@ -104,7 +102,7 @@ def _file_of(name: str) -> str | None:
 
 
 def _is_users_module(name: str) -> bool:
-    return is_users(_file_of(name)) and is_users(_file_of(name.partition(".")[0]) or _file_of(name))
+    return is_user_file(_file_of(name)) and is_user_file(_file_of(name.partition(".")[0]) or _file_of(name))
 
 
 def _copy_global(value: Any) -> Any:

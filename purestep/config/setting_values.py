@@ -21,8 +21,7 @@ from purestep.config.gin_syntax import (
     render,
 )
 from purestep.config.references import list_arguments
-from purestep.utils.private import hide_text
-from purestep.utils.reprs import strip_addresses
+from purestep.utils.reprs import hide_text, strip_addresses
 
 _RESOLVED_AT_LAUNCH = ("Experiment.shards", "Experiment.threads")
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
-from purestep.utils.errors import require, some
-from purestep.utils.files import cache_dir
+from purestep.utils.cache import cache_dir
+from purestep.utils.errors import join_some, require
 from purestep.utils.hashing import hash_bytes, hash_file
 from purestep.utils.user_code import find_module_file, import_root, imported_names, is_library_file
 from purestep.utils.writing import WriteError, write_atomically
@@ -65,8 +65,8 @@ def require_trusted(
                 foreign.append(str(file))
     require(
         not foreign,
-        f"{folder} would import and run {some(sorted(foreign), 20)}, which you haven't trained with. Nothing "
-        "was run. If you trust that code, add --trust_code, or trust_code=True in Python.",
+        f"{folder} would import and run {join_some(sorted(foreign), 20)}, which you haven't trained with. "
+        "Nothing was run. If you trust that code, add --trust_code, or trust_code=True in Python.",
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from purestep.core.patterns import match_any
-from purestep.utils.errors import require, require_int, some
+from purestep.utils.errors import join_some, require, require_int
 
 ADAPTER = "adapter"  # the attribute under which a linear layer holds its `Adapter`
 # peft names an adapted layer's tensors LAYER.base_layer.weight and LAYER.lora_A.default.weight.
@@ -61,7 +61,7 @@ class Adapters:
         ]
         require(
             not uncalled,
-            f"The adapters after {some(uncalled)} would never run, since the model reads these layers' "
+            f"The adapters after {join_some(uncalled)} would never run, since the model reads these layers' "
             "weights without calling them. Leave them out of Adapters.after, or use Stage.lora.",
         )
 
@@ -218,7 +218,3 @@ def _find_called_layers(model: nn.Module, kinds: tuple[type[nn.Module], ...]) ->
         for name, module in model.named_modules()
         if isinstance(module, kinds) and not isinstance(module, NonDynamicallyQuantizableLinear)
     }
-
-
-language_model = find_language_model  # SHIM
-without_lora = name_without_lora  # SHIM

@@ -113,7 +113,3 @@ def derives_weights(module: nn.Module) -> bool:
 def name_attribute(path: str, attribute: str) -> str:
     """Returns a name such as "model.encoder.training" for an `attribute` of the submodule at `path`."""
     return f"model.{path}.{attribute}" if path else f"model.{attribute}"
-
-
-setting_attributes_aside = set_attributes_aside  # SHIM
-assignments_of = get_assignments  # SHIM

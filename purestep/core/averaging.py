@@ -110,8 +110,6 @@ class Swa:
 
         return schedule
 
-    scheduled = wrap_schedule  # TEMP
-
 
 def new_average(state: TrainState) -> Tree:
     """Returns a weight average that has had no update yet, for `state.controls["average"]`.
@@ -225,6 +223,3 @@ def refresh_statistics(
                 statistic = measured[prefix + name] / (1 - (1 - momentum) ** updates)
                 buffers[prefix + name].lerp_(statistic, 1 / batches_seen[prefix])
     return state.replace(controls=state.controls | {"average": average | {"buffers": buffers}})
-
-
-with_refreshed_statistics = refresh_statistics  # SHIM

@@ -15,7 +15,7 @@ from purestep.core.losses import Loss, Mean, reciprocal
 from purestep.core.shard_loss import Shard, ShardLoss
 from purestep.core.trees import Params, clone
 from purestep.core.weight_lending import WeightLender
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 _vjp: Callable[..., Any] = torch.func.vjp  # torch's annotation leaves out the auxiliary result.
 
@@ -134,8 +134,8 @@ def _require_still_frozen(lender: WeightLender, frozen: Params) -> None:
     unfrozen = [name for name in frozen if lender.get_tensor(name).grad is not None]
     require(
         not unfrozen,
-        f"The loss unfreezes {some(unfrozen)}, but no optimizer has it. Leave it trainable at the start, and "
-        "call requires_grad_(step >= N) in each step.",
+        f"The loss unfreezes {join_some(unfrozen)}, but no optimizer has it. Leave it trainable at the "
+        "start, and call requires_grad_(step >= N) in each step.",
     )
 
 

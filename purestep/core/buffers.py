@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from purestep.core.kernels import has_list_kernels, host_can_read
 from purestep.core.patterns import match_names
 from purestep.core.trees import Params, clone
-from purestep.utils.errors import UserError, require_choice, some
+from purestep.utils.errors import UserError, join_some, require_choice
 
 _RULES = ("mean", "sum", "max", "min")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -38,8 +38,8 @@ def resolve_buffer_rules(model: nn.Module, rules_by_pattern: Mapping[str, str]) 
 def describe_missing_rules(names: list[str]) -> str:
     """Returns the message that refuses the buffers of these names, which differ by shard and have no rule."""
     return (
-        f"Each shard updates the buffer {some(names)} from its own examples. Say how to combine them, as in "
-        f"buffer_rules={{{names[0]!r}: 'sum'}} (in gin, Stage.buffer_rules), with 'sum' for a counter, "
+        f"Each shard updates the buffer {join_some(names)} from its own examples. Say how to combine them, "
+        f"as in buffer_rules={{{names[0]!r}: 'sum'}} (in gin, Stage.buffer_rules), with 'sum' for a counter, "
         "'max', 'min' or 'mean'. Or use one shard."
     )
 

@@ -1,14 +1,12 @@
 """Computes digests of tensors and of trees, by which runs are compared bit for bit."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
 from purestep.core.tensor_bytes import raw_bytes
+from purestep.core.trees import Tree, named_leaves
 from purestep.utils.hashing import hash_parts, hash_text
-
-Tree = Any  # TEMP
 
 
 def leaf_digest(tensor: Tensor) -> str:
@@ -18,8 +16,6 @@ def leaf_digest(tensor: Tensor) -> str:
 
 def digest_leaves(tree: Tree) -> dict[str, str]:
     """Returns the digest of each tensor in a tree, by the tensor's name in `named_leaves`."""
-    from purestep.core.trees import named_leaves  # TEMP
-
     return {name: leaf_digest(leaf) for name, leaf in named_leaves(tree).items()}
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from purestep.core.checks.weight_writes import refuse_writes
 from purestep.core.trees import Params, Tree
 from purestep.core.vmap_support import is_transformed
 from purestep.core.weight_lending import WeightLender, get_weights
@@ -115,8 +114,3 @@ def use_mode(model: nn.Module, training: bool, frozen: Collection[str] = ()) -> 
         for (_, module), was_training in zip(modules, earlier_modes, strict=True):
             if module.training != was_training:
                 module.training = was_training
-
-
-functional = make_functional  # SHIM
-mode = use_mode  # SHIM
-refusing_writes = refuse_writes  # SHIM

@@ -165,9 +165,3 @@ def _seed_python_and_numpy(seed: int) -> None:
     # All three are Mersenne Twisters, which would repeat each other's numbers from one seed.
     random.seed(derive_seed(seed, "python"))
     np.random.seed(divmod(derive_seed(seed, "numpy"), 2**32))
-
-
-chosen_seed = get_manual_seed  # SHIM
-generators_of = list_generators  # SHIM
-seeded_with_python_and_numpy = seed_all_generators  # SHIM
-restoring_generators_once = restore_generators_once  # SHIM

@@ -172,8 +172,3 @@ def _to_exact_steps(length: Length, total_steps: int | None) -> Fraction | int:
             f"{length!r} needs the number of training examples, which this task doesn't give (Task.examples)."
         )
     return amount * total_steps.epoch / total_steps.batch_size
-
-
-in_steps = to_steps  # SHIM
-completes = completes_interval  # SHIM
-intervals = list_intervals  # SHIM

@@ -11,8 +11,8 @@ from purestep.core.adapters import Lora, is_lora, name_without_lora
 from purestep.core.snapshots import copy_structure
 from purestep.core.state import TrainState
 from purestep.core.weight_lending import get_weights
-from purestep.utils.errors import require, some
-from purestep.utils.writing import atomic
+from purestep.utils.errors import join_some, require
+from purestep.utils.writing import replace_atomically
 
 
 def save_lora(
@@ -50,10 +50,12 @@ def save_lora(
     misfits = [name for name in weights | targets if name not in weights or name not in targets]
     if not misfits:
         misfits = [name for name, target in targets.items() if target.shape != weights[name].shape]
-    require(not misfits, f"The state isn't one of this model with this Lora: they differ in {some(misfits)}.")
+    require(
+        not misfits, f"The state isn't one of this model with this Lora: they differ in {join_some(misfits)}."
+    )
     for name, target in targets.items():
         target.data = weights[name].cpu()
-    with atomic(folder.resolve(), "the model ") as partial:
+    with replace_atomically(folder.resolve(), "the model ") as partial:
         partial.mkdir()
         if merge:
             _write_merged(adapted_model, partial)
@@ -79,7 +81,8 @@ def _write_adapter(model: Any, also_trained: list[str], folder: Path) -> None:
             unfit.append(owner)
     require(
         not unfit,
-        f"An adapter can't hold the trained weights of {some(unfit)} beside its LoRA layers. Say merge=True.",
+        f"An adapter can't hold the trained weights of {join_some(unfit)} beside its LoRA layers. Say "
+        "merge=True.",
     )
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
     for owner in owners:

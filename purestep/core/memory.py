@@ -86,9 +86,3 @@ def borrow_state(state: TrainState) -> Iterator[TrainState]:
     borrowed: Any = optree.tree_unflatten(structure, leaves)  # Its dictionaries are new.
     with back_up_on_host(leaves):
         yield borrowed.replace(frozen=state.frozen)
-
-
-explaining_lack_of_memory = explain_lack_of_memory  # SHIM
-keeping_values_on_host = back_up_on_host  # SHIM
-waiting_on_host = park_on_host  # SHIM
-borrowing = borrow_state  # SHIM

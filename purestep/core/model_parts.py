@@ -13,7 +13,7 @@ from purestep.core.state import TrainState
 from purestep.core.step import Metrics, StepFn
 from purestep.core.transforms import SkippableUpdate, Transform, apply_if_, init_on_device, require_transform
 from purestep.core.trees import Params, Tree
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 
 def _belongs_to(name: str, part: str) -> bool:
@@ -51,7 +51,7 @@ def combine_part_optimizers(optimizers: Mapping[str, Transform]) -> Transform:
                 misassigned.append(name)
         require(
             not misassigned,
-            f"Each trained parameter needs exactly one optimizer, unlike {some(misassigned)}.",
+            f"Each trained parameter needs exactly one optimizer, unlike {join_some(misassigned)}.",
         )
         return {
             part: init_on_device(optimizer, _select_part(params, part))

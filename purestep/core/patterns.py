@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 # One number for all parameters, or (pattern, number) pairs of which the first match counts.
 PerPattern = float | Sequence[tuple[str, float]]
@@ -55,7 +55,7 @@ def outline_names(names: Iterable[str]) -> str:
     for name in names:
         parts = name.split(".", 2)
         short_names.append(f"{parts[0]}.{parts[1]}.*" if len(parts) == 3 else name)
-    return some(list(dict.fromkeys(short_names)), 12)
+    return join_some(list(dict.fromkeys(short_names)), 12)
 
 
 def parse_rules(setting: PerPattern, purpose: str) -> list[tuple[str, float]]:
@@ -92,9 +92,7 @@ def assign_values(
         )
         values.update(dict.fromkeys(new_names, value))
     unmatched = [name for name in names if name not in values]
-    require(not unmatched, f"No {purpose} pattern matches {some(unmatched)}. End the list with ('*', VALUE).")
+    require(
+        not unmatched, f"No {purpose} pattern matches {join_some(unmatched)}. End the list with ('*', VALUE)."
+    )
     return values
-
-
-outline = outline_names  # SHIM
-matching = match_names  # SHIM

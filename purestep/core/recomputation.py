@@ -23,7 +23,7 @@ from purestep.core.keys import list_generators
 from purestep.core.object_contents import find_contents
 from purestep.core.patterns import list_patterns
 from purestep.core.trees import clone
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 
 def find_recomputed_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
@@ -36,7 +36,8 @@ def find_recomputed_modules(model: nn.Module, patterns: Sequence[str]) -> list[n
         if not matches:
             upper_names = [name for name in modules if name.count(".") < 3]
             raise UserError(
-                f"The recompute pattern {pattern!r} matches no module. There are: {some(upper_names, 20)}."
+                f"The recompute pattern {pattern!r} matches no module. There are: "
+                f"{join_some(upper_names, 20)}."
             )
         chosen |= matches
     prefixes = tuple(f"{name}." for name in chosen)
@@ -44,7 +45,9 @@ def find_recomputed_modules(model: nn.Module, patterns: Sequence[str]) -> list[n
         name: module for name, module in modules.items() if name in chosen and not name.startswith(prefixes)
     }
     derived = [name for name, module in outermost.items() if derives_weights(module)]
-    require(not derived, f"A hook computes the weights of {some(derived)}. Recompute a module around it.")
+    require(
+        not derived, f"A hook computes the weights of {join_some(derived)}. Recompute a module around it."
+    )
     return list(outermost.values())
 
 

@@ -76,7 +76,3 @@ def copy_structure(model: nn.Module) -> nn.Module:
             if isinstance(value, Tensor):
                 copies[id(value)] = value.detach()
     return copy.deepcopy(model, copies)
-
-
-trying_out = isolate_trial  # SHIM
-leaving_unchanged = restore_afterwards  # SHIM

@@ -13,7 +13,7 @@ from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
 from purestep.core.trees import Params, Tree, clone, map_tensors
 from purestep.core.weight_lending import get_weights
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 
 class TrainState(NamedTuple):
@@ -77,10 +77,11 @@ class TrainState(NamedTuple):
         unmatched = sorted(weights.keys() ^ targets.keys())
         hint = " Call the Lora's add_to(model) first." if any(map(is_lora, weights)) else ""
         require(
-            not unmatched, f"The state and the model differ: only one of them has {some(unmatched)}.{hint}"
+            not unmatched,
+            f"The state and the model differ: only one of them has {join_some(unmatched)}.{hint}",
         )
         misfits = [name for name, target in targets.items() if target.shape != weights[name].shape]
-        require(not misfits, f"The state and the model differ in the shape of {some(misfits)}.")
+        require(not misfits, f"The state and the model differ in the shape of {join_some(misfits)}.")
         with torch.no_grad():
             for name, target in targets.items():
                 target.copy_(weights[name])
@@ -167,7 +168,3 @@ def _copy(tensor: Tensor, may_share: bool = False) -> Tensor:
 def _is_like_a_copy(tensor: Tensor) -> bool:
     """Returns whether a tensor is laid out as after a resume. Another layout may round otherwise."""
     return tensor.is_contiguous() and not tensor.storage_offset() and tensor.untyped_storage().resizable()
-
-
-weights_of = get_weights  # SHIM
-frozen_names = find_frozen_names  # SHIM

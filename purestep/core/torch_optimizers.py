@@ -23,7 +23,7 @@ from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import back_up_on_host
 from purestep.core.transforms import MISSED, SkippableUpdate, Transform, count_missed_
 from purestep.core.trees import Params, Tree, clone
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -152,7 +152,7 @@ def _take_trial_step(optimizer: Optimizer, params: Params) -> None:
         raise UserError(f"from_torch needs an optimizer that steps without a closure: {error}") from error
     require(
         not changed,
-        f"The optimizer keeps {some(changed, 3)} outside its `state`, which would be lost. If it wraps "
+        f"The optimizer keeps {join_some(changed, 3)} outside its `state`, which would be lost. If it wraps "
         "another, give from_torch that one. For Lookahead, write chain([from_torch(...), lookahead()]).",
     )
 
@@ -197,7 +197,9 @@ def _list_entries(optimizer: Optimizer, params: dict[str, nn.Parameter]) -> Iter
     """
     has_counters = not type(optimizer).__module__.startswith("torch.optim.")
     foreign = [name for name in optimizer.state if not isinstance(name, Tensor)]
-    require(not foreign, f"The optimizer's `state` holds {some(foreign)}, which belongs to no parameter.")
+    require(
+        not foreign, f"The optimizer's `state` holds {join_some(foreign)}, which belongs to no parameter."
+    )
     for owner, values in _get_dictionaries(optimizer, params).items():
         for name, value in values.items():
             if owner not in params and (name == "lr" or not has_counters):

@@ -10,14 +10,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.core.digests import combined_digest as combined_digest  # SHIM
-from purestep.core.digests import leaf_digest as leaf_digest  # SHIM
-from purestep.core.digests import tree_digest as tree_digest  # SHIM
-from purestep.core.kernels import copy_all_ as copy_all_  # SHIM
-from purestep.core.kernels import has_list_kernels as has_list_kernels  # SHIM
-from purestep.core.kernels import host_can_read as host_can_read  # SHIM
-from purestep.core.tensor_bytes import count_spanned_elements
-from purestep.core.tensor_bytes import raw_bytes as raw_bytes  # SHIM
+from purestep.core.kernels import copy_all_, has_list_kernels, host_can_read
 
 Tree = Any
 Params = dict[str, Tensor]
@@ -129,8 +122,3 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
     if len(set(names)) < len(names):
         raise ValueError("Two leaves have the same name. Keep '/' out of dictionary keys.")
     return dict(zip(names, leaves, strict=True))
-
-
-unpacked = unpack_node  # SHIM
-tensors_in = list_tensors  # SHIM
-span = count_spanned_elements  # SHIM

@@ -104,8 +104,6 @@ class WeightLender:
                 for table, key in self._places[name]:
                     table[key] = original
 
-    holding = lend  # TEMP
-
 
 def _do_nothing() -> None:
     pass

@@ -8,7 +8,7 @@ from purestep.data.formats.entries import Annotations, Entry
 from purestep.data.formats.turns import text_of_turn
 from purestep.data.image_lookup import LocatedImages
 from purestep.data.tables.plan import Plan
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 from purestep.utils.hashing import hash_text
 
 _MOST_ANSWERS = 20  # to one prompt
@@ -102,14 +102,14 @@ def leave_out_copies(annotations: Annotations, images: LocatedImages) -> None:
     if names := [entry.file for entry in find_copies(held_out, ["val"], contents_of)]:
         plan.warnings.append(
             f"{plan.path}: test has the pictures or texts of {len(names):,} val example(s), "
-            f"which help to pick the checkpoint: {some(names)}."
+            f"which help to pick the checkpoint: {join_some(names)}."
         )
     copies = find_copies(annotations.entries, ["train"], contents_of)
     if not copies:
         return
     problem = (
         f"{plan.path}: {len(copies):,} training example(s) have a picture or a text of val or "
-        f"test: {some([entry.file for entry in copies])}."
+        f"test: {join_some([entry.file for entry in copies])}."
     )
     training_count = len(annotations.entries) - len(held_out)
     report_copies(problem, len(copies) < training_count, plan)

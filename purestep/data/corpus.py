@@ -5,15 +5,15 @@ from pathlib import Path
 
 from purestep.data.dataset import Data
 from purestep.data.hold_out import hold_out, list_splits_to_hold_out
-from purestep.data.images.finding import files_below
+from purestep.data.images.file_search import files_below
 from purestep.data.scenes.scenes import describe, make_scene
 from purestep.data.tables.reading_settings import SPLITS
 from purestep.utils.errors import require
 from purestep.utils.files import read_text
-from purestep.utils.strings import Strings
+from purestep.utils.packed_strings import PackedStrings
 
 
-def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]:
+def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, PackedStrings]:
     """Returns the passages of each split that isn't empty.
 
     Files that are named for a split are that split. Otherwise the end of the text is held out in one stretch,
@@ -32,7 +32,7 @@ def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]
         stories = {}
         for split, size in zip(SPLITS, data.scenes, strict=True):
             if size:
-                stories[split] = Strings(_tell_story(split, index, words) for index in range(size))
+                stories[split] = PackedStrings(_tell_story(split, index, words) for index in range(size))
         return stories
 
     passages: dict[str, list[str]] = {split: [] for split in SPLITS}
@@ -50,7 +50,7 @@ def read_corpus(path: Path | None, words: int, data: Data) -> dict[str, Strings]
         len(passages["train"]) > 1,
         f"{path} is too short to train on passages of {words} words, other than those held out.",
     )
-    return {split: Strings(texts) for split, texts in passages.items() if texts}
+    return {split: PackedStrings(texts) for split, texts in passages.items() if texts}
 
 
 def _list_text_files(path: Path, data: Data) -> dict[Path, str]:

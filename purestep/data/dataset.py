@@ -19,8 +19,8 @@ from purestep.data.formats.image_paths import image_root
 from purestep.data.formats.readers import read_annotations
 from purestep.data.hold_out import complete_splits, gather_splits, limit_splits, record_splitting
 from purestep.data.image_lookup import LocatedImages, locate_images, record_image_folder
-from purestep.data.images.checking import require_known_depth
-from purestep.data.images.loading import ImageFiles
+from purestep.data.images.image_checks import require_known_depth
+from purestep.data.images.image_files import ImageFiles
 from purestep.data.images.regions import Precomputed
 from purestep.data.kinds import Kind
 from purestep.data.packed_split import Split
@@ -28,7 +28,7 @@ from purestep.data.scenes.scenes import SceneImages, make_scene
 from purestep.data.split_cache import SplitCache
 from purestep.data.tables.plan import describe_plan
 from purestep.data.tables.reading_settings import SPLITS, ReadingSettings
-from purestep.utils.errors import require, require_int, some
+from purestep.utils.errors import join_some, require, require_int
 
 log = logging.getLogger("purestep")
 
@@ -183,8 +183,8 @@ class Data(ReadingSettings):
         repeated = repeated_names(annotations.entries)
         require(
             not repeated or self.split_by == "row",
-            f"{path}: these images are in more than one split: {some(repeated)}. If the data is split by "
-            "row on purpose, give --split_by=row.",
+            f"{path}: these images are in more than one split: {join_some(repeated)}. If the data is split "
+            "by row on purpose, give --split_by=row.",
         )
         if whole:  # All of it is scored, so it is held to the rules for test.
             annotations.broken = [fault._replace(split="test") for fault in annotations.broken]

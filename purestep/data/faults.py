@@ -9,7 +9,7 @@ from purestep.data.formats.turns import is_trained
 from purestep.data.image_lookup import LocatedImages
 from purestep.data.kinds import Kind
 from purestep.data.tables.reading_settings import SPLITS
-from purestep.utils.errors import UserError, listed, require, some
+from purestep.utils.errors import UserError, join_some, list_some, require
 
 HELD_OUT = ("val", "test")
 
@@ -31,14 +31,14 @@ def leave_out_faulty_rows(
     warnings += skip_or_refuse(_list_broken_rows(annotations), what, skipped_splits, named_splits)
     if unlisted := [entry.file for entry in annotations.unlisted]:
         warnings.append(
-            f"{path}: {len(unlisted)} image(s) in no split's list are left out: {some(unlisted)}."
+            f"{path}: {len(unlisted)} image(s) in no split's list are left out: {join_some(unlisted)}."
         )
 
     blank_names, lost = drop_blank_items(annotations, kind)
     what = f"image(s) of {path} have no {kind.name}, unlike the others"
     _refuse_held_out(lost, what, skipped_splits, named_splits)
     if blank_names:
-        warnings.append(f"{path}: blank {kind.name} are left out, for {some(blank_names)}.")
+        warnings.append(f"{path}: blank {kind.name} are left out, for {join_some(blank_names)}.")
 
     unlabelled = _drop_unlabelled(annotations, find_unlabelled(annotations, kind))
     what = f"example(s) of {path} have no label or answer, unlike the others"
@@ -71,7 +71,7 @@ def leave_out_lost_images(
         place = f"in {plan.path} have no {'features in' if are_features else 'file below'} {images.root}"
         names = list(dict.fromkeys(fault.message for fault in missing))
         image_count = len(list_images(annotations.entries))
-        problem = f"{len(names):,} of the {image_count:,} images {place}: {some(names)}."
+        problem = f"{len(names):,} of the {image_count:,} images {place}: {join_some(names)}."
         remedy = f"Bind {'Precomputed.path' if are_features else 'Data.image_dir'} to their folder"
         require(images.names, f"{problem} {remedy}, or give their paths' pattern with --image_path.")
         training_images = list_images([entry for entry in annotations.entries if entry.split not in HELD_OUT])
@@ -103,7 +103,7 @@ def skip_or_refuse(
     if not faults:
         return []
     _refuse_held_out(faults, what, skipped_splits, named_splits)
-    problem = f"{len(faults):,} {what}:{listed([fault.message for fault in faults])}\n"
+    problem = f"{len(faults):,} {what}:{list_some([fault.message for fault in faults])}\n"
     remedy = ["train", *skipped_splits] if skipped_splits else True
     require(
         "train" in skipped_splits or all(fault.split in HELD_OUT for fault in faults),
@@ -128,7 +128,7 @@ def _refuse_held_out(
     where = " or ".join(split for split in HELD_OUT if split in affected)
     remedy = [split for split in SPLITS if split in ("train", *skipped_splits, *affected)]
     raise UserError(
-        f"{len(refused):,} {what}:{listed([fault.message for fault in refused])}\nThey "
+        f"{len(refused):,} {what}:{list_some([fault.message for fault in refused])}\nThey "
         f"{'are' if is_certain else 'may be'} in {where}, and its score wouldn't be of the whole "
         f"split. Fix them, or leave them out with Data.skip_broken={remedy}."
     )

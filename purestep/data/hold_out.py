@@ -17,7 +17,7 @@ from purestep.data.formats.entries import Annotations, Entry, repeated_names
 from purestep.data.image_lookup import LocatedImages
 from purestep.data.kinds import Kind
 from purestep.data.tables.reading_settings import SPLITS
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 from purestep.utils.hashing import hash_text
 
 log = logging.getLogger("purestep")
@@ -108,7 +108,7 @@ def complete_splits(
     unnamed = [entry.file for entry in annotations.entries if entry.split is None]
     require(
         len(named_splits) == 1 or not unnamed,
-        f"{plan.path} gives most images a split, but not {some(unnamed)}.",
+        f"{plan.path} gives most images a split, but not {join_some(unnamed)}.",
     )
     splits = list_splits_to_hold_out(named_splits)
     if not splits:

@@ -12,16 +12,17 @@ import numpy as np
 from purestep.data.formats.entries import Annotations, Entry, bare_image_name
 from purestep.data.formats.image_paths import image_root
 from purestep.data.images import locations
-from purestep.data.images.checking import CHECK, check_images
-from purestep.data.images.finding import IMAGE_SUFFIXES, Finder, trailing_number
-from purestep.data.images.loading import ImageFiles
+from purestep.data.images.bottom_up_tsv import find_tsv_files, index_tsv
+from purestep.data.images.file_search import IMAGE_SUFFIXES, FileFinder, trailing_number
+from purestep.data.images.image_checks import CHECK, check_images
+from purestep.data.images.image_files import ImageFiles
 from purestep.data.images.namesakes import judge_namesakes
-from purestep.data.images.regions import REGION_SUFFIXES, Precomputed, tsv_files, tsv_rows
+from purestep.data.images.regions import REGION_SUFFIXES, Precomputed
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.reading_settings import ANY_FOLDER, fill_pattern
 from purestep.utils import archives
-from purestep.utils.errors import require, some
-from purestep.utils.strings import Strings
+from purestep.utils.errors import join_some, require
+from purestep.utils.packed_strings import PackedStrings
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class LocatedImages:
 
     root: Path
     names: list[str]
-    paths: Strings
+    paths: PackedStrings
     checks: np.ndarray
     missing: list[str]
     unreadable: dict[str, str]
@@ -95,10 +96,10 @@ def locate_images(
     entries = sorted(entries, key=lambda entry: entry.file)
     if features:
         root = features.root(root)
-        if not archives.leads_into_zip(root) and (tables := tsv_files(root)):
+        if not archives.leads_into_zip(root) and (tables := find_tsv_files(root)):
             return _locate_rows(entries, root, tables, cache_dir)
         require(archives.is_dir(root), f"{root} is neither a folder nor a bottom-up TSV file.")
-        files_by_name = _find_feature_files(entries, Finder(root, REGION_SUFFIXES))
+        files_by_name = _find_feature_files(entries, FileFinder(root, REGION_SUFFIXES))
     else:
         for first, second in pairwise(entries):
             require(
@@ -110,7 +111,7 @@ def locate_images(
     _require_distinct_files(files_by_name)
 
     names: list[str] = []
-    paths = Strings()
+    paths = PackedStrings()
     missing = []
     for entry in entries:
         path = entry.location if entry.location and not features else files_by_name.get(entry.file)
@@ -118,7 +119,7 @@ def locate_images(
             missing.append(entry.file)
         elif names[-1:] != [entry.file]:
             names.append(entry.file)
-            paths.append(path if features else locations.direct(path))
+            paths.append(path if features else locations.resolve_zip_path(path))
     del files_by_name  # The checks need the memory.
     checks, causes = check_images(paths, cache_dir)
     unreadable = {names[index]: causes[index] for index in sorted(causes)}
@@ -137,7 +138,7 @@ def _locate_rows(entries: Sequence[Entry], root: Path, tables: list[Path], cache
     """Finds each entry's row in bottom-up TSV files."""
     rows_by_key = {}
     for file in tables:
-        rows_by_key.update(tsv_rows(file, cache_dir))
+        rows_by_key.update(index_tsv(file, cache_dir))
     rows_by_name = {}
     for entry in entries:
         bare_name = bare_image_name(entry.file)
@@ -145,13 +146,13 @@ def _locate_rows(entries: Sequence[Entry], root: Path, tables: list[Path], cache
             if key in rows_by_key:
                 rows_by_name[entry.file] = rows_by_key[key]
                 break
-    paths = Strings(location for location, _ in rows_by_name.values())
+    paths = PackedStrings(location for location, _ in rows_by_name.values())
     checks = np.array([(0, digest, digest, 0) for _, digest in rows_by_name.values()], CHECK)
     missing = [entry.file for entry in entries if entry.file not in rows_by_name]
     return LocatedImages(root, list(rows_by_name), paths, checks, missing, {})
 
 
-def _find_feature_files(entries: Sequence[Entry], finder: Finder) -> dict[str, str]:
+def _find_feature_files(entries: Sequence[Entry], finder: FileFinder) -> dict[str, str]:
     files_by_name = {}
     for entry in entries:
         file = finder.find(entry.regions or entry.file)
@@ -163,7 +164,7 @@ def _find_feature_files(entries: Sequence[Entry], finder: Finder) -> dict[str, s
 
 
 def _find_image_files(entries: Sequence[Entry], root: Path, plan: Plan) -> dict[str, str]:
-    finder = Finder(root, IMAGE_SUFFIXES)
+    finder = FileFinder(root, IMAGE_SUFFIXES)
     # If the plan has a pattern, the rows have been given their whole paths already.
     pattern = "{image}" if plan.image_path else plan.settings.image_path
     is_exact = pattern not in (None, ANY_FOLDER)
@@ -179,7 +180,7 @@ def _find_image_files(entries: Sequence[Entry], root: Path, plan: Plan) -> dict[
         return files_by_name
 
     def describe(names: list[str]) -> str:
-        return some([f"{files_by_name[name]} for {name}" for name in names], 2)
+        return join_some([f"{files_by_name[name]} for {name}" for name in names], 2)
 
     wrong, converted, strays, usual_folder = judge_namesakes(files_by_name, finder)
     if converted:
@@ -188,7 +189,7 @@ def _find_image_files(entries: Sequence[Entry], root: Path, plan: Plan) -> dict[
             f"{describe(converted)}."
         )
     if strays and pattern is None:
-        usual_pattern = Path(os.path.relpath(usual_folder, archives.resolved(root)), "{image}").as_posix()
+        usual_pattern = Path(os.path.relpath(usual_folder, archives.resolve(root)), "{image}").as_posix()
         plan.add_doubt(
             f"{len(strays)} image(s) aren't in {usual_folder} with the others, and a file of that name "
             f"elsewhere could be another picture: {describe(strays)}. Are they missing, or those files?",

@@ -18,8 +18,9 @@ from purestep.data.formats.entries import Annotations, Entry, list_images, repea
 from purestep.data.formats.image_paths import image_root
 from purestep.data.hold_out import complete_splits, record_splitting
 from purestep.data.image_lookup import LocatedImages, locate_images, record_image_folder
-from purestep.data.images.checking import require_known_depth
-from purestep.data.images.regions import Precomputed, tsv_files, tsv_rows
+from purestep.data.images.bottom_up_tsv import find_tsv_files, index_tsv
+from purestep.data.images.image_checks import require_known_depth
+from purestep.data.images.regions import Precomputed
 from purestep.data.kind_detection import KINDS, detect_kind
 from purestep.data.passages import find_copied_questions, hold_out_contexts, holds_passages, read_questions
 from purestep.data.tables.plan import Plan
@@ -27,8 +28,8 @@ from purestep.data.tables.reading_settings import SPLITS
 from purestep.data.text.gaps import generated_files, read_generated
 from purestep.data.text.tokenizer import Tokenizer, plain_words, train_tokenizer
 from purestep.utils import archives
+from purestep.utils.cache import cache_dir
 from purestep.utils.errors import UserError, require
-from purestep.utils.files import cache_dir
 
 _PASSAGE_WORDS = 200
 _SHOWN_ROWS = 3
@@ -100,8 +101,8 @@ def inspect(
     """
     require(archives.exists(path), f"{path} doesn't exist.")
     settings = data.reading_settings()
-    if path.is_file() and tsv_files(path):
-        return Inspection("bottom-up tsv", "regions", len(tsv_rows(path, cache_dir())), 0, {})
+    if path.is_file() and find_tsv_files(path):
+        return Inspection("bottom-up tsv", "regions", len(index_tsv(path, cache_dir())), 0, {})
     may_be_passages = not (kind_name or features or data.image_dir)
     if kind_name == "spans" or (may_be_passages and holds_passages(path, settings)):
         return _inspect_passages(path, data)
@@ -317,6 +318,3 @@ def _measure_captions(captions: list[Any], max_length: int | None, vocabulary_si
         tokenizer = Tokenizer(train_tokenizer(texts, vocabulary_size))
         too_long = [text for text in texts if len(tokenizer.encode(text)) > max_length]
     return lengths | {"max_length": max_length, "cut_share": len(too_long) / len(texts)}
-
-
-Inspected = Inspection  # SHIM

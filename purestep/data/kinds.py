@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     """
 
     name: str
-    of_scene: Callable[[Scene], scene_items.Shown]
+    of_scene: Callable[[Scene], scene_items.SceneWithItems]
     needs_items: bool = True
     with_columns: bool = False
     as_written: bool = False
@@ -44,11 +44,11 @@ class Kind(NamedTuple):
         return repr({name: value for name, value in self._asdict().items() if name != "of_scene"})
 
 
-CAPTIONS = Kind("captions", scene_items.captions)
-LABELS = Kind("labels", scene_items.one_thing, needs_items=False)
-INSTANCES = Kind("labels", scene_items.all_things)
-QUESTIONS = Kind("questions", scene_items.questions)
-CONVERSATIONS = Kind("conversations", scene_items.questions, as_written=True)
-MEMES = Kind("memes", scene_items.memes)
-RELATIONS = Kind("relations", scene_items.relations)
-IMAGES = Kind("images", scene_items.unlabelled, needs_items=False)
+CAPTIONS = Kind("captions", scene_items.with_captions)
+LABELS = Kind("labels", scene_items.with_one_label, needs_items=False)
+INSTANCES = Kind("labels", scene_items.with_all_labels)
+QUESTIONS = Kind("questions", scene_items.with_questions)
+CONVERSATIONS = Kind("conversations", scene_items.with_questions, as_written=True)
+MEMES = Kind("memes", scene_items.with_memes)
+RELATIONS = Kind("relations", scene_items.with_relations)
+IMAGES = Kind("images", scene_items.without_items, needs_items=False)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from purestep.data.formats.entries import Annotations, Entry
-from purestep.data.images.loading import Images
-from purestep.utils.strings import Strings
+from purestep.data.images.image_files import Images
+from purestep.utils.packed_strings import PackedStrings
 
 
 class Split:
@@ -43,11 +43,11 @@ class Split:
         self.used_columns = sorted(annotations.plan.used_columns)
         self.unclear_columns = annotations.unclear_columns
         self._item_columns = annotations.item_columns
-        self.names = Strings()
-        self.image_names = Strings()
-        self._ids = Strings()
-        self._items = Strings()
-        self._columns = Strings()
+        self.names = PackedStrings()
+        self.image_names = PackedStrings()
+        self._ids = PackedStrings()
+        self._items = PackedStrings()
+        self._columns = PackedStrings()
         item_starts = array("q", [0])
         image_starts = array("q", [0])
         for entry in entries:

@@ -13,7 +13,7 @@ from purestep.data.faults import HELD_OUT, skip_or_refuse
 from purestep.data.formats.annotation_files import choose_files, open_table, skip_wrapping_folders
 from purestep.data.formats.entries import FILE_COLUMNS, Fault, describe_broken_row
 from purestep.data.hold_out import hold_out, list_splits_to_hold_out, rank_by_hash
-from purestep.data.scenes.passages import passage_row
+from purestep.data.scenes.scene_items import passage_row
 from purestep.data.tables.joins import join_table
 from purestep.data.tables.numbered_files import require_whole_sets
 from purestep.data.tables.plan import Plan, describe_plan
@@ -22,8 +22,8 @@ from purestep.data.tables.table import FIRST_ROWS
 from purestep.data.text.gaps import generated_files
 from purestep.data.text.spans import Question, question_of, question_rows
 from purestep.utils import archives
-from purestep.utils.errors import UserError, require, some
-from purestep.utils.strings import Strings
+from purestep.utils.errors import UserError, join_some, require
+from purestep.utils.packed_strings import PackedStrings
 
 log = logging.getLogger("purestep")
 
@@ -40,7 +40,7 @@ class Passages:
         plan: the summary of how the files were read, or None for the built-in data.
     """
 
-    splits: dict[str, list[Strings]]
+    splits: dict[str, list[PackedStrings]]
     plan: dict[str, Any] | None = None
 
 
@@ -90,13 +90,13 @@ def read_passages(path: Path | None, data: Data, whole: bool = False) -> Passage
     log.info(describe_plan(plan.summarize()))
     plan.require_settled()
 
-    parts_by_split: dict[str, dict[int, Strings]] = {}
+    parts_by_split: dict[str, dict[int, PackedStrings]] = {}
     for split, epoch, question in questions:
         name = "all" if whole else str(split)
         parts = parts_by_split.setdefault(name, {})
         part = epoch if name == "train" else 0
         if part not in parts:
-            parts[part] = Strings()
+            parts[part] = PackedStrings()
         parts[part].append(question.pack())
     return Passages({name: list(parts.values()) for name, parts in parts_by_split.items()}, plan.summarize())
 
@@ -106,7 +106,7 @@ def _make_scene_passages(data: Data) -> Passages:
     for split, size in zip(SPLITS, data.scenes, strict=True):
         if size:
             questions = (question_of(passage_row(split, index))[0] for index in range(size))
-            splits[split] = [Strings(question.pack() for question in questions)]
+            splits[split] = [PackedStrings(question.pack() for question in questions)]
     return Passages(splits)
 
 
@@ -187,7 +187,7 @@ def _doubt_repeated_ids(questions: list[PlacedQuestion], plan: Plan) -> None:
     if repeated := [question_id for (_, _, question_id), count in counts.items() if count > 1]:
         plan.add_doubt(
             f"Several questions in a split of {plan.path} have one id, so that their predictions couldn't be "
-            f"told apart: {some(repeated)}. Are the ids in another column, or should they be numbered?",
+            f"told apart: {join_some(repeated)}. Are the ids in another column, or should they be numbered?",
             ["--columns=question_id=NAME", "--columns=question_id="],
         )
 
@@ -206,7 +206,7 @@ def hold_out_contexts(questions: list[PlacedQuestion], plan: Plan, data: Data) -
     unnamed = [placed.question.question for placed in questions if placed.split is None]
     require(
         len(named_splits) == 1 or not unnamed,
-        f"{plan.path} gives some questions a split, but not: {some(unnamed, 3)}",
+        f"{plan.path} gives some questions a split, but not: {join_some(unnamed, 3)}",
     )
     splits = list_splits_to_hold_out(named_splits)
     if not splits:
@@ -252,7 +252,7 @@ def _leave_out_copies(questions: list[PlacedQuestion], plan: Plan) -> list[Place
         return questions
     copy_ids = set(map(id, copies))
     kept = [placed for placed in questions if id(placed) not in copy_ids]
-    examples = some([placed.question.question for placed in copies], 3)
+    examples = join_some([placed.question.question for placed in copies], 3)
     problem = f"{plan.path}: val or test also has {len(copies):,} training question(s): {examples}."
     report_copies(problem, any(placed.split == "train" for placed in kept), plan)
     return kept

@@ -14,7 +14,7 @@ from purestep.data.images import locations
 from purestep.data.images.file_search import files_below
 from purestep.data.images.image_files import ImageFiles
 from purestep.data.images.known_digests import StampedDigest, remember_digests_later
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.utils import archives
 from purestep.utils.cache import hold
 from purestep.utils.derived_files import DerivedFile

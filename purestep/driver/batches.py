@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from purestep.core.checks.findings import Probe, StageChecks
-from purestep.core.keys import fold_in, seeded_with_python_and_numpy
+from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.shards import Sharded, shard_rows
 from purestep.core.trees import Tree, named_leaves
-from purestep.runtime.prefetching import Prefetcher
-from purestep.runtime.transfer import to_device
+from purestep.runtime.devices import to_device
+from purestep.runtime.prefetcher import Prefetcher
 from purestep.store.fingerprints import ShardFingerprint, batch_checksum, shard_fingerprint
 
 BuildShard = Callable[[int, int], Tree]  # a task's `Training.batch`, whose steps count from 0
@@ -62,7 +62,7 @@ def _build_seeded_shard(build_shard: BuildShard, rng: Tensor | None, step: int, 
     """Returns one shard of a step that is counted from 1."""
     if rng is None:
         return build_shard(step - 1, shard)
-    with seeded_with_python_and_numpy(fold_in(rng, step, shard)):
+    with seed_all_generators(fold_in(rng, step, shard)):
         return build_shard(step - 1, shard)
 
 

@@ -86,7 +86,7 @@ def read_exact_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> LoadedC
     if run.group.is_rank_0:
         with suppress(CorruptCheckpoint):
             folder = run.checkpoints(stage).path(manifest.step, manifest.evaluation_due)
-            loaded = checkpoint_format.read(folder)
+            loaded = checkpoint_format.read_checkpoint(folder)
     return _share_manifest(run, stage, loaded)
 
 

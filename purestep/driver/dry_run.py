@@ -8,9 +8,10 @@ from itertools import pairwise
 
 import torch
 
-from purestep.core.lengths import in_steps, intervals
+from purestep.core.digests import tree_digest
+from purestep.core.lengths import list_intervals, to_steps
 from purestep.core.state import TrainState
-from purestep.core.trees import named_leaves, tree_digest
+from purestep.core.trees import named_leaves
 from purestep.driver.checkpoint_reading import read_nearest_checkpoint
 from purestep.driver.job import Job
 from purestep.driver.loop import run_steps
@@ -92,8 +93,8 @@ def _estimate_stage(run: Run, stage: Stage, signals: Signals) -> Estimate:
 def _count_evaluations(stage: ResolvedStage, steps: int) -> int:
     """Returns about how many evaluations so many steps bring, with the last one on the test split."""
     count = 1
-    for interval in intervals(stage.eval_every):
-        count += math.ceil(steps / max(1, in_steps(interval, stage.steps)))
+    for interval in list_intervals(stage.eval_every):
+        count += math.ceil(steps / max(1, to_steps(interval, stage.steps)))
     return count
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from purestep.core.checks.model_calls import Sampled, sample_outputs
-from purestep.core.contents import contents
-from purestep.core.keys import derive_seed, fold_in, key, seeded_with_python_and_numpy
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.checks.model_calls import OutputSamples, sample_outputs
+from purestep.core.keys import derive_seed, fold_in, key, seed_all_generators
+from purestep.core.memory import explain_lack_of_memory
+from purestep.core.object_contents import find_contents
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree
-from purestep.runtime.prefetching import Prefetcher
-from purestep.runtime.transfer import to_device
+from purestep.runtime.devices import to_device
+from purestep.runtime.prefetcher import Prefetcher
 from purestep.store.fingerprints import batch_checksum
 from purestep.task import Evaluation, Record, Sample, Scores
 from purestep.utils.progress import Progress
@@ -44,14 +44,14 @@ class EvaluationResult(NamedTuple):
     scores: Scores
     samples: list[Sample]
     figure: np.ndarray | None
-    first_outputs: Sampled
+    first_outputs: OutputSamples
     batch_checksums: list[str]
 
 
 class _ChunkResult(NamedTuple):
     records: list[Record]
     batch_checksum: str
-    outputs: Sampled  # Only the first chunk has any.
+    outputs: OutputSamples  # Only the first chunk has any.
 
 
 class EvaluationInterrupted(Exception):
@@ -142,7 +142,7 @@ def cut_into_chunks(evaluation: Evaluation, size: int) -> list[range]:
 
 def build_chunk(evaluation: Evaluation, chunk: range) -> Tree:
     """Returns the batch of the examples of `evaluation` whose indices are in `chunk`, on the host."""
-    with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", chunk.start)):
+    with seed_all_generators(fold_in(key(0), "evaluation", chunk.start)):
         return evaluation.batch(chunk)
 
 
@@ -155,7 +155,7 @@ def evaluate_batch(evaluation: Evaluation, state: TrainState, batch: Tree, examp
         batch: the batch, still on the host.
         examples: the number of its examples, for the message if the memory runs out.
     """
-    with explaining_lack_of_memory(f"evaluating {examples} examples at once", _SMALLER_CHUNKS):
+    with explain_lack_of_memory(f"evaluating {examples} examples at once", _SMALLER_CHUNKS):
         return evaluation.eval_step(state, to_device(batch, state.device()))
 
 
@@ -169,7 +169,7 @@ def score_one_batch(evaluation: Evaluation, size: int, state: TrainState) -> Sco
     """
     stride = math.ceil(evaluation.size / size)
     indices = range(derive_seed("val_batch", int(state.step)) % stride, evaluation.size, stride)
-    with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", indices.start)):
+    with seed_all_generators(fold_in(key(0), "evaluation", indices.start)):
         outputs = evaluate_batch(evaluation, state, evaluation.batch(indices), len(indices))
         return _compute_scores(evaluation, evaluation.records(indices, outputs))
 
@@ -245,7 +245,7 @@ def find_nonfinite_examples(
 
 
 def _has_nonfinite_number(records: list[Record]) -> bool:
-    for value in contents(records).values():
+    for value in find_contents(records).values():
         if isinstance(value, Tensor):
             array = np.asarray(value.float().cpu())
         elif isinstance(value, float | np.ndarray):

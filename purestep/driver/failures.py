@@ -13,8 +13,7 @@ from purestep.driver.trial_steps import fingerprint_batch
 from purestep.stage import Stage
 from purestep.store import logs
 from purestep.store.run_folder import METRICS
-from purestep.utils.errors import UserError, require, some
-from purestep.utils.exits import Stopped
+from purestep.utils.errors import Stopped, UserError, join_some, require
 
 
 class StoppedAtNan(Stopped):
@@ -42,10 +41,10 @@ def describe_nonfinite_step(run: Run, job: Job, step: int) -> str:
     _, local_bad_examples = find_bad_inputs(batch)
     if bad_examples := list(chain(*run.group.gather(local_bad_examples))):
         names = [job.training.example_name(example) for example in bad_examples]
-        return f"{text} The inputs already are, in the example(s) {some(names, 16)}."
+        return f"{text} The inputs already are, in the example(s) {join_some(names, 16)}."
     if examples := fingerprint_batch(run, job, batch)["examples"]:
         names = [job.training.example_name(example) for example in examples]
-        return f"{text} Its examples are {some(names, 64)}."
+        return f"{text} Its examples are {join_some(names, 64)}."
     return text
 
 
@@ -60,12 +59,12 @@ def describe_nonfinite_scores(job: Job, state: TrainState, result: EvaluationRes
     assert job.validation is not None
     examples = find_nonfinite_examples(job.validation, job.stage.eval_batch_size, state, result.records)
     if examples:
-        cause = f"That begins with the validation example(s) {some(examples, 16)}, counted from 0."
+        cause = f"That begins with the validation example(s) {join_some(examples, 16)}, counted from 0."
     else:
         cause = "No single example is, so look at how the score is computed."
     return (
         f"At step {int(state.step)} of stage {job.stage.name}, every validation score is NaN or infinite "
-        f"({some(list(result.scores))}), so no checkpoint could be picked. {cause} The state is saved."
+        f"({join_some(list(result.scores))}), so no checkpoint could be picked. {cause} The state is saved."
     )
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from purestep.core.memory import borrowing
+from purestep.core.memory import borrow_state
 from purestep.core.state import TrainState
 from purestep.driver.evaluation import EvaluationInterrupted, EvaluationResult, keep_finite_scores
 from purestep.driver.failures import require_progress
@@ -13,8 +13,8 @@ from purestep.driver.held_out import build_evaluation
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.driver.stage_state import restore_state
-from purestep.runtime.signals import Signals, stopped_by
-from purestep.store.details import details
+from purestep.runtime.signals import Signals, make_stop_error
+from purestep.store.evaluation_details import collect_details
 from purestep.task import Evaluation
 
 log = logging.getLogger("purestep")
@@ -45,7 +45,7 @@ def finish_stage(run: Run, job: Job, state: TrainState, signals: Signals) -> Non
         if group.is_rank_0:
             run.folder.write_result(stage.name, result | {"finished": True})
     if signal := group.maximum(signals.received):
-        raise stopped_by(signal, f", after stage {stage.name}")
+        raise make_stop_error(signal, f", after stage {stage.name}")
 
 
 def _score_best_step(run: Run, job: Job, state: TrainState, signals: Signals, step: int) -> dict[str, Any]:
@@ -81,11 +81,11 @@ def _evaluate_step(
         with ExitStack() as stack:
             state = last_state
             if step != int(last_state.step):
-                state = restore_state(run, job, step, template=stack.enter_context(borrowing(last_state)))
-            stack.enter_context(signals.deferred())
+                state = restore_state(run, job, step, template=stack.enter_context(borrow_state(last_state)))
+            stack.enter_context(signals.defer())
             return job.evaluate(evaluation, state, lambda: signals.received)
     except EvaluationInterrupted:
-        raise stopped_by(run.group.maximum(signals.received)) from None
+        raise make_stop_error(run.group.maximum(signals.received)) from None
 
 
 def _write_predictions(
@@ -100,6 +100,8 @@ def _write_predictions(
     """Writes the predictions, and into `details_file` what a report shows of them."""
     folder = run.folder
     run.file_watch.require_unchanged()
-    folder.write_json(folder.name_of(details_file), details(evaluation, result.records, split, step), None)
+    folder.write_json(
+        folder.name_of(details_file), collect_details(evaluation, result.records, split, step), None
+    )
     predictions_file = folder.predictions_file(job.stage.name, step, split, evaluation.file_format)
     folder.write_predictions(predictions_file, result.records)

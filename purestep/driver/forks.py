@@ -11,10 +11,10 @@ from purestep.driver.resume.length_checks import read_stored_stage
 from purestep.stage import Experiment
 from purestep.store import logs
 from purestep.store.checkpoints import Checkpoints, last_trained_stage
-from purestep.store.definition import Definition, compare
-from purestep.store.fingerprints import read_lines
+from purestep.store.definition import Definition, compare_definitions
+from purestep.store.logs import read_lines
 from purestep.store.run_folder import FINGERPRINTS, RunFolder, RunInfo
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 from purestep.utils.hashing import hash_json
 
 log = logging.getLogger("purestep")
@@ -47,7 +47,7 @@ def add_origin(
     position_offset = parent.info().position_offset(stage_name) + step * (old_batch_size - new_batch_size)
     if position_offset:
         origin["position_offset"] = position_offset
-    changes = compare(Definition.read(parent, with_sources=False, is_tolerant=True), definition)
+    changes = compare_definitions(Definition.read(parent, with_sources=False, is_tolerant=True), definition)
     if any("learning_rate" in name for name in changes.settings):
         origin["has_new_rates"] = True
     origin["digest"] = _digest_origin(parent, stage_name, step)
@@ -69,7 +69,7 @@ def _require_steps_left(
         advice = "Raise steps."
     raise UserError(
         f"A fork from step {step} of {last_stage.name} would have no steps left. {advice} "
-        f"That stage has checkpoints at: {some(checkpoints.steps(), 20)}."
+        f"That stage has checkpoints at: {join_some(checkpoints.steps(), 20)}."
     )
 
 
@@ -97,7 +97,7 @@ def _digest_origin(parent: RunFolder, stage: str, step: int) -> str | None:
 
     The step's fingerprint serves best, since the parent may train on and delete the checkpoint.
     """
-    if logs.fault(parent.path, FINGERPRINTS):
+    if logs.find_log_fault(parent.path, FINGERPRINTS):
         return None
     manifests = Checkpoints(parent, stage).manifests()
     if manifests and manifests[-1].step == step:  # No step has led to the first checkpoint, which is kept.

@@ -23,7 +23,9 @@ def record_history(run: Run) -> None:
         sources = {stage.name: stage.task.sources(run.setup(stage)) for stage in stages}
         examples = {stage.name: _digest_splits(run, stage) for stage in stages}
         run.group.from_rank_0(
-            lambda: lineage.history(folder, run.experiment.stages, sources, examples=examples).write(folder)
+            lambda: lineage.make_history(folder, run.experiment.stages, sources, examples=examples).write(
+                folder
+            )
         )
     marks = run.group.from_rank_0(folder.marks)
     for stage in stages:
@@ -102,7 +104,7 @@ def check_evaluation(
     digests = stage.task.example_digests(setup, split)
     if digests is None:
         images = lineage.image_digests(stage.task.sources(setup), split)
-        return evaluation, lineage.mark(trained_on, [[digest] for digest in images], split)
+        return evaluation, lineage.make_mark(trained_on, [[digest] for digest in images], split)
 
     if is_trained_split or stage.score_trained:
         avoided = {}
@@ -112,7 +114,7 @@ def check_evaluation(
         avoided = lineage.parents_of(trained_on)
     else:
         avoided = {}
-    mark = lineage.mark(trained_on, digests, split, avoided)
+    mark = lineage.make_mark(trained_on, digests, split, avoided)
     if mark and "scored" in mark:
         _require_some_held_out(mark, split)
         evaluation = replace(evaluation, scored=lineage.find_untrained(avoided, digests))

@@ -7,8 +7,8 @@ from functools import partial
 from torch import nn
 
 from purestep.core.keys import fold_in, key
-from purestep.core.lengths import completes, is_due
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.lengths import completes_interval, is_due
+from purestep.core.memory import explain_lack_of_memory
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, choose_step
 from purestep.driver.batches import Batch, build_probes, iterate_batches
@@ -61,7 +61,7 @@ class Job:
             donate: whether the step may overwrite `state`.
         """
         train_step = choose_step(self.training.train_step, donate=donate)
-        with explaining_lack_of_memory(f"a step of stage {self.stage.name}", _SMALLER_STEPS):
+        with explain_lack_of_memory(f"a step of stage {self.stage.name}", _SMALLER_STEPS):
             return train_step(state, batch.shards)
 
     def validates_at(self, step: int) -> bool:
@@ -75,7 +75,7 @@ class Job:
         also that of a longer run, and training can go on from it.
         """
         after_eval = self.training.after_eval
-        if after_eval and completes(int(state.step), self.stage.eval_every, self.stage.steps):
+        if after_eval and completes_interval(int(state.step), self.stage.eval_every, self.stage.steps):
             return after_eval(state, scores)
         return state
 

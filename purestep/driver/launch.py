@@ -19,8 +19,7 @@ from purestep.runtime.process_group import ProcessGroup
 from purestep.stage import Experiment
 from purestep.store.assets import AssetStore
 from purestep.store.definition import Changes
-from purestep.store.findings import read_findings
-from purestep.store.run_folder import RunFolder, RunInfo
+from purestep.store.run_folder import RunFolder, RunInfo, read_findings
 from purestep.task import Sources
 from purestep.utils import allocator
 from purestep.utils.errors import require
@@ -71,7 +70,7 @@ def open_built_run(path: Path, built: BuiltExperiment, group: ProcessGroup) -> R
         built: the objects that it was trained with.
         group: the processes that take part.
     """
-    folder = RunFolder.existing(path)
+    folder = RunFolder.open(path)
     request = Request(workdir=path, built=built)
     experiment, spec = specify_run(request, group, environment.describe(group.device), folder)
     require_same_settings(request, spec.definition, may_be_longer=False)
@@ -86,7 +85,9 @@ def open_built_run(path: Path, built: BuiltExperiment, group: ProcessGroup) -> R
 def _describe_machines(group: ProcessGroup) -> dict[str, str]:
     """Returns rank 0's environment, with how those of the other processes differ from it."""
     first, *others = group.gather(environment.describe(group.device))
-    differences = sorted({change for other in others for change in environment.changes(first, other)})
+    differences = sorted(
+        {change for other in others for change in environment.list_differences(first, other)}
+    )
     if differences:
         return first | {environment.OTHER_PROCESSES: "; ".join(differences)}
     return first
@@ -105,7 +106,7 @@ def _claim_folder(
         _require_start_weights(experiment)
     trust.trust_files(map(Path, spec.definition.provenance.files.values()))
 
-    lock.enter_context(folder.locked())
+    lock.enter_context(folder.lock())
     if _has_trained(folder):
         require_resumable(request, folder, spec.definition)
         info = replace(folder.info(), data=spec.info.data, import_paths=spec.info.import_paths)
@@ -130,7 +131,7 @@ def _open_parent(request: Request, folder: RunFolder) -> RunFolder | None:
     if not request.fork_from:
         require(request.stage is None and request.step is None, "--stage and --step go with --from.")
         return None
-    parent = RunFolder.existing(request.fork_from)
+    parent = RunFolder.open(request.fork_from)
     require(parent.path.resolve() != folder.path.resolve(), "A fork needs another --workdir than its origin.")
     return parent
 
@@ -142,7 +143,7 @@ def _choose_base(request: Request, folder: RunFolder, parent: RunFolder | None) 
     if request.gin_files or request.built:
         return parent
     # The request has no configuration, so it needs a stored one.
-    return parent or RunFolder.existing(request.folder().path)
+    return parent or RunFolder.open(request.folder().path)
 
 
 def _require_launchable(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> None:
@@ -196,8 +197,3 @@ def _require_same_data_everywhere(group: ProcessGroup, sources: Sources) -> None
     first_digest, *other_digests = group.gather(hash_json(sources))
     for rank, digest in enumerate(other_digests, 1):
         require(digest == first_digest, f"Process {rank} sees other data than process 0. Make them equal.")
-
-
-Plan = RunSpec  # SHIM
-plan_run = specify_run  # SHIM
-open_built = open_built_run  # SHIM

@@ -10,9 +10,8 @@ from purestep import ARITHMETIC_VERSION
 from purestep.driver.run import Run
 from purestep.runtime import environment
 from purestep.store import migrations, weights
-from purestep.store.findings import write_findings
 from purestep.store.provenance import Provenance
-from purestep.store.run_folder import RunFolder, RunInfo
+from purestep.store.run_folder import RunFolder, RunInfo, write_findings
 from purestep.task import Sources
 
 
@@ -45,7 +44,7 @@ def record_later_launch(run: Run, stage: str, step: int | None, inexact: str | N
     """
     folder, info, machine = run.folder, run.info, run.environment()
     if step is not None:
-        if differences := environment.changes(info.environments[-1], machine):
+        if differences := environment.list_differences(info.environments[-1], machine):
             inexact = f"its environment changed ({'; '.join(differences)})"
         if machine != info.environments[-1]:
             info = replace(info, environments=[*info.environments, machine])
@@ -55,7 +54,7 @@ def record_later_launch(run: Run, stage: str, step: int | None, inexact: str | N
     if migrations.is_outdated(folder.path):
         run.assets.rewrite_index()
         for file in folder.path.glob("details/*.json"):
-            if not folder.checksums.fault(folder.name_of(file)):
+            if not folder.checksums.find_fault(folder.name_of(file)):
                 folder.write_json(folder.name_of(file), folder.read_details(file), indent=None)
     write_findings(folder, run.findings)
     folder.write_config(run.config)
@@ -82,9 +81,9 @@ def _copy_assets(run: Run) -> None:
     """Copies the tokenizers and the like that the starting weights were trained with, and need."""
     for stage in run.stages():
         if origin := run.origin_of(stage):  # The origin's state takes the place of any `start_from`.
-            run.assets.copy_from(RunFolder.existing(origin["run"]).path, None)
+            run.assets.copy_from(RunFolder.open(origin["run"]).path, None)
         elif stage.start_from and stage.start_from.path:
             path = Path(stage.start_from.path).expanduser()
             if path.is_dir():
-                names = weights.new_names(weights.read_weights(stage.start_from)[0], stage.start_from)
+                names = weights.map_names(weights.read_weights(stage.start_from)[0], stage.start_from)
                 run.assets.copy_from(path, names)

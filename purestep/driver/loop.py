@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from purestep.core.averaging import Swa, with_refreshed_statistics
+from purestep.core.averaging import Swa, refresh_statistics
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.driver.batches import Batch
@@ -132,4 +132,4 @@ def _update_swa_batch_norm(job: Job, state: TrainState) -> TrainState:
     if not isinstance(job.stage.average, Swa):
         return state
     batches = (batch.shards for batch in job.batches(range(1, job.stage.average.refresh_batches + 1)))
-    return with_refreshed_statistics(state, job.model, job.training.train_step, batches)
+    return refresh_statistics(state, job.model, job.training.train_step, batches)

@@ -10,7 +10,8 @@ from purestep.driver.run import Run
 from purestep.driver.trial_steps import LEAVES, has_finite_results
 from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoint_format import Manifest
-from purestep.store.fingerprints import Line, read_lines, state_entry
+from purestep.store.fingerprints import state_entry
+from purestep.store.logs import Line, read_lines
 from purestep.store.run_folder import FINGERPRINTS
 from purestep.utils.errors import UserError
 
@@ -56,7 +57,7 @@ def read_steps_after(run: Run, job: Job, checkpoint: Manifest, step: int) -> Ite
         checkpoint: the log is read from where it stood at this checkpoint.
         step: the last step to leave out.
     """
-    if logs.fault(run.folder.path, FINGERPRINTS):
+    if logs.find_log_fault(run.folder.path, FINGERPRINTS):
         return
     offset = checkpoint.log_sizes.get(FINGERPRINTS, 0)
     with suppress(UserError):  # The lines after the latest checkpoint have no checksum.

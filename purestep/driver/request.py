@@ -72,6 +72,3 @@ class Request:
         require(self.fork_from is None, "A fork needs a folder of its own: give --workdir.")
         require(self.gin_files, "Give --gin_file to start a run, or --workdir to resume one.")
         return RunFolder(Path("runs") / Path(self.gin_files[0]).stem)
-
-
-Built = BuiltExperiment  # SHIM

@@ -17,25 +17,24 @@ from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
 from purestep.core.checks.findings import StageChecks, StageFindings
 from purestep.core.keys import fold_in, key, seeded
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explain_lack_of_memory
 from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
-from purestep.data.images.watching import FileWatch
+from purestep.data.images.file_watch import FileWatch
 from purestep.driver.evaluation import EvaluationResult, evaluate
 from purestep.driver.refusal import refuse
 from purestep.driver.request import Request
 from purestep.runtime import environment
-from purestep.runtime.prefetching import Prefetcher
-from purestep.runtime.process_group import ProcessGroup, alone
+from purestep.runtime.prefetcher import Prefetcher
+from purestep.runtime.process_group import ProcessGroup, single_process_group
 from purestep.stage import Experiment, ResolvedStage, Stage, resolve_stage
 from purestep.store import migrations, weights
 from purestep.store.assets import AssetStore
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.definition import Changes, Definition, define_config, make_config_provenance
-from purestep.store.findings import read_findings
+from purestep.store.definition import Changes, Definition, define_config
 from purestep.store.provenance import Provenance
-from purestep.store.run_folder import RunFolder, RunInfo
+from purestep.store.run_folder import RunFolder, RunInfo, read_findings
 from purestep.task import Evaluation, Sources
 from purestep.task_setup import DriverInternals, Setup
 from purestep.utils.cache import cache_dir
@@ -163,10 +162,8 @@ class Run:
             if any(earlier is not model for earlier in _MODELS_ON_A_GPU):
                 gc.collect()  # A model that is done with has cycles, and would stay beside this one.
             _MODELS_ON_A_GPU.add(model)
-        with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
+        with explain_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
             return model.to(self.group.device)
-
-    model = build_model  # TEMP
 
     def collect_sources(self) -> Sources:
         """Reads the data, and returns the digests that the tasks of all stages give of it."""
@@ -175,8 +172,6 @@ class Run:
             for name, parts in stage.task.sources(self.setup(stage)).items():
                 sources[name] = dict(parts)
         return sources
-
-    sources = collect_sources  # TEMP
 
     def define_with(self, sources: Sources) -> Definition:
         """Returns the definition with its data: these `sources` or, if there are none, the data's files."""
@@ -251,8 +246,10 @@ def open_run(
         bindings: gin bindings that override the stored ones.
         trust_code: whether to import modules that the user hasn't trained with or installed.
     """
-    folder = RunFolder.existing(path)
-    run = build_stored_run(folder, folder.info().with_data(data), group or alone(), bindings, trust_code)
+    folder = RunFolder.open(path)
+    run = build_stored_run(
+        folder, folder.info().with_data(data), group or single_process_group(), bindings, trust_code
+    )
     environment.prepare(run.info.threads, run.experiment.deterministic)
     return run
 
@@ -271,7 +268,7 @@ def build_stored_run(
     """
     search_paths = find_trusted_search_paths(folder, trust_code)
     stored = migrations.with_implied_encoding(folder.config(), folder.path, info.data)
-    experiment, used = build_experiment(stored.overridden(bindings), search_paths)
+    experiment, used = build_experiment(stored.with_bindings(bindings), search_paths)
     definition = define_config(used, info.shards, info.threads, environment.describe(group.device))
     assets = AssetStore(folder.path, group, writable=False)
     findings = read_findings(folder) if folder.is_run() else {}
@@ -317,12 +314,7 @@ class RunScope:
     @contextmanager
     def active(self, run: Run | None = None) -> Iterator[None]:
         """Gives a block for the run's code. Once the `run` is open, its threads and algorithms apply too."""
-        with self._isolation.active(), environment.preserved():
+        with self._isolation.activate(), environment.preserve_torch_settings():
             if run:
                 environment.prepare(run.info.threads, run.experiment.deterministic)
             yield
-
-
-provenance_of = make_config_provenance  # SHIM
-Scope = RunScope  # SHIM
-build_stored = build_stored_run  # SHIM

@@ -98,9 +98,9 @@ def _build_experiment(
     if base:
         data = base.info().with_data(request.data).data
         requested = migrations.with_implied_encoding(requested, base.path, data)
-    experiment, used = build_experiment(requested.overridden(request.bindings), search_paths)
+    experiment, used = build_experiment(requested.with_bindings(request.bindings), search_paths)
     if base or group.device.type != "cuda":
         return experiment, used
     # A GPU's default for evaluations follows from the stages, which are known only now.
     requested = lower_eval_batch_size(requested, experiment, experiment.shards or group.size)
-    return build_experiment(requested.overridden(request.bindings), search_paths)
+    return build_experiment(requested.with_bindings(request.bindings), search_paths)

@@ -15,10 +15,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from purestep.core.digests import leaf_digest
 from purestep.core.keys import fold_in, key, seeded
-from purestep.core.memory import explaining_lack_of_memory, replace_memory_
-from purestep.core.state import TrainState, weights_of
-from purestep.core.trees import Params, clone, leaf_digest, named_leaves
+from purestep.core.memory import explain_lack_of_memory, replace_memory_
+from purestep.core.state import TrainState
+from purestep.core.trees import Params, clone, named_leaves
+from purestep.core.weight_lending import get_weights
 from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_nearest_checkpoint
 from purestep.driver.controls import observe_candidate
 from purestep.driver.job import Job, build_job
@@ -28,9 +30,9 @@ from purestep.stage import Stage, Weights
 from purestep.store import checkpoint_format, weights
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.restoring import restore_into_
 from purestep.store.run_folder import RunFolder
-from purestep.utils.errors import UserError, require, some
+from purestep.store.state_templates import restore_into_
+from purestep.utils.errors import UserError, join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -85,7 +87,7 @@ def is_validated_first(run: Run, job: Job) -> bool:
 def _init_state(run: Run, job: Job, start_from: Weights | None = None) -> TrainState:
     """Calls the task's `init`, and then lets the model go of the weights that the state has copied."""
     stage, training = job.stage, job.training
-    with explaining_lack_of_memory(f"the weights and the optimizer of stage {stage.name}", FEWER_WEIGHTS):
+    with explain_lack_of_memory(f"the weights and the optimizer of stage {stage.name}", FEWER_WEIGHTS):
         if start_from:  # This comes first, since `init` may copy the weights, as Lookahead does.
             _load_weights_(run, job, start_from)
         with seeded(fold_in(key(run.experiment.seed), "state", stage.name), run.group.device):
@@ -94,9 +96,9 @@ def _init_state(run: Run, job: Job, start_from: Weights | None = None) -> TrainS
     if training.check_first_state and has_start_weights:
         training.check_first_state(state)
     non_tensors = [name for name, leaf in named_leaves(state).items() if not isinstance(leaf, Tensor)]
-    require(not non_tensors, f"Every leaf of a TrainState must be a tensor, unlike {some(non_tensors)}.")
+    require(not non_tensors, f"Every leaf of a TrainState must be a tensor, unlike {join_some(non_tensors)}.")
 
-    model_weights = weights_of(job.model)
+    model_weights = get_weights(job.model)
     copied_names = {
         name
         for name, param in state.params.items()
@@ -110,7 +112,7 @@ def _init_state(run: Run, job: Job, start_from: Weights | None = None) -> TrainS
 def _load_weights_(run: Run, job: Job, start_from: Weights) -> None:
     """Overwrites the model's weights on all processes with those of an earlier stage, a run or a file."""
     stage = job.stage
-    model_weights = weights_of(job.model)
+    model_weights = get_weights(job.model)
     for tensor in model_weights.values():  # Their memory may be a user's, or mapped from a file.
         replace_memory_(tensor, tensor.detach().cpu().contiguous())
     tensors = {name: tensor.detach() for name, tensor in model_weights.items()}
@@ -157,7 +159,7 @@ def _read_stage_weights(run: Run, stage: Stage, step: int) -> Params:
 def _build_forked_state(run: Run, job: Job, origin: dict[str, Any]) -> TrainState:
     """Returns the origin's state, with what the fork's own configuration decides in place of the origin's."""
     stage, step = job.stage, origin["step"]
-    checkpoints = Checkpoints(RunFolder.existing(origin["run"]), stage.name)
+    checkpoints = Checkpoints(RunFolder.open(origin["run"]), stage.name)
     template = _init_state(run, job)
     # The frozen weights of `fit` are those of the user's model, which the origin's mustn't quietly replace.
     must_keep_frozen = bool(run.request and run.request.built and not stage.start_from)
@@ -244,7 +246,7 @@ def _rebuild_first_checkpoint(run: Run, stage_name: str, manifest: Manifest) -> 
     if manifest.leaves:
         require(
             run.group.from_rank_0(
-                lambda: checkpoint_format.described(named_leaves(state)) == manifest.leaves
+                lambda: checkpoint_format.describe_leaves(named_leaves(state)) == manifest.leaves
             ),
             f"The checkpoint {run.checkpoints(job.stage).path(manifest.step)} is corrupt, and stage "
             f"{stage_name} now starts from another state than it did. Restore a copy.",
@@ -265,7 +267,7 @@ def _restore_leaves_(
 
 def _share_weights_(model: nn.Module, tensors: Params) -> None:
     """Points the model's tensors at the memory of those of the same name, so that none is held twice."""
-    for name, tensor in weights_of(model).items():
+    for name, tensor in get_weights(model).items():
         if name in tensors:
             tensor.data = tensors[name]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from purestep.core.checks.hidden_state import find_changes
 from purestep.core.lengths import shortest_interval
-from purestep.core.snapshots import trying_out
+from purestep.core.snapshots import isolate_trial
 from purestep.core.state import TrainState
 from purestep.driver.batches import Batch
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, evaluate_batch
@@ -15,7 +15,7 @@ from purestep.driver.stage_state import build_first_state
 from purestep.driver.trial_steps import fingerprint_batch, has_finite_results, try_step
 from purestep.stage import ResolvedStage, Stage
 from purestep.store.fingerprints import has_other_rewards_alone, results_of
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 _ROUNDING = 1e-5
 _WAY_OUT = (
@@ -110,7 +110,7 @@ def _build_repeatable_batch(run: Run, job: Job, step: int) -> Batch:
 
 
 def _require_repeatable_step(run: Run, job: Job, state: TrainState, batch: Batch) -> None:
-    with trying_out(job.model):
+    with isolate_trial(job.model):
         equal_batch = job.build_batch(batch.step)
         first = try_step(run, job, state, batch)
         second = try_step(run, job, state, equal_batch)
@@ -129,5 +129,5 @@ def _require_repeatable_step(run: Run, job: Job, state: TrainState, batch: Batch
 
 def _describe_cause(changed_names: list[str]) -> str:
     if changed_names:
-        return f"it changes {some(changed_names, 3)}"
+        return f"it changes {join_some(changed_names, 3)}"
     return "it keeps a counter or a generator of its own"

@@ -9,7 +9,13 @@ from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.driver.trial_steps import LEAVES, fingerprint_batch, try_step
 from purestep.runtime import environment
-from purestep.store.fingerprints import Line, compare, has_other_rewards_alone, results_of, states_differ
+from purestep.store.fingerprints import (
+    compare_fingerprints,
+    has_other_rewards_alone,
+    results_of,
+    states_differ,
+)
+from purestep.store.logs import Line
 
 _UNDESCRIBED_ROUNDING = 1e-5  # Two machines may round otherwise though they call themselves the same.
 _LEAST_ROUNDING = 1e-3  # A gradient's norm gathers more error than a model's outputs do.
@@ -61,7 +67,7 @@ def compare_step(run: Run, job: Job, state: TrainState, recorded: Line, is_edite
 
 
 def _describe_difference(recorded: Line, line: Line) -> str | None:
-    if difference := compare(recorded, line):
+    if difference := compare_fingerprints(recorded, line):
         return difference[1]
     if states_differ(recorded[LEAVES], line[LEAVES]):
         return "it leaves another state"
@@ -79,7 +85,7 @@ def _find_excuse(
 
     old_environments = run.info.environments_of(job.stage.name, step)
     new_environment = run.environment()
-    is_elsewhere = any(environment.changes(old, new_environment) for old in old_environments)
+    is_elsewhere = any(environment.list_differences(old, new_environment) for old in old_environments)
     rounding = environment.rounding_error(job.stage.precision, [*old_environments, new_environment])
     rounding = max(_LEAST_ROUNDING, rounding)
     second_line = try_again(state)
@@ -106,7 +112,7 @@ def _find_excuse(
         if not is_elsewhere:
             return None
         # An edit to the optimizer shows in the state alone, and no tolerance applies to a checksum.
-        differs_in_state_alone = not compare(recorded, line)
+        differs_in_state_alone = not compare_fingerprints(recorded, line)
         if differs_in_state_alone and not environment.has_other_machine(old_environments, new_environment):
             return None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from purestep.core.keys import restoring_generators_once
+from purestep.core.keys import restore_generators_once
 from purestep.core.state import TrainState
 from purestep.driver.checkpoint_reading import read_latest_checkpoint
 from purestep.driver.controls import has_ended
@@ -50,15 +50,17 @@ def train(
         How far the run has come, and its latest state.
 
     Example:
+        >>> import pathlib, tempfile
         >>> from purestep.driver.launch import launch
         >>> from purestep.driver.request import Request
-        >>> from purestep.driver.train import train
-        >>> from purestep.runtime.process_group import alone
-        >>> from purestep.runtime.signals import Signals
-        >>> def train_for_ten_steps(gin_file, workdir):
-        ...     with launch(Request([gin_file], workdir=workdir), alone()) as run:
-        ...         outcome, state = train(run, Signals(), stop_after=10)
-        ...     return state
+        >>> from purestep.runtime.process_group import single_process_group
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     bindings = ["Data.scenes=(64, 4, 4)", "THREADS=1"]
+        ...     request = Request(["experiments/probe.gin"], bindings, workdir=pathlib.Path(folder, "run"))
+        ...     with launch(request, single_process_group()) as run:
+        ...         outcome, state = train(run, Signals(), stop_after=2)
+        >>> outcome.finished, int(state.step)
+        (False, 2)
     """
     # Open: find the latest checkpoint that is intact.
     rebuild_frozen_weights(run)
@@ -77,7 +79,7 @@ def train(
         # Loop: take the stage's steps, and log and save them.
         last_step = int(min(job.stage.steps, start.step + steps_left))
         announce_stage(run, job, state, last_step)
-        with StageRecorder(run, job, start, last_step, signals) as recorder, restoring_generators_once():
+        with StageRecorder(run, job, start, last_step, signals) as recorder, restore_generators_once():
             state = recorder.begin(state)
             for result in run_steps(job, state, last_step, signals=signals):
                 state = result.state

@@ -10,14 +10,15 @@ from itertools import chain
 
 import torch
 
-from purestep.core.memory import borrowing
+from purestep.core.memory import borrow_state
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.store import checkpoint_format
-from purestep.store.fingerprints import Line, fingerprint, results_of, state_checksum, state_entry
+from purestep.store.fingerprints import make_fingerprint, results_of, state_checksum, state_entry
+from purestep.store.logs import Line
 
 LEAVES = "leaves"  # the entry of a trial's fingerprint with the checksum of the state that the step leaves
 
@@ -31,7 +32,7 @@ def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
         state: the state to start from, which is the same afterwards. Its step needn't fit the batch's.
         batch: this process's shards.
     """
-    with borrowing(state) as borrowed:
+    with borrow_state(state) as borrowed:
         start = borrowed.replace(step=torch.full_like(state.step, batch.step - 1))
         new_state, metrics = job.take_step(start, batch, donate=True)
         line = fingerprint_step(run, job, batch, metrics)
@@ -62,7 +63,7 @@ def fingerprint_batch(run: Run, job: Job, batch: Batch) -> Line:
         batch: this process's shards.
     """
     all_shards = list(chain(*run.group.gather(batch.fingerprints)))
-    return fingerprint(job.stage.name, batch.step, all_shards, {})
+    return make_fingerprint(job.stage.name, batch.step, all_shards, {})
 
 
 def fingerprint_step(run: Run, job: Job, batch: Batch, metrics: Metrics) -> Line:
@@ -74,7 +75,7 @@ def fingerprint_step(run: Run, job: Job, batch: Batch, metrics: Metrics) -> Line
         batch: this process's shards.
         metrics: what the step has returned for them.
     """
-    return fingerprint(job.stage.name, batch.step, [], metrics) | fingerprint_batch(run, job, batch)
+    return make_fingerprint(job.stage.name, batch.step, [], metrics) | fingerprint_batch(run, job, batch)
 
 
 def has_finite_results(line: Line) -> bool:

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from purestep.core.trees import leaf_digest
+from purestep.core.digests import leaf_digest
 from purestep.utils.hashing import hash_bytes
 from purestep.utils.reprs import strip_addresses
-from purestep.utils.user_code import is_users
+from purestep.utils.user_code import is_user_file
 
 # A function may refer to a whole dataset, so only the beginning of a large value counts.
 _MOST_DEPTH = 6
@@ -125,4 +125,4 @@ def _list_global_names(code: CodeType) -> Iterator[str]:
 def _is_defined_by_user(definition: Any) -> bool:
     module = sys.modules.get(definition.__module__ or "")
     file = getattr(module, "__file__", None)
-    return definition.__module__ != "builtins" and (file is None or is_users(file))
+    return definition.__module__ != "builtins" and (file is None or is_user_file(file))

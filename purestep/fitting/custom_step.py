@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep.core.attributes import setting_attributes_aside
-from purestep.core.functional import mode, refusing_writes
-from purestep.core.holding import Holder
-from purestep.core.keys import fold_in, seeded_with_python_and_numpy
+from purestep.core.attributes import set_attributes_aside
+from purestep.core.checks.weight_writes import refuse_writes
+from purestep.core.functional import use_mode
+from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.losses import Mean
-from purestep.core.objective import LossFn, takes_step
+from purestep.core.model_parts import update_part
+from purestep.core.shard_loss import LossFn, takes_step
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree, clone
-from purestep.core.turns import update_part
+from purestep.core.weight_lending import WeightLender
 from purestep.fitting.code_digests import get_name
 from purestep.task_setup import replace_checks
 from purestep.tasks.interface import Setup
@@ -74,7 +75,7 @@ def wrap_custom_step(
         arguments = [start, shards[0] if setup.shards == 1 else Sharded(shards)]
         if takes_update:
             arguments.append(update)
-        with seeded_with_python_and_numpy(fold_in(before.rng, int(before.step), "own"), before.device()):
+        with seed_all_generators(fold_in(before.rng, int(before.step), "own"), before.device()):
             held_weights.hold(start)
             try:
                 result = custom_step(*arguments)
@@ -146,7 +147,7 @@ class _HeldWeights:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._holder = Holder(model)
+        self._holder = WeightLender(model)
         self._modules = list(model.modules())
         self._stack = ExitStack()
 
@@ -160,10 +161,10 @@ class _HeldWeights:
 
         self._stack.callback(take_replaced_tensors)
         for scope in (
-            refusing_writes(state.frozen, "Do that in a loss, where it becomes part of the update."),
-            setting_attributes_aside(self._model, self._modules),
-            mode(self._model, True, state.frozen),
-            self._holder.holding(weights),
+            refuse_writes(state.frozen, "Do that in a loss, where it becomes part of the update."),
+            set_attributes_aside(self._model, self._modules),
+            use_mode(self._model, True, state.frozen),
+            self._holder.lend(weights),
         ):
             self._stack.enter_context(scope)
 

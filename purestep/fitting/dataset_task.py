@@ -8,7 +8,7 @@ from torch import nn
 
 from purestep.core.adapters import Lora, is_lora
 from purestep.core.gradients import CountFn
-from purestep.core.objective import LossFn, takes_step
+from purestep.core.shard_loss import LossFn, takes_step
 from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.core.transforms import Transform
@@ -18,7 +18,7 @@ from purestep.fitting.dataset_reader import DatasetReader
 from purestep.fitting.overlap import digest_examples
 from purestep.fitting.validation import MetricFn, ScoreFn, Validation
 from purestep.runtime.process_group import ProcessGroup
-from purestep.store.restoring import take_from_rank_0
+from purestep.store.state_templates import take_from_rank_0
 from purestep.tasks.interface import Evaluation, Order, Scores, Setup, Task, Training
 
 

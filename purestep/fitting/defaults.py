@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from purestep.core.keys import chosen_seed
+from purestep.core.keys import get_manual_seed
 from purestep.driver.gpu_defaults import choose_eval_batch_size
 from purestep.store.definition import Definition
 from purestep.store.run_folder import RunFolder
@@ -51,7 +51,7 @@ def choose_seed(workdir: Path, fork_from: Path | None, follows_torch: bool = Tru
         return torch.initial_seed() % 2**63
     is_fork = base.path != workdir.expanduser() or base.info().origin is not None
     if follows_torch and not is_fork and _SEED in base.settings():
-        programs_seed = chosen_seed()
+        programs_seed = get_manual_seed()
         if programs_seed is not None:
             return programs_seed
     return _read_setting(base, _SEED) or 0

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from purestep.config.experiment import Experiment
 from purestep.config.gin_syntax import Binding, Config, Key
 from purestep.core.lengths import Steps
 from purestep.core.transforms import Transform
-from purestep.driver.lengthening import read_stored_stage
-from purestep.driver.request import Built
+from purestep.driver.request import BuiltExperiment
+from purestep.driver.resume.length_checks import read_stored_stage
 from purestep.fitting.code_digests import digest_code, digest_model, get_name
 from purestep.fitting.dataset_task import DatasetTask
 from purestep.fitting.defaults import find_base_run
+from purestep.stage import Experiment
 from purestep.store.named_files import digest_named_files
 from purestep.store.provenance import Provenance, make_provenance
 from purestep.tasks.interface import Stage
@@ -47,7 +47,9 @@ CLASS_BY_OPTION = {
 }
 
 
-def describe_call(experiment: Experiment, task: DatasetTask, options: dict[str, Any], resume: bool) -> Built:
+def describe_call(
+    experiment: Experiment, task: DatasetTask, options: dict[str, Any], resume: bool
+) -> BuiltExperiment:
     """Returns the experiment together with what its run folder records about it.
 
     Args:
@@ -58,7 +60,7 @@ def describe_call(experiment: Experiment, task: DatasetTask, options: dict[str, 
     """
     (stage,) = experiment.stages
     bindings = _make_bindings(stage, task, options)
-    return Built(experiment, bindings, _describe_provenance(experiment, task), ignores_start=resume)
+    return BuiltExperiment(experiment, bindings, _describe_provenance(experiment, task), ignores_start=resume)
 
 
 def find_changed_lengths(workdir: Path, stage: Stage, task: DatasetTask) -> frozenset[str]:

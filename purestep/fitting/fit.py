@@ -13,17 +13,16 @@ from typing import Any
 from torch import nn
 from torch.utils.data import default_collate
 
-from purestep.config.experiment import Experiment, Wandb
 from purestep.core.gradients import CountFn
 from purestep.core.lengths import Length
-from purestep.core.memory import keeping_values_on_host
-from purestep.core.objective import LossFn
-from purestep.core.snapshots import Snapshot, copy_structure, leaving_unchanged
+from purestep.core.memory import back_up_on_host
+from purestep.core.model_parts import combine_part_optimizers
+from purestep.core.shard_loss import LossFn
+from purestep.core.snapshots import Snapshot, copy_structure, restore_afterwards
 from purestep.core.transforms import Transform, require_transform
 from purestep.core.trees import Tree
-from purestep.core.turns import by_part
 from purestep.driver.failures import StoppedAtNan
-from purestep.driver.launch import launch, open_built
+from purestep.driver.launch import launch, open_built_run
 from purestep.driver.request import Request
 from purestep.driver.run import Run
 from purestep.driver.train import train
@@ -33,14 +32,15 @@ from purestep.fitting.dataset_task import DatasetTask
 from purestep.fitting.defaults import fill_in_eval_batch_size, fill_in_options
 from purestep.fitting.description import CLASS_BY_OPTION, describe_call, find_changed_lengths
 from purestep.fitting.validation import MetricFn, ScoreFn
-from purestep.replay.past import PastStep, look_inside
+from purestep.replay.past_step import PastStep, look_inside
 from purestep.replay.replay import replay_to_state
 from purestep.runtime import environment
-from purestep.runtime.process_group import alone, join
+from purestep.runtime.process_group import join_processes, single_process_group
 from purestep.runtime.signals import Signals
+from purestep.stage import Experiment, Wandb
 from purestep.tasks.interface import Order, Stage
-from purestep.utils.errors import require
-from purestep.utils.exits import Stopped, log_to_standard_error
+from purestep.utils.console import log_to_standard_error
+from purestep.utils.errors import Stopped, require
 
 _HOOK_ATTRIBUTES = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
 
@@ -154,7 +154,7 @@ def fit(
     require(not metric_fn or "maximize" in options, "Say with maximize=True or False whether more is better.")
     require(fork_step is None or fork_from, "fork_step goes with fork_from.")
     optimizers_by_part = optimizer if isinstance(optimizer, Mapping) else {}
-    transform = by_part(optimizers_by_part) if optimizers_by_part else optimizer
+    transform = combine_part_optimizers(optimizers_by_part) if optimizers_by_part else optimizer
     require_transform(transform)
     assert isinstance(transform, Transform) and batch_size is not None
     if "wandb" in options:
@@ -164,16 +164,16 @@ def fit(
     only_reads = replay or past_step is not None
 
     with ExitStack() as stack:
-        stack.enter_context(environment.preserved())
+        stack.enter_context(environment.preserve_torch_settings())
         # The driver moves the model to the device, adds adapters to it, and frees its weights.
-        stack.enter_context(leaving_unchanged(model))
+        stack.enter_context(restore_afterwards(model))
         stack.enter_context(reporting_to_program("call fit again with replay=True, or with past_step"))
-        signals = stack.enter_context(Signals().installed())
-        group = alone(device) if only_reads else stack.enter_context(join(device))
+        signals = stack.enter_context(Signals().install())
+        group = single_process_group(device) if only_reads else stack.enter_context(join_processes(device))
         # The state shares the frozen ones of these, and a loss that writes to one is stopped only afterwards.
         # `.data` stays with the user's memory, while the run points the model's tensors elsewhere.
         on_gpu = [tensor.data for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda]
-        stack.enter_context(keeping_values_on_host(on_gpu))
+        stack.enter_context(back_up_on_host(on_gpu))
         task = DatasetTask(
             module=model,
             loss_fn=loss_fn,
@@ -206,14 +206,14 @@ def fit(
         built = describe_call(experiment, task, recorded_options, resume)
 
         if replay:
-            return replay_to_state(open_built(folder, built, group))
+            return replay_to_state(open_built_run(folder, built, group))
         if past_step is not None:
-            return _open_past_step(open_built(folder, built, group), model, past_step)
+            return _open_past_step(open_built_run(folder, built, group), model, past_step)
         changed_lengths = group.from_rank_0(partial(find_changed_lengths, folder, stage, task))
         built = dataclasses.replace(built, lengths=changed_lengths)
         request = Request(workdir=folder, fork_from=origin, step=fork_step, built=built)
         run = stack.enter_context(launch(request, group))
-        with environment.explaining_torch_errors():
+        with environment.explain_torch_errors():
             return train(run, signals, stop_after)[1]
 
 
@@ -266,7 +266,7 @@ def _open_past_step(run: Run, model: nn.Module, step: int) -> PastStep:
 
     @contextmanager
     def model_as_in_run() -> Iterator[None]:
-        with environment.preserved(), leaving_unchanged(model):
+        with environment.preserve_torch_settings(), restore_afterwards(model):
             environment.prepare(run.info.threads, run.experiment.deterministic)
             snapshot_in_run.restore()
             for copy in copies:

@@ -9,8 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset
 
-from purestep.core.keys import key, seeded_with_python_and_numpy
-from purestep.core.trees import raw_bytes, unpacked
+from purestep.core.keys import key, seed_all_generators
+from purestep.core.tensor_bytes import raw_bytes
+from purestep.core.trees import unpack_node
 from purestep.fitting.dataset_reader import is_plain_storage
 from purestep.utils.hashing import hash_parts
 
@@ -35,7 +36,7 @@ def digest_examples(dataset: Any, other: Any) -> list[list[str]]:
             return digests
     half = (_MOST_STORED if is_plain_storage(parent) else _MOST_READ) // 2
     positions = range(len(indices))
-    with seeded_with_python_and_numpy(key(0)):
+    with seed_all_generators(key(0)):
         for position in sorted({*positions[:half], *positions[-half:]}):
             digests[position].append(hash_parts(_serialize(dataset[position]), digits=16))
     return digests
@@ -57,7 +58,7 @@ def _serialize(example: Any) -> Iterator[bytes | memoryview]:
             yield raw_bytes(leaf).data
         elif isinstance(leaf, np.ndarray | Image.Image):
             yield leaf.tobytes()
-        elif node := unpacked(leaf):  # such as a `BatchEncoding` or a dataclass
+        elif node := unpack_node(leaf):  # such as a `BatchEncoding` or a dataclass
             yield from _serialize(node.children)
         else:
             yield ascii(leaf).encode()

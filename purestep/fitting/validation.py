@@ -15,29 +15,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purestep.core.checks.parts_and_whole import (
-    HeldStill,
-    Part,
-    Verdict,
-    as_floats,
-    collapsed,
-    combine,
-    judge,
-    likeliest_readings,
-    rounding_tolerance,
-    stated_terms,
-    value_of,
-)
+from purestep.core.checks.batch_independence import BatchIndependentMode
 from purestep.core.checks.scalar_losses import Term, TermTracer, signature_of
-from purestep.core.checks.shard_equivalence import halve
-from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
+from purestep.core.checks.shard_equivalence import halve_batch
+from purestep.core.checks.term_combination import (
+    Combination,
+    Part,
+    as_floats,
+    collapse_terms,
+    combine_parts,
+    find_readings,
+    likeliest_readings,
+    list_stated_terms,
+    rounding_tolerance,
+    sum_terms,
+)
+from purestep.core.keys import fold_in, key, seed_all_generators
 from purestep.core.losses import Mean, WholeBatch
-from purestep.core.objective import LossFn, as_loss, is_scalar, squeezed, takes_step
+from purestep.core.shard_loss import LossFn, as_loss, is_scalar, squeeze_to_scalar, takes_step
 from purestep.core.state import TrainState
 from purestep.core.step import make_eval_step
 from purestep.core.trees import Tree, map_tensors
 from purestep.fitting.dataset_reader import DatasetReader
-from purestep.runtime.transfer import to_device
+from purestep.runtime.devices import to_device
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 from purestep.utils.errors import UserError, require
 
@@ -77,7 +77,7 @@ class _Target(NamedTuple):
 class _Finding(NamedTuple):
     """How a score's parts combine, and whether they have differed enough to be sure of that."""
 
-    verdict: Verdict
+    verdict: Combination
     is_conclusive: bool
 
 
@@ -186,7 +186,7 @@ class Validation:
             or self._assumed_readings.get((name, signature))
             or likeliest_readings(first_terms)
         )
-        return combine(parts, readings)
+        return combine_parts(parts, readings)
 
     def _list_parts(self, name: str, chunks: list[_Chunk]) -> list[Part]:
         """Returns each chunk's terms of a scalar with its size. If those aren't alike, each chunk has one."""
@@ -197,7 +197,7 @@ class Validation:
         ]
         signatures = {signature_of(terms) for terms, _ in parts}
         if "other" in self._proven_readings.get(name, {}) or len(signatures) > 1:
-            return [(collapsed(terms), size) for terms, size in parts]
+            return [(collapse_terms(terms), size) for terms, size in parts]
         return parts
 
     def _check(self, state: TrainState, records: list[Record]) -> None:
@@ -223,7 +223,7 @@ class Validation:
     def _check_extreme_chunks(self, state: TrainState, chunks: list[_Chunk], target: _Target) -> None:
         """Probes halves of the two chunks whose scores differ most, and notes how they combine."""
         ranking = sorted(
-            (value_of(chunk.measurement.terms[target.name]), chunk.indices.start, chunk.indices)
+            (sum_terms(chunk.measurement.terms[target.name]), chunk.indices.start, chunk.indices)
             for chunk in chunks
             if target.name in chunk.measurement.terms
         )
@@ -268,18 +268,18 @@ class Validation:
         target: _Target | None,
     ) -> dict[str, _Finding]:
         def read(indices: Sequence[int]) -> Tree:
-            with seeded_with_python_and_numpy(fold_in(key(0), "evaluation", indices[0])):
+            with seed_all_generators(fold_in(key(0), "evaluation", indices[0])):
                 return to_device(self._read(indices), state.device())
 
         def measure(shard: Tree, seed: int = 0) -> dict[str, list[Term]]:
-            with HeldStill():
+            with BatchIndependentMode():
                 measurement = self._run_step(state.replace(rng=fold_in(state.rng, seed)), shard, precision)
             if target is None:
                 return {
                     name: terms for name, terms in measurement.terms.items() if terms[0].origin != "stated"
                 }
             terms = measurement.terms[target.name]
-            return {target.name: collapsed(terms) if target.signature == "other" else terms}
+            return {target.name: collapse_terms(terms) if target.signature == "other" else terms}
 
         def measure_whole_again(name: str, seed: int) -> list[Term]:
             return measure(whole, seed)[name]
@@ -290,17 +290,17 @@ class Validation:
             return {}
         tolerance = max(_TOLERANCE, rounding_tolerance(state, precision))
         # Halves share a collator's padding and random masks, which parts that are read apart don't.
-        halves = halve(whole) or [(read(indices), len(indices)) for indices in (first, second)]
+        halves = halve_batch(whole) or [(read(indices), len(indices)) for indices in (first, second)]
         measured_halves = [(measure(half), size) for half, size in halves]
         findings = {}
         for name, terms in terms_of_whole.items():
             parts = [(terms_of_half[name], size) for terms_of_half, size in measured_halves]
-            verdict = judge(terms, parts, tolerance, partial(measure_whole_again, name))
-            a, b = (value_of(part_terms) for part_terms, _ in parts)
+            verdict = find_readings(terms, parts, tolerance, partial(measure_whole_again, name))
+            a, b = (sum_terms(part_terms) for part_terms, _ in parts)
             findings[name] = _Finding(verdict, abs(a - b) > _CONCLUSIVE_GAP * tolerance * max(abs(a), abs(b)))
         return findings
 
-    def _describe_mismatch(self, name: str, verdict: Verdict) -> str:
+    def _describe_mismatch(self, name: str, verdict: Combination) -> str:
         problem = (
             f"The validation score {name!r} depends on how the examples are cut into chunks of "
             f"{self._stage.eval_batch_size}: it is {verdict.whole:.6g} on some of them together, and "
@@ -321,7 +321,7 @@ class Validation:
 
 def _measure_loss(result: Any, tracer: TermTracer, examples: int) -> _Measurement:
     """Returns the terms of what a loss has returned for a chunk of so many examples."""
-    result = squeezed(result)
+    result = squeeze_to_scalar(result)
     if is_scalar(result):
         return _Measurement({"loss": as_floats(tracer.terms_of(result))})
     if isinstance(result, WholeBatch):  # In validation, each chunk counts as a whole batch.
@@ -329,7 +329,7 @@ def _measure_loss(result: Any, tracer: TermTracer, examples: int) -> _Measuremen
         if is_scalar(result):
             result = Mean(result.double() * examples, examples)
     loss = as_loss(result)
-    terms = {"loss": as_floats(stated_terms(loss))}
+    terms = {"loss": as_floats(list_stated_terms(loss))}
     for name, mean in {**loss.terms, **loss.metrics}.items():
         if name != "loss":
             terms[name] = as_floats([Term("stated", *mean)])

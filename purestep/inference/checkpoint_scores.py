@@ -13,9 +13,9 @@ from purestep.driver.held_out import check_evaluation
 from purestep.driver.run import Run
 from purestep.inference.trained_model import TrainedModel
 from purestep.runtime import environment
-from purestep.store.definition import Definition, compare, has_same_examples
-from purestep.store.outputs import require_free, write_output
-from purestep.store.run_folder import Mark, RunFolder, predictions_bytes
+from purestep.store.definition import Definition, compare_definitions, has_same_examples
+from purestep.store.output_files import require_free, write_output
+from purestep.store.run_folder import Mark, RunFolder, encode_predictions
 from purestep.tasks.interface import Evaluation, Record, Scores
 from purestep.utils.errors import UserError, require
 from purestep.utils.hashing import crc32
@@ -82,7 +82,7 @@ def score_checkpoint(trained: TrainedModel, split: str | None, out: Path | None)
     idle_bindings = trained.warn_of_idle_bindings(is_prediction=False)
     has_other_settings = len(idle_bindings) < len(bindings)
     if is_data_unchanged and not has_other_settings:
-        content = predictions_bytes(file, result.records)
+        content = encode_predictions(file, result.records)
         changes = run.group.from_rank_0(
             lambda: _compare_with_record(trained, split, result.scores, file, content)
         )
@@ -117,7 +117,7 @@ def _compare_data(run: Run) -> tuple[bool, list[str]]:
     with suppress(UserError):  # Other data may have nothing to train on.
         sources = dict(run.collect_sources())
     present = run.define_with(sources)
-    changes = list(compare(stored, present).data.values())
+    changes = list(compare_definitions(stored, present).data.values())
     if run.info.data == run.folder.info().data:
         return True, changes
     # A task without sources is known only by the digests of its files.
@@ -141,7 +141,7 @@ def _compare_with_record(
         for name, recorded_score in recorded["scores"].items():
             if not math.isclose(recorded_score, scores.get(name, recorded_score), rel_tol=tolerance):
                 differences.append(f"the run recorded a {name} of {recorded_score:.6g}")
-    is_intact = file.exists() and not run.folder.checksums.fault(run.folder.name_of(file))
+    is_intact = file.exists() and not run.folder.checksums.find_fault(run.folder.name_of(file))
     if is_intact and file.read_bytes() != content:
         differences.append(f"the predictions differ from those in {file.name}")
     return differences
@@ -168,7 +168,7 @@ def _require_safe_to_write(run: Run, out: Path, usual_file: Path | None) -> None
 def _write_predictions(folder: RunFolder, file: Path, out: Path | None, records: list[Record]) -> str | None:
     """Writes to `out`, or else to the run's `file`. Returns the path, or None if the run is read-only."""
     if out and out.resolve() != file.resolve():
-        content = predictions_bytes(out, records)
+        content = encode_predictions(out, records)
         write_output(
             out, content, "evaluate", lambda earlier: _read_columns(earlier) == _read_columns(content)
         )

@@ -15,7 +15,7 @@ from purestep.config.gin_syntax import Config, render
 from purestep.config.idle_bindings import list_command_line_bindings
 from purestep.config.references import trim_for_prediction
 from purestep.core.checks.model_calls import Call, keep_repeatable_calls
-from purestep.driver.model_calls import has_own_model, note_evaluation_calls
+from purestep.driver.recording.call_recorder import has_custom_model, note_evaluation_calls
 from purestep.inference.local_paths import find_local_paths, shorten_asset, shorten_config
 from purestep.inference.model_card import make_model_card
 from purestep.inference.trained_model import TrainedModel
@@ -25,7 +25,7 @@ from purestep.store.export_format import write_description
 from purestep.store.provenance import make_provenance
 from purestep.store.run_folder import EXPORTED_WEIGHTS, METRICS, RunFolder
 from purestep.utils.errors import UserError, require
-from purestep.utils.writing import atomic, only_saving_time, write_atomically
+from purestep.utils.writing import replace_atomically, warn_if_write_fails, write_atomically
 
 
 def write_export(
@@ -55,9 +55,9 @@ def write_export(
     short_names = find_local_paths(needed_config, stage.task.local_paths(run.setup(stage)))
     exported_config = shorten_config(needed_config, short_names)
     description = _describe_export(trained, exported_config, "task" if task_format else "state")
-    trained_on = {stage.name: lineage.without_paths(lineage.lineages_of(run.folder)[stage.name])}
+    trained_on = {stage.name: lineage.shorten_lineage_paths(lineage.lineages_of(run.folder)[stage.name])}
 
-    with atomic(out.resolve(), "the export ") as folder:
+    with replace_atomically(out.resolve(), "the export ") as folder:
         folder.mkdir()
         further_usage = ""
         if task_format:
@@ -74,7 +74,7 @@ def write_export(
         # The README comes after the checksums, since people add to it.
         model_card = make_model_card(trained, description, folder, further_usage)
         write_atomically(folder / "README.md", model_card.encode())
-    with only_saving_time():
+    with warn_if_write_fails():
         lineage.write_lineages(lineage.cached_lineage_folder(out), trained_on)
     return description
 
@@ -103,7 +103,7 @@ def _describe_export(trained: TrainedModel, exported_config: Config, weights_lay
         "calls": _record_calls(trained),
         "environment": {"device": run.group.device.type},
         "not_held_out": {
-            split: lineage.mark_without_paths(marks[split], split) for split in scores if split in marks
+            split: lineage.shorten_mark_paths(marks[split], split) for split in scores if split in marks
         },
         "examples": {
             split: evaluations[split]["examples"] for split in scores if "examples" in evaluations[split]
@@ -114,7 +114,7 @@ def _describe_export(trained: TrainedModel, exported_config: Config, weights_lay
 def _record_calls(trained: TrainedModel) -> list[Call]:
     """Returns what a user's own model gives on noise. The calls are the checkpoint's, if it has any."""
     run, stage, model, state = trained
-    if not has_own_model(run):
+    if not has_custom_model(run):
         return []
     calls = checkpoint_format.read_manifest(run.checkpoints(stage).path(int(state.step))).calls
     if not calls:
@@ -141,7 +141,7 @@ def _collect_scores(
 
 
 def _read_logged_val_scores(run: RunFolder, stage: str, step: int) -> dict[str, float]:
-    fault = logs.fault(run.path, METRICS)
+    fault = logs.find_log_fault(run.path, METRICS)
     if fault:
         logging.getLogger("purestep").warning(f"{fault}, so the export gives no validation scores.")
         return {}

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import torch
 from PIL import Image
 
+from purestep.data.formats.row_files import write_image, write_rows
 from purestep.data.formats.turns import holds_turns
-from purestep.data.formats.writing import write_image, write_rows
-from purestep.driver.run import Scope
+from purestep.driver.run import RunScope
 from purestep.inference.open_model import open_model
 from purestep.inference.trained_model import Predictions, TrainedModel
-from purestep.runtime.process_group import alone
+from purestep.runtime.process_group import single_process_group
 from purestep.tasks.interface import Query
 from purestep.utils.errors import require
 
@@ -27,7 +27,7 @@ class Model:
     """A trained model, as `load` returns it."""
 
     _trained: TrainedModel
-    _scope: Scope
+    _scope: RunScope
 
     def predict(
         self, *paths: Input | Iterable[Input], text: str | Sequence[str] = (), count: int | None = None
@@ -88,9 +88,11 @@ def load(
     folder = Path(path).expanduser()
     if isinstance(bindings, str):
         bindings = [bindings]
-    scope = Scope(folder)
+    scope = RunScope(folder)
     with scope.active():
-        return Model(open_model(folder, alone(device), bindings=bindings, trust_code=trust_code), scope)
+        return Model(
+            open_model(folder, single_process_group(device), bindings=bindings, trust_code=trust_code), scope
+        )
 
 
 @dataclass(frozen=True)

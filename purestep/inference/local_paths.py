@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.config.gin_syntax import Config, Key, fill_macros, map_leaves
-from purestep.config.settings import is_built_in_parameter
+from purestep.config.setting_values import is_built_in_parameter
 
 _LONGEST_PATH = 1023  # characters
 

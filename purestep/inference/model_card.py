@@ -8,7 +8,7 @@ from typing import Any
 from purestep.config.references import trim_for_prediction
 from purestep.data.formats.entries import as_list
 from purestep.inference.trained_model import TrainedModel
-from purestep.utils.markup import markdown_table, markdown_text
+from purestep.utils.tables import markdown_table, markdown_text
 
 _FILES = {
     "model.safetensors": "The weights",

@@ -12,14 +12,14 @@ from typing import Any
 from purestep.core.checks.model_calls import Call, has_same_outputs, repeat_calls, sample_outputs
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
 from purestep.driver.held_out import build_evaluation
-from purestep.driver.model_calls import has_own_model
+from purestep.driver.recording.call_recorder import has_custom_model
 from purestep.inference.trained_model import TrainedModel, load_checkpoint
 from purestep.runtime import environment
-from purestep.runtime.transfer import to_device
+from purestep.runtime.devices import to_device
 from purestep.store import checkpoint_format
 from purestep.store.assets import AssetStore
-from purestep.store.definition import Definition, compare
-from purestep.store.provenance import changed_code
+from purestep.store.definition import Definition, compare_definitions
+from purestep.store.provenance import list_code_changes
 from purestep.store.run_folder import CONFIG, RunFolder
 from purestep.tasks.interface import Evaluation
 from purestep.utils.errors import UserError, require
@@ -43,7 +43,7 @@ def open_and_check(
         find_difference: returns how a model differs from the stored one, or None.
     """
     folder = RunFolder(path)
-    may_be_edited = folder.config().outside_imports() or folder.checksums.fault(CONFIG)
+    may_be_edited = folder.config().outside_imports() or folder.checksums.find_fault(CONFIG)
     if not may_be_edited:
         return open_with(bindings)
     agrees_without_bindings = False
@@ -68,7 +68,7 @@ def find_difference_in_export(description: dict[str, Any], trained: TrainedModel
         trained: the export's weights in the model that today's code builds.
     """
     (code,) = trained.run.definition.provenance.code
-    edits = [] if description["code"] is None else changed_code(description["code"], code)
+    edits = [] if description["code"] is None else list_code_changes(description["code"], code)
     agrees = _agrees_with_calls(trained, description["calls"], [description["environment"]])
     if agrees is False:
         return "; ".join([_OTHER_OUTPUTS, *edits])
@@ -83,9 +83,9 @@ def find_difference_in_run(trained: TrainedModel) -> str | None:
     It repeats the checkpoint's recorded calls and, after an edit, a recorded evaluation too.
     """
     run, stage, _, state = trained
-    stored = Definition.read(run.folder, with_sources=False, is_tolerant=True).as_last_launched()
-    changes = compare(stored, run.definition)
-    if not (changes.settings or has_own_model(run)):
+    stored = Definition.read(run.folder, with_sources=False, is_tolerant=True).with_latest_code()
+    changes = compare_definitions(stored, run.definition)
+    if not (changes.settings or has_custom_model(run)):
         return None
     step = int(state.step)
     edits = changes.describe_edits()
@@ -129,7 +129,7 @@ def _open_best_with_validation(trained: TrainedModel) -> tuple[TrainedModel, Eva
     if not best_result or (run.info.data and not Path(run.info.data).exists()):
         return None
     with suppress(UserError):
-        if compare(
+        if compare_definitions(
             Definition.read(run.folder, is_tolerant=True), run.define_with(run.collect_sources())
         ).data:
             return None

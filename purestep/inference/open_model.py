@@ -12,11 +12,11 @@ import torch
 
 from purestep.core.scaler import loss_scaler
 from purestep.core.state import TrainState
-from purestep.driver.run import build_stored, open_run
+from purestep.driver.run import build_stored_run, open_run
 from purestep.inference.model_check import find_difference_in_export, find_difference_in_run, open_and_check
 from purestep.inference.trained_model import TrainedModel, build_trained_model, load_checkpoint
 from purestep.runtime.process_group import ProcessGroup
-from purestep.store.export_format import verified_description
+from purestep.store.export_format import verify_export
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require
@@ -46,7 +46,7 @@ def open_checkpoint(
     def open_with(bindings: Sequence[str]) -> TrainedModel:
         return load_checkpoint(open_run(path, data, group, bindings, trust_code), stage, step)
 
-    trained = open_and_check(RunFolder.existing(path).path, open_with, bindings, find_difference_in_run)
+    trained = open_and_check(RunFolder.open(path).path, open_with, bindings, find_difference_in_run)
     if step is None:  # The best checkpoint may be the one from before the stage has trained.
         note = trained.run.checkpoints(trained.stage).untrained_note()
         if note:
@@ -78,7 +78,7 @@ def open_model(
         )
         return open_checkpoint(path, group, stage, step, bindings, trust_code)
     require(stage is None and step is None, "An export holds one model, so --stage and --step don't apply.")
-    description = verified_description(path)
+    description = verify_export(path)
     open_with = partial(_open_export, path, description, group, trust_code)
     return open_and_check(path, open_with, bindings, partial(find_difference_in_export, description))
 
@@ -87,7 +87,7 @@ def _open_export(
     path: Path, description: dict[str, Any], group: ProcessGroup, trust_code: bool, bindings: Sequence[str]
 ) -> TrainedModel:
     info = RunInfo([description["stage"]], shards=1, threads=torch.get_num_threads())
-    run = build_stored(RunFolder(path), info, group, bindings, trust_code)
+    run = build_stored_run(RunFolder(path), info, group, bindings, trust_code)
     run = replace(run, experiment=replace(run.experiment, workers=0))
     stage = run.experiment.stage(description["stage"])
 

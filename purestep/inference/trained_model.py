@@ -10,15 +10,16 @@ from typing import NamedTuple
 from torch import nn
 
 from purestep.config.idle_bindings import find_idle_bindings
-from purestep.core.memory import explaining_lack_of_memory, replace_memory_
-from purestep.core.state import TrainState, weights_of
+from purestep.core.memory import explain_lack_of_memory, replace_memory_
+from purestep.core.state import TrainState
 from purestep.core.trees import map_tensors
+from purestep.core.weight_lending import get_weights
 from purestep.driver.run import FEWER_WEIGHTS, Run
 from purestep.store.checkpoints import last_trained_stage
-from purestep.store.restoring import require_fit
 from purestep.store.run_folder import without_private_keys
+from purestep.store.state_templates import require_fit
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Stage
-from purestep.utils.errors import UserError, listed, require
+from purestep.utils.errors import UserError, list_some, require
 
 log = logging.getLogger("purestep")
 
@@ -81,7 +82,7 @@ class TrainedModel(NamedTuple):
                 messages = list(dict.fromkeys(skipped.values()))
                 if len(messages) == 1:
                     raise UserError(messages[0])
-                raise UserError(f"No input can be used:{listed(messages)}")
+                raise UserError(f"No input can be used:{list_some(messages)}")
             records = without_private_keys(run.evaluate(self.stage, prediction, self.state).records)
         for name, cause in skipped.items():
             log.warning(f"Skipped: {cause}" if name in cause else f"Skipped {name}: {cause}")
@@ -166,13 +167,13 @@ def build_trained_model(
         origin: where that state lies, for the message if it doesn't fit the model.
     """
     run = replace(run, new_weights=False)
-    with run.assets.required():
+    with run.assets.require_stored():
         model = run.build_model(stage)
     stored = read_state(run.setup(stage), model)
-    tensors = weights_of(model)
+    tensors = get_weights(model)
     require_fit(tensors, stored.weights(), origin)
     without_weights = stored.replace(params={}, buffers={}, frozen={})
-    with explaining_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
+    with explain_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
         state = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), without_weights)
         # Each weight takes the place of the model's own at once, so that the device never holds both sets.
         for name, weight in stored.weights().items():

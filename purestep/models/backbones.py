@@ -420,6 +420,3 @@ def _resize_by_products(x: Tensor, resize: Callable[[Tensor], Tensor]) -> Tensor
     across = resize(columns[None, :, None, :].expand(-1, -1, height, -1))[0, :, 0]  # [W, w]
     product = (down.T.double() @ x.double() @ across.double()).to(x.dtype)  # Autocast leaves float64 alone.
     return resize(x.detach()) + (product - product.detach())
-
-
-image_features = get_image_features  # SHIM

@@ -79,6 +79,3 @@ class Classifier(PooledImage):
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         """Returns the logits, float32 [B, C], for a `batch` as `image_vector` takes it."""
         return self.head(self.standardize(self.image_vector(batch))).float()
-
-
-pooled = pool_features  # SHIM

@@ -185,8 +185,3 @@ class ContrastiveModel(PooledImage):
             texts: has "tokens" and "visible", both [B, T], or without a text encoder the "vectors".
         """
         return texts["vectors"] if self.text is None else encode_sentences(self.text, **texts)
-
-
-prior_discriminator = make_prior_discriminator  # SHIM
-prior_losses = compute_prior_losses  # SHIM
-sentence_vector = encode_sentences  # SHIM

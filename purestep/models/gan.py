@@ -92,7 +92,3 @@ def _initialise_and_chain(layers: list[nn.Module]) -> nn.Module:
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             nn.init.normal_(layer.weight, std=0.02)
     return nn.Sequential(*layers)
-
-
-critic = make_critic  # SHIM
-generator = make_generator  # SHIM

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 # A checkpoint with a head usually lacks these, and no feature is computed with them.
 _OPTIONAL_TENSORS = {"pooler", "mask_token", "num_batches_tracked"}
@@ -48,11 +48,11 @@ def load_published(auto_class: Any, name: str, remedy: str, **options: Any) -> A
         if tensor_name.startswith(prefix) and _OPTIONAL_TENSORS.isdisjoint(tensor_name.split("."))
     ]
     unused = sorted(report["unexpected_keys"])
-    hint = f" It has others that fit nowhere: {some(unused, 3)}." if unused else ""
+    hint = f" It has others that fit nowhere: {join_some(unused, 3)}." if unused else ""
     require(
         not missing,
-        f"{name} lacks {len(missing)} of the encoder's tensors, which would stay random: {some(missing, 3)}."
-        f"{hint} {remedy}",
+        f"{name} lacks {len(missing)} of the encoder's tensors, which would stay random: "
+        f"{join_some(missing, 3)}.{hint} {remedy}",
     )
     return model
 

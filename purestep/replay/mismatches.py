@@ -6,23 +6,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
 
-from purestep.core.memory import borrowing
+from purestep.core.digests import leaf_digest, tree_digest
+from purestep.core.memory import borrow_state
 from purestep.core.state import TrainState
-from purestep.core.trees import leaf_digest, named_leaves, tree_digest
+from purestep.core.trees import named_leaves
 from purestep.driver.job import Job, build_job
 from purestep.driver.loop import StepResult
 from purestep.driver.run import Run
 from purestep.driver.stage_state import restore_state
 from purestep.driver.trial_steps import fingerprint_batch
 from purestep.replay.stored_run import list_recorded_steps
-from purestep.replay.tracing.comparing import NO_OPERATOR, Culprit, unrepeatable_operator
+from purestep.replay.tracing.culprit import NO_OPERATOR, Culprit, find_unrepeatable_operator
 from purestep.stage import Stage
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.definition import Changes
-from purestep.store.fingerprints import Line, compare, fingerprint, state_checksum, states_differ
-from purestep.store.logs import lines_of
+from purestep.store.fingerprints import compare_fingerprints, make_fingerprint, state_checksum, states_differ
+from purestep.store.logs import Line, lines_of
 from purestep.store.run_folder import FINGERPRINTS, METRICS
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 _REPEATS = 4  # how often a step is taken, to tell whether it gives the same bits each time
 
@@ -55,7 +56,7 @@ class Mismatch:
             return f"The data differs, though no recorded step read it: {self.detail}."
         lines = [f"The {self.cause} first differs at step {self.step} of {self.stage}: {self.detail}."]
         if self.leaves:
-            lines.append(f"Leaves that differ: {some(self.leaves, 8)}.")
+            lines.append(f"Leaves that differ: {join_some(self.leaves, 8)}.")
         if self.is_repeatable:
             lines.append(
                 "Here the step gives the same bits each time. To find the operator, run replay with "
@@ -127,12 +128,12 @@ class StageRecord:
     def _compare_fingerprint(self, result: StepResult, recorded: Line) -> tuple[str, str] | None:
         """Returns the cause and a phrase, if the step's batch or its results differ."""
         batch = result.batch
-        current = fingerprint(self._job.stage.name, batch.step, batch.fingerprints, result.metrics)
+        current = make_fingerprint(self._job.stage.name, batch.step, batch.fingerprints, result.metrics)
         if current["examples"] == recorded["examples"]:
             edits = _describe_edited_examples(self._job, current, self._changes.data)
             if edits:
-                return "data", some(edits)
-        if difference := compare(recorded, current):
+                return "data", join_some(edits)
+        if difference := compare_fingerprints(recorded, current):
             cause, detail = difference
             return cause, self._mention_data(detail)
         return None
@@ -152,13 +153,13 @@ class StageRecord:
     def _mention_data(self, detail: str) -> str:
         if not self._changes.data:
             return detail
-        return f"{detail} ({some(list(self._changes.data.values()))})"
+        return f"{detail} ({join_some(list(self._changes.data.values()))})"
 
     def _repeat_step(self, mismatch: Mismatch, result: StepResult, is_in_validation: bool) -> Mismatch:
         """Takes the step a few more times, and adds to the mismatch whether it agrees with itself."""
         with step_back(self._run, self._job, result.state) as state_before:
             take_step = partial(self._job.training.train_step, state_before, result.batch.shards)
-            if operator := unrepeatable_operator(take_step):
+            if operator := find_unrepeatable_operator(take_step):
                 return replace(mismatch, operator=operator, is_repeatable=False)
             if is_in_validation:
                 return mismatch
@@ -189,7 +190,7 @@ def step_back(run: Run, job: Job, state: TrainState) -> Iterator[TrainState]:
         state: the state after the step. The block borrows its memory, and afterwards it is as it was.
     """
     earlier_step = int(state.step) - 1
-    with borrowing(state) as template:
+    with borrow_state(state) as template:
         yield restore_state(run, job, earlier_step, template)
 
 
@@ -200,7 +201,7 @@ def find_first_use_of_changed_data(run: Run, changed_data: Mapping[str, str]) ->
         run: an open run.
         changed_data: a phrase for each example that has changed, by the example's name.
     """
-    all_changes = some(list(changed_data.values()))
+    all_changes = join_some(list(changed_data.values()))
     has_other_validation = any(name.startswith("val/") for name in changed_data)
     for stage in run.stages():
         recorded_steps = list_recorded_steps(run, stage)
@@ -215,7 +216,7 @@ def find_first_use_of_changed_data(run: Run, changed_data: Mapping[str, str]) ->
                 if examples != line["examples"]:
                     return Mismatch(stage.name, step, "data", all_changes)
             if edits := _describe_edited_examples(job, line, changed_data):
-                return Mismatch(stage.name, step, "data", some(edits))
+                return Mismatch(stage.name, step, "data", join_some(edits))
             if step in affected_validations:
                 return Mismatch(stage.name, step, "data", f"in its evaluation, {all_changes}")
     return Mismatch(run.info.stages[-1], None, "data", all_changes)

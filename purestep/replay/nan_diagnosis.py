@@ -16,7 +16,7 @@ from purestep.core.step import Metrics
 from purestep.core.trees import Tree
 from purestep.driver.batches import Batch, find_bad_inputs, has_nonfinite_values
 from purestep.driver.job import Job
-from purestep.utils.errors import some
+from purestep.utils.errors import join_some
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Diagnosis:
             )
         else:
             lines.append(f"The first module whose output is bad: {self.module}.")
-        return [*lines, f"Examples: {some(self.examples, 64)}."]
+        return [*lines, f"Examples: {join_some(self.examples, 64)}."]
 
 
 def is_nonfinite(metrics: Metrics) -> bool:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from purestep.core.digests import tree_digest
 from purestep.core.shards import Sharded
 from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import SAMPLES, Metrics, StepFn, TrainStep, choose_step
-from purestep.core.trees import Tree, named_leaves, tree_digest
+from purestep.core.trees import Tree, named_leaves
 from purestep.driver.batches import Batch
 from purestep.driver.job import Job, build_job
 from purestep.driver.recorded_steps import read_step_after
@@ -26,14 +27,14 @@ from purestep.replay.stored_run import (
     find_changes_since_training,
     open_for_replay,
 )
-from purestep.replay.tracing.recording import record, tensor_hash
+from purestep.replay.tracing.operators import checksum_tensor, record_operators
 from purestep.replay.tracing.traces import Trace
 from purestep.runtime import environment
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import shard_fingerprint
 from purestep.store.run_folder import FINGERPRINTS
 from purestep.task import Record
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -183,7 +184,7 @@ def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
     job, state, batch = _restore_step(run, stage, step)
     take_step = partial(job.training.train_step, state, batch.shards)
     untraced_digest = tree_digest(take_step()[0])  # Any checks of the step run in this call.
-    (new_state, _), operators = record(take_step)
+    (new_state, _), operators = record_operators(take_step)
     if tree_digest(new_state) != untraced_digest:
         log.warning("Without the trace this step gives other bits: it is compiled, or isn't repeatable.")
     machine = environment.describe(run.group.device) | {"threads": str(run.info.threads)}
@@ -193,7 +194,7 @@ def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:
 
 
 def _hash_leaves(state: TrainState) -> dict[str, str]:
-    return {name: tensor_hash(leaf) for name, leaf in named_leaves(state).items()}
+    return {name: checksum_tensor(leaf) for name, leaf in named_leaves(state).items()}
 
 
 def _restore_step(run: Run, stage_name: str | None, step: int | None) -> tuple[Job, TrainState, Batch]:
@@ -216,7 +217,7 @@ def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> No
 
     causes = [*changes.describe_edits(), *changes.environment]
     if changes.data:
-        causes.append(some(list(changes.data.values())))
+        causes.append(join_some(list(changes.data.values())))
     since = f" Since the run, {'; '.join(causes)}." if causes else ""
     require(
         not verdict.difference, f"This is not the {where} that the run took: {verdict.difference}.{since}"
@@ -229,7 +230,7 @@ def _require_as_recorded(run: Run, job: Job, state: TrainState, step: int) -> No
     require(
         not verdict.is_within_noise_alone or step - 1 in checkpoint_steps,
         f"The state before {where} can't be computed again as the run had it: {verdict.inexact}.{since} "
-        f"Take a step that follows a checkpoint. Those are at: {some(checkpoint_steps, 20)}.",
+        f"Take a step that follows a checkpoint. Those are at: {join_some(checkpoint_steps, 20)}.",
     )
     if verdict.inexact:
         log.warning(f"Here {where} has other bits than in the run: {verdict.inexact}.{since}")

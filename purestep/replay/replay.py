@@ -23,7 +23,7 @@ from purestep.stage import Stage
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.definition import Changes
 from purestep.task import Record
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 from purestep.utils.progress import Progress
 
 log = logging.getLogger("purestep")
@@ -154,7 +154,7 @@ def _restore_nearest_checkpoint(run: Run, job: Job, step: int) -> tuple[TrainSta
 def _warn_of_changes(changes: Changes) -> None:
     if changes.data:
         log.warning(
-            f"These steps don't read it, but the data has changed: {some(list(changes.data.values()))}."
+            f"These steps don't read it, but the data has changed: {join_some(list(changes.data.values()))}."
         )
     if edits := changes.describe_edits():
         log.warning(f"These steps have the same bits, but the code has changed: {'; '.join(edits)}.")

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from purestep.driver.run import Run, open_run
-from purestep.runtime.process_group import alone
+from purestep.runtime.process_group import single_process_group
 from purestep.stage import Stage
 from purestep.store.checkpoints import last_trained_stage
-from purestep.store.definition import Changes, Definition, compare
+from purestep.store.definition import Changes, Definition, compare_definitions
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import FINGERPRINTS, RunFolder
 from purestep.utils.errors import require
@@ -34,10 +34,10 @@ def open_for_replay(
         trust_code: whether to import modules that the user hasn't trained with or installed.
     """
     if device is None:
-        environments = RunFolder.existing(path).info().environments
+        environments = RunFolder.open(path).info().environments
         if all(environment["device"] == "cpu" for environment in environments):
             device = "cpu"
-    return turn_off_cuda_graphs(open_run(path, data, alone(device), bindings, trust_code))
+    return turn_off_cuda_graphs(open_run(path, data, single_process_group(device), bindings, trust_code))
 
 
 def turn_off_cuda_graphs(run: Run) -> Run:
@@ -48,7 +48,7 @@ def turn_off_cuda_graphs(run: Run) -> Run:
 
 def find_changes_since_training(run: Run) -> Changes:
     """Returns how the data, the code and the machine differ from any that `run` was trained with."""
-    return compare(Definition.read(run.folder), run.define_with(run.collect_sources()))
+    return compare_definitions(Definition.read(run.folder), run.define_with(run.collect_sources()))
 
 
 def choose_recorded_stage(run: Run, name: str | None) -> Stage:

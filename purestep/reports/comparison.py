@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purestep.reports.reported_run import SEED, UNTUNED, ReportedRun, find_runs
-from purestep.scoring.bootstrap import PairedTest, paired_test
+from purestep.scoring.bootstrap import PairedTest, run_paired_test
 from purestep.store.lineage import is_held_out
 from purestep.store.run_folder import Mark
 
@@ -309,6 +309,6 @@ def _test_pair(first: Row, second: Row) -> PairedComparison:
     first_means = scores[: len(first.runs)].mean(0)
     second_means = scores[len(first.runs) :].mean(0)
     has_both = np.isfinite(first_means + second_means)
-    result = paired_test(first_means[has_both], second_means[has_both]) if has_both.any() else None
+    result = run_paired_test(first_means[has_both], second_means[has_both]) if has_both.any() else None
     marks = [*first.not_held_out.values(), *second.not_held_out.values()]
     return PairedComparison(*names, score, result, all(map(is_held_out, marks)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from purestep.reports.charts import draw_charts, thin_out
+from purestep.reports.charts import draw_charts
 from purestep.reports.comparison import SPLITS, Comparison, use_common_score
 from purestep.reports.reported_run import UNTUNED, ReportedRun
 from purestep.reports.score_table import ScoreTable
@@ -16,8 +16,6 @@ from purestep.store.lineage import is_held_out
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import METRICS, SAMPLED
 from purestep.utils.files import read_json
-
-thinned = thin_out  # SHIM
 
 # Of the texts that training has sampled, the page shows so many steps, and so many prompts of each.
 _SAMPLED_STEPS = 5

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from purestep.store.definition import Definition, compare
+from purestep.store.definition import Definition, compare_definitions
 from purestep.store.lineage import marks_of
-from purestep.store.run_folder import PROVENANCE, SOURCES, Mark, RunFolder, runs_in
+from purestep.store.run_folder import PROVENANCE, SOURCES, Mark, RunFolder, list_runs
 from purestep.utils.errors import UserError, require
 
 SEED = "Experiment.seed"
@@ -75,7 +75,7 @@ class ReportedRun:
 
     def list_other_settings(self, other: "ReportedRun") -> list[str]:
         """Returns the settings that make `other` another experiment. The seed and the threads don't."""
-        changes = compare(self.definition, other.definition)
+        changes = compare_definitions(self.definition, other.definition)
         names = list(changes.settings)
         for name in changes.opaque:
             if self.definition.value_of(name) != other.definition.value_of(name):
@@ -119,7 +119,7 @@ class ReportedRun:
 
     def can_show(self, file: Path) -> bool:
         """Returns whether `file`, which a report can do without, is there and intact. Warns if damaged."""
-        fault = self.folder.checksums.fault(self.folder.name_of(file))
+        fault = self.folder.checksums.find_fault(self.folder.name_of(file))
         if fault:
             logging.getLogger("purestep").warning(f"{fault}. The report leaves it out.")
         return not fault and file.exists()
@@ -127,7 +127,7 @@ class ReportedRun:
 
 def is_folder_of_runs(path: Path) -> bool:
     """Returns whether `path` is no run itself, but has runs directly below it."""
-    return not RunFolder(path.expanduser()).is_run() and bool(runs_in(path.expanduser()))
+    return not RunFolder(path.expanduser()).is_run() and bool(list_runs(path.expanduser()))
 
 
 def find_runs(paths: Sequence[Path], are_members: bool) -> tuple[list[ReportedRun], list[str]]:
@@ -144,7 +144,7 @@ def find_runs(paths: Sequence[Path], are_members: bool) -> tuple[list[ReportedRu
         if not (are_members or is_folder_of_runs(path)):
             folders.append(_open_started_run(path))
             continue
-        members = [path] if are_members else runs_in(path.expanduser())
+        members = [path] if are_members else list_runs(path.expanduser())
         for member in members:
             try:
                 folders.append(_open_intact_run(member))
@@ -160,7 +160,7 @@ def find_runs(paths: Sequence[Path], are_members: bool) -> tuple[list[ReportedRu
 
 
 def _open_started_run(path: Path) -> RunFolder:
-    folder = RunFolder.existing(path)
+    folder = RunFolder.open(path)
     require(folder.checksums.should_exist(SOURCES), f"{folder.path} has not started to train.")
     return folder
 

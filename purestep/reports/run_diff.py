@@ -5,7 +5,7 @@ from itertools import dropwhile, zip_longest
 
 from purestep.store import fingerprints
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.definition import Definition, compare
+from purestep.store.definition import Definition, compare_definitions
 from purestep.store.logs import lines_of
 from purestep.store.run_folder import FINGERPRINTS, RunFolder
 
@@ -62,7 +62,7 @@ class RunDiff:
 
 def diff_runs(a: RunFolder, b: RunFolder) -> RunDiff:
     """Returns how the run `b` differs from the run `a`, in its definition and in its recorded steps."""
-    changes = compare(Definition.read(a), Definition.read(b))
+    changes = compare_definitions(Definition.read(a), Definition.read(b))
     common_stages = [stage for stage in a.info().stages if stage in b.info().stages]
     first = None
     for stage in common_stages:
@@ -107,7 +107,7 @@ def _find_divergence(a: RunFolder, b: RunFolder, stage: str) -> Divergence | Non
             equal_after.add(step - 1)
         elif step - 1 not in equal_after and fingerprints.states_differ(line_a, line_b):
             return blame_state_after(step - 1)
-        difference = fingerprints.compare(line_a, line_b)
+        difference = fingerprints.compare_fingerprints(line_a, line_b)
         if difference:
             kind, detail = difference
             has_other_loss = line_a.get("loss") != line_b.get("loss")

@@ -5,8 +5,14 @@ from typing import Any
 
 from purestep.reports.comparison import SPLITS, Comparison, Row, Statistic
 from purestep.reports.summary import Summary
-from purestep.utils.markup import latex_table, latex_text, markdown_table, markdown_text, plain_table
-from purestep.utils.tables import csv_text
+from purestep.utils.tables import (
+    csv_text,
+    latex_table,
+    latex_text,
+    markdown_table,
+    markdown_text,
+    plain_table,
+)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from purestep import ARITHMETIC_VERSION, __version__
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explain_lack_of_memory
 from purestep.utils.errors import UserError
 from purestep.utils.hashing import hash_parts
 
@@ -67,7 +67,7 @@ def preserve_torch_settings() -> Iterator[None]:
 def explain_torch_errors() -> Iterator[None]:
     """Turns a lack of memory that nothing has explained, or of a deterministic kernel, into a `UserError`."""
     try:
-        with explaining_lack_of_memory("the model and its inputs", "Make one of them smaller."):
+        with explain_lack_of_memory("the model and its inputs", "Make one of them smaller."):
             yield
     except RuntimeError as error:
         operation, phrase, _ = str(error).partition(" does not have a deterministic implementation")
@@ -201,8 +201,3 @@ def _read_processor_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
-
-
-changes = list_differences  # SHIM
-explaining_torch_errors = explain_torch_errors  # SHIM
-preserved = preserve_torch_settings  # SHIM

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from purestep.core.trees import tensors_in
+from purestep.core.trees import list_tensors
 from purestep.runtime.process_group import ProcessGroup
 from purestep.runtime.shared_batches import SharedBatch, share_batch
 from purestep.runtime.signals import STOP_SIGNALS
 from purestep.utils.errors import UserError
-from purestep.utils.os_errors import explained
-from purestep.utils.user_code import users_error
+from purestep.utils.os_errors import explain_os_error
+from purestep.utils.user_code import find_error_in_user_code
 
 log = logging.getLogger("purestep")
 
@@ -113,7 +113,7 @@ class Prefetcher:
 
 def _count_bytes(batch: Any) -> int:
     """Returns the number of bytes in the batch's dense tensors."""
-    return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
+    return sum(tensor.nbytes for tensor in list_tensors(batch) if tensor.layout == torch.strided)
 
 
 def _run_workers(
@@ -150,9 +150,9 @@ class _BatchBuilder(Dataset[SharedBatch]):
         except UserError as error:  # DataLoader would bury the message in a traceback.
             result = error
         except OSError as error:
-            if users_error(error):
+            if find_error_in_user_code(error):
                 raise
-            result = UserError(explained(error))
+            result = UserError(explain_os_error(error))
         # The queue's own thread would drop a result that it can't pickle, and the run would wait for ever.
         try:
             return share_batch(result)

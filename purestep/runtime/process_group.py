@@ -18,8 +18,8 @@ from purestep.core.shards import Reduce, pairwise_sum
 from purestep.runtime.devices import choose_device
 from purestep.runtime.rendezvous import TIMEOUT, connect, meet, slurm_variables
 from purestep.runtime.shared_failure import explain_lost_peers, fail_together
-from purestep.utils import sharing
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
+from purestep.utils.work_queue import use_store
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ def join_processes(device_name: str | None = None) -> Iterator[ProcessGroup]:
     importlib.import_module("torch.distributed.nn")
     store, rank, size = meet()
     connect(store, rank, size)
-    with fail_together(store, rank, size), explain_lost_peers(), sharing.through(store):
+    with fail_together(store, rank, size), explain_lost_peers(), use_store(store):
         group = ProcessGroup(torch.device("cpu"), rank, size)
         if choose_device(device_name).type == "cuda":
             # With --gpus-per-task, SLURM shows each process only its own device.
@@ -188,10 +188,6 @@ def _require_own_gpu(group: ProcessGroup, device: torch.device) -> None:
     crowded = [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]
     require(
         not crowded,
-        f"There are more processes on a machine than GPUs: ranks {some(crowded, 8)} would share some. Start "
-        "fewer, or give --device=cpu.",
+        f"There are more processes on a machine than GPUs: ranks {join_some(crowded, 8)} would share some. "
+        "Start fewer, or give --device=cpu.",
     )
-
-
-alone = single_process_group  # SHIM
-join = join_processes  # SHIM

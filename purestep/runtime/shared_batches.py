@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.core.trees import span
+from purestep.core.tensor_bytes import count_spanned_elements
 
 _ALIGNMENT_BYTES = 64  # that of torch's allocator
 
@@ -103,14 +103,14 @@ def share_batch(batch: Any) -> SharedBatch:
     for tensor in tensors:
         start = size + int(tensor.storage_offset()) * tensor.itemsize % _ALIGNMENT_BYTES
         places.append(_Place(tensor.dtype, start // tensor.itemsize, tuple(tensor.shape), tensor.stride()))
-        size = start + span(tensor.shape, tensor.stride()) * tensor.itemsize
+        size = start + count_spanned_elements(tensor.shape, tensor.stride()) * tensor.itemsize
         size += -size % _ALIGNMENT_BYTES
 
     # `share_memory_` would first allocate the same amount in this process.
     storage = torch.UntypedStorage._new_shared(max(size, 1))
     buffer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     for tensor, place in zip(tensors, places, strict=True):
-        whole_span = (span(tensor.shape, tensor.stride()),), (1,)
+        whole_span = (count_spanned_elements(tensor.shape, tensor.stride()),), (1,)
         place.tensor_in(buffer).as_strided(*whole_span).copy_(tensor.as_strided(*whole_span))
     return SharedBatch(content.getvalue(), places, buffer)
 
@@ -120,4 +120,6 @@ def _is_plain(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
         return False
     has_flags = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    return not has_flags and span(tensor.shape, tensor.stride()) <= max(4 * tensor.numel(), 1 << 16)
+    return not has_flags and count_spanned_elements(tensor.shape, tensor.stride()) <= max(
+        4 * tensor.numel(), 1 << 16
+    )

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from purestep.utils.errors import UserError
-from purestep.utils.exits import Stopped, exit_status, message_of
+from purestep.utils.console import describe_error, exit_status
+from purestep.utils.errors import Stopped, UserError
 
 _POLL_SECONDS = 0.2
 _LOST_CONTACT = "Lost contact with the other processes. The same command resumes."
@@ -76,7 +76,7 @@ def fail_together(store: Any, rank: int, size: int) -> Iterator[None]:
         yield
     except BaseException as error:
         leaving.acquire()
-        cause = message_of(error) if isinstance(error, UserError | Stopped | OSError) else repr(error)
+        cause = describe_error(error) if isinstance(error, UserError | Stopped | OSError) else repr(error)
         local_failure = json.dumps([f"process {rank} stopped: {cause}", exit_status(error)])
         first_failure = local_failure
         with suppress(dist.DistError):

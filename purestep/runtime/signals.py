@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from purestep.utils.exits import Stopped
+from purestep.utils.errors import Stopped
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -60,9 +60,3 @@ class Signals:
             yield
         finally:
             self._deferred = False
-
-    installed = install  # TEMP
-    deferred = defer  # TEMP
-
-
-stopped_by = make_stop_error  # SHIM

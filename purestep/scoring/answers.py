@@ -201,9 +201,3 @@ def _compute_f1(words: list[str], reference: list[str]) -> float:
     if not (words and reference):
         return float(words == reference)
     return 2 * (Counter(words) & Counter(reference)).total() / (len(words) + len(reference))
-
-
-as_compared = normalise_references  # SHIM
-as_submitted = prepare_generated_answer  # SHIM
-chosen_option = resolve_option_letter  # SHIM
-compared_spellings = list_compared_spellings  # SHIM

@@ -68,7 +68,3 @@ def run_paired_test(first: np.ndarray, second: np.ndarray) -> PairedTest:
     low, high = np.percentile(resampled, _CENTRAL_95).tolist()
     as_far = int((abs(resampled - observed) >= abs(observed)).sum())
     return PairedTest(observed, low, high, (1 + as_far) / (1 + RESAMPLES), len(gains))
-
-
-intervals = bootstrap_intervals  # SHIM
-paired_test = run_paired_test  # SHIM

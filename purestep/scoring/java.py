@@ -89,8 +89,5 @@ def _score_standard_input(name: str) -> None:
     print(f"\n{float(score)}")
 
 
-Unavailable = ScoreUnavailableError  # SHIM
-java_score = compute_java_score  # SHIM
-
 if __name__ == "__main__":
     _score_standard_input(sys.argv[1])

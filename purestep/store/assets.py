@@ -97,8 +97,6 @@ class AssetStore:
         finally:
             self._is_required = False
 
-    required = require_stored  # TEMP
-
     def copy_from(self, other_run: Path, tensors: Collection[str] | None) -> None:
         """Copies the assets that belong with the weights that this run starts from.
 

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purestep.core.trees import combined_digest, leaf_digest, raw_bytes
+from purestep.core.digests import combined_digest, leaf_digest
+from purestep.core.tensor_bytes import raw_bytes
 from purestep.store.checksums import checksum_file, read_sealed, seal
 from purestep.store.migrations import FORMAT_VERSION
 from purestep.store.orbax_arrays import read_arrays, write_arrays
 from purestep.utils.errors import UserError, require
-from purestep.utils.writing import atomic, sync, write_json, writing
+from purestep.utils.writing import explain_write_errors, replace_atomically, sync, write_json
 
 _MANIFEST = "manifest.json"
 _TRIAL = "trial.json"
@@ -104,7 +105,7 @@ def write_checkpoint(
     descriptions = describe_leaves(leaves)
     if frozen_folder:
         descriptions |= read_manifest(frozen_folder).leaves
-    with atomic(folder, "the checkpoint ", is_only_writer=True) as partial:
+    with replace_atomically(folder, "the checkpoint ", is_only_writer=True) as partial:
         partial.mkdir()
         # Orbax refuses empty arrays. The manifest alone restores those.
         write_arrays(partial, {name: raw_bytes(leaf) for name, leaf in leaves.items() if leaf.numel()})
@@ -112,7 +113,7 @@ def write_checkpoint(
         manifest = replace(manifest, leaves=descriptions, files=_checksum_files(partial), shared=relative)
         fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
         write_json(partial / _MANIFEST, seal(fields), indent=None)
-    with writing(folder):
+    with explain_write_errors(folder):
         sync(folder.parent)
     return manifest
 
@@ -204,10 +205,3 @@ def _to_tensor(raw: np.ndarray | None, description: Mapping[str, Any]) -> Tensor
     dtype = getattr(torch, description["dtype"])
     flat = torch.empty(0, dtype=dtype) if raw is None else torch.from_numpy(raw).view(dtype)
     return flat.reshape(description["shape"])
-
-
-described = describe_leaves  # SHIM
-read = read_checkpoint  # SHIM
-write = write_checkpoint  # SHIM
-shared_folder = find_frozen_folder  # SHIM
-verified_manifest = verify_checkpoint  # SHIM

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
+from purestep.core.digests import combined_digest, leaf_digest
 from purestep.core.scaler import LossScaler
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, combined_digest, leaf_digest, named_leaves
+from purestep.core.trees import Params, named_leaves
 from purestep.store.checkpoint_format import (
     CorruptCheckpoint,
     Manifest,
@@ -25,7 +26,7 @@ from purestep.store.checkpoint_format import (
 )
 from purestep.store.checksums import rename_as_corrupt
 from purestep.store.run_folder import FROZEN, RunFolder
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -69,7 +70,7 @@ class Checkpoints:
         require(
             step in self.steps(),
             f"{self.run.path} has no checkpoint of stage {self.stage} at step {step}. "
-            f"It has: {some(self.steps(), 20) or 'none'}.",
+            f"It has: {join_some(self.steps(), 20) or 'none'}.",
         )
 
     def read(self, step: int) -> Checkpoint:
@@ -78,7 +79,7 @@ class Checkpoints:
         try:
             return read_checkpoint(self.path(step))
         except CorruptCheckpoint as error:
-            others = some([other for other in self.steps() if other != step], 20)
+            others = join_some([other for other in self.steps() if other != step], 20)
             raise CorruptCheckpoint(
                 f"{error} Choose another with --step: {others or 'there is none'}. A resume rebuilds the "
                 "best and the latest checkpoint."
@@ -245,7 +246,3 @@ def state_from_leaves(leaves: Mapping[str, Tensor]) -> TrainState:
                 node = node.setdefault(parent, {})
             node[last] = leaf
     return TrainState(**fields).replace(scaler=LossScaler(**fields["scaler"]))
-
-
-Loaded = Checkpoint  # SHIM
-state_in = state_from_leaves  # SHIM

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from purestep.utils.errors import UserError
 from purestep.utils.hashing import crc32, hash_json
-from purestep.utils.writing import append, sync, write_atomically, writing
+from purestep.utils.writing import append, explain_write_errors, sync, write_atomically
 
 CHECKSUMS = "checksums.jsonl"
 _BLOCK_BYTES = 1 << 20
@@ -131,7 +131,7 @@ class Checksums:
         if self._read()[-1:] not in (b"", b"\n"):  # A kill has cut the last line off.
             line = "\n" + line
         append(self.run / CHECKSUMS, line.encode())
-        with writing(self.run / CHECKSUMS):
+        with explain_write_errors(self.run / CHECKSUMS):
             sync(self.run / CHECKSUMS)
 
     def write(self, name: str, content: bytes) -> None:
@@ -161,8 +161,6 @@ class Checksums:
             return f"{file} doesn't match its checksum in {CHECKSUMS}"
         return f"{file} is missing, though {CHECKSUMS} lists it"
 
-    fault = find_fault  # TEMP
-
     def require_intact(self, name: str) -> None:
         """Raises `CorruptFile` if the file `name` is missing or changed."""
         if fault := self.find_fault(name):
@@ -187,8 +185,5 @@ class Checksums:
 def rename_as_corrupt(path: Path) -> Path:
     """Adds ".damaged", and a number if that is taken, to the name of `path`. Returns the new path."""
     candidates = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
-    with writing(path):
+    with explain_write_errors(path):
         return path.rename(next(candidate for candidate in candidates if not candidate.exists()))
-
-
-renamed_as_corrupt = rename_as_corrupt  # SHIM

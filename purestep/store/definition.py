@@ -44,13 +44,12 @@ from purestep.config.setting_values import (
     short_name,
 )
 from purestep.runtime.environment import list_differences
-from purestep.store.named_files import DATA_FILE as DATA_FILE  # SHIM
-from purestep.store.named_files import digest_data_files, digest_named_files
+from purestep.store.named_files import DATA_FILE, digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance, list_code_changes, make_provenance
 from purestep.store.run_folder import PROVENANCE, RunFolder
 from purestep.tasks.interface import Sources
 from purestep.utils.hashing import hash_parts
-from purestep.utils.private import has_hidden_text
+from purestep.utils.reprs import has_hidden_text
 
 log = logging.getLogger("purestep")
 
@@ -114,8 +113,6 @@ class Definition:
     def with_latest_code(self) -> "Definition":
         """Returns a copy with the last launch's code alone. Earlier edits were checked when they came."""
         return replace(self, provenance=replace(self.provenance, code=self.provenance.code[-1:]))
-
-    as_last_launched = with_latest_code  # TEMP
 
     def with_data(self, sources: Sources, data: str | None, run: Path) -> "Definition":
         """Returns a copy that covers the data too.
@@ -381,7 +378,3 @@ def has_same_examples(stored: Sources, current: Sources) -> bool:
         return {name: parts.get("image") or dict(parts) for name, parts in sources.items()}
 
     return bool(stored) and identify(stored) == identify(current)
-
-
-compare = compare_definitions  # SHIM
-list_pairs = describe_settings  # SHIM

@@ -46,6 +46,3 @@ def verify_export(folder: Path) -> dict[str, Any]:
                 f"{folder / name} is corrupt: it doesn't match its checksum. Copy it again.{hint}"
             )
     return fields
-
-
-verified_description = verify_export  # SHIM

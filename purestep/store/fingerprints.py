@@ -16,9 +16,9 @@ from torch import Tensor
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics
-from purestep.core.trees import Tree, raw_bytes, unpacked
-from purestep.store.logs import Line as Line  # SHIM
-from purestep.store.logs import read_lines as read_lines  # SHIM
+from purestep.core.tensor_bytes import raw_bytes
+from purestep.core.trees import Tree, unpack_node
+from purestep.store.logs import Line
 from purestep.utils.hashing import crc32
 from purestep.utils.reprs import strip_addresses
 
@@ -67,7 +67,7 @@ def _list_contents(batch: Tree) -> Iterator[bytes | memoryview]:
             yield raw_bytes(leaf).data
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             yield repr(leaf.shape).encode() + leaf.tobytes()
-        elif node := unpacked(leaf):  # such as a `BatchEncoding`
+        elif node := unpack_node(leaf):  # such as a `BatchEncoding`
             yield from _list_contents(node.children)
         elif isinstance(leaf, str):
             yield ascii(leaf).encode()
@@ -230,8 +230,3 @@ def _find_other_rewards(first: Mapping[str, Any], second: Mapping[str, Any]) -> 
     """Returns the sorted names of the rewards that both fingerprints have, with different means."""
     common = first.keys() & second.keys()
     return sorted(name for name in common if name.startswith(_REWARD) and first[name] != second[name])
-
-
-Views = LeafViews  # SHIM
-compare = compare_fingerprints  # SHIM
-fingerprint = make_fingerprint  # SHIM

@@ -27,8 +27,9 @@ from purestep.store import migrations
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import EXPORT_DESCRIPTION, NOT_HELD_OUT, SOURCES, TRAINED_ON, Mark, RunFolder
 from purestep.tasks.interface import Sources, Stage, Weights
+from purestep.utils.cache import cache_dir
 from purestep.utils.errors import UserError
-from purestep.utils.files import cache_dir, read_json
+from purestep.utils.files import read_json
 from purestep.utils.hashing import hash_file
 
 # The digests of the training images of each run, by its path. `_THIS_RUN` stands for the weights' own.
@@ -360,9 +361,3 @@ def _join(*lineages: Lineage) -> Lineage:
             if images:
                 joined[run] = joined[run] | images if run in joined else images
     return joined
-
-
-history = make_history  # SHIM
-mark = make_mark  # SHIM
-mark_without_paths = shorten_mark_paths  # SHIM
-without_paths = shorten_lineage_paths  # SHIM

@@ -15,7 +15,7 @@ from purestep.store.checkpoint_format import Manifest
 from purestep.store.checksums import CHECKSUMS, EMPTY_CHECKSUM, Checksum, Checksums, checksum_file
 from purestep.store.run_folder import FINGERPRINTS, METRICS, RunFolder
 from purestep.utils.errors import UserError
-from purestep.utils.writing import append, sync, write_atomically, writing
+from purestep.utils.writing import append, explain_write_errors, sync, write_atomically
 
 log = logging.getLogger("purestep")
 
@@ -119,7 +119,7 @@ def record_checksums(run: Path, sizes: Mapping[str, int]) -> None:
     """
     checksums = Checksums(run)
     for name, size in sizes.items():
-        with writing(run / name):
+        with explain_write_errors(run / name):
             sync(run / name)
         entries = checksums.entries(name)
         latest = entries[-1] if entries else EMPTY_CHECKSUM
@@ -143,7 +143,7 @@ def rewind(run: Path, stage: str, start: Manifest) -> None:
         if fault or size is None:
             size = _keep_valid_lines(file, stage, start)
         record_checksums(run, {name: size})
-        with writing(file):
+        with explain_write_errors(file):
             os.truncate(file, size)
 
 
@@ -185,6 +185,3 @@ def _ends_a_line(file: Path, size: int) -> bool:
         stream.seek(max(0, size - 1))
         return stream.read(1) == b"\n"
     return False
-
-
-fault = find_log_fault  # SHIM

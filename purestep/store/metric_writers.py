@@ -13,14 +13,14 @@ from urllib.parse import quote
 
 import numpy as np
 
-from purestep.config.experiment import Wandb
-from purestep.data.images.loading import png_bytes
+from purestep.data.images.png import png_bytes
+from purestep.stage import Wandb
 from purestep.store.checksums import Checksums
 from purestep.store.run_folder import LOGGED, RunFolder
 from purestep.tasks.interface import Sample
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import read_text
-from purestep.utils.writing import append, write_atomically, writing
+from purestep.utils.writing import append, explain_write_errors, write_atomically
 
 
 class Point(NamedTuple):
@@ -73,7 +73,7 @@ class TensorBoardWriter:
 
         # TensorBoard reads the files in the order of their names.
         self._file = run / "tensorboard" / stage / f"events.out.tfevents.{time.time():.6f}"
-        with writing(self._file):
+        with explain_write_errors(self._file):
             self._file.parent.mkdir(parents=True, exist_ok=True)
         events: list[dict[str, Any]] = [{"file_version": "brain.Event:2"}]
         # This start hides what a killed launch wrote from that step on.

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from purestep.config.setting_values import is_mutable_on_resume, parameter_name
-from purestep.core.trees import combined_digest
+from purestep.core.digests import combined_digest
 from purestep.store.checkpoint_format import read_manifest
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
-from purestep.utils.digest_cache import file_digest
+from purestep.utils.cache import cache_dir
+from purestep.utils.derived_files import file_digest
 from purestep.utils.errors import UserError
-from purestep.utils.files import cache_dir
 
 DATA_FILE = "--data"  # It starts the names of `Provenance.inputs` that are files of the data.
 _NAMES_OF_STAGES = ("Stage.name", "Weights.stage")  # A run's folder is often called the same.

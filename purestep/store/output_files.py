@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from purestep.store.run_folder import EXPORT_DESCRIPTION, RunFolder
+from purestep.utils.cache import cache_dir
 from purestep.utils.errors import require
-from purestep.utils.files import cache_dir
 from purestep.utils.hashing import hash_bytes
 from purestep.utils.writing import WriteError, write_atomically
 

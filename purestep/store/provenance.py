@@ -10,7 +10,7 @@ from purestep.store import migrations
 from purestep.store.run_folder import CODE, PROVENANCE, RunFolder
 from purestep.utils.errors import UserError
 from purestep.utils.hashing import hash_bytes, hash_file
-from purestep.utils.user_code import import_root, users_files
+from purestep.utils.user_code import find_user_files, import_root
 from purestep.utils.writing import write_atomically
 
 _OBJECT = "object-"  # It starts the name of code that has no file. No module's name has a hyphen.
@@ -70,8 +70,6 @@ class Provenance:
         code = self.code if self.code[-1:] == now.code else self.code + now.code
         return replace(now, code=code, inputs=self.inputs | now.inputs)
 
-    continued_by = continue_with  # TEMP
-
     def folders(self) -> list[str]:
         """Returns the folders from which the modules were imported."""
         return list(dict.fromkeys(str(import_root(name, Path(file))) for name, file in self.files.items()))
@@ -87,7 +85,7 @@ def make_provenance(
         modules: the modules that the run imports. Those that are the user's count, with what they import.
         objects: a digest of each piece of code that may have no file, such as a notebook's function.
     """
-    files = users_files(modules)
+    files = find_user_files(modules)
     digests = {name: hash_file(file) for name, file in files.items()}
     digests |= {f"{_OBJECT}{name}": digest for name, digest in objects.items()}
     return Provenance(effective, [digests], {name: str(file) for name, file in files.items()})
@@ -127,6 +125,3 @@ def _name_copy(module: str, digest: str) -> str:
 
 def _describe_code(name: str) -> str:
     return f"the {name.removeprefix(_OBJECT)}" if name.startswith(_OBJECT) else f"the module {name}"
-
-
-changed_code = list_code_changes  # SHIM

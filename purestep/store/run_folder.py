@@ -16,9 +16,9 @@ from purestep.core.checks.findings import StageFindings
 from purestep.store import migrations
 from purestep.store.checksums import CHECKSUMS, Checksum, Checksums, CorruptFile, checksum_bytes
 from purestep.store.migrations import FORMAT_VERSION
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 from purestep.utils.files import read_json, read_text
-from purestep.utils.locks import locked
+from purestep.utils.locks import hold_lock
 from purestep.utils.tables import csv_text
 from purestep.utils.writing import json_bytes
 
@@ -126,8 +126,6 @@ class RunInfo:
         """Returns the checksum of the fields that no launch changes."""
         return checksum_bytes(json_bytes([self.stages, self.shards, self.threads, self.origin]))
 
-    definition = fixed_checksum  # TEMP
-
     def with_data(self, data: Path | None) -> "RunInfo":
         """Returns a copy with `data` in place of the stored path, if it is given."""
         if data is None:
@@ -162,8 +160,6 @@ class RunFolder:
         require(folder.is_run(), f"{path} is not a run folder: it has no run.json.")
         folder.info()
         return folder
-
-    existing = open  # TEMP
 
     def is_run(self) -> bool:
         """Returns whether a run has been started in the folder."""
@@ -364,14 +360,12 @@ class RunFolder:
         in_the_way = [name for name in _CONTENTS if os.path.lexists(self.path / name)]
         require(
             self.is_run() or not in_the_way,
-            f"{self.path} is not a run folder, and a run would overwrite its {some(in_the_way)}. "
+            f"{self.path} is not a run folder, and a run would overwrite its {join_some(in_the_way)}. "
             "Choose another --workdir.",
         )
         refusal = f"Another run is using {self.path}. Stop it, or choose another --workdir."
-        with locked(self.path / ".lock", refusal):
+        with hold_lock(self.path / ".lock", refusal):
             yield
-
-    locked = lock  # TEMP
 
     def _read_object(self, file: Path) -> dict[str, Any]:
         content = read_json(file)
@@ -402,7 +396,3 @@ def write_findings(folder: RunFolder, findings: dict[str, StageFindings]) -> Non
     content = json_bytes({stage: asdict(stage_findings) for stage, stage_findings in findings.items()})
     if not file.exists() or file.read_bytes() != content:
         folder.checksums.write(CHECKS, content)
-
-
-predictions_bytes = encode_predictions  # SHIM
-runs_in = list_runs  # SHIM

@@ -11,7 +11,7 @@ from purestep.core.state import TrainState
 from purestep.core.transforms import MISSED
 from purestep.core.trees import map_tensors, named_leaves
 from purestep.runtime.process_group import ProcessGroup
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 # A large tensor is compared in so many parts, so that the device needs no room for a second copy.
 _PARTS = 16
@@ -163,7 +163,7 @@ def require_fit(expected: Mapping[str, Tensor], stored: Mapping[str, Tensor], or
         ],
     }
     if any(problems.values()):
-        details = "; ".join(f"{what} {some(names, 3)}" for what, names in problems.items() if names)
+        details = "; ".join(f"{what} {join_some(names, 3)}" for what, names in problems.items() if names)
         raise UserError(
             f"{origin} doesn't fit this configuration: {details}. Bind the same settings as it had."
         )

@@ -12,14 +12,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from purestep.core.adapters import ADAPTER, is_lora, without_lora
-from purestep.core.patterns import outline
+from purestep.core.adapters import ADAPTER, is_lora, name_without_lora
+from purestep.core.patterns import outline_names
 from purestep.core.trees import Params
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.export_format import verify_export
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder
 from purestep.tasks.interface import Weights
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -160,24 +160,25 @@ def load_into_(
     renamed = map_names(stored, wanted, layouts)
     targets = _split_into_rows(targets, renamed.values())
     # A layer's own weights fit whether or not LoRA has wrapped it.
-    by_plain_name = {without_lora(name): name for name in targets}
+    by_plain_name = {name_without_lora(name): name for name in targets}
     pairs = {
-        old: by_plain_name[without_lora(new)]
+        old: by_plain_name[name_without_lora(new)]
         for old, new in renamed.items()
-        if without_lora(new) in by_plain_name
+        if name_without_lora(new) in by_plain_name
     }
     _require_place_for_lora(renamed, pairs, origin)
     require(
         pairs,
-        f"Nothing in {origin} matches the model. It has {outline(stored)}, and the model has "
-        f"{outline(targets)}. Give rules such as Weights.rename=['old.->new.'].",
+        f"Nothing in {origin} matches the model. It has {outline_names(stored)}, and the model has "
+        f"{outline_names(targets)}. Give rules such as Weights.rename=['old.->new.'].",
     )
     twice = [name for name, count in Counter(pairs.values()).items() if count > 1]
-    require(not twice, f"Weights.rename maps several tensors of {origin} to {some(twice)}.")
+    require(not twice, f"Weights.rename maps several tensors of {origin} to {join_some(twice)}.")
     numbered = [_ROW.sub("", name) for name in pairs.values() if _matches(name, other_vocabularies)]
     require(
         wanted.same_vocabulary or not numbered,
-        f"{origin} may have another vocabulary than this run, and then the rows of {some(numbered)} would "
+        f"{origin} may have another vocabulary than this run, and then the rows of {join_some(numbered)} "
+        "would "
         f"stand for the wrong words or classes. Leave them out with Weights.exclude={numbered[:5]}, or, if "
         "you know that it is the same, bind Weights.same_vocabulary=True.",
     )
@@ -194,7 +195,7 @@ def _require_place_for_lora(renamed: dict[str, str], pairs: dict[str, str], orig
     lost = [name for name in renamed.values() if is_lora(name) and name.rsplit(".", 3)[0] in unwrapped]
     require(
         not lost,
-        f"{origin} has LoRA weights that this model has no place for: {some(lost, 2)}. Bind the same "
+        f"{origin} has LoRA weights that this model has no place for: {join_some(lost, 2)}. Bind the same "
         "Stage.lora, or leave them out with Weights.exclude=['*.lora_*'].",
     )
 
@@ -210,8 +211,8 @@ def _copy_pairs_(targets: Params, stored: Params, pairs: dict[str, str], origin:
     ]
     require(
         not misfits,
-        f"{origin} has other shapes: {some(misfits, 3)}. Bind the sizes that it was trained with, or leave "
-        "these out with Weights.exclude.",
+        f"{origin} has other shapes: {join_some(misfits, 3)}. Bind the sizes that it was trained with, or "
+        "leave these out with Weights.exclude.",
     )
     for old, new in pairs.items():
         if part := parts[new]:
@@ -228,7 +229,9 @@ def _log_loading(targets: Params, stored: Params, pairs: dict[str, str], origin:
         "unused": [name for name in stored if name not in pairs],
     }
     lines = (
-        f"\n  {what}: {len(names)} tensors ({outline(names)})" for what, names in report.items() if names
+        f"\n  {what}: {len(names)} tensors ({outline_names(names)})"
+        for what, names in report.items()
+        if names
     )
     log.info(f"Weights from {origin}:{''.join(lines)}")
 
@@ -276,7 +279,7 @@ def require_whole_encoders(model: nn.Module, wanted: Weights, layouts: Sequence[
     if not encoders:
         return
     stored, origin = read_weights(wanted)
-    loaded = set(map(without_lora, map_names(stored, wanted, layouts).values()))
+    loaded = set(map(name_without_lora, map_names(stored, wanted, layouts).values()))
     for prefix, encoder in encoders.items():
         needed = _needed_names(encoder.state_dict(prefix=f"{prefix}." if prefix else ""), wanted)
         if not (getattr(encoder, "is_pretrained_encoder", True) and loaded.isdisjoint(needed)):
@@ -286,27 +289,28 @@ def require_whole_encoders(model: nn.Module, wanted: Weights, layouts: Sequence[
 def _needed_names(encoder: Params, wanted: Weights) -> list[str]:
     """Returns the names of the tensors that have to be loaded. Integers are counters or indices."""
     return [
-        without_lora(name)
+        name_without_lora(name)
         for name, tensor in encoder.items()
         if tensor.is_floating_point()
         and not is_lora(name)
         and _OPTIONAL.isdisjoint(name.split("."))
         and _is_chosen(name, wanted)
-        and _is_chosen(without_lora(name), wanted)
+        and _is_chosen(name_without_lora(name), wanted)
     ]
 
 
 def _require_whole(
     needed: list[str], stored: Params, origin: str, wanted: Weights, layouts: Sequence[str]
 ) -> None:
-    loaded = {without_lora(_ROW.sub("", name)) for name in map_names(stored, wanted, layouts).values()}
+    loaded = {name_without_lora(_ROW.sub("", name)) for name in map_names(stored, wanted, layouts).values()}
     missing = [name for name in needed if name not in loaded]
     if not missing:
         return
     patterns = dict.fromkeys(_widest_pattern(name, loaded) for name in missing)
     raise UserError(
         f"{origin} lacks {len(missing)} of the {len(needed)} tensors of an encoder, which would stay new: "
-        f"{some(missing, 3)}. It has {outline(stored)}. If it names them otherwise, bind @Weights() with "
+        f"{join_some(missing, 3)}. It has {outline_names(stored)}. If it names them otherwise, bind "
+        "@Weights() with "
         f"Weights.path and rules such as Weights.rename=['old.->new.']. If they are meant to stay new, bind "
         f"it with Weights.exclude={[*wanted.exclude, *patterns]}."
     )
@@ -330,16 +334,15 @@ def _require_effect(
         prefix = rule.partition("->")[0].strip()
         require(
             any(name.removeprefix("module.").startswith(prefix) for name in stored),
-            f"The rule {rule!r} renames nothing in {origin}, which has {outline(stored)}.",
+            f"The rule {rule!r} renames nothing in {origin}, which has {outline_names(stored)}.",
         )
     names = map_names(stored, Weights(rename=wanted.rename), layouts).values()
     for pattern in (*wanted.include, *wanted.exclude):
         # An exclusion may also name the model's tensors that are meant to stay new.
-        candidates = [*names, *targets, *map(without_lora, targets)] if pattern in wanted.exclude else names
+        candidates = (
+            [*names, *targets, *map(name_without_lora, targets)] if pattern in wanted.exclude else names
+        )
         require(
             any(_matches(name, [pattern]) for name in candidates),
-            f"The pattern {pattern!r} matches nothing in {origin}, which has {outline(names)}.",
+            f"The pattern {pattern!r} matches nothing in {origin}, which has {outline_names(names)}.",
         )
-
-
-new_names = map_names  # SHIM

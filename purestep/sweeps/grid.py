@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from purestep.config.expansion import OverLimit
+from purestep.config.expansion_limits import OverLimit
 from purestep.config.gin_syntax import Config, Key, render
 from purestep.utils.errors import UserError, require
 from purestep.utils.hashing import hash_text
@@ -41,7 +41,7 @@ def expand_grid(varied: Sequence[str], fixed: Sequence[str] = ()) -> list[Combin
     """
     require(varied, "Give at least one --vary, such as --vary='SEED=[0, 1, 2]'.")
     axes: dict[Key, Sequence[Any]] = {}
-    fixed_values = Config().overridden(fixed).values()
+    fixed_values = Config().with_bindings(fixed).values()
     for key, values in map(_parse_axis, varied):
         require(key not in axes, f"--vary names {key} twice. List all of its values in one.")
         require(key not in fixed_values, f"{key} is given by both --vary and --gin_bindings. Remove one.")
@@ -67,7 +67,7 @@ def expand_grid(varied: Sequence[str], fixed: Sequence[str] = ()) -> list[Combin
 def _parse_axis(text: str) -> tuple[Key, Sequence[Any]]:
     problem = f"--vary={text!r} must bind one name to a list, such as 'SEED=[0, 1, 2]', with text in quotes."
     try:
-        parsed = Config().overridden([text])
+        parsed = Config().with_bindings([text])
     except OverLimit:
         raise
     except UserError:

@@ -21,10 +21,10 @@ import torch
 
 from purestep.config import gin_syntax
 from purestep.config.gin_syntax import Config
-from purestep.runtime.signals import Signals, stopped_by
+from purestep.runtime.signals import Signals, make_stop_error
 from purestep.sweeps.members import Member
-from purestep.utils.errors import UserError
-from purestep.utils.exits import Stopped, message_of
+from purestep.utils.console import describe_error
+from purestep.utils.errors import Stopped, UserError
 
 log = logging.getLogger("purestep")
 
@@ -82,7 +82,7 @@ def train_members(
         _write_config(config, Path(folder, _CONFIG_FILE))
         failures |= _run_processes(due, flags, Path(folder), parallel, device, signals)
     if signals.received:
-        raise stopped_by(signals.received)
+        raise make_stop_error(signals.received)
     return failures
 
 
@@ -107,7 +107,7 @@ def reporting_failure_to_sweep() -> Iterator[None]:
     except (UserError, Stopped, OSError) as error:
         if file:
             with suppress(OSError):  # On a full disk, the sweep takes the last line of the output.
-                Path(file).write_text(json.dumps(message_of(error)))
+                Path(file).write_text(json.dumps(describe_error(error)))
         raise
 
 
@@ -191,7 +191,7 @@ def _run_processes(
     running: dict[int, _Process] = {}  # by slot
     failures: dict[int, Failure] = {}
     try:
-        with signals.deferred():
+        with signals.defer():
             while (waiting or running) and not signals.received:
                 for slot in range(parallel):
                     if slot in running:

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
-from purestep.config.experiment import Experiment
-from purestep.driver.launch import launch, plan_run
+from purestep.driver.launch import launch
 from purestep.driver.request import Request
 from purestep.driver.run import Run
+from purestep.driver.run_spec import specify_run
 from purestep.driver.train import Outcome, train
 from purestep.runtime import environment
-from purestep.runtime.process_group import ProcessGroup, alone, join
+from purestep.runtime.process_group import ProcessGroup, join_processes, single_process_group
 from purestep.runtime.rendezvous import slurm_variables
 from purestep.runtime.signals import Signals
+from purestep.stage import Experiment
 from purestep.store.assets import AssetStore
-from purestep.store.definition import Definition, compare
-from purestep.store.run_folder import RunFolder, runs_in
+from purestep.store.definition import Definition, compare_definitions
+from purestep.store.run_folder import RunFolder, list_runs
 from purestep.sweeps.grid import Combination
 from purestep.sweeps.shared_stage import digest_first_stage, sharing_first_stage
 from purestep.utils.errors import UserError, require
@@ -78,7 +79,7 @@ def find_members(
         int(variables.get("WORLD_SIZE", 1)) == 1,
         "Under torchrun or srun, the processes train one member together: choose it with --index.",
     )
-    group = alone(device)
+    group = single_process_group(device)
     sweep = _Sweep(request, grid, group)
     members = [sweep.find_member(index) for index in range(len(grid))]
     if all(member.error for member in members):
@@ -101,7 +102,7 @@ def train_member(
     require(
         index < len(grid), f"--index={index} is past the sweep's {len(grid)} members, 0 to {len(grid) - 1}."
     )
-    with join(device) as group, environment.explaining_torch_errors():
+    with join_processes(device) as group, environment.explain_torch_errors():
         sweep = _Sweep(request, grid, group)
         members_request = group.from_rank_0(lambda: sweep.find_member(index, with_status=False).request)
         with launch(members_request, group) as run, sharing_first_stage(run) as end_turn:
@@ -128,7 +129,9 @@ class _Sweep:
         bindings = [*self.request.bindings, *combination.bindings]
         request = replace(self.request, bindings=bindings, workdir=root / combination.name)
         try:
-            experiment, launch_record = plan_run(request, self.group, environment.describe(self.group.device))
+            experiment, launch_record = specify_run(
+                request, self.group, environment.describe(self.group.device)
+            )
         except UserError as error:
             return Member(index, request, error=str(error))
         if not request.folder().is_run():
@@ -146,7 +149,9 @@ class _Sweep:
         A new `--vary` changes all names, but one of its values may be what the earlier runs already had.
         """
         names = {combination.name for combination in self.grid}
-        return _EarlierRuns([path for path in runs_in(self.request.folder().path) if path.name not in names])
+        return _EarlierRuns(
+            [path for path in list_runs(self.request.folder().path) if path.name not in names]
+        )
 
     def _is_finished(self, request: Request, experiment: Experiment) -> bool:
         """Returns whether the request's folder holds exactly this run, finished.
@@ -158,7 +163,7 @@ class _Sweep:
             if not folder.results().get(experiment.stages[-1].name, {}).get("finished"):
                 return False
             machine = environment.describe(self.group.device)
-            experiment, launch_record = plan_run(request, self.group, machine, folder)
+            experiment, launch_record = specify_run(request, self.group, machine, folder)
             stored_info = folder.info()
             if stored_info.origin or launch_record.info.data != stored_info.data:
                 return False
@@ -172,8 +177,8 @@ class _Sweep:
                 launch_record.definition,
                 memo=self._memo,
             )
-            changes = compare(
-                Definition.read(folder).as_last_launched(), run.define_with(run.collect_sources())
+            changes = compare_definitions(
+                Definition.read(folder).with_latest_code(), run.define_with(run.collect_sources())
             )
             return changes.is_same_run
         return False
@@ -201,7 +206,7 @@ class _EarlierRuns:
             common_names = tuple(sorted(names & settings.keys()))
             values = tuple(settings[name] for name in common_names)
             for path, stored in self._index_by_values(names, common_names).get(values, ()):
-                changes = compare(stored, definition)
+                changes = compare_definitions(stored, definition)
                 info = RunFolder(path).info()
                 has_other_values = changes.settings or changes.opaque or changes.mutable
                 if not has_other_values and not info.origin and info.data == data:

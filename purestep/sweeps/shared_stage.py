@@ -8,20 +8,20 @@ from pathlib import Path
 
 from purestep.config.gin_syntax import Config
 from purestep.config.references import find_routes
-from purestep.core.trees import leaf_digest
+from purestep.core.digests import leaf_digest
 from purestep.driver.held_out import record_history
 from purestep.driver.job import build_job
 from purestep.driver.run import Run
 from purestep.driver.stage_state import build_first_state
 from purestep.store import checkpoint_format, logs
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.definition import Definition, compare
-from purestep.store.run_folder import METRICS, SAMPLED, RunFolder, runs_in
-from purestep.store.writers import Point, grouped, open_writers
+from purestep.store.definition import Definition, compare_definitions
+from purestep.store.metric_writers import Point, add_group_names, open_writers
+from purestep.store.run_folder import METRICS, SAMPLED, RunFolder, list_runs
 from purestep.utils.errors import UserError
 from purestep.utils.hashing import hash_text
-from purestep.utils.locks import locked
-from purestep.utils.writing import WriteError, atomic, sync
+from purestep.utils.locks import hold_lock
+from purestep.utils.writing import WriteError, replace_atomically, sync
 
 log = logging.getLogger("purestep")
 
@@ -70,7 +70,7 @@ def _wait_for_turn(run: Run, turn: ExitStack, lock_file: Path) -> None:
 
     def try_to_lock() -> bool:
         try:
-            turn.enter_context(locked(lock_file, "It is taken."))
+            turn.enter_context(hold_lock(lock_file, "It is taken."))
         except WriteError:
             raise
         except UserError:
@@ -88,18 +88,18 @@ def _find_origins(run: Run, digest: str) -> list[RunFolder]:
     stage = run.info.stages[0]
     definition = Definition.read(run.folder)
     origins = []
-    for other in map(RunFolder, runs_in(run.folder.path.parent)):
+    for other in map(RunFolder, list_runs(run.folder.path.parent)):
         with suppress(UserError):  # Nothing is copied from a run that can't be read.
             is_finished = other.results().get(stage, {}).get("finished")
             if not is_finished or digest_first_stage(other.config(), stage) != digest:
                 continue
-            changes = compare(Definition.read(other), definition)
+            changes = compare_definitions(Definition.read(other), definition)
             # The digest covers the settings of the first stage, apart from Python's constants.
             differs = (
                 changes.code or changes.files or changes.data or changes.environment or changes.constants
             )
             is_exact = changes.is_code_known and not other.info().exact_until
-            if is_exact and not differs and other.info().definition() == run.info.definition():
+            if is_exact and not differs and other.info().fixed_checksum() == run.info.fixed_checksum():
                 origins.append(other)
     return origins
 
@@ -135,7 +135,7 @@ def _can_copy(checkpoints: Checkpoints, run: Run, weight_digests: dict[str, str]
     origin = checkpoints.run
     with suppress(UserError):
         manifests = [
-            checkpoint_format.verified_manifest(checkpoints.path(step)) for step in checkpoints.steps()
+            checkpoint_format.verify_checkpoint(checkpoints.path(step)) for step in checkpoints.steps()
         ]
         return (
             bool(manifests)
@@ -143,7 +143,9 @@ def _can_copy(checkpoints: Checkpoints, run: Run, weight_digests: dict[str, str]
             and weight_digests.items() <= manifests[0].digests().items()
             and run.assets.agrees_with(origin.path)
             and not checkpoints.lost_frozen()
-            and not any(logs.fault(origin.path, name, size) for name, size in manifests[-1].log_sizes.items())
+            and not any(
+                logs.find_log_fault(origin.path, name, size) for name, size in manifests[-1].log_sizes.items()
+            )
         )
     return False
 
@@ -154,7 +156,7 @@ def _copy_stage(checkpoints: Checkpoints, run: Run) -> None:
     folder = run.folder
     manifests = checkpoints.manifests()  # newest first
     for name, size in manifests[0].log_sizes.items():
-        with atomic(folder.path / name) as partial, (origin.path / name).open("rb") as log_file:
+        with replace_atomically(folder.path / name) as partial, (origin.path / name).open("rb") as log_file:
             partial.write_bytes(log_file.read(size))
     for manifest in reversed(manifests):
         logs.record_checksums(folder.path, manifest.log_sizes)
@@ -162,13 +164,15 @@ def _copy_stage(checkpoints: Checkpoints, run: Run) -> None:
 
     # The checkpoints come last and at once. Without them, the next launch starts the folder anew.
     frozen_folders = {
-        checkpoint_format.shared_folder(checkpoints.path(0), manifest) for manifest in manifests
+        checkpoint_format.find_frozen_folder(checkpoints.path(0), manifest) for manifest in manifests
     }
     for frozen in frozen_folders:
         if frozen:
-            with atomic(folder.path / frozen.parent.name / frozen.name, is_only_writer=True) as partial:
+            with replace_atomically(
+                folder.path / frozen.parent.name / frozen.name, is_only_writer=True
+            ) as partial:
                 shutil.copytree(frozen, partial, copy_function=_copy_to_disk)
-    with atomic(folder.path / "checkpoints", is_only_writer=True) as partial:
+    with replace_atomically(folder.path / "checkpoints", is_only_writer=True) as partial:
         for step in checkpoints.steps():
             shutil.copytree(checkpoints.path(step), partial / stage / str(step), copy_function=_copy_to_disk)
     folder.write_result(stage, manifests[0].result())
@@ -180,11 +184,13 @@ def _copy_curves_and_samples(origin: RunFolder, run: Run, stage: str) -> None:
     with open_writers(folder, stage, 0, run.experiment.wandb) as writers:
         for line in logs.lines_of(folder.path, METRICS, stage):
             step = line.pop("step")
-            values = grouped({name: value for name, value in line.items() if isinstance(value, int | float)})
+            values = add_group_names(
+                {name: value for name, value in line.items() if isinstance(value, int | float)}
+            )
             for writer in writers:
                 writer.write(Point(step, values, [], None))
             for name in (f"figures/{stage}_{step}.png", f"{SAMPLED}/{stage}/{step}.json"):
-                if (origin.path / name).exists() and not origin.checksums.fault(name):
+                if (origin.path / name).exists() and not origin.checksums.find_fault(name):
                     folder.checksums.write(name, (origin.path / name).read_bytes())
 
 

@@ -5,15 +5,15 @@ Importing a class or a function here is all that it takes to make it configurabl
 
 # ruff: noqa: F401
 
+from purestep.data.dataset import Data
 from purestep.data.images.augmentation import Augmentation
 from purestep.data.images.regions import Precomputed
-from purestep.data.splits import Data
 from purestep.models.backbones import HuggingFace, SmallCnn, Timm, Torchvision
-from purestep.models.decoder import Decoder
-from purestep.models.decoding import Decoding
+from purestep.models.caption_decoding import Decoding
 from purestep.models.gan import GanSizes
-from purestep.models.pretrained.sources import Pretrained, RandomVlm
+from purestep.models.pretrained.model_specs import Pretrained, RandomVlm
 from purestep.models.pythia import PythiaSizes
+from purestep.models.text_decoder import Decoder
 from purestep.tasks.captioning.captioner import Captioner
 from purestep.tasks.captioning.cross_entropy import Captioning
 from purestep.tasks.captioning.scst import Scst
@@ -26,9 +26,9 @@ from purestep.tasks.common.text_rewards import cider_d, exact_match, regex_match
 from purestep.tasks.common.vision import Vision
 from purestep.tasks.extractive_qa.extractive_qa import ExtractiveQa
 from purestep.tasks.gapped_text import GappedText
-from purestep.tasks.generative.cross_entropy import VlmCrossEntropy
-from purestep.tasks.generative.policy import VlmPolicyGradient
-from purestep.tasks.generative.settings import Vlm
+from purestep.tasks.generative.vlm import Vlm
+from purestep.tasks.generative.vlm_cross_entropy import VlmCrossEntropy
+from purestep.tasks.generative.vlm_policy_gradient import VlmPolicyGradient
 from purestep.tasks.pythia_vqa import Pythia
 from purestep.tasks.vlbert.memes import Memes
 from purestep.tasks.vlbert.model_settings import VlBert

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from purestep.core.losses import Loss, Mean
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.formats.label_formats import MULTI_LABEL_FORMATS
 from purestep.data.images.augmentation import mirror_text
-from purestep.data.packed import Split
-from purestep.data.splits import Data
+from purestep.data.packed_split import Split
+from purestep.models.checkpoint_layouts import CLASSIFIER_LAYOUTS
 from purestep.models.classifier import Classifier
-from purestep.models.layouts import CLASSIFIER_LAYOUTS
 from purestep.scoring.ranking import mean_average_precision
-from purestep.tasks.common.dataset import Dataset, Examples, class_names
 from purestep.tasks.common.example_losses import (
     IGNORED,
     cross_entropy_and_accuracy,
@@ -26,10 +25,13 @@ from purestep.tasks.common.example_losses import (
     mean_scores,
     per_example_mean,
 )
+from purestep.tasks.common.image_dataset import Dataset, list_class_names
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.supervised import BatchEncoder, Recorder, Supervised
-from purestep.tasks.common.vision import Inputs, Vision
+from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 from purestep.utils.words import UNICODE
 
 _NEW_HEAD = (
@@ -83,7 +85,7 @@ class Classification(Supervised):
             is_multi_label = splits[0].format in MULTI_LABEL_FORMATS or any(
                 _has_several_labels(split, index) for split in splits for index in range(len(split))
             )
-            return json.dumps({"classes": class_names(splits), "multi_label": is_multi_label}).encode()
+            return json.dumps({"classes": list_class_names(splits), "multi_label": is_multi_label}).encode()
 
         stored = json.loads(setup.assets.get("labels.json", find_classes, "head.*", is_vocabulary=True))
         return stored["classes"], stored["multi_label"]
@@ -94,7 +96,9 @@ class Classification(Supervised):
     def model(self, setup: Setup) -> Classifier:
         backbone, width = self.dataset(setup).backbone()
         names, _ = self.read_classes(setup)
-        return Classifier(backbone, not self.vision.precomputed(), width, len(names), self.standardize)
+        return Classifier(
+            backbone, not self.vision.precomputed_features(), width, len(names), self.standardize
+        )
 
     def training(self, setup: Setup, model: Classifier) -> Training:
         split = self.dataset(setup).train_split()
@@ -102,8 +106,8 @@ class Classification(Supervised):
         unknown = sorted({name for name, _ in split.all_items()} - _class_indices(names).keys())
         require(
             not unknown,
-            f"The weights that this run starts from know other classes ({some(names)}), and not "
-            f"{some(unknown)}. {_NEW_HEAD}",
+            f"The weights that this run starts from know other classes ({join_some(names)}), and not "
+            f"{join_some(unknown)}. {_NEW_HEAD}",
         )
         if not is_multi_label:
             _require_one_label_per_image(split)
@@ -129,7 +133,8 @@ class Classification(Supervised):
                     # A mirrored image's "left turn" becomes "right turn", if that is a class.
                     known = name if name in class_indices else mirror_text(name)
                     require(
-                        known in class_indices, f"{name!r} is not among the run's classes: {some(names)}."
+                        known in class_indices,
+                        f"{name!r} is not among the run's classes: {join_some(names)}.",
                     )
                     labels[row, class_indices[known]] = 1 if is_counted else IGNORED
             if is_multi_label:
@@ -243,7 +248,7 @@ def _require_one_label_per_image(split: Split) -> None:
     require(
         not with_several,
         "The weights that this run starts from choose one class for each image, but these images "
-        f"have several: {some(with_several)}. {_NEW_HEAD}",
+        f"have several: {join_some(with_several)}. {_NEW_HEAD}",
     )
     unlabelled = [split.names[index] for index in indices if not split.item_indices(index)]
-    require(not unlabelled, f"These training images have no label: {some(unlabelled)}.")
+    require(not unlabelled, f"These training images have no label: {join_some(unlabelled)}.")

@@ -15,11 +15,10 @@ from torch import Tensor, nn
 
 from purestep.core.losses import Loss
 from purestep.data.corpus import read_corpus
-from purestep.data.splits import Data
-from purestep.data.text.gaps import GAP, Gapped, cut, generated_files, read_generated
-from purestep.data.text.masking import Masked, masked
+from purestep.data.dataset import Data
+from purestep.data.text.gaps import GAP, Gapped, cut_gaps, generated_files, read_generated
+from purestep.data.text.masking import Masked, mask_tokens
 from purestep.data.text.vocabulary import Vocabulary
-from purestep.tasks.common.dataset import text_digest
 from purestep.tasks.common.example_losses import (
     IGNORED,
     cross_entropy_and_accuracy,
@@ -31,13 +30,14 @@ from purestep.tasks.common.example_losses import (
 )
 from purestep.tasks.common.sequences import gather_positions, pad_rows
 from purestep.tasks.common.supervised import make_evaluation_rngs
+from purestep.tasks.common.task_splits import text_digest
 from purestep.tasks.common.text_encoder import Text
 from purestep.tasks.common.text_limits import Lengths, TextLimit, quote_start
 from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pad_text_pairs
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
 from purestep.utils.errors import require, require_int
 from purestep.utils.files import read_text
-from purestep.utils.strings import Strings
+from purestep.utils.packed_strings import PackedStrings
 
 Batch = dict[str, Tensor]
 
@@ -87,10 +87,10 @@ class GappedText(Task):
         )
         require(self.mlm_weight >= 0, "GappedText.mlm_weight must be 0 or more.")
 
-    def _read_splits(self, setup: Setup) -> dict[str, list[Strings]]:
+    def _read_splits(self, setup: Setup) -> dict[str, list[PackedStrings]]:
         """Returns each split's files. A file holds passages or, if they were generated, packed examples."""
 
-        def read() -> dict[str, list[Strings]]:
+        def read() -> dict[str, list[PackedStrings]]:
             if generated := generated_files(setup.data):
                 splits = {name: list(map(read_generated, paths)) for name, paths in generated.items()}
                 return _remove_held_out_from_training(splits)
@@ -100,11 +100,11 @@ class GappedText(Task):
         require(list(setup.stage.train_on) == ["train"], "GappedText trains on the train split alone.")
         return setup.memoize(("gapped", self.passage_words, self.data), read)
 
-    def _make_example_fn(self, setup: Setup) -> Callable[[Strings, int, np.random.Generator], Gapped]:
+    def _make_example_fn(self, setup: Setup) -> Callable[[PackedStrings, int, np.random.Generator], Gapped]:
         """Returns a function from a file, an index in it and a generator to an example."""
         if generated_files(setup.data):
-            return lambda texts, index, rng: Gapped.unpacked(texts[index])
-        return lambda texts, index, rng: cut(texts, index, self.gaps, self.fragment_words, rng)
+            return lambda texts, index, rng: Gapped.unpack(texts[index])
+        return lambda texts, index, rng: cut_gaps(texts, index, self.gaps, self.fragment_words, rng)
 
     def examples(self, setup: Setup) -> int:
         files = self._read_splits(setup)["train"]
@@ -126,7 +126,7 @@ class GappedText(Task):
             first_file = self._read_splits(setup)["train"][0]
             if not generated_files(setup.data):
                 return first_file
-            examples = map(Gapped.unpacked, first_file)
+            examples = map(Gapped.unpack, first_file)
             return chain.from_iterable([example.fragment, *example.parts] for example in examples)
 
         return self.text.vocabulary(setup, read_training_texts)
@@ -135,7 +135,7 @@ class GappedText(Task):
         """Returns the lengths of the examples in each file of a split."""
         vocabulary = self._vocabulary(setup)
 
-        def measure_file(split_name: str, texts: Strings) -> Lengths:
+        def measure_file(split_name: str, texts: PackedStrings) -> Lengths:
             if generated_files(setup.data):
                 return _measure_generated(f"{split_name} examples", texts, vocabulary)
             tokens = _bound_example_lengths(texts, vocabulary, self.gaps, self.fragment_words[1])
@@ -250,7 +250,7 @@ class GappedText(Task):
         if files is None:
             return None
         self._text_limit(setup).check(*self._measure_lengths(setup, split))
-        texts = files[0] if len(files) == 1 else Strings(chain(*files))
+        texts = files[0] if len(files) == 1 else PackedStrings(chain(*files))
         make_example = self._make_example_fn(setup)
 
         def make_examples(indices: Sequence[int]) -> list[Gapped]:
@@ -287,7 +287,7 @@ class GappedText(Task):
     def prediction(self, setup: Setup, model: nn.Module, query: Query) -> Evaluation:
         require(query.texts, f"Give text files with {GAP} in them, and the fragment: --text='...'.")
         pairs = [(path, text) for path in query.paths for text in query.texts]
-        examples = [Gapped.of(text, read_text(path)) for path, text in pairs]
+        examples = [Gapped.from_texts(text, read_text(path)) for path, text in pairs]
         tokens = [_count_tokens(example, self._vocabulary(setup)) for example in examples]
         self._text_limit(setup).check(Lengths("passages", tokens, lambda index: str(pairs[index][0])))
 
@@ -316,17 +316,17 @@ def _count_special_tokens(example: Gapped, vocabulary: Vocabulary) -> int:
     return 1 + vocabulary.separators + len(example.parts)
 
 
-def _measure_generated(title: str, texts: Strings, vocabulary: Vocabulary) -> Lengths:
+def _measure_generated(title: str, texts: PackedStrings, vocabulary: Vocabulary) -> Lengths:
     """Returns the lengths of a file's packed examples."""
 
     def name_example(index: int) -> str:
-        return f"Number {index + 1}, {quote_start(Gapped.unpacked(texts[index]).fragment)},"
+        return f"Number {index + 1}, {quote_start(Gapped.unpack(texts[index]).fragment)},"
 
-    return Lengths(title, [_count_tokens(Gapped.unpacked(text), vocabulary) for text in texts], name_example)
+    return Lengths(title, [_count_tokens(Gapped.unpack(text), vocabulary) for text in texts], name_example)
 
 
 def _bound_example_lengths(
-    passages: Strings, vocabulary: Vocabulary, gaps: int, fragment_words: int
+    passages: PackedStrings, vocabulary: Vocabulary, gaps: int, fragment_words: int
 ) -> np.ndarray:
     """Returns for each passage a number of tokens that no example made of it exceeds.
 
@@ -343,10 +343,12 @@ def _bound_example_lengths(
     return np.array(passage_lengths) + longest_fragment + 2 + vocabulary.separators + gaps
 
 
-def _remove_held_out_from_training(splits: dict[str, list[Strings]]) -> dict[str, list[Strings]]:
+def _remove_held_out_from_training(splits: dict[str, list[PackedStrings]]) -> dict[str, list[PackedStrings]]:
     """Leaves the generated examples that val or test also has out of the training files."""
     held_out = set(chain(*splits.get("val", []), *splits.get("test", [])))
-    training_files = [Strings(text for text in texts if text not in held_out) for texts in splits["train"]]
+    training_files = [
+        PackedStrings(text for text in texts if text not in held_out) for texts in splits["train"]
+    ]
     require(
         all(map(len, training_files)), "An epoch's file holds no example that dev or test doesn't have too."
     )
@@ -377,4 +379,4 @@ def _mask_tokens(vocabulary: Vocabulary, tokens: list[int], rng: np.random.Gener
     for position, token in enumerate(tokens):
         if token not in special and rng.random() < _CHOSEN_FRACTION:
             chosen.append([position])
-    return masked(tokens, chosen, vocabulary.mask, vocabulary.ordinary, rng)
+    return mask_tokens(tokens, chosen, vocabulary.mask, vocabulary.ordinary, rng)

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from purestep.data import kinds
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
 from purestep.data.text.glove import read_glove
 from purestep.models.pythia import PythiaModel, PythiaSizes
-from purestep.tasks.common.dataset import Dataset
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.question_task import QuestionTask
 from purestep.tasks.common.sequences import pad_rows
 from purestep.tasks.common.text_encoder import vocabulary_rules
 from purestep.tasks.common.text_limits import TextLimit, find_limit
-from purestep.tasks.common.vision import Inputs, Vision
+from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require, require_int
 

@@ -14,22 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.core.gating import assign_if_
+from purestep.core.conditional_updates import assign_if_
 from purestep.core.losses import Loss, Mean
+from purestep.core.model_parts import combine_part_optimizers, update_part
 from purestep.core.optimizers import clip_weights
 from purestep.core.shards import Sharded, pairwise_sum
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep
 from purestep.core.transforms import chain
 from purestep.core.trees import Params, clone
-from purestep.core.turns import by_part, update_part
 from purestep.data import kinds
-from purestep.data.images.loading import write_png
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
+from purestep.data.images.png import write_png
 from purestep.models.backbones import Backbone, SmallCnn
-from purestep.models.gan import GanSizes, critic, generator
+from purestep.models.gan import GanSizes, make_critic, make_generator
 from purestep.scoring.frechet import frechet_distance
-from purestep.tasks.common.dataset import Dataset, ImageTask
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_task import ImageTask
 from purestep.tasks.common.supervised import make_evaluation_rngs
 from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Scores, Setup, Training
@@ -90,7 +91,7 @@ class Wgan(ImageTask):
 
     def model(self, setup: Setup) -> nn.ModuleDict:
         return nn.ModuleDict(
-            {"generator": generator(self.sizes), "critic": critic(self.sizes, not self.penalty)}
+            {"generator": make_generator(self.sizes), "critic": make_critic(self.sizes, not self.penalty)}
         )
 
     def _pixels_to_images(self, pixels: Tensor) -> Tensor:
@@ -171,7 +172,7 @@ class Wgan(ImageTask):
 
         optimizers = {"critic": critic_optimizer, "generator": stage.optimizer}
         return Training(
-            lambda: setup.init_state(model, by_part(optimizers)),
+            lambda: setup.init_state(model, combine_part_optimizers(optimizers)),
             batch,
             TrainStep(train_step, is_checked=True),
             lambda example: f"train/{examples.split.names[example]}",
@@ -189,7 +190,7 @@ class Wgan(ImageTask):
         if self.judge is None:
             return lambda images: F.adaptive_avg_pool2d(images.float(), _THUMBNAIL_SIZE).flatten(1)
         vision = Vision(self.judge, _JUDGED_SIZE, cache_features=True, role="judge")
-        judge = vision.encoder(setup).to(setup.device).eval()
+        judge = vision.build_encoder(setup).to(setup.device).eval()
 
         def judge_features(images: Tensor) -> Tensor:
             resized = F.interpolate(images.float(), _JUDGED_SIZE, mode="bilinear", antialias=True)

@@ -11,10 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from purestep.core.adapters import is_lora, without_lora
+from purestep.core.adapters import is_lora, name_without_lora
 from purestep.core.trees import Params
-from purestep.data.formats.writing import write_rows
-from purestep.models.pretrained.sources import ADAPTER_CONFIG, auto_class, no_progress_bars, processor_class
+from purestep.data.formats.row_files import write_rows
+from purestep.models.pretrained.model_specs import (
+    ADAPTER_CONFIG,
+    find_model_class,
+    find_processor_class,
+    hide_progress_bars,
+)
 from purestep.utils.errors import require
 from purestep.utils.hashing import hash_file, hash_parts
 
@@ -65,7 +70,9 @@ def store_model(model: Any, processor: Any, folder: Path) -> dict[str, str]:
         "or merge_and_unload() first.",
     )
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    weights = {without_lora(name): tensor for name, tensor in base.state_dict().items() if not is_lora(name)}
+    weights = {
+        name_without_lora(name): tensor for name, tensor in base.state_dict().items() if not is_lora(name)
+    }
     return {
         "name": str(_store_by_content(folder, "adapter", partial(_write_adapter, model))),
         "base": _store_base_model(base, weights, processor, folder),
@@ -102,11 +109,11 @@ def _store_base_model(model: Any, weights: Params, processor: Any, folder: Path)
     """Returns the name that the model was loaded from if it still is that model, and otherwise a copy's."""
     from transformers.initialization import no_init_weights
 
-    usual_class = auto_class(model.config)._model_mapping.get(type(model.config), None)
+    usual_class = find_model_class(model.config)._model_mapping.get(type(model.config), None)
     require(
         type(model) is usual_class,
-        f"{auto_class(model.config).__name__} wouldn't build this {type(model).__name__} from its config. "
-        "Give tune the model's name, or train it with purestep.fit.",
+        f"{find_model_class(model.config).__name__} wouldn't build this {type(model).__name__} from its "
+        "config. Give tune the model's name, or train it with purestep.fit.",
     )
     name = model.name_or_path
     if processor is None:
@@ -115,14 +122,14 @@ def _store_base_model(model: Any, weights: Params, processor: Any, folder: Path)
         )
         if _equals_published_model(model, weights):
             return name
-        processor = processor_class(model.config).from_pretrained(name)
+        processor = find_processor_class(model.config).from_pretrained(name)
 
     def write(target: Path) -> None:
         with no_init_weights():  # The model itself may have an adapter's layers.
-            plain_model = auto_class(model.config).from_config(copy.deepcopy(model.config))
+            plain_model = find_model_class(model.config).from_config(copy.deepcopy(model.config))
         plain_model.load_state_dict(weights, assign=True)
         plain_model.tie_weights()
-        with no_progress_bars():
+        with hide_progress_bars():
             plain_model.save_pretrained(target)
         model.generation_config.to_json_file(target / "generation_config.json")
         processor.save_pretrained(target)
@@ -134,10 +141,10 @@ def _equals_published_model(model: Any, weights: Params) -> bool:
     """Returns whether loading the model's name again gives the same configuration and these weights."""
     from transformers import AutoConfig
 
-    with suppress(OSError, ValueError), no_progress_bars():
+    with suppress(OSError, ValueError), hide_progress_bars():
         if type(AutoConfig.from_pretrained(model.name_or_path)) is not type(model.config):
             return False  # The model is one part of the published one, such as its language model.
-        published = auto_class(model.config).from_pretrained(model.name_or_path, dtype=model.dtype)
+        published = find_model_class(model.config).from_pretrained(model.name_or_path, dtype=model.dtype)
         published_weights = published.state_dict()
         return (
             _describe_config(published.config) == _describe_config(model.config)

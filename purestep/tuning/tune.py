@@ -13,9 +13,9 @@ from purestep.config import gin_syntax
 from purestep.config.build import build_experiment
 from purestep.config.isolation import Isolation
 from purestep.core.lengths import Length
-from purestep.core.memory import waiting_on_host
+from purestep.core.memory import park_on_host
 from purestep.driver.launch import launch
-from purestep.driver.request import Built, Request
+from purestep.driver.request import BuiltExperiment, Request
 from purestep.driver.train import train
 from purestep.fitting.code_digests import digest_code
 from purestep.fitting.defaults import choose_seed
@@ -23,7 +23,7 @@ from purestep.fitting.fit import reporting_to_program
 from purestep.inference.export_writer import write_export
 from purestep.inference.open_model import open_checkpoint
 from purestep.runtime import environment
-from purestep.runtime.process_group import ProcessGroup, join
+from purestep.runtime.process_group import ProcessGroup, join_processes
 from purestep.runtime.signals import Signals
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.definition import make_config_provenance
@@ -104,13 +104,13 @@ def tune(
         settings["SHARDS"] = batch_size
 
     with ExitStack() as stack:
-        stack.enter_context(Isolation().active())
-        stack.enter_context(environment.preserved())
+        stack.enter_context(Isolation().activate())
+        stack.enter_context(environment.preserve_torch_settings())
         stack.enter_context(reporting_to_program(f"run purestep replay {folder}"))
-        signals = stack.enter_context(Signals().installed())
-        group = stack.enter_context(join(device))
+        signals = stack.enter_context(Signals().install())
+        group = stack.enter_context(join_processes(device))
         if isinstance(model, nn.Module):  # The run loads a copy, so the GPU needn't hold the user's too.
-            stack.enter_context(waiting_on_host(model))
+            stack.enter_context(park_on_host(model))
         with _tidying_up_after_refusal(inputs_folder, group):
             data = group.from_rank_0(lambda: store_rows(rows, validation, inputs_folder))
             model_settings = group.from_rank_0(lambda: store_model(model, processor, inputs_folder))
@@ -119,7 +119,7 @@ def tune(
             built = _build_recipe(settings, bindings, rewards, reward_weights)
             request = Request(data=data, workdir=folder, fork_from=origin, built=built)
             run = stack.enter_context(launch(request, group))
-        with environment.explaining_torch_errors():
+        with environment.explain_torch_errors():
             train(run, signals)
             del run
             group.from_rank_0(lambda: _export_best(folder, adapter_folder, ProcessGroup(group.device)))
@@ -147,13 +147,13 @@ def _build_recipe(
     users_bindings: Sequence[str],
     rewards: Sequence[Callable[..., Any]],
     reward_weights: Sequence[float],
-) -> Built:
+) -> BuiltExperiment:
     """Builds chat.gin with the `settings` that aren't None. The user's bindings override those."""
     bindings: list[str] = list(_BINDINGS_FOR_REWARDS) if rewards else []
     bindings += [f"{name}={value!r}" for name, value in settings.items() if value is not None]
     bindings += users_bindings
     recipe = gin_syntax.read([gin_syntax.CONFIG_ROOT / "experiments/chat.gin"])
-    experiment, used_config = build_experiment(recipe.overridden(bindings))
+    experiment, used_config = build_experiment(recipe.with_bindings(bindings))
     provenance = make_config_provenance(used_config, with_inputs=True)
     if rewards:
         # No gin file can name a notebook's function, so the rewards join the experiment once it is built.
@@ -163,7 +163,7 @@ def _build_recipe(
         digests = {f"reward {number}": digest_code(reward) for number, reward in enumerate(rewards, 1)}
         digests["list of reward weights"] = repr(list(reward_weights))
         provenance = replace(provenance, code=make_provenance({}, used_config.imports, digests).code)
-    return Built(experiment, used_config, provenance, function="tune")
+    return BuiltExperiment(experiment, used_config, provenance, function="tune")
 
 
 def _export_best(run_folder: Path, adapter_folder: Path, group: ProcessGroup) -> None:

@@ -371,8 +371,3 @@ def _decode_name(info: zipfile.ZipInfo) -> str:
         return name.decode()
     except UnicodeDecodeError:
         return info.orig_filename
-
-
-children = list_children  # SHIM
-listing = list_folder  # SHIM
-resolved = resolve  # SHIM

@@ -161,6 +161,3 @@ def _find_lock(entry: Path) -> tuple[int, int]:
 def _open_lock_file(lock_file: Path, inode: int) -> int:
     """Opens the file for good: closing it would free all locks. `inode` tells a cache that was made anew."""
     return os.open(lock_file, os.O_RDWR if os.access(lock_file, os.W_OK) else os.O_RDONLY)
-
-
-reserved = reserve  # SHIM

@@ -83,7 +83,3 @@ def list_some(messages: Sequence[str], shown: int = 10) -> str:
     if len(messages) > shown:
         lines.append(f"... and {len(messages) - shown} more")
     return "".join(f"\n  {line}" for line in lines)
-
-
-some = join_some  # SHIM
-listed = list_some  # SHIM

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from purestep.utils import archives
-from purestep.utils.cache import cache_dir as cache_dir  # SHIM
 from purestep.utils.errors import UserError, require
 
 MAX_LINE = 1_000_000  # characters, in a table

@@ -89,6 +89,3 @@ def _exit_without_writing(folder: Path) -> None:
         "It stops without saving. If no other launch is running, the same command resumes."
     )
     os._exit(2)
-
-
-locked = hold_lock  # SHIM

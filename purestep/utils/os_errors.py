@@ -52,6 +52,3 @@ def explain_os_error(error: OSError) -> str:
         return cause_and_remedy(error.errno)
     path = Path(error.filename)
     return f"{path}: {cause_and_remedy(error.errno, path)}"
-
-
-explained = explain_os_error  # SHIM

@@ -83,6 +83,3 @@ def _escape_csv_cell(value: Any) -> Any:
 def unescape_csv_cell(cell: str) -> str:
     """Returns the text for which `csv_text` has written `cell`."""
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
-
-
-unguarded = unescape_csv_cell  # SHIM

@@ -109,8 +109,3 @@ def imported_names(name: str, file: Path) -> Iterator[str]:
             elif isinstance(node, ast.ImportFrom):
                 module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
-
-
-is_users = is_user_file  # SHIM
-users_error = find_error_in_user_code  # SHIM
-users_files = find_user_files  # SHIM

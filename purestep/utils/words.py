@@ -79,10 +79,6 @@ class TextRules(Protocol):
     def question_words(self, text: str) -> list[str]:
         """Returns the words of the question `text`, for a table of whole words."""
 
-    def composed(self, text: str) -> str: ...  # TEMP
-
-    def plain(self, text: str) -> str: ...  # TEMP
-
 
 class UnicodeRules:
     """The rules that cut any script by Unicode's properties. Scores, rewards and new vocabularies use them.
@@ -163,14 +159,6 @@ class UnicodeRules:
         """Returns the runs of letters and digits in `text`. An apostrophe starts a new one."""
         return _compile(_QUESTION_WORD).findall(self.words_to_compare(text))
 
-    composed = compose_accents  # TEMP
-    canonical = canonicalize  # TEMP
-    folded = fold_case  # TEMP
-    unpunctuated = blank_punctuation  # TEMP
-    plain = plain_words  # TEMP
-    joined = join_characters  # TEMP
-    compared = words_to_compare  # TEMP
-
 
 class SpaceRules:
     """The rules that cut scripts with spaces, and Chinese and Japanese, whose characters count as words.
@@ -194,10 +182,6 @@ class SpaceRules:
     def question_words(self, text: str) -> list[str]:
         """Returns the runs of letters and digits in `text`. A vowel sign ends one, and ' starts one."""
         return re.findall(r"'?[^\W_]+", self.plain_words(text))
-
-    composed = compose_accents  # TEMP
-    plain = plain_words  # TEMP
-    joined = join_characters  # TEMP
 
 
 UNICODE = UnicodeRules()

@@ -127,8 +127,3 @@ def warn_if_write_fails() -> Iterator[None]:
         yield
     except WriteError as error:
         logging.getLogger("purestep").warning(f"{error} Until then, each launch repeats this work.")
-
-
-writing = explain_write_errors  # SHIM
-atomic = replace_atomically  # SHIM
-only_saving_time = warn_if_write_fails  # SHIM

@@ -11,11 +11,11 @@ from torch import Tensor
 import purestep as ps
 from purestep.core.functional import autocast
 from purestep.core.graphs import graphed
-from purestep.core.graphs.capture import host_waits
+from purestep.core.graphs.capture import record_host_waits
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.models.pretrained.answering import prepare_model_, sample
+from purestep.models.pretrained.answering import prepare_model_, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.launches import skip_lora_casts_
+from purestep.models.pretrained.host_overhead import skip_lora_casts_
 from purestep.models.pretrained.prompts import Prompt
 from purestep.runtime import environment
 from scripts.gpu_checks import Checks
@@ -56,7 +56,7 @@ def decode(model: Any, tokens: int, graphs: LoopGraphs | None = None) -> Tensor:
     prompts = [Prompt({"input_ids": text.cuda()}, nothing, nothing) for text in texts]
     noise = torch.rand(_PROMPTS, _ANSWERS, tokens, generator=generator).cuda()
     with autocast(noise.device, "bf16"):
-        return sample(model, PATHS, prompts, [_VOCABULARY], noise, graphs=graphs).tokens
+        return sample_answers(model, PATHS, prompts, [_VOCABULARY], noise, graphs=graphs).tokens
 
 
 def check_decoding(folder: Path) -> Checks:
@@ -77,9 +77,9 @@ def check_decoding(folder: Path) -> Checks:
             print("         a token takes {:.1f} ms, and {:.1f} with its graph".format(*milliseconds))
 
     def seldom_waits() -> None:
-        with host_waits() as short:
+        with record_host_waits() as short:
             decode(model, 1)
-        with host_waits() as long:
+        with record_host_waits() as long:
             decode(model, tokens)
         assert len(long) - len(short) == tokens // 8, long
 

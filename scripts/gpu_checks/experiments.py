@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from purestep.core.graphs.capture import host_waits
+from purestep.core.graphs.capture import record_host_waits
 from purestep.driver.job import build_job
-from purestep.driver.job_states import initial_state
 from purestep.driver.run import open_run
-from purestep.runtime.process_group import alone
+from purestep.driver.stage_state import build_first_state
+from purestep.runtime.process_group import single_process_group
 from scripts.gpu_checks import Checks
 from tests import shrunken
 from tests.commands import bind
@@ -60,15 +60,15 @@ def use_trained_run(run: Path) -> None:
 
 
 def assert_no_host_wait(path: Path) -> None:
-    run = open_run(path, group=alone("cuda"))
+    run = open_run(path, group=single_process_group("cuda"))
     for stage in run.stages():
         if getattr(stage.task, "rewards", ()):  # Those are Python functions.
             continue
         job = build_job(run, stage)
-        state, (first, *batches) = initial_state(run, job), job.batches(range(1, 7))
+        state, (first, *batches) = build_first_state(run, job, as_template=True), job.batches(range(1, 7))
         # Libraries may wait while they set themselves up.
         state, _ = job.take_step(state, first, donate=True)
-        with host_waits() as waits:
+        with record_host_waits() as waits:
             for batch in batches:
                 state, _ = job.take_step(state, batch, donate=True)
         assert not waits, f"Stage {stage.name} waits at {sorted(set(waits))}."

@@ -20,7 +20,8 @@ from typing import Any
 import pytest
 import torch
 
-from purestep.config import config, gin_syntax
+from purestep.config import gin_syntax
+from purestep.config.build import build_experiment
 from scripts.release.cases import Workspace
 from scripts.release.comparisons import read_results
 from scripts.release.upgrades import upgrade_folder, upgrade_text
@@ -72,7 +73,7 @@ def run_page(page: Path, bindings: Bindings) -> None:
             weights.append(variables.get("weights"))
         elif language == "gin":
             Path("variant.gin").write_text(code)
-            config.build(gin_syntax.read(["variant.gin"]))
+            build_experiment(gin_syntax.read(["variant.gin"]))
         else:
             for line in code.replace("\\\n", "").splitlines():
                 run_shell_line(line, bindings)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import purestep
-from purestep.config import gin_registry, gin_syntax, sizes
+from purestep.config import gin_registry, gin_syntax
 from purestep.config.build import build_experiment
 from purestep.config.expansion_limits import MAX_DEPTH
 from purestep.config.preview import preview_experiment
+from purestep.utils import size_limits
 from purestep.utils.errors import UserError
 from tests.commands import bind
 from tests.config.capped import capped_refusals
@@ -125,12 +126,12 @@ def test_each_integer_setting_has_a_limit_or_needs_none():
         for parameter in inspect.signature(part).parameters.values()
         if re.search(r"\bint\b(?! \| float)", str(parameter.annotation)) and parameter.name not in harmless
     }
-    assert settings - {"Vlm.max_length", "Stage.schedule"} == set(sizes.LIMITS)
+    assert settings - {"Vlm.max_length", "Stage.schedule"} == set(size_limits.LIMITS)
 
 
 def test_the_reference_states_each_limit():
     page = (ROOT / "docs/reference/configuration.md").read_text()
-    for setting, limit in sizes.LIMITS.items():
+    for setting, limit in size_limits.LIMITS.items():
         name = setting.partition(".")[2]
         name = "width" if "width" in name else name
         assert re.search(rf"^\|.*{name}.*\| {limit:,} \|$", page, re.MULTILINE | re.IGNORECASE), setting

@@ -10,7 +10,7 @@ from PIL import Image
 
 from purestep.data import kinds
 from purestep.data.dataset import Data
-from purestep.utils.files import cache_dir
+from purestep.utils.cache import cache_dir
 
 NAMES = [f"p{index:02}.png" for index in range(20)]
 SPLITS = ["train"] * 12 + ["val"] * 4 + ["test"] * 4

@@ -103,7 +103,7 @@ def test_questions_on_passages_that_dev_shares_leave_training(tmp_path):
     write_table(tmp_path / "train.jsonl", passage_rows(range(4)))
     write_table(tmp_path / "dev.jsonl", passage_rows(range(2, 5)))
     splits = read_passages(tmp_path, Data()).splits
-    assert [Question.unpacked(x).context[5] for x in splits["train"][0]] == ["0", "1"]
+    assert [Question.unpack(x).context[5] for x in splits["train"][0]] == ["0", "1"]
     assert len(splits["val"][0]) == 3
     write_table(tmp_path / "dev.jsonl", passage_rows(range(4)))
     with pytest.raises(UserError, match="No other is left"):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from purestep import UserError
-from purestep.data.images.loading import ImageFiles
+from purestep.data.images.image_files import ImageFiles
 from purestep.data.kinds import CAPTIONS
 from tests import formats, shrunken
 from tests.commands import bind

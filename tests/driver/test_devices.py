@@ -46,7 +46,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
 def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):
     def settings(base, device, *bindings):
         requested = gin_syntax.read([ROOT / "tests/toy/toy.gin"])
-        config = add_gpu_defaults(requested, base and RunFolder(base), device).overridden(bindings)
+        config = add_gpu_defaults(requested, base and RunFolder(base), device).with_bindings(bindings)
         values = {key.parameter: value for key, value in config.values().items()}
         return values.get("pad_to_multiple"), values["eval_batch_size"]
 
@@ -121,7 +121,9 @@ def test_a_run_records_the_switches_that_round_products_and_a_replay_names_them(
 def test_what_an_earlier_version_did_not_record_is_no_change():
     now = environment.describe(torch.device("cpu"))
     earlier = {name: value for name, value in now.items() if name not in ("peft", "float32 matmul")}
-    assert not environment.changes(earlier, now) and not environment.has_other_machine([earlier], now)
+    assert not environment.list_differences(earlier, now) and not environment.has_other_machine(
+        [earlier], now
+    )
 
 
 @pytest.mark.parametrize(

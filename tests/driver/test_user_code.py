@@ -129,7 +129,7 @@ def test_two_runs_with_one_module_name_open_side_by_side_and_leave_the_program_a
     for name, offset in (("a", 1.0), ("b", 2.0)):
         launched(*project(tmp_path / name, offset))
     project(tmp_path / "program", 3.0)
-    with Isolation([str(tmp_path / "program")]).active():
+    with Isolation([str(tmp_path / "program")]).activate():
         gin.clear_config()
         mine = importlib.import_module("own_task")
         gin.parse_config("bias.value = 7.0")

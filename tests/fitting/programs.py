@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import purestep as ps
-from purestep.runtime.process_group import join
+from purestep.runtime.process_group import join_processes
 from tests.core import test_faithful, test_splitting
 from tests.fitting import points, test_programs
 
@@ -45,5 +45,8 @@ def main(folder):
 
 if __name__ == "__main__":
     # The processes meet once, for all the runs.
-    with join() as group, mock.patch("purestep.fitting.fit.join", lambda device: nullcontext(group)):
+    with (
+        join_processes() as group,
+        mock.patch("purestep.fitting.fit.join_processes", lambda device: nullcontext(group)),
+    ):
         main(Path(sys.argv[1]))

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from purestep.fitting.fit import reporting_to_program
-from purestep.utils.exits import Stopped
+from purestep.utils.errors import Stopped
 from tests.commands import command, log_lines, results
 from tests.fitting import programs
 from tests.support import ROOT

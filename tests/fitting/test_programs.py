@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import purestep as ps
-from purestep.core.keys import seeded_with_python_and_numpy
+from purestep.core.keys import seed_all_generators
 from purestep.testing import assert_trees_equal
 from tests.commands import log_lines
 from tests.plain_loop import SGD, in_order, plain_sgd, train_plainly, weights_of
@@ -275,7 +275,7 @@ def test_dcgan_with_two_optimizers_ends_on_its_plain_loops_weights(run):
     ]
     for step, batch in enumerate(in_order(build(images), BATCH_SIZE, STEPS)):
         for turn, (part, loss_fn, optimizer) in enumerate(turns):
-            with seeded_with_python_and_numpy(ps.fold_in(ps.fold_in(state.rng, part, turn), step, 0)):
+            with seed_all_generators(ps.fold_in(ps.fold_in(state.rng, part, turn), step, 0)):
                 optimizer.zero_grad()
                 loss_fn(model, batch).backward()
             optimizer.step()

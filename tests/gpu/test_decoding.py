@@ -9,12 +9,12 @@ import purestep as ps
 from purestep.core.functional import autocast
 from purestep.core.graphs import graphed
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.models.pretrained import launches
-from purestep.models.pretrained.answering import encode_images, sample
+from purestep.models.pretrained import host_overhead
+from purestep.models.pretrained.answering import encode_images, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.logits import pick_log_probs
-from purestep.models.pretrained.sources import processor_class
-from purestep.tasks.generative.probing import probe_model
+from purestep.models.pretrained.model_specs import find_processor_class
+from purestep.tasks.generative.fast_path_probe import probe_model
 from scripts.gpu_checks import decoding
 from tests import conversations, tiny_vlms
 from tests.commands import bind
@@ -57,7 +57,7 @@ def test_an_adapter_decodes_as_peft_computes_it(family, options):
     tokens = torch.randint(50, 300, (2, 5))
     with torch.no_grad():
         expected = pair.ours(input_ids=tokens).logits
-        with launches.with_fewer_kernels(pair.ours, fuses_norms=True):
+        with host_overhead.use_fewer_kernels(pair.ours, fuses_norms=True):
             torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
         assert not torch.allclose(pair.theirs(input_ids=tokens).logits, expected, atol=0.01)
     assert not any("forward" in vars(module) for module in pair.ours.modules())
@@ -69,7 +69,9 @@ def test_the_probe_keeps_only_norms_that_compute_what_llamas_does(monkeypatch):
         return probe_model(pair.ours, pair.chat, torch.device("cpu"))
 
     assert probe().fused_norms
-    monkeypatch.setattr(launches, "_normalise", lambda layer, x: 1.01 * type(layer).forward(layer, x))
+    monkeypatch.setattr(
+        host_overhead, "_apply_fused_norm", lambda layer, x: 1.01 * type(layer).forward(layer, x)
+    )
     assert probe().packing and not probe().fused_norms
 
 
@@ -108,7 +110,8 @@ def test_a_model_that_makes_the_host_wait_is_told_once_and_decodes_eagerly(gpu, 
     pair.ours.cuda().model.norm.register_forward_hook(lambda layer, args, y: y if y.any() else None)
     noise, graphs = torch.rand(3, 2, 5).cuda(), LoopGraphs("Decoding", True)
     results = [
-        sample(pair.ours, ALL, pair.prompts(), [1], noise, graphs=x).tokens for x in (None, graphs, graphs)
+        sample_answers(pair.ours, ALL, pair.prompts(), [1], noise, graphs=x).tokens
+        for x in (None, graphs, graphs)
     ]
     assert results[0].tolist() == results[1].tolist() == results[2].tolist()
     (warning,) = warnings
@@ -125,7 +128,7 @@ def test_without_pefts_casts_the_gradient_keeps_its_bits(gpu):
             ps.Lora(rank=2).add_to(pair.ours.bfloat16())
         model = pair.ours.cuda()
         if skips:
-            launches.skip_lora_casts_(model)
+            host_overhead.skip_lora_casts_(model)
         with gpu.counting() as counts, autocast(model.device, "bf16"):
             loss = model(input_ids=torch.arange(50, 60)[None].cuda()).logits.float().square().sum()
         grads = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
@@ -148,7 +151,7 @@ def test_each_family_trains_and_decodes_on_a_gpu_with_the_fast_paths_of_a_cpu(fa
     from transformers import AutoConfig
 
     folder = tiny_vlms.shared(family)
-    processor = processor_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+    processor = find_processor_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
     images = hasattr(processor, "image_processor")
     rows = (
         conversations.chat_rows(2 * images) if processor.chat_template else conversations.plain_rows(images)

@@ -10,7 +10,7 @@ from torch import nn
 
 import purestep as ps
 from purestep.core.transforms import ParameterGroups
-from purestep.inference import trained
+from purestep.inference import trained_model
 from purestep.runtime import environment
 from scripts.gpu_checks import experiments, fitting, memory
 from tests import shrunken
@@ -47,7 +47,7 @@ def test_what_cuda_refuses_is_refused(fault, problem):
     def loss(model, x):
         return ps.Mean(model(x).sum() + fault(model(x)).sum(), 1)
 
-    with environment.preserved(), pytest.raises(RuntimeError, match=problem), pretend_gpu():
+    with environment.preserve_torch_settings(), pytest.raises(RuntimeError, match=problem), pretend_gpu():
         environment.prepare(1, deterministic=True)
         take_step(loss, precision="bf16")
 
@@ -103,8 +103,10 @@ def test_mixed_dtypes_in_a_fused_call_are_refused(monkeypatch):
 def test_a_second_copy_of_the_weights_is_caught(gpu, tmp_path, run, monkeypatch):
     cli(*memory.write_gin(tmp_path, 256), f"--workdir={run}", "--stop_after=2")
     memory.assert_weights_once(lambda: cli("evaluate", run), memory.body_bytes(256))
-    real = trained.Trained
-    monkeypatch.setattr(trained, "Trained", lambda *parts: real(*parts[:3], copy.deepcopy(parts[3])))
+    real = trained_model.TrainedModel
+    monkeypatch.setattr(
+        trained_model, "TrainedModel", lambda *parts: real(*parts[:3], copy.deepcopy(parts[3]))
+    )
     with pytest.raises(AssertionError, match=r"held 2\.0\d times the weights"):
         memory.assert_weights_once(lambda: cli("evaluate", run), memory.body_bytes(256))
 

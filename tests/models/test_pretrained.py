@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoProcessor
 
 import purestep as ps
-from purestep.core.snapshots import leaving_unchanged
+from purestep.core.snapshots import restore_afterwards
 from purestep.core.trees import map_tensors
 from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained import answering, logits
@@ -63,7 +63,7 @@ class Pair(NamedTuple):
 @contextmanager
 def moved(pair, on_gpu):
     """Within the block our model is on the stand-in, if it is to be `on_gpu`."""
-    with pretend_gpu() if on_gpu else nullcontext(), leaving_unchanged(pair.ours):
+    with pretend_gpu() if on_gpu else nullcontext(), restore_afterwards(pair.ours):
         pair.ours.to("cuda" if on_gpu else "cpu")
         yield
 

@@ -8,7 +8,7 @@ import torch
 from purestep.data.scenes import scenes
 from purestep.data.text.tokenizer import END, SPECIALS, Tokenizer, plain_words, train_tokenizer
 from purestep.scoring.cider_reward import Frequencies, Spelling, cider_reward, hash_references
-from purestep.tasks.captioning.captioner import padded_tokens
+from purestep.tasks.captioning.captioner import pad_captions
 from tests.scoring.plain_cider import PlainCider
 
 LENGTH = 24
@@ -35,7 +35,7 @@ def check_against_plain_cider(corpus, pieces):
 
     images = corpus[:60]
     samples = [samples_for(image) for image in images]
-    words = Spelling.of(tokenizer.spellings, END, LENGTH).words(padded_tokens(samples))
+    words = Spelling.of(tokenizer.spellings, END, LENGTH).words(pad_captions(samples))
     got = cider_reward(words, hash_references(images), Frequencies.of(corpus))
 
     def as_words(tokens):

@@ -27,5 +27,5 @@ def tensors(draw):
 @given(st.dictionaries(st.from_regex(r"params/[a-z0-9é._]{1,8}", fullmatch=True), tensors(), max_size=5))
 def test_a_checkpoint_gives_back_every_bit(tmp_path_factory, leaves):
     leaves, folder = leaves | {"step": torch.tensor(1)}, tmp_path_factory.mktemp("checkpoint") / "1"
-    checkpoint_format.write(folder, leaves, checkpoint_format.Manifest(1))
-    assert_trees_equal(checkpoint_format.read(folder)[0], leaves)
+    checkpoint_format.write_checkpoint(folder, leaves, checkpoint_format.Manifest(1))
+    assert_trees_equal(checkpoint_format.read_checkpoint(folder)[0], leaves)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from purestep import UserError
-from purestep.models.layouts import VLBERT_LAYOUTS
+from purestep.models.checkpoint_layouts import VLBERT_LAYOUTS
 from purestep.store.weights import load_into_
 from purestep.tasks.interface import Weights
 from tests import shrunken

@@ -5,17 +5,17 @@ import transformers
 
 from purestep import UserError
 from purestep.data.corpus import read_corpus
-from purestep.data.splits import Data
-from purestep.data.text.gaps import cut, read_generated
-from purestep.utils.strings import Strings
+from purestep.data.dataset import Data
+from purestep.data.text.gaps import cut_gaps, read_generated
+from purestep.utils.packed_strings import PackedStrings
 from tests import formats, shrunken
 from tests.commands import bind
 from tests.support import first_job, sharded, with_weights
 
 
 def test_a_fragment_fits_its_gap_or_comes_from_another_passage():
-    passages = Strings(" ".join(f"{letter}{n}" for n in range(20)) for letter in "ab")
-    examples = [cut(passages, 0, 3, (2, 4), np.random.default_rng(seed)) for seed in range(400)]
+    passages = PackedStrings(" ".join(f"{letter}{n}" for n in range(20)) for letter in "ab")
+    examples = [cut_gaps(passages, 0, 3, (2, 4), np.random.default_rng(seed)) for seed in range(400)]
     for fragment, parts, target in examples:
         assert len(parts) == 4 and all(parts) and 2 <= len(fragment.split()) <= 4
         assert (

@@ -21,7 +21,7 @@ from purestep.core.shard_passes import ShardPasses
 from purestep.core.snapshots import restore_afterwards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, clone, list_tensors, map_tensors
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 _MANY_STEPS = 1_000_003
 _Numbers = dict[tuple[str, str], float]  # plain attributes, by their module's path and their name
@@ -136,7 +136,7 @@ def _require_parameters_in_model(
     require(
         not foreign,
         f"The loss depends on {len(foreign)} parameter(s) outside the model that it is given, of shape "
-        f"{some([list(leaf.shape) for leaf in foreign], 3)}, which would never be trained. Make their "
+        f"{join_some([list(leaf.shape) for leaf in foreign], 3)}, which would never be trained. Make their "
         "module, such as a criterion, a part of the model. If they should stay as they are, call "
         "requires_grad_(False).",
     )
@@ -224,7 +224,9 @@ def _are_close(first: _Trial, second: _Trial, tolerance: float) -> bool:
 
 def _describe_hidden_state(names: list[str]) -> str:
     cause = (
-        f"it changes {some(names, 3)}" if names else "it draws from a generator that isn't torch's global one"
+        f"it changes {join_some(names, 3)}"
+        if names
+        else "it draws from a generator that isn't torch's global one"
     )
     return (
         f"The loss gives another result each time for the same state and batch, because {cause}. No "
@@ -276,7 +278,8 @@ def compare_with_backward(passes: ShardPasses, state: TrainState, shard: Shard, 
         if not differing:
             return [name for name in state.params if name not in expected]
     raise UserError(
-        f"Under torch.func the gradient of {some(differing)} isn't that of backward(). The loss may hold a "
+        f"Under torch.func the gradient of {join_some(differing)} isn't that of backward(). The loss may "
+        "hold a "
         "reference to a parameter, or read a tensor that a recomputed module keeps in an attribute. Leave "
         "out `backward` and `compile`."
     )

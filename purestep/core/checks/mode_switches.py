@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from purestep.core.attributes import name_attribute
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 Switches = dict[tuple[str, str], bool]  # a flag's value, by the path of its owner and its name
 
@@ -41,7 +41,7 @@ def require_reset(model: nn.Module, earlier: Switches) -> Iterator[None]:
     not_reset = [name_attribute(*flag) for flag in earlier if after[flag] == earlier[flag]]
     if not_reset:
         raise UserError(
-            f"The loss has changed {some(not_reset, 3)} in the step before, and doesn't set it in this one. "
-            "Each step starts from the model as it was given. So set it in every step, as in "
+            f"The loss has changed {join_some(not_reset, 3)} in the step before, and doesn't set it in this "
+            "one. Each step starts from the model as it was given. So set it in every step, as in "
             "module.train(step < 100) or module.requires_grad_(step >= 100)."
         )

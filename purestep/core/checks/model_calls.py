@@ -192,7 +192,3 @@ def has_same_outputs(recorded: OutputSamples, now: OutputSamples, tolerance: flo
         return bool(np.linalg.norm(np.subtract(old["values"], new["values"])) <= allowed_error)
 
     return all(any(matches(old, new) for new in now) for old in recorded)
-
-
-Sampled = OutputSamples  # SHIM
-noting_calls = record_calls  # SHIM

@@ -277,6 +277,3 @@ def _note_readings(findings: Findings, terms: list[Term], combination: Combinati
     else:
         findings.has_fixed_terms = False
         findings.readings = {"other": combination.readings}
-
-
-halve = halve_batch  # SHIM

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from purestep.core.kernels import has_list_kernels, host_can_read
 from purestep.core.trees import Params
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 # The reasons for which a write is refused.
 SHARED_WRITE = "A trained weight may only be written with one shard and without CUDA graphs."
@@ -45,7 +45,7 @@ def get_known_writes(model: nn.Module) -> set[str]:
 
 def describe_write(names: Sequence[str], why: str) -> str:
     """Returns the message that refuses a write to the weights `names`. The sentence `why` ends it."""
-    return f"The forward pass overwrites the weight {some(names)}. {why}"
+    return f"The forward pass overwrites the weight {join_some(names)}. {why}"
 
 
 @contextmanager

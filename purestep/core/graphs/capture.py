@@ -135,6 +135,3 @@ def _pause_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-host_waits = record_host_waits  # SHIM

@@ -63,6 +63,3 @@ def may_hold_container(path: Path) -> bool:
 def damaged_index_error(index: Path) -> UserError:
     """Returns the error for a part's `index` in the cache that turns out to be damaged while it is read."""
     return UserError(f"The index {index} is damaged. Delete it, and it is made again.")
-
-
-Embedded = EmbeddedImage  # SHIM

@@ -8,15 +8,15 @@ from pathlib import Path
 from purestep.data.containers.records import Container, may_hold_container
 from purestep.data.formats.image_paths import holds_annotations
 from purestep.data.formats.split_lists import IMAGE_LIST
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
+from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.tables.joins import find_joined_file
 from purestep.data.tables.plan import Plan, join_flags
 from purestep.data.tables.reading_settings import SPLIT_WORDS
 from purestep.data.tables.table import UNREADABLE_SPREADSHEETS, Table
 from purestep.data.tables.workbooks import WORKBOOK_SUFFIXES
 from purestep.utils import archives
-from purestep.utils.errors import require, some
-from purestep.utils.files import cache_dir
+from purestep.utils.cache import cache_dir
+from purestep.utils.errors import join_some, require
 
 _TEXT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".token")
 _SUFFIXES = _TEXT_SUFFIXES + WORKBOOK_SUFFIXES + UNREADABLE_SPREADSHEETS
@@ -110,13 +110,13 @@ def list_annotation_files(folder: Path, plan: Plan) -> list[Path]:
         plan: has the user's names for the splits, and the file of `--join`, which doesn't count.
     """
     folders = [folder]
-    for name in archives.listing(folder)[0]:
+    for name in archives.list_folder(folder)[0]:
         if holds_annotations(folder / name) or plan.settings.split_of_folder(name):
             folders.append(folder / name)
     joined_file = find_joined_file(plan)
     files = []
     for parent in folders:
-        for name in archives.listing(parent)[1]:
+        for name in archives.list_folder(parent)[1]:
             if _may_hold_annotations(name) and parent / name != joined_file:
                 files.append(parent / name)
     return files
@@ -128,7 +128,7 @@ def skip_wrapping_folders(path: Path) -> Path:
     A zip file mostly holds one folder with everything in it, and may itself be all that a folder holds.
     """
     while archives.is_dir(path):
-        children = [child for child in archives.children(path) if not child.name.startswith(".")]
+        children = [child for child in archives.list_children(path) if not child.name.startswith(".")]
         if len(children) != 1 or not (archives.is_dir(children[0]) and archives.leads_into_zip(children[0])):
             break
         path = children[0]
@@ -139,16 +139,18 @@ def open_table(file: Path, plan: Plan) -> Table:
     """Opens a `file` as `Table.read` does with the `plan`, but also a single Parquet or Arrow file."""
     if file.suffix.lower() not in _CONTAINER_FORMATS:
         return Table.read(file, plan)
-    from purestep.data.containers.hub_formats import indexed_rows  # Its imports would slow `score` down.
+    from purestep.data.containers.parquet_and_arrow import read_parquet_or_arrow
 
     require(file.is_file(), f"{file} doesn't exist, or lies in a zip file, which has to be unpacked.")
     plan.files[file] = ""
     plan.format = _CONTAINER_FORMATS[file.suffix.lower()]
-    return Table(file, plan.format, plan, objects=partial(indexed_rows, file, file.name, cache_dir()))
+    return Table(
+        file, plan.format, plan, objects=partial(read_parquet_or_arrow, file, file.name, cache_dir())
+    )
 
 
 def _find_container(path: Path) -> Container | None:
-    from purestep.data.containers.finding import find_container  # Its imports would slow `score` down.
+    from purestep.data.containers.detection import find_container
 
     return find_container(path, cache_dir())
 
@@ -218,7 +220,7 @@ def _require_one_file_per_split(splits_by_file: dict[Path, str | None], folder: 
     names = [plan.relative_name(file) for file in splits_by_file]
     require(
         None not in splits and len(splits) == len(names),
-        f"{folder} holds several files that could be the {plan.kind}: {some(names)}. "
+        f"{folder} holds several files that could be the {plan.kind}: {join_some(names)}. "
         f"Give {join_flags(f'--files={name}' for name in names[:5])}, or several with commas. If "
         "one adds columns to another's rows, give it as --join=FILE:KEY.",
     )

@@ -5,7 +5,7 @@ from typing import Any
 from purestep.data.formats.entries import Annotations
 from purestep.data.tables.columns import plain_name
 from purestep.data.tables.plan import Plan
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 _USUAL_COLUMNS = ("kto_tag", "label", "desirable")
 _CHAT_FIELDS = {"conversation", "completion"}
@@ -56,8 +56,8 @@ def _find_column_of_marks(annotations: Annotations, plan: Plan) -> str | None:
     if other_values := sorted(marks - _IS_GOOD.keys()):
         require(
             may_be_class and not (is_chat and "false" in marks),
-            f"The column {column!r} of {plan.path} should hold true or false, not {some(other_values)}. If "
-            "it doesn't mark good and bad answers, give --columns=desirable=.",
+            f"The column {column!r} of {plan.path} should hold true or false, not {join_some(other_values)}. "
+            "If it doesn't mark good and bad answers, give --columns=desirable=.",
         )
         return None
     if may_be_class and not (are_truth_values and is_chat):

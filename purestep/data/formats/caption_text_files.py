@@ -7,7 +7,7 @@ from pathlib import Path
 from purestep.data.formats.annotation_files import list_annotation_files
 from purestep.data.formats.caption_formats import LIKELY_NAMES, group_captions
 from purestep.data.formats.entries import Annotations, is_image_name, strip_image_suffix
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
+from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.tables.columns import Row, RowError
 from purestep.data.tables.plan import Plan
 from purestep.utils import archives

@@ -6,14 +6,15 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from purestep.data.containers.records import Container, Embedded, Part
+from purestep.data.containers.records import Container, EmbeddedImage, Part
 from purestep.data.formats.conversations import CONVERSATION_COLUMNS
 from purestep.data.formats.entries import FILE_COLUMNS, Annotations, Entry, as_list, repeated_names
 from purestep.data.tables.columns import Columns, Objects, RowError
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.table import FIRST_ROWS, Table
+from purestep.utils.cache import cache_dir
 from purestep.utils.errors import UserError
-from purestep.utils.files import cache_dir, decode_text, numbered_lines
+from purestep.utils.files import decode_text, numbered_lines
 
 
 def read_container(
@@ -98,7 +99,7 @@ def _gather_images(row: dict[str, Any]) -> dict[str, Any]:
     """Gives a conversation from a tar file the column "images": in the order that it lists, or by name."""
     if not row.keys() & {*CONVERSATION_COLUMNS, "prompt"}:
         return row
-    members = [row.pop(name) for name, value in list(row.items()) if isinstance(value, Embedded)]
+    members = [row.pop(name) for name, value in list(row.items()) if isinstance(value, EmbeddedImage)]
     members.sort(key=lambda image: (len(image.name), image.name))
     listed_names = as_list(row.pop("images", None) or row.pop("json.image", None) or [])
     in_listed_order = []
@@ -125,7 +126,7 @@ def _decode_texts(row: dict[str, Any], plan: Plan) -> dict[str, Any] | UserError
 def _choose_image_columns(row: dict[str, Any], plan: Plan) -> Columns:
     """Returns the columns of "file" and "id". A column of images wins over one of names, which gives ids."""
     image_columns = [
-        name for name, value in row.items() if any(isinstance(part, Embedded) for part in as_list(value))
+        name for name, value in row.items() if any(isinstance(part, EmbeddedImage) for part in as_list(value))
     ]
     if not image_columns:
         return {}
@@ -143,7 +144,7 @@ def _holds_image(value: Any) -> bool:
         return any(map(_holds_image, value.values()))
     if isinstance(value, list):
         return any(map(_holds_image, value))
-    return isinstance(value, Embedded)
+    return isinstance(value, EmbeddedImage)
 
 
 def _drop_images(row: dict[str, Any]) -> dict[str, Any]:
@@ -157,12 +158,12 @@ def _name_images(entries: list[Entry]) -> list[Entry]:
     so that the order of the rows doesn't matter.
     """
     # Their imports would slow `score` down.
-    from purestep.data.images.checking import UNREADABLE, checksums
+    from purestep.data.images.image_checks import UNREADABLE, digests_or_causes
     from purestep.data.images.locations import name_of
 
     repeated = set(repeated_names(entries))
     unclear = [entry for entry in entries if entry.location and (not entry.file or entry.file in repeated)]
-    digests = checksums([str(entry.location) for entry in unclear], cache_dir())
+    digests = digests_or_causes([str(entry.location) for entry in unclear], cache_dir())
     # For each name, the entries that have it, by their content's digest and their split.
     namesakes_by_name: dict[str, dict[tuple[str, str | None], Entry]] = defaultdict(dict)
     merged_ids = set()

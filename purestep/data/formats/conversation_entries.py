@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.data.formats.entries import Annotations, Entry, as_list, is_image_name
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
+from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.table import FIRST_ROWS
 from purestep.utils import archives

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
-from purestep.data.containers.records import Embedded
-from purestep.data.images.finding import IMAGE_SUFFIXES
+from purestep.data.containers.records import EmbeddedImage
+from purestep.data.images.file_search import IMAGE_SUFFIXES
 from purestep.data.tables.columns import OTHER, Row
 from purestep.data.tables.plan import Plan
-from purestep.data.tables.reading_settings import SPLITS as SPLITS  # SHIM
-from purestep.utils.errors import UserError, listed, require
+from purestep.utils.errors import UserError, list_some, require
 
 FILE_COLUMNS = (
     "file_name", "filename", "image", "image_name", "image_path", "image_file", "img", "file", "path",
@@ -113,7 +112,7 @@ class Annotations:
     def all_entries(self) -> list[Entry]:
         """Returns the entries for a use that can't skip a row. Raises a `UserError` if any row is broken."""
         messages = [fault.message for fault in self.broken]
-        require(not messages, f"{len(messages)} row(s) can't be read:{listed(messages)}")
+        require(not messages, f"{len(messages)} row(s) can't be read:{list_some(messages)}")
         return self.entries
 
 
@@ -236,7 +235,7 @@ def _make_entry(row: dict[str, Any], plan: Plan) -> Entry:
         )
     regions = text_of(row["regions"], "file of regions") if row.get("regions") else None
     identifier: Any = row.get("id") if type(row.get("id")) in (str, int) else ""
-    if isinstance(file, Embedded):
+    if isinstance(file, EmbeddedImage):
         return Entry(identifier, compose_accents(file.name or ""), [], split, location=file.location)
     if type(file) not in (str, int) or not str(file).strip():
         raise UserError(f"the image should be a file name or an id, not {file!r:.80}.")
@@ -310,6 +309,3 @@ def text_of(value: Any, what: str, numbers: bool = False, as_written: bool = Fal
 def as_list(value: Any) -> list[Any]:
     """Returns the `value` if it is a list, and otherwise a list of it alone."""
     return value if isinstance(value, list) else [value]
-
-
-stem = strip_image_suffix  # SHIM

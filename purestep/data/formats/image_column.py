@@ -10,14 +10,14 @@ from typing import Any
 from purestep.data.formats.annotation_files import open_table
 from purestep.data.formats.entries import FILE_COLUMNS, is_image_name, strip_image_suffix
 from purestep.data.formats.image_paths import WholeRows, fill_paths, find_pattern, image_root
-from purestep.data.images.finding import IMAGE_SUFFIXES, Finder
+from purestep.data.images.file_search import IMAGE_SUFFIXES, FileFinder
 from purestep.data.tables.columns import find_columns, plain_name
 from purestep.data.tables.joins import join_table
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.reading_settings import list_placeholders
 from purestep.data.tables.table import FIRST_ROWS, Table
 from purestep.utils import archives
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 _FOR_IMAGES_ONLY = (*FILE_COLUMNS, "images")
 _FOR_ANY_ID = ("image_id", "id", "key")  # These may as well number the rows.
@@ -56,7 +56,7 @@ def resolve_image_column(table: Table) -> Table:
     indices = find_columns(header, {"file": usual_names}, plan)
     column = header[indices["file"][0]] if indices else None
     if column and not pattern and archives.is_dir(image_root(plan)):
-        finder = Finder(image_root(plan), IMAGE_SUFFIXES)
+        finder = FileFinder(image_root(plan), IMAGE_SUFFIXES)
         if stated_columns is None:
             _doubt_column(column, rows, finder, plan)
         pattern = find_pattern(column, rows, finder, plan)
@@ -83,7 +83,7 @@ def _find_non_image_columns(table: Table, header_clues: list[str]) -> tuple[str,
     return other_ids
 
 
-def _doubt_column(column: str, rows: WholeRows, finder: Finder, plan: Plan) -> None:
+def _doubt_column(column: str, rows: WholeRows, finder: FileFinder, plan: Plan) -> None:
     """Adds a doubt if the values of another column lead to other images than those of `column`."""
     is_row_id = plain_name(column) in ("id", "key")
     if is_row_id and plan.kind == "conversations":
@@ -110,12 +110,12 @@ def _doubt_column(column: str, rows: WholeRows, finder: Finder, plan: Plan) -> N
         flags = [f"--columns=image={name}{question_id}" for name in rivals]
         plan.add_doubt(
             f"The images of {plan.path} could be named by the column {column!r}, or by "
-            f"{some(list(map(repr, rivals)))}.",
+            f"{join_some(list(map(repr, rivals)))}.",
             [*flags, f"--columns=image={column}"],
         )
 
 
-def _leads_to_other_files(column: str, rows: WholeRows, files: list[str | None], finder: Finder) -> bool:
+def _leads_to_other_files(column: str, rows: WholeRows, files: list[str | None], finder: FileFinder) -> bool:
     """Returns whether most of the column's cells lead to a file, and some to another than in `files`."""
     if _A_MEASURE.search(column.lower()):
         return False
@@ -134,7 +134,7 @@ def _names_other_images(column: str, id_column: str, rows: WholeRows) -> bool:
     )
 
 
-def _find_file(finder: Finder, value: Any) -> str | None:
+def _find_file(finder: FileFinder, value: Any) -> str | None:
     """Returns the file that a cell leads to, or the cell if it leads to several."""
     if type(value) not in (str, int) or not str(value).strip():
         return None

@@ -15,7 +15,7 @@ from purestep.data.formats.entries import (
     group_rows,
 )
 from purestep.data.formats.split_lists import apply_split_lists
-from purestep.data.images.finding import IMAGE_SUFFIXES, files_below
+from purestep.data.images.file_search import IMAGE_SUFFIXES, files_below
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.table import Table
 from purestep.utils import archives

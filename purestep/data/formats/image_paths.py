@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from purestep.data.formats.entries import Annotations, as_list, is_image_name
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, Finder, files_below
+from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, FileFinder, files_below
 from purestep.data.tables.columns import RowError, plain_name
 from purestep.data.tables.joins import cell_of
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.reading_settings import fill_pattern, list_placeholders
 from purestep.data.tables.table import Table
 from purestep.utils import archives
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 # Rows with all their columns, under the names that the table gives those.
 WholeRows = list[dict[str, Any]]
@@ -33,7 +33,7 @@ def image_root(plan: Plan) -> Path:
 def data_folder(path: Path) -> Path:
     """Returns the folder that holds a data set, given its `path` or that of its annotations."""
     folder = path if archives.is_dir(path) else path.parent
-    real_folder = archives.resolved(folder)
+    real_folder = archives.resolve(folder)
     # Flickr8k_text lies beside its images, but a folder such as alt_text may well hold its own.
     may_hold_images = real_folder.name.lower().endswith("_text")
     if may_hold_images and any(files_below(real_folder, IMAGE_SUFFIXES, SEARCH_DEPTH)):
@@ -63,7 +63,7 @@ def prefix_split_folder(annotations: Annotations, file: Path, plan: Plan) -> Non
             entry.file = f"{prefix}/{entry.file}"
 
 
-def find_pattern(column: str, rows: WholeRows, finder: Finder, plan: Plan) -> str:
+def find_pattern(column: str, rows: WholeRows, finder: FileFinder, plan: Plan) -> str:
     """Returns the pattern of the images' paths if all have one name, in folders that other columns name.
 
     Args:
@@ -78,7 +78,7 @@ def find_pattern(column: str, rows: WholeRows, finder: Finder, plan: Plan) -> st
     rows = [row for row in rows if is_image_name(row.get(column))]
     if len(rows) < 2 or len({row[column] for row in rows}) > 1:
         return ""
-    root = archives.resolved(image_root(plan))
+    root = archives.resolve(image_root(plan))
     image_name = rows[0][column]
     if archives.is_file(root / image_name):
         return ""
@@ -142,8 +142,8 @@ def fill_paths(
     lacking = [name for name in placeholders if plain_name(name) not in present]
     require(
         not lacking,
-        f"--image_path (Data.image_path): {table.path} has no column {some(lacking)}. Its columns are "
-        f"{some(header, 30) or 'not those'}.",
+        f"--image_path (Data.image_path): {table.path} has no column {join_some(lacking)}. Its columns are "
+        f"{join_some(header, 30) or 'not those'}.",
     )
     require(
         "image" in placeholders or not plan.settings.columns_of("file"),

@@ -100,7 +100,7 @@ def read_voc(path: Path, plan: Plan) -> Annotations | None:
 
 def _read_voc_rows(lists: Path, plan: Plan) -> Iterator[Row]:
     """Yields the rows of the files CLASS_SPLIT.txt."""
-    files = archives.children(lists)
+    files = archives.list_children(lists)
     has_train = any(file.name.endswith("_train.txt") for file in files)
     endings = {
         "train": "_train.txt" if has_train else "_trainval.txt",

@@ -9,7 +9,7 @@ from purestep.data.formats.entries import IMAGE_COLUMNS, Annotations, Fault, as_
 from purestep.data.tables.columns import OTHER, MultiColumnValues
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.table import Table
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 LABEL_COLUMNS = {**IMAGE_COLUMNS, "label": ("label", "labels", "class", "classes", "category", "class_name")}
 # If at most this share of the images has several labels, those could be mistakes.
@@ -101,7 +101,7 @@ def settle_repeated_images(annotations: Annotations, plan: Plan) -> None:
     if has_lists and settings.labels_per_image != "one":
         return
     repeated = [entry for entry in annotations.entries if len(dict(entry.items)) > 1]
-    problems = [f"{entry.file} has the labels {some(list(dict(entry.items)))}" for entry in repeated]
+    problems = [f"{entry.file} has the labels {join_some(list(dict(entry.items)))}" for entry in repeated]
     if settings.labels_per_image == "one":
         annotations.entries = [entry for entry in annotations.entries if len(dict(entry.items)) < 2]
         for entry, problem in zip(repeated, problems, strict=True):
@@ -139,7 +139,7 @@ def settle_label_case(annotations: Annotations, plan: Plan) -> None:
         return
     if plan.settings.label_case is None:
         plan.add_doubt(
-            f"Some classes of {plan.path} differ only in case, and could be one or two: {some(alike)}.",
+            f"Some classes of {plan.path} differ only in case, and could be one or two: {join_some(alike)}.",
             ["--label_case=ignore", "--label_case=keep"],
         )
     elif plan.settings.label_case == "ignore":
@@ -199,5 +199,5 @@ def _find_indicated_classes(cells: list[Any], plan: Plan) -> list[str]:
             )
         return []
     classes = list(rows[0])
-    plan.add_note(f"A 1 marks the image's class among {some(classes)}.")
+    plan.add_note(f"A 1 marks the image's class among {join_some(classes)}.")
     return classes

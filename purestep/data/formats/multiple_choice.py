@@ -10,7 +10,7 @@ from purestep.data.formats.turns import strip_placeholders
 from purestep.data.tables.columns import find_columns, plain_name
 from purestep.data.tables.csv_rows import parse_cell
 from purestep.data.tables.plan import Plan
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 _COLUMNS = {"options": ("options", "choices", "option", "choice", "candidates")}
 _LETTERED_COLUMN = re.compile(r"(?:(?:option|choice|answer|opt?)_?)?([a-j])")
@@ -135,7 +135,8 @@ def _choose_reading(questions: _Questions, plan: Plan) -> str:
     if (len(set(outcomes.values())) > 1 and not is_plain) or (are_numbers and not outcomes):
         readings = list(outcomes) if outcomes else ["numbers from 0", "numbers from 1"]
         plan.doubts.append(
-            f"The answers of {plan.path} stand for the options in {some(plan.columns['options'])}, but it "
+            f"The answers of {plan.path} stand for the options in {join_some(plan.columns['options'])}, but "
+            "it "
             f"isn't clear whether as {' or as '.join(readings)}. Write each as a letter in brackets, such as "
             "(B), and leave unknown ones blank, or keep them as they are with --columns=options=."
         )
@@ -206,7 +207,7 @@ def _find_option_columns(header: list[str], plan: Plan) -> list[str]:
     columns = [header[index] for index in find_columns(header, _COLUMNS, plan).get("options", [])]
     require(
         columns or not stated_columns,
-        f"{plan.path} lacks the options' columns. Its others are {some(header, 30)}.",
+        f"{plan.path} lacks the options' columns. Its others are {join_some(header, 30)}.",
     )
     if columns or stated_columns is not None:
         return columns

@@ -17,15 +17,15 @@ from purestep.data.formats.entries import (
 )
 from purestep.data.formats.question_formats import question_id
 from purestep.data.formats.readers import read_annotations
-from purestep.data.images.finding import trailing_number
+from purestep.data.images.file_search import trailing_number
 from purestep.data.tables.columns import object_rows
 from purestep.data.tables.json_rows import json_items
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.reading_settings import ReadingSettings
 from purestep.data.tables.table import Table
 from purestep.utils import archives
-from purestep.utils.errors import UserError, listed, require, some
-from purestep.utils.tables import unguarded
+from purestep.utils.errors import UserError, join_some, list_some, require
+from purestep.utils.tables import unescape_csv_cell
 
 _PREDICTED_ANSWER_COLUMNS = {"question_id": ("question_id",), "answer": ("answer",)}
 
@@ -60,9 +60,9 @@ def pair_captions(
     if predicted.format == "csv":
         for entry in predicted_entries:
             if isinstance(entry.id, str):
-                entry.id = unguarded(entry.id)
-            entry.file = unguarded(entry.file)
-            entry.items = [unguarded(caption) for caption in entry.items]
+                entry.id = unescape_csv_cell(entry.id)
+            entry.file = unescape_csv_cell(entry.file)
+            entry.items = [unescape_csv_cell(caption) for caption in entry.items]
     for entry in reference_entries:
         entry.items = [caption for caption in entry.items if caption]
 
@@ -78,7 +78,7 @@ def pair_captions(
             indices.append(index)
     matches = [reference_entries[index] for index in indices if index is not None]
     blank = [entry.id for entry in matches if not entry.items]
-    require(not blank, f"{references} has only blank captions for {some(blank)}.")
+    require(not blank, f"{references} has only blank captions for {join_some(blank)}.")
     # An image without references needs no prediction, so it gets a split in which nothing is predicted.
     expected = [(entry.id, entry.split if entry.items else "none") for entry in reference_entries]
     _require_one_prediction_each(ids, indices, expected, predictions, subset)
@@ -134,8 +134,8 @@ def pair_answers(
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
     if table.format == "csv":
-        ids = [unguarded(name) for name in ids]
-        answers = [unguarded(answer) for answer in answers]
+        ids = [unescape_csv_cell(name) for name in ids]
+        answers = [unescape_csv_cell(answer) for answer in answers]
 
     plan = Plan(settings, as_written=True)
     items = [item for item in _read_references(references, plan, ids[0] if ids else None) if item["answers"]]
@@ -232,11 +232,7 @@ def _require_one_prediction_each(
         "extra, with no reference": [name for name, index in zip(ids, indices, strict=True) if index is None],
         "repeated": [references[index][0] for index, count in counts.items() if count > 1],
     }
-    lines = [f"{len(names)} {what}: {some(names, 10)}" for what, names in problems.items() if names]
+    lines = [f"{len(names)} {what}: {join_some(names, 10)}" for what, names in problems.items() if names]
     advice = "\nTo score without the missing ones, give --subset." if missing else ""
-    require(not lines, f"The ids of {predictions} aren't those of the references:{listed(lines)}{advice}")
+    require(not lines, f"The ids of {predictions} aren't those of the references:{list_some(lines)}{advice}")
     require(ids, f"{predictions} holds no predictions.")
-
-
-paired_captions = pair_captions  # SHIM
-paired_answers = pair_answers  # SHIM

@@ -27,7 +27,7 @@ from purestep.data.tables.plan import Plan
 from purestep.data.tables.reading_settings import SPLITS
 from purestep.data.tables.table import Table
 from purestep.utils import archives
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 CAPTION_PROMPT = "Describe this image in one short sentence."
 # A file with such a name is taken for the questions before any other.
@@ -195,5 +195,5 @@ def _find_partner(path: Path, word: str, plan: Plan) -> Path | None:
         for file in list_annotation_files(path.parent, plan)
         if word in file.name and plan.settings.split_in_name(file.name) == split
     ]
-    require(len(partners) < 2, f"Several files could hold the {word} for {path}: {some(partners)}.")
+    require(len(partners) < 2, f"Several files could hold the {word} for {path}: {join_some(partners)}.")
     return partners[0] if partners else None

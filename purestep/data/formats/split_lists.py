@@ -16,7 +16,7 @@ from purestep.data.tables.columns import plain_name
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.reading_settings import SPLIT_WORDS, SPLITS
 from purestep.utils import archives
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 from purestep.utils.files import numbered_lines
 
 IMAGE_LIST = re.compile(r".*images(_list)?\.txt", re.IGNORECASE)
@@ -66,7 +66,7 @@ def apply_split_lists(annotations: Annotations, path: Path, plan: Plan) -> None:
 def _find_lists(path: Path, plan: Plan) -> dict[Path, str]:
     """Returns the lists beside an annotation file, each with its split."""
     settings = plan.settings
-    files = [path.parent / name for name in archives.listing(path.parent)[1] if name.endswith(".txt")]
+    files = [path.parent / name for name in archives.list_folder(path.parent)[1] if name.endswith(".txt")]
     is_whole = not settings.split_in_name(path.name)  # Or train.txt may be the annotations of another split.
     lists = {}
     for file in files:
@@ -121,6 +121,6 @@ def _find_unannotated(
             ]
         elif lacking:
             plan.add_note(
-                f"{len(lacking):,} image(s) of the {split} list have no annotation: {some(lacking, 3)}."
+                f"{len(lacking):,} image(s) of the {split} list have no annotation: {join_some(lacking, 3)}."
             )
     return faults

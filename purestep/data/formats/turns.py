@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from purestep.data.formats.entries import as_list
-from purestep.data.images.finding import IMAGE_SUFFIXES
+from purestep.data.images.file_search import IMAGE_SUFFIXES
 from purestep.utils.errors import UserError, require
 
 Turn = dict[str, Any]

@@ -112,6 +112,3 @@ def file_stamps(locations: Iterable[str]) -> Iterator[str]:
         if separator:
             container_stamps[file] = stamp
         yield stamp
-
-
-direct = resolve_zip_path  # SHIM

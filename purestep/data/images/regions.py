@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purestep.data.images import locations
-from purestep.data.images.bottom_up_tsv import TSV_FIELDS, find_tsv_files, index_tsv
+from purestep.data.images.bottom_up_tsv import TSV_FIELDS
 from purestep.utils.errors import UserError, require
 
 REGION_SUFFIXES = (".npy", ".npz", ".json")
@@ -193,7 +193,3 @@ def _flatten_grid(features: np.ndarray) -> np.ndarray:
         "with the channels last",
     )
     return features.reshape(rows * columns, width)
-
-
-tsv_files = find_tsv_files  # SHIM
-tsv_rows = index_tsv  # SHIM

@@ -153,13 +153,3 @@ def passage_row(split: str, index: int) -> dict[str, Any]:
 def _corner_of(thing: Thing) -> str:
     x0, y0, x1, y1 = thing.box
     return f"{'top' if y0 + y1 < SIDE else 'bottom'} {'left' if x0 + x1 < SIDE else 'right'}"
-
-
-Shown = SceneWithItems  # SHIM
-captions = with_captions  # SHIM
-one_thing = with_one_label  # SHIM
-unlabelled = without_items  # SHIM
-all_things = with_all_labels  # SHIM
-questions = with_questions  # SHIM
-memes = with_memes  # SHIM
-relations = with_relations  # SHIM

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from purestep.data.tables.plan import Plan, join_flags
 from purestep.data.tables.reading_settings import FIELD_NAMES_IN_FLAG
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 # For each field, the usual names of its column, most telling first.
 Columns = Mapping[str, Sequence[str]]
@@ -167,7 +167,7 @@ def record_columns(
         require(
             len(chosen) == 1 or takes_several,
             f"--columns gives the {FIELD_NAMES_IN_FLAG.get(field)} several columns of {path}: "
-            f"{some(chosen)}. It takes one.",
+            f"{join_some(chosen)}. It takes one.",
         )
         if field not in _CONTENT_FIELDS or plan.settings.columns_of(field) is not None:
             continue
@@ -210,7 +210,7 @@ def make_missing_column_error(
             pairs.append(f"{name_in_flag}=NAME")
     flag = join_flags([f"--columns={','.join(pairs)}"])
     advice = " If it has no header, give each column's number." if plan.format == "csv" else ""
-    present = some([repr(name.strip()[:40]) for name in header if name.strip()], 30)
+    present = join_some([repr(name.strip()[:40]) for name in header if name.strip()], 30)
     return MissingColumnError(
         f"{path} has no column for {' or for '.join(descriptions)}. Its columns are {present}. Say which is "
         f"which with {flag}, or in gin with Data.columns.{advice}"
@@ -258,7 +258,7 @@ def object_rows(
         for field, field_keys in keys_by_field.items():
             row[field] = combine_values(field_keys, [_restore_integer(item[key]) for key in field_keys])
         if absent_fields:
-            problem = f"it has no {' or '.join(absent_fields)}, but {some(keys) or 'no keys'}."
+            problem = f"it has no {' or '.join(absent_fields)}, but {join_some(keys) or 'no keys'}."
             yield where, RowError(problem, row)
             continue
         if other_keys:

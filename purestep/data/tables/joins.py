@@ -10,7 +10,7 @@ from typing import Any
 from purestep.data.tables.columns import MissingColumnError, RowError, plain_name
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.table import Table
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 # An integer as pandas writes it if a cell of its column is blank, or as a spreadsheet may show it.
 _INTEGER_AS_FLOAT = re.compile(r"\d{1,15}\.0|\d(\.\d+)?E\+0\d")
@@ -88,7 +88,7 @@ def _read_rows_with_key(table: Table, key: str) -> list[tuple[str, Any]]:
     except MissingColumnError:
         rows = []
     first_row = next((row for _, row in rows if isinstance(row, dict)), {})
-    present = f", but {some(list(first_row), 30)}" if first_row else ""
+    present = f", but {join_some(list(first_row), 30)}" if first_row else ""
     require(
         any(isinstance(row, dict) and cell_of(row, key) is not None for _, row in rows),
         f"--join (Data.join): {table.path} has no column {key!r}{present}.",

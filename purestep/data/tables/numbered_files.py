@@ -7,7 +7,7 @@ from itertools import islice
 
 from purestep.data.tables.plan import Plan, join_flags
 from purestep.utils import archives
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 # Such as test-00002-of-00004.parquet, whose name may end with a digest, or 00002.tar. Spark
 # puts an id after the number.
@@ -24,8 +24,8 @@ def require_whole_sets(plan: Plan) -> None:
     if missing:
         patterns = sorted({f"*.{name.rpartition('.')[2]}" for name in names})
         raise UserError(
-            f"{plan.path} lacks files of a numbered set, such as {some(missing[:3])}. Fetch them or, to use "
-            f"those that are there, give {join_flags(['--files=' + ','.join(patterns)])}."
+            f"{plan.path} lacks files of a numbered set, such as {join_some(missing[:3])}. Fetch them or, to "
+            f"use those that are there, give {join_flags(['--files=' + ','.join(patterns)])}."
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from purestep.data.tables.reading_settings import FIELD_NAMES_IN_FLAG, ReadingSettings
 from purestep.utils import archives
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 from purestep.utils.files import decode_text
 
 _STORED_FILES = 100
@@ -200,12 +200,9 @@ def describe_plan(summary: dict[str, Any]) -> str:
         "image folder": summary["image_folder"],
         "image path": summary["image_path"],
         "splits": "; ".join(summary["splits_from"]),
-        "passed over": some(summary["passed_over"], 12),
+        "passed over": join_some(summary["passed_over"], 12),
     }
     lines = [f"The {summary['kind']} in {summary['path']} are read like this:"]
     lines += [f"  {name + ':':14}{value}" for name, value in values.items() if value]
     lines += [f"  {note}" for note in summary["notes"]]
     return "\n".join(lines)
-
-
-describe = describe_plan  # SHIM

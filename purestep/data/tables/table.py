@@ -17,7 +17,7 @@ from purestep.data.tables.csv_rows import parse_cell, read_csv_rows
 from purestep.data.tables.json_rows import parse_json_lines, put_rows_in_split, read_document_rows
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.workbooks import WORKBOOK_SUFFIXES, read_sheets
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 from purestep.utils.files import parse_json, require_short_lines
 
 # How many rows are looked at to tell a table's layout.
@@ -158,7 +158,7 @@ class Table:
         require(self.sheets, f"{self.path} is empty.")
         require(
             settings.sheet in (None, *self.sheets),
-            f"{self.path} has no sheet {settings.sheet!r}. Its sheets: {some(list(self.sheets), 20)}.",
+            f"{self.path} has no sheet {settings.sheet!r}. Its sheets: {join_some(list(self.sheets), 20)}.",
         )
         tables = {
             name: Table(Path(f"{self.path}, sheet {name}"), "csv", plan, text)

@@ -43,6 +43,3 @@ def cluster_vectors(vectors: np.ndarray, counts: Sequence[int], seed: int) -> np
             k_means = KMeans(min(count, len(vectors)), max_iter=200, n_init=1, random_state=seed % 2**32)
             labels.append(k_means.fit_predict(directions))
     return np.stack(labels).astype(np.int32)
-
-
-clusterings = cluster_vectors  # SHIM

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from purestep.data.tables.tables import Table
+from purestep.data.tables.table import Table
 from purestep.utils.errors import UserError, list_some, require
 from purestep.utils.packed_strings import PackedStrings
 
@@ -48,14 +48,6 @@ class Gapped(NamedTuple):
         """Returns the example for which `pack` has given `text`."""
         target, fragment, *parts = text.split(_SEPARATOR)
         return Gapped(fragment, parts, int(target))
-
-    @staticmethod
-    def of(fragment: str, passage: str, target: int = 0) -> "Gapped":  # TEMP
-        return Gapped.from_texts(fragment, passage, target)
-
-    @staticmethod
-    def unpacked(text: str) -> "Gapped":  # TEMP
-        return Gapped.unpack(text)
 
 
 def cut_gaps(
@@ -132,6 +124,3 @@ def read_generated(path: Path) -> PackedStrings:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and _SEPARATOR not in value
-
-
-cut = cut_gaps  # SHIM

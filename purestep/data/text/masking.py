@@ -78,7 +78,3 @@ def choose_words(
         if is_chosen and positions:
             chosen.append(positions)
     return chosen
-
-
-masked = mask_tokens  # SHIM
-chosen_words = choose_words  # SHIM

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import regex
 
-from purestep.data.tables.columns import Columns, Row, object_rows
-from purestep.data.tables.tables import Objects, Table, json_items
+from purestep.data.tables.columns import Columns, Objects, Row, object_rows
+from purestep.data.tables.json_rows import json_items
+from purestep.data.tables.table import Table
 from purestep.utils.errors import UserError, require
 
 _COLUMNS = {
@@ -60,17 +61,6 @@ class Question(NamedTuple):
         """Returns the question for which `pack` has given `text`."""
         question, context, answers, span, id = json.loads(text)
         return Question(question, context, answers, tuple(span) if span else None, id)
-
-    @staticmethod
-    def of(question: str, context: str) -> "Question":  # TEMP
-        return Question.from_texts(question, context)
-
-    def packed(self) -> str:  # TEMP
-        return self.pack()
-
-    @staticmethod
-    def unpacked(text: str) -> "Question":  # TEMP
-        return Question.unpack(text)
 
 
 def question_rows(table: Table, further: Columns | None = None) -> Iterator[Row]:

@@ -155,9 +155,3 @@ class Vocabulary:
         ordinary = [token for token in range(size) if token not in specials]
         second_segment = tokenizer.encode("a", "a").type_ids[-1]
         return Vocabulary(split_words, locate_pieces, size, ordinary, second_segment=second_segment, **fields)
-
-    trained = from_sentencepiece  # TEMP
-    published = from_hugging_face  # TEMP
-
-    def located(self, text: str) -> list[Piece]:  # TEMP
-        return self.locate_pieces(text)

@@ -53,8 +53,6 @@ class Windows:
         for first in range(0, max(1, len(pieces) - self.overlap), room - self.overlap):
             yield self._make_window(head, pieces[first : first + room], [index - first for index in answer])
 
-    of = cover  # TEMP
-
     def around_answer(self, question: Question) -> Window | None:
         """Returns a window centred on the answer to `question`, or None if that has no tokens or too many."""
         head, pieces, answer, room = self._lay_out(question)

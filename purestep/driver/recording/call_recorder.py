@@ -3,13 +3,13 @@
 from torch import nn
 
 from purestep.config.references import trim_for_prediction
-from purestep.core.checks.model_calls import Call, keep_repeatable_calls, noting_calls, repeat_calls
+from purestep.core.checks.model_calls import Call, keep_repeatable_calls, record_calls, repeat_calls
 from purestep.core.state import TrainState
 from purestep.driver.evaluation import build_chunk
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.driver.trial_steps import try_step
-from purestep.runtime.transfer import to_device
+from purestep.runtime.devices import to_device
 from purestep.task import Evaluation
 
 _EXAMPLES = 2
@@ -29,7 +29,7 @@ def note_evaluation_calls(model: nn.Module, evaluation: Evaluation, state: Train
         state: the state whose weights are used.
     """
     batch = to_device(build_chunk(evaluation, range(min(_EXAMPLES, evaluation.size))), state.device())
-    with noting_calls(model) as calls:
+    with record_calls(model) as calls:
         evaluation.eval_step(state, batch)
     return calls
 
@@ -65,6 +65,6 @@ class CallRecorder:
             return note_evaluation_calls(job.model, job.validation, state)
         if job.stage.compile or job.stage.cuda_graphs:  # Such a step doesn't run its modules one by one.
             return []
-        with noting_calls(job.model) as calls:
+        with record_calls(job.model) as calls:
             try_step(self._run, job, state, job.build_batch(max(1, int(state.step))))
         return calls

@@ -11,19 +11,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from purestep.core.attributes import setting_attributes_aside
-from purestep.core.functional import mode
-from purestep.core.holding import Holder
-from purestep.core.keys import fold_in, seeded_with_python_and_numpy
+from purestep.core.attributes import set_attributes_aside
+from purestep.core.functional import use_mode
+from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.losses import Mean
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explain_lack_of_memory
 from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, clone
+from purestep.core.weight_lending import WeightLender
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.task import Scores
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 _CHANNEL_COUNTS = (1, 3, 4)
 
@@ -117,7 +117,7 @@ class Callback:
         self._model = job.model
         self._function = job.stage.callback
         if self._function:
-            self._lender = Holder(job.model)
+            self._lender = WeightLender(job.model)
             self._modules = list(job.model.modules())
             parameters = inspect.signature(self._function).parameters.values()
             required = [parameter for parameter in parameters if parameter.default is parameter.empty]
@@ -128,7 +128,7 @@ class Callback:
         if self._function is None:
             return CallbackLog()
         advice = "It gets a copy of the state. Leave it out, which a resume allows."
-        with explaining_lack_of_memory("the callback", advice):
+        with explain_lack_of_memory("the callback", advice):
             return self._group.from_rank_0(lambda: self._call(state, metrics, scores))
 
     def _call(self, state: TrainState, metrics: Metrics, scores: Scores) -> CallbackLog:
@@ -140,10 +140,10 @@ class Callback:
         model_weights = copy.weights() | clone(copy.buffers)
         callback_log = CallbackLog()
         with (
-            setting_attributes_aside(self._model, self._modules),
-            mode(self._model, False),
+            set_attributes_aside(self._model, self._modules),
+            use_mode(self._model, False),
             self._lender.lend(model_weights),
-            seeded_with_python_and_numpy(fold_in(state.rng, "callback", int(state.step)), state.device()),
+            seed_all_generators(fold_in(state.rng, "callback", int(state.step)), state.device()),
         ):
             if self._takes_log:
                 self._function(copy, values, callback_log)
@@ -169,6 +169,6 @@ def _require_unchanged(params: Params, copied_params: Params, model_weights: Par
             changed_names.append(name)
     require(
         not changed_names,
-        f"The callback has changed the weight {some(changed_names)}, which has no effect on the run. Do that "
-        "in the loss, or in a Transform such as clip_weights, where a replay repeats it.",
+        f"The callback has changed the weight {join_some(changed_names)}, which has no effect on the run. Do "
+        "that in the loss, or in a Transform such as clip_weights, where a replay repeats it.",
     )

@@ -20,9 +20,10 @@ from purestep.runtime import environment
 from purestep.stage import ResolvedStage
 from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
-from purestep.store.fingerprints import Line, ShardFingerprint, fingerprint
+from purestep.store.fingerprints import ShardFingerprint, make_fingerprint
+from purestep.store.logs import Line
+from purestep.store.metric_writers import Point, Writer, add_group_names
 from purestep.store.run_folder import FINGERPRINTS, METRICS
-from purestep.store.writers import Point, Writer, grouped
 from purestep.task import Scores
 from purestep.utils.writing import append
 
@@ -97,7 +98,7 @@ class MetricsLogger:
         lines = []
         for index, (step, _, metrics, state_checksum) in enumerate(ready):
             shards = list(chain.from_iterable(process[index] for process in shards_by_process))
-            lines.append(fingerprint(self._stage.name, step, shards, metrics, state_checksum))
+            lines.append(make_fingerprint(self._stage.name, step, shards, metrics, state_checksum))
             if not self.has_learned:
                 self.has_learned = _has_applied_gradient(metrics)
             for name, value in metrics.items():
@@ -162,7 +163,7 @@ class MetricsLogger:
         figure = validation.figure if validation else None
         for writer in self._writers:
             writer.write(
-                Point(step, grouped(values), samples, figure, callback_log.texts, callback_log.images)
+                Point(step, add_group_names(values), samples, figure, callback_log.texts, callback_log.images)
             )
 
         self._sums = {}

@@ -11,7 +11,7 @@ from purestep.core.state import TrainState
 from purestep.driver.controls import has_ended
 from purestep.driver.job import Job
 from purestep.driver.run import Run
-from purestep.utils.errors import some
+from purestep.utils.errors import join_some
 
 log = logging.getLogger("purestep")
 
@@ -52,7 +52,7 @@ def announce_stage(run: Run, job: Job, state: TrainState, last_step: int) -> Non
         f"It trains {trained_size:,} of {sizes.total():,} parameters."
     )
     if names := _list_parts_in_eval_mode(job.model):
-        text += f" These stay in eval mode, as they were given: {some(names)}."
+        text += f" These stay in eval mode, as they were given: {join_some(names)}."
     log.info(text)
 
 

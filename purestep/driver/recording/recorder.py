@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from purestep.core.kernels import host_can_read
 from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
-from purestep.core.trees import host_can_read
 from purestep.driver.batches import Batch
 from purestep.driver.controls import has_ended, observe_candidate
 from purestep.driver.evaluation import EvaluationResult, format_scores, keep_finite_scores, score_one_batch
@@ -33,15 +33,15 @@ from purestep.driver.run import Run
 from purestep.driver.start import Start
 from purestep.driver.startup_checks import check_before_first_step, try_evaluation
 from purestep.driver.trial_steps import record_trial
-from purestep.runtime.signals import Signals, stopped_by
-from purestep.store.findings import write_findings
-from purestep.store.fingerprints import Line, Views, state_checksum
+from purestep.runtime.signals import Signals, make_stop_error
+from purestep.store.fingerprints import LeafViews, state_checksum
 from purestep.store.lineage import is_held_out
+from purestep.store.logs import Line
+from purestep.store.metric_writers import Writer, open_writers
+from purestep.store.run_folder import write_findings
 from purestep.store.saver import Saver
-from purestep.store.writers import Writer, open_writers
 from purestep.task import Scores
-from purestep.utils.errors import UserError
-from purestep.utils.exits import Stopped
+from purestep.utils.errors import Stopped, UserError
 from purestep.utils.progress import Progress
 
 log = logging.getLogger("purestep")
@@ -85,14 +85,14 @@ class StageRecorder:
         self._validation_entry: dict[int, dict[str, Any]] = {}
         self._last_batch: Batch | None = None
         self._state_checksum: Line = {}  # of the state that the next step starts from
-        self._checksum_views: Views = {}
+        self._checksum_views: LeafViews = {}
         self._has_reported_nan = False
         self.is_stopped = False
 
     def __enter__(self) -> "StageRecorder":
         run, stage, manifest = self._run, self._job.stage, self._start.manifest
         with ExitStack() as stack:
-            stack.enter_context(self._signals.deferred())
+            stack.enter_context(self._signals.defer())
             writers: list[Writer] = []
             if self._group.is_rank_0:
                 first_new_step = manifest.step if manifest.evaluation_due else manifest.step + 1
@@ -353,7 +353,7 @@ class StageRecorder:
 
     def _stop_on_signal(self, step: int) -> NoReturn:
         signal = self._group.maximum(self._signals.received)
-        self._stop(stopped_by(signal, f", with stage {self._job.stage.name} saved at step {step}"))
+        self._stop(make_stop_error(signal, f", with stage {self._job.stage.name} saved at step {step}"))
 
     def _stop(self, reason: Stopped | UserError) -> NoReturn:
         # The first process to exit takes the others with it, so none may before the save has finished.

@@ -4,15 +4,15 @@ import ast
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
-from purestep.config.outline import outline
+from purestep.config.preview import preview_experiment
 from purestep.core.averaging import Swa
-from purestep.core.feedback import EarlyStopping
 from purestep.core.lengths import Length, list_due_steps
 from purestep.core.state import TrainState
+from purestep.core.validation_controls import EarlyStopping
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.stage import ResolvedStage, Stage
-from purestep.store.definition import list_pairs
+from purestep.store.definition import describe_settings
 from purestep.store.run_folder import RunFolder
 
 # The only settings that change the bits, and yet may differ when a run resumes.
@@ -38,7 +38,7 @@ class StoredStage(NamedTuple):
 def read_stored_stage(folder: RunFolder, name: str) -> StoredStage:
     """Reads the stage with that `name` from the configuration in `folder`, without building it."""
     config = folder.config()
-    for stage in getattr(outline(config), "stages", ()):
+    for stage in getattr(preview_experiment(config), "stages", ()):
         if getattr(stage, "name", None) == name:
             patience = getattr(getattr(stage, "early_stopping", None), "patience", None)
             return StoredStage(stage.steps, getattr(stage, "max_steps", None), stage.batch_size, patience)
@@ -133,5 +133,5 @@ def _resolve_stored_stage(run: Run, name: str) -> ResolvedStage:
 
 
 def _refuse(run: Run, reason: str) -> NoReturn:
-    changes = ", ".join(list_pairs(run.changes.settings))
+    changes = ", ".join(describe_settings(run.changes.settings))
     run.refuse(f"holds a different experiment ({changes}). It can't go on, since {reason}", is_longer=True)

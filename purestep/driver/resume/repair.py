@@ -7,8 +7,9 @@ out again.
 import logging
 from functools import partial
 
+from purestep.core.digests import tree_digest
 from purestep.core.state import TrainState
-from purestep.core.trees import named_leaves, tree_digest
+from purestep.core.trees import named_leaves
 from purestep.driver.checkpoint_reading import find_manifest
 from purestep.driver.controls import has_ended
 from purestep.driver.finish import finish_stage
@@ -21,7 +22,7 @@ from purestep.stage import Stage
 from purestep.store import checkpoint_format
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.checksums import CHECKSUMS, checksum_bytes, renamed_as_corrupt
+from purestep.store.checksums import CHECKSUMS, checksum_bytes, rename_as_corrupt
 from purestep.store.run_folder import NOT_HELD_OUT, READING, RESULT, SOURCES, TRAINED_ON, RunFolder
 from purestep.task import Sources
 from purestep.utils.errors import require
@@ -35,7 +36,7 @@ def rebuild_sources(folder: RunFolder, sources: Sources) -> None:
 
     The stored checksum still tells whether the data is the same.
     """
-    if fault := folder.checksums.fault(SOURCES):
+    if fault := folder.checksums.find_fault(SOURCES):
         require(
             checksum_bytes(json_bytes(sources, indent=None)) in folder.checksums.entries(SOURCES),
             f"{fault}, and the data doesn't give it again. Restore a copy, or the run's own data. If both "
@@ -47,7 +48,7 @@ def rebuild_sources(folder: RunFolder, sources: Sources) -> None:
 
 def set_aside_corrupt_files(folder: RunFolder) -> None:
     """Renames the corrupt files in `folder` that a launch writes if they are missing. On rank 0 only."""
-    faults = {name: folder.checksums.fault(name) for name in (TRAINED_ON, NOT_HELD_OUT, READING)}
+    faults = {name: folder.checksums.find_fault(name) for name in (TRAINED_ON, NOT_HELD_OUT, READING)}
     faults[RESULT] = folder.result_fault()
     for name, fault in faults.items():
         if fault:
@@ -125,7 +126,7 @@ def _rebuild_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> None:
         "Restore a copy, or resume with the version and on the kind of machine that wrote it.",
     )
     if run.group.is_rank_0:
-        corrupt_folder = renamed_as_corrupt(folder)
+        corrupt_folder = rename_as_corrupt(folder)
         log.warning(f"The checkpoint {folder} is rebuilt. The corrupt one is {corrupt_folder}.")
         checkpoints.write(state, manifest, checkpoints.store_frozen(state.frozen))
     run.group.barrier()
@@ -137,7 +138,7 @@ def _is_as_recorded(run: Run, job: Job, state: TrainState, manifest: Manifest) -
     If those are lost, the state is known by result.json, or by the next checkpoint that it leads to.
     """
     if manifest.leaves:
-        return checkpoint_format.described(named_leaves(state)) == manifest.leaves
+        return checkpoint_format.describe_leaves(named_leaves(state)) == manifest.leaves
     result = run.group.from_rank_0(lambda: run.folder.stored_results().get(job.stage.name, {}))
     if result.get("step") == manifest.step:
         return tree_digest(state) == result["state_digest"]
@@ -149,7 +150,7 @@ def _is_as_recorded(run: Run, job: Job, state: TrainState, manifest: Manifest) -
     next_manifest = later[-1]
     for step_result in replay_steps(job, state, next_manifest.step, donate=False):
         state = step_result.state
-    return checkpoint_format.described(named_leaves(state)) == next_manifest.leaves
+    return checkpoint_format.describe_leaves(named_leaves(state)) == next_manifest.leaves
 
 
 def _reopen_if_corrupt(folder: RunFolder, stage: str) -> None:
@@ -166,7 +167,7 @@ def _reopen_if_corrupt(folder: RunFolder, stage: str) -> None:
 
     faults = {}
     for name in map(folder.name_of, files):
-        if fault := folder.checksums.fault(name):
+        if fault := folder.checksums.find_fault(name):
             faults[name] = fault
     if faults:
         folder.write_result(stage, Checkpoints(folder, stage).result())

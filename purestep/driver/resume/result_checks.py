@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
-from purestep.core.memory import borrowing
+from purestep.core.memory import borrow_state
 from purestep.core.state import TrainState
 from purestep.driver.checkpoint_reading import find_manifest, read_exact_checkpoint
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
@@ -19,7 +19,8 @@ from purestep.driver.trial_steps import LEAVES, fingerprint_batch, fingerprint_s
 from purestep.runtime import environment
 from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
-from purestep.store.fingerprints import Line, batch_checksum, compare
+from purestep.store.fingerprints import batch_checksum, compare_fingerprints
+from purestep.store.logs import Line
 from purestep.task import Scores
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def require_same_results(run: Run, job: Job, state: TrainState, manifest: Manife
     if verdict.has_same_batch and not run.has_sources:
         _require_same_batches(run, job, manifest)
     if has_edits(run) and not verdict.inexact:
-        with borrowing(state) as template:
+        with borrow_state(state) as template:
             _require_same_first_steps(run, job, template, manifest)
         _require_same_validation(run, job, state, manifest)
     return verdict.inexact
@@ -118,7 +119,7 @@ def _find_other_step(
         recorded = run.group.from_rank_0(lambda: next(lines, None))
         if not recorded or recorded["step"] != result.batch.step or not has_finite_results(recorded):
             return None
-        if compare(recorded, fingerprint_step(run, job, result.batch, result.metrics)):
+        if compare_fingerprints(recorded, fingerprint_step(run, job, result.batch, result.metrics)):
             return recorded
     return None
 
@@ -142,7 +143,7 @@ def _require_same_batches(run: Run, job: Job, latest: Manifest) -> None:
         if _ran_on_other_machine(run, job, step):
             break  # An augmentation may round otherwise there.
         current = fingerprint_batch(run, job, job.build_batch(step))
-        if difference := compare({key: recorded[key] for key in current}, current):
+        if difference := compare_fingerprints({key: recorded[key] for key in current}, current):
             if current != fingerprint_batch(run, job, job.build_batch(step)):
                 return  # These batches never repeat.
             _refuse(run, f"was trained on other data: at step {step} of stage {name}, {difference[1]}")
@@ -210,7 +211,7 @@ def _visit_checkpoint(
     if manifest is None:
         yield state
         return
-    with borrowing(state) as template:
+    with borrow_state(state) as template:
         yield _read_state(run, job, manifest, template)
 
 

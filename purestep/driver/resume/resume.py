@@ -27,7 +27,7 @@ they can be rebuilt: see `repair.py`.
 
 import logging
 
-from purestep.config.settings import parameter_name
+from purestep.config.setting_values import parameter_name
 from purestep.core.state import TrainState
 from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_last_checkpoint_of
 from purestep.driver.controls import has_ended
@@ -53,11 +53,11 @@ from purestep.driver.startup_checks import try_stages
 from purestep.runtime import environment
 from purestep.stage import Stage
 from purestep.store.checkpoints import Checkpoints
-from purestep.store.definition import Changes, Definition, compare, list_pairs
+from purestep.store.definition import Changes, Definition, compare_definitions, describe_settings
 from purestep.store.provenance import Provenance
 from purestep.store.run_folder import RunFolder
 from purestep.task import Sources
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -106,13 +106,15 @@ def require_same_settings(request: Request, definition: Definition, may_be_longe
         definition: the request's definition, without the data.
         may_be_longer: whether lengths may differ, since `resume_run` is going to judge those.
     """
-    changes = compare(Definition.read(request.folder(), with_sources=False, is_tolerant=True), definition)
+    changes = compare_definitions(
+        Definition.read(request.folder(), with_sources=False, is_tolerant=True), definition
+    )
     changed_names = {parameter_name(name) for name in changes.settings}
     lengths = LENGTHS | request.built.lengths if request.built else LENGTHS
     is_sweep_member = bool(request.config)
     allowed_names = lengths if may_be_longer and not is_sweep_member else set()
     if changed_names - allowed_names:
-        problem = f"holds a different experiment ({some(list_pairs(changes.settings), 8)})"
+        problem = f"holds a different experiment ({join_some(describe_settings(changes.settings), 8)})"
         if request.built and "Experiment.seed" in changed_names:
             problem += ". Unless it is given, the seed is that of torch.manual_seed"
             if request.built.function == "fit":
@@ -124,7 +126,7 @@ def require_same_settings(request: Request, definition: Definition, may_be_longe
             is_longer=bool(changed_names & {*lengths, "Experiment.stages"}),
         )
     if changes.files:
-        refuse(request, f"was started from other files: {some(changes.files)}", has_other_start=True)
+        refuse(request, f"was started from other files: {join_some(changes.files)}", has_other_start=True)
 
 
 def compare_data_and_code(run: Run, sources: Sources) -> tuple[Provenance, Changes]:
@@ -140,11 +142,11 @@ def compare_data_and_code(run: Run, sources: Sources) -> tuple[Provenance, Chang
     rebuild_sources(run.folder, sources)
     stored = Definition.read(run.folder, is_tolerant=True)
     current = run.define_with(sources)
-    changes = compare(stored.as_last_launched(), current)
+    changes = compare_definitions(stored.with_latest_code(), current)
     if changes.data:
-        run.refuse(f"was trained on other data: {some(list(changes.data.values()))}")
+        run.refuse(f"was trained on other data: {join_some(list(changes.data.values()))}")
     set_aside_corrupt_files(run.folder)
-    return stored.provenance.continued_by(current.provenance), changes
+    return stored.provenance.continue_with(current.provenance), changes
 
 
 def resume_run(run: Run, checkpoint: LoadedCheckpoint) -> tuple[Job, TrainState, Start]:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
+from purestep.core.digests import combined_digest, leaf_digest
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, combined_digest, leaf_digest, named_leaves
+from purestep.core.trees import Params, named_leaves
 from purestep.driver.job import Job
 from purestep.driver.run import Run
 from purestep.driver.stage_state import build_first_state
@@ -17,7 +18,7 @@ from purestep.runtime import environment
 from purestep.stage import Stage
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints
-from purestep.utils.errors import UserError, some
+from purestep.utils.errors import UserError, join_some
 
 
 def build_checked_template(run: Run, job: Job) -> TrainState:
@@ -49,7 +50,7 @@ def _has_start_weights(stage: Stage) -> bool:
 
 
 def _describe_other_weights(names: list[str], is_users_model: bool) -> str:
-    problem = f"started from other weights ({some(names, 3)})"
+    problem = f"started from other weights ({join_some(names, 3)})"
     if not is_users_model:
         return problem
     if all(name.startswith("buffers/") for name in names):

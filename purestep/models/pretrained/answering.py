@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.core.adapters import language_model
+from purestep.core.adapters import find_language_model
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.models.caption_decoding import draw_tokens
 from purestep.models.linear import DecodingLinear
@@ -42,11 +42,11 @@ def prepare_model_(model: Any, paths: FastPaths, pad_token: int) -> None:
         bos_token_id=published.bos_token_id,
         decoder_start_token_id=published.decoder_start_token_id,
     )
-    for layer in (*language_model(model).modules(), model.get_output_embeddings()):
+    for layer in (*find_language_model(model).modules(), model.get_output_embeddings()):
         if type(layer) is nn.Linear:
             layer.__class__ = DecodingLinear
     if paths.packing:
-        use_shared_prompt_attention_(language_model(model).config)
+        use_shared_prompt_attention_(find_language_model(model).config)
     if paths.window_lengths_once:
         read_window_lengths_once_(model)
 
@@ -182,6 +182,3 @@ def is_among(tokens: Tensor, wanted: Sequence[int]) -> Tensor:
     Unlike `torch.isin`, it copies nothing to the device.
     """
     return torch.stack([tokens == token for token in wanted]).any(0)
-
-
-sample = sample_answers  # SHIM

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.core.adapters import language_model
+from purestep.core.adapters import find_language_model
 from purestep.core.snapshots import Snapshot
 from purestep.models.pretrained.answering import can_pack, compute_log_probs, decode, encode_images
 from purestep.models.pretrained.fast_paths import PATH_DESCRIPTIONS, FastPaths
@@ -91,7 +91,7 @@ def _watch_few_parameters_(model: Any) -> list[Tensor]:
     model.requires_grad_(False)
     # Each layer's gains and biases show the gradient that reaches it, and need almost no memory. One matrix
     # stands in for them in a model that has none.
-    params = list(language_model(model).parameters())
+    params = list(find_language_model(model).parameters())
     vectors = [param for param in params if param.ndim == 1]
     matrices = [param for param in params if param.ndim == 2]
     return [param.requires_grad_() for param in vectors + matrices[-1:]]
@@ -174,7 +174,7 @@ def _try_path(
     elif name == "packing":
         require(paths.answer_logits, "it needs the model's last hidden states")
         require(can_pack(model, paths, prompts, answers.tokens[0].numel()), "its window is too short")
-        use_shared_prompt_attention_(language_model(model).config)
+        use_shared_prompt_attention_(find_language_model(model).config)
         # A batch that is too long for packing takes the other paths, through the attention that is on now.
         comparison.check_scoring(replace(paths, packing=False), prompts)
         comparison.check_scoring(paths, prompts)
@@ -182,7 +182,7 @@ def _try_path(
     else:
         assert name == "fused_norms", "it has no check"
         require(paths.packing, "only the packed path decodes with them")
-        require(any(map(is_rms_norm, language_model(model).modules())), "the model has no such norms")
+        require(any(map(is_rms_norm, find_language_model(model).modules())), "the model has no such norms")
         comparison.check_decoding(paths, prompts)
     return paths, prompts
 

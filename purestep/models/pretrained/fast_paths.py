@@ -66,6 +66,3 @@ class FastPaths:
         fields = json.loads(content)
         fields["squashing"] = Squashing(*fields["squashing"])
         return FastPaths(**fields)
-
-
-MEANINGS = PATH_DESCRIPTIONS  # SHIM

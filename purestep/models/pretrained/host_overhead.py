@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.core.adapters import language_model
+from purestep.core.adapters import find_language_model
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def use_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
         fuses_norms: whether the norms are replaced too. A probe must have shown that they compute the same.
     """
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for parent in language_model(model).modules():
+    for parent in find_language_model(model).modules():
         siblings = defaultdict(list)
         children: Iterator[Any] = parent.children()
         for layer in children:
@@ -114,7 +114,7 @@ def skip_lora_casts_(model: Any) -> None:
 
     Autocast would only cast them back.
     """
-    for layer in language_model(model).modules():
+    for layer in find_language_model(model).modules():
         if hasattr(layer, "lora_A"):
             layer.cast_input_dtype_enabled = _OutsideAutocast()
 
@@ -135,7 +135,7 @@ def read_window_lengths_once_(model: Any) -> int:
     Returns:
         The number of such layers.
     """
-    language_modules = set(language_model(model).modules())
+    language_modules = set(find_language_model(model).modules())
     layers = [
         layer
         for layer in model.modules()

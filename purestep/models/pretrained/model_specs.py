@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from purestep.models.published_weights import explain_loading_errors
-from purestep.utils.errors import UserError, require, require_choice, require_int, some
+from purestep.utils.errors import UserError, join_some, require, require_choice, require_int
 from purestep.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -160,7 +160,7 @@ class Pretrained(ModelSpec):
             )
         # transformers would only warn, and draw them at random.
         missing = sorted(report["missing_keys"])
-        require(not missing, f"{origin.location} lacks the weights {some(missing)}.")
+        require(not missing, f"{origin.location} lacks the weights {join_some(missing)}.")
         return model
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from purestep.core.adapters import language_model
+from purestep.core.adapters import find_language_model
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.core.trees import host_can_read
+from purestep.core.kernels import host_can_read
 from purestep.models.layers import Packing
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.host_overhead import use_fewer_kernels
@@ -67,7 +67,7 @@ def _embed_prompts(model: Any, prompts: Sequence[Prompt]) -> _EmbeddedPrompts:
 
 def _embed_prompt(model: Any, prompt: Prompt) -> tuple[Tensor, Tensor]:
     """Returns the embeddings, float [P, H], and positions, int64 [P, X], that the language model gets."""
-    decoder = language_model(model)
+    decoder = find_language_model(model)
     args, kwargs = capture_arguments(decoder, model, collate([prompt]))
     tokens = kwargs.pop("input_ids", args[0] if args else None)
     embeddings = kwargs.pop("inputs_embeds", None)
@@ -97,7 +97,7 @@ def compute_log_probs(
     embedded = _embed_prompts(model, prompts)
     _, count, length = answers.tokens.shape
     # An answer's last token predicts nothing, so only the others are read.
-    words = language_model(model).get_input_embeddings()(answers.tokens[..., :-1].flatten(1))
+    words = find_language_model(model).get_input_embeddings()(answers.tokens[..., :-1].flatten(1))
     offsets = torch.arange(length - 1, device=words.device).repeat(count)
     positions = embedded.next_position() + offsets[:, None].expand(-1, embedded.positions.shape[2])
     is_read = answers.scored[..., 1:].flatten(1)
@@ -150,7 +150,7 @@ def decode(
         latest, positions, live = inputs
         visible = cache.visible[:, :, : cache.filled] if host_can_read(live) else cache.visible
         layout = NextTokens(Packing.of(live[:, None]), visible, cache)
-        words = language_model(model).get_input_embeddings()(latest)
+        words = find_language_model(model).get_input_embeddings()(latest)
         return _run_language_model(model, words, positions, layout)
 
     step = graphs.wrap(read_tokens, device) if graphs else read_tokens
@@ -195,7 +195,7 @@ def _run_language_model(model: Any, embeddings: Tensor, positions: Tensor, layou
     """
     pack = layout.packing.pack
     axes = pack(positions[:, None]).T  # [X, N]
-    outputs = language_model(model)(
+    outputs = find_language_model(model)(
         inputs_embeds=pack(embeddings[:, None])[None],
         position_ids=axes if len(axes) == 1 else axes[:, None],
         # transformers passes a mask of four axes on as it is, and so builds none of N · N entries.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from purestep.core.adapters import language_model
+from purestep.core.adapters import find_language_model
 from purestep.models.pretrained.introspection import cast_pixels
 from purestep.models.pretrained.prompts import Inputs, Prompt
 
@@ -15,7 +15,7 @@ _UNREAD_OUTPUTS = ("last_hidden_state", "hidden_states", "attentions")
 
 def list_tower_parameters(model: Any) -> set[str]:
     """Returns the names of the `model`'s parameters that turn pixels into features, with the projector's."""
-    text_parts = (language_model(model), model.get_output_embeddings() or nn.Module())
+    text_parts = (find_language_model(model), model.get_output_embeddings() or nn.Module())
     text_params = {id(param) for part in text_parts for param in part.parameters()}
     return {name for name, param in model.named_parameters() if id(param) not in text_params}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from purestep.core.keys import key, seeded_with_python_and_numpy
+from purestep.core.keys import key, seed_all_generators
 from purestep.replay.tracing.operators import Operator, record_operators
 
 NO_OPERATOR = (
@@ -55,7 +55,7 @@ def find_unrepeatable_operator(function: Callable[[], object], repeats: int = 3)
     device = torch.device("cuda") if torch.cuda.is_initialized() else None
     previous = None
     for seed in range(repeats):
-        with seeded_with_python_and_numpy(key(seed), device):
+        with seed_all_generators(key(seed), device):
             _, operators = record_operators(function)
         if previous is not None:
             culprit = find_first_difference(previous, operators)

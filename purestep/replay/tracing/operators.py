@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from purestep.core.trees import raw_bytes
+from purestep.core.tensor_bytes import raw_bytes
 from purestep.replay.tracing.call_sites import CallSiteFinder
 from purestep.utils.hashing import crc32
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from purestep.replay.tracing.culprit import Culprit, find_first_difference
 from purestep.replay.tracing.operators import Operator
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 from purestep.utils.files import read_json
 from purestep.utils.writing import json_bytes
 
@@ -83,8 +83,8 @@ def compare_traces(a: Trace, b: Trace) -> TraceDifference:
     if leaves:
         return TraceDifference(
             "state",
-            f"The states differ before the step, in {some(leaves, 8)}. Trace the first step that replay or "
-            "diff names.",
+            f"The states differ before the step, in {join_some(leaves, 8)}. Trace the first step that replay "
+            "or diff names.",
         )
     if a.batch != b.batch:
         return TraceDifference("batch", "The batches differ, so the cause lies in the data or its loading.")
@@ -92,12 +92,12 @@ def compare_traces(a: Trace, b: Trace) -> TraceDifference:
     culprit = find_first_difference(a.operators, b.operators)
     leaves = _list_other_leaves(a.after, b.after)
     if culprit and leaves:
-        text = f"{culprit.text}\nLeaves that differ after it: {some(leaves, 8)}."
+        text = f"{culprit.text}\nLeaves that differ after it: {join_some(leaves, 8)}."
         return TraceDifference("code", text, culprit)
     if culprit and culprit.kind == "outputs":
         return TraceDifference("code", f"{culprit.text}\nThe new states are equal.", culprit)
     if leaves:
-        return TraceDifference("code", f"No operator differs, but these leaves do: {some(leaves, 8)}.")
+        return TraceDifference("code", f"No operator differs, but these leaves do: {join_some(leaves, 8)}.")
     how = "by other operators" if culprit else f"in each of its {len(a.operators):,} operators"
     return TraceDifference(None, f"Identical: step {a.step} of {a.stage} gives the same bits {how}.")
 

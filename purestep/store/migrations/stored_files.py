@@ -12,7 +12,7 @@ from purestep.config.setting_values import find_private_keys, is_built_in_parame
 from purestep.store.migrations.gin_files import DATA_VERSION
 from purestep.store.migrations.versions import FORMAT_VERSION, is_outdated
 from purestep.utils.files import read_text
-from purestep.utils.private import find_quoted_texts, hide_text
+from purestep.utils.reprs import find_quoted_texts, hide_text
 
 Fields = dict[str, Any]  # a JSON object
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from purestep.config.gin_syntax import Config
 from purestep.config.preview import walk_fields
-from purestep.data.images.finding import files_below
+from purestep.data.images.file_search import files_below
 from purestep.store.migrations.gin_files import bind_default, preview_stages
 from purestep.store.migrations.versions import is_outdated
 from purestep.tasks.interface import Sources

@@ -15,18 +15,20 @@ from torch import Tensor
 
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss
-from purestep.data.formats.entries import SPLITS
+from purestep.data.tables.reading_settings import SPLITS
 from purestep.data.text.tokenizer import START
-from purestep.models.backbones import image_features
-from purestep.models.captioner import CaptionModel
-from purestep.models.layouts import VIRTEX_LAYOUTS
+from purestep.models.backbones import get_image_features
+from purestep.models.caption_model import CaptionModel
+from purestep.models.checkpoint_layouts import VIRTEX_LAYOUTS
 from purestep.scoring.captions import caption_statistics, score_captions
-from purestep.scoring.java import Unavailable, java_score
+from purestep.scoring.java import ScoreUnavailableError, compute_java_score
 from purestep.tasks.captioning.captioner import ALPHABET, Captioner, caption_cross_entropy, pad_captions
-from purestep.tasks.common.dataset import Dataset, Examples, ImageTask
 from purestep.tasks.common.example_losses import mean_scores, sums_per_example
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
+from purestep.tasks.common.image_task import ImageTask
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_splits
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
 from purestep.utils.errors import require
 
@@ -91,7 +93,7 @@ class CaptionTask(ImageTask):
             return examples.load_inputs(indices) | {"targets": targets, "noise": noise}
 
         def decode_and_score(model: CaptionModel, batch: Inputs) -> tuple[Tensor, Loss]:
-            batch = batch | {"features": image_features(model.backbone, batch)}  # The backbone runs once.
+            batch = batch | {"features": get_image_features(model.backbone, batch)}  # The backbone runs once.
             return self._decode(model, batch), self.loss_per_image(model, batch)
 
         def make_records(indices: range, outputs: tuple[Tensor, Loss]) -> list[Record]:
@@ -163,8 +165,8 @@ class CaptionTask(ImageTask):
         scores = score_captions(captions, references)
         for name in self.captioner.java_scores:
             try:
-                scores[name] = java_score(name, captions, references)
-            except Unavailable as reason:
+                scores[name] = compute_java_score(name, captions, references)
+            except ScoreUnavailableError as reason:
                 log.warning(f"{name} is unavailable: {reason}.")
         return scores | mean_scores(records)
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from purestep.core.losses import Mean
 from purestep.data import kinds
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
 from purestep.data.text.tokenizer import END, PAD, SPECIALS, START, Tokenizer, train_tokenizer
-from purestep.models.captioner import CaptionModel
-from purestep.models.decoder import Decoder, TextDecoder
-from purestep.models.decoding import Alphabet, Decoding
+from purestep.models.caption_decoding import Alphabet, Decoding
+from purestep.models.caption_model import CaptionModel
+from purestep.models.text_decoder import Decoder, TextDecoder
 from purestep.scoring.java import JAVA_SCORES
-from purestep.tasks.common.dataset import Dataset
+from purestep.tasks.common.image_dataset import Dataset
 from purestep.tasks.common.text_encoder import vocabulary_rules
 from purestep.tasks.common.text_limits import Lengths, TextLimit, find_limit
 from purestep.tasks.common.vision import Vision
@@ -134,9 +134,6 @@ def pad_captions(captions: Sequence[Sequence[list[int]]], shape: tuple[int, int]
         for index, tokens in enumerate(image_captions):
             padded[image, index, : len(tokens)] = tokens
     return torch.from_numpy(padded)
-
-
-padded_tokens = pad_captions  # SHIM
 
 
 def previous_tokens(targets: Tensor, first: int = START) -> Tensor:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
-from purestep.models.captioner import CaptionModel
+from purestep.models.caption_model import CaptionModel
 from purestep.tasks.captioning.caption_task import CaptionTask
 from purestep.tasks.captioning.captioner import pad_captions
 from purestep.tasks.common.example_losses import sum_over_examples
-from purestep.tasks.common.vision import Inputs
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.interface import Setup, Training
 from purestep.utils.errors import require_int
 

@@ -10,9 +10,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.data.text.tokenizer import END, Tokenizer
-from purestep.scoring.reward import OUT_OF_REACH, Spelling, hash_references
+from purestep.scoring.cider_reward import OUT_OF_REACH, Spelling, hash_references
 from purestep.tasks.interface import Stage
 from purestep.utils.words import UNICODE
 

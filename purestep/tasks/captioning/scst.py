@@ -15,25 +15,26 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from purestep.core.functional import mode
+from purestep.core.functional import use_mode
+from purestep.core.kernels import host_can_read
 from purestep.core.losses import Loss, Mean
 from purestep.core.state import TrainState
-from purestep.core.trees import Tree, host_can_read
+from purestep.core.trees import Tree
 from purestep.data.text.tokenizer import END, PAD
-from purestep.models.captioner import CaptionModel
-from purestep.models.decoder import Memory
-from purestep.models.decoding import sample
-from purestep.scoring.reward import Frequencies, Spelling, cider_reward
+from purestep.models.caption_decoding import sample_captions
+from purestep.models.caption_model import CaptionModel
+from purestep.models.text_decoder import Memory
+from purestep.scoring.cider_reward import Frequencies, Spelling, cider_reward
 from purestep.tasks.captioning.caption_task import CaptionTask
 from purestep.tasks.captioning.captioner import ALPHABET, previous_tokens
 from purestep.tasks.captioning.device_reward import build_spelling, can_spell_words, make_reference_hasher
-from purestep.tasks.common.dataset import Dataset
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSamples
 from purestep.tasks.common.reward_calls import Completion
 from purestep.tasks.common.reward_scores import add_reward_scores
 from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts, make_two_pass_training
 from purestep.tasks.common.text_rewards import cider_d, load_cider_frequencies
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
 from purestep.utils.errors import require
@@ -88,7 +89,7 @@ class Scst(PolicyGradient, CaptionTask):
         keys = memories[0].keys
         greedy = self.count_greedy_texts()
         noise = torch.rand((len(keys), self.samples + greedy, model.decoder.max_length), device=keys.device)
-        tokens = sample(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=greedy)
+        tokens = sample_captions(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=greedy)
         return SampledTexts(inputs, tokens, scored=tokens != PAD, finished=(tokens == END).any(-1))
 
     def score_captions(self, model: CaptionModel, captions: SampledTexts) -> tuple[Tensor, None]:
@@ -130,7 +131,7 @@ class Scst(PolicyGradient, CaptionTask):
     ) -> tuple[Loss, Tensor, Tensor]:
         """Returns the loss, the sampled tokens [B, K, T] and their rewards [B, K]."""
         # Without dropout, the distribution that is differentiated is the one that was sampled.
-        with mode(model.decoder, training=False):
+        with use_mode(model.decoder, training=False):
             drawn = self.sample_captions(model, {"memories": model.encode(batch)})
             length = drawn.tokens.shape[2]
             if host_can_read(drawn.tokens):  # On a GPU, asking for the length would make the host wait.
@@ -227,7 +228,7 @@ def _encode_images(model: CaptionModel, inputs: dict[str, Any]) -> list[Memory]:
 
 def _call_without_dropout(function: Callable[[CaptionModel, Any], T], model: CaptionModel, inputs: Any) -> T:
     """Turns the decoder's dropout off, so that the distribution that is differentiated is the sampled one."""
-    with mode(model.decoder, training=False):
+    with use_mode(model.decoder, training=False):
         return function(model, inputs)
 
 

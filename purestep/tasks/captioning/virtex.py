@@ -17,20 +17,21 @@ from torch import Tensor
 
 from purestep.core.gradients import CountFn
 from purestep.core.losses import Loss
-from purestep.data.text.masking import masked
+from purestep.data.text.masking import mask_tokens
 from purestep.data.text.tokenizer import END, MASK, PAD, SPECIALS, START
-from purestep.models.captioner import BicaptionModel, CaptionModel
+from purestep.models.caption_model import BicaptionModel, CaptionModel
+from purestep.models.checkpoint_layouts import VIRTEX_LAYOUTS
 from purestep.models.classifier import Classifier
 from purestep.models.layers import Packing
-from purestep.models.layouts import VIRTEX_LAYOUTS
 from purestep.tasks.captioning.captioner import Captioner, caption_cross_entropy
 from purestep.tasks.captioning.cross_entropy import Captioning
-from purestep.tasks.common.dataset import Dataset, Examples
 from purestep.tasks.common.example_losses import IGNORED, cross_entropy_and_accuracy, label_set_cross_entropy
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.sequences import gather_positions, pad_rows
 from purestep.tasks.common.supervised import BatchEncoder, Supervised
 from purestep.tasks.common.text_limits import TextLimit, find_limit
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Record, Sample, Setup
 
 _CHOSEN_FRACTION = 0.15  # of a caption's tokens
@@ -139,7 +140,7 @@ class MaskedCaptioning(_OneCaptionTask):
                 chosen = rng.permutation(len(pieces))[: math.ceil(_CHOSEN_FRACTION * len(pieces))]
                 groups = [[1 + index] for index in chosen.tolist()]  # START comes first.
                 sentence = [START, *pieces, END][:max_length]
-                rows.append(masked(sentence, groups, MASK, ordinary_tokens, rng, _MASKED_FRACTION))
+                rows.append(mask_tokens(sentence, groups, MASK, ordinary_tokens, rng, _MASKED_FRACTION))
             tokens, positions, targets = zip(*rows, strict=True)
             chosen_count = setup.stage.padded_length(max(map(len, positions)), most_chosen)
             length = setup.stage.padded_length(max(map(len, tokens)), max_length)
@@ -183,7 +184,7 @@ class TokenClassification(_OneCaptionTask):
     def model(self, setup: Setup) -> Classifier:
         self.captioner.vision.require_no_boxes("TokenClassification")
         backbone, width = self.dataset(setup).backbone()
-        from_backbone = not self.captioner.vision.precomputed()
+        from_backbone = not self.captioner.vision.precomputed_features()
         return Classifier(backbone, from_backbone, width, len(self.captioner.tokenizer(setup)))
 
     def make_batch_encoder(self, setup: Setup, examples: Examples) -> BatchEncoder:

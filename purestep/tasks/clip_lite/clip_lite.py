@@ -13,7 +13,7 @@ from torch import Tensor
 
 from purestep.core.losses import Loss, Mean, WholeBatch
 from purestep.data.order import Visit
-from purestep.models.contrastive import CRITICS, ContrastiveModel, prior_discriminator
+from purestep.models.contrastive import CRITICS, ContrastiveModel, make_prior_discriminator
 from purestep.tasks.clip_lite.contrastive_losses import (
     adversarial_prior_loss,
     differing_examples,
@@ -24,7 +24,7 @@ from purestep.tasks.clip_lite.contrastive_losses import (
 from purestep.tasks.clip_lite.dual_encoder import DualEncoderTask
 from purestep.tasks.clip_lite.held_out_loss import HeldOutLoss
 from purestep.tasks.clip_lite.negatives import Clusters
-from purestep.tasks.common.vision import Inputs
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.interface import Evaluation, Setup, Training
 from purestep.utils.errors import require, require_choice, require_int
 
@@ -114,10 +114,10 @@ class ClipLite(DualEncoderTask):
         prior_widths = {"image_prior": image_width, "text_prior": text_width}
         return ContrastiveModel(
             backbone,
-            not self.vision.precomputed(),
+            not self.vision.precomputed_features(),
             None if self.cache_text else text_network,
             {name: CRITICS[self.critic](*side_widths[name], critic_width) for name in self._pairing_names()},
-            {name: prior_discriminator(prior_widths[name]) for name in self._prior_names()},
+            {name: make_prior_discriminator(prior_widths[name]) for name in self._prior_names()},
         )
 
     def loss(self, model: ContrastiveModel, batch: dict[str, Any]) -> Loss | WholeBatch:
@@ -218,7 +218,7 @@ class ClipLite(DualEncoderTask):
             if self.textual:  # An image with one caption repeats it.
                 shard_batch["other_text"] = read_chosen(visits, captions, [order[-1] for order in orders])
             if self.visual:
-                shard_batch["other_view"], _ = examples.reader.for_training(visits)
+                shard_batch["other_view"], _ = examples.reader.read_for_training(visits)
             return shard_batch
 
         return batch

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.losses import Mean
-from purestep.models.contrastive import compare, compare_all, prior_losses
+from purestep.models.contrastive import compare, compare_all, compute_prior_losses
 
 
 def jsd(left: Tensor, right: Tensor, tail: Sequence[Tensor], differs: Tensor) -> dict[str, Mean]:
@@ -55,7 +55,7 @@ def adversarial_prior_loss(discriminator: nn.Module, vectors: Tensor) -> Tensor:
     """
     uniform = torch.rand(vectors.shape, device=vectors.device)
     with_reversed_gradient = 2 * vectors.detach() - vectors
-    return prior_losses(discriminator, with_reversed_gradient, uniform)
+    return compute_prior_losses(discriminator, with_reversed_gradient, uniform)
 
 
 def differing_examples(examples: Tensor) -> Tensor:

@@ -14,19 +14,23 @@ import torch
 from torch import Tensor
 
 from purestep.data import kinds
-from purestep.data.formats.entries import SPLITS
-from purestep.data.packed import Split
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
+from purestep.data.packed_split import Split
+from purestep.data.tables.reading_settings import SPLITS
 from purestep.data.text.vocabulary import Vocabulary
-from purestep.models.contrastive import ContrastiveModel, compare_all, sentence_vector
-from purestep.models.layouts import CLASSIFIER_LAYOUTS
+from purestep.models.checkpoint_layouts import CLASSIFIER_LAYOUTS
+from purestep.models.contrastive import ContrastiveModel, compare_all, encode_sentences
 from purestep.tasks.clip_lite.retrieval_scores import recall_per_image, score_retrieval
-from purestep.tasks.common.caching import filled_cache
-from purestep.tasks.common.dataset import Dataset, Examples, ImageTask, class_names, text_digest
+from purestep.tasks.common.feature_cache import cache_features
+from purestep.tasks.common.image_dataset import Dataset, list_class_names
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
+from purestep.tasks.common.image_task import ImageTask
 from purestep.tasks.common.sequences import pad_rows
+from purestep.tasks.common.task_splits import text_digest
 from purestep.tasks.common.text_encoder import Text, vocabulary_rules
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_splits, measure_texts
-from purestep.tasks.common.vision import Inputs, Vision
+from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Sources
 from purestep.utils.errors import require, require_choice
 
@@ -129,7 +133,7 @@ class DualEncoderTask(ImageTask):
         )
         inputs = {name: tensor.to(setup.device) for name, tensor in self.tokenize(setup, texts).items()}
         with torch.no_grad():
-            return sentence_vector(network, **inputs)
+            return encode_sentences(network, **inputs)
 
     def _identify_frozen_encoder(self, setup: Setup) -> list[bytes]:
         """Returns all that a text's frozen vector depends on, apart from the text."""
@@ -164,7 +168,7 @@ class DualEncoderTask(ImageTask):
         def encode(item_indices: range) -> Tensor:
             return self._compute_frozen_vectors(setup, [split.item(index) for index in item_indices])[:, None]
 
-        cache = filled_cache(setup, identity, digests, encode, f"{split_name} caption")
+        cache = cache_features(setup, identity, digests, encode, f"{split_name} caption")
 
         def read_vectors(item_indices: Sequence[int], texts: Sequence[str]) -> Inputs:
             return {"vectors": torch.from_numpy(np.concatenate([cache[index] for index in item_indices]))}
@@ -272,7 +276,7 @@ class DualEncoderTask(ImageTask):
     def _make_zero_shot_evaluation(
         self, setup: Setup, model: ContrastiveModel, examples: Examples
     ) -> Evaluation:
-        names = class_names([examples.split])
+        names = list_class_names([examples.split])
         prompts = [self.prompt.replace("{}", name.replace("_", " ")) for name in names]
 
         def score(records: list[Record]) -> Scores:

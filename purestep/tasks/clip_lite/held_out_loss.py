@@ -18,9 +18,9 @@ from torch import Tensor
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Mean
 from purestep.data.order import Visit
-from purestep.models.contrastive import ContrastiveModel, prior_losses
+from purestep.models.contrastive import ContrastiveModel, compute_prior_losses
 from purestep.tasks.clip_lite.dual_encoder import Projections, copy_to_numpy, project_pair
-from purestep.tasks.common.dataset import Examples
+from purestep.tasks.common.image_examples import Examples
 from purestep.tasks.common.supervised import make_evaluation_rngs
 from purestep.tasks.interface import Evaluation, Record, Scores, Setup
 
@@ -134,7 +134,7 @@ def _draw_loss_inputs(
         noise[name] = torch.from_numpy(np.stack([rng.random(width, np.float32) for rng in rngs]))
     inputs: dict[str, Any] = {"captions": torch.from_numpy(np.stack(caption_rows)), "uniform": noise}
     if has_views:
-        inputs["other_view"], _ = examples.reader.for_training(list(map(Visit, indices, rngs)))
+        inputs["other_view"], _ = examples.reader.read_for_training(list(map(Visit, indices, rngs)))
     return inputs
 
 
@@ -152,7 +152,7 @@ def _project_all_pairings(
     return project_pair(model.critics["cross"], image, all_texts), {
         "pairs": {name: project_pair(critic, *pairs[name]) for name, critic in model.critics.items()},
         "priors": {
-            name: prior_losses(discriminator, vectors[name], batch["uniform"][name])
+            name: compute_prior_losses(discriminator, vectors[name], batch["uniform"][name])
             for name, discriminator in model.priors.items()
         },
     }

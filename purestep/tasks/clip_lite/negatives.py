@@ -8,12 +8,12 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from purestep.core.lengths import Length, check_length, in_steps
+from purestep.core.lengths import Length, check_length, to_steps
 from purestep.data.order import Visit
-from purestep.data.packed import Split
-from purestep.data.text.clusters import clusterings, word_vectors
-from purestep.models.classifier import pooled
-from purestep.models.first_weights import fetching, load_published
+from purestep.data.packed_split import Split
+from purestep.data.text.clusters import cluster_vectors, word_vectors
+from purestep.models.classifier import pool_features
+from purestep.models.published_weights import explain_loading_errors, load_published
 from purestep.tasks.common.text_encoder import count_positions
 from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
 from purestep.tasks.interface import Setup
@@ -66,7 +66,7 @@ class Clusters:
 
         def cluster_captions() -> bytes:
             vectors = self._embed_first_captions(split, setup.device, max_length)
-            labels = clusterings(vectors, range(_FEWEST_CLUSTERS, self.most + 1), setup.seed)
+            labels = cluster_vectors(vectors, range(_FEWEST_CLUSTERS, self.most + 1), setup.seed)
             return safetensors.numpy.save({"labels": labels})
 
         settings = f"{self.most} {self.sentence_model}"
@@ -74,7 +74,7 @@ class Clusters:
         # A row for each number of clusters, with each image's cluster.
         labels = safetensors.numpy.load(stored)["labels"]
         total_steps = setup.count_steps()
-        start = in_steps(self.start, total_steps)
+        start = to_steps(self.start, total_steps)
 
         def count_clusters(step: int) -> int:
             epoch = step * batch_size // len(split)
@@ -112,7 +112,7 @@ class Clusters:
             return word_vectors(list(map(UNICODE.words_to_compare, texts)))
         from transformers import AutoModel, AutoTokenizer
 
-        with fetching(self.sentence_model):
+        with explain_loading_errors(self.sentence_model):
             tokenizer = AutoTokenizer.from_pretrained(self.sentence_model)
         remedy = "Choose another Clusters.sentence_model."
         network = load_published(AutoModel, self.sentence_model, remedy).to(device)
@@ -135,5 +135,7 @@ class Clusters:
                 return_tensors="pt",
             ).to(device)
             with torch.inference_mode():
-                vectors.append(pooled(network(**inputs).last_hidden_state, inputs["attention_mask"]).cpu())
+                vectors.append(
+                    pool_features(network(**inputs).last_hidden_state, inputs["attention_mask"]).cpu()
+                )
         return torch.cat(vectors).numpy()

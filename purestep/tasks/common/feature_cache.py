@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explain_lack_of_memory
 from purestep.tasks.interface import Setup
 from purestep.utils.cache import entry_path, hold
 from purestep.utils.errors import UserError
@@ -192,7 +192,7 @@ def cache_features(
     @torch.inference_mode()
     def encode_batch(index: int) -> None:
         what = f"the features of {len(batches[index])} examples at once"
-        with explaining_lack_of_memory(what, "Lower Stage.cache_batch_size."):
+        with explain_lack_of_memory(what, "Lower Stage.cache_batch_size."):
             features = encode(batches[index]).contiguous().cpu().numpy().astype("<f4", copy=False)
         cache.write(chunks[index], [_SHAPE.pack(*array.shape) + array.tobytes() for array in features])
 

@@ -13,17 +13,18 @@ import numpy as np
 from purestep.data.formats.entries import Annotations, Entry
 from purestep.data.image_lookup import locate_images
 from purestep.data.images.decoding import FULL_SIZE
-from purestep.data.images.loading import ImageFiles, Images
+from purestep.data.images.image_files import ImageFiles, Images
 from purestep.data.images.regions import Precomputed, read_regions
 from purestep.data.packed_split import Split
 from purestep.data.scenes.scenes import SceneImages
 from purestep.data.tables.reading_settings import SPLITS
 from purestep.models.backbones import ImageEncoder
 from purestep.tasks.common.image_examples import Detector, Examples
+from purestep.tasks.common.image_inputs import region_files
 from purestep.tasks.common.task_splits import TaskSplits
-from purestep.tasks.common.vision import Vision, region_files
+from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Query
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -52,7 +53,7 @@ class Dataset(TaskSplits):
     reads_boxes: bool = False
 
     def split(self, name: str) -> Split | None:
-        return self._load_split(name, self.vision.precomputed())
+        return self._load_split(name, self.vision.precomputed_features())
 
     def examples(self, name: str) -> Examples | None:
         """Returns the examples of the split with this `name`, or None if it is empty."""
@@ -75,7 +76,7 @@ class Dataset(TaskSplits):
 
     def new_examples(self, query: Query, items: list[Any]) -> Examples:
         """Returns an example for each image of a prediction's `query`, each with all of the `items`."""
-        images = self.data.open_images(self.vision.new_inputs(query.paths).paths, self.setup.cache_dir)
+        images = self.data.open_images(self.vision.find_inputs(query.paths).paths, self.setup.cache_dir)
         entries = [Entry(path, path, items) for path in images.paths]
         by_stem = [Entry(Path(path).stem, path, [], regions=Path(path).stem) for path in images.paths]
         files_by_part: dict[str, Images] = {"image": images}
@@ -85,7 +86,7 @@ class Dataset(TaskSplits):
                     by_stem, query.root or query.paths[0].parent, features, self.setup.cache_dir
                 )
                 lacking = [entry.file for entry in entries if not located.has(entry.file)]
-                require(not lacking, f"{located.root} holds no {part} for {some(lacking)}.")
+                require(not lacking, f"{located.root} holds no {part} for {join_some(lacking)}.")
                 files_by_part[part] = located.files(entry.file for entry in entries)
         return self._make_examples(Split(entries, images, Annotations("files", [])), files_by_part, "image")
 
@@ -106,7 +107,7 @@ class Dataset(TaskSplits):
         images = self._find_files_by_part(train).get("boxes", train.images)
         if isinstance(images, SceneImages):
             return images.detections(0)[1].shape[1]
-        if not (self.vision.boxes or self.vision.precomputed()):
+        if not (self.vision.boxes or self.vision.precomputed_features()):
             return None
         _, boxes, classes = read_regions(region_files(images)[0])
         return None if boxes is None or classes is None else classes.shape[1]
@@ -126,7 +127,7 @@ class Dataset(TaskSplits):
         """Returns what each example reads besides its image. None stands for the image files themselves."""
         parts = {}
         if self.second:
-            parts["second view"] = self.second.precomputed()
+            parts["second view"] = self.second.precomputed_features()
         if self.vision.boxes:
             parts["boxes"] = self.vision.boxes
         return parts
@@ -139,7 +140,7 @@ class Dataset(TaskSplits):
 
     def _find_further_files(self, split: Split, features: Precomputed | None, part: str) -> Images:
         """Returns the file among the `features` for each of the split's images."""
-        if features == self.vision.precomputed():
+        if features == self.vision.precomputed_features():
             return split.images
         setup = self.setup
         require(setup.data, "Precomputed features need annotations: give --data.")
@@ -150,7 +151,7 @@ class Dataset(TaskSplits):
         assert isinstance(whole.images, ImageFiles)
         indices = {name: index for index, name in enumerate(whole.names)}
         lacking = [name for name in split.names if name not in indices]
-        require(not lacking, f"Each image needs its {part}. That fails for {some(lacking)}.")
+        require(not lacking, f"Each image needs its {part}. That fails for {join_some(lacking)}.")
         return whole.images.select([indices[name] for name in self.data.shown_images(list(split.names))])
 
     def _make_examples(self, split: Split, files_by_part: dict[str, Images], title: str) -> Examples:
@@ -162,10 +163,12 @@ class Dataset(TaskSplits):
         vision, flip_regions = self._fill_in_flips(split)
         if title == "train" and vision.flip_names and not self.flips():
             log.info("No example is flipped. By default only the data set that the recipe is for would be.")
-        reader = vision.reader(self.setup, split.images, title, self.reads_boxes)
+        reader = vision.build_reader(self.setup, split.images, title, self.reads_boxes)
         second = None
         if self.second:
-            second = self.second.reader(self.setup, files_by_part.get("second view", split.images), title)
+            second = self.second.build_reader(
+                self.setup, files_by_part.get("second view", split.images), title
+            )
         return Examples(
             split, vision, reader, self.per_item, second, detector, self.setup.stage, flip_regions
         )

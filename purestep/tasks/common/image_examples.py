@@ -20,7 +20,8 @@ import torch
 from purestep.data.images.augmentation import mirror_boxes, mirror_item
 from purestep.data.order import Visit
 from purestep.data.packed_split import Split
-from purestep.tasks.common.vision import Inputs, Reader, Vision, padded_arrays
+from purestep.tasks.common.image_inputs import ImageReader, Inputs, pad_arrays
+from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Stage
 from purestep.utils.errors import require
 
@@ -45,9 +46,9 @@ class Examples:
 
     split: Split
     vision: Vision
-    reader: Reader
+    reader: ImageReader
     per_item: bool
-    second: Reader | None
+    second: ImageReader | None
     detector: Detector | None
     stage: Stage
     flip_regions: float = 0.0
@@ -120,7 +121,7 @@ def _load_detections(detector: Detector, images: list[int], flips: list[bool], s
     arrays = {"rois": rois}
     if all(classes is not None for classes in all_classes):
         arrays["classes"] = list(all_classes)
-    inputs = padded_arrays(arrays, stage)
+    inputs = pad_arrays(arrays, stage)
     if "visible" in inputs:
         inputs["rois_visible"] = inputs.pop("visible")
     return inputs

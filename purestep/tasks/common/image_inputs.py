@@ -40,11 +40,6 @@ class ImageReader:
             return self.read_augmented(visits)
         return self.read_plain([visit.example for visit in visits]), [False] * len(visits)
 
-    for_training = read_for_training  # TEMP
-
-    def plain(self, indices: Sequence[int]) -> Inputs:  # TEMP
-        return self.read_plain(indices)
-
 
 def region_files(images: Images) -> Sequence[str]:
     """Returns the location of each image's features, for `images` that stand for precomputed features."""

@@ -9,8 +9,8 @@ import torch
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, Tree
+from purestep.data.images.image_checks import find_readable_files
 from purestep.data.images.regions import REGION_SUFFIXES
-from purestep.data.images.screening import screened
 from purestep.tasks.common.image_dataset import Dataset
 from purestep.tasks.interface import Setup, Sources, Task, Training
 
@@ -42,8 +42,8 @@ class ImageTask(Task):
         return item_digests
 
     def readable_inputs(self, setup: Setup, paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
-        if self.example_query and self.dataset(setup).vision.precomputed():
-            return screened(paths, REGION_SUFFIXES, setup.cache_dir)
+        if self.example_query and self.dataset(setup).vision.precomputed_features():
+            return find_readable_files(paths, REGION_SUFFIXES, setup.cache_dir)
         return super().readable_inputs(setup, paths)
 
     def export_files(self, setup: Setup, weights: Params) -> dict[str, bytes]:

@@ -36,9 +36,6 @@ class RewardedSamples(NamedTuple):
     reference: Tensor | None = None
 
 
-Group = RewardedSamples  # SHIM
-
-
 @dataclass(frozen=True)
 class PolicyGradient:
     """The settings of a task that learns from rewards. docs/how-to/rewards.md says more about them.

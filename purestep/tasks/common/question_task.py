@@ -19,19 +19,24 @@ from torch import Tensor
 
 from purestep.core.losses import Loss
 from purestep.data.formats.question_formats import question_id
-from purestep.scoring.answers import accuracy_by_type, answer_accuracy, as_compared, compared_spellings
-from purestep.tasks.common.dataset import Examples
+from purestep.scoring.answers import (
+    accuracy_by_type,
+    answer_accuracy,
+    list_compared_spellings,
+    normalise_references,
+)
 from purestep.tasks.common.example_losses import (
     IGNORED,
     cross_entropy_and_accuracy,
     mean_scores,
     per_example_mean,
 )
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.supervised import BatchEncoder, Recorder, Supervised
 from purestep.tasks.common.text_encoder import vocabulary_rules
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Record, Sample, Scores, Setup, Training
-from purestep.utils.errors import require, require_choice, require_int, some
+from purestep.utils.errors import join_some, require, require_choice, require_int
 from purestep.utils.files import numbered_lines, read_text
 from purestep.utils.words import UNICODE
 
@@ -78,7 +83,7 @@ class QuestionTask(Supervised):
                 answers = list(dict.fromkeys(line.strip() for _, line in lines))
             else:
                 items = self.dataset(setup).train_split().all_items()
-                counts = Counter(answer for item in items for answer in as_compared(item["answers"]))
+                counts = Counter(answer for item in items for answer in normalise_references(item["answers"]))
                 answers = sorted(counts, key=lambda answer: (-counts[answer], answer))[: self.answer_count]
             require(answers, f"{self.answer_file or 'The train split'} holds no answers.")
             return json.dumps(answers).encode()
@@ -95,7 +100,7 @@ class QuestionTask(Supervised):
             spellings = {answer}
             if has_other_rules and not answer.isascii():
                 # Such a list may keep a curly apostrophe or a danda, which comparing changes in the data.
-                spellings |= compared_spellings(answer)
+                spellings |= list_compared_spellings(answer)
             for spelling in spellings:
                 classes.setdefault(spelling, []).append(index)
         return classes
@@ -105,7 +110,8 @@ class QuestionTask(Supervised):
         items = self.dataset(setup).train_split().all_items()
         require(
             any(_known_classes(item["answers"], classes) for item in items),
-            f"No training question has one of the model's answers: {some(self.answers(setup))}. Those come "
+            f"No training question has one of the model's answers: {join_some(self.answers(setup))}. Those "
+            "come "
             "from answer_file, or with the weights that this run starts from. Correct that file, or start a "
             "new run without --from and leave the weights' answers out with Weights.exclude=['answers.*'].",
         )
@@ -132,7 +138,7 @@ class QuestionTask(Supervised):
             }
             if self.answer_loss == "softmax":
                 best_classes = [
-                    _choose_class(item_targets, as_compared(item["answers"]), classes)
+                    _choose_class(item_targets, normalise_references(item["answers"]), classes)
                     for item_targets, item in zip(targets, items, strict=True)
                 ]
                 batch["answer"] = torch.tensor(best_classes)
@@ -196,7 +202,7 @@ class QuestionTask(Supervised):
 
 def _known_classes(references: list[str], classes: dict[str, list[int]]) -> set[int]:
     """Returns the indices of the model's answers that are among a question's `references`."""
-    spellings = {*references, *as_compared(references)}
+    spellings = {*references, *normalise_references(references)}
     return {index for spelling in spellings for index in classes.get(spelling, ())}
 
 

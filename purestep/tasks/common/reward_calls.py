@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from purestep.tasks.interface import Record
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 
 Reward = Callable[..., Any]
 LogExtra = Callable[[str, Sequence[object]], None]
@@ -158,13 +158,13 @@ def _describe_failing_examples(
         try:
             _call(function, group, without_logging)
         except Exception:
-            texts = some([repr(completion.text) for completion in group], 8)
+            texts = join_some([repr(completion.text) for completion in group], 8)
             return f"{group[0].example['name']}, with the texts {texts}"
     return _name_examples(completions)
 
 
 def _name_examples(completions: Sequence[Completion]) -> str:
-    return some(list(dict.fromkeys(completion.example["name"] for completion in completions)))
+    return join_some(list(dict.fromkeys(completion.example["name"] for completion in completions)))
 
 
 def _check_values(name: str, values: Any, completions: Sequence[Completion]) -> list[float | None]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from purestep.core.keys import fold_in, key, seeded_with_python_and_numpy
+from purestep.core.keys import fold_in, key, seed_all_generators
 from purestep.core.trees import Tree
 from purestep.tasks.common.reward_calls import Completion
 from purestep.tasks.common.weighted_rewards import Rewards
@@ -25,7 +25,7 @@ def add_reward_scores(
     def make_records(indices: range, outputs: Tree) -> list[Record]:
         records = evaluation.records(indices, outputs)
         # A reward that follows a schedule counts as at its end, so that checkpoints can be compared.
-        with seeded_with_python_and_numpy(fold_in(key(0), "rewards", indices.start)):
+        with seed_all_generators(fold_in(key(0), "rewards", indices.start)):
             results = rewards(list(map(make_completion, indices, records)), rewards.total_steps)
         return [record | {"_rewarded": result} for record, result in zip(records, results, strict=True)]
 

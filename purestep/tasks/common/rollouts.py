@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep.core.cutting import cut
-from purestep.core.functional import functional, mode
-from purestep.core.keys import fold_in, seeded_with_python_and_numpy
+from purestep.core.batch_splitting import split_batch
+from purestep.core.functional import make_functional, use_mode
+from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.losses import Loss, Mean
 from purestep.core.shards import Sharded, local_shards
 from purestep.core.state import TrainState
@@ -53,9 +53,6 @@ class SampledTexts(NamedTuple):
             self.scored[:, :samples, :length].contiguous(),
             self.finished[:, :samples].contiguous(),
         )
-
-
-Drawn = SampledTexts  # SHIM
 
 
 @dataclass(frozen=True)
@@ -101,8 +98,8 @@ def make_two_pass_training(
         make_training: puts the task's first state and batches around the step that it is given. Each shard
             of a batch must have the entry FOR_REWARDS.
     """
-    sample = functional(model, policy.sample, setup.stage.precision)
-    score = functional(model, policy.score, setup.stage.precision)
+    sample = make_functional(model, policy.sample, setup.stage.precision)
+    score = make_functional(model, policy.score, setup.stage.precision)
     shard_indices = local_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
     samples = settings.samples
 
@@ -121,14 +118,14 @@ def make_two_pass_training(
         device = state.device()
 
         def run(function: Callable[..., Any], params: Params, buffers: Params, inputs: Tree) -> Any:
-            with torch.no_grad(), mode(model, True, state.frozen), seeded_with_python_and_numpy(rng, device):
+            with torch.no_grad(), use_mode(model, True, state.frozen), seed_all_generators(rng, device):
                 return function({**params, **state.frozen, **clone(buffers)}, inputs)
 
         examples = shard[FOR_REWARDS]
         inputs = {name: value for name, value in shard.items() if name != FOR_REWARDS}
         texts = run(sample, state.params, state.buffers, inputs)
         completions = _decode_completions(examples, texts, policy.decode)
-        with seeded_with_python_and_numpy(fold_in(rng, "rewards"), device):
+        with seed_all_generators(fold_in(rng, "rewards"), device):
             records = rewards(completions, int(state.step))
 
         longest = max(len(completion.tokens) for completion in completions)
@@ -150,7 +147,9 @@ def make_two_pass_training(
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         rollouts = []
         logged_groups = []
-        for shard_index, shard in zip(shard_indices, cut(batch, shard_indices, setup.shards), strict=True):
+        for shard_index, shard in zip(
+            shard_indices, split_batch(batch, shard_indices, setup.shards), strict=True
+        ):
             rollout, groups = roll_out(state, shard_index, shard)
             rollouts.append(rollout)
             logged_groups += groups
@@ -168,9 +167,6 @@ def make_two_pass_training(
         return state.replace(extras=(state.extras or {}) | {"reference": reference})
 
     return replace(training, init=init_with_reference)
-
-
-with_rollouts = make_two_pass_training  # SHIM
 
 
 def _decode_completions(

@@ -18,16 +18,17 @@ from torch import Tensor
 
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss
-from purestep.data.formats.entries import SPLITS
-from purestep.tasks.common.dataset import Examples, ImageTask
+from purestep.data.tables.reading_settings import SPLITS
 from purestep.tasks.common.example_losses import (
     example_means,
     mean_scores,
     sum_over_examples,
     sums_per_example,
 )
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
+from purestep.tasks.common.image_task import ImageTask
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_query, measure_splits
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup, Training
 from purestep.utils.errors import UserError
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from purestep.data.dataset import Data
 from purestep.data.formats.conversation_entries import digest_in_name
-from purestep.data.images.loading import Images
+from purestep.data.images.image_files import Images
 from purestep.data.images.regions import Precomputed
 from purestep.data.kinds import Kind
 from purestep.data.packed_split import Split
 from purestep.tasks.interface import Setup, Sources
-from purestep.utils.errors import UserError, require, some
+from purestep.utils.errors import UserError, join_some, require
 from purestep.utils.hashing import hash_text
 
 
@@ -41,7 +41,9 @@ class TaskSplits:
             if split := self.split(name):
                 sizes.append(f"{len(split)} in {name}")
         where = self.setup.data or "the scenes"
-        raise UserError(f"The train split of {where} is empty. The others hold: {some(sizes) or 'none'}.")
+        raise UserError(
+            f"The train split of {where} is empty. The others hold: {join_some(sizes) or 'none'}."
+        )
 
     def sources(self) -> Sources:
         """Returns `Task.sources`: for each "SPLIT/NAME", the digests of its files and of its texts."""

@@ -11,13 +11,12 @@ import torch
 from purestep.core.keys import key, seeded
 from purestep.data.text.tokenizer import train_tokenizer
 from purestep.data.text.vocabulary import SPECIAL_ROLES, Vocabulary
-from purestep.models.first_weights import fetching, load_published, mark_as_encoder_
-from purestep.tasks.common.caching import serialized
+from purestep.models.published_weights import explain_loading_errors, load_published, mark_as_encoder_
+from purestep.tasks.common.feature_cache import serialize_weights
 from purestep.tasks.common.text_limits import Lengths, TextLimit, find_limit
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require, require_int
-from purestep.utils.spacing import text_rules
-from purestep.utils.words import TextRules
+from purestep.utils.words import TextRules, text_rules
 
 _WORD_TABLES = "*word_embeddings.* *tok_embeddings.* word_bias"
 _NEW_POSITIONS = 512  # the fewest that a new BERT has
@@ -75,7 +74,7 @@ class Text:
     def vocabulary(self, setup: Setup, training_texts: Callable[[], Iterable[str]]) -> Vocabulary:
         """Returns the run's tokenizer. Only one without a `name` is trained, on the `training_texts()`."""
         stored = self.tokenizer_asset(setup, training_texts)
-        read = Vocabulary.published if self.name else Vocabulary.trained
+        read = Vocabulary.from_hugging_face if self.name else Vocabulary.from_sentencepiece
         return setup.memoize(
             "text_tokenizer", lambda: read(stored, vocabulary_rules(setup, "text_tokenizer"))
         )
@@ -86,7 +85,7 @@ class Text:
         def build() -> bytes:
             if self.name:
                 return _download_tokenizer(self.name)
-            texts = map(vocabulary_rules(setup, "text_tokenizer").plain, training_texts())
+            texts = map(vocabulary_rules(setup, "text_tokenizer").plain_words, training_texts())
             return train_tokenizer(texts, self.vocabulary_size)
 
         settings = f"Text.name={self.name!r}" if self.name else f"vocabulary_size={self.vocabulary_size}"
@@ -142,7 +141,7 @@ class Text:
         # On a CPU, the backward pass of fused attention with dropout fails under autocast and torch.func.
         needs_eager = setup.device.type == "cpu" and setup.stage.precision != "fp32"
         options = {"attn_implementation": "eager"} if needs_eager else {}
-        with fetching(self.name or "BERT"):
+        with explain_loading_errors(self.name or "BERT"):
             network = getattr(transformers, kind).from_config(config, dtype=torch.float32, **options)
         if setup.stage.pad_to_multiple and network.config._attn_implementation == "sdpa":
             network.set_attn_implementation(_register_always_masked_attention())
@@ -162,7 +161,7 @@ class Text:
                 "with Weights.rename or Weights.exclude."
             )
             with seeded(key(setup.seed)):
-                return serialized(load_published(getattr(transformers, kind), str(self.name), remedy))
+                return serialize_weights(load_published(getattr(transformers, kind), str(self.name), remedy))
 
         return setup.assets.get(f"text_{kind}.safetensors", download, _WORD_TABLES)
 
@@ -182,7 +181,7 @@ class Text:
         from transformers import AutoConfig
 
         def download() -> bytes:
-            with fetching(str(self.name)):
+            with explain_loading_errors(str(self.name)):
                 return AutoConfig.from_pretrained(self.name).to_json_string(use_diff=False).encode()
 
         return AutoConfig.for_model(
@@ -231,7 +230,7 @@ def _download_tokenizer(name: str) -> bytes:
     """Returns a published tokenizer with the ids of its special tokens, as JSON."""
     from transformers import AutoTokenizer
 
-    with fetching(name):
+    with explain_loading_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(name)
     special_ids = {role: getattr(tokenizer, f"{role}_token_id") for role in SPECIAL_ROLES}
     require(

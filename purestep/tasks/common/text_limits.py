@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purestep.data.formats.entries import SPLITS
 from purestep.data.images.augmentation import mirror_item
-from purestep.data.packed import Split
-from purestep.tasks.common.dataset import Dataset
+from purestep.data.packed_split import Split
+from purestep.data.tables.reading_settings import SPLITS
+from purestep.tasks.common.image_dataset import Dataset
 from purestep.tasks.interface import Query, Setup, Stage
-from purestep.utils.errors import UserError, listed
+from purestep.utils.errors import UserError, list_some
+from purestep.utils.packed_strings import PackedStrings
 from purestep.utils.progress import Progress
-from purestep.utils.strings import Strings
 
 log = logging.getLogger("purestep")
 
@@ -71,7 +71,7 @@ class TextLimit:
                 log.info(f"{self.setting}={self.most} cuts {share}.")
                 continue
             too_long.sort(key=lambda index: -tokens[index])
-            lines = listed([f"{name(index)} has {tokens[index]:,}." for index in too_long])
+            lines = list_some([f"{name(index)} has {tokens[index]:,}." for index in too_long])
             remedy = f"Shorten them, or bind {self.setting}={self.advised or self.most} to cut them."
             if self.can_grow:
                 remedy += f" If the memory suffices, {self.setting}={max(tokens)} takes them whole."
@@ -113,7 +113,7 @@ def find_limit(
     return TextLimit(setting, int(longest), most)
 
 
-def measure_texts(texts: Sequence[str] | Strings, count_tokens: Callable[[str], int]) -> Lengths:
+def measure_texts(texts: Sequence[str] | PackedStrings, count_tokens: Callable[[str], int]) -> Lengths:
     """Returns the lengths by `count_tokens` of `texts` that have no other name than their first words."""
     return Lengths("texts", list(map(count_tokens, texts)), lambda index: quote_start(texts[index]))
 

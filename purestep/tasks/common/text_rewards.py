@@ -10,9 +10,9 @@ from typing import Any
 import regex
 import safetensors.torch
 
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.scoring import answers
-from purestep.scoring.reward import OUT_OF_REACH, Frequencies, cider_reward, hash_references
+from purestep.scoring.cider_reward import OUT_OF_REACH, Frequencies, cider_reward, hash_references
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import UserError
 from purestep.utils.words import UNICODE
@@ -38,7 +38,7 @@ def cider_d(
         cider_frequencies: the document frequencies of the training split, which purestep supplies.
 
     Example:
-        >>> from purestep.scoring.reward import Frequencies
+        >>> from purestep.scoring.cider_reward import Frequencies
         >>> from purestep.tasks.catalogue import cider_d
         >>> frequencies = Frequencies.of([["a red dog runs"], ["the blue cat sits"]])
         >>> texts, references = ["a red dog runs", "the blue cat sits"], [["a red dog runs"]] * 2
@@ -73,7 +73,9 @@ def vqa_accuracy(
         [1.0, 0.0]
     """
     return [
-        answers.answer_accuracy(answers.as_submitted(text, group), group, options) if group else None
+        answers.answer_accuracy(answers.prepare_generated_answer(text, group), group, options)
+        if group
+        else None
         for text, group, options in _zip_with_options(completions, references, answer_options)
     ]
 
@@ -100,7 +102,7 @@ def exact_match(
     """
 
     def normalize(text: str, options: Sequence[str]) -> str:
-        text = UNICODE.canonicalize(answers.chosen_option(text, options))
+        text = UNICODE.canonicalize(answers.resolve_option_letter(text, options))
         if ignore_case:
             text = UNICODE.fold_case(UNICODE.lower(text))
         return " ".join(text.split())

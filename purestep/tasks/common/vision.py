@@ -18,19 +18,24 @@ import torch
 from torch import Tensor
 
 from purestep.core.keys import key, seeded
-from purestep.core.trees import Params, raw_bytes
+from purestep.core.tensor_bytes import raw_bytes
+from purestep.core.trees import Params
 from purestep.data.images.augmentation import Augmentation, centre_crop
 from purestep.data.images.file_search import IMAGE_SUFFIXES, list_input_files
 from purestep.data.images.image_files import ImageFiles, Images, verify_on_open
 from purestep.data.images.regions import EXTENT, REGION_SUFFIXES, Precomputed, read_regions
 from purestep.data.order import Visit
 from purestep.models.backbones import Backbone, Description, ImageEncoder
-from purestep.models.first_weights import mark_as_encoder_
-from purestep.models.layouts import BACKBONE_LAYOUTS, for_torchvision
+from purestep.models.checkpoint_layouts import BACKBONE_LAYOUTS, convert_to_torchvision
+from purestep.models.published_weights import mark_as_encoder_
 from purestep.tasks.common.feature_cache import cache_features, serialize_weights
-from purestep.tasks.common.image_inputs import ImageReader, pad_arrays, read_padded_regions, stack_arrays
-from purestep.tasks.common.image_inputs import Inputs as Inputs  # SHIM
-from purestep.tasks.common.image_inputs import region_files as region_files  # SHIM
+from purestep.tasks.common.image_inputs import (
+    ImageReader,
+    Inputs,
+    read_padded_regions,
+    region_files,
+    stack_arrays,
+)
 from purestep.tasks.interface import Setup, Weights
 from purestep.utils.errors import UserError, require, require_int
 from purestep.utils.files import read_json
@@ -214,7 +219,7 @@ class Vision:
         if self.cache_features:
             frozen = safetensors.torch.load(self._first_weights(setup))
             weights = {f"{self.role}.{name}": tensor for name, tensor in frozen.items()}
-        if resnet := for_torchvision(getattr(self.backbone, "name", ""), weights, f"{self.role}.net."):
+        if resnet := convert_to_torchvision(getattr(self.backbone, "name", ""), weights, f"{self.role}.net."):
             file = io.BytesIO()
             torch.save(resnet, file)
             files["backbone.pt"] = file.getvalue()
@@ -225,11 +230,6 @@ class Vision:
         if self.precomputed_features():
             return None
         return centre_crop(images, index, self.image_size, self.crop)
-
-    precomputed = precomputed_features  # TEMP
-    new_inputs = find_inputs  # TEMP
-    encoder = build_encoder  # TEMP
-    reader = build_reader  # TEMP
 
     def _feature_width(self, setup: Setup, images: Callable[[], Images]) -> int:
         """Returns D for features from outside the model. The run keeps it, so it is measured only once."""
@@ -335,7 +335,3 @@ class Vision:
 
 def _normalisation_of(description: Description) -> Description:
     return {name: description[name] for name in ("mean", "std", "bgr") if name in description}
-
-
-Reader = ImageReader  # SHIM
-padded_arrays = pad_arrays  # SHIM

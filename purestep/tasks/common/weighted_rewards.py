@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ImageOps
 
 from purestep.data.images.decoding import FULL_SIZE
-from purestep.data.packed import Split
+from purestep.data.packed_split import Split
 from purestep.tasks.common.reward_calls import (
     IMAGE_ARGUMENTS,
     SUPPLIED_ARGUMENTS,
@@ -19,9 +19,8 @@ from purestep.tasks.common.reward_calls import (
 )
 from purestep.tasks.common.text_rewards import load_cider_frequencies
 from purestep.tasks.interface import Record, Setup
-from purestep.utils.errors import UserError, require, some
-from purestep.utils.private import hide_text
-from purestep.utils.reprs import strip_addresses
+from purestep.utils.errors import UserError, join_some, require
+from purestep.utils.reprs import hide_text, strip_addresses
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,9 @@ class Rewards:
         """
         clashing = columns.keys() & {*SUPPLIED_ARGUMENTS, "references"}
         reserved = sorted(clashing.difference(split.used_columns))
-        require(not reserved, f"Rename the data's column {some(reserved)}: rewards have such an argument.")
+        require(
+            not reserved, f"Rename the data's column {join_some(reserved)}: rewards have such an argument."
+        )
         columns = {**columns, "references": references}
         example: Record = {"name": f"{split_name}/{split.names[index]}", "prompt": prompt, "columns": columns}
         for name, function in self.functions.items():
@@ -166,7 +167,7 @@ def _require_arguments(name: str, parameters: dict[str, bool], columns: Record, 
     ]
     require(
         not lacking,
-        f"The reward {name} needs {some(lacking)}, which is neither bound in gin nor a column of the "
+        f"The reward {name} needs {join_some(lacking)}, which is neither bound in gin nor a column of the "
         f"data. The columns are: {', '.join(columns)}.",
     )
     for column in parameters:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purestep.core.losses import Loss
 from purestep.data.text.spans import Question
-from purestep.scoring.spans import span_scores
+from purestep.scoring.answers import score_extracted_answer
 from purestep.tasks.common.example_losses import cross_entropy_and_accuracy
 from purestep.tasks.interface import Record
 
@@ -85,7 +85,7 @@ def score_answer(question: Question, answer: str, window_sums: list[Record], una
     if unanswerable:
         is_in_group["_answerable"] = bool(question.answers)
         is_in_group["_unanswerable"] = question.answers == []
-    scores = span_scores(answer, question.answers or [])
+    scores = score_extracted_answer(answer, question.answers or [])
     sums = {}
     for group, is_member in is_in_group.items():
         for name, score in scores.items():

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.losses import Loss
+from purestep.data.dataset import Data
 from purestep.data.passages import read_passages
-from purestep.data.splits import Data
 from purestep.data.text.spans import Question
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.data.text.windows import Window, Windows
-from purestep.tasks.common.dataset import text_digest
 from purestep.tasks.common.example_losses import (
     IGNORED,
     example_means,
@@ -28,6 +27,7 @@ from purestep.tasks.common.example_losses import (
     sums_per_example,
 )
 from purestep.tasks.common.sequences import pad_rows
+from purestep.tasks.common.task_splits import text_digest
 from purestep.tasks.common.text_encoder import Text, count_new_positions
 from purestep.tasks.common.text_limits import CEILING, TextLimit
 from purestep.tasks.common.text_pairs import EpochFiles, add_gap_token_, encoder_inputs, pad_text_pairs
@@ -40,7 +40,7 @@ from purestep.tasks.extractive_qa.training_windows import (
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Setup, Sources, Task, Training
 from purestep.utils.errors import require, require_int
 from purestep.utils.files import read_text
-from purestep.utils.strings import Strings
+from purestep.utils.packed_strings import PackedStrings
 
 Batch = dict[str, Tensor]
 
@@ -102,7 +102,7 @@ class ExtractiveQa(Task):
             "ExtractiveQa reads no images: unbind Data.max_images and Data.shuffle_images.",
         )
 
-    def _read_splits(self, setup: Setup, whole: bool = False) -> dict[str, list[Strings]]:
+    def _read_splits(self, setup: Setup, whole: bool = False) -> dict[str, list[PackedStrings]]:
         """Returns each split's files of packed questions. If `whole`, all are in the split "all"."""
         require(list(setup.stage.train_on) == ["train"], "ExtractiveQa trains on the train split alone.")
         passages = setup.memoize(
@@ -111,7 +111,7 @@ class ExtractiveQa(Task):
         setup.record_plan(passages.plan)
         return passages.splits
 
-    def _read_training_files(self, setup: Setup) -> list[Strings]:
+    def _read_training_files(self, setup: Setup) -> list[PackedStrings]:
         splits = self._read_splits(setup)
         require(
             "train" in splits,
@@ -130,12 +130,12 @@ class ExtractiveQa(Task):
 
     def example_digests(self, setup: Setup, split: str) -> list[list[str]]:
         files = self._read_splits(setup, whole=split == "all").get(split, [])
-        questions = map(Question.unpacked, chain(*files))
+        questions = map(Question.unpack, chain(*files))
         return [[text_digest((question.question, question.context))] for question in questions]
 
     def _vocabulary(self, setup: Setup) -> Vocabulary:
         def read_training_texts() -> Iterable[str]:
-            questions = map(Question.unpacked, self._read_training_files(setup)[0])
+            questions = map(Question.unpack, self._read_training_files(setup)[0])
             texts = chain.from_iterable((question.question, question.context) for question in questions)
             return dict.fromkeys(texts)  # A context counts once, however many questions it has.
 
@@ -220,13 +220,13 @@ class ExtractiveQa(Task):
         starts_by_file = self._find_window_starts(setup)
         rules = self._make_training_windows(setup)
         for packed in chain.from_iterable(self._read_splits(setup).get("val", [])):
-            rules.require_answer(Question.unpacked(packed), "val")
+            rules.require_answer(Question.unpack(packed), "val")
         epochs = EpochFiles(setup, [int(starts[-1]) for starts in starts_by_file])
 
         def cut_window(file: int, window_index: int) -> Window:
             starts = starts_by_file[file]
             question_index = int(np.searchsorted(starts, window_index, "right")) - 1
-            question = Question.unpacked(files[file][question_index])
+            question = Question.unpack(files[file][question_index])
             return rules.cut(question)[window_index - starts[question_index]]
 
         def batch(step: int, shard: int) -> Batch:
@@ -242,10 +242,10 @@ class ExtractiveQa(Task):
         files = self._read_splits(setup, whole=split == "all").get(split)
         if files is None:
             return None
-        questions = files[0] if len(files) == 1 else Strings(chain(*files))
+        questions = files[0] if len(files) == 1 else PackedStrings(chain(*files))
         return self._answer_questions(setup, model, questions)
 
-    def _answer_questions(self, setup: Setup, model: nn.Module, questions: Strings) -> Evaluation:
+    def _answer_questions(self, setup: Setup, model: nn.Module, questions: PackedStrings) -> Evaluation:
         """Returns an evaluation whose examples are the packed `questions`, each with all of its windows."""
         windows = self._make_windows(setup)
         windows_at_once = setup.stage.eval_batch_size
@@ -255,8 +255,8 @@ class ExtractiveQa(Task):
             rows: list[Window] = []
             question_of_row = []
             for index in indices:
-                question = Question.unpacked(questions[index])
-                question_windows = list(windows.of(question))
+                question = Question.unpack(questions[index])
+                question_windows = list(windows.cover(question))
                 if question.answers is None or not has_right_targets(question, question_windows):
                     question_windows = [row._replace(target=(IGNORED, IGNORED)) for row in question_windows]
                 rows += question_windows
@@ -286,14 +286,14 @@ class ExtractiveQa(Task):
             records = []
             for index in indices:
                 rows = np.flatnonzero(spans["question"] == index)
-                question = Question.unpacked(questions[index])
+                question = Question.unpack(questions[index])
                 question_spans = {name: values[rows] for name, values in spans.items()}
                 question_sums = [window_sums[row] for row in rows]
                 records.append(self._make_record(index, question, question_spans, question_sums))
             return records
 
         def show_example(index: int, record: Record) -> Sample:
-            question = Question.unpacked(questions[index])
+            question = Question.unpack(questions[index])
             references: Sequence[str] = ()
             if question.answers is not None:
                 references = question.answers or [_NO_ANSWER]
@@ -331,7 +331,7 @@ class ExtractiveQa(Task):
         for path, context in contexts.items():
             require(context.strip(), f"{path} is empty.")
         pairs = [(path, text) for path in query.paths for text in query.texts]
-        questions = Strings(Question.of(text, contexts[path]).packed() for path, text in pairs)
+        questions = PackedStrings(Question.from_texts(text, contexts[path]).pack() for path, text in pairs)
         evaluation = self._answer_questions(setup, model, questions)
 
         def make_records(indices: range, outputs: tuple[Loss, Batch]) -> list[Record]:

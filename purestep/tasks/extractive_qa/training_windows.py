@@ -8,9 +8,9 @@ import numpy as np
 from purestep.data.text.spans import Question
 from purestep.data.text.windows import Window, Windows
 from purestep.tasks.common.text_limits import CEILING, Lengths, TextLimit
-from purestep.utils.errors import listed, require, some
+from purestep.utils.errors import join_some, list_some, require
+from purestep.utils.packed_strings import PackedStrings
 from purestep.utils.progress import Progress
-from purestep.utils.strings import Strings
 
 log = logging.getLogger("purestep")
 
@@ -34,18 +34,18 @@ class TrainingWindows:
 
     def cut(self, question: Question) -> list[Window]:
         """Returns the windows of a `question`, or none if all would say wrongly that it has no answer."""
-        regular = list(self.windows.of(question))
+        regular = list(self.windows.cover(question))
         if has_right_targets(question, regular):
             return regular
         added = self.windows.around_answer(question) if self.answer_windows else None
         return [*regular, added] if added else []
 
-    def find_starts(self, questions: Strings) -> np.ndarray:
+    def find_starts(self, questions: PackedStrings) -> np.ndarray:
         """Returns how many windows come before each of a file's packed `questions`, and then their total."""
         counts = []
         lost = []
         with Progress("cutting windows", len(questions), "questions") as progress:
-            for question in map(Question.unpacked, questions):
+            for question in map(Question.unpack, questions):
                 self.require_answer(question, "train")
                 count = len(self.cut(question))
                 counts.append(count)
@@ -56,11 +56,11 @@ class TrainingWindows:
             problem = f"No window holds the whole answer to {len(lost)} training question(s)"
             require(
                 any(counts) and not self.answer_windows,
-                f"{problem}:{listed([self._explain_why_lost(question) for question in lost])}\nCorrect them, "
-                f"raise Text.max_length up to the encoder's {self.positions} positions, or leave "
+                f"{problem}:{list_some([self._explain_why_lost(question) for question in lost])}\nCorrect "
+                f"them, raise Text.max_length up to the encoder's {self.positions} positions, or leave "
                 "them out with ExtractiveQa.answer_windows=False.",
             )
-            log.warning(f"{problem}: {some(list(map(_name_question, lost)), 3)}. They are left out.")
+            log.warning(f"{problem}: {join_some(list(map(_name_question, lost)), 3)}. They are left out.")
         log.info(f"{len(questions):,} training questions are read in {sum(counts):,} windows.")
         return np.cumsum([0, *counts])
 
@@ -87,7 +87,7 @@ class TrainingWindows:
         return f"{_name_question(question)} needs Text.max_length={length}."
 
 
-def check_question_lengths(windows: Windows, positions: int, title: str, questions: Strings) -> None:
+def check_question_lengths(windows: Windows, positions: int, title: str, questions: PackedStrings) -> None:
     """Refuses questions that leave the encoder too little room for a context, or logs how many are cut.
 
     Args:
@@ -105,8 +105,8 @@ def check_question_lengths(windows: Windows, positions: int, title: str, questio
         cuts=windows.max_question_length is not None,
         advised=max(1, windows.max_length - beside_question),  # A question cut to this lengthens no window.
     )
-    tokens = [len(windows.vocabulary.pieces(Question.unpacked(packed).question)) for packed in questions]
-    limit.check(Lengths(title, tokens, lambda index: _name_question(Question.unpacked(questions[index]))))
+    tokens = [len(windows.vocabulary.pieces(Question.unpack(packed).question)) for packed in questions]
+    limit.check(Lengths(title, tokens, lambda index: _name_question(Question.unpack(questions[index]))))
 
 
 def has_right_targets(question: Question, windows: list[Window]) -> bool:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from purestep.core.adapters import is_lora, without_lora
+from purestep.core.adapters import is_lora, name_without_lora
+from purestep.core.digests import tree_digest
 from purestep.core.keys import key, seeded
-from purestep.core.trees import Params, tree_digest
+from purestep.core.trees import Params
 from purestep.models.pretrained.model_specs import (
     DTYPES,
     ModelSpec,
@@ -23,7 +24,7 @@ from purestep.models.pretrained.model_specs import (
     read_adapter_config,
 )
 from purestep.tasks.interface import Setup
-from purestep.utils.errors import did_you_mean, require, some
+from purestep.utils.errors import did_you_mean, join_some, require
 
 _ORIGIN_FILE = "origin.json"
 
@@ -97,7 +98,7 @@ class BaseModel:
             unmatched = sorted(params.keys() ^ weights.keys())
             require(
                 not unmatched,
-                f"The weights don't fit the model's config: only one of them has {some(unmatched)}.",
+                f"The weights don't fit the model's config: only one of them has {join_some(unmatched)}.",
             )
             for name, param in params.items():
                 # Kernels depend on alignment, which a mapped file's tensors lack.
@@ -128,9 +129,9 @@ class BaseModel:
             return {}
         base_names = get_checkpoint_tensors(self.build()).keys()
         return {
-            without_lora(name): tensor
+            name_without_lora(name): tensor
             for name, tensor in weights.items()
-            if not is_lora(name) and without_lora(name) in base_names
+            if not is_lora(name) and name_without_lora(name) in base_names
         }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from purestep.data.splits import Data
+from purestep.data.dataset import Data
 from purestep.models.pretrained.introspection import get_position_limit
 from purestep.models.pretrained.model_specs import Pretrained
 from purestep.models.pretrained.prompts import Prompt, append_answer
@@ -16,8 +16,8 @@ from purestep.tasks.generative.examples import Example
 from purestep.tasks.generative.images import Encoder, pixel_encoder
 from purestep.tasks.generative.token_limit import TokenLimit
 from purestep.tasks.generative.vlm import KINDS, Vlm
+from purestep.utils.cache import cache_dir
 from purestep.utils.errors import require
-from purestep.utils.files import cache_dir
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _NOT_TRAINED = -100  # as in the labels of transformers

@@ -11,8 +11,8 @@ from purestep.data.formats.question_formats import question_id
 from purestep.data.formats.turns import Turn, count_images, is_trained, make_turn, text_of_turn
 from purestep.data.images.augmentation import centre_crop
 from purestep.data.images.decoding import FULL_SIZE
-from purestep.data.images.loading import Images
-from purestep.data.packed import Split
+from purestep.data.images.image_files import Images
+from purestep.data.packed_split import Split
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.interface import Record

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from purestep.core.keys import key, seeded
-from purestep.core.memory import explaining_lack_of_memory
+from purestep.core.memory import explain_lack_of_memory
 from purestep.core.trees import map_tensors
 from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained.answering import prepare_model_
@@ -43,7 +43,7 @@ def probe_model(model: Any, chat: Chat, device: torch.device) -> FastPaths:
     advice = (
         "Take a smaller one or, if it is in float32, bind Pretrained.dtype and Stage.precision to 'bf16'."
     )
-    with explaining_lack_of_memory("the pretrained model", advice), seeded(key(0), device):
+    with explain_lack_of_memory("the pretrained model", advice), seeded(key(0), device):
         prepare_model_(model.to(device), FastPaths(), chat.pad_token)
         prompts, answers = map_tensors(lambda x: x.to(device), _make_examples(chat))
         return find_fast_paths(model, prompts, answers)

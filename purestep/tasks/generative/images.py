@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from purestep.core.functional import functional, mode
-from purestep.core.state import weights_of
+from purestep.core.functional import make_functional, use_mode
 from purestep.core.trees import map_tensors
+from purestep.core.weight_lending import get_weights
 from purestep.data.images.image_files import Images, verify_on_open
-from purestep.models.pretrained.parts import image_features, vision_tower_names, without_pixels
 from purestep.models.pretrained.prompts import Inputs, Prompt
+from purestep.models.pretrained.vision_tower import list_tower_parameters, remove_pixels, run_vision_tower
 from purestep.tasks.common.feature_cache import FeatureCache, fill_cache
 from purestep.tasks.generative.base_model import BaseModel
 from purestep.tasks.generative.chat import Chat
+from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.examples import Example, Examples, open_images
-from purestep.tasks.generative.template import Conversation
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import require
 from purestep.utils.writing import warn_if_write_fails
@@ -70,16 +70,16 @@ def feature_encoder(
         require(
             all(
                 name in pretrained and torch.equal(model.get_parameter(name).cpu(), pretrained[name])
-                for name in vision_tower_names(model)
+                for name in list_tower_parameters(model)
             ),
             TRAINED_WITHOUT_CACHE,
         )
 
     def run_tower(inputs: Inputs) -> Inputs:
         require_pretrained_tower()  # Other runs read this cache too.
-        apply = functional(model, image_features, setup.stage.precision)
-        with torch.no_grad(), mode(model, training=False):
-            features = apply(weights_of(model), map_tensors(lambda tensor: tensor.to(setup.device), inputs))
+        apply = make_functional(model, run_vision_tower, setup.stage.precision)
+        with torch.no_grad(), use_mode(model, training=False):
+            features = apply(get_weights(model), map_tensors(lambda tensor: tensor.to(setup.device), inputs))
         return map_tensors(lambda tensor: tensor.to("cpu", copy=True), features)
 
     def chunk_of(index: int) -> Path | None:
@@ -131,7 +131,7 @@ class _FeatureEncoder:
             features = _deserialize(self.cache.read(self.chunk_path(example)))
             tokens = self.cache.try_read(self.chunk_path(example, text))
             if tokens is None:
-                return without_pixels(self._process_and_keep_tokens(example, text)), features
+                return remove_pixels(self._process_and_keep_tokens(example, text)), features
             return _deserialize(tokens), features
 
         with example.name_in_errors():
@@ -141,7 +141,7 @@ class _FeatureEncoder:
         """Returns the processor's outputs, and caches those that aren't pixels."""
         inputs = self.chat.process(text, open_images(self.images, example))
         with warn_if_write_fails():
-            self.cache.write(self.chunk_path(example, text), [_serialize(without_pixels(inputs))])
+            self.cache.write(self.chunk_path(example, text), [_serialize(remove_pixels(inputs))])
         return inputs
 
 

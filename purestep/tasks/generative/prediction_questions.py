@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from purestep.data.dataset import Data
 from purestep.data.formats.question_formats import CAPTION_PROMPT
 from purestep.data.formats.turns import make_turn, place_images
-from purestep.data.images.finding import IMAGE_SUFFIXES, SEARCH_DEPTH, expand, files_below
-from purestep.data.images.loading import ImageFiles, Images
-from purestep.data.splits import Data
+from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below, list_input_files
+from purestep.data.images.image_files import ImageFiles, Images
 from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.examples import QUESTION, Example, Examples, Wording
 from purestep.tasks.generative.vlm import KINDS, Vlm
@@ -82,14 +82,14 @@ def _ask_without_image(text: str, wording: Wording) -> Question:
 def _ask_about_images(
     vlm: Vlm, setup: Setup, path: Path, texts: Sequence[str], wording: Wording
 ) -> Iterator[Question]:
-    for file in expand([path], IMAGE_SUFFIXES):
+    for file in list_input_files([path], IMAGE_SUFFIXES):
         for text in texts:
             example, images = _make_image_example(vlm, setup, file, text, wording)
             yield Question(example, images, {"image": file, "text": text})
 
 
 def _ask_for_captions(vlm: Vlm, setup: Setup, path: Path) -> Iterator[Question]:
-    for file in expand([path], IMAGE_SUFFIXES):
+    for file in list_input_files([path], IMAGE_SUFFIXES):
         example, images = _make_image_example(vlm, setup, file, "", vlm.get_wording())
         yield Question(example, images, {"image": file}, "caption")
 

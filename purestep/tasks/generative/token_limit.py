@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 
 from purestep.data.formats.turns import make_turn
-from purestep.data.images.loading import Images
+from purestep.data.images.image_files import Images
 from purestep.models.pretrained.prompts import Prompt, select_tokens
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.examples import Example, Examples, open_images
-from purestep.utils.errors import UserError, listed, require, some
+from purestep.utils.errors import UserError, join_some, list_some, require
 
 log = logging.getLogger("purestep")
 
@@ -111,11 +111,11 @@ def fit_to_limit(chat: Chat, examples: Examples, limit: TokenLimit, title: str) 
         f"{len(lengths):,} of the {len(examples):,} {title} examples are longer than {limit.tokens:,} tokens"
     )
     if limit.too_long == "refuse":
-        names = listed([f"{name} has {length:,}." for name, length in lengths.items()])
+        names = list_some([f"{name} has {length:,}." for name, length in lengths.items()])
         raise UserError(f"{problem}:{names}\n{limit.describe_remedy()}")
     require(len(left_out) < len(examples), f"{problem}, and none of them leaves room for an answer.")
     log.info(
-        f"{problem}: {some(list(lengths))}. {len(lengths) - len(left_out):,} are cut, and "
+        f"{problem}: {join_some(list(lengths))}. {len(lengths) - len(left_out):,} are cut, and "
         f"{len(left_out):,} are left out."
     )
     return replace(examples, kept=np.delete(np.arange(len(examples)), left_out), turn_counts=turn_counts)

@@ -12,8 +12,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from purestep.core.adapters import is_lora, without_lora
-from purestep.core.trees import Params, tree_digest
+from purestep.core.adapters import is_lora, name_without_lora
+from purestep.core.digests import tree_digest
+from purestep.core.trees import Params
 from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained.model_specs import (
     ADAPTER_CONFIG,
@@ -29,9 +30,10 @@ from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.peft_adapters import ADAPTER_WEIGHTS, get_peft_names
 from purestep.tasks.generative.vlm import Vlm
 from purestep.tasks.interface import Setup
-from purestep.utils.errors import UserError, require, some
-from purestep.utils.files import cache_dir, read_json
-from purestep.utils.writing import only_saving_time, write_atomically
+from purestep.utils.cache import cache_dir
+from purestep.utils.errors import UserError, join_some, require
+from purestep.utils.files import read_json
+from purestep.utils.writing import warn_if_write_fails, write_atomically
 
 log = logging.getLogger("purestep")
 
@@ -85,7 +87,7 @@ class TransformersFormat:
         has_adapter = (folder / ADAPTER_WEIGHTS).exists()
         stored = self._read_base_weights(folder, has_adapter)
         wanted = get_checkpoint_tensors(self.model)
-        stored_names = {name: name if is_lora(name) else without_lora(name) for name in wanted}
+        stored_names = {name: name if is_lora(name) else name_without_lora(name) for name in wanted}
         if has_adapter:
             stored |= safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
             stored_names |= {
@@ -95,7 +97,7 @@ class TransformersFormat:
             self._switch_adapter_off()
             stored |= {name: torch.zeros_like(x) for name, x in wanted.items() if is_lora(name)}
         lacking = sorted(set(stored_names.values()) - stored.keys())
-        require(not lacking, f"{folder} doesn't fit this configuration: it lacks {some(lacking, 3)}.")
+        require(not lacking, f"{folder} doesn't fit this configuration: it lacks {join_some(lacking, 3)}.")
         weights = {name: stored[stored_names[name]].to(tensor.dtype) for name, tensor in wanted.items()}
         return dict(self.model.named_buffers()) | weights
 
@@ -124,7 +126,7 @@ class TransformersFormat:
             self._save_whole(base.build(base_weights), folder / _BASE_FOLDER)
             return Origin(_BASE_FOLDER), f"'THIS_FOLDER/{_BASE_FOLDER}'"
         if Path(location).is_absolute():
-            with only_saving_time():
+            with warn_if_write_fails():
                 write_atomically(_get_location_note(base.digest), os.fsencode(location))
             relative = _find_relative_path(Path(location), destination)
             return Origin(relative), repr(f"THIS_FOLDER/{relative}")
@@ -166,8 +168,8 @@ class TransformersFormat:
         uses = Counter(id(param) for _, param in self.model.named_parameters(remove_duplicate=False))
         for name, param in self.model.named_parameters(remove_duplicate=False):
             require(
-                uses[id(param)] == 1 or without_lora(name) == name,
-                f"{without_lora(name)} is shared with another layer, so its adapter can't be merged.",
+                uses[id(param)] == 1 or name_without_lora(name) == name,
+                f"{name_without_lora(name)} is shared with another layer, so its adapter can't be merged.",
             )
         adapted = get_peft_model(model, self._make_peft_config())
         set_peft_model_state_dict(adapted, self._select_adapter_weights(weights))

@@ -7,14 +7,14 @@ from datetime import date
 from typing import Any
 
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.formats.question_formats import CAPTION_PROMPT
 from purestep.data.formats.turns import text_of_turn
-from purestep.data.packed import Split
-from purestep.data.splits import Data
+from purestep.data.packed_split import Split
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.introspection import get_position_limit
 from purestep.models.pretrained.model_specs import ModelSpec, Pretrained
-from purestep.tasks.common.dataset import Splits
+from purestep.tasks.common.task_splits import TaskSplits
 from purestep.tasks.generative.base_model import BaseModel, open_base_model
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.chat_template import asks_for_date, fix_date_
@@ -101,9 +101,9 @@ class Vlm:
         default = QUESTION if self.has_questions() else CAPTION_PROMPT
         return Wording(default if self.prompt is None else self.prompt, self.system)
 
-    def get_splits(self, setup: Setup) -> Splits:
+    def get_splits(self, setup: Setup) -> TaskSplits:
         """Returns the splits of the data that the `setup`'s run reads."""
-        return Splits(setup, KINDS[self.kind], self.data)
+        return TaskSplits(setup, KINDS[self.kind], self.data)
 
     def get_base_model(self, setup: Setup) -> BaseModel:
         """Returns the model that the `setup`'s run starts from. It is opened once for the run."""

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep.core.functional import mode
+from purestep.core.functional import use_mode
 from purestep.models.pretrained.answering import compute_log_probs, encode_images, is_among, sample_answers
 from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.tasks.common.policy_gradient import PolicyGradient
-from purestep.tasks.common.rewards import Completion, Rewards, with_reward_scores
-from purestep.tasks.common.rollouts import FOR_REWARDS, Drawn, Policy, with_rollouts
+from purestep.tasks.common.reward_calls import Completion
+from purestep.tasks.common.reward_scores import add_reward_scores
+from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts, make_two_pass_training
+from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.generative.examples import Example
 from purestep.tasks.generative.scorer import Batch
 from purestep.tasks.generative.vlm_task import (
@@ -77,8 +79,8 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         # `forward` can't read an image's token without an image, so that ends a text as unfinished.
         stops = [*chat.ends, *chat.media]
 
-        def draw(model: Any, batch: Batch) -> Drawn:
-            with mode(model, training=False):
+        def draw(model: Any, batch: Batch) -> SampledTexts:
+            with use_mode(model, training=False):
                 prompts = encode_images(model, paths, batch["prompts"])
                 shape = (len(prompts), self.samples + self.count_greedy_texts(), length)
                 noise = torch.rand(shape, device=batch["example"].device)
@@ -87,12 +89,12 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
                 )
             finished = (is_among(tokens, chat.ends) & scored).any(-1)
             # A frozen tower's features serve the gradient pass too.
-            return Drawn(batch["prompts"] if trains_tower else prompts, tokens, scored, finished)
+            return SampledTexts(batch["prompts"] if trains_tower else prompts, tokens, scored, finished)
 
-        def score(model: Any, drawn: Drawn) -> tuple[Tensor, Tensor | None]:
+        def score(model: Any, drawn: SampledTexts) -> tuple[Tensor, Tensor | None]:
             """Returns each token's -ln p and the entropy at its position, both float32 [B, K, T]."""
             answers = Answers(drawn.tokens, drawn.scored)
-            with mode(model, training=False):
+            with use_mode(model, training=False):
                 log_probs = compute_log_probs(
                     model, paths, drawn.inputs, answers, self.temperature, with_entropy=True
                 )
@@ -155,7 +157,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
 
         make_training = partial(self.make_training, setup, model, make_batch)
         policy = self.make_policy(setup, model)
-        return with_rollouts(without_step_graphs(setup), model, self, policy, rewards, make_training)
+        return make_two_pass_training(without_step_graphs(setup), model, self, policy, rewards, make_training)
 
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
         evaluation = super().evaluation(setup, model, split)
@@ -169,4 +171,4 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             tokens = record["_tokens"]
             return Completion(describe(index), record["_text"], tokens, tokens[-1] in ends)
 
-        return with_reward_scores(evaluation, rewards, make_completion)
+        return add_reward_scores(evaluation, rewards, make_completion)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from purestep.core.adapters import Lora, is_lora
+from purestep.core.digests import tree_digest
+from purestep.core.freezing import find_frozen_names
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.core.state import TrainState, frozen_names
+from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
-from purestep.core.trees import tree_digest
-from purestep.data.images.finding import IMAGE_SUFFIXES
-from purestep.data.images.screening import screened
+from purestep.data.images.file_search import IMAGE_SUFFIXES
+from purestep.data.images.image_checks import find_readable_files
 from purestep.models.pretrained.answering import prepare_model_
 from purestep.models.pretrained.host_overhead import skip_lora_casts_
 from purestep.models.pretrained.introspection import get_position_limit
@@ -29,7 +30,7 @@ from purestep.tasks.generative.token_limit import measure_longest_reference
 from purestep.tasks.generative.transformers_format import TransformersFormat
 from purestep.tasks.generative.vlm import Vlm
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 log = logging.getLogger("purestep")
 
@@ -133,7 +134,7 @@ class VlmTask(Task):
             require(
                 not trained,
                 f"Cached features need a frozen vision tower and projector, but stage {setup.stage.name} "
-                f"trains {some(trained, 2)}. Freeze them with Stage.frozen, or {_NO_CACHE}",
+                f"trains {join_some(trained, 2)}. Freeze them with Stage.frozen, or {_NO_CACHE}",
             )
         return self.vlm.make_encoder(setup, model, split)
 
@@ -172,8 +173,8 @@ class VlmTask(Task):
             rounded = [name for name, param in state.params.items() if param.dtype != torch.float32]
             require(
                 not rounded,
-                f"Updates of {some(rounded, 2)} would be lost to rounding. Bind Pretrained.dtype='fp32', or "
-                "train only through Stage.lora.",
+                f"Updates of {join_some(rounded, 2)} would be lost to rounding. Bind "
+                "Pretrained.dtype='fp32', or train only through Stage.lora.",
             )
             if not vlm.cache_features:
                 return state
@@ -247,7 +248,7 @@ class VlmTask(Task):
             if holds_conversations(self.vlm, path):
                 readable.append(path)
             else:
-                files, unreadable = screened([path], IMAGE_SUFFIXES, setup.cache_dir)
+                files, unreadable = find_readable_files([path], IMAGE_SUFFIXES, setup.cache_dir)
                 readable += files
                 causes |= unreadable
         return readable, causes
@@ -276,7 +277,7 @@ class VlmTask(Task):
                 if tokens[-1] not in chat.ends:
                     cut.append(question.example.name)
             if cut:
-                log.warning(f"Vlm.max_new_tokens={length} has cut the text for {some(cut)}.")
+                log.warning(f"Vlm.max_new_tokens={length} has cut the text for {join_some(cut)}.")
             return records
 
         return Evaluation(len(questions), make_batch, setup.make_eval_step(model, answer), make_records)
@@ -317,7 +318,7 @@ def without_step_graphs(setup: Setup) -> Setup:
 
 def list_trained_in_tower(setup: Setup, model: Any) -> list[str]:
     """Returns the names of the parameters in the `model`'s vision tower that the `setup`'s stage trains."""
-    frozen = frozen_names(model, setup.stage.frozen, setup.stage.train_last)
+    frozen = find_frozen_names(model, setup.stage.frozen, setup.stage.train_last)
     return sorted(list_tower_parameters(model) - set(frozen))
 
 

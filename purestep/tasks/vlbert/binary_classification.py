@@ -16,15 +16,15 @@ from torch import Tensor
 
 from purestep.core.losses import Mean
 from purestep.data.text.vocabulary import Vocabulary
-from purestep.models.layouts import VLBERT_LAYOUTS
+from purestep.models.checkpoint_layouts import VLBERT_LAYOUTS
 from purestep.scoring.ranking import auroc
-from purestep.tasks.common.dataset import Examples
 from purestep.tasks.common.example_losses import IGNORED, mean_scores, per_example_mean
+from purestep.tasks.common.image_examples import Examples
 from purestep.tasks.common.supervised import Recorder, Supervised
 from purestep.tasks.common.text_limits import TextLimit
 from purestep.tasks.interface import Record, Sample, Scores, Setup, Training
 from purestep.tasks.vlbert.model_settings import VlBert, add_checks
-from purestep.utils.errors import require, some
+from purestep.utils.errors import join_some, require
 
 
 def stack_labels(items: list[Any]) -> Tensor:
@@ -72,7 +72,7 @@ class BinaryClassification(Supervised):
         split = dataset.train_split()
         indices = (index for index, item in enumerate(split.all_items()) if item["label"] is None)
         unlabelled = [split.names[split.image_of(index)] for index in indices]
-        require(not unlabelled, f"These training examples have no label: {some(unlabelled)}.")
+        require(not unlabelled, f"These training examples have no label: {join_some(unlabelled)}.")
         return add_checks(super().training(setup, model), dataset)
 
     def identify_example(self, examples: Examples, example: int) -> Record:

@@ -10,10 +10,11 @@ from purestep.core.losses import Loss
 from purestep.data import kinds
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.vlbert import VlBertModel
-from purestep.tasks.common.dataset import Dataset, Examples
 from purestep.tasks.common.example_losses import IGNORED, sum_over_examples
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.supervised import BatchEncoder
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Setup, Training
 from purestep.tasks.vlbert.binary_classification import (
     BinaryClassification,

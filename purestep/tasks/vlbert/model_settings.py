@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.state import TrainState
+from purestep.data.dataset import Data
 from purestep.data.images.regions import read_regions
 from purestep.data.kinds import Kind
-from purestep.data.splits import Data
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.models.vlbert import VlBertModel
-from purestep.tasks.common.dataset import Dataset
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_inputs import Inputs, region_files
 from purestep.tasks.common.sequences import gather_positions, pad_rows
 from purestep.tasks.common.text_encoder import Text
 from purestep.tasks.common.text_limits import Lengths, TextLimit
-from purestep.tasks.common.vision import Inputs, Vision, region_files
+from purestep.tasks.common.vision import Vision
 from purestep.tasks.interface import Setup, Stage, Training
 from purestep.utils.errors import UserError, require, require_int
 
@@ -115,7 +116,7 @@ class VlBert:
             nn.Sequential(bert.bert.pooler, bert.cls.seq_relationship), bert.cls.predictions.bias
         )
         backbone, feature_width = dataset.backbone()
-        from_backbone = not self.vision.precomputed()
+        from_backbone = not self.vision.precomputed_features()
         model = VlBertModel(backbone, feature_width, from_backbone, bert, self.frequencies, self.visual_gain)
         return model, heads
 
@@ -237,7 +238,7 @@ def _warn_if_nothing_flips(dataset: Dataset) -> None:
     """Only warns, since a recipe that flips may be given a backbone, or features without boxes."""
     if not dataset.flip_regions:
         return
-    if not dataset.vision.precomputed():
+    if not dataset.vision.precomputed_features():
         log.warning("VlBert.flip_regions has no effect with a backbone. Vision.augmentation flips pixels.")
     elif read_regions(region_files(dataset.train_split().images)[0]).boxes is None:
         log.warning("VlBert.flip_regions has no effect, since these regions have no boxes to mirror.")

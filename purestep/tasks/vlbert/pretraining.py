@@ -18,24 +18,26 @@ from torch import Tensor, nn
 from purestep.core.losses import Loss
 from purestep.data import kinds
 from purestep.data.corpus import read_corpus
-from purestep.data.formats.entries import SPLITS
 from purestep.data.formats.image_paths import data_folder
 from purestep.data.images.augmentation import mirror_text
-from purestep.data.packed import Split
-from purestep.data.text.masking import Masked, chosen_words, masked
+from purestep.data.packed_split import Split
+from purestep.data.tables.reading_settings import SPLITS
+from purestep.data.text.masking import Masked, choose_words, mask_tokens
 from purestep.data.text.vocabulary import Vocabulary
-from purestep.models.layouts import VLBERT_LAYOUTS
+from purestep.models.checkpoint_layouts import VLBERT_LAYOUTS
 from purestep.models.vlbert import VlBertModel
-from purestep.tasks.common.dataset import Dataset, Examples, text_digest
 from purestep.tasks.common.example_losses import IGNORED, cross_entropy_and_accuracy, per_example_mean
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.sequences import gather_positions, pad_rows
 from purestep.tasks.common.supervised import BatchEncoder, Supervised
+from purestep.tasks.common.task_splits import text_digest
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_texts
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Record, Sample, Setup, Sources, Training
 from purestep.tasks.vlbert.model_settings import VlBert, add_checks, pad_sentences
 from purestep.utils.errors import require, require_int
-from purestep.utils.strings import Strings
+from purestep.utils.packed_strings import PackedStrings
 
 _CHOSEN_FRACTION = 0.15  # of the words, and of the regions
 _HIDDEN_FRACTION = 0.9  # of the chosen regions
@@ -90,7 +92,7 @@ class VlBertPretraining(Supervised):
     def dataset(self, setup: Setup) -> Dataset:
         return replace(self.vlbert.dataset(setup, kinds.CAPTIONS), scene_boxes=True)
 
-    def _read_passages(self, setup: Setup) -> dict[str, Strings]:
+    def _read_passages(self, setup: Setup) -> dict[str, PackedStrings]:
         """Returns each split's passages of the corpus, which may lie in the data's folder."""
         require(self.corpus or not setup.data, "text_only needs a text file: bind VlBertPretraining.corpus.")
         path = Path(self.corpus).expanduser() if self.corpus else None
@@ -314,8 +316,8 @@ def _mask_words(
     """Makes a sentence of the words' pieces, and chooses a `fraction` of the whole words to predict."""
     pieces = list(chain(*words))[: max_length - _SPECIAL_TOKENS]
     tokens = [vocabulary.cls, *pieces, vocabulary.sep]
-    chosen = chosen_words(words, 1, len(tokens) - 1, rng, fraction)
-    return masked(tokens, chosen, vocabulary.mask, vocabulary.ordinary, rng)
+    chosen = choose_words(words, 1, len(tokens) - 1, rng, fraction)
+    return mask_tokens(tokens, chosen, vocabulary.mask, vocabulary.ordinary, rng)
 
 
 def _draw_wrong_caption(split: Split, caption: str, rng: np.random.Generator) -> str | None:

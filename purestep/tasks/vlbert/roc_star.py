@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.lengths import Length, check_length, in_steps, is_due
+from purestep.core.lengths import Length, check_length, is_due, to_steps
 from purestep.core.losses import Loss, Mean
 from purestep.core.shards import Sharded, local_shards, shard_rows
 from purestep.core.state import TrainState
@@ -120,7 +120,7 @@ class RocStar:
         """
         total_steps = setup.count_steps()
         batch_size = setup.stage.batch_size
-        start = in_steps(self.start, total_steps)
+        start = to_steps(self.start, total_steps)
         margin_every = self.margin_every or max(1, _SHARDS_PER_MARGIN // setup.shards)
         shard_indices = local_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
         first_rows = [shard_rows(batch_size, shard, setup.shards).start for shard in shard_indices]

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from purestep.core.losses import Loss
 from purestep.data import kinds
-from purestep.data.formats.binary_formats import PREDICATES
-from purestep.models.regions import coverage, grid_of
-from purestep.models.spatial import MaskAttention, SpatialBranch
-from purestep.models.vlbert import VlBertModel
-from purestep.tasks.common.dataset import Dataset, Examples
+from purestep.data.formats.statement_formats import PREDICATES
+from purestep.models.region_features import compute_cell_coverage, extract_grid
+from purestep.models.vlbert import MaskAttention, SpatialBranch, VlBertModel
 from purestep.tasks.common.example_losses import IGNORED, per_example_mean
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_examples import Examples
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.sequences import gather_positions, pad_rows
 from purestep.tasks.common.supervised import BatchEncoder
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Query, Setup, Training
 from purestep.tasks.vlbert.binary_classification import (
     BinaryClassification,
@@ -70,7 +70,7 @@ class SpatialRelations(BinaryClassification):
             "SpatialRelations.spatial_branch=True.",
         )
         self.vlbert.vision.require_no_boxes("SpatialRelations")
-        if not self.vlbert.vision.precomputed():
+        if not self.vlbert.vision.precomputed_features():
             self.vlbert.vision.require_whole_image("SpatialRelations")
 
     def dataset(self, setup: Setup) -> Dataset:
@@ -150,14 +150,14 @@ class SpatialRelations(BinaryClassification):
         terms = {}
         beside_words = None  # [B, T, ...]: the part of the image that goes with each token
         if self.mask_attention:
-            grid = grid_of(features)
+            grid = extract_grid(features)
             words = F.embedding(batch["tokens"], model.word_table())
             in_phrase = batch["phrase"][:, None] == torch.arange(1, 4, device=boxes.device)[:, None]
             phrase_vectors = in_phrase.to(words.dtype) @ words  # [B, 3, H]
             attended, masks = model.get_submodule("mask_attention")(grid, phrase_vectors)
             whole_image = regions.appearance[:, :1]
             beside_words = gather_positions(torch.cat([whole_image, attended], 1), batch["phrase"])
-            errors = (masks - coverage(boxes, grid.shape[1])).square().mean((1, 2))
+            errors = (masks - compute_cell_coverage(boxes, grid.shape[1])).square().mean((1, 2))
             terms["loss_mask"] = per_example_mean(errors, batch["label"] != IGNORED)
 
         outputs, _ = model(batch, regions, beside_words)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from purestep.data import kinds
 from purestep.data.text.vocabulary import Vocabulary
-from purestep.models.layouts import VLBERT_LAYOUTS
+from purestep.models.checkpoint_layouts import VLBERT_LAYOUTS
 from purestep.models.vlbert import VlBertModel
-from purestep.tasks.common.dataset import Dataset
+from purestep.tasks.common.image_dataset import Dataset
+from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.question_task import QuestionTask
 from purestep.tasks.common.text_limits import TextLimit
-from purestep.tasks.common.vision import Inputs
 from purestep.tasks.interface import Setup, Training
 from purestep.tasks.vlbert.model_settings import VlBert, add_checks, gather_answer_mask, pad_sentences
 

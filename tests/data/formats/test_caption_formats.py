@@ -6,7 +6,7 @@ import pytest
 from purestep import UserError
 from purestep.data.dataset import Data
 from purestep.data.kinds import CAPTIONS
-from purestep.utils.files import cache_dir
+from purestep.utils.cache import cache_dir
 from tests.support import write_coco_data, write_images
 
 CLEAN = {"a.jpg": ["A café, by night", 'The "red" door'], "b.jpg": ["A dog"]}

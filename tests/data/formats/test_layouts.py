@@ -7,8 +7,8 @@ from PIL import Image
 
 from purestep import UserError
 from purestep.data import kinds
-from purestep.data.images.finding import IMAGE_SUFFIXES
-from purestep.scoring.ptb import tokenize
+from purestep.data.images.file_search import IMAGE_SUFFIXES
+from purestep.scoring.ptb_tokenizer import tokenize
 from tests.support import cli, refused
 
 HEAD = "image,caption\n"

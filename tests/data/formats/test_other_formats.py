@@ -6,8 +6,9 @@ import pytest
 from purestep import UserError
 from purestep.data import kinds
 from purestep.data.dataset import Data
-from purestep.data.images.regions import Precomputed, read_regions, tsv_rows
-from purestep.utils.files import cache_dir
+from purestep.data.images.bottom_up_tsv import index_tsv
+from purestep.data.images.regions import Precomputed, read_regions
+from purestep.utils.cache import cache_dir
 from tests import formats
 from tests.data.formats.test_caption_formats import SAVED_AS
 from tests.support import write_images
@@ -56,7 +57,7 @@ def test_the_real_files_load(real_data):
     for name in ("vqa_v2_questions.json", "vqa_v2_annotations.json", ""):
         items = [item for entry in kinds.QUESTIONS.read(folder / name).all_entries() for item in entry.items]
         assert (len(items), {len(item["answers"]) for item in items}) == (1000, {10})
-    ((reference, _),) = tsv_rows(folder / "bottom_up_36.tsv", cache_dir()).values()
+    ((reference, _),) = index_tsv(folder / "bottom_up_36.tsv", cache_dir()).values()
     features, boxes, _ = read_regions(reference)
     assert features.tobytes() == base64.b64decode((folder / "bottom_up_36.tsv").read_text().split()[5])
     assert features.shape == (36, 2048) and 0 <= boxes.min() < boxes.max() <= 1

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from purestep.data.formats.entries import Entry
-from purestep.data.formats.locating import locate
+from purestep.data.image_lookup import locate_images
 from purestep.data.images.file_search import IMAGE_SUFFIXES, FileFinder, list_input_files
 from purestep.data.images.image_files import ImageFiles
 from purestep.data.images.locations import name_of
@@ -39,7 +39,7 @@ def find_files(tmp_path, request):
     def find(files, names, plan=None):
         root = write(tmp_path / request.param, files)
         entries = [Entry(name, name, []) for name in names]
-        located = locate(entries, root, None, tmp_path / "cache", plan)
+        located = locate_images(entries, root, None, tmp_path / "cache", plan)
         assert not located.unreadable and located.missing == sorted(n for n in names if not located.has(n))
         pairs = zip(located.names, located.paths, strict=True)
         paths = {name: Path(name_of(file)).relative_to(root) for name, file in pairs}

@@ -9,13 +9,13 @@ import pytest
 
 from purestep import UserError
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.formats.entries import Entry
-from purestep.data.formats.locating import locate
+from purestep.data.image_lookup import locate_images
 from purestep.data.images import locations
 from purestep.data.images.file_watch import FileWatch
 from purestep.data.images.regions import Precomputed
 from purestep.data.scenes import scenes
-from purestep.data.splits import Data
 from tests import formats
 from tests.data.containers.writers import SAMPLES, WRITERS, png
 
@@ -25,7 +25,7 @@ def load_images(kind, tmp_path):
     if kind == "tsv":
         formats.write_tsv(tmp_path / "features.tsv", range(3))
         entries = [Entry(number, str(number), []) for number in range(3)]
-        located = locate(entries, tmp_path, Precomputed("features.tsv"), tmp_path / "cache")
+        located = locate_images(entries, tmp_path, Precomputed("features.tsv"), tmp_path / "cache")
         images = located.files(located.names)
     else:
         path = WRITERS[kind](tmp_path / "data", SAMPLES, 10)

@@ -11,7 +11,7 @@ import pytest
 import purestep as ps
 from purestep.config import gin_syntax
 from purestep.config.gin_syntax import Config
-from purestep.models.pretrained.fast_paths import MEANINGS, FastPaths
+from purestep.models.pretrained.fast_paths import PATH_DESCRIPTIONS, FastPaths
 from purestep.store import migrations
 from purestep.store.checkpoint_format import read_checkpoint
 from purestep.store.run_folder import RunFolder
@@ -173,7 +173,7 @@ def test_only_the_migrations_know_an_earlier_release():
 def test_a_released_pretrained_run_exports_with_every_fast_path(tmp_path):
     cli("export", copy("2/run", tmp_path), tmp_path / "export")
     stored = (tmp_path / "export/assets/fast_paths.json").read_bytes()
-    assert FastPaths.from_json(stored) == FastPaths(**dict.fromkeys(MEANINGS, True))
+    assert FastPaths.from_json(stored) == FastPaths(**dict.fromkeys(PATH_DESCRIPTIONS, True))
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from purestep import past_step
 from purestep.data.text.tokenizer import END, PAD, SPECIALS, Tokenizer, train_tokenizer
-from purestep.models.captioner import CaptionModel
-from purestep.models.decoder import Decoder, TextDecoder
-from purestep.models.decoding import sample
+from purestep.models.caption_decoding import sample_captions
+from purestep.models.caption_model import CaptionModel
 from purestep.models.layers import Packing
-from purestep.scoring.reward import Frequencies, Spelling, hash_references
+from purestep.models.text_decoder import Decoder, TextDecoder
+from purestep.scoring.cider_reward import Frequencies, Spelling, hash_references
 from purestep.store import checkpoint_format
 from purestep.tasks.captioning.captioner import ALPHABET, Captioner, previous_tokens
 from purestep.tasks.catalogue import Precomputed, Scst, Vision
@@ -43,7 +43,9 @@ def test_the_scst_gradient_follows_the_formula(baseline):
 
     torch.manual_seed(1)
     greedy, memories = int(baseline == "greedy"), model.eval().encode(batch)
-    drawn = sample(model.decoder, memories, ALPHABET, torch.rand(3, 3 + greedy, 5), 0.8, greedy=greedy)
+    drawn = sample_captions(
+        model.decoder, memories, ALPHABET, torch.rand(3, 3 + greedy, 5), 0.8, greedy=greedy
+    )
     outputs = model.decoder(previous_tokens(drawn), Packing.of(drawn >= 0), memories)
     logits = model.decoder.logits(outputs).view(*drawn.shape, -1) / 0.8
     logits[..., [token for token in range(SPECIALS) if token != END]] = -torch.inf
@@ -121,8 +123,10 @@ def test_a_fork_cannot_change_what_its_weights_belong_with(trained, tmp_path):
 
 
 def test_steps_never_overwrite_a_state_that_is_being_saved(trained, tmp_path, monkeypatch):
-    write = checkpoint_format.write
-    monkeypatch.setattr(checkpoint_format, "write", lambda *arguments: (time.sleep(1), write(*arguments))[1])
+    write = checkpoint_format.write_checkpoint
+    monkeypatch.setattr(
+        checkpoint_format, "write_checkpoint", lambda *arguments: (time.sleep(1), write(*arguments))[1]
+    )
     cli(*trained[0], f"--workdir={tmp_path}", "--stop_after=6")
     cli("replay", tmp_path, "--all")
 

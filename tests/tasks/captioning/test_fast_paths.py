@@ -11,7 +11,7 @@ from purestep.driver.job import build_job
 from purestep.driver.launch import launch
 from purestep.driver.request import Request
 from purestep.driver.stage_state import build_first_state
-from purestep.runtime.process_group import alone
+from purestep.runtime.process_group import single_process_group
 from purestep.testing import assert_pure, assert_trees_equal
 from tests import shrunken
 from tests.commands import bind, log_lines
@@ -20,7 +20,9 @@ from tests.support import cli
 
 def build(folder, stage, *bindings):
     shrinking = [flag.removeprefix("--gin_bindings=") for flag in shrunken.arguments("scst", folder)[1:]]
-    with launch(Request(["experiments/scst.gin"], [*shrinking, *bindings], workdir=folder), alone()) as run:
+    with launch(
+        Request(["experiments/scst.gin"], [*shrinking, *bindings], workdir=folder), single_process_group()
+    ) as run:
         job = build_job(run, run.experiment.stage(stage))
         state = build_first_state(run, job, as_template=True)
     return job, state, [batch.shards for batch in job.batches(range(1, 5))]

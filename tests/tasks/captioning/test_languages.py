@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from purestep.scoring.reward import Frequencies, cider_reward, hash_references
+from purestep.scoring.cider_reward import Frequencies, cider_reward, hash_references
 from purestep.tasks.common import text_rewards
 from purestep.utils.words import UNICODE
 from tests.commands import log_lines

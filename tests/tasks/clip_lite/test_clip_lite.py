@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from purestep.core.keys import derive_seed
-from purestep.models.contrastive import CosineCritic, MlpCritic, prior_discriminator
+from purestep.models.contrastive import CosineCritic, MlpCritic, make_prior_discriminator
 from purestep.tasks.clip_lite.contrastive_losses import adversarial_prior_loss, info_nce, jsd
 from tests import shrunken
 from tests.commands import bind, log_lines
@@ -62,7 +62,7 @@ def test_jsd_and_info_nce_follow_their_formulas(kind):
 
 
 def test_the_prior_trains_its_discriminator_and_opposes_it_in_the_encoder():
-    discriminator, x = prior_discriminator(3), torch.randn(5, 3, requires_grad=True)
+    discriminator, x = make_prior_discriminator(3), torch.randn(5, 3, requires_grad=True)
     torch.manual_seed(1)
     ours = adversarial_prior_loss(discriminator, x).mean()
     torch.manual_seed(1)

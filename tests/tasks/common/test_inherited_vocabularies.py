@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from purestep.store.checksums import Checksums
-from purestep.utils.spacing import SPACES
+from purestep.utils.words import SPACES
 from tests.commands import bind, log_lines
 from tests.support import ROOT, cli, first_job, refused, write_images
 

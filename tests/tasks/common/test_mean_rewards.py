@@ -1,12 +1,12 @@
 import pytest
 
-from purestep.tasks.common.rewards import _mean_rewards
+from purestep.tasks.common.reward_scores import mean_rewards
 
 
 @pytest.mark.parametrize(("values", "weight"), [([1.0, 0.2], 1), ([-1.0, -1.0], 1), ([0.2, 0.2], -1)])
 def test_no_checkpoint_gains_by_a_reward_of_none(values, weight):
     def mean(values):
-        return _mean_rewards([{"rewards": {"a": x, "b": 1.0}} for x in values], {"a": weight, "b": 1})[
+        return mean_rewards([{"rewards": {"a": x, "b": 1.0}} for x in values], {"a": weight, "b": 1})[
             "reward"
         ]
 

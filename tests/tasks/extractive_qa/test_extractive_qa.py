@@ -13,15 +13,15 @@ import transformers
 from purestep import UserError
 from purestep.config import gin_syntax
 from purestep.config.build import build_experiment
+from purestep.data.dataset import Data
 from purestep.data.passages import read_passages
-from purestep.data.scenes.passages import passage_row
-from purestep.data.splits import Data
+from purestep.data.scenes.scene_items import passage_row
 from purestep.data.text.spans import Question, question_of
 from purestep.data.text.tokenizer import train_tokenizer
 from purestep.data.text.vocabulary import Vocabulary
 from purestep.data.text.windows import Windows
 from purestep.driver.run import open_run
-from purestep.scoring.spans import span_scores
+from purestep.scoring.answers import score_extracted_answer
 from purestep.store.assets import AssetStore
 from tests import formats, shrunken
 from tests.commands import bind
@@ -32,7 +32,7 @@ CONTEXT = "The party began in 1990.  Art was shown, and the art of 1990 sold."
 
 def read(path, split="all", **settings):
     parts = read_passages(path, Data(**settings), whole=split == "all").splits[split]
-    return [Question.unpacked(each) for part in parts for each in part]
+    return [Question.unpack(each) for part in parts for each in part]
 
 
 def test_the_scores_are_those_of_squad():
@@ -46,12 +46,16 @@ def test_the_scores_are_those_of_squad():
         answer, *references = (" ".join(rng.choices(words, k=rng.randint(0, 4))) for _ in range(3))
         references = [f"{text} cross" for text in references]
         theirs = squad({"id": "1", "prediction_text": answer}, {"id": "1", "answers": {"text": references}})
-        assert span_scores(answer, references) == pytest.approx(
+        assert score_extracted_answer(answer, references) == pytest.approx(
             {name: float(x) / 100 for name, x in theirs.items()}
         )
     # SQuAD 2.0's script, unlike that one, passes over a reference without words, and takes none for "".
-    assert span_scores("", ["the", "cross"]) == span_scores("cross", []) == {"f1": 0, "exact_match": 0}
-    assert span_scores("", []) == {"f1": 1, "exact_match": 1}
+    assert (
+        score_extracted_answer("", ["the", "cross"])
+        == score_extracted_answer("cross", [])
+        == {"f1": 0, "exact_match": 0}
+    )
+    assert score_extracted_answer("", []) == {"f1": 1, "exact_match": 1}
 
 
 def test_every_layout_gives_the_same_questions(tmp_path):
@@ -163,11 +167,11 @@ def test_inspect_reads_epoch_files_of_questions(tmp_path):
 def test_the_windows_cover_a_long_context_and_point_at_its_answer():
     row = passage_row("train", 1)
     context = " ".join([row["context"]] * 3)
-    vocabulary = Vocabulary.trained(train_tokenizer([context], 300))
-    pieces, start = vocabulary.located(context), context.rindex("thing")
+    vocabulary = Vocabulary.from_sentencepiece(train_tokenizer([context], 300))
+    pieces, start = vocabulary.locate_pieces(context), context.rindex("thing")
     assert [piece.token for piece in pieces] == vocabulary.pieces(context)
     windows = list(
-        Windows(vocabulary, 20, 5, 4).of(Question("is " * 9, context, ["thing"], (start, start + 5)))
+        Windows(vocabulary, 20, 5, 4).cover(Question("is " * 9, context, ["thing"], (start, start + 5)))
     )
     assert len(windows) > 3 and {len(window.tokens) for window in windows[:-1]} == {20}
     assert [

@@ -7,7 +7,7 @@ import random
 
 from purestep.data.text.tokenizer import plain_words
 from purestep.scoring.cider_reward import cider_reward, hash_references
-from purestep.tasks.common.terms import padded
+from purestep.tasks.common.sequences import pad_rows
 
 calls, spellings = [], []
 _counter = itertools.count()
@@ -34,7 +34,7 @@ async def brightness(completions, image, scale=1.0):
 
 def spelled_cider(completion_ids, references, cider_frequencies):
     """The single pass's own reward. cider_d would first clean up a random model's punctuation."""
-    words = spellings[0].words(padded(completion_ids, 0)[:, None])
+    words = spellings[0].words(pad_rows(completion_ids, 0)[:, None])
     theirs = hash_references([list(map(plain_words, texts)) for texts in references])
     return cider_reward(words, theirs, cider_frequencies)[:, 0]
 

@@ -16,7 +16,7 @@ from purestep.data.scenes import scenes
 from purestep.data.text.tokenizer import END, plain_words
 from purestep.scoring.cider_reward import Frequencies, Spelling
 from purestep.tasks.common import text_rewards
-from purestep.tasks.common.policy_gradient import Group, PolicyGradient
+from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSamples
 from tests import shrunken
 from tests.commands import bind, log_lines, results
 from tests.scoring.plain_cider import PlainCider
@@ -166,7 +166,9 @@ def test_the_captioners_two_passes_give_the_step_of_its_single_pass(baseline, tm
 def test_scst_subtracts_the_kl_term_from_the_reward_and_needs_a_greedy_reward():
     nll = torch.tensor([[[1.0, 2.0], [3.0, 0.0]]] * 2, requires_grad=True)
     rewards, rewarded = torch.tensor([[4.0, 1.0, 2.0], [4.0, 1.0, 0.0]]), torch.tensor([[1, 1, 1], [1, 1, 0]])
-    group = Group(nll > 0, torch.ones(2, 2, dtype=torch.bool), rewards, rewarded.bool(), 2 * nll.detach())
+    group = RewardedSamples(
+        nll > 0, torch.ones(2, 2, dtype=torch.bool), rewards, rewarded.bool(), 2 * nll.detach()
+    )
     loss = PolicyGradient(2, "greedy", kl_weight=0.5).policy_loss(nll, group, 2).terms["loss"]
     # Both texts are e³ times as likely as under the reference, which costs them 1.5.
     assert torch.autograd.grad(loss.total, nll)[0][..., 0].tolist() == [[0.5, -2.5], [0, 0]]

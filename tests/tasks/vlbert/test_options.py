@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from purestep.models.spatial import SpatialBranch
+from purestep.models.vlbert import SpatialBranch
 from tests import formats, shrunken
 from tests.commands import bind
 from tests.support import cli, first_job, refused, sharded, with_weights

@@ -12,7 +12,7 @@ from torch import nn
 
 from purestep import Loss, Mean, past_step
 from purestep.models.pythia import Lstm
-from purestep.models.regions import box_geometry, coverage, roi_means
+from purestep.models.region_features import average_over_boxes, compute_cell_coverage, encode_box_geometry
 from purestep.tasks.vlbert.roc_star import RocStar, estimate_margin
 from tests import formats, shrunken
 from tests.commands import bind, log_lines, results
@@ -48,14 +48,14 @@ def test_pooling_over_boxes_is_torchvisions_roi_align():
     expected = torchvision.ops.roi_align(
         grid.permute(0, 3, 1, 2), list(boxes), 14, 5.0, sampling_ratio=1, aligned=True
     )
-    torch.testing.assert_close(roi_means(grid, boxes), expected.mean((2, 3)).view(2, 4, 3))
+    torch.testing.assert_close(average_over_boxes(grid, boxes), expected.mean((2, 3)).view(2, 4, 3))
 
 
 def test_masks_and_geometry_keep_x_and_y_apart():
     box = torch.tensor([[[0.5, 0.0, 1.0, 0.25]]])
-    assert coverage(box, 2).flatten().tolist() == [0, 0.5, 0, 0]
+    assert compute_cell_coverage(box, 2).flatten().tolist() == [0, 0.5, 0, 0]
     expected = [f(p / 1000 ** (j / 2)) for p in (75, 12.5, 50, 25) for f in (np.sin, np.cos) for j in (0, 1)]
-    assert box_geometry(box, 2).flatten().tolist() == pytest.approx(expected, abs=1e-5)
+    assert encode_box_geometry(box, 2).flatten().tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_pretraining_follows_the_formulas(tmp_path):

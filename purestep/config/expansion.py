@@ -1,1 +1,0 @@
-from purestep.config.expansion_limits import OverLimit as OverLimit  # SHIM

@@ -1,1 +1,0 @@
-from purestep.utils.size_limits import LIMITS as LIMITS  # SHIM

@@ -1,4 +1,0 @@
-"""Former names."""
-
-from purestep.core.validation_controls import EarlyStopping as EarlyStopping  # SHIM
-from purestep.core.validation_controls import Plateau as Plateau  # SHIM

@@ -1,5 +1,0 @@
-"""Former names."""
-
-from purestep.core.weight_lending import WeightLender
-
-Holder = WeightLender  # SHIM

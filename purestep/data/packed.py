@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.data.packed_split import Split as Split  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.data.scenes.scene_items import passage_row as passage_row  # SHIM

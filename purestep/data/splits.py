@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.data.dataset import Data as Data  # SHIM

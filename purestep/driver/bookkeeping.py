@@ -1,3 +1,0 @@
-from purestep.driver.recording.recorder import StageRecorder
-
-StageBookkeeping = StageRecorder  # SHIM

@@ -1,1 +1,0 @@
-from purestep.inference.load import load as load  # SHIM

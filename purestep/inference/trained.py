@@ -1,3 +1,0 @@
-from purestep.inference.trained_model import TrainedModel
-
-Trained = TrainedModel  # SHIM

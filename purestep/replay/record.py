@@ -1,1 +1,0 @@
-from purestep.replay.stored_run import open_for_replay as open_for_replay  # SHIM

@@ -1,1 +1,0 @@
-from purestep.runtime.prefetcher import Prefetcher as Prefetcher  # SHIM

@@ -1,1 +1,0 @@
-from purestep.runtime.devices import to_device as to_device  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.scoring.ptb_tokenizer import tokenize as tokenize  # SHIM

@@ -1,3 +1,0 @@
-from purestep.store.evaluation_details import collect_details
-
-details = collect_details  # SHIM

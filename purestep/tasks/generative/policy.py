@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.tasks.generative.vlm_policy_gradient import VlmPolicyGradient as VlmPolicyGradient  # SHIM

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.tasks.generative.vlm import Vlm as Vlm  # SHIM

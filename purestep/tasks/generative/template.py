@@ -1,3 +1,0 @@
-"""Moved."""
-
-from purestep.tasks.generative.chat_template import Conversation as Conversation  # SHIM

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from purestep.utils.packed_strings import PackedStrings
-
-Strings = PackedStrings  # SHIM
