@@ -1,5 +1,6 @@
 """Turns a docstring in Google's style into Markdown, for the generated reference pages."""
 
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -37,6 +38,10 @@ def describe_parameters(part: Any) -> dict[str, str]:
             if title in _PARAMETER_TITLES:
                 for names, description in split_entries(section).items():
                     descriptions |= dict.fromkeys(names.split(", "), description)
+    if dataclasses.is_dataclass(part):  # A setting that is also a flag is described by that flag's help.
+        for field in dataclasses.fields(part):
+            if "help" in field.metadata:
+                descriptions.setdefault(field.name, field.metadata["help"])
     return descriptions
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,13 @@ from tests.support import TOY, cli
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     os.environ["PURESTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_garbage_collection():
+    """Keeps the collector from searching the libraries' millions of objects again and again."""
+    gc.set_threshold(20_000)
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

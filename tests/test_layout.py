@@ -4,14 +4,16 @@ import ast
 import graphlib
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from tests.support import ROOT
 
-_DRIVER = ["core", "store", "config", "runtime", "tasks.interface"]
-_TASKS = ["core", "models", "data", "scoring", "tasks.interface"]
-_FAMILIES = ("captioning", "clip_lite", "generative", "vlbert", "wgan")
+_INTERFACE = ["task", "stage", "task_setup"]
+_DRIVER = ["core", "store", "config", "runtime", *_INTERFACE]
+_TASKS = ["core", "models", "data", "scoring", "tasks.interface", *_INTERFACE]
+_FAMILIES = ("captioning", "clip_lite", "extractive_qa", "generative", "vlbert")
 # Besides itself and `utils`. A subpackage's own line counts for it, and not its parent's.
 MAY_IMPORT = {
     "utils": [],
@@ -31,9 +33,12 @@ MAY_IMPORT = {
     **{f"tasks.{name}": [*_TASKS, "tasks.common"] for name in _FAMILIES},
     "replay.tracing": ["core"],
     "runtime": ["core"],
-    "config": ["core", "tasks.interface"],
-    "store": ["core", "config", "runtime", "data.images", "tasks.interface"],
+    "config": ["core", *_INTERFACE],
+    "store": ["core", "config", "runtime", "data.images", *_INTERFACE],
+    "store.migrations": ["config", "data.images", *_INTERFACE],
     "driver": [*_DRIVER, "data.images"],
+    "driver.recording": [*_DRIVER, "driver"],
+    "driver.resume": [*_DRIVER, "driver"],
     "replay": [*_DRIVER, "driver", "replay.tracing"],
     "inference": [*_DRIVER, "driver", "data.formats"],
     "fitting": [*_DRIVER, "driver", "replay"],
@@ -53,15 +58,15 @@ MAY_IMPORT = {
         "tasks.generative",
     ],
 }
-ONLY_IMPORTED_BY = {"gin": "config", "orbax": "store", "clu": "driver", "jax": None}
+ONLY_IMPORTED_BY = {"gin": "config", "orbax": "store", "clu": "driver.recording", "jax": None}
 MODULES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for file in (ROOT / "purestep").rglob("*.py")
 }
 
 
-def imported(module):
-    """The modules that it imports anywhere, also inside functions and for type checking."""
+def list_imports(module):
+    """Yields the modules that it imports anywhere, also inside functions and for type checking."""
     for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -80,7 +85,7 @@ def test_a_package_has_one_job_and_imports_only_what_it_may(package):
     assert ast.get_docstring(ast.parse(MODULES[f"purestep.{package}"].read_text()))
     allowed = tuple(f"purestep.{name}." for name in (package, "utils", *MAY_IMPORT[package]))
     for module in members:
-        for name in imported(module):
+        for name in list_imports(module):
             assert not name.startswith("purestep.") or f"{name}.".startswith(allowed), (
                 f"{module} imports {name}"
             )
@@ -88,8 +93,22 @@ def test_a_package_has_one_job_and_imports_only_what_it_may(package):
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    graph = {module: set(imported(module)) & MODULES.keys() for module in MODULES}
+    graph = {module: set(list_imports(module)) & MODULES.keys() for module in MODULES}
+    # A setup holds a stage, which holds a task, whose methods take a setup. That import is only for types.
+    graph["purestep.task"].remove("purestep.task_setup")
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
+
+
+def test_no_two_files_share_a_name():
+    """A command's file has that command's name, and so may repeat the name of what it calls."""
+    files = [file for file in MODULES.values() if file.stem != "__init__" and file.parent.name != "cli"]
+    assert [name for name, count in Counter(file.name for file in files).items() if count > 1] == []
+
+
+def test_one_module_hashes():
+    """Random keys have a hash of their own, and archives unpack with zlib."""
+    hashing = {module for module in MODULES if {"hashlib", "zlib"} & set(list_imports(module))}
+    assert hashing == {"purestep.utils.hashing", "purestep.core.keys", "purestep.utils.archives"}
 
 
 @pytest.mark.parametrize(

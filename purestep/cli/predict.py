@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> Output:
     from purestep.inference.open_model import open_model
     from purestep.runtime.environment import explain_torch_errors
     from purestep.runtime.process_group import single_process_group
-    from purestep.tasks.interface import Query
+    from purestep.task import Query
 
     with explain_torch_errors():
         trained = open_model(

@@ -19,8 +19,7 @@ from purestep.core import optimizers, scaler, schedules, transforms
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
 from purestep.core.validation_controls import EarlyStopping, Plateau
-from purestep.stage import Experiment, Wandb
-from purestep.tasks.interface import Stage, Weights
+from purestep.stage import Experiment, Stage, Wandb, Weights
 from purestep.utils.errors import UserError, did_you_mean
 from purestep.utils.user_code import is_library
 

@@ -10,7 +10,7 @@ may read anything. Whatever isn't listed counts as read.
 from purestep.config import gin_registry
 from purestep.config.gin_syntax import COMMAND_LINE, Binding, Config, Key
 from purestep.config.references import STAGE, Route, find_routes
-from purestep.tasks.interface import Stage
+from purestep.stage import Stage
 
 _POLICY_GRADIENT = ("samples", "baseline", "temperature", "estimator", "kl_weight", "mask_truncated")
 # Neither an evaluation nor a prediction reads these.

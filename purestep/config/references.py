@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from purestep.config import gin_registry
 from purestep.config.expansion_limits import MAX_DEPTH, MAX_LINKS
 from purestep.config.gin_syntax import Binding, Config, Key, Macro, Reference, fill_macros, find_links
-from purestep.stage import Experiment
-from purestep.tasks.interface import Stage
+from purestep.stage import Experiment, Stage
 from purestep.utils.errors import UserError, did_you_mean, require
 
 EXPERIMENT = gin_registry.selector_of(Experiment)

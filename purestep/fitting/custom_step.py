@@ -23,8 +23,7 @@ from purestep.core.transforms import Transform
 from purestep.core.trees import Tree, clone
 from purestep.core.weight_lending import WeightLender
 from purestep.fitting.code_digests import get_name
-from purestep.task_setup import replace_checks
-from purestep.tasks.interface import Setup
+from purestep.task_setup import Setup, replace_checks
 from purestep.utils.errors import require
 
 CustomStep = Callable[..., tuple[TrainState, Mapping[str, Any]]]

@@ -13,13 +13,15 @@ from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.core.transforms import Transform
 from purestep.core.trees import Tree
+from purestep.data.order import Order
 from purestep.fitting.custom_step import CustomStep, wrap_custom_step
 from purestep.fitting.dataset_reader import DatasetReader
 from purestep.fitting.overlap import digest_examples
 from purestep.fitting.validation import MetricFn, ScoreFn, Validation
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.state_templates import take_from_rank_0
-from purestep.tasks.interface import Evaluation, Order, Scores, Setup, Task, Training
+from purestep.task import Evaluation, Scores, Task, Training
+from purestep.task_setup import Setup
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,10 +22,9 @@ from purestep.driver.resume.length_checks import read_stored_stage
 from purestep.fitting.code_digests import digest_code, digest_model, get_name
 from purestep.fitting.dataset_task import DatasetTask
 from purestep.fitting.defaults import find_base_run
-from purestep.stage import Experiment
+from purestep.stage import Experiment, Stage
 from purestep.store.named_files import digest_named_files
 from purestep.store.provenance import Provenance, make_provenance
-from purestep.tasks.interface import Stage
 from purestep.utils.hashing import hash_bytes, hash_text
 
 _PROBE_STEPS = 12  # of an optimizer

@@ -21,6 +21,7 @@ from purestep.core.shard_loss import LossFn
 from purestep.core.snapshots import Snapshot, copy_structure, restore_afterwards
 from purestep.core.transforms import Transform, require_transform
 from purestep.core.trees import Tree
+from purestep.data.order import Order
 from purestep.driver.failures import StoppedAtNan
 from purestep.driver.launch import launch, open_built_run
 from purestep.driver.request import Request
@@ -37,8 +38,7 @@ from purestep.replay.replay import replay_to_state
 from purestep.runtime import environment
 from purestep.runtime.process_group import join_processes, single_process_group
 from purestep.runtime.signals import Signals
-from purestep.stage import Experiment, Wandb
-from purestep.tasks.interface import Order, Stage
+from purestep.stage import Experiment, Stage, Wandb
 from purestep.utils.console import log_to_standard_error
 from purestep.utils.errors import Stopped, require
 

@@ -38,7 +38,8 @@ from purestep.core.step import make_eval_step
 from purestep.core.trees import Tree, map_tensors
 from purestep.fitting.dataset_reader import DatasetReader
 from purestep.runtime.devices import to_device
-from purestep.tasks.interface import Evaluation, Record, Scores, Setup
+from purestep.task import Evaluation, Record, Scores
+from purestep.task_setup import Setup
 from purestep.utils.errors import UserError, require
 
 MetricFn = Callable[..., Any]

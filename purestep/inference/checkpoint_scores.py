@@ -16,7 +16,7 @@ from purestep.runtime import environment
 from purestep.store.definition import Definition, compare_definitions, has_same_examples
 from purestep.store.output_files import require_free, write_output
 from purestep.store.run_folder import Mark, RunFolder, encode_predictions
-from purestep.tasks.interface import Evaluation, Record, Scores
+from purestep.task import Evaluation, Record, Scores
 from purestep.utils.errors import UserError, require
 from purestep.utils.hashing import crc32
 from purestep.utils.os_errors import READ_ONLY, error_number

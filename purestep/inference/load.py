@@ -16,7 +16,7 @@ from purestep.driver.run import RunScope
 from purestep.inference.open_model import open_model
 from purestep.inference.trained_model import Predictions, TrainedModel
 from purestep.runtime.process_group import single_process_group
-from purestep.tasks.interface import Query
+from purestep.task import Query
 from purestep.utils.errors import require
 
 Input: TypeAlias = str | os.PathLike[str] | Image.Image | Mapping[str, Any]

@@ -21,7 +21,7 @@ from purestep.store.assets import AssetStore
 from purestep.store.definition import Definition, compare_definitions
 from purestep.store.provenance import list_code_changes
 from purestep.store.run_folder import CONFIG, RunFolder
-from purestep.tasks.interface import Evaluation
+from purestep.task import Evaluation
 from purestep.utils.errors import UserError, require
 
 _OTHER_OUTPUTS = "on a recorded input it gives other outputs"

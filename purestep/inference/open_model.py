@@ -18,7 +18,7 @@ from purestep.inference.trained_model import TrainedModel, build_trained_model, 
 from purestep.runtime.process_group import ProcessGroup
 from purestep.store.export_format import verify_export
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo
-from purestep.tasks.interface import Setup
+from purestep.task_setup import Setup
 from purestep.utils.errors import require
 
 

@@ -15,10 +15,12 @@ from purestep.core.state import TrainState
 from purestep.core.trees import map_tensors
 from purestep.core.weight_lending import get_weights
 from purestep.driver.run import FEWER_WEIGHTS, Run
+from purestep.stage import Stage
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.run_folder import without_private_keys
 from purestep.store.state_templates import require_fit
-from purestep.tasks.interface import Evaluation, Query, Record, Setup, Stage
+from purestep.task import Evaluation, Query, Record
+from purestep.task_setup import Setup
 from purestep.utils.errors import UserError, list_some, require
 
 log = logging.getLogger("purestep")

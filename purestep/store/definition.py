@@ -47,7 +47,7 @@ from purestep.runtime.environment import list_differences
 from purestep.store.named_files import DATA_FILE, digest_data_files, digest_named_files
 from purestep.store.provenance import Provenance, list_code_changes, make_provenance
 from purestep.store.run_folder import PROVENANCE, RunFolder
-from purestep.tasks.interface import Sources
+from purestep.task import Sources
 from purestep.utils.hashing import hash_parts
 from purestep.utils.reprs import has_hidden_text
 

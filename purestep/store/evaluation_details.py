@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from purestep.store.migrations import FORMAT_VERSION
-from purestep.tasks.interface import Evaluation, Record
+from purestep.task import Evaluation, Record
 
 GALLERY_SIZE = 200
 _THUMBNAIL_SIDE = 160

@@ -23,10 +23,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from purestep.config.preview import walk_fields
+from purestep.stage import Stage, Weights
 from purestep.store import migrations
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.run_folder import EXPORT_DESCRIPTION, NOT_HELD_OUT, SOURCES, TRAINED_ON, Mark, RunFolder
-from purestep.tasks.interface import Sources, Stage, Weights
+from purestep.task import Sources
 from purestep.utils.cache import cache_dir
 from purestep.utils.errors import UserError
 from purestep.utils.files import read_json

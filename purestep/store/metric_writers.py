@@ -17,7 +17,7 @@ from purestep.data.images.png import png_bytes
 from purestep.stage import Wandb
 from purestep.store.checksums import Checksums
 from purestep.store.run_folder import LOGGED, RunFolder
-from purestep.tasks.interface import Sample
+from purestep.task import Sample
 from purestep.utils.errors import UserError, require
 from purestep.utils.files import read_text
 from purestep.utils.writing import append, explain_write_errors, write_atomically

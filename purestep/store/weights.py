@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from purestep.core.adapters import ADAPTER, is_lora, name_without_lora
 from purestep.core.patterns import outline_names
 from purestep.core.trees import Params
+from purestep.stage import Weights
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.export_format import verify_export
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder
-from purestep.tasks.interface import Weights
 from purestep.utils.errors import UserError, join_some, require
 
 log = logging.getLogger("purestep")

@@ -12,7 +12,7 @@ from purestep.config.preview import walk_fields
 from purestep.data.images.file_search import files_below
 from purestep.store.migrations.gin_files import bind_default, preview_stages
 from purestep.store.migrations.versions import is_outdated
-from purestep.tasks.interface import Sources
+from purestep.task import Sources
 from purestep.utils import archives
 from purestep.utils.errors import UserError
 from purestep.utils.files import read_json, read_text
