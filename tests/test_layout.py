@@ -41,7 +41,7 @@ MAY_IMPORT = {
     "driver.resume": [*_DRIVER, "driver"],
     "replay": [*_DRIVER, "driver", "replay.tracing"],
     "inference": [*_DRIVER, "driver", "data.formats"],
-    "fitting": [*_DRIVER, "driver", "replay"],
+    "fitting": [*_DRIVER, "data.order", "driver", "replay"],
     "tuning": [*_DRIVER, "data.formats", "models.pretrained", "driver", "fitting", "inference"],
     "sweeps": [*_DRIVER, "driver"],
     "reports": ["store", "config", "runtime", "scoring"],
@@ -94,7 +94,9 @@ def test_a_package_has_one_job_and_imports_only_what_it_may(package):
 
 def test_no_modules_import_each_other_in_a_cycle():
     graph = {module: set(list_imports(module)) & MODULES.keys() for module in MODULES}
-    # A setup holds a stage, which holds a task, whose methods take a setup. That import is only for types.
+    # These two are only for types. The package loads its names on first use. And a setup holds a stage,
+    # which holds a task, whose methods take a setup.
+    graph["purestep"].remove("purestep.api")
     graph["purestep.task"].remove("purestep.task_setup")
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
 
