@@ -64,16 +64,12 @@ class DriverInternals:
     """The driver's own part of a `Setup`. A task reaches it only through the methods of `Setup`.
 
     Attributes:
-        memo: the results of `Setup.memoize`, which the stages of a run share.
-        plans: how each data set was read, for reading.json.
         file_watch: the images that each checkpoint checks for changes.
         checks: what the stage's steps check at their first call, and what they have found.
         position_offset: what a fork with another batch size adds to each position in the data, to go on where
             its origin was.
     """
 
-    memo: dict[str, Any] = field(default_factory=dict)
-    plans: list[dict[str, Any]] = field(default_factory=list)
     file_watch: FileWatch = field(default_factory=FileWatch)
     checks: StageChecks = field(default_factory=StageChecks)
     position_offset: int = 0
@@ -98,19 +94,14 @@ class Setup:
         load_weights_: `load_weights_(tensors, weights, rules)` overwrites tensors with another model's, given
             "old->new" rules for that model's names. It is for use while an asset is built.
         new_weights: False if stored weights will replace the model's, so that it needn't load any.
+        memo: the results of `memoize`, which the stages of a run share.
         first_weights: yields the weights of the run's earliest checkpoint, and then those of each run that it
             was forked from.
         source_splits: the splits that `Task.sources` has to cover.
+        readings: the plan by which each data set was read, for reading.json.
         internals: the driver's own. Leave it alone.
 
-    Example:
-        >>> from purestep.tasks.interface import Setup, Training
-        >>> def training(setup: Setup, model, inputs, loss_fn) -> Training:
-        ...     def batch(step, shard):
-        ...         visits = setup.sample_examples(step, shard, len(inputs))
-        ...         return inputs[[visit.example for visit in visits]]
-        ...
-        ...     return Training(lambda: setup.init_state(model), batch, setup.make_train_step(model, loss_fn))
+    The tutorial "Write a new task" shows a whole task that uses one.
     """
 
     stage: Stage
@@ -125,8 +116,10 @@ class Setup:
     environment: Mapping[str, str]
     load_weights_: Callable[[Params, Weights, Sequence[str]], None]
     new_weights: bool = True
+    memo: dict[str, Any] = field(default_factory=dict)
     first_weights: Callable[[], Iterable[Params]] = tuple
     source_splits: Sequence[str] = ("train", "val", "test")
+    readings: list[dict[str, Any]] = field(default_factory=list)
     internals: DriverInternals = field(default_factory=DriverInternals)
 
     def count_steps(self) -> Steps:
@@ -146,15 +139,14 @@ class Setup:
             compute: makes the result, such as a data set.
         """
         name = repr(what)
-        memo = self.internals.memo
-        if name not in memo:
-            memo[name] = compute()
-        return memo[name]
+        if name not in self.memo:
+            self.memo[name] = compute()
+        return self.memo[name]
 
     def record_plan(self, plan: dict[str, Any] | None) -> None:
         """Notes the `plan` by which a data set was read, if it has one, for the run's reading.json."""
-        if plan and plan not in self.internals.plans:
-            self.internals.plans.append(plan)
+        if plan and plan not in self.readings:
+            self.readings.append(plan)
 
     def watch_images(self, images: Images, digests: Sequence[str]) -> None:
         """Makes each checkpoint check that the files of `images` still have these `digests`."""

@@ -21,12 +21,20 @@ def read_docstring(part: Any) -> str:
     return text + "\n"
 
 
+def join_lines(text: str) -> str:
+    """Returns the text on one line, with the signs escaped that Markdown would read outside of `code`."""
+    pieces = re.split(r"(`[^`]*`)", " ".join(text.split()))
+    for index in range(0, len(pieces), 2):
+        pieces[index] = pieces[index].replace("*", "\\*").replace("<", "&lt;")
+    return "".join(pieces)
+
+
 def split_entries(section: str) -> dict[str, str]:
     """Returns each name that a section such as `Args:` lists, with its description on one line."""
     entries = {}
     for entry in re.split(r"\n(?=\S)", textwrap.dedent(section).strip()):
         name, _, description = entry.partition(":")
-        entries[name] = " ".join(description.split())
+        entries[name] = join_lines(description)
     return entries
 
 
@@ -41,7 +49,7 @@ def describe_parameters(part: Any) -> dict[str, str]:
     if dataclasses.is_dataclass(part):  # A setting that is also a flag is described by that flag's help.
         for field in dataclasses.fields(part):
             if "help" in field.metadata:
-                descriptions.setdefault(field.name, field.metadata["help"])
+                descriptions.setdefault(field.name, join_lines(field.metadata["help"]))
     return descriptions
 
 
@@ -56,6 +64,6 @@ def to_markdown(part: Any, only_prose: bool = False) -> str:
             return f"```pycon\n{textwrap.dedent(section).strip()}\n```\n\n"
         if title in _PARAMETER_TITLES:
             return "".join(f"- `{name}`: {text}\n" for name, text in split_entries(section).items()) + "\n"
-        return f"**{title}:** {' '.join(section.split())}\n\n"
+        return f"**{title}:** {join_lines(section)}\n\n"
 
     return _SECTION.sub(format_section, read_docstring(part)).strip()

@@ -6,6 +6,7 @@ import re
 import textwrap
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ _GIN_INTRODUCTION = """\
 These are all the names that a gin file can configure, as in `adamw.learning_rate = 1e-3`.
 Most need `import purestep.tasks.catalogue`, which every shipped experiment and `gin/stages/single.gin` have.
 [Configuration](configuration.md) explains how they fit together, and the types `Length` and `PerPattern`."""
+# Only purestep itself calls these methods of public classes, so they may change.
+_INTERNAL_METHODS = (
+    "EarlyStopping.*", "Ema.*", "Plateau.*", "Swa.*", "Lora.peft_config", "Setup.record_plan",
+    "Setup.watch_images", "*._*",
+)  # fmt: skip
 
 
 def format_type(annotation: Any) -> str:
@@ -90,13 +96,10 @@ def write_api_entry(name: str, part: Any) -> Iterator[str]:
     if not inspect.isclass(part):
         return
     for attribute, method in vars(part).items():
-        if (
-            inspect.isfunction(method)
-            and attribute == method.__name__
-            and method.__doc__
-            and attribute[0] != "_"
-        ):
-            yield from (format_signature(f"{name}.{attribute}", method), to_markdown(method))
+        full_name = f"{name}.{attribute}"
+        is_documented = inspect.isfunction(method) and attribute == method.__name__ and method.__doc__
+        if is_documented and not any(fnmatchcase(full_name, pattern) for pattern in _INTERNAL_METHODS):
+            yield from (format_signature(full_name, method), to_markdown(method))
 
 
 def write_api_page() -> Iterator[str]:

@@ -23,8 +23,8 @@ PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("d
 
 
 def blocks(page):
-    found = re.findall(r"```(sh|python|gin)\n(.*?)```", page.read_text().replace("420", "4"), re.DOTALL)
-    return [(language, textwrap.dedent(code)) for language, code in found]
+    matches = re.findall(r"```(sh|python|gin)\n(.*?)```", page.read_text().replace("420", "4"), re.DOTALL)
+    return [(language, textwrap.dedent(code)) for language, code in matches]
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +124,13 @@ def test_links_lead_somewhere(page):
                 target,
                 anchor,
             )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_and_tests_that_a_page_names_exist(page):
+    for path, test in re.findall(r"`((?:\w+/)+\w+\.py)(?:::(\w+))?`", page.read_text()):
+        file = ROOT / path if (ROOT / path).exists() else ROOT / "purestep" / path
+        assert file.exists() and test in file.read_text(), (path, test)
 
 
 def test_the_table_of_tasks_names_every_experiment():

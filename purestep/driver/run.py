@@ -124,8 +124,6 @@ class Run:
         """Returns what the task of `stage` is given."""
         findings = self.findings.setdefault(stage.name, StageFindings())
         internals = DriverInternals(
-            memo=self.memo,
-            plans=self.readings,
             file_watch=self.file_watch,
             checks=StageChecks(findings, self.experiment.deterministic),
             position_offset=self.info.position_offset(stage.name),
@@ -144,6 +142,8 @@ class Run:
             load_weights_=weights.load_backbone_,
             new_weights=self.new_weights,
             first_weights=partial(_read_first_weights, self.folder, self.info),
+            memo=self.memo,
+            readings=self.readings,
             internals=internals,
         )
 

@@ -98,11 +98,16 @@ def past_step(
         UserError: if today's code and data don't give the step that the run has recorded.
 
     Example:
-        >>> import purestep
-        >>> def compute_loss_again(run, step):
-        ...     train_step, state, batch = purestep.past_step(run, step)
-        ...     new_state, metrics = train_step(state, batch)  # the same bits as in the run
-        ...     return float(metrics["loss"])
+        >>> import tempfile, purestep
+        >>> from purestep.main import main
+        >>> with tempfile.TemporaryDirectory() as run:
+        ...     flags = ["--gin_file=experiments/probe.gin", "--gin_bindings=Data.scenes=(64, 4, 4)"]
+        ...     status = main([*flags, f"--workdir={run}", "--stop_after=3", "--json"])
+        ...     train_step, state, batch = purestep.past_step(run, 2)
+        {...}
+        >>> new_state, metrics = train_step(state, batch)  # the same bits as in the run
+        >>> int(state.step), int(new_state.step)
+        (1, 2)
     """
     scope = RunScope(Path(run).expanduser())
     with scope.active():

@@ -62,13 +62,6 @@ def replay(run: Run, stage_name: str | None, step: int | None, all_steps: bool =
             data counts, also where an earlier step read it.
         all_steps: whether to start from the stage's first checkpoint instead. Without a `stage_name`, the
             stages before it are replayed too.
-
-    Example:
-        >>> from purestep.replay.replay import replay
-        >>> from purestep.replay.stored_run import open_for_replay
-        >>> def repeats_bit_for_bit(path):
-        ...     run = open_for_replay(path, data=None, device=None)
-        ...     return replay(run, stage_name=None, step=None, all_steps=True).mismatch is None
     """
     stage = choose_recorded_stage(run, stage_name)
     changes = find_changes_since_training(run)
