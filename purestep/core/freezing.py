@@ -28,7 +28,8 @@ def find_frozen_names(
 
     Args:
         model: the model, with its adapters and LoRA layers already added.
-        frozen: shell-style patterns of names, such as "backbone.*". Each must match something.
+        frozen: shell-style patterns of names, such as "backbone.*". Each must match something, unless it
+            starts with "maybe:".
         train_last: a module's name and a number of layers, such as ("encoder.layers", 2).
         freeze_untrained_statistics: see rule 2. A stage with LoRA sets it: an adapter's file holds no
             BatchNorm statistics, so those of the base model must stay as they are.

@@ -44,10 +44,11 @@ def hold_out(
     Args:
         count: how many examples there are. The caller has put them in the order in which they are taken.
         splits: the splits to fill. Whatever they don't get is for training.
-        fraction: each split's share of the examples. A split gets at least 1, and at most 5,000.
+        fraction: each split's share of the examples. That share is at least 1, and at most 5,000.
         groups: for each example that must stay with others, the indices of its whole group. A split may so
             become a little larger than its share.
-        unfit: the indices of examples that are only held out if a split would otherwise stay empty.
+        unfit: the indices of examples that aren't held out, unless they are in the smallest group, which a
+            split takes if it would otherwise stay empty.
 
     Returns:
         The sorted indices of each split's examples.

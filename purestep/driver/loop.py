@@ -1,7 +1,6 @@
 """The one loop, which both training and replay run: step, validate, feed the scores back."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,12 +21,10 @@ class Validation:
 
     Attributes:
         result: the records and the scores, or None if a signal has cut the pass short.
-        started_at: `time.perf_counter()` when the pass began.
         has_failed: whether training must stop here, with this validation still due.
     """
 
     result: EvaluationResult | None
-    started_at: float
     has_failed: bool = False
 
     @property
@@ -60,6 +57,7 @@ def run_steps(
     donate: bool = True,
     validates: bool = True,
     signals: Signals | None = None,
+    before_validation: Callable[[Batch, Metrics], None] | None = None,
 ) -> Iterator[StepResult]:
     """Takes the steps after `state`, and yields each one's result. It writes nothing.
 
@@ -70,6 +68,7 @@ def run_steps(
         donate: whether each step overwrites the state before it, also `state` itself.
         validates: whether to run the validations that are due.
         signals: those of a launch that trains. Only with them can a validation fail: see `validate`.
+        before_validation: gets a step's batch and metrics early, since its validation may crash.
     """
     if has_ended(job.stage, state):
         return
@@ -81,6 +80,8 @@ def run_steps(
         if (is_due or batch.step == job.stage.steps) and not _has_halted(job, state):
             state = _update_swa_batch_norm(job, state)
             if is_due and validates:
+                if before_validation:
+                    before_validation(batch, metrics)
                 validation = validate(job, state, signals)
                 if not validation.has_failed:
                     state = job.feed_back(state, validation.scores)
@@ -111,20 +112,19 @@ def validate(job: Job, state: TrainState, signals: Signals | None = None) -> Val
         signals: those of a launch that trains. The validation then fails if a signal comes, or if none of its
             scores is finite. Without them, as in a replay, it takes the scores as they are.
     """
-    started_at = time.perf_counter()
     if signals is None:
-        return Validation(job.evaluate(job.validation, state), started_at)
+        return Validation(job.evaluate(job.validation, state))
     try:
         result = job.evaluate(job.validation, state, lambda: signals.received)
     except EvaluationInterrupted:
-        return Validation(None, started_at, has_failed=True)
+        return Validation(None, has_failed=True)
     has_only_nonfinite_scores = bool(result.scores) and not keep_finite_scores(result.scores)
-    return Validation(result, started_at, has_failed=has_only_nonfinite_scores)
+    return Validation(result, has_failed=has_only_nonfinite_scores)
 
 
 def _has_halted(job: Job, state: TrainState) -> bool:
     """Returns whether a NaN has stopped the stage. The host waits for the GPU here, so ask it rarely."""
-    return bool(state.first_nonfinite) and job.stage.on_nonfinite == "stop"
+    return job.stage.on_nonfinite == "stop" and bool(state.first_nonfinite)
 
 
 def _update_swa_batch_norm(job: Job, state: TrainState) -> TrainState:

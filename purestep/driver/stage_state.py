@@ -64,8 +64,8 @@ def restore_state(
         job: one of its stages.
         point: a checkpoint that has been read, or a step. The state after a step comes from the nearest
             checkpoint, from which the remaining steps are replayed.
-        template: a state of this job, which is overwritten. To keep that state, give one from `borrowing`. By
-            default it is made by `build_first_state`, which mustn't have been called for this job then.
+        template: a state of this job, which is overwritten. To keep that state, give one from `borrow_state`.
+            By default it is made by `build_first_state`, which mustn't have been called for this job then.
     """
     if template is None:
         template = build_first_state(run, job, as_template=True)

@@ -81,7 +81,9 @@ def train(
         announce_stage(run, job, state, last_step)
         with StageRecorder(run, job, start, last_step, signals) as recorder, restore_generators_once():
             state = recorder.begin(state)
-            for result in run_steps(job, state, last_step, signals=signals):
+            for result in run_steps(
+                job, state, last_step, signals=signals, before_validation=recorder.write_fingerprints
+            ):
                 state = result.state
                 recorder.record(result)
                 del result  # Or its batch and its validation would stay in memory.

@@ -40,11 +40,15 @@ def average_precision(values: np.ndarray, positive: np.ndarray) -> float:
         values: float [examples], such as logits.
         positive: bool [examples]. Without any positive, the result is NaN.
     """
-    from sklearn.metrics import average_precision_score
+    from sklearn.metrics import precision_recall_curve
 
     if not positive.any():
         return math.nan
-    return float(average_precision_score(positive, _rank(values)))
+    # This is `average_precision_score`, added up as one precision for each positive. Weighting each by its
+    # step in recall would move the last digit, which a replay compares.
+    precisions, recalls, _ = precision_recall_curve(positive, _rank(values))
+    positives_at_threshold = np.rint(-np.diff(recalls) * positive.sum()).astype(int)
+    return float(np.repeat(precisions[:-1], positives_at_threshold).mean())
 
 
 def mean_average_precision(values: np.ndarray, labels: np.ndarray) -> float:

@@ -71,15 +71,15 @@ def _read_file(path: Path) -> Params:
     except pickle.UnpicklingError:
         raise UserError(
             f"{path} is not a file of tensors alone, and loading other Python objects could run any code. "
-            "If it is a checkpoint that you trust, save its state_dict to a file of its targets."
+            "If it is a checkpoint that you trust, save its state_dict to a file of its own."
         ) from None
-    except Exception as error:  # torch passes on whatever zipfile or its targets reader raises.
+    except Exception as error:  # torch passes on whatever zipfile or its own reader raises.
         raise UserError(f"Can't read {path} as safetensors or as a PyTorch file: {error}") from None
     while isinstance(content, Mapping) and (inner := _state_dict_key(content)):
         content = content[inner]
     items = content.items() if isinstance(content, Mapping) else ()
     tensors = {str(name): value for name, value in items if isinstance(value, Tensor)}
-    require(tensors, f"{path} holds no state_dict, on its targets or under 'model' or 'state_dict'.")
+    require(tensors, f"{path} holds no state_dict, on its own or under 'model' or 'state_dict'.")
     return tensors
 
 
@@ -178,9 +178,8 @@ def load_into_(
     require(
         wanted.same_vocabulary or not numbered,
         f"{origin} may have another vocabulary than this run, and then the rows of {join_some(numbered)} "
-        "would "
-        f"stand for the wrong words or classes. Leave them out with Weights.exclude={numbered[:5]}, or, if "
-        "you know that it is the same, bind Weights.same_vocabulary=True.",
+        f"would stand for the wrong words or classes. Leave them out with Weights.exclude={numbered[:5]}, "
+        "or, if you know that it is the same, bind Weights.same_vocabulary=True.",
     )
     _copy_pairs_(targets, stored, pairs, origin)
     _log_loading(targets, stored, pairs, origin)
@@ -263,7 +262,7 @@ def load_backbone_(backbone: Params, wanted: Weights, layouts: Sequence[str]) ->
 def require_whole_encoders(model: nn.Module, wanted: Weights, layouts: Sequence[str]) -> None:
     """Refuses weights that lack a tensor of one of the model's backbones or text encoders.
 
-    An encoder that is pretrained may be left out as a whole. So may a user's targets `backbone` or `encoder`,
+    An encoder that is pretrained may be left out as a whole. So may a user's own `backbone` or `encoder`,
     since there is no telling whether it is.
 
     Args:
@@ -310,9 +309,8 @@ def _require_whole(
     raise UserError(
         f"{origin} lacks {len(missing)} of the {len(needed)} tensors of an encoder, which would stay new: "
         f"{join_some(missing, 3)}. It has {outline_names(stored)}. If it names them otherwise, bind "
-        "@Weights() with "
-        f"Weights.path and rules such as Weights.rename=['old.->new.']. If they are meant to stay new, bind "
-        f"it with Weights.exclude={[*wanted.exclude, *patterns]}."
+        "@Weights() with Weights.path and rules such as Weights.rename=['old.->new.']. If they are meant "
+        f"to stay new, bind it with Weights.exclude={[*wanted.exclude, *patterns]}."
     )
 
 

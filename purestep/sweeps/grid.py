@@ -79,7 +79,10 @@ def _parse_axis(text: str) -> tuple[Key, Sequence[Any]]:
 
 
 def _make_folder_name(values: dict[Key, Any]) -> str:
-    """Returns a name such as `SEED=0,xe.adamw.learning_rate=0.001`. One that had to be cut gets a digest."""
+    """Returns a name such as `SEED=0,xe.adamw.learning_rate=0.001`.
+
+    A name that had to be cut, or to have characters replaced, ends in a digest.
+    """
     pairs = [f"{str(key).replace('/', '.')}={_format_value(value)}" for key, value in values.items()]
     exact = ",".join(sorted(pairs))
     safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.ASCII)[:_LONGEST_NAME]

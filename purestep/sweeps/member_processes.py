@@ -173,7 +173,7 @@ class _Process:
         try:
             message = json.loads(self._failure_file.read_text())
         except (OSError, ValueError):
-            message = self._last_line  # A traceback ends with its exception.
+            message = self._last_line.removeprefix("purestep: ")  # A traceback ends with its exception.
         return Failure(status, message.strip())
 
 

@@ -1,4 +1,4 @@
-"""Hashes bytes, texts and files. No other module chooses a hash function.
+"""Hashes bytes, texts and files. Apart from the random keys, nothing else chooses a hash function.
 
 purestep has two kinds of hash. A *digest* is a SHA-256 in hex. It tells whether two things are the same, so
 it names data, weights and the cache's entries. A *checksum* is a CRC-32. It is several times as fast, and

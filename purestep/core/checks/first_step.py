@@ -279,7 +279,6 @@ def compare_with_backward(passes: ShardPasses, state: TrainState, shard: Shard, 
             return [name for name in state.params if name not in expected]
     raise UserError(
         f"Under torch.func the gradient of {join_some(differing)} isn't that of backward(). The loss may "
-        "hold a "
-        "reference to a parameter, or read a tensor that a recomputed module keeps in an attribute. Leave "
-        "out `backward` and `compile`."
+        "hold a reference to a parameter, or read a tensor that a recomputed module keeps in an attribute. "
+        "Leave out `backward` and `compile`."
     )

@@ -13,8 +13,8 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -88,7 +88,8 @@ def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
 
     rows = _read_parquet_rows(path, copy_image) if is_parquet else _read_arrow_rows(path)
     count = 0
-    with tempfile.TemporaryFile(dir=Path(index.name).parent) as lines:
+    # An error here must also close the reader, with its progress bar and its scratch folder.
+    with closing(rows), tempfile.TemporaryFile(dir=Path(index.name).parent) as lines:
         for row in rows:
             count += 1
             line = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace")
@@ -101,7 +102,7 @@ def _write_index(path: Path, is_parquet: bool, index: BinaryIO) -> None:
     index.write(_FOOTER % (start, count))
 
 
-def _read_parquet_rows(path: Path, store: _StoreImage) -> Iterator[dict[str, Any]]:
+def _read_parquet_rows(path: Path, store: _StoreImage) -> Generator[dict[str, Any]]:
     import datasets
     import pyarrow.parquet
 
@@ -172,7 +173,7 @@ def _require_sensible_size(file: Any, path: Path) -> None:
             require_within_ratio(total, path, file_size)
 
 
-def _read_arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _read_arrow_rows(path: Path) -> Generator[dict[str, Any]]:
     import datasets
 
     with _explain_damage(path):

@@ -136,9 +136,8 @@ def _choose_reading(questions: _Questions, plan: Plan) -> str:
         readings = list(outcomes) if outcomes else ["numbers from 0", "numbers from 1"]
         plan.doubts.append(
             f"The answers of {plan.path} stand for the options in {join_some(plan.columns['options'])}, but "
-            "it "
-            f"isn't clear whether as {' or as '.join(readings)}. Write each as a letter in brackets, such as "
-            "(B), and leave unknown ones blank, or keep them as they are with --columns=options=."
+            f"it isn't clear whether as {' or as '.join(readings)}. Write each as a letter in brackets, "
+            "such as (B), and leave unknown ones blank, or keep them as they are with --columns=options=."
         )
     if outcomes:
         return next(iter(outcomes))

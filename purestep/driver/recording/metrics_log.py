@@ -112,16 +112,11 @@ class MetricsLogger:
         self._sums = add_to_sums(self._sums, [pending.metrics for pending in ready])
         self._append(FINGERPRINTS, lines)
 
-    def pause(self, at: float | None = None) -> None:
-        """Ends the span whose speed the next line reports, so that an evaluation doesn't count.
-
-        Args:
-            at: `time.perf_counter()` when the span's last step was over, if that wasn't just now.
-        """
+    def pause(self) -> None:
+        """Ends the span whose speed the next line reports, so that an evaluation doesn't count."""
         self.flush()
         if self._span_steps:
-            ended_at = time.perf_counter() if at is None else at
-            seconds = ended_at - self._span_started_at
+            seconds = time.perf_counter() - self._span_started_at
             self._data_watch.observe(seconds, self._span_seconds_waited)
             self._latest_values |= {
                 "examples_per_second": self._span_steps * self._stage.batch_size / seconds,

@@ -13,6 +13,7 @@ import torch
 from purestep.core.kernels import host_can_read
 from purestep.core.lengths import is_due
 from purestep.core.state import TrainState
+from purestep.core.step import Metrics
 from purestep.driver.batches import Batch
 from purestep.driver.controls import has_ended, observe_candidate
 from purestep.driver.evaluation import EvaluationResult, format_scores, keep_finite_scores, score_one_batch
@@ -134,13 +135,16 @@ class StageRecorder:
             self._saver.wait()  # The first step overwrites the state.
         return state
 
+    def write_fingerprints(self, batch: Batch, metrics: Metrics) -> None:
+        """Writes the fingerprints up to the step of `batch`, so that it replays if its validation crashes."""
+        self._add_step(batch, metrics)
+        self._logger.pause()
+
     def record(self, result: StepResult) -> None:
         """Logs the `result` of a step, saves its state if a checkpoint is due, and stops if the run must."""
         state, step, validation = result.state, result.batch.step, result.validation
-        self._last_batch = result.batch
-        self._saver.check()
-        self._logger.add(result.batch, result.metrics, self._state_checksum)
-        self._progress.advance()
+        if not validation:  # Otherwise `write_fingerprints` has added it.
+            self._add_step(result.batch, result.metrics)
 
         has_signal = bool(self._group.maximum(self._signals.received))
         is_last = has_signal or step == self._last_step
@@ -170,6 +174,12 @@ class StageRecorder:
             self._stop(UserError(f"{problem} Its state is saved."))
 
     # Logging
+
+    def _add_step(self, batch: Batch, metrics: Metrics) -> None:
+        self._last_batch = batch
+        self._saver.check()
+        self._logger.add(batch, metrics, self._state_checksum)
+        self._progress.advance()
 
     def _log_step(self, result: StepResult) -> dict[str, float]:
         """Calls the callback, and writes a log line if one is due. Returns that line's values."""
@@ -237,7 +247,6 @@ class StageRecorder:
     def _record_validation(self, state: TrainState, validation: Validation) -> bool:
         """Ranks and reports a validation, or stops if it failed. Returns whether it is among the best."""
         job, step = self._job, int(state.step)
-        self._logger.pause(at=validation.started_at)
         if validation.has_failed:
             self._stop_before_validation(state, validation)
         result = validation.result

@@ -85,7 +85,7 @@ class FeatureCache:
     def try_read(self, chunk: Path, index: int = 0) -> bytes | None:
         """Returns the record at `index` in the file `chunk`, or None if it is corrupt or gone."""
         try:
-            with chunk.open("rb", buffering=0) as file:
+            with chunk.open("rb") as file:
                 file.seek(_OFFSET.size * index)
                 start, stop = _START_AND_STOP.unpack(file.read(_START_AND_STOP.size))
                 if not start + _CHECKSUM.size < stop <= os.fstat(file.fileno()).st_size:

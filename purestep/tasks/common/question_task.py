@@ -111,9 +111,9 @@ class QuestionTask(Supervised):
         require(
             any(_known_classes(item["answers"], classes) for item in items),
             f"No training question has one of the model's answers: {join_some(self.answers(setup))}. Those "
-            "come "
-            "from answer_file, or with the weights that this run starts from. Correct that file, or start a "
-            "new run without --from and leave the weights' answers out with Weights.exclude=['answers.*'].",
+            "come from answer_file, or with the weights that this run starts from. Correct that file, or "
+            "start a new run without --from and leave the weights' answers out with "
+            "Weights.exclude=['answers.*'].",
         )
         return super().training(setup, model)
 

@@ -23,7 +23,7 @@ from purestep.core.trees import Params
 from purestep.data.images.augmentation import Augmentation, centre_crop
 from purestep.data.images.file_search import IMAGE_SUFFIXES, list_input_files
 from purestep.data.images.image_files import ImageFiles, Images, verify_on_open
-from purestep.data.images.regions import EXTENT, REGION_SUFFIXES, Precomputed, read_regions
+from purestep.data.images.regions import EXTENT, REGION_SUFFIXES, Precomputed, name_regions, read_regions
 from purestep.data.order import Visit
 from purestep.models.backbones import Backbone, Description, ImageEncoder
 from purestep.models.checkpoint_layouts import BACKBONE_LAYOUTS, convert_to_torchvision
@@ -239,7 +239,10 @@ class Vision:
                 return b"%d" % self.build_encoder(setup).feature_width(self.image_size)
             file = region_files(images())[0]
             width = read_regions(file).features.shape[1]
-            require(width, f"{file} has boxes but no features. Use it as Vision.boxes, with a backbone.")
+            require(
+                width,
+                f"{name_regions(file)!r} has boxes but no features. Use it as Vision.boxes, with a backbone.",
+            )
             return b"%d" % width
 
         return int(setup.assets.get(f"{self.role}_width.txt", measure))

@@ -257,8 +257,8 @@ class VlBertPretraining(Supervised):
 
     def forward(self, model: VlBertModel, batch: dict[str, Any]) -> tuple[Loss, Inputs]:
         words, regions = model(batch, model.regions(model.features(batch), batch))
-        logits = model.word_logits(gather_positions(words, batch["places"]))
-        results = {"words": cross_entropy_and_accuracy(logits, batch["targets"])}
+        masked_words = gather_positions(words, batch["places"])
+        results = {"words": cross_entropy_and_accuracy(model.word_logits(masked_words), batch["targets"])}
         if self.masked_regions:
             logits = model.get_submodule("region_classes")(regions).float()
             losses = -(batch["classes"] * logits.log_softmax(2)).sum(2)
