@@ -7,7 +7,7 @@ from pathlib import Path
 
 from purestep.core.adapters import Adapters, Lora
 from purestep.core.averaging import Ema, Swa
-from purestep.core.lengths import Length, Steps, check_length, is_due, list_intervals, to_steps
+from purestep.core.run_lengths import Length, Steps, check_length, is_due, list_intervals, to_steps
 from purestep.core.scaler import LossScaler
 from purestep.core.schedules import Schedule, constant, require_schedule
 from purestep.core.transforms import Transform

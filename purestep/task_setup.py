@@ -14,7 +14,7 @@ from torch import nn
 from purestep.core.checks.findings import StageChecks
 from purestep.core.gradients import CountFn
 from purestep.core.keys import derive_seed
-from purestep.core.lengths import Steps
+from purestep.core.run_lengths import Steps
 from purestep.core.shard_loss import LossFn
 from purestep.core.shards import Reduce, shard_rows
 from purestep.core.state import TrainState, init_state

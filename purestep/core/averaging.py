@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.conditional_updates import assign_if_, lerp_if_
-from purestep.core.lengths import Length, check_length, is_due, to_steps
 from purestep.core.memory import borrow_state
+from purestep.core.run_lengths import Length, check_length, is_due, to_steps
 from purestep.core.schedules import Schedule
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, StepFn, TrainStep, choose_step

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from purestep.core.kernels import has_list_kernels, host_can_read
+from purestep.core.foreach_kernels import has_list_kernels, host_can_read
 from purestep.core.patterns import match_names
 from purestep.core.trees import Params, clone
 from purestep.utils.errors import UserError, join_some, require_choice

@@ -6,7 +6,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.core.kernels import copy_all_, group_by_dtype, has_list_kernels, host_can_read
+from purestep.core.foreach_kernels import copy_all_, group_by_dtype, has_list_kernels, host_can_read
 from purestep.core.trees import Tree, clone
 
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -19,9 +19,9 @@ from purestep.core.checks.first_step import (
 from purestep.core.checks.mode_switches import Switches, require_reset
 from purestep.core.checks.shard_equivalence import check_shards
 from purestep.core.checks.weight_writes import LATE_WRITE, FrozenWatch, get_known_writes
+from purestep.core.foreach_kernels import has_list_kernels, host_can_read
 from purestep.core.functional import DTYPES
 from purestep.core.gradient_hooks import call_hooks_
-from purestep.core.kernels import has_list_kernels, host_can_read
 from purestep.core.keys import fold_in
 from purestep.core.losses import Mean, reciprocal
 from purestep.core.shard_loss import SCALAR_TERM_PREFIX, LossFn, Shard, ShardLoss, takes_step

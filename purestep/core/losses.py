@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purestep.core.kernels import host_can_read
+from purestep.core.foreach_kernels import host_can_read
 
 
 class Mean(NamedTuple):

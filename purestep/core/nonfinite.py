@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from purestep.core.kernels import has_list_kernels, host_can_read
+from purestep.core.foreach_kernels import has_list_kernels, host_can_read
 from purestep.core.state import TrainState
 
 

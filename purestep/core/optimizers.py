@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from purestep.core.conditional_updates import assign_if_, lerp_if_, update_if_
-from purestep.core.kernels import host_can_read
+from purestep.core.foreach_kernels import host_can_read
 from purestep.core.patterns import PerPattern
 from purestep.core.transforms import (
     MISSED,

@@ -11,7 +11,7 @@ from typing import ParamSpec
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from purestep.core.lengths import Length, check_length, require_total_steps, to_steps
+from purestep.core.run_lengths import Length, check_length, require_total_steps, to_steps
 from purestep.utils.errors import require, require_choice
 from purestep.utils.reprs import settings_of
 

@@ -8,7 +8,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.core.kernels import group_by_dtype
+from purestep.core.foreach_kernels import group_by_dtype
 from purestep.core.trees import Tree
 from purestep.utils.errors import require
 

@@ -12,9 +12,9 @@ from purestep.core.attributes import set_attributes_aside
 from purestep.core.checks.findings import Checks
 from purestep.core.checks.weight_writes import FrozenWatch, get_known_writes, refuse_writes
 from purestep.core.conditional_updates import assign_if_
+from purestep.core.foreach_kernels import host_can_read
 from purestep.core.functional import make_functional, use_mode
 from purestep.core.gradients import CountFn, GradientFn
-from purestep.core.kernels import host_can_read
 from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.losses import Mean
 from purestep.core.nonfinite import NonfiniteAlarm, decide_update

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from purestep.core.conditional_updates import update_if_
-from purestep.core.kernels import copy_all_, has_list_kernels, host_can_read
+from purestep.core.foreach_kernels import copy_all_, has_list_kernels, host_can_read
 from purestep.core.object_contents import find_contents
 from purestep.core.patterns import PerPattern, assign_values, parse_rules
 from purestep.core.trees import Params, Tree, clone, map_tensors

@@ -10,7 +10,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.core.kernels import copy_all_, has_list_kernels, host_can_read
+from purestep.core.foreach_kernels import copy_all_, has_list_kernels, host_can_read
 
 Tree = Any
 Params = dict[str, Tensor]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from purestep.core.lengths import Length, check_length, list_due_steps, shortest_interval, to_steps
+from purestep.core.run_lengths import Length, check_length, list_due_steps, shortest_interval, to_steps
 from purestep.core.trees import Params
 from purestep.utils.errors import require, require_int
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 
 from purestep.core.digests import tree_digest
-from purestep.core.lengths import list_intervals, to_steps
+from purestep.core.run_lengths import list_intervals, to_steps
 from purestep.core.state import TrainState
 from purestep.core.trees import named_leaves
 from purestep.driver.checkpoint_reading import read_nearest_checkpoint

@@ -9,8 +9,8 @@ from purestep.core.memory import borrow_state
 from purestep.core.state import TrainState
 from purestep.driver.evaluation import EvaluationInterrupted, EvaluationResult, keep_finite_scores
 from purestep.driver.failures import require_progress
-from purestep.driver.held_out import build_evaluation
 from purestep.driver.job import Job
+from purestep.driver.leaked_examples import build_evaluation
 from purestep.driver.run import Run
 from purestep.driver.stage_state import restore_state
 from purestep.runtime.signals import Signals, make_stop_error

@@ -7,14 +7,14 @@ from functools import partial
 from torch import nn
 
 from purestep.core.keys import fold_in, key
-from purestep.core.lengths import completes_interval, is_due
 from purestep.core.memory import explain_lack_of_memory
+from purestep.core.run_lengths import completes_interval, is_due
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, choose_step
 from purestep.driver.batches import Batch, build_probes, iterate_batches
 from purestep.driver.controls import add_controls
 from purestep.driver.evaluation import EvaluationResult
-from purestep.driver.held_out import build_evaluation
+from purestep.driver.leaked_examples import build_evaluation
 from purestep.driver.run import Run
 from purestep.stage import ResolvedStage, Stage
 from purestep.task import Evaluation, Scores, Training

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from purestep.core.state import TrainState
-from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job
 from purestep.driver.launch_record import record_later_launch
+from purestep.driver.leaked_examples import record_history
 from purestep.driver.run import Run
 from purestep.driver.stage_state import build_first_state, is_validated_first
 from purestep.driver.startup_checks import try_stages

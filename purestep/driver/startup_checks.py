@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from purestep.core.checks.hidden_state import find_changes
-from purestep.core.lengths import shortest_interval
+from purestep.core.run_lengths import shortest_interval
 from purestep.core.snapshots import isolate_trial
 from purestep.core.state import TrainState
 from purestep.driver.batches import Batch

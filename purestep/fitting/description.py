@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from purestep.config.gin_syntax import Binding, Config, Key
-from purestep.core.lengths import Steps
+from purestep.core.run_lengths import Steps
 from purestep.core.transforms import Transform
 from purestep.driver.request import BuiltExperiment
 from purestep.driver.resume.length_checks import read_stored_stage

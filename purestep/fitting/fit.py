@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from purestep.core.gradients import CountFn
-from purestep.core.lengths import Length
 from purestep.core.memory import back_up_on_host
 from purestep.core.model_parts import combine_part_optimizers
+from purestep.core.run_lengths import Length
 from purestep.core.shard_loss import LossFn
 from purestep.core.snapshots import Snapshot, copy_structure, restore_afterwards
 from purestep.core.transforms import Transform, require_transform

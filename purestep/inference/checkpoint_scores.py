@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from purestep.config.idle_bindings import list_command_line_bindings
-from purestep.driver.held_out import check_evaluation
+from purestep.driver.leaked_examples import check_evaluation
 from purestep.driver.run import Run
 from purestep.inference.trained_model import TrainedModel
 from purestep.runtime import environment

@@ -16,8 +16,8 @@ from purestep.config.idle_bindings import list_command_line_bindings
 from purestep.config.references import trim_for_prediction
 from purestep.core.checks.model_calls import Call, keep_repeatable_calls
 from purestep.driver.recording.call_recorder import has_custom_model, note_evaluation_calls
-from purestep.inference.local_paths import find_local_paths, shorten_asset, shorten_config
 from purestep.inference.model_card import make_model_card
+from purestep.inference.path_scrubbing import find_local_paths, shorten_asset, shorten_config
 from purestep.inference.trained_model import TrainedModel
 from purestep.store import checkpoint_format, lineage, logs
 from purestep.store.assets import AssetStore

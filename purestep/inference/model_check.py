@@ -11,7 +11,7 @@ from typing import Any
 
 from purestep.core.checks.model_calls import Call, has_same_outputs, repeat_calls, sample_outputs
 from purestep.driver.evaluation import build_chunk, cut_into_chunks, find_other_score
-from purestep.driver.held_out import build_evaluation
+from purestep.driver.leaked_examples import build_evaluation
 from purestep.driver.recording.call_recorder import has_custom_model
 from purestep.inference.trained_model import TrainedModel, load_checkpoint
 from purestep.runtime import environment

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.kernels import host_can_read
+from purestep.core.foreach_kernels import host_can_read
 from purestep.models.layers import Packing
 from purestep.models.text_decoder import Cache, Memory, TextDecoder
 from purestep.utils.errors import require, require_int

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.kernels import host_can_read
+from purestep.core.foreach_kernels import host_can_read
 
 
 class Packing(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.core.kernels import host_can_read
+from purestep.core.foreach_kernels import host_can_read
 
 
 def _is_amd() -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep.core.kernels import host_can_read
+from purestep.core.foreach_kernels import host_can_read
 from purestep.models.layers import Packing, attend, attend_row_by_row, dropout, split_heads
 from purestep.models.linear import Linear, linear
 from purestep.utils.errors import require, require_int

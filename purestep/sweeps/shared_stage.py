@@ -9,8 +9,8 @@ from pathlib import Path
 from purestep.config.gin_syntax import Config
 from purestep.config.references import find_routes
 from purestep.core.digests import leaf_digest
-from purestep.driver.held_out import record_history
 from purestep.driver.job import build_job
+from purestep.driver.leaked_examples import record_history
 from purestep.driver.run import Run
 from purestep.driver.stage_state import build_first_state
 from purestep.store import checkpoint_format, logs

@@ -12,8 +12,8 @@ from torch import nn
 from purestep.config import gin_syntax
 from purestep.config.build import build_experiment
 from purestep.config.isolation import Isolation
-from purestep.core.lengths import Length
 from purestep.core.memory import park_on_host
+from purestep.core.run_lengths import Length
 from purestep.driver.launch import launch
 from purestep.driver.request import BuiltExperiment, Request
 from purestep.driver.train import train

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from purestep.core.kernels import has_list_kernels, host_can_read
+from purestep.core.foreach_kernels import has_list_kernels, host_can_read
 from purestep.core.trees import Params
 from purestep.utils.errors import UserError, join_some
 

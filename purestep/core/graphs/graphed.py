@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from purestep.core.digests import digest_leaves
+from purestep.core.foreach_kernels import copy_all_
 from purestep.core.graphs.capture import NO_ROOM, Capturer, Uncapturable
-from purestep.core.kernels import copy_all_
 from purestep.core.keys import fold_in, host_generator_states, seed_all_generators, seeded
 from purestep.core.tensor_bytes import count_spanned_elements
 from purestep.core.trees import Tree

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from purestep.core.kernels import host_can_read
-from purestep.core.lengths import is_due
+from purestep.core.foreach_kernels import host_can_read
+from purestep.core.run_lengths import is_due
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics
 from purestep.driver.batches import Batch

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from purestep.config.preview import preview_experiment
 from purestep.core.averaging import Swa
-from purestep.core.lengths import Length, list_due_steps
+from purestep.core.run_lengths import Length, list_due_steps
 from purestep.core.state import TrainState
 from purestep.core.validation_controls import EarlyStopping
 from purestep.driver.job import Job

@@ -32,9 +32,9 @@ from purestep.core.state import TrainState
 from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_last_checkpoint_of
 from purestep.driver.controls import has_ended
 from purestep.driver.forks import require_same_origin
-from purestep.driver.held_out import record_history
 from purestep.driver.job import Job, build_job
 from purestep.driver.launch_record import record_later_launch
+from purestep.driver.leaked_examples import record_history
 from purestep.driver.refusal import refuse
 from purestep.driver.request import Request
 from purestep.driver.resume.length_checks import (

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from purestep.core.adapters import find_language_model
+from purestep.core.foreach_kernels import host_can_read
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.core.kernels import host_can_read
 from purestep.models.layers import Packing
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.host_overhead import use_fewer_kernels

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from purestep.core.foreach_kernels import host_can_read
 from purestep.core.functional import use_mode
-from purestep.core.kernels import host_can_read
 from purestep.core.losses import Loss, Mean
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree

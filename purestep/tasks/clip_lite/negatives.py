@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from purestep.core.lengths import Length, check_length, to_steps
+from purestep.core.run_lengths import Length, check_length, to_steps
 from purestep.data.order import Visit
 from purestep.data.packed_split import Split
 from purestep.data.text.clusters import cluster_vectors, word_vectors

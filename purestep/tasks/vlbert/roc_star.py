@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purestep.core.lengths import Length, check_length, is_due, to_steps
 from purestep.core.losses import Loss, Mean
+from purestep.core.run_lengths import Length, check_length, is_due, to_steps
 from purestep.core.shards import Sharded, local_shards, shard_rows
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep, choose_step

@@ -3,7 +3,7 @@
 import pytest
 
 import purestep as ps
-from purestep.core.lengths import Steps, is_due, to_steps
+from purestep.core.run_lengths import Steps, is_due, to_steps
 
 
 def test_lengths_in_epochs_and_examples():
