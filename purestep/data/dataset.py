@@ -1,7 +1,7 @@
 """A data set's settings, and `Data.load`, which reads its annotations, finds their images and splits them.
 
-The annotations are read by `read_annotations`, so `formats/readers.py` is the next stop on a file's way to a
-batch. `purestep/data/__init__.py` outlines that whole way.
+`Data._load_files` has the steps in their order. To see how the first reads a file, go on in
+`formats/readers.py`.
 """
 
 import logging
@@ -145,13 +145,19 @@ class Data(ReadingSettings):
         train_on: Sequence[str],
         whole: bool,
     ) -> dict[str, Split]:
+        # 1. Read an `Entry` for each image: its file's name, its items, such as captions, and any split. The
+        # plan notes each choice of file and column, is shown to the user, and refuses what is ambiguous.
         annotations = read_annotations(kind.name, path, kind.make_plan(self.reading_settings()))
         record_image_folder(annotations, features)
         record_splitting(annotations, self.held_out)
         log.info(describe_plan(annotations.plan.summarize()))
         annotations.plan.refuse_doubts()
 
+        # 2. Find each name's image file, and decode it once. Refuse what is broken, or leave it out.
         images = self._keep_usable_examples(annotations, kind, path, cache_dir, features, whole)
+
+        # 3. Hold out val and test where the data names none, by a hash of each image's name and the seed.
+        # Leave copies of their pictures out of train, and cut each split to `max_images`.
         may_share = self.split_by == "row"
         if not whole:
             complete_splits(annotations, kind, images, self.held_out, self.split_seed)
@@ -160,6 +166,7 @@ class Data(ReadingSettings):
             limit_splits(annotations, self.max_images, self.split_seed)
         annotations.plan.require_settled()
 
+        # 4. Pack each split into a `Split`, which gives an image's file and its items by their index.
         entries_by_split = gather_splits(annotations, train_on, whole)
         if "val" in train_on and not may_share:
             drop_copies_of_test(entries_by_split, train_on, images)

@@ -2,9 +2,6 @@
 
 `hold_out` makes that choice for every kind of data. `complete_splits` applies it to images, `passages.py` to
 the contexts of questions, and `corpus.py` to plain text.
-
-`Data.load` then packs each split into a `Split`, and a task takes its batches from those: the next stop is
-`purestep/tasks/common/image_examples.py`.
 """
 
 import logging

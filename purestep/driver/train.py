@@ -62,7 +62,7 @@ def train(
         >>> outcome.finished, int(state.step)
         (False, 2)
     """
-    # Open: find the latest checkpoint that is intact.
+    # Open: `launch` has locked the folder. Find its latest checkpoint that is intact.
     rebuild_frozen_weights(run)
     checkpoint = read_latest_checkpoint(run)
 
@@ -85,7 +85,7 @@ def train(
                 job, state, last_step, signals=signals, before_validation=recorder.write_fingerprints
             ):
                 state = result.state
-                recorder.record(result)
+                recorder.record(result)  # This logs, and saves the checkpoints.
                 del result  # Or its batch and its validation would stay in memory.
                 if recorder.is_stopped:
                     break

@@ -103,6 +103,9 @@ class AssetStore:
         Args:
             other_run: the run or the export that has those weights.
             tensors: the names of the tensors that are taken from it. None stands for all.
+
+        Raises:
+            UserError: if this run already has another asset of the same name.
         """
         other = AssetStore(other_run, self._group, writable=False)
         for name, entry in other._read_index().items():

@@ -16,8 +16,8 @@ A resume compares the folder's definition with that of the command, in six parts
 |               | task has none, those of the files under `--data`       |                                  |
 | `code` and    | The digest of each of the user's modules, and the      | computes a recorded step again,  |
 | `opaque`      | settings of which only a digest or a name is stored    | and goes on if that is the same  |
-| `environment` | The hardware, the libraries' versions, the switches    | goes on, and records the step up |
-|               | for rounding, and purestep's `ARITHMETIC_VERSION`      | to which the run is exact        |
+| `environment` | The hardware, the libraries' versions, the switches    | goes on if a step differs only   |
+|               | for rounding, and purestep's `ARITHMETIC_VERSION`      | by rounding, and records that    |
 | `mutable`     | The settings that a class lists in MUTABLE_ON_RESUME,  | goes on                          |
 |               | and the path of a named file whose content is the same |                                  |
 

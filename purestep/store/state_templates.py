@@ -85,7 +85,10 @@ def _fill_(target: Tensor, stored: Tensor | None, group: ProcessGroup) -> Tensor
 
 
 def _has_same_bits(leaf: Tensor, stored: Tensor | None, group: ProcessGroup) -> bool:
-    """Returns whether every process's leaf equals rank 0's `stored`. It compares them part by part."""
+    """Returns whether every process's leaf equals rank 0's `stored`. It compares them part by part.
+
+    A leaf that isn't contiguous counts as different, since its bytes can't be viewed without a copy.
+    """
     if _holds_anywhere(not leaf.is_contiguous(), group):
         return False
     size = max(_SMALLEST_PART_BYTES, leaf.nbytes // _PARTS)

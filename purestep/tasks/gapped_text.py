@@ -111,6 +111,7 @@ class GappedText(Task):
         return round(sum(map(len, files)) / len(files))
 
     def sources(self, setup: Setup) -> Sources:
+        """Returns digests of the examples, by which a resume notices other data."""
         sources = {}
         for split, files in self._read_splits(setup).items():
             for number, texts in enumerate(files, 1):

@@ -278,5 +278,8 @@ def _get_name(func: Any) -> str:
 
 
 def let_tracer_compile() -> None:
-    """Lets `torch.compile` follow the tracer. This isn't done on import, since it imports the compiler."""
+    """Lets `torch.compile` follow a loss that runs under `TermTracer`.
+
+    This isn't done on import, since it imports the compiler.
+    """
     torch.compiler.assume_constant_result(_get_name)

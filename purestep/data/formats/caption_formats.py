@@ -1,7 +1,7 @@
 """Turns a table into captions: a plain table, COCO's or Karpathy's JSON, or Flickr8k's token file.
 
 An item is a caption's text. From here the annotations go back to `Data.load`, which finds their images and
-then divides them into splits with `data/hold_out.py`.
+divides them into splits.
 """
 
 import re
@@ -66,6 +66,7 @@ def group_captions(format: str, rows: Iterable[Row], plan: Plan) -> Annotations:
         captions = [text_of(value, "caption", as_written=plan.as_written) for value in values]
         return [" ".join(captions)] if row.get("regions") else captions  # VL-BERT's index lists the words.
 
+    # The rows of one image become one `Entry`, whose items are all their captions, with tidied spaces.
     return group_rows(format, rows, captions_of, plan)
 
 

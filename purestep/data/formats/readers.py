@@ -2,7 +2,7 @@
 
 `read_annotations` tries the `READERS` of a kind in turn. Most data is in tables, which `read_tables` handles
 alike for every kind: it chooses the files, opens each as a `Table`, and hands that to the kind's function.
-For a CSV file of captions, the next stops are `data/tables/table.py` and `caption_formats.py`.
+For a CSV file of captions, go on in `data/tables/table.py`, and then in `caption_formats.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -75,11 +75,12 @@ def read_tables(path: Path, plan: Plan, read_table: TableReader, likely_names: s
     """
 
     def read(table: Table) -> Annotations:
+        # The table comes back with the same rows, and with the column that names their images settled.
         return read_table(resolve_image_column(table))
 
     def read_single_file(file: Path) -> Annotations:
         annotations = read(Table.read(file, plan))
-        apply_split_lists(annotations, file, plan)
+        apply_split_lists(annotations, file, plan)  # if there are lists such as train.txt beside the file
         return annotations
 
     if container := choose_container(path, plan, likely_names):

@@ -85,7 +85,7 @@ def _read_nested_rows(
     may_key_name_image: bool,
 ) -> Iterator[Row]:
     def read_keyed_rows(pairs: Objects) -> Iterator[Row]:
-        keyed_columns = _add_key_and_value(columns, required[-1], may_key_name_image)
+        keyed_columns = _columns_for_keyed_json(columns, required[-1], may_key_name_image)
         return object_rows(_flatten_keys(pairs, path), keyed_columns, required, plan, path)
 
     splits_by_key = {}
@@ -130,8 +130,11 @@ def _flatten_keys(pairs: Objects, path: Path) -> Objects:
             yield f"{path}, key {key!r}", ({"key": key} | item) if isinstance(item, dict) else item
 
 
-def _add_key_and_value(columns: Columns, content_field: str, may_key_name_image: bool) -> Columns:
-    """Returns the columns with the names that `_flatten_keys` gives."""
+def _columns_for_keyed_json(columns: Columns, content_field: str, may_key_name_image: bool) -> Columns:
+    """Returns each field's usual columns for JSON that has a key for each image or split.
+
+    They gain "key" and "value", which `_flatten_keys` gives. An "id" below a key no longer names the image.
+    """
     content_names = list(columns[content_field])
     if content_field in ("caption", "label"):
         content_names.append("value")

@@ -98,6 +98,8 @@ class Table:
         if self.objects:
             return self._read_object_rows(self.objects, columns, required)
         if self.format == "csv":
+            # It finds the separator and the header, and yields such as ("a.csv, line 2", {"file": "cat.jpg",
+            # "caption": "A cat."}).
             return read_csv_rows(self.text, self.path, columns, required, self.plan)
         if self.format == "xlsx":
             return self._read_sheet_rows(columns, required)

@@ -1,7 +1,7 @@
 """Takes up a stored run, once it has checked that going on continues that run and no other.
 
-A resume compares these things, in this order. It refuses at the first that differs, before it has recorded
-the launch, and gives the command that forks the run or starts afresh.
+A resume compares these things, the cheapest first. It refuses at the first that differs, before it has
+recorded the launch, and gives the command that forks the run or starts afresh.
 
 `launch` makes two calls, which compare the run's stored definition with today's (`store/definition.py`):
 
@@ -20,9 +20,9 @@ the launch, and gives the command that forks the run or starts afresh.
                             8. Recent batches, if the task gives no digests of its data.
                             9. After an edit, also the stage's first steps and its best validation.
 
-After an edit, 6 to 9 are repeated for every earlier stage. A step that differs only by rounding or by its own
-noise is accepted, and the run records up to which step it is exact. Corrupt files are no reason to refuse if
-they can be rebuilt: see `repair.py`.
+Another length counts as an edit. After an edit, 6 to 9 are first made for every earlier stage. A step that
+differs only by rounding or by its own noise is accepted, and the run records up to which step it is exact.
+Corrupt files are no reason to refuse if they can be rebuilt: see `repair.py`.
 """
 
 import logging

@@ -1,5 +1,7 @@
 """Captioning by cross-entropy: predict each next token of the references.
 
+To follow a CSV file to a batch, start at `make_batch_fn`, and go on in `tasks/common/image_examples.py`.
+
 Shapes: B images in a shard, K captions per image, T tokens.
 """
 
@@ -41,30 +43,36 @@ class Captioning(CaptionTask):
     def make_batch_fn(self, setup: Setup) -> Callable[[int, int], Inputs]:
         """Returns the function `batch(step, shard)`, which builds one shard of a step's batch.
 
+        The driver calls it for each shard, moves the results to the device, and gives them to the step.
         A shard is a dictionary of tensors:
 
-        - "pixels", uint8 [B, height, width, 3], or else the images' precomputed "features".
+        - "pixels", uint8 [B, height, width, 3], or "features", float32 [B, regions, width], if those are
+          cached or precomputed.
         - "targets", int64 [B, K, T]: the captions' tokens, each followed by END and then by PAD.
         - "example", int64 [B]: the images' indices in the train split.
         """
-        tokenizer = self.captioner.tokenizer(setup)
+        # `setup.data` is the path from --data. This calls `Data.load` on it, once for all stages, and wraps
+        # the split "train" as `Examples`.
         examples = self.dataset(setup).training_examples()
-        max_length = self.text_limit(setup).most
+        tokenizer = self.captioner.tokenizer(setup)  # SentencePiece, trained on that split's captions
+        max_length = self.text_limit(setup).most  # in tokens. It cuts only if Captioner.max_length is set.
         captions_per_image = min(self.captions_per_image, examples.split.most_items())
         # A step that is compiled or captured is fastest with few different shapes, so there K never varies.
         stage = setup.stage
         least_captions = captions_per_image if stage.compile or stage.pad_to_multiple else 0
 
         def batch(step: int, shard: int) -> Inputs:
-            # Each visit is an image's index, with a generator for all that is random about this use of it.
+            # Each epoch is a new shuffle, which follows from the seed. A visit is an image's index in this
+            # shard's part of it, with a generator for all that is random about this use of the image.
             visits = setup.sample_examples(step, shard, len(examples))
 
-            # This decodes and augments the images. A mirrored image's captions exchange left and right.
+            # The images as tensors, and for each the list of its captions as they were read.
             inputs, captions = examples.load_training_inputs(visits)
 
             tokens = []
             for visit, image_captions in zip(visits, captions, strict=True):
                 chosen = visit.rng.permutation(len(image_captions))[:captions_per_image]
+                # In lower case, and without punctuation.
                 plain_texts = [tokenizer.rules.plain_words(image_captions[index]) for index in chosen]
                 tokens.append([tokenizer.encode(text, max_length) for text in plain_texts])
 

@@ -176,6 +176,7 @@ class DualEncoderTask(ImageTask):
         return read_vectors
 
     def sources(self, setup: Setup) -> Sources:
+        """Returns digests of the examples, by which a resume notices other data."""
         is_for_a_score = len(setup.source_splits) == 1
         if self.zero_shot and is_for_a_score:
             return self._labelled_dataset(setup).sources()

@@ -1,13 +1,15 @@
 """Turns a split's examples into the tensors of a batch.
 
-This is the last stop on a data set's way from its files, which `purestep/data/__init__.py` outlines. A
-captioning task builds one shard of a step's batch like this:
+An `Examples` wraps one `Split`, a list of images with their captions or other items. `Data.load` makes that
+from the path in `--data`: to see how, go on in `purestep/data/dataset.py`.
 
-    examples = dataset.training_examples()                       # from the "train" split of `Data.load`
-    visits = setup.sample_examples(step, shard, len(examples))   # which examples are due, and their seeds
-    inputs, captions = examples.load_training_inputs(visits)     # images as tensors, and their texts
+Its `reader` gives the images in one of three ways, which `Vision.build_reader` has chosen:
 
-It then tokenizes the captions, and adds them to the inputs.
+- As `pixels`. The file is decoded to upright RGB, and cropped and resized to `Vision.image_size`: in the
+  centre, or in training by `Vision.augmentation`, with a random crop, flip and change of colour. The pixels
+  stay uint8, and the model normalises them.
+- As `features`, with `Vision.cache_features`. The frozen backbone has computed them once, from centre crops.
+- As `features` from the user's own files, if the backbone is `Precomputed`.
 """
 
 from collections.abc import Callable, Sequence

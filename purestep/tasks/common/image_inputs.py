@@ -21,7 +21,7 @@ Inputs = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class ImageReader:
-    """The functions that give a model its images.
+    """The functions that give a model its images. `Vision.build_reader` makes them.
 
     Their `Inputs` are `pixels`, uint8 [B, S, S, 3], or `features`, float32 [B, R, D], with `visible`,
     bool [B, R], if R varies. Precomputed regions may bring `boxes` [B, R, 4] and `classes` [B, R, C].

@@ -28,6 +28,7 @@ class ImageTask(Task):
         return train.item_count() if dataset.per_item else len(train)
 
     def sources(self, setup: Setup) -> Sources:
+        """Returns digests of the examples, by which a resume notices other data."""
         return self.dataset(setup).sources()
 
     def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:

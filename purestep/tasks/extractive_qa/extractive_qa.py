@@ -121,6 +121,7 @@ class ExtractiveQa(Task):
         return splits["train"]
 
     def sources(self, setup: Setup) -> Sources:
+        """Returns digests of the examples, by which a resume notices other data."""
         self._read_training_files(setup)  # This refuses data that has none.
         sources = {}
         for split, files in self._read_splits(setup).items():

@@ -87,6 +87,7 @@ class VlmTask(Task):
         return len(self.vlm.get_training_examples(setup))
 
     def sources(self, setup: Setup) -> Sources:
+        """Returns digests of the examples, by which a resume notices other data."""
         return self.vlm.get_splits(setup).sources()
 
     def example_digests(self, setup: Setup, split: str) -> list[list[str]] | None:

@@ -68,6 +68,7 @@ class BinaryClassification(Supervised):
         return self.vlbert.text_limit(setup, partial(self.measure_lengths, setup))
 
     def training(self, setup: Setup, model: Any) -> Training:
+        """Returns the usual supervised training, and refuses training examples that have no label."""
         dataset = self.dataset(setup)
         split = dataset.train_split()
         indices = (index for index, item in enumerate(split.all_items()) if item["label"] is None)

@@ -102,6 +102,7 @@ class VlBertPretraining(Supervised):
         return setup.memoize(arguments, lambda: read_corpus(*arguments))
 
     def sources(self, setup: Setup) -> Sources:
+        """Returns digests of the examples, by which a resume notices other data."""
         corpus_sources = {}
         if self.text_only:
             for name, passages in self._read_passages(setup).items():
