@@ -60,7 +60,10 @@ def save_lora(
         if merge:
             _write_merged(adapted_model, partial)
         else:
-            _write_adapter(adapted_model, [name for name in state.params if not is_lora(name)], partial)
+            also_trained = [name for name in state.params if not is_lora(name)]
+            # A BatchNorm that isn't frozen moves its statistics, also if its parameters don't train.
+            also_trained += [name for name in state.buffers if name.endswith("running_mean")]
+            _write_adapter(adapted_model, also_trained, partial)
 
 
 def _list_adapted_layers(model: nn.Module) -> dict[str, Any]:
