@@ -1,6 +1,6 @@
 """Turns files into examples.
 
-To follow a CSV file of captions from `--data` to a batch, read these, each of which calls the next:
+To follow a CSV file of captions from `--data` to a batch, read these. They begin at the batch:
 
 1. `purestep/tasks/captioning/cross_entropy.py`: `make_batch_fn` builds the batch, and tokenizes its captions.
 2. `purestep/tasks/common/image_examples.py` turns a step's examples into tensors.

@@ -191,7 +191,7 @@ class Classification(Supervised):
             return {}
         return {"map": mean_average_precision(logits, labels), **mean_scores(records)}
 
-    def make_sample(self, content: Any, record: Record) -> Sample:
+    def make_display_sample(self, content: Any, record: Record) -> Sample:
         predicted = record.get("label") or ", ".join(record["labels"])
         return Sample(predicted, references=[", ".join(dict(content))] if content else [])
 

@@ -163,7 +163,7 @@ def file_digest(path: Path, cache_dir: Path) -> str:
 
 
 def _try_to_hash(path: Path) -> list[str]:
-    """Returns a digest and an errno, one of them empty. If it raised, the other processes would wait on."""
+    """Returns a digest and an errno, one of them empty. If it raised, the other processes would hang."""
     try:
         return [hash_file(path), ""]
     except OSError as error:

@@ -84,6 +84,6 @@ def test_a_second_axis_compares_each_member_with_at_most_one_earlier_run(run):
     for index in range(5):
         cli("sweep", TOY, seeds, f"--workdir={run}", *bind("STEPS=1"), f"--index={index}")
     wider = TOY, seeds, "--vary=adam.learning_rate=[0.05, 0.1]", f"--workdir={run}", *bind("STEPS=1")
-    with mock.patch.object(members, "compare", wraps=members.compare) as compare:
+    with mock.patch.object(members, "compare_definitions", wraps=members.compare_definitions) as compare:
         assert statuses(*wider) == ["finished", "not started"] * 5
     assert compare.call_count == 5 + 5  # to find each, and to see that it is unchanged

@@ -114,7 +114,7 @@ _READINGS: dict[str, Callable[[str, list[str]], int]] = {
 }
 
 
-def _list_answers(questions: _Questions) -> list[tuple[str, list[str]]]:
+def _pair_answers_with_options(questions: _Questions) -> list[tuple[str, list[str]]]:
     return [(answer, options) for item, options in questions for answer in item["answers"]]
 
 
@@ -123,7 +123,7 @@ def _choose_reading(questions: _Questions, plan: Plan) -> str:
 
     If none does, letters are read as such only where most answers are letters.
     """
-    answers = _list_answers(questions)
+    answers = _pair_answers_with_options(questions)
     outcomes = {}  # for each reading that fits, the options that the answers then stand for
     for name, index_of in _READINGS.items():
         if all(0 <= index_of(answer, options) < len(options) for answer, options in answers):
@@ -147,7 +147,7 @@ def _choose_reading(questions: _Questions, plan: Plan) -> str:
 
 def _do_answers_point_to_options(questions: _Questions) -> bool:
     """Returns whether at least half of the answers stand for an option."""
-    answers = _list_answers(questions)
+    answers = _pair_answers_with_options(questions)
     pointing = 0
     for answer, options in answers:
         if len(options) <= 2 and answer.isdecimal() and answer not in options:

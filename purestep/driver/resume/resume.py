@@ -1,7 +1,7 @@
 """Takes up a stored run, once it has checked that going on continues that run and no other.
 
-A resume compares these things, the cheapest first. It refuses at the first that differs, before it has
-recorded the launch, and gives the command that forks the run or starts afresh.
+A resume compares these things. It refuses at the first difference that it finds, before it has recorded the
+launch, and gives the command that forks the run or starts afresh.
 
 `launch` makes two calls, which compare the run's stored definition with today's (`store/definition.py`):
 

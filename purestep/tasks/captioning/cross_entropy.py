@@ -43,8 +43,8 @@ class Captioning(CaptionTask):
     def make_batch_fn(self, setup: Setup) -> Callable[[int, int], Inputs]:
         """Returns the function `batch(step, shard)`, which builds one shard of a step's batch.
 
-        The driver calls it for each shard, moves the results to the device, and gives them to the step.
-        A shard is a dictionary of tensors:
+        The driver calls it for each of a process's shards, and moves them to the device. The step gets them
+        as the list `batch.shards`, and calls `loss` on each. A shard is a dictionary:
 
         - "pixels", uint8 [B, height, width, 3], or "features", float32 [B, regions, width], if those are
           cached or precomputed.

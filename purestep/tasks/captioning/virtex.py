@@ -105,7 +105,7 @@ class _OneCaptionTask(Supervised):
         with_end = tokenizer.encode(text, max(2, self.text_limit(setup).most - 1))
         return with_end[:-1]
 
-    def make_sample(self, content: Any, record: Record) -> Sample:
+    def make_display_sample(self, content: Any, record: Record) -> Sample:
         return Sample("", references=content)
 
 

@@ -191,7 +191,7 @@ class QuestionTask(Supervised):
     def example_scores(self, records: list[Record]) -> tuple[str, list[float]]:
         return "accuracy", [record["_accuracy"] for record in records]
 
-    def make_sample(self, content: Any, record: Record) -> Sample:
+    def make_display_sample(self, content: Any, record: Record) -> Sample:
         commonest_first = [answer for answer, _ in Counter(content["answers"]).most_common()]
         return Sample(record["answer"], references=commonest_first, prompt=content["question"])
 

@@ -92,7 +92,7 @@ class Supervised(ImageTask):
         """Returns the name of a score, and its value for each of the `records`."""
         return example_means(self.shown_score, records)
 
-    def make_sample(self, content: Any, record: Record) -> Sample:
+    def make_display_sample(self, content: Any, record: Record) -> Sample:
         """Returns an example's `content` and its `record` as people read them, without the picture."""
         return Sample("")
 
@@ -131,7 +131,7 @@ class Supervised(ImageTask):
             limit.check(*self.measure_lengths(setup, [split]))
 
         def show_example(example: int, record: Record) -> Sample:
-            sample = self.make_sample(examples.content(example), record)
+            sample = self.make_display_sample(examples.content(example), record)
             return sample._replace(pixels=examples.picture(example))
 
         return replace(

@@ -158,7 +158,7 @@ class Vision:
         """Builds the backbone from the assets in `setup`, with its first weights wherever they are needed."""
         assert isinstance(self.backbone, Backbone)
         with seeded(key(setup.seed)):
-            encoder = self.backbone.build(json.loads(self._description(setup)), self.image_size)
+            encoder = self.backbone.build(json.loads(self._backbone_json(setup)), self.image_size)
         is_pretrained = bool(self.backbone.pretrained or self.weights)
         if self.cache_features or (setup.new_weights and is_pretrained):
             encoder.load_state_dict(safetensors.torch.load(self._first_weights(setup)))
@@ -206,7 +206,7 @@ class Vision:
         """
         if not isinstance(self.backbone, Backbone):
             return {}
-        description = json.loads(self._description(setup))
+        description = json.loads(self._backbone_json(setup))
         steps = {
             "orientation": "upright by EXIF, in RGB, with transparency on white",
             "crop": self.crop,
@@ -266,8 +266,11 @@ class Vision:
         """Returns the pattern of the weights that only fit this backbone: its own, or all if it is cached."""
         return f"{self.role}.*" if self.reads_pixels() else "*"
 
-    def _description(self, setup: Setup) -> bytes:
-        """Returns the JSON from which the backbone is built, which the run keeps."""
+    def _backbone_json(self, setup: Setup) -> bytes:
+        """Returns the JSON from which the backbone is built, which the run keeps.
+
+        It has the normalisation of pixels with which any `weights` from a run or an export were trained.
+        """
         backbone = self.backbone
         assert isinstance(backbone, Backbone)
         settings = f"{type(backbone).__name__} {getattr(backbone, 'name', '')}".strip()
@@ -288,7 +291,7 @@ class Vision:
         """Returns the backbone's first weights. The run keeps them, and so needn't fetch them again."""
         backbone = self.backbone
         assert isinstance(backbone, Backbone)
-        description = json.loads(self._description(setup))
+        description = json.loads(self._backbone_json(setup))
         origin = Weights(self.weights) if isinstance(self.weights, str) else self.weights
 
         def make_weights() -> bytes:
@@ -311,7 +314,7 @@ class Vision:
             with ThreadPoolExecutor() as pool:  # One thread can't decode as fast as a GPU encodes.
                 return encoder(self._read_pixels(verified_images, indices, pool.map).to(setup.device))
 
-        identity = (self._first_weights(setup), self._description(setup), preprocessing, probe)
+        identity = (self._first_weights(setup), self._backbone_json(setup), preprocessing, probe)
         encoder.to(setup.device)
         features = cache_features(setup, identity, digests, encode, title)
         encoder.cpu()  # Training needs the device's memory.

@@ -166,7 +166,7 @@ class Scorer:
             return "cider", caption_statistics(*_list_texts_and_references(records))[:, 0].tolist()
         return "accuracy", [_compute_accuracy(record) for record in records]
 
-    def make_sample(self, index: int, record: Record) -> Sample:
+    def make_display_sample(self, index: int, record: Record) -> Sample:
         """Returns the example at this `index`, with the text of its `record`, as people read it."""
         example = self.examples[index]
         question = example.get_question() if self.examples.has_questions else ""

@@ -238,7 +238,7 @@ class VlmTask(Task):
             eval_step,
             scorer.make_records,
             scorer.score,
-            scorer.make_sample,
+            scorer.make_display_sample,
             scorer.score_each_example if has_scores else None,
         )
 

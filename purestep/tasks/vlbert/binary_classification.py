@@ -96,7 +96,7 @@ class BinaryClassification(Supervised):
         logits, labels = np.array(labelled).T  # Probabilities would round to 1 and tie.
         return {"auroc": auroc(logits, labels > 0), **mean_scores(records)}
 
-    def make_sample(self, content: Any, record: Record) -> Sample:
+    def make_display_sample(self, content: Any, record: Record) -> Sample:
         references = [] if content["label"] is None else [str(content["label"])]
         verdict = f"{record['label']} ({record['proba']:.2f})"
         return Sample(verdict, references=references, prompt=self.item_text(content))

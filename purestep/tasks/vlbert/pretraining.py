@@ -293,7 +293,7 @@ class VlBertPretraining(Supervised):
     def identify_example(self, examples: Examples, example: int) -> Record:
         return {"caption": example, **super().identify_example(examples, example)}
 
-    def make_sample(self, content: Any, record: Record) -> Sample:
+    def make_display_sample(self, content: Any, record: Record) -> Sample:
         return Sample("", references=[content])
 
 
