@@ -7,21 +7,7 @@ from torch import nn
 import purestep as ps
 from purestep.core.adapters import Adapters
 from purestep.core.freezing import find_frozen_names
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(
-        nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)
-    )
-
-
-def batch(step):
-    return torch.randn(16, 3, generator=torch.Generator().manual_seed(step))
-
-
-def loss_fn(model, x):
-    return ps.Mean((model(x)[:, 0] - x.sum(1).sin()).square().sum(), len(x))
+from tests.core.small_models import batch, loss_fn, network
 
 
 def test_only_the_last_layers_and_the_adapters_train():

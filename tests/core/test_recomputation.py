@@ -8,17 +8,7 @@ from torch import nn
 
 import purestep as ps
 from purestep.testing import assert_trees_equal
-
-X = torch.arange(12.0).view(4, 3) / 10
-
-
-def squares(model, x):
-    return ps.Mean(model(x).square().sum(), len(x))
-
-
-def take_step(loss_fn=squares, optimizer=None, batch=X, model=None, **options):
-    model, optimizer = model or nn.Linear(3, 2), optimizer or ps.sgd(0.1, 0.9)
-    return ps.make_train_step(model, loss_fn, optimizer, **options)(ps.init_state(model, optimizer), batch)
+from tests.core.small_models import X, take_step
 
 
 @pytest.mark.parametrize("backward", ["func", "autograd"])

@@ -10,24 +10,6 @@ from torch.optim import lr_scheduler
 import purestep as ps
 
 
-def ours(transform, params, grads):
-    state = transform.init(params)
-    for step_grads in grads:
-        params, state = transform.update(params, step_grads, state)
-    return params
-
-
-def theirs(make, params, grads, before_step=lambda params: None):
-    params = {name: torch.nn.Parameter(param.clone()) for name, param in params.items()}
-    optimizer = make(params)
-    for step_grads in grads:
-        for name, param in params.items():
-            param.grad = step_grads[name].clone()
-        before_step(list(params.values()))
-        optimizer.step()
-    return {name: param.detach() for name, param in params.items()}
-
-
 @pytest.mark.parametrize(
     ("schedule", "expected"),
     [

@@ -3,24 +3,9 @@
 import optree
 import pytest
 import torch
-from torch import nn
 
 import purestep as ps
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(
-        nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)
-    )
-
-
-def batch(step):
-    return torch.randn(16, 3, generator=torch.Generator().manual_seed(step))
-
-
-def loss_fn(model, x):
-    return ps.Mean((model(x)[:, 0] - x.sum(1).sin()).square().sum(), len(x))
+from tests.core.small_models import batch, loss_fn, network
 
 
 @pytest.mark.parametrize(
