@@ -10,7 +10,7 @@ from tests.support import TOY, cli
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
+def _isolated_cache(tmp_path_factory):
     os.environ["PURESTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -112,11 +112,11 @@ def label_turns(processor, row, ends):
         )
         start = next((i for i, token in enumerate(asking) if token != answered[i]), len(asking))
         closings = [i for i in range(start, len(answered)) if answered[i] in ends]
-        said = answered[start : closings[0] + 1] if closings else [*answered[start:-1], ends[0]]
+        answer_tokens = answered[start : closings[0] + 1] if closings else [*answered[start:-1], ends[0]]
         if closings:  # An image may have other tokens once a second one follows.
             earlier = sum(token in ends for token in answered[: closings[0]])
-            start = [i for i, token in enumerate(tokens) if token in ends][earlier] + 1 - len(said)
-        targets[start - 1 : start - 1 + len(said)] = said
+            start = [i for i, token in enumerate(tokens) if token in ends][earlier] + 1 - len(answer_tokens)
+        targets[start - 1 : start - 1 + len(answer_tokens)] = answer_tokens
     return inputs, torch.tensor(targets)
 
 

@@ -58,9 +58,9 @@ def check_family(model_folder, folder):
     assert second_step["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert second_step["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
 
-    said = [record["answer"] for record in purestep.load(export).predict(data)]
+    answers = [record["answer"] for record in purestep.load(export).predict(data)]
     paths = FastPaths.from_json((run / "assets/fast_paths.json").read_bytes())
-    assert said == [_generate(theirs.eval(), processor, row, ends, paths.key_value_cache) for row in rows]
+    assert answers == [_generate(theirs.eval(), processor, row, ends, paths.key_value_cache) for row in rows]
     return paths.names()
 
 

@@ -52,7 +52,7 @@ def random_regions(seed):
     }
 
 
-def encoded(regions):
+def encode_regions(regions):
     return {
         n: base64.b64encode(x.tobytes()).decode() if isinstance(x, np.ndarray) else x
         for n, x in regions.items()
@@ -60,7 +60,7 @@ def encoded(regions):
 
 
 def write_tsv(path, ids):
-    rows = ([number, *list(encoded(random_regions(number)).values())[:5]] for number in ids)
+    rows = ([number, *list(encode_regions(random_regions(number)).values())[:5]] for number in ids)
     path.write_text("".join("\t".join(map(str, row)) + "\r\n" for row in rows))
 
 
@@ -132,7 +132,7 @@ def conceptual_captions(folder):
                     "frcnn": f"{split}_frcnn/{number}.json",
                 }
             )
-            write_json(folder / rows[-1]["frcnn"], encoded(random_regions(number)))
+            write_json(folder / rows[-1]["frcnn"], encode_regions(random_regions(number)))
         write_lines(folder / f"{split}_frcnn.json", rows)
     prose(folder / "corpus.txt")
     return folder
@@ -150,13 +150,14 @@ def vqa_v2(folder):
     """With bottom-up features in regions/ and grids in grid/. The test split has no answers."""
     ids = []
     for first, (split, year) in enumerate((("train", 2014), ("val", 2014), ("test", 2015)), 1):
-        own = list(range(100 * first, 100 * first + SIZES[split]))
+        split_ids = list(range(100 * first, 100 * first + SIZES[split]))
         items = [
-            scene_items.with_questions(scenes.make_scene(split, number))[1][number % 4] for number in own
+            scene_items.with_questions(scenes.make_scene(split, number))[1][number % 4]
+            for number in split_ids
         ]
         questions = [
             {"image_id": n, "question": x["question"], "question_id": 1000 * n}
-            for n, x in zip(own, items, strict=True)
+            for n, x in zip(split_ids, items, strict=True)
         ]
         write_json(folder / f"v2_OpenEnded_mscoco_{split}{year}_questions.json", {"questions": questions})
         annotations = [
@@ -166,13 +167,13 @@ def vqa_v2(folder):
                 "answer_type": x["type"],
                 "answers": [{"answer": a} for a in x["answers"] * 8 + ["Two.", "2"]],
             }
-            for n, x in zip(own, items, strict=True)
+            for n, x in zip(split_ids, items, strict=True)
         ]
         if split != "test":
             write_json(folder / f"v2_mscoco_{split}{year}_annotations.json", {"annotations": annotations})
-        ids += own
+        ids += split_ids
         (folder / "grid").mkdir(exist_ok=True)
-        for number in own:
+        for number in split_ids:
             np.save(
                 folder / f"grid/COCO_{split}{year}_{number:012}.npy",
                 np.random.default_rng(number).normal(size=(4, 6)),

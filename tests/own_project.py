@@ -126,13 +126,13 @@ class Project:
 
     def train(self, *arguments, status=0):
         flags = f"--gin_file={self.folder / 'points.gin'}", f"--data={self.data}", f"--workdir={self.run}"
-        return launched(*flags, *arguments, status=status)
+        return cli_with_fresh_imports(*flags, *arguments, status=status)
 
     def edit(self, file, old, new):
         edit(self.folder / file, old, new)
 
 
-def launched(*arguments, status=0):
+def cli_with_fresh_imports(*arguments, status=0):
     """As in a new process, which imports the user's modules anew."""
     with Isolation().activate(), mock.patch("sys.dont_write_bytecode", True):
         return cli(*arguments, status=status)

@@ -141,7 +141,7 @@ def arguments(name, folder, data=None):
     }
     flags = [
         f"--gin_file=experiments/{name}.gin",
-        *bind(*_COMMON, *(each.format(**models) for each in bindings)),
+        *bind(*_COMMON, *(binding.format(**models) for binding in bindings)),
     ]
     return [*flags, f"--data={(data or usual)(folder / 'data')}"] if data or usual else flags
 

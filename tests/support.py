@@ -132,5 +132,5 @@ def with_weights(job, state):
     return job.model.eval()
 
 
-def sharded(job, step):
+def sharded_batch(job, step):
     return Sharded([job.training.batch(step, shard) for shard in job.run.local_shards()])

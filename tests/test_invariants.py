@@ -49,14 +49,14 @@ def train(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=list(shrunken.EXPERIMENTS))
-def trained(request, train):
+def trained_experiment(request, train):
     return train(request.param)
 
 
 @pytest.fixture(scope="module")
-def jobs(trained):
+def jobs(trained_experiment):
     """Each stage's job, with its state at step 2."""
-    run = open_run(trained.run)
+    run = open_run(trained_experiment.run)
     return [job_at(run, stage, 2) for stage in run.stages()]
 
 
@@ -77,7 +77,7 @@ def test_steps_are_pure_and_donating_keeps_the_bits(jobs):
         after, metrics = step(late, batch.shards)
         assert_trees_equal(choose_step(step, donate=True)(clone(late), batch.shards), (after, metrics))
         assert_trees_equal(after.frozen, state.frozen)
-        assert any(step(state, each.shards)[1]["grad_norm"] > 0 for each in job.batches(range(3, 7)))
+        assert any(step(state, batch.shards)[1]["grad_norm"] > 0 for batch in job.batches(range(3, 7)))
 
 
 TASKS_WITHOUT_IMAGES = ("GappedText", "ExtractiveQa")
@@ -98,7 +98,9 @@ def terms_that_ignore_images(job, state):
         }
 
     def negative(x):
-        return 255 - x if x.dtype == torch.uint8 else -x if x.is_floating_point() else x
+        if x.dtype == torch.uint8:
+            return 255 - x
+        return -x if x.is_floating_point() else x
 
     unmoved = None
     # One batch may give a term nothing to count, or all of its samples the same reward.
@@ -171,14 +173,14 @@ def test_a_trace_keeps_the_bits_and_blames_no_operator(jobs):
         assert find_unrepeatable_operator(step, 2) is None
 
 
-def test_a_run_that_stops_in_each_stage_ends_like_an_unbroken_one(trained, tmp_path):
-    cli(*trained.arguments, f"--workdir={tmp_path / 'a'}", "--stop_after=2")
+def test_a_run_that_stops_in_each_stage_ends_like_an_unbroken_one(trained_experiment, tmp_path):
+    cli(*trained_experiment.arguments, f"--workdir={tmp_path / 'a'}", "--stop_after=2")
     assert [stage["step"] for stage in results(tmp_path / "a").values()] == [2]
-    moved, stages = (tmp_path / "a").rename(tmp_path / "b"), len(results(trained.run))
+    moved, stages = (tmp_path / "a").rename(tmp_path / "b"), len(results(trained_experiment.run))
     cli(f"--workdir={moved}", f"--stop_after={6 * stages - 4}", *bind("WORKERS=2"))
     assert [stage["step"] for stage in results(moved).values()] == [*[6] * (stages - 1), 4]
-    cli(*trained.arguments, f"--workdir={moved}")
-    assert_same_run(moved, trained.run)
+    cli(*trained_experiment.arguments, f"--workdir={moved}")
+    assert_same_run(moved, trained_experiment.run)
 
 
 def test_the_short_runs_cross_their_thresholds(train):
@@ -209,8 +211,8 @@ def test_a_batch_depends_only_on_seed_step_and_position(jobs):
         joined = whole.training.batch(4, 0)
         for name in {"example", "pixels", "features"} & joined.keys():
             rows = [row for shard in in_order[4].shards for row in shard[name]]
-            for own, padded in zip(rows, joined[name], strict=True):
-                assert torch.equal(own, padded[: len(own)] if own.ndim else padded)
+            for row, padded in zip(rows, joined[name], strict=True):
+                assert torch.equal(row, padded[: len(row)] if row.ndim else padded)
         first = torch.cat([shard["example"] for batch in in_order[:2] for shard in batch.shards])[:8]
         assert len(set(first.tolist())) == 8
 
@@ -243,8 +245,11 @@ def test_padding_for_a_gpu_changes_scores_only_by_rounding(jobs):
     assert scores[1] == pytest.approx(scores[0], abs=1e-6, rel=1e-6)
 
 
-def test_the_run_folder_alone_replays_every_step(trained, tmp_path, monkeypatch):
-    copy, stages = shutil.copytree(trained.run, tmp_path / "copy"), list(results(trained.run))
+def test_the_run_folder_alone_replays_every_step(trained_experiment, tmp_path, monkeypatch):
+    copy, stages = (
+        shutil.copytree(trained_experiment.run, tmp_path / "copy"),
+        list(results(trained_experiment.run)),
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("purestep.config.gin_syntax.CONFIG_ROOT", tmp_path / "gone")
     monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty_cache"))
@@ -255,19 +260,19 @@ def test_the_run_folder_alone_replays_every_step(trained, tmp_path, monkeypatch)
     assert (
         float(train_step(state, batch)[1]["loss"]).hex() == log_lines(copy, "fingerprints.jsonl")[4]["loss"]
     )
-    assert contents(copy) == contents(trained.run)
+    assert contents(copy) == contents(trained_experiment.run)
 
 
-def test_a_moved_export_predicts_like_its_run_without_the_data(trained, jobs, tmp_path):
-    task, folder = jobs[-1][0].stage.task, trained.run.parent
+def test_a_moved_export_predicts_like_its_run_without_the_data(trained_experiment, jobs, tmp_path):
+    task, folder = jobs[-1][0].stage.task, trained_experiment.run.parent
     query = {name: value for name, value in task.example_query if name != "path"}
     inputs = shrunken.new_inputs(task, folder, tmp_path)
-    cli("export", trained.run, tmp_path / "export")
+    cli("export", trained_experiment.run, tmp_path / "export")
     moved = (tmp_path / "export").rename(tmp_path / "moved")
     if inputs is None:
         assert "only pretrains" in refused("predict", moved, tmp_path)
         return
-    expected = load(trained.run).predict(inputs, **query)
+    expected = load(trained_experiment.run).predict(inputs, **query)
     if "count" in query:
         drawn = contents(inputs)
         shutil.rmtree(inputs)
@@ -283,13 +288,14 @@ def test_two_processes_give_the_same_bits(train, tmp_path, monkeypatch):
     all_trained = {name: train(name) for name in shrunken.EXPERIMENTS}
     monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "empty_cache"))
     launches = [
-        json.dumps([*each.arguments, f"--workdir={tmp_path / name}"]) for name, each in all_trained.items()
+        json.dumps([*experiment.arguments, f"--workdir={tmp_path / name}"])
+        for name, experiment in all_trained.items()
     ]
     subprocess.run(
         command(*launches, processes=2, program=[ROOT / "tests/several_commands.py"]), check=True, timeout=400
     )
-    for name, each in all_trained.items():
-        assert_same_run(tmp_path / name, each.run)
+    for name, experiment in all_trained.items():
+        assert_same_run(tmp_path / name, experiment.run)
 
 
 RESNET_50, RESNET_101 = 23_508_032, 42_500_160  # without their heads
@@ -314,9 +320,11 @@ def test_a_recipe_builds_at_full_size(name, part, parameters, train, tmp_path):
     """A new BERT of the base size stands in for each published text encoder."""
     small = open_run(train(name).run)
     recipe = gin_syntax.read([f"experiments/{name}.gin"])
-    unnamed = ["Text.name=None"] * ("Text.name" in recipe.text()) + ["Precomputed.path='regions'"] * (
-        name == "vlbert_vqa_v2"
-    )
+    unnamed = []
+    if "Text.name" in recipe.text():
+        unnamed.append("Text.name=None")
+    if name == "vlbert_vqa_v2":
+        unnamed.append("Precomputed.path='regions'")
     experiment, _ = build_experiment(recipe.with_bindings(unnamed))
     assets = AssetStore(tmp_path, small.group, writable=False)
     run = replace(small, experiment=experiment, assets=assets, new_weights=False)

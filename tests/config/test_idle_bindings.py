@@ -133,7 +133,9 @@ def test_no_task_reads_what_the_tables_list(name, run, tmp_path, monkeypatch):
         path = shrunken.new_inputs(stage.task, tmp_path, tmp_path / stage.name)
         inputs = [path] if path else []
         texts = query.get("text", [])
-        inputs += [f"--text={text}" for text in ([texts] if isinstance(texts, str) else texts)]
+        if isinstance(texts, str):
+            texts = [texts]
+        inputs += [f"--text={text}" for text in texts]
         reads.clear()
         cli("predict", run, *inputs, f"--stage={stage.name}")
         tables = ONLY_FOR_TRAINING, ONLY_FOR_SCORES, {"Stage": STAGE_FIELD_READERS}

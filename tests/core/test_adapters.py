@@ -28,8 +28,8 @@ def test_torchs_fused_encoder_does_not_pass_over_the_adapter(padded):
     models = adapted_and_merged(encoder, ["*linear1", "*linear2"])
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, False, True]])
     with torch.no_grad():
-        outputs = [each.eval()(x, src_key_padding_mask=padding if padded else None) for each in models]
-    torch.testing.assert_close(*(each[~padding] for each in outputs))
+        outputs = [model.eval()(x, src_key_padding_mask=padding if padded else None) for model in models]
+    torch.testing.assert_close(*(output[~padding] for output in outputs))
 
 
 def test_the_mlp_critic_reads_its_weights_with_the_adapter():

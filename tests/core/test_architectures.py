@@ -80,7 +80,7 @@ class Recurrent(nn.Module):
         return self.head(self.rnn(x)[0][:, -1])
 
 
-def normalised(norm):
+def classifier_with_norm(norm):
     return classifier(nn.Sequential(norm(nn.Linear(5, 6)), nn.Tanh(), nn.Linear(6, 3)), 5)
 
 
@@ -113,8 +113,8 @@ ARCHITECTURES = {
     "torchvision retinanet": detector,
     "lstm": lambda: classifier(Recurrent(nn.LSTM), 3, 5),
     "gru": lambda: classifier(Recurrent(nn.GRU), 3, 5),
-    "spectral norm": lambda: normalised(nn.utils.parametrizations.spectral_norm),
-    "spectral norm by a hook": lambda: normalised(nn.utils.spectral_norm),
+    "spectral norm": lambda: classifier_with_norm(nn.utils.parametrizations.spectral_norm),
+    "spectral norm by a hook": lambda: classifier_with_norm(nn.utils.spectral_norm),
     # torch.func lays out the dropout mask of a transposed tensor in another order, so the draws would differ.
     "transformer layer": lambda: encoder_layer(dropout=0.0),
 }
@@ -147,7 +147,7 @@ def check(model, batch, loss_fn, shards=1, precision="fp32", **options):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fixed_seed():
     torch.manual_seed(0)
 
 
@@ -181,7 +181,7 @@ def with_inference_mode(model, x):
     return (model(x) - target.clone().roll(1)).square().mean()
 
 
-def prepared(model, method):
+def language_after_calling(model, method):
     getattr(model, method)()
     return language(model)
 
@@ -193,10 +193,10 @@ def against_the_base_model(model, batch):
 
 
 ONLY_BY_AUTOGRAD = {
-    "gradient checkpointing": lambda: prepared(llama(), "gradient_checkpointing_enable"),
+    "gradient checkpointing": lambda: language_after_calling(llama(), "gradient_checkpointing_enable"),
     "torch.utils.checkpoint": lambda: with_loss(lambda m, x: checkpoint(m, x, use_reentrant=False).mean()),
     "disable_adapter": lambda: (*language(lora())[:2], against_the_base_model),
-    "enable_input_require_grads": lambda: prepared(lora(), "enable_input_require_grads"),
+    "enable_input_require_grads": lambda: language_after_calling(lora(), "enable_input_require_grads"),
     "reentrant checkpointing": lambda: with_loss(
         lambda m, x: checkpoint(m[1:], m[0](x), use_reentrant=True).mean()
     ),
@@ -233,4 +233,4 @@ def test_recomputing_refuses_a_key_value_cache_and_is_exact_without_one(name, ba
     "norm", [nn.utils.parametrizations.spectral_norm, lambda x: nn.Sequential(x, nn.BatchNorm1d(6))]
 )
 def test_recomputing_moves_buffers_once(norm, backward):
-    check(*normalised(norm), recompute=["0"], backward=backward)
+    check(*classifier_with_norm(norm), recompute=["0"], backward=backward)

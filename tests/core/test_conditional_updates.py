@@ -52,7 +52,9 @@ def ready_to_step(optimizer, **options):
 
 def copies_of_state(optimizer, **options):
     take_step, state = ready_to_step(optimizer, **options)
-    own = {x.untyped_storage() for x in list_tensors((state.params, state.opt_state, state.controls))}
+    state_storages = {
+        x.untyped_storage() for x in list_tensors((state.params, state.opt_state, state.controls))
+    }
     sources = {"clone": 0, "_to_copy": 0, "cat": 0, "copy_": 1, "_foreach_copy_": 1, "where": slice(None)}
     copied = []
 
@@ -64,7 +66,7 @@ def copies_of_state(optimizer, **options):
 
     with NotingCopies():
         take_step()
-    return sum(x.untyped_storage() in own for x in copied if x.ndim)
+    return sum(x.untyped_storage() in state_storages for x in copied if x.ndim)
 
 
 @pytest.mark.parametrize("name", FUSED)

@@ -470,18 +470,18 @@ def test_a_later_change_to_the_model_that_no_state_would_hold_is_refused(train, 
 
 
 def test_a_running_mean_or_a_first_batch_in_an_attribute_is_refused(train):
-    def centred(model, x):
+    def loss_with_running_mean(model, x):
         model.centre = x.mean(0) if model.centre is None else model.centre.lerp(x.mean(0), 0.3)
         return squares(model, x - model.centre)
 
-    def initialised(model, x):
+    def loss_with_first_batch_flag(model, x):
         scale, model.is_ready = 1 + model.is_ready, True
         return squares(model, x * scale)
 
     model = network()
     model.register_buffer("centre", None)
     model.is_ready = False
-    for loss_fn, name in ((initialised, "is_ready"), (centred, "centre")):
+    for loss_fn, name in ((loss_with_first_batch_flag, "is_ready"), (loss_with_running_mean, "centre")):
         with pytest.raises(ps.UserError, match=rf"it changes model\.{name}\."):
             train(model, loss_fn, SGD)
 

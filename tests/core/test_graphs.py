@@ -52,14 +52,14 @@ def build(loss_fn=loss, scaler=None, device=CUDA, **options):
 
 def assert_same_steps(eager, graphed, state, batches):
     """The results are compared only at the end, so that a later replay can't have overwritten one."""
-    own, expected, found = clone(state), [], []
-    for each in batches:
-        state, metrics = eager(state, each)
+    graphed_state, expected, actual = clone(state), [], []
+    for step_batch in batches:
+        state, metrics = eager(state, step_batch)
         expected.append((state, metrics))
-        own, metrics = graphed.donating(own, each)
-        found.append((clone(own), metrics))
-    assert_trees_equal(found, expected)
-    return [metrics for _, metrics in found]
+        graphed_state, metrics = graphed.donating(graphed_state, step_batch)
+        actual.append((clone(graphed_state), metrics))
+    assert_trees_equal(actual, expected)
+    return [metrics for _, metrics in actual]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -112,7 +112,7 @@ def test_weights_that_move_are_followed_and_the_old_ones_stay_intact(gpu):
 def test_an_fp16_overflow_is_skipped_and_the_graph_follows_the_scale(gpu):
     steps = build(scaler=ps.loss_scaler(2.0**21, growth_interval=2), precision="fp16")
     metrics = assert_same_steps(*steps, map(batch, range(12)))
-    assert {bool(each["skipped"]) for each in metrics} == {False, True}
+    assert {bool(step_metrics["skipped"]) for step_metrics in metrics} == {False, True}
     assert len(gpu.graphs) == 1
 
 

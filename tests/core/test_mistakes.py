@@ -89,7 +89,7 @@ def test_a_transform_may_put_new_tensors_into_its_dictionaries(is_finite, gpu):
 
     model, batch = nn.Linear(3, 2).cuda(), (X if is_finite else X * torch.nan).cuda()
     optimizers = ps.Transform(lambda params: (), update_), ps.sgd(1.0, momentum=0.0)
-    assert_trees_equal(*(take_step(squares, each, batch, model)[0].params for each in optimizers))
+    assert_trees_equal(*(take_step(squares, optimizer, batch, model)[0].params for optimizer in optimizers))
 
 
 @pytest.mark.parametrize("after", [[], [ps.lookahead()], [ps.clip_weights(1.0)]])

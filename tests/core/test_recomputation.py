@@ -19,7 +19,7 @@ def test_recomputing_runs_hooks_once_and_takes_hidden_constants(backward):
     model = nn.ModuleList([Inner(lambda extra: extra.x)])
     model[0].register_forward_hook(lambda module, inputs, output: 2 * output)
     assert_trees_equal(
-        *(take_step(loss_fn, model=model, recompute=each, backward=backward) for each in ([], ["0"]))
+        *(take_step(loss_fn, model=model, recompute=patterns, backward=backward) for patterns in ([], ["0"]))
     )
 
 

@@ -20,7 +20,13 @@ def make_rows():
     generator, rows = torch.Generator().manual_seed(0), []
     for index in range(28):
         labels = torch.randint(4, (5,), generator=generator)
-        labels[5 if index < 7 else index * index % 6 if index > 9 else 0 :] = -100
+        if index < 7:
+            label_count = 5
+        elif index > 9:
+            label_count = index * index % 6
+        else:
+            label_count = 0
+        labels[label_count:] = -100
         rows.append({"x": torch.randn(5, 3, generator=generator), "y": labels})
     return rows
 
@@ -38,11 +44,11 @@ def tokens(model, batch, **options):
     return F.cross_entropy(model(batch["x"]).flatten(0, 1), batch["y"].flatten(), **options)
 
 
-def masked(model, batch):
+def masked_errors(model, batch):
     return model(batch["x"]).square().sum(2) * (batch["y"] >= 0), batch["y"] >= 0
 
 
-def accumulated(model, batch):
+def loss_added_in_place(model, batch):
     loss = tokens(model, batch)
     loss += 0.1 * model(batch["x"]).abs().sum()
     loss /= 2
@@ -54,10 +60,10 @@ LOSSES = {
     "weighted and smoothed": lambda *x: tokens(*x, weight=torch.arange(1.0, 5), label_smoothing=0.1),
     "by a criterion": lambda model, batch: nn.CrossEntropyLoss()(model(batch["x"]).mT, batch["y"]),
     "a sum": lambda *x: 0.1 * tokens(*x, reduction="sum"),
-    "a sum over a mask's sum": lambda *x: (parts := masked(*x))[0].sum() / parts[1].sum().clamp(min=1),
-    "a sum over a Python count": lambda *x: (parts := masked(*x))[0].sum() / parts[1].sum().item(),
-    "a sum over a constant": lambda *x: masked(*x)[0].sum() / 100,
-    "a mean of chosen elements": lambda *x: (parts := masked(*x))[0][parts[1]].mean(),
+    "a sum over a mask's sum": lambda *x: (parts := masked_errors(*x))[0].sum() / parts[1].sum().clamp(min=1),
+    "a sum over a Python count": lambda *x: (parts := masked_errors(*x))[0].sum() / parts[1].sum().item(),
+    "a sum over a constant": lambda *x: masked_errors(*x)[0].sum() / 100,
+    "a mean of chosen elements": lambda *x: (parts := masked_errors(*x))[0][parts[1]].mean(),
     "a sum of means over the batch": lambda model, batch: model(batch["x"]).square().mean(0).sum() / 10,
     "a mean times the batch's size": lambda model, batch: model(batch["x"]).square().mean() * len(batch["x"]),
     "a loop over the examples": lambda model, batch: sum(model(x).square().mean() for x in batch["x"]) / 7,
@@ -66,10 +72,10 @@ LOSSES = {
         + 0.01 * sum(param.square().sum() for param in model.parameters()) + 1
     ),
     "a learned weight": lambda model, x: (-model[2].bias[0]).exp() * tokens(model, x) + model[2].bias[0],
-    "a stack of means": lambda *x: torch.stack([tokens(*x), masked(*x)[0].mean()]).sum(),
-    "a mean without NaN": lambda *x: (parts := masked(*x))[0].where(parts[1], torch.nan).nanmean(),
+    "a stack of means": lambda *x: torch.stack([tokens(*x), masked_errors(*x)[0].mean()]).sum(),
+    "a mean without NaN": lambda *x: (parts := masked_errors(*x))[0].where(parts[1], torch.nan).nanmean(),
     "weighted squares": lambda m, x: F.mse_loss(m(x["x"])[..., 0], x["x"][..., 0], weight=x["y"] >= 0),
-    "added up in place": accumulated,
+    "added up in place": loss_added_in_place,
     "checkpointed": lambda model, batch: checkpoint(tokens, model, batch, use_reentrant=False),
 }  # fmt: skip
 
@@ -96,9 +102,9 @@ def test_so_it_does_in_fit_across_a_resume_and_in_validation(name, run):
 
 @pytest.mark.parametrize("options", [{"backward": "func"}, {"cuda_graphs": True}], ids=str)
 def test_so_it_does_under_torch_func_and_with_graphs(options, gpu):
-    state = train_by_steps(network(), accumulated, SGD, BATCHES, "cuda", shards=3, **options)
+    state = train_by_steps(network(), loss_added_in_place, SGD, BATCHES, "cuda", shards=3, **options)
     torch.testing.assert_close(
-        state.params, weights_of(train_plainly(network(), accumulated, plain_sgd, BATCHES))
+        state.params, weights_of(train_plainly(network(), loss_added_in_place, plain_sgd, BATCHES))
     )
 
 
@@ -116,7 +122,7 @@ def test_a_reduction_that_the_compiler_hides_is_refused():
 
 def test_the_bits_do_not_depend_on_which_batches_the_step_has_seen():
     model = network()
-    fresh, used = (ps.make_train_step(model, accumulated, SGD, shards=2) for _ in range(2))
+    fresh, used = (ps.make_train_step(model, loss_added_in_place, SGD, shards=2) for _ in range(2))
     state, even = ps.init_state(model, SGD), in_order(ROWS, 6, 1)[0]
     used(state, BATCHES[2])
     assert_trees_equal(used(state, even), fresh(state, even))
@@ -125,7 +131,7 @@ def test_the_bits_do_not_depend_on_which_batches_the_step_has_seen():
 
 def test_a_loss_of_several_terms_needs_no_counts():
     def terms(model, batch):
-        total, mask = masked(model, batch)
+        total, mask = masked_errors(model, batch)
         return ps.Loss({"words": ps.Mean(total.sum(), mask.sum()), "rows": ps.Mean(total.sum(), len(mask))})
 
     states = (train_by_steps(network(), terms, SGD, BATCHES, shards=shards) for shards in (1, 3))
@@ -294,7 +300,7 @@ def test_a_term_that_is_still_warming_up_is_checked_too(first_weight):
 
 def test_a_loss_that_passes_on_the_first_batch_by_chance_is_checked_again():
     def loss_fn(model, batch):
-        errors, mask = masked(model, batch)
+        errors, mask = masked_errors(model, batch)
         return (errors / mask.float().mean()).mean()
 
     train_by_steps(network(), loss_fn, SGD, BATCHES[:1], shards=2)

@@ -156,7 +156,12 @@ def test_an_fp16_overflow_skips_and_halves_and_then_the_scale_grows():
         new, metrics = step(state, batch())
         assert metrics["loss_scale"] == scale
         assert (ps.tree_digest(new.params) == ps.tree_digest(state.params)) == metrics["skipped"]
-        event = "overflow" if metrics["skipped"] else "growth" if good == 1 else "good"
+        if metrics["skipped"]:
+            event = "overflow"
+        elif good == 1:
+            event = "growth"
+        else:
+            event = "good"
         scale, good = {"overflow": (scale / 2, 0), "growth": (scale * 2, 0), "good": (scale, 1)}[event]
         state, seen = new, seen | {event}
     assert (len(seen), state.first_nonfinite) == (3, 0)
@@ -179,11 +184,11 @@ def test_an_overflow_that_cannot_lower_the_scale(scaler, flagged):
 def test_the_sum_has_the_same_bits_for_each_process_count_that_fits(shards):
     values = torch.randn(shards, 1000, generator=torch.Generator().manual_seed(0))
     for processes in fitting_process_counts(shards):
-        own = (
+        process_sums = (
             pairwise_sum(values[i].clone() for i in local_shards(shards, rank, processes))
             for rank in range(processes)
         )
-        assert torch.equal(pairwise_sum(own), pairwise_sum(row.clone() for row in values))
+        assert torch.equal(pairwise_sum(process_sums), pairwise_sum(row.clone() for row in values))
     with pytest.raises(ps.UserError, match="Process counts that fit: 1, "):
         local_shards(shards, 0, 5)
 

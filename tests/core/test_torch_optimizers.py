@@ -92,12 +92,12 @@ def test_an_optimizer_that_needs_a_closure_is_refused():
 
 
 def test_load_into_fills_tied_weights_and_names_a_misfit(tmp_path):
-    def tied():
+    def make_tied_model():
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
         model[2].weight = model[0].weight
         return model
 
-    source, target, optimizer = tied(), tied(), ps.sgd(0.1, 0.9)
+    source, target, optimizer = make_tied_model(), make_tied_model(), ps.sgd(0.1, 0.9)
     state, _ = ps.make_train_step(source, loss_fn, optimizer)(
         ps.init_state(source, optimizer), torch.randn(5, 3)
     )

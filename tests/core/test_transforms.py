@@ -60,13 +60,13 @@ def test_patterns_match_parameter_groups():
     params, grads = problem()
     settings = {"a.weight": (0.1, 0.2), "a.bias": (0.1, 0.0), "b.weight": (0.01, 0.2)}
 
-    def grouped(p):
+    def adamw_with_groups(p):
         return torch.optim.AdamW(
             [{"params": [p[n]], "lr": lr, "weight_decay": wd} for n, (lr, wd) in settings.items()]
         )
 
     optimizer = ps.adamw([("a.*", 0.1), ("*", 0.01)], weight_decay=[("*.bias", 0.0), ("*", 0.2)])
-    torch.testing.assert_close(ours(optimizer, params, grads), theirs(grouped, params, grads))
+    torch.testing.assert_close(ours(optimizer, params, grads), theirs(adamw_with_groups, params, grads))
 
 
 @pytest.mark.parametrize(

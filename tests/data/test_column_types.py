@@ -24,8 +24,11 @@ def test_a_csvs_columns_get_their_types_and_stay_with_their_rows(tmp_path):
 
 def test_a_decimal_comma_stays_text_for_a_reward_that_doesnt_name_it(tmp_path):
     text = "image;prompt;limit;share\nfiles00.png;a;3;0,25\nfiles01.png;b;4;1\n"
-    found = columns(tmp_path, "data.csv", text, kinds.QUESTIONS)
-    assert [(own["limit"], own["share"]) for _, own in found] == [(3, "0,25"), (4, "1")]
+    items_and_columns = columns(tmp_path, "data.csv", text, kinds.QUESTIONS)
+    assert [(row_columns["limit"], row_columns["share"]) for _, row_columns in items_and_columns] == [
+        (3, "0,25"),
+        (4, "1"),
+    ]
 
 
 def test_json_values_stay_as_they_are(tmp_path):
@@ -33,8 +36,8 @@ def test_json_values_stay_as_they_are(tmp_path):
         {"image": "files00.png", "prompt": "where?", "solution": "4", "box": [1.0, 2]},
         {"image": "files01.png", "prompt": "what?"},
     ]
-    found = columns(tmp_path, "data.jsonl", "\n".join(map(json.dumps, rows)), kinds.QUESTIONS)
-    assert [(item["question"], own) for item, own in found] == [
+    items_and_columns = columns(tmp_path, "data.jsonl", "\n".join(map(json.dumps, rows)), kinds.QUESTIONS)
+    assert [(item["question"], row_columns) for item, row_columns in items_and_columns] == [
         ("where?", rows[0]),
         ("what?", rows[1] | {"solution": None, "box": None}),
     ]

@@ -19,7 +19,7 @@ from tests.support import cli, refused, write_coco_data, write_csv_data, write_i
 
 def captions_by_file(path):
     split = load(path)
-    pairs = ((own.images.paths[i], own.items(i)) for own in split.values() for i in range(len(own)))
+    pairs = ((part.images.paths[i], part.items(i)) for part in split.values() for i in range(len(part)))
     return {"/".join(file.split("/")[-2:]): items for file, items in pairs}
 
 
@@ -43,17 +43,19 @@ def test_names_with_or_without_folder_extension_or_padding(tmp_path):
 def test_text_files_beside_the_images_and_hugging_faces_folders(layout, tmp_path):
     for split in ("train", "validation"):
         made = write_images(tmp_path / split, 2, "same")
-        for name in made if split == "train" else ():  # other pictures under the same names
-            Image.open(tmp_path / split / name).rotate(90).save(tmp_path / split / name)
+        if split == "train":
+            for name in made:  # other pictures under the same names
+                Image.open(tmp_path / split / name).rotate(90).save(tmp_path / split / name)
         if layout == "metadata":
             formats.write_lines(
                 tmp_path / split / "metadata.jsonl",
                 [{"file_name": name, "text": f"{split} {name}"} for name in made],
             )
-        for name in made if layout == "beside" else ():
-            (tmp_path / split / name).with_suffix(".txt").write_text(
-                f"{split} {name}\r\n\r\n", encoding="utf-16"
-            )
+        if layout == "beside":
+            for name in made:
+                (tmp_path / split / name).with_suffix(".txt").write_text(
+                    f"{split} {name}\r\n\r\n", encoding="utf-16"
+                )
     assert captions_by_file(tmp_path) == {
         f"{split}/{name}": [f"{split} {name}"] for split in ("train", "validation") for name in made
     }
@@ -105,11 +107,11 @@ def messy(tmp_path):
 
 
 def test_inspect_lists_what_is_wrong(messy):
-    found = cli("inspect", messy, "--json", "--max_length=9").json
-    assert (found["format"], found["images"], found["captions"]) == ("csv", 17, 83)
-    assert found["splits"] == {"train": 9, "val": 3, "test": 3}
-    assert 0 < found["lengths"]["cut_share"] < 1
-    problems = {problem["kind"]: problem["examples"] for problem in found["problems"]}
+    report = cli("inspect", messy, "--json", "--max_length=9").json
+    assert (report["format"], report["images"], report["captions"]) == ("csv", 17, 83)
+    assert report["splits"] == {"train": 9, "val": 3, "test": 3}
+    assert 0 < report["lengths"]["cut_share"] < 1
+    problems = {problem["kind"]: problem["examples"] for problem in report["problems"]}
     assert [message.split(": ")[0][-7:] for message in problems.pop("broken rows")] == ["line 82", "line 85"]
     assert "train03.png" in problems.pop("unreadable images")[0]
     assert problems == {
@@ -159,12 +161,12 @@ def test_inspect_finds_an_id_in_two_splits(tmp_path):
     ],
 )
 def test_inspect_tells_the_format(write, format, tmp_path):
-    found = cli("inspect", write(tmp_path / "data"), "--json").json
-    assert (found["format"], found["splits"]["val"], found["problems"]) == (format, 3, [])
+    report = cli("inspect", write(tmp_path / "data"), "--json").json
+    assert (report["format"], report["splits"]["val"], report["problems"]) == (format, 3, [])
 
 
 def test_inspect_finds_flickr8ks_known_faults(real_data):
-    found = cli("inspect", real_data / "flickr8k", "--json").json
-    assert found["splits"] == {"train": 6000, "val": 1000}
-    counts = {problem["kind"]: problem["count"] for problem in found["problems"]}
+    report = cli("inspect", real_data / "flickr8k", "--json").json
+    assert report["splits"] == {"train": 6000, "val": 1000}
+    counts = {problem["kind"]: problem["count"] for problem in report["problems"]}
     assert (counts["missing images"], counts["duplicate images"]) == (1, 1)

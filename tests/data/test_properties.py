@@ -58,7 +58,7 @@ values = st.recursive(
     st.sampled_from(["\n", "\r\n"]),
 )
 def test_captions_come_back_as_they_were_saved(tmp_path_factory, captions, form, encoding, ending):
-    rows = [{"image": name, "caption": text} for name, own in captions.items() for text in own]
+    rows = [{"image": name, "caption": text} for name, texts in captions.items() for text in texts]
     if form.startswith("json"):
         text = (
             ending.join(json.dumps(row, ensure_ascii=False) for row in rows)
@@ -74,11 +74,13 @@ def test_captions_come_back_as_they_were_saved(tmp_path_factory, captions, form,
         text = table.getvalue()
     (file := tmp_path_factory.getbasetemp() / "captions.txt").write_bytes(text.encode(encoding))
     try:
-        found = {entry.file: entry.items for entry in kinds.CAPTIONS.read(file).all_entries()}
+        read_back = {entry.file: entry.items for entry in kinds.CAPTIONS.read(file).all_entries()}
     except UserError:  # Such a caption can't be told from rows that were written without quoting.
         assert form in "\t|" and any("\n" in row["caption"] and form in row["caption"] for row in rows)
     else:
-        assert found == {name: [" ".join(text.split()) for text in own] for name, own in captions.items()}
+        assert read_back == {
+            name: [" ".join(text.split()) for text in texts] for name, texts in captions.items()
+        }
 
 
 @seeded

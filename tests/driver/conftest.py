@@ -13,6 +13,6 @@ def _stopped_after_five_steps(tmp_path_factory):
 
 
 @pytest.fixture
-def stopped(_stopped_after_five_steps, run):
+def stopped_run(_stopped_after_five_steps, run):
     """The test's own run of the toy task, which has taken 5 of its 8 steps."""
     return shutil.copytree(_stopped_after_five_steps, run)

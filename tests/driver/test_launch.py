@@ -45,13 +45,13 @@ def test_mutable_settings_just_work(unbroken, run):
         ("SHARDS=2", "SHARDS: 4 -> 2"),
     ],
 )
-def test_other_changes_are_refused_with_a_fork_command_that_works(binding, named, stopped):
-    before = contents(stopped)
-    message = refused(TOY, f"--workdir={stopped}", *bind(binding))
+def test_other_changes_are_refused_with_a_fork_command_that_works(binding, named, stopped_run):
+    before = contents(stopped_run)
+    message = refused(TOY, f"--workdir={stopped_run}", *bind(binding))
     assert named in message
     assert cli(*shlex.split(message.splitlines()[-1])[1:], "--json").json["finished"]
-    assert log_lines(stopped.with_name("run_fork"), "fingerprints.jsonl")[0]["step"] == 6
-    assert contents(stopped) == before
+    assert log_lines(stopped_run.with_name("run_fork"), "fingerprints.jsonl")[0]["step"] == 6
+    assert contents(stopped_run) == before
 
 
 def test_a_fork_keeps_the_optimizer_state_and_resumes_with_the_same_command(unbroken, run):

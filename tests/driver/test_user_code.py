@@ -10,7 +10,7 @@ import torch
 import purestep as ps
 from purestep.config.isolation import Isolation
 from tests.commands import bind, log_lines
-from tests.own_project import edit, launched
+from tests.own_project import cli_with_fresh_imports, edit
 from tests.support import TOY, assert_same_run, refused
 
 TASK = """
@@ -87,24 +87,25 @@ def project(folder, offset=1.0):
 
 
 def test_python_and_numpy_are_seeded_by_step_and_position(tmp_path):
-    launched(*project(tmp_path / "a"))
-    launched(*project(tmp_path / "b"), "--stop_after=1")
-    launched(*project(tmp_path / "b"), *bind("WORKERS=2"))
+    cli_with_fresh_imports(*project(tmp_path / "a"))
+    cli_with_fresh_imports(*project(tmp_path / "b"), "--stop_after=1")
+    cli_with_fresh_imports(*project(tmp_path / "b"), *bind("WORKERS=2"))
     assert_same_run(tmp_path / "a/run", tmp_path / "b/run")
     assert len({line["batch"] for line in log_lines(tmp_path / "a/run", "fingerprints.jsonl")}) == 4
-    launched("replay", tmp_path / "b/run", "--all")
+    cli_with_fresh_imports("replay", tmp_path / "b/run", "--all")
 
 
 def test_an_edited_module_is_named_by_resume_replay_and_diff(tmp_path):
     flags, run = project(tmp_path / "b"), tmp_path / "b/run"
-    launched(*flags, "--stop_after=2")
+    cli_with_fresh_imports(*flags, "--stop_after=2")
     edit(tmp_path / "b/own_helpers.py", "1.0", "2.0")
-    assert "module own_helpers was edited" in launched(*flags, status=2).err
-    mismatch = launched("replay", run, "--all", "--json", status=1).json["mismatch"]
+    assert "module own_helpers was edited" in cli_with_fresh_imports(*flags, status=2).err
+    mismatch = cli_with_fresh_imports("replay", run, "--all", "--json", status=1).json["mismatch"]
     assert (mismatch["step"], mismatch["cause"], "own_helpers" in mismatch["detail"]) == (1, "code", True)
-    launched(flags[0], f"--workdir={tmp_path / 'edited'}")
+    cli_with_fresh_imports(flags[0], f"--workdir={tmp_path / 'edited'}")
     assert (
-        "code: the module own_helpers was edited" in launched("diff", run, tmp_path / "edited", status=1).out
+        "code: the module own_helpers was edited"
+        in cli_with_fresh_imports("diff", run, tmp_path / "edited", status=1).out
     )
 
 
@@ -114,20 +115,20 @@ def test_an_edited_module_is_named_by_resume_replay_and_diff(tmp_path):
 )
 def test_another_constant_or_default_is_named_and_refused(old, new, named, tmp_path):
     flags, other = project(tmp_path / "a"), project(tmp_path / "b")
-    launched(*flags, "--stop_after=2")
+    cli_with_fresh_imports(*flags, "--stop_after=2")
     for name in "ab":
         edit(tmp_path / name / "own_task.py", old, new)
-    assert named in launched(*flags, status=2).err
-    assert named in launched("replay", tmp_path / "a/run", status=1).out
-    launched(*other, "--stop_after=2")
-    assert named in launched("diff", tmp_path / "a/run", tmp_path / "b/run", status=1).out
+    assert named in cli_with_fresh_imports(*flags, status=2).err
+    assert named in cli_with_fresh_imports("replay", tmp_path / "a/run", status=1).out
+    cli_with_fresh_imports(*other, "--stop_after=2")
+    assert named in cli_with_fresh_imports("diff", tmp_path / "a/run", tmp_path / "b/run", status=1).out
     if "power" in named:
-        launched(*flags, *bind("Own.power=2"))
+        cli_with_fresh_imports(*flags, *bind("Own.power=2"))
 
 
 def test_two_runs_with_one_module_name_open_side_by_side_and_leave_the_program_alone(tmp_path, monkeypatch):
     for name, offset in (("a", 1.0), ("b", 2.0)):
-        launched(*project(tmp_path / name, offset))
+        cli_with_fresh_imports(*project(tmp_path / name, offset))
     project(tmp_path / "program", 3.0)
     with Isolation([str(tmp_path / "program")]).activate():
         gin.clear_config()
@@ -153,7 +154,9 @@ def test_two_runs_with_one_module_name_open_side_by_side_and_leave_the_program_a
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_in_a_batch_keeps_its_traceback(workers, tmp_path):
-    ran = launched(*project(tmp_path), *bind("Own.file='absent'", f"WORKERS={workers}"), status=1)
+    ran = cli_with_fresh_imports(
+        *project(tmp_path), *bind("Own.file='absent'", f"WORKERS={workers}"), status=1
+    )
     assert 'own_task.py", line 32, in batch' in ran.err
 
 
@@ -167,7 +170,7 @@ def test_an_error_in_a_batch_keeps_its_traceback(workers, tmp_path):
 def test_an_error_while_the_experiment_is_built_keeps_its_traceback(old, new, line, tmp_path):
     flags = project(tmp_path)
     edit(tmp_path / "own_task.py", old, new)
-    error = launched(*flags, status=2).err
+    error = cli_with_fresh_imports(*flags, status=2).err
     assert "own_task.py" in error and line in error
 
 

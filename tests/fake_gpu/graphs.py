@@ -51,8 +51,12 @@ class RecordedGraph:
     def keep_originals(self, op, args, kwargs):
         """Saves what the operator is about to overwrite, for `capture_end` to put back."""
         names = [argument.name for argument in op._schema.arguments]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        written = [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+        arguments_by_name = dict(zip(names, args, strict=False)) | kwargs
+        written = [
+            arguments_by_name.get(x.name)
+            for x in op._schema.arguments
+            if x.alias_info and x.alias_info.is_write
+        ]
         for storage in map(storage_of, list_tensors(written)):
             if storage not in self._pool and storage not in self._originals:
                 self._originals[storage] = storage.clone()

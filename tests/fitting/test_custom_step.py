@@ -13,11 +13,11 @@ from tests.plain_loop import in_order, weights_of
 def test_a_step_of_the_library_serves_as_the_users_own(run, tmp_path):
     model, optimizer = network().eval(), ps.adamw(0.05)
     model[1].p = 0.0
-    own = ps.fit(
+    custom_state = ps.fit(
         model, None, optimizer, TRAIN, train_step=ps.make_train_step(model, loss_fn, optimizer),
         workdir=run, steps=12, batch_size=6,
     )  # fmt: skip
-    assert_trees_equal(own, fit(tmp_path / "usual", model))
+    assert_trees_equal(custom_state, fit(tmp_path / "usual", model))
 
 
 def test_within_an_own_step_the_model_holds_the_latest_weights(run):

@@ -97,7 +97,7 @@ def copy_run(originals, run):
 
 
 @pytest.fixture
-def logged(monkeypatch):
+def log_messages(monkeypatch):
     """The messages of purestep's log, with their levels."""
     messages = []
     logger = logging.getLogger("purestep")
@@ -141,10 +141,10 @@ def test_edited_code_is_refused(old, new, stop_after, run, copy_run):
         ),
     ],
 )
-def test_an_edit_without_effect_resumes_without_a_word(old, new, run, straight, logged, copy_run):
+def test_an_edit_without_effect_resumes_without_a_word(old, new, run, straight, log_messages, copy_run):
     copy_run(7)
     assert_trees_equal(fit(run, notebook(old, new), workers=2), straight)
-    assert not [text for level, text in logged if level == "warning"]
+    assert not [text for level, text in log_messages if level == "warning"]
     assert "exact_until" not in results(run)["fit"]
 
 
@@ -216,7 +216,7 @@ def test_data_in_a_mapping_of_a_library_is_compared_whole(run):
             fit(
                 run,
                 cells,
-                dataset=[(x, y + 1e-6 * (i == index)) for i, (x, y) in enumerate(rows())],
+                dataset=[(x, y + (1e-6 if i == index else 0.0)) for i, (x, y) in enumerate(rows())],
                 **options,
             )
 
@@ -281,10 +281,10 @@ def test_other_frozen_weights_are_refused(options, run, tmp_path):
         fit(tmp_path / "fork", model=model(1), fork_from=run)
 
 
-def test_a_finished_run_says_that_nothing_was_trained(run, straight, logged):
+def test_a_finished_run_says_that_nothing_was_trained(run, straight, log_messages):
     fit(run)
     assert_trees_equal(fit(run), straight)
-    assert any("Nothing was trained" in text for _, text in logged)
+    assert any("Nothing was trained" in text for _, text in log_messages)
 
 
 def test_a_text_that_the_loss_refers_to_is_not_stored(run):

@@ -31,7 +31,7 @@ def counts(mark):
     return mark and (mark["images"], mark["of"], mark["runs"])
 
 
-def evaluated(*arguments):
+def evaluate_overlap(*arguments):
     return counts(cli("evaluate", *arguments, "--json").json["not_held_out"])
 
 
@@ -71,10 +71,10 @@ def test_every_score_comes_with_its_number_of_examples(tmp_path):
 
 def test_evaluate_checks_the_images_that_it_scores(parent, tmp_path):
     run, other = parent[0], data(tmp_path)
-    assert evaluated(run, "--split=val") is None
-    assert evaluated(run, "--split=train") == (4, 4, {"this run": 4})
-    assert evaluated(run, other) == (4, 8, {"this run": 4})  # train01 to train03, and test00
-    assert evaluated(run, other, "--split=test") == (1, 2, {"this run": 1})
+    assert evaluate_overlap(run, "--split=val") is None
+    assert evaluate_overlap(run, "--split=train") == (4, 4, {"this run": 4})
+    assert evaluate_overlap(run, other) == (4, 8, {"this run": 4})  # train01 to train03, and test00
+    assert evaluate_overlap(run, other, "--split=test") == (1, 2, {"this run": 1})
     assert cli("evaluate", run, other, "--split_by=image", "--json").json["examples"] == 4
 
 
@@ -84,8 +84,8 @@ def test_the_score_is_of_the_examples_that_no_parent_has_trained_on(tmp_path):
     image = tmp_path / "second/images/test00.png"
     Image.open(image).save(image, compress_level=0)
     start = bind(f"Stage.start_from='{tmp_path / 'parent'}'")
-    said = cli(*XE, flag, *start, f"--workdir={child}").out
-    assert "of the 1 that are held out: 1 of 2 test examples are in the training data of its parent" in said
+    output = cli(*XE, flag, *start, f"--workdir={child}").out
+    assert "of the 1 that are held out: 1 of 2 test examples are in the training data of its parent" in output
     test, again = results(child)["xe"]["test"], cli("evaluate", child, "--json").json
     assert (test["examples"], again["examples"], again["scores"], again["changes"]) == (
         1,
@@ -118,8 +118,8 @@ def test_a_parent_is_named_also_after_it_is_deleted(parent, way, tmp_path):
     }.get(way, bind(f"Stage.start_from='{source}'"))
     assert str(source) in cli(*XE, data(tmp_path / "data"), *flags, f"--workdir={child}").out
     shutil.rmtree(source)
-    assert evaluated(child) == (1, 2, {str(source): 1})
-    assert evaluated(child, "--split=val") is None
+    assert evaluate_overlap(child) == (1, 2, {str(source): 1})
+    assert evaluate_overlap(child, "--split=val") is None
 
 
 def test_a_grandparent_counts_through_an_export_and_in_a_released_run(parent, tmp_path, monkeypatch):
@@ -129,7 +129,7 @@ def test_a_grandparent_counts_through_an_export_and_in_a_released_run(parent, tm
     cli(*XE, flag, *bind("Vision.weights='first'"), "--workdir=second")
     as_released(tmp_path / "second")
     monkeypatch.chdir(tmp_path / "data")
-    assert evaluated("../second") == (1, 2, {str(tmp_path / "first"): 1})
+    assert evaluate_overlap("../second") == (1, 2, {str(tmp_path / "first"): 1})
     assert f"parent {tmp_path / 'first'}" in cli("report", "../second", "--out=r.md").out.replace("\\", "")
     cli("export", "../second", tmp_path / "model", "--trained_on")
     cli("export", "../second", tmp_path / "without_record")
@@ -152,11 +152,14 @@ def test_only_the_stage_that_trains_on_val_is_marked(tmp_path):
     log = cli(*SMALL, data(tmp_path / "data"), *on_val, f"--workdir={run}").err
     scored = [line for line in log.splitlines() if "  val  " in line]
     assert {(line.split()[0], "(not held out)" in line) for line in scored} == {("xe", False), ("scst", True)}
-    assert [list(own.get("not_held_out", ())) for own in results(run).values()] == [[], ["val"]]
+    assert [list(stage_result.get("not_held_out", ())) for stage_result in results(run).values()] == [
+        [],
+        ["val"],
+    ]
     stored = json.loads((run / "not_held_out.json").read_text())
     as_released(run)
-    assert evaluated(run, "--split=val", "--stage=xe") is None
-    assert evaluated(run, "--split=val") == (2, 2, {"this run": 2})
+    assert evaluate_overlap(run, "--split=val", "--stage=xe") is None
+    assert evaluate_overlap(run, "--split=val") == (2, 2, {"this run": 2})
     cli("report", run, f"--out={tmp_path / 'report.html'}")
     assert (tmp_path / "report.html").read_text().count("The val scores of run are not held out") == 1
     cli(f"--workdir={run}")

@@ -14,8 +14,8 @@ from tests.own_project import (
     OTHER_LOSS,
     OTHER_MODEL,
     Project,
+    cli_with_fresh_imports,
     edit,
-    launched,
     on_another_machine,
 )
 from tests.support import ROOT, TOY, cli, contents, write_csv_data
@@ -28,7 +28,7 @@ def trained_project(tmp_path_factory):
     """A project with a run and an export, and a backup of its folder."""
     project = Project(tmp_path_factory.mktemp("trained") / "project")
     project.train()
-    launched("export", project.run, project.folder / "export")
+    cli_with_fresh_imports("export", project.run, project.folder / "export")
     shutil.copy(project.data / "test.csv", project.folder / "new.csv")
     return project, shutil.copytree(project.folder, project.folder.with_name("backup"))
 
@@ -57,7 +57,7 @@ def test_no_command_runs_the_weights_in_an_edited_model(project):
     before = contents(project.run)
     project.edit(*OTHER_MODEL)
     for command in commands(project):
-        assert "point_task was edited" in launched(*command, status=2).err
+        assert "point_task was edited" in cli_with_fresh_imports(*command, status=2).err
     assert contents(project.run) == before
 
     shutil.rmtree(project.data)
@@ -68,15 +68,18 @@ def test_no_command_runs_the_weights_in_an_edited_model(project):
 
 def test_an_edit_to_the_preprocessing_is_refused(project):
     project.edit("point_task.py", "x * 1.0", "x * 2.0")
-    assert "first validation examples get other outputs" in launched("evaluate", project.run, status=2).err
+    assert (
+        "first validation examples get other outputs"
+        in cli_with_fresh_imports("evaluate", project.run, status=2).err
+    )
 
 
 @pytest.mark.parametrize("change", [*HARMLESS_EDITS.values(), OTHER_LOSS, OTHER_SCORE])
 def test_an_edit_that_leaves_the_model_alone_is_let_through(change, project):
-    expected = launched("predict", "export", "new.csv", "--json").json
+    expected = cli_with_fresh_imports("predict", "export", "new.csv", "--json").json
     project.edit(*change)
     for command in commands(project):
-        ran = launched(*command, "--json")
+        ran = cli_with_fresh_imports(*command, "--json")
         assert "edited" not in ran.err
         assert command[0] != "predict" or ran.json == expected
     shutil.rmtree(project.data)
@@ -86,7 +89,7 @@ def test_an_edit_that_leaves_the_model_alone_is_let_through(change, project):
 
 def test_an_edited_score_is_not_passed_off_as_the_runs_own(project):
     project.edit(*OTHER_SCORE)
-    assert "not the run's own scores: the run recorded" in launched("evaluate", project.run).out
+    assert "not the run's own scores: the run recorded" in cli_with_fresh_imports("evaluate", project.run).out
 
 
 def test_an_export_holds_no_example_of_the_data(project):
@@ -99,7 +102,7 @@ def test_an_export_holds_no_example_of_the_data(project):
 def test_a_table_that_was_edited_in_place_is_scored_as_other_data(project):
     before = contents(project.run / "predictions")
     project.edit("data/test.csv", "-0.6,", "0.6,")
-    scored = launched("evaluate", project.run, "--json").json
+    scored = cli_with_fresh_imports("evaluate", project.run, "--json").json
     assert scored["changes"] == ["test.csv changed"]
     assert before.items() < contents(project.run / "predictions").items()
 
@@ -110,15 +113,15 @@ def test_data_that_was_edited_in_place_gets_a_file_of_its_own(what, run, tmp_pat
         flag for flag in shrunken.arguments("scst", tmp_path, write_csv_data) if "Data.scenes" not in flag
     ]
     cli(*flags, *bind("STEPS=1", "Experiment.stages=[@xe/Stage()]"), f"--workdir={run}")
-    before, own = contents(run / "predictions"), cli("evaluate", run, "--json").json
-    assert own["changes"] == [] and contents(run / "predictions") == before
+    before, evaluation = contents(run / "predictions"), cli("evaluate", run, "--json").json
+    assert evaluation["changes"] == [] and contents(run / "predictions") == before
     if what == "caption":
         edit(tmp_path / "data/captions.csv", "test00.png,a", "test00.png,one")
     else:
         shutil.copy(tmp_path / "data/images/test01.png", tmp_path / "data/images/test00.png")
     ran = cli("evaluate", run)
     assert f"not the run's own scores: the {what}" in ran.out and "test00.png changed" in ran.out
-    assert own["predictions"] not in ran.out
+    assert evaluation["predictions"] not in ran.out
     assert before.items() < contents(run / "predictions").items()
 
 

@@ -38,7 +38,7 @@ def test_predict_goes_past_a_bad_file_and_names_it(source, tmp_path):
     bad.write_bytes(bad.read_bytes()[:60])
     ran = cli("predict", source, tmp_path, tmp_path / "gone.png", "--json", status=2)
     assert ran.json["predictions"] == cli("predict", source, first, last, "--json").json["predictions"]
-    assert {each["path"] for each in ran.json["skipped"]} == {str(bad), str(tmp_path / "gone.png")}
+    assert {skipped["path"] for skipped in ran.json["skipped"]} == {str(bad), str(tmp_path / "gone.png")}
     assert str(bad) in ran.err and str(bad) in refused("predict", source, bad)
     assert list(load(source).predict(tmp_path).skipped) == [str(bad)]
 
@@ -82,7 +82,7 @@ def test_a_binding_that_nothing_reads_is_named_and_no_other(run, tmp_path):
         "Captioning.captions_per_image=2", "xe/Decoding.beams=2", "scst/Stage.frozen=['backbone.*']",
     ]  # fmt: skip
     read = [SAMPLING.replace("Decoding", "scst/Decoding"), "SEED=3", "Stage.eval_batch_size=1"]
-    names, files = {each.partition("=")[0] for each in idle}, set(run.glob("predictions/*"))
+    names, files = {binding.partition("=")[0] for binding in idle}, set(run.glob("predictions/*"))
     ran = cli("evaluate", run, *bind(*idle), "--json")
     assert set(ran.json["idle_bindings"]) == names and "STEPS has no effect on an evaluation" in ran.err
     assert ran.json["scores"] == cli("evaluate", run, "--json").json["scores"]
@@ -127,8 +127,8 @@ def test_a_value_that_a_worker_reads_or_a_task_passes_on_has_an_effect(run, task
         f"include 'experiments/scst.gin'\nimport own_{task}\nExperiment.stages = [@xe/Stage()]\n"
         f"xe/Stage.task = @own_{task}.{task}()\nown_{task}.{task}.captioner = @Captioner()\n"
     )
-    data, own = f"--data={run.parent / 'data'}", tmp_path / "run"
-    cli(f"--gin_file={tmp_path / 'own.gin'}", *SMALL[1:], data, f"--workdir={own}")
+    data, custom_run = f"--data={run.parent / 'data'}", tmp_path / "run"
+    cli(f"--gin_file={tmp_path / 'own.gin'}", *SMALL[1:], data, f"--workdir={custom_run}")
     bindings = bind(f"own_{task}.{task}.fill=0.5", f"own_{task}.{task}.unread=1", "WORKERS=1")
-    named = cli("evaluate", own, *bindings, "--json").json["idle_bindings"]
+    named = cli("evaluate", custom_run, *bindings, "--json").json["idle_bindings"]
     assert [name.partition(".")[2] for name in named] == idle

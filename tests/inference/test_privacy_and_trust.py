@@ -11,7 +11,7 @@ import pytest
 import purestep as ps
 from tests import shrunken, tiny_vlms
 from tests.commands import bind, results
-from tests.own_project import HARMLESS_EDITS, Project, as_another_user, launched
+from tests.own_project import HARMLESS_EDITS, Project, as_another_user, cli_with_fresh_imports
 from tests.support import TOY, cli, contents, refused, write_images
 
 JUDGES = """
@@ -63,7 +63,7 @@ def holding(text, folder):
 
 
 @pytest.fixture
-def judged(tmp_path, monkeypatch):
+def judge_trainer(tmp_path, monkeypatch):
     """Trains a captioner by the rewards that the bindings name, with a key."""
     (tmp_path / "judges.py").write_text(JUDGES)
     (tmp_path / "judge_keys.py").write_text("KEY = 'secret-in-a-module'\n")
@@ -73,26 +73,31 @@ def judged(tmp_path, monkeypatch):
 
     def train(bindings, key, *arguments, name="run", status=0):
         monkeypatch.setenv("JUDGE_KEY", key)
-        given = bind(*(binding.format(key=key) for binding in bindings))
-        return launched(*flags, *given, f"--workdir={tmp_path / name}", *arguments, status=status)
+        binding_flags = bind(*(binding.format(key=key) for binding in bindings))
+        return cli_with_fresh_imports(
+            *flags, *binding_flags, f"--workdir={tmp_path / name}", *arguments, status=status
+        )
 
     return train
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_key_is_never_shown_and_may_be_rotated(way, judged, tmp_path):
+def test_a_key_is_never_shown_and_may_be_rotated(way, judge_trainer, tmp_path):
     run, shown = tmp_path / "run", tmp_path / "shown"
-    judged(WAYS[way], "secret-1", "--stop_after=1")
-    refusal = judged(WAYS[way], "secret-other-model", status=2).err
+    judge_trainer(WAYS[way], "secret-1", "--stop_after=1")
+    refusal = judge_trainer(WAYS[way], "secret-other-model", status=2).err
     assert "no longer repeats step 1" in refusal and "secret" not in refusal.rpartition("\n  purestep")[0]
-    judged(WAYS[way], "secret-2")
-    judged(WAYS[way], "secret-3", name="straight")
+    judge_trainer(WAYS[way], "secret-2")
+    judge_trainer(WAYS[way], "secret-3", name="straight")
     assert results(run) == results(tmp_path / "straight")
 
-    printed = [launched("diff", run, tmp_path / "straight"), launched("export", run, shown / "export")]
+    printed = [
+        cli_with_fresh_imports("diff", run, tmp_path / "straight"),
+        cli_with_fresh_imports("export", run, shown / "export"),
+    ]
     for ending in ("html", "md", "csv", "tex"):
         printed.append(
-            launched(
+            cli_with_fresh_imports(
                 "report",
                 run,
                 tmp_path / "straight",
@@ -107,10 +112,10 @@ def test_a_key_is_never_shown_and_may_be_rotated(way, judged, tmp_path):
 
 
 @pytest.mark.parametrize("reward", ["service", "drifting"])
-def test_a_reward_that_asks_a_service_resumes(reward, judged, tmp_path, monkeypatch):
+def test_a_reward_that_asks_a_service_resumes(reward, judge_trainer, tmp_path, monkeypatch):
     for mood in ("1", "3"):
         monkeypatch.setenv("JUDGE_MOOD", mood)
-        judged([f"Scst.rewards=[@{reward}]"], "", "--stop_after=2")
+        judge_trainer([f"Scst.rewards=[@{reward}]"], "", "--stop_after=2")
     result = results(tmp_path / "run")["scst"]
     assert result["finished"] and result["exact_until"]["cause"] == "a reward isn't repeatable"
 
@@ -213,11 +218,11 @@ def test_an_export_tells_its_training_images_only_on_request(tmp_path):
 
 
 @pytest.fixture
-def shared(tmp_path, monkeypatch):
+def shared_project(tmp_path, monkeypatch):
     """Somebody's project with its run and export, unpacked in the current folder."""
     project = Project(tmp_path / "theirs")
     project.train("--stop_after=5")
-    launched("export", project.run, project.folder / "export")
+    cli_with_fresh_imports("export", project.run, project.folder / "export")
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     return project
@@ -234,39 +239,41 @@ COMMANDS = [
 ]
 
 
-def test_a_strangers_code_runs_only_with_the_flag(shared, tmp_path):
+def test_a_strangers_code_runs_only_with_the_flag(shared_project, tmp_path):
     with as_another_user(tmp_path / "home") as marker:
         for command in COMMANDS:
-            message = launched(*command, status=2).err
+            message = cli_with_fresh_imports(*command, status=2).err
             assert "point_task.py" in message and "--trust_code" in message
         for call in (lambda: ps.load("export"), lambda: ps.load("run"), lambda: ps.past_step("run", 1)):
             with pytest.raises(ps.UserError, match="trust_code=True"):
                 call()
-        launched("report", "run")
-        launched("diff", "run", "run")
+        cli_with_fresh_imports("report", "run")
+        cli_with_fresh_imports("diff", "run", "run")
         assert not marker.exists()
 
         ps.load("export", trust_code=True)
         ps.past_step("run", 1, trust_code=True)
         for command in COMMANDS:
-            launched(*command, "--trust_code")
+            cli_with_fresh_imports(*command, "--trust_code")
         assert marker.exists()
 
 
-def test_ones_own_run_needs_no_flag_after_an_edit_or_a_move(shared, tmp_path, monkeypatch):
-    moved = shutil.copytree(shared.folder, tmp_path / "moved")
-    shared.edit(*HARMLESS_EDITS["a comment"])
+def test_ones_own_run_needs_no_flag_after_an_edit_or_a_move(shared_project, tmp_path, monkeypatch):
+    moved = shutil.copytree(shared_project.folder, tmp_path / "moved")
+    shared_project.edit(*HARMLESS_EDITS["a comment"])
     monkeypatch.chdir(tmp_path)
-    launched("evaluate", shared.run)
-    shutil.rmtree(shared.folder)
+    cli_with_fresh_imports("evaluate", shared_project.run)
+    shutil.rmtree(shared_project.folder)
     monkeypatch.chdir(moved)
-    launched("predict", "export", "data/test.csv")
+    cli_with_fresh_imports("predict", "export", "data/test.csv")
 
 
-def test_a_known_module_does_not_vouch_for_the_files_beside_it(shared, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(shared.folder, tmp_path / "copy"))
+def test_a_known_module_does_not_vouch_for_the_files_beside_it(shared_project, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(shared_project.folder, tmp_path / "copy"))
     (tmp_path / "copy/point_helpers.py").write_text("raise SystemExit('It ran.')\n")
-    assert "copy/point_helpers.py" in launched("predict", "export", "data/test.csv", status=2).err
+    assert (
+        "copy/point_helpers.py" in cli_with_fresh_imports("predict", "export", "data/test.csv", status=2).err
+    )
 
 
 @pytest.mark.parametrize("module", ["package.task", "subprocess"])
@@ -280,10 +287,10 @@ def test_a_stored_import_is_refused_before_any_part_of_it_runs(module, unbroken,
     info = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(info | {"import_paths": [*info["import_paths"], str(folder)]}))
     (run / "config.gin").write_text(f"import {module}\n{(run / 'config.gin').read_text()}")
-    assert "--trust_code" in launched("evaluate", run, status=2).err
+    assert "--trust_code" in cli_with_fresh_imports("evaluate", run, status=2).err
 
 
 def test_an_installed_package_needs_no_flag(unbroken, run):
     shutil.copytree(unbroken, run)
     (run / "config.gin").write_text(f"import humanize\n{(run / 'config.gin').read_text()}")
-    launched("evaluate", run)
+    cli_with_fresh_imports("evaluate", run)

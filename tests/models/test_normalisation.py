@@ -35,7 +35,7 @@ def test_torchvision_normalises_like_the_weights_transforms(name):
     torch.testing.assert_close(network_inputs(Torchvision(name)), expected)
 
 
-def saved(folder, processor):
+def save_backbone(folder, processor):
     transformers.ViTConfig().save_pretrained(folder)
     processor.save_pretrained(folder)
     return HuggingFace(str(folder))
@@ -61,17 +61,19 @@ def saved(folder, processor):
 def test_hugging_face_normalises_like_the_processor(kind, settings, tmp_path):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     expected = processor(list(PIXELS.numpy()), do_resize=False, do_center_crop=False, return_tensors="pt")
-    torch.testing.assert_close(network_inputs(saved(tmp_path, processor)), expected["pixel_values"].float())
+    torch.testing.assert_close(
+        network_inputs(save_backbone(tmp_path, processor)), expected["pixel_values"].float()
+    )
 
 
 def test_stated_statistics_keep_every_digit(tmp_path):
-    description = saved(tmp_path, transformers.CLIPImageProcessor(**STATISTICS)).describe()
+    description = save_backbone(tmp_path, transformers.CLIPImageProcessor(**STATISTICS)).describe()
     assert [description["mean"], description["std"]] == list(STATISTICS.values())
 
 
 def test_a_processor_that_gives_no_image_is_refused(tmp_path):
     with pytest.raises(UserError, match="Siglip2ImageProcessor doesn't give pixels"):
-        saved(tmp_path, transformers.Siglip2ImageProcessor()).describe()
+        save_backbone(tmp_path, transformers.Siglip2ImageProcessor()).describe()
 
 
 def test_a_run_keeps_the_description_that_it_started_with(tmp_path):

@@ -61,7 +61,7 @@ class Pair(NamedTuple):
 
 
 @contextmanager
-def moved(pair, on_gpu):
+def move_our_model(pair, on_gpu):
     """Within the block our model is on the stand-in, if it is to be `on_gpu`."""
     with pretend_gpu() if on_gpu else nullcontext(), restore_afterwards(pair.ours):
         pair.ours.to("cuda" if on_gpu else "cpu")
@@ -113,7 +113,7 @@ def assert_scored_as_by_forward(pair, texts=TEXTS):
 def test_the_log_probabilities_and_the_gradient_are_those_of_forward(pair, on_gpu, monkeypatch):
     if on_gpu:
         monkeypatch.setattr(logits, "LOGITS_IN_A_CHUNK", 1000)
-    with moved(pair, on_gpu):
+    with move_our_model(pair, on_gpu):
         assert_scored_as_by_forward(pair)
 
 
@@ -184,7 +184,7 @@ def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu,
 
     monkeypatch.setattr(answering, "draw_tokens", recording)
     uniform = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0))
-    with moved(pair, on_gpu):
+    with move_our_model(pair, on_gpu):
         prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 160)]
         answers = sample_answers(pair.ours, pair.paths, prompts, stops, pair.beside_ours(uniform), 0.7)
         log_probs = compute_log_probs(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers

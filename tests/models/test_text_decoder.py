@@ -46,7 +46,7 @@ def next_probabilities(decoder, image, tokens):
     return logits.softmax(0)
 
 
-def unpadded(tokens):
+def strip_padding(tokens):
     return [token for token in tokens.tolist() if token]
 
 
@@ -87,7 +87,7 @@ def test_surprisal_and_its_gradient_match_torchs_decoder(decoder):
 def test_cached_sampling_and_greedy_equal_uncached(decoder):
     images, noise = features(), torch.rand(4, 3, LENGTH, generator=torch.Generator().manual_seed(2))
     drawn = sample_captions(decoder, decoder.precompute_cross_attention(images), ALPHABET, noise, greedy=1)
-    assert len({len(unpadded(row)) for row in drawn.flatten(0, 1)}) > 1
+    assert len({len(strip_padding(row)) for row in drawn.flatten(0, 1)}) > 1
     for image, row in itertools.product(range(4), range(3)):
         tokens = []
         while len(tokens) < LENGTH and ALPHABET.end not in tokens:
@@ -95,7 +95,7 @@ def test_cached_sampling_and_greedy_equal_uncached(decoder):
             tokens.append(
                 int(p.argmax() if row == 2 else (p.cumsum(0) < 1 - noise[image, row, len(tokens)]).sum())
             )
-        assert unpadded(drawn[image, row]) == tokens
+        assert strip_padding(drawn[image, row]) == tokens
 
 
 @pytest.mark.parametrize("decoding", [Decoding(3), Decoding(4, per_beam=2, allow_repeats=False)])
@@ -112,7 +112,7 @@ def test_beam_search_equals_a_plain_one(decoder, decoding):
                 options = sorted(options, key=lambda t: -gains[t])[: decoding.per_beam if place else None]
                 grown += [(score + gains[t], [*prefix, t]) for t in options]
             beams = sorted(grown, reverse=True)[: decoding.beams]
-        assert unpadded(tokens) == beams[0][1]
+        assert strip_padding(tokens) == beams[0][1]
 
 
 @pytest.mark.parametrize("decoding", [Decoding(), Decoding(3), Decoding(temperature=1.3, top_p=0.8)])

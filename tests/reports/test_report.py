@@ -82,13 +82,10 @@ def browser(tmp_path):
         "disable-quic",
         "no-first-run",
     )
-    for flag in (
-        "headless",
-        "disable-gpu",
-        f"user-data-dir={tmp_path / 'profile'}",
-        *quiet,
-        *["no-sandbox"] * (os.geteuid() == 0),
-    ):
+    flags = ["headless", "disable-gpu", f"user-data-dir={tmp_path / 'profile'}", *quiet]
+    if os.geteuid() == 0:
+        flags.append("no-sandbox")
+    for flag in flags:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(programs[1])) as driver:
         yield driver

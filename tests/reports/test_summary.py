@@ -21,7 +21,7 @@ def sweep(tmp_path_factory):
 
 
 @pytest.fixture
-def own(sweep, tmp_path):
+def sweep_copy(sweep, tmp_path):
     return shutil.copytree(sweep, tmp_path / "own")
 
 
@@ -53,34 +53,34 @@ def test_a_folder_gives_mean_spread_and_n_for_each_setting(sweep, tmp_path):
     assert "Chosen by the lowest mean val loss of fit: adam.learning_rate=0.05." in out
 
 
-def test_the_choice_follows_validation_and_never_test(own):
-    for run in own.glob("SEED*"):
+def test_the_choice_follows_validation_and_never_test(sweep_copy):
+    for run in sweep_copy.glob("SEED*"):
         is_slow = run.name.endswith("0.0001")
         set_scores(
             run, {"loss": 1 + is_slow, "recall": 1 + is_slow}, {"loss": 2 - is_slow, "recall": 2 - is_slow}
         )
-    assert summary_of(own)["chosen"] == {"adam.learning_rate": "0.05"}
-    assert summary_of(own, "--metric=recall")["chosen"] == {"adam.learning_rate": "0.0001"}
-    assert "are loss, recall, not cider" in refused("report", own, "--metric=cider")
+    assert summary_of(sweep_copy)["chosen"] == {"adam.learning_rate": "0.05"}
+    assert summary_of(sweep_copy, "--metric=recall")["chosen"] == {"adam.learning_rate": "0.0001"}
+    assert "are loss, recall, not cider" in refused("report", sweep_copy, "--metric=cider")
 
 
-def test_runs_that_choose_by_other_rules_get_no_choice(own):
-    cli(TOY, *bind("Stage.maximize=True"), f"--workdir={own / 'odd'}")
-    summary = summary_of(own)
+def test_runs_that_choose_by_other_rules_get_no_choice(sweep_copy):
+    cli(TOY, *bind("Stage.maximize=True"), f"--workdir={sweep_copy / 'odd'}")
+    summary = summary_of(sweep_copy)
     assert summary["chosen"] is None and "Give --metric" in summary["notes"][0]
 
 
-def test_unfinished_unstarted_and_incomparable_runs_are_marked_and_not_chosen(own):
-    cli(TOY, *bind("adam.learning_rate=0.1"), f"--workdir={own / 'half'}", "--stop_after=4")
-    cli(TOY, *bind("SEED=2"), f"--workdir={own / 'third seed'}", "--stop_after=4")
-    cli(TOY, *bind("adam.learning_rate=0.2"), f"--workdir={own / 'other'}")
-    RunFolder(own / "other").write_sources({"val/1": {"image": "1"}})
+def test_unfinished_unstarted_and_incomparable_runs_are_marked_and_not_chosen(sweep_copy):
+    cli(TOY, *bind("adam.learning_rate=0.1"), f"--workdir={sweep_copy / 'half'}", "--stop_after=4")
+    cli(TOY, *bind("SEED=2"), f"--workdir={sweep_copy / 'third seed'}", "--stop_after=4")
+    cli(TOY, *bind("adam.learning_rate=0.2"), f"--workdir={sweep_copy / 'other'}")
+    RunFolder(sweep_copy / "other").write_sources({"val/1": {"image": "1"}})
     for name in ("half", "other"):
-        set_scores(own / name, {"loss": 0.0}, {"loss": 0.0})
-    (own / "unstarted").mkdir()
-    shutil.copy(own / "half/run.json", own / "unstarted")
+        set_scores(sweep_copy / name, {"loss": 0.0}, {"loss": 0.0})
+    (sweep_copy / "unstarted").mkdir()
+    shutil.copy(sweep_copy / "half/run.json", sweep_copy / "unstarted")
 
-    summary = summary_of(own)
+    summary = summary_of(sweep_copy)
     rows = {row["settings"]["adam.learning_rate"]: row for row in summary["rows"]}
     assert rows["0.1"]["notes"] == ["unfinished: half at step 4"]
     assert rows["0.2"]["notes"] == ["incomparable: other val data"]
@@ -90,17 +90,17 @@ def test_unfinished_unstarted_and_incomparable_runs_are_marked_and_not_chosen(ow
     assert "unstarted has not started" in summary["notes"][1]
 
 
-def test_a_fork_is_no_seed_of_a_run_that_began_with_its_settings(own):
-    origin = f"--from={own / 'SEED=0,adam.learning_rate=0.05'}"
-    cli(origin, "--step=6", *bind("adam.learning_rate=0.0001", "SEED=2"), f"--workdir={own / 'fork'}")
-    rows = {row["settings"]["forked at"]: row["runs"] for row in summary_of(own)["rows"]}
+def test_a_fork_is_no_seed_of_a_run_that_began_with_its_settings(sweep_copy):
+    origin = f"--from={sweep_copy / 'SEED=0,adam.learning_rate=0.05'}"
+    cli(origin, "--step=6", *bind("adam.learning_rate=0.0001", "SEED=2"), f"--workdir={sweep_copy / 'fork'}")
+    rows = {row["settings"]["forked at"]: row["runs"] for row in summary_of(sweep_copy)["rows"]}
     assert rows["fit 6"] == ["fork"]
 
 
-def test_an_edit_to_the_code_between_settings_is_marked(own):
-    folder = RunFolder(own / "SEED=1,adam.learning_rate=0.05")
+def test_an_edit_to_the_code_between_settings_is_marked(sweep_copy):
+    folder = RunFolder(sweep_copy / "SEED=1,adam.learning_rate=0.05")
     folder.write_json("provenance.json", folder.read_json("provenance.json") | {"code": [{"toy_task": "0"}]})
-    summary = summary_of(own)
+    summary = summary_of(sweep_copy)
     assert [row["notes"] for row in summary["rows"]] == [[], [f"other code: {folder.path.name}"]]
     assert "code was edited" in summary["notes"][-1]
 

@@ -52,7 +52,7 @@ def test_each_meeting_in_one_store_gets_a_new_prefix():
     for late in (0, 1, 2):
 
         def meet(rank, late=late):
-            time.sleep(0.1 * (rank == late))
+            time.sleep(0.1 if rank == late else 0.0)
             return agree_on_prefix(store, rank, 3)
 
         with ThreadPoolExecutor(3) as pool:
@@ -71,7 +71,8 @@ def test_the_sbatch_example_requeues_itself_only_when_its_time_is_up(fault, stat
     job = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "TOY_FAULT": fault}
     script = ["bash", ROOT / "examples/requeue.sbatch", TOY, f"--workdir={run}"]
     assert subprocess.run(script, env=os.environ | job).returncode == status
-    assert [file.read_text() for file in tmp_path.glob("asked")] == ["requeue 7\n"] * (status == 138)
+    expected_requests = ["requeue 7\n"] if status == 138 else []
+    assert [file.read_text() for file in tmp_path.glob("asked")] == expected_requests
 
 
 _CHECKING = """

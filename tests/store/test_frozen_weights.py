@@ -18,28 +18,28 @@ LORA = bind("Stage.lora=@Lora()", "Lora.modules=['0']", "Lora.rank=2", "Lora.als
 
 
 @pytest.fixture(scope="module")
-def adapted(tmp_path_factory):
+def lora_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("adapted") / "run"
     cli(TOY, *LORA, f"--workdir={run}")
     return run
 
 
-def test_checkpoints_share_the_frozen_weights_and_the_digest_covers_them(adapted):
-    (shared,) = (adapted / "frozen_weights").iterdir()
-    run = open_run(adapted)
+def test_checkpoints_share_the_frozen_weights_and_the_digest_covers_them(lora_run):
+    (shared,) = (lora_run / "frozen_weights").iterdir()
+    run = open_run(lora_run)
     _, state = job_at(run, run.stages()[0], 8)
     assert {name.split(".")[1] for name in state.params} == {"lora_A", "lora_B", "weight", "bias"}
     assert read_checkpoint(shared)[0].keys() == {f"frozen/{name}" for name in state.frozen}
-    stored = [file.read_text() for file in adapted.glob("checkpoints/fit/*/state/_METADATA")]
+    stored = [file.read_text() for file in lora_run.glob("checkpoints/fit/*/state/_METADATA")]
     assert len(stored) > 2 and all("params/" in text and "frozen/" not in text for text in stored)
-    assert results(adapted)["fit"]["state_digest"] == ps.tree_digest(state)
-    assert_trees_equal(ps.restore(state, adapted / "checkpoints/fit/8"), state)
+    assert results(lora_run)["fit"]["state_digest"] == ps.tree_digest(state)
+    assert_trees_equal(ps.restore(state, lora_run / "checkpoints/fit/8"), state)
 
 
-def test_a_link_to_a_checkpoint_finds_the_frozen_weights(adapted, tmp_path):
-    run = open_run(adapted)
+def test_a_link_to_a_checkpoint_finds_the_frozen_weights(lora_run, tmp_path):
+    run = open_run(lora_run)
     _, state = job_at(run, run.stages()[0], 8)
-    (tmp_path / "best").symlink_to(adapted / "checkpoints/fit/8")
+    (tmp_path / "best").symlink_to(lora_run / "checkpoints/fit/8")
     assert_trees_equal(ps.restore(state, tmp_path / "best"), state)
 
 
@@ -55,14 +55,14 @@ def flip_a_byte(folder):
 
 
 @pytest.mark.parametrize("damage", [flip_a_byte, shutil.rmtree])
-def test_corrupt_frozen_weights_are_named_and_a_resume_rebuilds_them(damage, adapted, run):
+def test_corrupt_frozen_weights_are_named_and_a_resume_rebuilds_them(damage, lora_run, run):
     cli(TOY, *LORA, f"--workdir={run}", "--stop_after=5")
     damage(run / "frozen_weights")
     for command in ("evaluate", "replay"):
         assert "frozen_weights" in refused(command, run)
     assert "Rebuilding them" in cli(f"--workdir={run}").err
     assert not list(run.rglob("*.damaged"))
-    assert_same_run(run, adapted)
+    assert_same_run(run, lora_run)
 
 
 def test_frozen_weights_that_cannot_be_rebuilt_cost_no_checkpoint(unbroken, run, tmp_path):

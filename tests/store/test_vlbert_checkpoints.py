@@ -189,18 +189,22 @@ def test_a_checkpoint_for_vqa_gives_the_originals_answers(tmp_path):
 
 
 def test_patterns_and_shapes_apply_to_the_rows_of_a_stacked_tensor():
-    own = {"visual_words": torch.zeros(3, 2), "no_image": torch.zeros(2)}
+    model_weights = {"visual_words": torch.zeros(3, 2), "no_image": torch.zeros(2)}
     stored = {
         "vlbert.end_embedding.weight": torch.ones(1, 2),
         "aux_text_visual_embedding.weight": torch.ones(1, 2),
     }
-    load_into_(own, stored, "it", Weights(exclude=["visual_words"]), VLBERT_LAYOUTS)
-    assert (own["visual_words"].sum(), own["no_image"].sum()) == (0, 2)
-    load_into_(own, stored, "it", Weights(include=["visual_words"]), VLBERT_LAYOUTS)
-    assert own["visual_words"].tolist() == [[0, 0], [0, 0], [1, 1]]
+    load_into_(model_weights, stored, "it", Weights(exclude=["visual_words"]), VLBERT_LAYOUTS)
+    assert (model_weights["visual_words"].sum(), model_weights["no_image"].sum()) == (0, 2)
+    load_into_(model_weights, stored, "it", Weights(include=["visual_words"]), VLBERT_LAYOUTS)
+    assert model_weights["visual_words"].tolist() == [[0, 0], [0, 0], [1, 1]]
     with pytest.raises(UserError, match=r"visual_words\[0\] \(stored \[81, 2\], needed \[2\]"):
         load_into_(
-            own, {"object_linguistic_embeddings.weight": torch.ones(81, 2)}, "it", Weights(), VLBERT_LAYOUTS
+            model_weights,
+            {"object_linguistic_embeddings.weight": torch.ones(81, 2)},
+            "it",
+            Weights(),
+            VLBERT_LAYOUTS,
         )
     with pytest.raises(UserError, match="both to visual_words and to one of its rows"):
-        load_into_(own, stored | own, "it", Weights(), VLBERT_LAYOUTS)
+        load_into_(model_weights, stored | model_weights, "it", Weights(), VLBERT_LAYOUTS)

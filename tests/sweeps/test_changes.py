@@ -8,12 +8,12 @@ import pytest
 from purestep.sweeps import member_processes, members
 from tests import shrunken
 from tests.commands import bind
-from tests.own_project import HARMLESS_EDITS, OTHER_LOSS, Project, edit, launched
+from tests.own_project import HARMLESS_EDITS, OTHER_LOSS, Project, cli_with_fresh_imports, edit
 from tests.support import ROOT, TOY, cli, write_csv_data
 
 
 def statuses(*flags):
-    return [run["status"] for run in launched("sweep", *flags, "--list", "--json").json["runs"]]
+    return [run["status"] for run in cli_with_fresh_imports("sweep", *flags, "--list", "--json").json["runs"]]
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def test_an_edit_to_a_finished_members_code_is_judged_by_its_effect(change, stat
         f"--workdir={project.run}",
         "--vary=SEED=[0]",
     )
-    launched("sweep", *flags, "--index=0")
+    cli_with_fresh_imports("sweep", *flags, "--index=0")
     project.edit(*change)
     assert statuses(*flags) == ["unfinished"]
-    launched("sweep", *flags, "--index=0", status=status)
+    cli_with_fresh_imports("sweep", *flags, "--index=0", status=status)
     assert statuses(*flags) == ["unfinished" if status else "finished"]
 
 
@@ -60,7 +60,9 @@ def test_members_get_the_gin_file_as_the_sweep_has_read_it(run, tmp_path):
         return start(*arguments)
 
     with mock.patch.object(member_processes, "_Process", edit_and_start):
-        launched("sweep", f"--gin_file={tmp_path / 'toy.gin'}", "--vary=SEED=[0]", f"--workdir={run}")
+        cli_with_fresh_imports(
+            "sweep", f"--gin_file={tmp_path / 'toy.gin'}", "--vary=SEED=[0]", f"--workdir={run}"
+        )
     assert "adam.learning_rate = 0.05" in (run / "SEED=0/config.gin").read_text()
 
 

@@ -9,16 +9,16 @@ from tests.support import TOY
 
 
 def test_a_name_depends_on_the_members_own_values_alone():
-    names = [each.name for each in expand_grid(["xe/adamw.learning_rate=[1e-3]", "SEED=[0, 1]"])]
+    names = [member.name for member in expand_grid(["xe/adamw.learning_rate=[1e-3]", "SEED=[0, 1]"])]
     assert names == ["SEED=0,xe.adamw.learning_rate=0.001", "SEED=1,xe.adamw.learning_rate=0.001"]
     assert names[1] in [
-        each.name for each in expand_grid([" SEED = (2, 1)", "xe/adamw.learning_rate=[0.001, 1]"])
+        member.name for member in expand_grid([" SEED = (2, 1)", "xe/adamw.learning_rate=[0.001, 1]"])
     ]
     odd = expand_grid(
         ["X=[1, '1', None, 'None', '../a', '..\\\\a', 'é', 'ü', [1, 2], (1, 2), @f(), @f, %r]" % ("a" * 999)]
     )
-    assert len({each.name for each in odd}) == len(odd) == 13
-    assert all(len(each.name) < 200 and "/" not in each.name and each.name.isascii() for each in odd)
+    assert len({member.name for member in odd}) == len(odd) == 13
+    assert all(len(member.name) < 200 and "/" not in member.name and member.name.isascii() for member in odd)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ COPIED = "Copying stage"
 def by_index(*flags, count):
     """Trains the members in this process. Gives each one's folder, and whether it copied its first stage."""
     ran = [cli("sweep", *flags, f"--index={index}", "--json") for index in range(count)]
-    return [each.json["workdir"] for each in ran], [COPIED in each.err for each in ran]
+    return [launch.json["workdir"] for launch in ran], [COPIED in launch.err for launch in ran]
 
 
 def test_mistakes_leave_nothing_behind(run, unbroken):
@@ -88,7 +88,7 @@ def test_a_wider_grid_keeps_the_runs_that_it_has(run):
         f"--workdir={run}",
     )
     listed = cli(*wider, "--list", "--json").json["runs"]
-    finished = {each["index"]: each["workdir"] for each in listed if each["status"] == "finished"}
+    finished = {member["index"]: member["workdir"] for member in listed if member["status"] == "finished"}
     assert finished == {2: str(run / "SEED=1"), 4: str(run / "SEED=0")}
     cli(*wider, "--index=0")
     rows = cli("report", run, f"--out={run / 'table.md'}", "--json").json["summary"]["rows"]
@@ -101,18 +101,21 @@ def test_a_wider_grid_keeps_the_runs_that_it_has(run):
 
 def test_a_run_of_another_name_stands_in_only_if_a_new_one_would_equal_it(run):
     cli(TOY, f"--workdir={run / 'by hand'}")
-    for varied, found in (("SHARDS=[None, 4]", [False, True]), ("LOG_EVERY=[3, 1]", [True, False])):
+    for varied, expected_matches in (
+        ("SHARDS=[None, 4]", [False, True]),
+        ("LOG_EVERY=[3, 1]", [True, False]),
+    ):
         listed = cli("sweep", TOY, f"--vary={varied}", f"--workdir={run}", "--list", "--json").json["runs"]
-        assert [each["workdir"] == str(run / "by hand") for each in listed] == found
+        assert [member["workdir"] == str(run / "by hand") for member in listed] == expected_matches
 
 
 def test_each_slot_gets_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 7")
-    given = [
+    slot_variables = [
         member_processes._make_slot_variables(slot, 3, SimpleNamespace(type="cuda")) for slot in range(3)
     ]
-    assert [each["CUDA_VISIBLE_DEVICES"] for each in given] == ["5", "7", "5"]
+    assert [variables["CUDA_VISIBLE_DEVICES"] for variables in slot_variables] == ["5", "7", "5"]
 
 
 def test_a_killed_sweep_goes_on_and_one_failure_stops_no_other(run, tmp_path):
@@ -126,7 +129,7 @@ def test_a_killed_sweep_goes_on_and_one_failure_stops_no_other(run, tmp_path):
     time.sleep(0.2)
 
     ran = cli(*flags, "--parallel=2", "--json", status=1)
-    assert [each["status"] for each in ran.json["runs"]] == ["failed", "finished", "failed"]
+    assert [member["status"] for member in ran.json["runs"]] == ["failed", "finished", "failed"]
     assert "step 2 in stage second is NaN" in ran.json["runs"][0]["error"]
     assert "must be an integer" in ran.json["runs"][2]["error"]
     assert ran.json["summary"]["rows"][1]["notes"] == [f"unfinished: {first.name} at step 1"]
@@ -152,7 +155,8 @@ def test_a_signal_saves_every_running_member_and_starts_no_other(run):
 def test_array_tasks_of_two_processes_each_train_a_shared_stage_once(run, tmp_path):
     flags = ("sweep", TWO_STAGES, RATES, f"--workdir={run}")
     ran = list(map(finish, [spawn(*flags, f"--index={index}", processes=2) for index in (0, 1)]))
-    assert [each.status for each in ran] == [0, 0] and sum(COPIED in each.err for each in ran) == 1
+    assert [process.status for process in ran] == [0, 0]
+    assert sum(COPIED in process.err for process in ran) == 1
     for rate in (0.01, 0.02):
         cli(TWO_STAGES, *bind(f"second/adam.learning_rate={rate}"), f"--workdir={tmp_path / str(rate)}")
         assert_same_run(run / f"second.adam.learning_rate={rate}", tmp_path / str(rate))

@@ -10,7 +10,7 @@ from purestep.data.text.gaps import cut_gaps, read_generated
 from purestep.utils.packed_strings import PackedStrings
 from tests import formats, shrunken
 from tests.commands import bind
-from tests.support import first_job, sharded, with_weights
+from tests.support import first_job, sharded_batch, with_weights
 
 
 def test_a_fragment_fits_its_gap_or_comes_from_another_passage():
@@ -46,7 +46,7 @@ def test_generated_epochs_take_turns(tmp_path):
     seen = [
         example
         for step in range(6)
-        for shard in sharded(job, step).shards
+        for shard in sharded_batch(job, step).shards
         for example in shard["example"].tolist()
     ]
     assert job.stage.steps == 6
@@ -68,7 +68,7 @@ def test_the_loss_follows_the_formula_and_the_word_table_stays_tied(tmp_path):
     job, state = first_job(
         [*shrunken.arguments("gapped_text_roberta", tmp_path), *settings], tmp_path / "run"
     )
-    state, _ = job.training.train_step(state.replace(step=torch.tensor(1)), sharded(job, 0))
+    state, _ = job.training.train_step(state.replace(step=torch.tensor(1)), sharded_batch(job, 0))
     model, batch = with_weights(job, state), job.training.batch(0, 0)
     assert type(model.encoder).__name__ == "RobertaForMaskedLM"
     assert model.encoder.lm_head.decoder.weight is model.encoder.roberta.embeddings.word_embeddings.weight

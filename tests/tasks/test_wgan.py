@@ -7,14 +7,14 @@ from purestep import fold_in, seeded
 from purestep.testing import assert_trees_equal
 from tests import shrunken
 from tests.commands import bind
-from tests.support import cli, first_job, refused, sharded, with_weights
+from tests.support import cli, first_job, refused, sharded_batch, with_weights
 
 
 @pytest.mark.parametrize("penalty", [0.0, 10.0])
 def test_the_step_is_the_ordinary_loop(penalty, tmp_path):
     settings = bind("SHARDS=1", f"Wgan.penalty={penalty}", "rmsprop.eps=0.001")
     job, state = first_job([*shrunken.arguments("wgan", tmp_path), *settings], tmp_path / "run")
-    model, batch = with_weights(job, state).train(), sharded(job, 0)
+    model, batch = with_weights(job, state).train(), sharded_batch(job, 0)
     optimizers = {name: torch.optim.RMSprop(net.parameters(), 1e-3, eps=1e-3) for name, net in model.items()}
     for name, turn in (("critic", 0), ("critic", 1), ("generator", 0)):
         real = batch.shards[0]["pixels"][:, turn].permute(0, 3, 1, 2) / 127.5 - 1
@@ -32,8 +32,9 @@ def test_the_step_is_the_ordinary_loop(penalty, tmp_path):
         model.zero_grad()
         loss.backward()
         optimizers[name].step()
-        for param in model.critic.parameters() if not penalty else ():
-            param.data.clamp_(-0.01, 0.01)
+        if not penalty:
+            for param in model.critic.parameters():
+                param.data.clamp_(-0.01, 0.01)
     after, _ = job.training.train_step(state, batch)
     torch.testing.assert_close(after.params | after.buffers, dict(model.state_dict()))
     assert after.step == 1
@@ -41,7 +42,7 @@ def test_the_step_is_the_ordinary_loop(penalty, tmp_path):
 
 def test_a_bad_update_undoes_the_whole_step(tmp_path):
     job, state = first_job(shrunken.arguments("wgan", tmp_path), tmp_path / "run")
-    batch = sharded(job, 0)
+    batch = sharded_batch(job, 0)
     batch.shards[0]["pixels"] = batch.shards[0]["pixels"].float().index_fill(1, torch.tensor([1]), torch.nan)
     after, _ = job.training.train_step(state, batch)
     assert_trees_equal(after, state.replace(step=torch.tensor(1), first_nonfinite=torch.tensor(1)))

@@ -33,8 +33,8 @@ def readings(path, *flags):
     return {flag: cli("inspect", path, *flags, flag, "--json").json for flag in offered}
 
 
-def first_row(found):
-    return found["rows"][0]["image"], found["rows"][0]["items"]
+def first_row(reading):
+    return reading["rows"][0]["image"], reading["rows"][0]["items"]
 
 
 @pytest.mark.parametrize("numbers", ["id", "image_id"])
@@ -43,9 +43,9 @@ def test_a_row_number_isnt_taken_for_the_image(tmp_path, numbers, column):
     names = [f"{(index + 7) % 20}.png" for index in range(20)]
     rows = [{numbers: i, column: name, "caption": f"shows {name}"} for i, name in enumerate(names)]
     write_table(write_pictures(tmp_path, names) / "rows.csv", rows)
-    found = readings(tmp_path)
-    assert list(found) == [f"--columns=image={column}", f"--columns=image={numbers}"]
-    assert first_row(found[f"--columns=image={column}"]) == ("0.png", ["shows 0.png"])
+    by_flag = readings(tmp_path)
+    assert list(by_flag) == [f"--columns=image={column}", f"--columns=image={numbers}"]
+    assert first_row(by_flag[f"--columns=image={column}"]) == ("0.png", ["shows 0.png"])
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,9 @@ def test_a_row_without_an_image_doesnt_fall_back_on_its_id(tmp_path, place):
     write_pictures(tmp_path, [f"{index}.png" for index in range(40)])
     rows = [{"id": i, "image": f"{i + 20}.png", "question": "Colour?", "answer": "red"} for i in range(20)]
     del rows[place]["image"]
-    found = cli("inspect", write_table(tmp_path / "rows.jsonl", rows), "--json").json
-    (problem,) = found["problems"]
-    assert found["images"] == 19 and f"line {place + 1}: it has no image" in problem["examples"][0]
+    reading = cli("inspect", write_table(tmp_path / "rows.jsonl", rows), "--json").json
+    (problem,) = reading["problems"]
+    assert reading["images"] == 19 and f"line {place + 1}: it has no image" in problem["examples"][0]
 
 
 def test_keys_that_number_the_questions_arent_images(tmp_path):
@@ -88,8 +88,8 @@ def test_keys_that_number_the_questions_arent_images(tmp_path):
         str(500 + i): {"imageId": x[:-4], "question": "Open?", "answer": "no"} for i, x in enumerate(NAMES)
     }
     write_table(write_pictures(tmp_path) / "questions.json", rows)
-    found = readings(tmp_path)["--columns=image=imageId,question_id=key"]
-    assert (found["images"], found["problems"], found["rows"][0]["items"][0]["id"]) == (20, [], "500")
+    reading = readings(tmp_path)["--columns=image=imageId,question_id=key"]
+    assert (reading["images"], reading["problems"], reading["rows"][0]["items"][0]["id"]) == (20, [], "500")
 
 
 def test_images_of_one_name_are_found_in_the_folders_that_columns_name(tmp_path):
@@ -127,8 +127,8 @@ def test_a_pattern_says_where_an_id_lies_and_nothing_stands_in(tmp_path):
     write_pictures(tmp_path, [f"{folder}/x{i:04}.png" for folder in ("rgb", "depth") for i in range(20)])
     (tmp_path / "rgb/x0003.png").unlink()
     write_table(tmp_path / "rows.csv", [{"image_id": i, "caption": str(i)} for i in range(20)])
-    found = items_by_file(load(tmp_path, image_path="rgb/x{image:04}.png", max_missing=0.1), tmp_path)
-    assert found == {f"rgb/x{i:04}.png": [str(i)] for i in range(20) if i != 3}
+    file_items = items_by_file(load(tmp_path, image_path="rgb/x{image:04}.png", max_missing=0.1), tmp_path)
+    assert file_items == {f"rgb/x{i:04}.png": [str(i)] for i in range(20) if i != 3}
 
 
 @pytest.mark.parametrize(("first", "second"), [("csv", "jsonl"), ("json", "csv"), ("csv", "csv")])
@@ -161,9 +161,9 @@ def test_label_studios_export(tmp_path, keeps_prefix):
         for i, x in enumerate(uploads)
     ]
     write_table(tmp_path / "project.csv", rows)
-    found = readings(tmp_path)["--columns=image=captioning"]
-    assert (found["items"], first_row(found)[1]) == (21, ["one", "two"])
-    assert not found["problems"]
+    reading = readings(tmp_path)["--columns=image=captioning"]
+    assert (reading["items"], first_row(reading)[1]) == (21, ["one", "two"])
+    assert not reading["problems"]
 
 
 @pytest.mark.parametrize(
@@ -172,8 +172,8 @@ def test_label_studios_export(tmp_path, keeps_prefix):
 )
 def test_questions_arent_taken_for_labels_or_captions(tmp_path, row):
     write_table(write_pictures(tmp_path) / "rows.jsonl", [{"image": name} | row for name in NAMES])
-    (found,) = (x for x in readings(tmp_path).values() if x["kind"] == "questions")
-    assert (found["items"], first_row(found)[1][0]["answers"]) == (20, ["2"])
+    (reading,) = (x for x in readings(tmp_path).values() if x["kind"] == "questions")
+    assert (reading["items"], first_row(reading)[1][0]["answers"]) == (20, ["2"])
     if "text" in row:
         with pytest.raises(UserError, match="--columns=question=text,answer=label"):
             load(tmp_path, kinds.CONVERSATIONS)
@@ -183,8 +183,8 @@ def test_a_table_without_a_header_isnt_passed_over(tmp_path):
     (write_pictures(tmp_path) / "qa.txt").write_text(
         "".join(f"{x[:-4]}|organ|what is it?|lung\n" for x in NAMES)
     )
-    found = readings(tmp_path)["--columns=image=1,question=3,answer=4"]
-    assert first_row(found) == ("p00", [{"question": "what is it?", "answers": ["lung"]}])
+    reading = readings(tmp_path)["--columns=image=1,question=3,answer=4"]
+    assert first_row(reading) == ("p00", [{"question": "what is it?", "answers": ["lung"]}])
 
 
 @pytest.mark.parametrize("kind", [kinds.QUESTIONS, kinds.CONVERSATIONS])
@@ -202,9 +202,11 @@ def test_options_are_part_of_the_question_and_a_letter_may_be_text(tmp_path, kin
 def test_one_image_with_two_labels_doesnt_make_the_task_multi_label(tmp_path):
     rows = split_rows(label=["cat", "dog"] * 10)
     write_table(write_pictures(tmp_path) / "rows.csv", [*rows, rows[0] | {"label": "dog"}])
-    found = readings(tmp_path)
-    assert first_row(found["--labels_per_image=several"]) == ("p00.png", ["cat", "dog"])
-    assert "p00.png has the labels cat, dog" in found["--labels_per_image=one"]["problems"][0]["examples"][0]
+    by_flag = readings(tmp_path)
+    assert first_row(by_flag["--labels_per_image=several"]) == ("p00.png", ["cat", "dog"])
+    assert (
+        "p00.png has the labels cat, dog" in by_flag["--labels_per_image=one"]["problems"][0]["examples"][0]
+    )
     write_table(tmp_path / "rows.csv", [*rows, *(row | {"label": "pet"} for row in rows[::2])])
     assert load(tmp_path, kinds.LABELS)["train"].items(0) == [["cat", True], ["pet", True]]
 
@@ -218,8 +220,8 @@ def test_classes_that_differ_in_case(tmp_path, layout):
         write_pictures(
             tmp_path, [f"{split}/{x}/{name}" for x, name, split in zip(labels, NAMES, SPLITS, strict=True)]
         )
-    found = {flag: (x["classes"], first_row(x)[1]) for flag, x in readings(tmp_path).items()}
-    assert {flag: classes for flag, (classes, _) in found.items()} == {
+    classes_and_items = {flag: (x["classes"], first_row(x)[1]) for flag, x in readings(tmp_path).items()}
+    assert {flag: classes for flag, (classes, _) in classes_and_items.items()} == {
         "--label_case=ignore": 2,
         "--label_case=keep": 3,
     }
@@ -239,7 +241,7 @@ def test_an_image_that_lies_apart_from_all_others(tmp_path):
     write_pictures(tmp_path, [f"old/{NAMES[0]}", *(f"images/{name}" for name in NAMES[1:])])
     write_table(tmp_path / "rows.csv", [{"image": name, "caption": name} for name in NAMES])
     problems = {
-        flag: [x["examples"] for x in found["problems"]] for flag, found in readings(tmp_path).items()
+        flag: [x["examples"] for x in reading["problems"]] for flag, reading in readings(tmp_path).items()
     }
     assert problems == {"--image_path=images/{image}": [["p00.png"]], "--image_path=**/{image}": []}
 
@@ -336,8 +338,8 @@ def test_a_files_name_gives_a_pattern_its_split(tmp_path):
     for split in ("train", "val"):
         write_pictures(tmp_path, [f"{split}/{index}.png" for index in range(4)])
         write_table(tmp_path / f"{split}.csv", [{"id": i, "caption": f"{split}/{i}.png"} for i in range(4)])
-    found = items_by_file(load(tmp_path, image_path="{split}/{image}"), tmp_path)
-    assert len(found) == 8 and all(items == [file] for file, items in found.items())
+    file_items = items_by_file(load(tmp_path, image_path="{split}/{image}"), tmp_path)
+    assert len(file_items) == 8 and all(items == [file] for file, items in file_items.items())
 
 
 def test_splits_in_a_column_of_another_name_arent_replaced(tmp_path):

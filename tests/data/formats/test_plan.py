@@ -42,14 +42,14 @@ def items(kind, path, **stated):
 
 
 def labels(path, **stated):
-    return [[name for name, _ in own] for own in items(kinds.LABELS, path, **stated)]
+    return [[name for name, _ in image_items] for image_items in items(kinds.LABELS, path, **stated)]
 
 
 def first_items(*arguments):
     return cli("inspect", *arguments, "--json").json["rows"][0]["items"]
 
 
-def offered(*arguments):
+def read_with_offered_flags(*arguments):
     """What each flag in the refusal reads."""
     flags = re.search(r"Give (--.*?)(, or several.*)?\.$", refused("inspect", *arguments), re.MULTILINE)[1]
     return [first_items(*arguments, flag) for flag in shlex.split(flags) if flag != "or"]
@@ -69,16 +69,16 @@ def test_inspect_shows_what_it_read_and_what_it_passed_over(data):
 
 def test_each_plausible_reading_is_offered_by_a_flag_that_gives_it(data):
     table(data / "a.csv", image=NAMES, description=TEXTS, comment=["ok"] * 6)
-    assert offered(data) == [["ok"], TEXTS[:1]]
+    assert read_with_offered_flags(data) == [["ok"], TEXTS[:1]]
     table(data / "a.csv", image=NAMES, category=ANIMALS, comment=["ok"] * 6)
-    assert offered(data) == [["fox"], ["ok"]]
+    assert read_with_offered_flags(data) == [["fox"], ["ok"]]
     table(data / "a.csv", image=NAMES, labels=["fox owl", "fox", "owl", "elk", "owl elk", "elk"])
-    assert offered(data) == [["fox", "owl"], ["fox owl"]]
+    assert read_with_offered_flags(data) == [["fox", "owl"], ["fox owl"]]
     table(data / "a.csv", image=NAMES, prompt=TEXTS)
-    assert offered(data) == [[{"question": TEXTS[0], "answers": []}], TEXTS[:1]]
+    assert read_with_offered_flags(data) == [[{"question": TEXTS[0], "answers": []}], TEXTS[:1]]
     table(data / "a.csv", image=NAMES, caption=TEXTS)
     table(data / "b.csv", image=NAMES, caption=ANIMALS)
-    assert offered(data) == [TEXTS[:1], ["fox"]]
+    assert read_with_offered_flags(data) == [TEXTS[:1], ["fox"]]
 
 
 def test_a_class_of_two_words_stays_whole(data):
@@ -116,8 +116,8 @@ def test_what_is_stated_in_vain_is_refused(data, flag):
 def test_text_that_isnt_unicode_is_never_read_in_silence(data, encoding, words, capsys):
     table(data / "labels.csv", encoding, image=NAMES, label=words.split() * 2)
     main(["inspect", str(data)])
-    said = "".join(capsys.readouterr())
-    assert "--encoding" in said and "No problems" not in said
+    output = "".join(capsys.readouterr())
+    assert "--encoding" in output and "No problems" not in output
     assert labels(data, encoding=encoding) == [[word] for word in words.split() * 2]
     assert "No problems" in cli("inspect", data, f"--encoding={encoding}").out
 
@@ -139,7 +139,9 @@ def test_an_odd_cell_doesnt_turn_a_one_hot_table_into_the_classes_0_and_1(data, 
 @pytest.mark.parametrize("answers", ["ABCABC", "abcabc", "012012", "123123"])
 def test_an_answer_that_points_to_an_option_becomes_its_text(data, answers):
     table(data / "q.csv", image=NAMES, question=["who?"] * 6, choices=[ANIMALS[:3]] * 6, answer=answers)
-    assert [own[0]["answers"] for own in items(kinds.QUESTIONS, data)] == [[name] for name in ANIMALS]
+    assert [image_items[0]["answers"] for image_items in items(kinds.QUESTIONS, data)] == [
+        [name] for name in ANIMALS
+    ]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +179,7 @@ def test_a_workbook_is_a_table_and_its_sheets_may_be_splits(data):
     save("train", "validation")
     assert cli("inspect", data, "--json").json["splits"] == {"train": 3, "val": 3}
     save("draft", "final")
-    assert offered(data) == [["fox"], ["owl"]]
+    assert read_with_offered_flags(data) == [["fox"], ["owl"]]
 
 
 def test_json_may_be_keyed_by_split_or_by_image(data):
@@ -200,8 +202,8 @@ def test_a_folder_that_is_named_like_flickr8ks_text_uses_its_own_images(tmp_path
 def test_folders_named_like_sets_are_splits(tmp_path):
     for folder in ("training_set/fox", "training_set/owl", "val_set/fox"):
         write_images(tmp_path / folder, 2, folder.replace("/", ""))
-    found = cli("inspect", tmp_path, "--json").json
-    assert (found["classes"], found["splits"]) == (2, {"train": 4, "val": 2})
+    report = cli("inspect", tmp_path, "--json").json
+    assert (report["classes"], report["splits"]) == (2, {"train": 4, "val": 2})
 
 
 def test_an_accent_has_one_spelling_in_labels_and_paths(tmp_path):
@@ -210,23 +212,23 @@ def test_an_accent_has_one_spelling_in_labels_and_paths(tmp_path):
     write_images(tmp_path / "other", 2)
     names = [f"{folder}/{name}" for folder in ("zoë", "other") for name in NAMES[:2]]
     table(tmp_path / "labels.csv", image=names, label=["zoë", decomposed, "x", "x"])
-    found = cli("inspect", tmp_path, "--json").json
-    assert found["classes"] == 2 and "missing images" not in str(found["problems"])
+    report = cli("inspect", tmp_path, "--json").json
+    assert report["classes"] == 2 and "missing images" not in str(report["problems"])
 
 
 def test_an_image_without_captions_is_listed_and_left_out(data):
     for name, text in zip(NAMES[1:], TEXTS, strict=False):
         (data / "images" / name).with_suffix(".caption").write_text(text)
-    found = cli("inspect", data, "--json").json
-    assert (found["captions"], found["problems"][0]["examples"]) == (5, [f"images/{NAMES[0]}"])
+    report = cli("inspect", data, "--json").json
+    assert (report["captions"], report["problems"][0]["examples"]) == (5, [f"images/{NAMES[0]}"])
 
 
 def test_questions_may_be_split_by_row(data):
     table(data / "q.csv", image=NAMES[:4] + NAMES[:2], question=TEXTS, answer=ANIMALS, split=SPLITS)
     assert "--split_by=row" in refused("inspect", data)
-    found = cli("inspect", data, "--split_by=row", "--json").json
-    assert found["splits"] == {"train": 4, "val": 1, "test": 1}
-    assert found["plan"]["notes"] == ["2 image(s) are shared between splits."]
+    report = cli("inspect", data, "--split_by=row", "--json").json
+    assert report["splits"] == {"train": 4, "val": 1, "test": 1}
+    assert report["plan"]["notes"] == ["2 image(s) are shared between splits."]
 
 
 def test_tagged_tokens_and_lists_named_after_the_data_set(data):
@@ -237,8 +239,8 @@ def test_tagged_tokens_and_lists_named_after_the_data_set(data):
         (data / f"zoo{split}.txt").write_text(
             "\n".join(n for n, x in zip(NAMES, SPLITS, strict=True) if x == split)
         )
-    found = cli("inspect", data, "--json").json
-    assert (found["splits"], found["problems"]) == ({"train": 4, "val": 1, "test": 1}, [])
+    report = cli("inspect", data, "--json").json
+    assert (report["splits"], report["problems"]) == ({"train": 4, "val": 1, "test": 1}, [])
 
 
 def test_rejected_references_are_left_out_and_counted(data):

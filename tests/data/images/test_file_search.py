@@ -28,7 +28,7 @@ def write(root, files):
     return root
 
 
-def numbered(pattern, start=0):
+def numbered_names(pattern, start=0):
     return [pattern.format(number) for number in range(start, 12)]
 
 
@@ -51,7 +51,9 @@ def find_files(tmp_path, request):
 @pytest.mark.parametrize("prefix", ["", "images/"])
 @pytest.mark.parametrize(("stored", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
 def test_accents_are_one_spelling(find_files, prefix, stored, typed):
-    names = ["été/a.png", "forêt/a.png", "été/é.png", "forêt/é.png", *(["é/é/é/é/é.png"] * (not prefix))]
+    names = ["été/a.png", "forêt/a.png", "été/é.png", "forêt/é.png"]
+    if not prefix:
+        names.append("é/é/é/é/é.png")
     files = [unicodedata.normalize(stored, prefix + name) for name in names]
     assert find_files(files, [unicodedata.normalize(typed, name) for name in names]) == files
 
@@ -59,28 +61,31 @@ def test_accents_are_one_spelling(find_files, prefix, stored, typed):
 @pytest.mark.parametrize(
     ("images", "others", "names"),
     [
-        ("images/{}.jpg", numbered("masks/{}.png"), "{}.jpg"),
+        ("images/{}.jpg", numbered_names("masks/{}.png"), "{}.jpg"),
         ("images/{}.jpg", ["images/0.png"], "{}.jpg"),
-        ("{}.jpg", numbered("thumbnails/{}.jpg"), "{}.jpg"),
-        ("images/{}.jpg", numbered("images/small/{}.jpg"), "images/{}.jpg"),
+        ("{}.jpg", numbered_names("thumbnails/{}.jpg"), "{}.jpg"),
+        ("images/{}.jpg", numbered_names("images/small/{}.jpg"), "images/{}.jpg"),
         ("all/train/{}.jpg", ["all/val/0.jpg"], "train/{}.jpg"),
         ("train/{}.jpg", ["val/0.jpg"], "/elsewhere/train/{}.jpg"),
     ],
 )
 def test_no_namesake_stands_in_for_a_lost_image(find_files, images, others, names):
-    assert find_files(numbered(images, 1) + others, numbered(names)) == [None, *numbered(images, 1)]
+    assert find_files(numbered_names(images, 1) + others, numbered_names(names)) == [
+        None,
+        *numbered_names(images, 1),
+    ]
 
 
 @pytest.mark.parametrize(
     ("files", "names", "warning"),
     [
-        (numbered("images/{}.jpg"), numbered("{}"), None),
-        (numbered("images/{}.JPEG"), numbered("{}.jpg"), None),
+        (numbered_names("images/{}.jpg"), numbered_names("{}"), None),
+        (numbered_names("images/{}.JPEG"), numbered_names("{}.jpg"), None),
         (["train/a.jpg", "train/b.png", "val/c.jpg"], ["a.jpg", "b.png", "c.jpg"], None),
         (["images/a.jpg", "images/b.jpg"], ["/elsewhere/photos/a.jpg", "old/b.jpg"], None),
-        (numbered("images/{}.webp"), numbered("{}.jpg"), "count as converted"),
+        (numbered_names("images/{}.webp"), numbered_names("{}.jpg"), "count as converted"),
         (["a.jpg", "b.jpg"], ["a.HEIC", "b.jpg"], "a.jpg for a.HEIC"),
-        (["old/0.jpg", *numbered("images/{}.jpg", 1)], numbered("{}.jpg"), "old/0.jpg for 0.jpg"),
+        (["old/0.jpg", *numbered_names("images/{}.jpg", 1)], numbered_names("{}.jpg"), "old/0.jpg for 0.jpg"),
     ],
 )
 def test_what_is_found_by_a_search_and_when_that_is_said(find_files, files, names, warning):

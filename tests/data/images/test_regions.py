@@ -40,7 +40,7 @@ def test_features_whose_axes_are_in_doubt_are_refused(shape, cause, tmp_path):
 def test_every_file_of_regions_gives_the_same_arrays(tmp_path):
     regions = formats.random_regions(7)
     formats.write_tsv(tmp_path / "all.tsv", [6, 7, 8])
-    formats.write_json(tmp_path / "7.json", formats.encoded(regions))
+    formats.write_json(tmp_path / "7.json", formats.encode_regions(regions))
     np.savez(tmp_path / "7.npz", **regions)
     for location in (
         index_tsv(tmp_path / "all.tsv", tmp_path)["7"][0],

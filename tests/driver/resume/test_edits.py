@@ -15,7 +15,14 @@ from purestep.data.scenes import scenes
 from purestep.driver.recording import recorder
 from tests import shrunken
 from tests.commands import bind, results
-from tests.own_project import HARMLESS_EDITS, OTHER_LOSS, OTHER_MODEL, Project, launched, on_another_machine
+from tests.own_project import (
+    HARMLESS_EDITS,
+    OTHER_LOSS,
+    OTHER_MODEL,
+    Project,
+    cli_with_fresh_imports,
+    on_another_machine,
+)
 from tests.support import ROOT, TOY, assert_same_run, cli, contents, refused
 
 TWO_STAGES = f"--gin_file={ROOT}/tests/toy/two_stages.gin"
@@ -35,7 +42,7 @@ def straight(tmp_path_factory):
 
 def follow(message):
     """Runs the command that a refusal ends with."""
-    return launched(*shlex.split(message.splitlines()[-1])[1:], "--json").json
+    return cli_with_fresh_imports(*shlex.split(message.splitlines()[-1])[1:], "--json").json
 
 
 def first_lines(ran):
@@ -54,7 +61,7 @@ def test_an_edit_without_effect_resumes_without_a_word(edit, project, straight):
 def test_moved_data_a_moved_run_and_more_workers_resume(project, straight, tmp_path):
     project.train("--stop_after=3")
     data, run = project.data.rename(tmp_path / "moved"), project.run.rename(tmp_path / "moved_run")
-    ran = launched(f"--workdir={run}", f"--data={data}", *bind("WORKERS=2"))
+    ran = cli_with_fresh_imports(f"--workdir={run}", f"--data={data}", *bind("WORKERS=2"))
     assert first_lines(ran) == [f"Resuming {run} at step 3 of stage fit."]
     assert_same_run(run, straight)
 
@@ -140,9 +147,9 @@ def test_an_edited_table_is_refused_though_the_task_gives_no_digests(project):
     assert "other data: test.csv changed" in project.train(status=2).err
 
 
-def test_a_change_that_leaves_no_trace_in_the_code_is_refused(stopped, monkeypatch):
+def test_a_change_that_leaves_no_trace_in_the_code_is_refused(stopped_run, monkeypatch):
     monkeypatch.setenv("TOY_DRIFT", "0.1")
-    assert "no longer repeats step 5" in refused(TOY, f"--workdir={stopped}")
+    assert "no longer repeats step 5" in refused(TOY, f"--workdir={stopped_run}")
 
 
 def test_a_finished_run_says_that_nothing_was_trained(unbroken, run):
@@ -185,9 +192,11 @@ def test_a_fork_whose_origin_was_trained_anew_is_refused(step, run, tmp_path):
 
 
 @pytest.mark.parametrize("binding", ["SEED=1", "Stage.frozen=['0.*']"])
-def test_a_change_that_a_fork_would_not_take_up_gets_the_command_to_start_afresh(binding, stopped, tmp_path):
+def test_a_change_that_a_fork_would_not_take_up_gets_the_command_to_start_afresh(
+    binding, stopped_run, tmp_path
+):
     cli(TOY, f"--workdir={tmp_path / 'fresh'}", *bind(binding))
-    followed = follow(refused(TOY, f"--workdir={stopped}", *bind(binding)))["stages"]["fit"]
+    followed = follow(refused(TOY, f"--workdir={stopped_run}", *bind(binding)))["stages"]["fit"]
     assert followed["state_digest"] == results(tmp_path / "fresh")["fit"]["state_digest"]
 
 
@@ -262,21 +271,21 @@ def test_a_run_resumes_elsewhere_and_says_how_far_it_is_exact(change, in_second_
     ]
 
 
-def test_more_than_rounding_is_refused_on_another_machine(stopped, monkeypatch):
+def test_more_than_rounding_is_refused_on_another_machine(stopped_run, monkeypatch):
     monkeypatch.setenv("TOY_DRIFT", "0.1")
     with on_another_machine():
-        assert "no longer repeats step 5" in refused(TOY, f"--workdir={stopped}")
+        assert "no longer repeats step 5" in refused(TOY, f"--workdir={stopped_run}")
 
 
-def test_a_device_that_draws_other_dropout_masks_resumes(stopped):
+def test_a_device_that_draws_other_dropout_masks_resumes(stopped_run):
     dropout = torch.nn.Dropout.forward
 
     def other_masks(self, x):
         return dropout(self, x.flip(1)).flip(1)
 
     with on_another_machine(device="A GPU"), mock.patch.object(torch.nn.Dropout, "forward", other_masks):
-        cli(TOY, f"--workdir={stopped}")
-    assert results(stopped)["fit"]["exact_until"]["step"] == 5
+        cli(TOY, f"--workdir={stopped_run}")
+    assert results(stopped_run)["fit"]["exact_until"]["step"] == 5
 
 
 def test_processes_on_unlike_machines_are_recorded(run):
@@ -324,11 +333,13 @@ def test_a_corrupt_provenance_is_no_way_around_the_comparison(project, straight)
 
 
 @pytest.mark.parametrize("has_provenance", [True, False])
-def test_an_edited_stored_configuration_is_refused(has_provenance, stopped):
-    (stopped / "config.gin").write_text((stopped / "config.gin").read_text().replace("0.05", "0.06"))
+def test_an_edited_stored_configuration_is_refused(has_provenance, stopped_run):
+    (stopped_run / "config.gin").write_text((stopped_run / "config.gin").read_text().replace("0.05", "0.06"))
     if not has_provenance:
-        (stopped / "provenance.json").unlink()
-    assert ("0.05 -> 0.06" if has_provenance else "leaves another state") in refused(f"--workdir={stopped}")
+        (stopped_run / "provenance.json").unlink()
+    assert ("0.05 -> 0.06" if has_provenance else "leaves another state") in refused(
+        f"--workdir={stopped_run}"
+    )
 
 
 def test_a_checkpoint_without_its_manifest_is_rebuilt_only_to_a_recorded_digest(run):

@@ -41,13 +41,13 @@ def test_assert_deterministic_names_them_too(fault, operator, backward, unbroken
 
 
 def test_two_traces_name_the_operator_that_differs_between_machines(unbroken, tmp_path):
-    def traced(name, step=3, status=0):
+    def write_trace(name, step=3, status=0):
         cli("replay", unbroken, f"--step={step}", f"--trace={tmp_path / name}", status=status)
         return tmp_path / name
 
-    here = traced("here")
-    assert "Identical: step 3 of fit" in cli("diff", here, traced("again")).out
-    assert "step 3 of fit and of step 5" in refused("diff", here, traced("again", step=5))
+    here = write_trace("here")
+    assert "Identical: step 3 of fit" in cli("diff", here, write_trace("again")).out
+    assert "step 3 of fit and of step 5" in refused("diff", here, write_trace("again", step=5))
 
     # Another machine's kernel for the backward pass of tanh, which is off by one bit in one element.
     def tanh_backward(grad, output):
@@ -57,10 +57,10 @@ def test_two_traces_name_the_operator_that_differs_between_machines(unbroken, tm
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("tanh_backward", tanh_backward, "CPU")
-        there = traced("there", step=1, status=1)
+        there = write_trace("there", step=1, status=1)
         assert "--step=1 --trace=FILE" in cli("replay", unbroken, "--all", status=1).out
-        later = traced("later", status=1)
-    culprit = cli("diff", traced("first", step=1), there, "--json", status=1).json["operator"]
+        later = write_trace("later", status=1)
+    culprit = cli("diff", write_trace("first", step=1), there, "--json", status=1).json["operator"]
     assert (culprit["operator"], culprit["module"]) == ("aten.tanh_backward.default", "3 (Tanh)")
     assert cli("diff", here, later, "--json", status=1).json["cause"] == "state"
 

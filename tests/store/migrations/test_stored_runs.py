@@ -16,7 +16,7 @@ from purestep.store import migrations
 from purestep.store.checkpoint_format import read_checkpoint
 from purestep.store.run_folder import RunFolder
 from tests.commands import bind, results
-from tests.own_project import as_another_user, edit, launched
+from tests.own_project import as_another_user, cli_with_fresh_imports, edit
 from tests.support import ROOT, cli, contents, refused, write_images
 
 STORED = ROOT / "tests/stored"
@@ -116,7 +116,7 @@ def test_an_old_runs_keys_are_not_shown_and_leave_its_provenance(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     shutil.copy(STORED / "2/judges.py", tmp_path)
     monkeypatch.setenv("JUDGE_KEY", "a-rotated-key")
-    launched(f"--workdir={run}", "--trust_code")
+    cli_with_fresh_imports(f"--workdir={run}", "--trust_code")
     assert [name for name, content in contents(run).items() if b"not-a-real" in content] == ["config.gin"]
 
 
@@ -127,7 +127,7 @@ def test_an_old_run_needs_no_flag_where_it_was_trained(tmp_path):
     (run / "checksums.jsonl").unlink()
     edit(run / "provenance.json", "/tmp/stored", str(project))
     with as_another_user(tmp_path / "home"):
-        launched("evaluate", run)
+        cli_with_fresh_imports("evaluate", run)
 
 
 def test_old_names_and_settings_are_rewritten(tmp_path):

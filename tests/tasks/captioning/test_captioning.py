@@ -53,9 +53,13 @@ def test_the_scst_gradient_follows_the_formula(baseline):
     references = [[[*text.split(), "<end>"] for text in image] for image in corpus]
     plain, expected, all_rewards = PlainCider(references), 0, []
     for image, rows in enumerate(drawn.tolist()):
-        rewards = plain.rewards(
-            [tokenizer.decode(row).split() + ["<end>"] * (END in row) for row in rows], references[image]
-        )
+        candidates = []
+        for row in rows:
+            candidate = tokenizer.decode(row).split()
+            if END in row:
+                candidate.append("<end>")
+            candidates.append(candidate)
+        rewards = plain.rewards(candidates, references[image])
         all_rewards += rewards[:3]
         for k in range(3):
             advantage = rewards[k] - (rewards[3] if greedy else (sum(rewards) - rewards[k]) / 2)
@@ -65,20 +69,20 @@ def test_the_scst_gradient_follows_the_formula(baseline):
     assert loss.metrics["reward"].value().item() == pytest.approx(np.mean(all_rewards))
     params = list(model.parameters())
     torch.testing.assert_close(
-        *(torch.autograd.grad(each, params) for each in (loss.terms["loss"].value(), expected))
+        *(torch.autograd.grad(objective, params) for objective in (loss.terms["loss"].value(), expected))
     )
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("captioning")
     flags = [flag for flag in shrunken.arguments("scst", folder) if "scenes" not in flag]
     flags += [f"--data={write_csv_data(folder / 'data')}"]
     return flags, folder / "run", cli(*flags, f"--workdir={folder / 'run'}")
 
 
-def test_the_run_reports_scores_samples_and_curves(trained):
-    _, run, ran = trained
+def test_the_run_reports_scores_samples_and_curves(trained_run):
+    _, run, ran = trained_run
     assert all(text in ran.out for text in ("test at step", "cider", "a reference:", str(run)))
     assert "decoder.layers" in ran.err
     logged = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
@@ -89,13 +93,13 @@ def test_the_run_reports_scores_samples_and_curves(trained):
     assert "samples/0" in events.Tags()["images"]
 
 
-def test_scst_starts_from_the_best_xe_weights(trained):
-    first = next(line for line in log_lines(trained[1]) if line["stage"] == "scst")
-    assert (first["step"], first["val/loss"]) == (0, results(trained[1])["xe"]["best"]["scores"]["loss"])
+def test_scst_starts_from_the_best_xe_weights(trained_run):
+    first = next(line for line in log_lines(trained_run[1]) if line["stage"] == "scst")
+    assert (first["step"], first["val/loss"]) == (0, results(trained_run[1])["xe"]["best"]["scores"]["loss"])
 
 
-def test_evaluate_score_and_predict_agree(trained):
-    run, data = trained[1], trained[1].parent / "data"
+def test_evaluate_score_and_predict_agree(trained_run):
+    run, data = trained_run[1], trained_run[1].parent / "data"
     evaluated = cli("evaluate", run, "--json").json
     assert evaluated["scores"] == results(run)["scst"]["test"]["scores"]
     scored = cli("score", evaluated["predictions"], data, "--json").json["scores"]
@@ -109,51 +113,51 @@ def test_evaluate_score_and_predict_agree(trained):
     assert expected.items() <= {row["image"].rpartition("/")[2]: row["caption"] for row in predicted}.items()
 
 
-def test_scst_runs_alone_from_an_earlier_run(trained, tmp_path):
-    flags, run, _ = trained
+def test_scst_runs_alone_from_an_earlier_run(trained_run, tmp_path):
+    flags, run, _ = trained_run
     alone = bind("Experiment.stages=[@scst/Stage()]", f"Weights.path='{run}'", "Weights.stage='xe'")
     cli(*flags, *alone, f"--workdir={tmp_path / 'a'}")
     assert results(tmp_path / "a") == {"scst": results(run)["scst"]}
     assert "needed [8" in refused(*flags, *alone, *bind("Decoder.mlp_width=8"), f"--workdir={tmp_path / 'b'}")
 
 
-def test_a_fork_cannot_change_what_its_weights_belong_with(trained, tmp_path):
+def test_a_fork_cannot_change_what_its_weights_belong_with(trained_run, tmp_path):
     changes = bind("STEPS=8", "Captioner.vocabulary_size=350")
-    assert "for vocabulary_size=400" in refused(f"--from={trained[1]}", f"--workdir={tmp_path}", *changes)
+    assert "for vocabulary_size=400" in refused(f"--from={trained_run[1]}", f"--workdir={tmp_path}", *changes)
 
 
-def test_steps_never_overwrite_a_state_that_is_being_saved(trained, tmp_path, monkeypatch):
+def test_steps_never_overwrite_a_state_that_is_being_saved(trained_run, tmp_path, monkeypatch):
     write = checkpoint_format.write_checkpoint
     monkeypatch.setattr(
         checkpoint_format, "write_checkpoint", lambda *arguments: (time.sleep(1), write(*arguments))[1]
     )
-    cli(*trained[0], f"--workdir={tmp_path}", "--stop_after=6")
+    cli(*trained_run[0], f"--workdir={tmp_path}", "--stop_after=6")
     cli("replay", tmp_path, "--all")
 
 
-def test_other_data_is_scored_whole(trained, tmp_path):
+def test_other_data_is_scored_whole(trained_run, tmp_path):
     flags = f"--data={write_csv_data(tmp_path / 'data', 4, 1, 0)}", f"--out={tmp_path / 'out.json'}", "--json"
-    assert cli("evaluate", trained[1], *flags, *bind("Stage.score_trained=True")).json["examples"] == 5
-    assert cli("evaluate", trained[1], *flags).json["examples"] == 1  # The others were trained on.
+    assert cli("evaluate", trained_run[1], *flags, *bind("Stage.score_trained=True")).json["examples"] == 5
+    assert cli("evaluate", trained_run[1], *flags).json["examples"] == 1  # The others were trained on.
     assert len(json.loads((tmp_path / "out.json").read_text())) == 5
 
 
-def test_replay_names_a_training_image_that_has_become_a_copy(trained, tmp_path):
-    data = shutil.copytree(trained[1].parent / "data", tmp_path / "data")
+def test_replay_names_a_training_image_that_has_become_a_copy(trained_run, tmp_path):
+    data = shutil.copytree(trained_run[1].parent / "data", tmp_path / "data")
     shutil.copy(data / "images/val00.png", data / "images/train00.png")
-    assert "data first differs" in cli("replay", trained[1], f"--data={data}", status=1).out
+    assert "data first differs" in cli("replay", trained_run[1], f"--data={data}", status=1).out
 
 
-def test_lookahead_starts_from_the_inherited_weights(trained, tmp_path):
-    flags = [*trained[0], *bind("chain.transforms=[@adamw(), @lookahead()]"), f"--workdir={tmp_path}"]
+def test_lookahead_starts_from_the_inherited_weights(trained_run, tmp_path):
+    flags = [*trained_run[0], *bind("chain.transforms=[@adamw(), @lookahead()]"), f"--workdir={tmp_path}"]
     cli(*flags, "--stop_after=7")
     state = past_step(tmp_path, 1, "scst").state
     torch.testing.assert_close(state.opt_state[1]["slow"], state.params, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("part", ["image", "captions"])
-def test_replay_and_resume_name_edited_data(trained, part, tmp_path):
-    flags, run, _ = trained
+def test_replay_and_resume_name_edited_data(trained_run, part, tmp_path):
+    flags, run, _ = trained_run
     data, before = shutil.copytree(run.parent / "data", tmp_path / "data"), contents(run)
     assert cli("replay", run, f"--data={data}", "--json").json["identical"]
     example = log_lines(run, "fingerprints.jsonl")[1]["examples"][0]
@@ -197,9 +201,9 @@ def test_precomputed_features_of_any_region_count_and_a_bad_one_is_named(tmp_pat
     )
 
 
-def test_bad_data_is_named_and_the_folder_stays_usable(trained, tmp_path):
+def test_bad_data_is_named_and_the_folder_stays_usable(trained_run, tmp_path):
     data = write_csv_data(tmp_path / "data")
-    flags = [*trained[0], f"--data={data}", f"--workdir={tmp_path / 'run'}"]
+    flags = [*trained_run[0], f"--data={data}", f"--workdir={tmp_path / 'run'}"]
     whole = (data / "images/train03.png").read_bytes()
     (data / "images/train03.png").write_bytes(whole[:80])
     assert f"Can't read the image {data}/images/train03.png" in refused(*flags)

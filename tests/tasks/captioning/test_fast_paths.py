@@ -49,7 +49,8 @@ def test_captions_are_padded_to_a_few_lengths_with_the_same_gradient(stage, name
     plain, state, plain_batches = build(tmp_path, stage, *common)
     job, _, batches = build(tmp_path, stage, *common, "Stage.pad_to_multiple=8")
     lengths = [
-        {x[name].shape[2] for batch in each for x in batch.shards} for each in (batches, plain_batches)
+        {x[name].shape[2] for batch in batch_list for x in batch.shards}
+        for batch_list in (batches, plain_batches)
     ]
     assert lengths[0] == {min(30, length + -length % 8) for length in lengths[1]} != lengths[1]
     torch.testing.assert_close(
@@ -100,7 +101,7 @@ def test_a_past_step_gives_the_sampled_texts_whose_rewards_it_logged(bindings, c
     cli(*shrunken.arguments("scst", tmp_path), *settings, f"--workdir={tmp_path / 'run'}")
     past = past_step(tmp_path / "run", 2)
     assert [group["example"] for group in past.samples] == past.examples
-    drawn = [each for group in past.samples for each in group["completions"]]
+    drawn = [completion for group in past.samples for completion in group["completions"]]
     (logged,) = (line for line in log_lines(tmp_path / "run") if (line["stage"], line["step"]) == ("scst", 2))
-    assert logged["reward"] > 0 and len({each["text"] for each in drawn}) > 1
-    assert sum(each["reward"] for each in drawn) / len(drawn) == pytest.approx(logged["reward"])
+    assert logged["reward"] > 0 and len({completion["text"] for completion in drawn}) > 1
+    assert sum(completion["reward"] for completion in drawn) / len(drawn) == pytest.approx(logged["reward"])

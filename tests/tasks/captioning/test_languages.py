@@ -70,18 +70,18 @@ def test_cider_of_thai_is_that_of_its_clusters():
     by_hand = [["แม ว สี ดำ", "แม ว น อ น"], ["ห มา สี ดำ"], ["น ก บิ น"]]
     ended = [[[*text.split(), "END"] for text in group] for group in by_hand]
     frequencies = Frequencies.of([list(map(UNICODE.words_to_compare, group)) for group in groups])
-    found = text_rewards.cider_d([[{"content": "แมวสีแดง"}]], groups[:1], [True], frequencies)
+    rewards = text_rewards.cider_d([[{"content": "แมวสีแดง"}]], groups[:1], [True], frequencies)
     expected = PlainCider(ended).rewards([["แม", "ว", "สี", "แด", "ง", "END"]], ended[0])
-    assert found == pytest.approx(expected, rel=1e-4)
+    assert rewards == pytest.approx(expected, rel=1e-4)
 
 
 def test_cutting_off_a_long_reference_leaves_the_reward_alone():
     groups = [["a dog sits", "a dog runs " * 100], ["a cat"]]
     frequencies = Frequencies.of(groups)
     whole = cider_reward(hash_references([["a dog runs"]]), hash_references(groups[:1]), frequencies)
-    found = text_rewards.cider_d([[{"content": "a dog runs"}]], groups[:1], [True], frequencies)
-    assert found == pytest.approx(whole[0].tolist())
-    assert found[0] > 0
+    rewards = text_rewards.cider_d([[{"content": "a dog runs"}]], groups[:1], [True], frequencies)
+    assert rewards == pytest.approx(whole[0].tolist())
+    assert rewards[0] > 0
 
 
 def test_very_long_captions_train_and_their_reward_of_0_fails_the_stage(tmp_path):

@@ -9,7 +9,7 @@ from torch import nn
 from purestep.data.text.tokenizer import END, MASK, PAD, SPECIALS, START
 from tests import formats, shrunken
 from tests.commands import bind, log_lines
-from tests.support import cli, first_job, refused, sharded, with_weights
+from tests.support import cli, first_job, refused, sharded_batch, with_weights
 
 
 def reference_logits(decoder, layers, features, tokens, causal=True):
@@ -24,7 +24,11 @@ def reference_logits(decoder, layers, features, tokens, causal=True):
 
 def flags_for(task, experiment, folder):
     """Without the bindings of the parts that the task lacks."""
-    lacking = ["Decoder"] * ("Classification" in task) + ["Captioner"] * ("Instance" in task)
+    lacking = []
+    if "Classification" in task:
+        lacking.append("Decoder")
+    if "Instance" in task:
+        lacking.append("Captioner")
     return [
         flag
         for flag in shrunken.arguments(experiment, folder)
@@ -36,7 +40,7 @@ def built(tmp_path, *bindings):
     flags = flags_for(bindings[0], "virtex", tmp_path)
     job, state = first_job([*flags, *bind(*bindings)], tmp_path / "run")
     for _ in range(2):  # So that the two directions differ.
-        state, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded(job, 0))
+        state, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded_batch(job, 0))
     return job.stage.task, with_weights(job, state), job.training.batch(0, 0), state
 
 

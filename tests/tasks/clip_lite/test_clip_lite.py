@@ -14,7 +14,7 @@ from purestep.models.contrastive import CosineCritic, MlpCritic, make_prior_disc
 from purestep.tasks.clip_lite.contrastive_losses import adversarial_prior_loss, info_nce, jsd
 from tests import shrunken
 from tests.commands import bind, log_lines
-from tests.support import cli, first_job, sharded, with_weights
+from tests.support import cli, first_job, sharded_batch, with_weights
 
 
 def softplus(x):
@@ -69,7 +69,7 @@ def test_the_prior_trains_its_discriminator_and_opposes_it_in_the_encoder():
     chance = nn.Sequential(discriminator, nn.Sigmoid())
     formula = -chance(torch.rand(5, 3)).log().mean() - (1 - chance(x)).log().mean()
     (ours_x, ours_weight), (plain_x, plain_weight) = (
-        torch.autograd.grad(each, [x, discriminator[0].weight]) for each in (ours, formula)
+        torch.autograd.grad(objective, [x, discriminator[0].weight]) for objective in (ours, formula)
     )
     torch.testing.assert_close((ours, ours_x, ours_weight), (formula, -plain_x, plain_weight))
 
@@ -81,7 +81,7 @@ def test_the_terms_are_weighted_and_the_negatives_are_logged(objective, negative
         *bind(f"ClipLite.objective='{objective}'", "BATCH_SIZE=8"),
     ]
     job, state = first_job(flags, tmp_path / "run")
-    metrics = job.training.train_step(state, sharded(job, 0))[1]
+    metrics = job.training.train_step(state, sharded_batch(job, 0))[1]
     terms = {name: mean.value().item() for name, mean in metrics.items() if name.startswith("loss_")}
     assert len(terms) == 2 + 3 * (1 + (objective == "jsd"))
     assert metrics["loss"].item() == pytest.approx(
@@ -100,7 +100,7 @@ def test_info_nce_with_shards_has_the_gradient_of_one_shard(tmp_path):
     for shards in (1, 4):
         flags = [*shrunken.arguments("clip_lite", tmp_path), *settings, *bind(f"SHARDS={shards}")]
         job, state = first_job(flags, tmp_path / str(shards))
-        after, metrics = job.training.train_step(state, sharded(job, 0))
+        after, metrics = job.training.train_step(state, sharded_batch(job, 0))
         steps.append((metrics["loss"].float(), metrics["grad_norm"], after.opt_state))
     torch.testing.assert_close(*steps)
 
@@ -113,10 +113,12 @@ def test_partners_come_from_the_anchors_cluster(tmp_path):
     job, _ = first_job(flags, tmp_path / "run")
     labels = safetensors.numpy.load_file(tmp_path / "run/assets/clusters.safetensors")["labels"]
     for step, count in ((5, 2), (7, 4), (9, 8)):  # 10 · (step - 5) / 5, and at least 2
-        anchors, partners = torch.cat([shard["example"] for shard in sharded(job, step).shards]).view(-1, 2).T
-        own = labels[count - 2]
-        has_company = np.bincount(own)[own[anchors]] > 1
-        assert ((own[anchors] == own[partners]) & (anchors != partners).numpy())[has_company].all()
+        anchors, partners = (
+            torch.cat([shard["example"] for shard in sharded_batch(job, step).shards]).view(-1, 2).T
+        )
+        clusters = labels[count - 2]
+        has_company = np.bincount(clusters)[clusters[anchors]] > 1
+        assert ((clusters[anchors] == clusters[partners]) & (anchors != partners).numpy())[has_company].all()
 
 
 @pytest.mark.parametrize("critic", ["cosine", "mlp"])
@@ -127,12 +129,16 @@ def test_recall_and_zero_shot_agree_with_a_search(critic, tmp_path):
     ]
     job, state = first_job(flags, tmp_path / "run")
     model, batch = with_weights(job, state), job.validation.batch(range(20))
-    own, images, texts = model.critics["cross"], model.image_vector(batch), model.text_vector(batch["text"])
-    left, right = own.left(images)[:, None], own.right(texts)
+    cross_critic, images, texts = (
+        model.critics["cross"],
+        model.image_vector(batch),
+        model.text_vector(batch["text"]),
+    )
+    left, right = cross_critic.left(images)[:, None], cross_critic.right(texts)
     values = (
         (left * right).sum(2)
         if critic == "cosine"
-        else own.output(own.hidden((left + right).relu()).relu())[..., 0]
+        else cross_critic.output(cross_critic.hidden((left + right).relu()).relu())[..., 0]
     )
     scores = cli("evaluate", tmp_path / "run", "--json", *bind("Stage.eval_batch_size=20")).json["scores"]
     for k in (1, 5, 10):

@@ -79,8 +79,8 @@ def test_a_text_stays_whole_unless_the_user_cuts_it_and_a_huge_one_is_refused(ta
     flags = flags_for(name, tmp_path / "huge", row, *bindings, test=29_000)
     message = refused(*flags, f"--workdir={tmp_path / 'run'}")
     assert all(x in message for x in ("test01.png", "limit of 2,048 tokens", f"{setting}=2048"))
-    said = cli(*flags, *bind(f"{setting}=12"), f"--workdir={tmp_path / 'run'}", "--stop_after=0").err
-    assert f"{setting}=12 cuts 1 of the 2 test" in said
+    stderr = cli(*flags, *bind(f"{setting}=12"), f"--workdir={tmp_path / 'run'}", "--stop_after=0").err
+    assert f"{setting}=12 cuts 1 of the 2 test" in stderr
 
 
 def test_a_captioner_fits_all_splits_and_refuses_longer_references_later(tmp_path):

@@ -25,14 +25,14 @@ from purestep.scoring.answers import score_extracted_answer
 from purestep.store.assets import AssetStore
 from tests import formats, shrunken
 from tests.commands import bind
-from tests.support import cli, first_job, refused, sharded
+from tests.support import cli, first_job, refused, sharded_batch
 
 CONTEXT = "The party began in 1990.  Art was shown, and the art of 1990 sold."
 
 
 def read(path, split="all", **settings):
     parts = read_passages(path, Data(**settings), whole=split == "all").splits[split]
-    return [Question.unpack(each) for part in parts for each in part]
+    return [Question.unpack(packed) for part in parts for packed in part]
 
 
 def test_the_scores_are_those_of_squad():
@@ -98,12 +98,12 @@ def test_every_layout_gives_the_same_questions(tmp_path):
             ("When?", CONTEXT, ["1990"], (56, 60), "a"),
             ("Who?", CONTEXT, [], None, "b"),
         ], file
-        found = cli("inspect", file, "--json").json
-        assert [(row["context"], *row["items"]) for row in found["rows"]] == [
+        report = cli("inspect", file, "--json").json
+        assert [(row["context"], *row["items"]) for row in report["rows"]] == [
             (CONTEXT, {"question": "When?", "answers": ["1990"]}),
             (CONTEXT, {"question": "Who?", "answers": []}),
         ], file
-        assert found["problems"] == [{"kind": "unanswerable questions", "count": 1, "examples": ["Who?"]}]
+        assert report["problems"] == [{"kind": "unanswerable questions", "count": 1, "examples": ["Who?"]}]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_an_answer_is_found_in_its_context(context, answer, start, span, is_move
 def test_broken_rows_are_listed_and_refused_or_left_out(tmp_path):
     whole = {"question": "When?", "context": CONTEXT, "answer": "1990"}
     changes = [{}, {"answer": "199"}, {"context": " "}, {"answer_start": "soon"}, {"split": "fold1"}]
-    formats.write_lines(tmp_path / "rows.jsonl", [whole | each for each in changes])
+    formats.write_lines(tmp_path / "rows.jsonl", [whole | change for change in changes])
     causes = "(?s)2: the answer '199' is not in.*3: the context is blank.*4: answer_start.*5: 'fold1'"
     with pytest.raises(UserError, match=causes):
         read(tmp_path / "rows.jsonl")
@@ -140,9 +140,9 @@ def test_whole_contexts_are_held_out(tmp_path):
     formats.write_lines(tmp_path / "rows.jsonl", rows)
     splits = [read(tmp_path, name, columns={"context": "story"}) for name in ("train", "val", "test")]
     assert list(map(len, splits)) == [24, 3, 3]
-    assert [len({each.context for each in split}) for split in splits] == [8, 1, 1]
-    found = cli("inspect", tmp_path, "--columns=context=story", "--json").json
-    assert found["splits"] == {"train": 24, "val": 3, "test": 3} and not found["splits_are_given"]
+    assert [len({question.context for question in split}) for split in splits] == [8, 1, 1]
+    report = cli("inspect", tmp_path, "--columns=context=story", "--json").json
+    assert report["splits"] == {"train": 24, "val": 3, "test": 3} and not report["splits_are_given"]
 
 
 def test_inspect_takes_a_question_with_an_image_for_one_about_that_image(tmp_path):
@@ -154,8 +154,8 @@ def test_inspect_takes_a_question_with_an_image_for_one_about_that_image(tmp_pat
 
 def test_inspect_recognises_questions_whose_first_row_is_broken(tmp_path):
     formats.write_lines(tmp_path / "rows.jsonl", [{"question": "When?"}, {"question": "?", "context": "a"}])
-    found = cli("inspect", tmp_path, "--json").json
-    assert found["items"] == 1 and "line 1: it has no context" in found["problems"][0]["examples"][0]
+    report = cli("inspect", tmp_path, "--json").json
+    assert report["items"] == 1 and "line 1: it has no context" in report["problems"][0]["examples"][0]
 
 
 def test_inspect_reads_epoch_files_of_questions(tmp_path):
@@ -176,7 +176,7 @@ def test_the_windows_cover_a_long_context_and_point_at_its_answer():
     assert len(windows) > 3 and {len(window.tokens) for window in windows[:-1]} == {20}
     assert [
         *windows[0].tokens[6:11],
-        *(x for each in windows for x in each.tokens[11:-1]),
+        *(x for window in windows for x in window.tokens[11:-1]),
     ] == vocabulary.pieces(context)
     for _, offsets, (first, last) in windows:
         holds_it = offsets.count((start, start + 5)) == len(vocabulary.pieces("thing"))
@@ -185,7 +185,7 @@ def test_the_windows_cover_a_long_context_and_point_at_its_answer():
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
+def roberta_job(tmp_path_factory):
     """A run at step 0 of a random RobertaForQuestionAnswering, that model, and the run's folder."""
     folder = tmp_path_factory.mktemp("tuned")
     flags = shrunken.arguments("extractive_qa_squad", folder)
@@ -203,9 +203,9 @@ def tuned(tmp_path_factory):
     return *first_job([*flags, *settings], folder / "run"), oracle, folder
 
 
-def test_the_loss_is_twice_that_of_transformers(tuned):
-    job, state, oracle, folder = tuned
-    tokenizer, batch = transformers.AutoTokenizer.from_pretrained(folder / "roberta"), sharded(job, 0)
+def test_the_loss_is_twice_that_of_transformers(roberta_job):
+    job, state, oracle, folder = roberta_job
+    tokenizer, batch = transformers.AutoTokenizer.from_pretrained(folder / "roberta"), sharded_batch(job, 0)
     losses, answers = [], set()
     for shard in batch.shards:
         for tokens, visible, (start, end) in zip(
@@ -218,12 +218,12 @@ def test_the_loss_is_twice_that_of_transformers(tuned):
     metrics = job.training.train_step(state, batch)[1]
     torch.testing.assert_close(metrics["loss"].float(), 2 * torch.stack(losses).mean())
     torch.testing.assert_close(metrics["loss"], metrics["loss_start"].value() + metrics["loss_end"].value())
-    assert {"<s>"} < answers <= {"<s>", *(each.answers[0] for each in read(folder / "data", "train"))}
+    assert {"<s>"} < answers <= {"<s>", *(question.answers[0] for question in read(folder / "data", "train"))}
 
 
 @torch.no_grad()
-def test_the_answer_is_the_best_span_of_any_window(tuned):
-    _, _, oracle, folder = tuned
+def test_the_answer_is_the_best_span_of_any_window(roberta_job):
+    _, _, oracle, folder = roberta_job
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "roberta")
     context = passage_row("test", 0)["context"] * 2
     (folder / "passage.txt").write_text(context)
@@ -231,11 +231,11 @@ def test_the_answer_is_the_best_span_of_any_window(tuned):
     whole = tokenizer(f" {context}".rstrip(), add_special_tokens=False).input_ids  # one for each character
     spans, nulls = [], []
     for first in range(0, len(whole) - 14, 55 - 14):
-        own = whole[first : first + 55]
-        outputs = oracle(torch.tensor([[0, *head, 2, 2, *own, 2]]))
+        window = whole[first : first + 55]
+        outputs = oracle(torch.tensor([[0, *head, 2, 2, *window, 2]]))
         starts, ends = outputs.start_logits[0].tolist(), outputs.end_logits[0].tolist()
         nulls.append(starts[0] + ends[0])
-        letters = [n for n in range(len(own)) if f" {context}"[first + n] != " "]
+        letters = [n for n in range(len(window)) if f" {context}"[first + n] != " "]
         spans += [
             (starts[8 + a] + ends[8 + b], first + a - 1, first + b)
             for a in letters
@@ -245,15 +245,15 @@ def test_the_answer_is_the_best_span_of_any_window(tuned):
     score, start, end = max(spans)
     for margin, expected in ((0.01, (context[start:end], start)), (-0.01, ("", None))):
         threshold = f"ExtractiveQa.null_threshold={min(nulls) - score + margin}"
-        (found,) = cli(
+        (prediction,) = cli(
             "predict", folder / "run", folder / "passage.txt", "--text=Who?", "--json", *bind(threshold)
         ).json["predictions"]
-        assert (found["answer"], found["answer_start"]) == expected
+        assert (prediction["answer"], prediction["answer_start"]) == expected
     assert len(nulls) > 2
 
 
-def test_evaluate_scores_other_questions_and_answers_those_without_references(tuned, tmp_path):
-    run, rows = tuned[3] / "run", [passage_row("other", n) for n in range(8)]
+def test_evaluate_scores_other_questions_and_answers_those_without_references(roberta_job, tmp_path):
+    run, rows = roberta_job[3] / "run", [passage_row("other", n) for n in range(8)]
     formats.write_lines(
         tmp_path / "asked.jsonl",
         [{name: row[name] for name in ("question_id", "question", "context")} for row in rows],
@@ -267,11 +267,15 @@ def test_evaluate_scores_other_questions_and_answers_those_without_references(tu
         "--json",
         *always,
     ).json
-    said = json.loads((tmp_path / "out.json").read_text())
-    assert (asked["scores"], [each["id"] for each in said]) == ({}, [row["question_id"] for row in rows])
+    predictions = json.loads((tmp_path / "out.json").read_text())
+    assert (asked["scores"], [prediction["id"] for prediction in predictions]) == (
+        {},
+        [row["question_id"] for row in rows],
+    )
 
-    for n, (row, own) in enumerate(zip(rows, said, strict=True)):
-        row["answers"] = [{"text": own["answer"], "answer_start": own["answer_start"]}] * (n < 6)
+    for n, (row, prediction) in enumerate(zip(rows, predictions, strict=True)):
+        answer = {"text": prediction["answer"], "answer_start": prediction["answer_start"]}
+        row["answers"] = [answer] if n < 6 else []
     formats.write_lines(tmp_path / "answered.jsonl", rows)
     scores = cli("evaluate", run, f"--data={tmp_path / 'answered.jsonl'}", "--json", *always).json["scores"]
     assert [scores[name] for name in ("f1", "exact_match", "f1_answerable", "exact_match_unanswerable")] == [
@@ -282,9 +286,9 @@ def test_evaluate_scores_other_questions_and_answers_those_without_references(tu
     ]
 
 
-def test_the_recipe_builds_at_full_size(tuned, tmp_path):
+def test_the_recipe_builds_at_full_size(roberta_job, tmp_path):
     """A new BERT of the base size stands in for RoBERTa."""
-    small = open_run(tuned[3] / "run")
+    small = open_run(roberta_job[3] / "run")
     recipe = gin_syntax.read(["experiments/extractive_qa_squad.gin"])
     experiment, _ = build_experiment(recipe.with_bindings(["Text.name=None"]))
     run = replace(small, experiment=experiment, assets=AssetStore(tmp_path, small.group, writable=False))
@@ -292,7 +296,7 @@ def test_the_recipe_builds_at_full_size(tuned, tmp_path):
     with torch.device("meta"):
         model = stage.task.model(run.setup(stage))
     assert sum(param.numel() for param in model.encoder.encoder.parameters()) == 85_054_464
-    assert stage.task.examples(run.setup(stage)) == len(read(tuned[3] / "data", "train"))
+    assert stage.task.examples(run.setup(stage)) == len(read(roberta_job[3] / "data", "train"))
 
 
 def test_it_starts_from_gapped_text_and_takes_epoch_files_in_turn(tmp_path):
@@ -309,7 +313,7 @@ def test_it_starts_from_gapped_text_and_takes_epoch_files_in_turn(tmp_path):
         assert torch.equal(state.params[name], gapped.params[name.replace("encoder.", "encoder.bert.", 1)])
     assert len({(tmp_path / run / "assets/text_tokenizer").read_bytes() for run in ("gapped", "run")}) == 1
     seen = [
-        sorted(torch.cat([shard["example"] for shard in sharded(job, step).shards]).tolist())
+        sorted(torch.cat([shard["example"] for shard in sharded_batch(job, step).shards]).tolist())
         for step in (0, 1)
     ]
     assert (job.stage.steps, seen) == (2, [[0, 1, 2, 3], [4, 5, 6, 7]])
@@ -331,5 +335,5 @@ def test_what_it_cannot_learn_is_refused_or_reported(tmp_path):
     formats.write_lines(tmp_path / "rows.jsonl", rows)
     flags += [f"--workdir={tmp_path / 'c'}", f"--data={tmp_path / 'rows.jsonl'}"]
     assert "(id long) needs Text.max_length=52" in refused(*flags)
-    said = cli(*flags, *bind("ExtractiveQa.answer_windows=False")).err
-    assert "No window holds the whole answer to 1 training question(s)" in said and "(id long)" in said
+    stderr = cli(*flags, *bind("ExtractiveQa.answer_windows=False")).err
+    assert "No window holds the whole answer to 1 training question(s)" in stderr and "(id long)" in stderr

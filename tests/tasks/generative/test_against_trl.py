@@ -10,7 +10,7 @@ import torch
 from purestep.core.adapters import is_lora
 from tests import tiny_vlms
 from tests.commands import bind
-from tests.support import first_job, sharded
+from tests.support import first_job, sharded_batch
 from tests.tasks.generative import rewards
 
 LENGTH, SAMPLES, PROMPTS, RATE = 7, 3, 4, 1.0
@@ -53,7 +53,7 @@ def our_step(model, estimator, kl_weight, mask_truncated, workdir):
     job, state = first_job(["--gin_file=experiments/vlm.gin", *flags], workdir)
     generator = torch.Generator().manual_seed(0)
     moved = {name: x + 0.02 * torch.randn(x.shape, generator=generator) for name, x in state.params.items()}
-    batch = sharded(job, 0)
+    batch = sharded_batch(job, 0)
     after, metrics = job.training.train_step(state.replace(params=moved), batch)
     grads = {name: (moved[name] - x) / RATE for name, x in after.params.items()}
     indices = [index for shard in batch.shards for index in shard["example"].tolist()]

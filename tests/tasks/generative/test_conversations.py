@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests import conversations, tiny_vlms
 from tests.commands import bind, results
 from tests.conversations import IMAGE, chat_rows, noise, turn, write_rows
-from tests.support import cli, first_job, refused, sharded
+from tests.support import cli, first_job, refused, sharded_batch
 
 SMOLVLM, SMOLVLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -48,7 +48,7 @@ def test_the_inputs_are_trls_and_the_loss_is_the_models_own(family, tmp_path):
         AutoModelForImageTextToText.from_pretrained(folder),
         AutoProcessor.from_pretrained(folder),
     )
-    setup, batch, totals = job.run.setup(job.stage), sharded(job, 0), torch.zeros(2)
+    setup, batch, totals = job.run.setup(job.stage), sharded_batch(job, 0), torch.zeros(2)
     examples, ends = job.stage.task.vlm.get_training_examples(setup), job.stage.task.vlm.get_chat(setup).ends
 
     for index, prompt in zip(batch.shards[0]["example"].tolist(), batch.shards[0]["prompts"], strict=True):
@@ -249,7 +249,7 @@ def test_a_long_conversation_is_refused_cut_or_left_out(tmp_path):
             [*flags, *bind(f"Vlm.too_long='{choice}'", f"BATCH_SIZE={count}")], tmp_path / choice
         )
         assert job.stage.task.examples(job.run.setup(job.stage)) == count
-        return sorted((len(x.tokens()), len(x.targets)) for x in sharded(job, 0).shards[0]["prompts"])
+        return sorted((len(x.tokens()), len(x.targets)) for x in sharded_batch(job, 0).shards[0]["prompts"])
 
     (whole,) = lengths("leave_out", 1)
     assert lengths("cut", 3) == [whole, whole, (64, 64 - (whole[0] - 3))]

@@ -20,7 +20,7 @@ from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSample
 from tests import shrunken
 from tests.commands import bind, log_lines, results
 from tests.scoring.plain_cider import PlainCider
-from tests.support import cli, first_job, refused, sharded, write_images
+from tests.support import cli, first_job, refused, sharded_batch, write_images
 from tests.tasks.generative import rewards
 
 OWN = "import tests.tasks.generative.rewards"
@@ -62,7 +62,7 @@ def test_a_reward_gets_trls_arguments_and_the_datas_other_columns(experiment, tm
     bindings = [f"{task}.reward_weights=[2, -1, 1]", f"{task}.samples=2", "half/brightness.scale=0.5"]
     job, state = first_job(flags(experiment, tmp_path, functions, *bindings, data=table), tmp_path / "run")
     rewards.calls.clear()
-    _, metrics = job.training.train_step(state, sharded(job, 0))
+    _, metrics = job.training.train_step(state, sharded_batch(job, 0))
     groups, call = metrics["samples"], rewards.calls[0]
 
     index = int(re.search(r"\d+", groups[0]["example"])[0])
@@ -157,7 +157,7 @@ def test_the_captioners_two_passes_give_the_step_of_its_single_pass(baseline, tm
         job, state = first_job([*usual, *further], tmp_path / name)
         tokenizer = job.stage.task.captioner.tokenizer(job.run.setup(job.stage))
         rewards.spellings[:] = [Spelling.of(tokenizer.spellings, END, 8)]
-        after, metrics = job.training.train_step(state, sharded(job, 0))
+        after, metrics = job.training.train_step(state, sharded_batch(job, 0))
         outcomes.append([named_leaves(after.opt_state), after.buffers, metrics["loss"], metrics["reward"]])
     assert outcomes[0][-1].total > 0
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-7)
@@ -216,7 +216,7 @@ def test_a_reward_sees_the_image_mirrored_wherever_the_references_are(tmp_path):
     examples = [
         example
         for step in range(4)
-        for shard in sharded(job, step).shards
+        for shard in sharded_batch(job, step).shards
         for example in shard["for_rewards"]
     ]
     seen = {
@@ -249,15 +249,15 @@ def test_different_rewards_are_not_compared_and_equal_values_fail(tmp_path):
         usual = flags("vlm", tmp_path, "@regex_match", f"regex_match.pattern='{pattern}'", *bindings)
         return cli(*usual, f"--workdir={tmp_path / name}", status=status).err
 
-    def compared(*names):
+    def comparison_score(*names):
         runs = (tmp_path / name for name in names)
         return cli("report", *runs, f"--out={tmp_path / 'report.html'}", "--json").json["test"]["score"]
 
     assert "equal rewards. Their mean is 0." in run("never", "(?!)", status=2)
     run("other", "e")
     assert "teach nothing" not in run("first", "^[^e]*$") + run("second", "^[^e]*$", "SEED=1")
-    assert compared("first", "second") == "the reward regex_match(pattern='^[^e]*$')"
-    assert compared("first", "other") == "cider"
+    assert comparison_score("first", "second") == "the reward regex_match(pattern='^[^e]*$')"
+    assert comparison_score("first", "other") == "cider"
 
 
 def as_completions(*texts):

@@ -14,7 +14,7 @@ import purestep
 from purestep.driver.run import open_run
 from tests import formats, shrunken, tiny_vlms
 from tests.commands import bind, log_lines, results
-from tests.support import assert_same_run, cli, first_job, job_at, refused, sharded, write_images
+from tests.support import assert_same_run, cli, first_job, job_at, refused, sharded_batch, write_images
 
 FAST = bind("STEPS=2", "EVAL_EVERY=2")
 # The last checkpoint is exported, so that its adapter has moved far enough to change the texts.
@@ -27,7 +27,7 @@ def flags(folder, model, *bindings, data=None):
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
+def tuned_run_of(tmp_path_factory):
     @cache
     def run_of(family):
         folder = tmp_path_factory.mktemp(family)
@@ -43,11 +43,12 @@ def captions(model, photos, *further):
     ]
 
 
-def test_the_cards_code_reproduces_predict_in_a_process_without_purestep(tuned, tmp_path):
+def test_the_cards_code_reproduces_predict_in_a_process_without_purestep(tuned_run_of, tmp_path):
     names, programs, expected = list(write_images(tmp_path / "photos", 3)), [], []
     random_run = tmp_path / "random"
     cli(*shrunken.arguments("vlm", tmp_path), *FAST, *STRONG, f"--workdir={random_run}")
-    runs = [tuned("llava"), tuned("qwen2_5_vl"), random_run]  # The last has the type of SmolVLM.
+    # The last has the type of SmolVLM.
+    runs = [tuned_run_of("llava"), tuned_run_of("qwen2_5_vl"), random_run]
     for index, run in enumerate(runs):
         ours = captions(run, tmp_path / "photos", "--step=2")
         assert ours != captions(run, tmp_path / "photos", "--stage=xe", "--step=0")
@@ -114,10 +115,10 @@ def test_a_model_in_bf16_resumes_and_exports(tmp_path):
     assert captions(tmp_path / "export", photos) == captions(tmp_path / "run", photos)
 
 
-def test_cached_features_give_the_bits_of_the_tower_in_the_step(tuned, tmp_path):
+def test_cached_features_give_the_bits_of_the_tower_in_the_step(tuned_run_of, tmp_path):
     uncached = flags(tmp_path, tiny_vlms.shared("qwen2_5_vl"), "Vlm.cache_features=False")
     cli(*uncached, *STRONG, f"--workdir={tmp_path / 'run'}")
-    assert log_lines(tmp_path / "run") == log_lines(tuned("qwen2_5_vl"))
+    assert log_lines(tmp_path / "run") == log_lines(tuned_run_of("qwen2_5_vl"))
 
 
 def test_a_frozen_tower_runs_once_for_each_image_and_logits_only_for_answers(tmp_path):
@@ -129,7 +130,7 @@ def test_a_frozen_tower_runs_once_for_each_image_and_logits_only_for_answers(tmp
         job.model.get_submodule(name).register_forward_hook(
             lambda module, inputs, output, rows=rows: rows.append(inputs[0].shape[:-1].numel())
         )
-    batch = sharded(job, 0)
+    batch = sharded_batch(job, 0)
     job.training.train_step(state, batch)
     assert len(seen["model.vision_tower"]) == 4
     prompts, answers = sum(len(prompt.tokens()) for prompt in batch.shards[0]["prompts"]), 2 * 4 * 6
@@ -152,7 +153,7 @@ def test_the_cross_entropy_is_transformers_own_on_the_answer_and_its_end(tmp_pat
         AutoModelForImageTextToText.from_pretrained(folder),
         AutoProcessor.from_pretrained(folder),
     )
-    vlm, batch, totals = job.stage.task.vlm, sharded(job, 0), torch.zeros(2)
+    vlm, batch, totals = job.stage.task.vlm, sharded_batch(job, 0), torch.zeros(2)
     split = vlm.get_splits(job.run.setup(job.stage)).train_split()
     for index in torch.cat([shard["example"] for shard in batch.shards]).tolist():
         for caption in split.items(index):
@@ -168,8 +169,8 @@ def test_the_cross_entropy_is_transformers_own_on_the_answer_and_its_end(tmp_pat
     assert float(loss) == pytest.approx(float(totals[0] / totals[1]), rel=1e-5)
 
 
-def test_the_report_shows_the_untuned_model_and_sampled_texts(tuned, tmp_path):
-    run = tuned("llava")
+def test_the_report_shows_the_untuned_model_and_sampled_texts(tuned_run_of, tmp_path):
+    run = tuned_run_of("llava")
     untuned = cli("evaluate", run, "--stage=xe", "--step=0", f"--out={tmp_path / 'p.json'}", "--json").json
     rows = cli("report", run, f"--out={tmp_path / 'report.html'}", "--json").json
     assert [row["stage"] for row in rows["rows"]] == ["untuned model", "xe", "rl"]

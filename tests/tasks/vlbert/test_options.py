@@ -8,7 +8,7 @@ from torch import nn
 from purestep.models.vlbert import SpatialBranch
 from tests import formats, shrunken
 from tests.commands import bind
-from tests.support import cli, first_job, refused, sharded, with_weights
+from tests.support import cli, first_job, refused, sharded_batch, with_weights
 
 # Each has ten votes. Both answers of the third earn a full score, and the fourth's aren't in the list.
 VOTES = [["left"] * 10, ["right"] * 7 + ["red"] * 3, ["left"] * 4 + ["red"] * 6, ["owl"] * 5 + ["bat"] * 5]
@@ -21,8 +21,10 @@ def sided_questions(folder):
     for first, split in ((100, "train"), (200, "val")):
         numbers = range(first, first + formats.SIZES[split])
         ids = [{"image_id": number, "question_id": 1000 * number} for number in numbers]
-        questions = [each | {"question": "left of a circle"} for each in ids]
-        votes = [each | {"answers": [{"answer": x} for x in VOTES[n % 4]]} for n, each in enumerate(ids)]
+        questions = [id_fields | {"question": "left of a circle"} for id_fields in ids]
+        votes = [
+            id_fields | {"answers": [{"answer": x} for x in VOTES[n % 4]]} for n, id_fields in enumerate(ids)
+        ]
         formats.write_json(
             folder / f"v2_OpenEnded_mscoco_{split}2014_questions.json", {"questions": questions}
         )
@@ -42,10 +44,10 @@ def vqa_job(name, folder, *bindings):
 def is_mirrored(boxes, stored):
     """For a row of a batch, which must hold the `stored` boxes, in pixels, as they are or mirrored."""
     x0, y0, x1, y1 = (stored / 48).T
-    own = boxes[: len(stored)].numpy()
-    mirrored = not np.allclose(own[:, 0], x0)
+    actual = boxes[: len(stored)].numpy()
+    mirrored = not np.allclose(actual[:, 0], x0)
     expected = [1 - x1, y0, 1 - x0, y1] if mirrored else [x0, y0, x1, y1]
-    np.testing.assert_allclose(own, np.stack(expected, 1), atol=1e-6)
+    np.testing.assert_allclose(actual, np.stack(expected, 1), atol=1e-6)
     assert not boxes[len(stored) :].any()
     return mirrored
 
@@ -99,7 +101,7 @@ def test_where_no_box_could_show_a_flip_the_text_stays(tmp_path):
 def test_the_softmax_loss_is_torchs_over_the_questions_with_a_known_answer(name, bindings, tmp_path):
     no_dropout = ("VlBert.head_dropout=0.0", "Text.dropout=0.0") if name == "vlbert_vqa_v2" else ()
     job, state = vqa_job(name, tmp_path, "BATCH_SIZE=10", *bindings, *no_dropout)
-    batch = sharded(job, 0)
+    batch = sharded_batch(job, 0)
     after, metrics = job.training.train_step(state, batch)
     model, classes = with_weights(job, state), torch.tensor([0, 1, 2, -100])
     logits = torch.cat([job.stage.task.logits(model, shard) for shard in batch.shards])
@@ -133,7 +135,7 @@ def test_one_more_layer_comes_between_the_dropout_and_the_last_layer():
 def test_the_spatial_task_trains_one_more_layer(tmp_path):
     flags = [*shrunken.arguments("spatial", tmp_path), *bind("SpatialRelations.one_more_layer=True")]
     job, state = first_job(flags, tmp_path / "run")
-    after, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded(job, 0))
+    after, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded_batch(job, 0))
     assert (
         after.params["spatial_branch.fusion.extra.0.bias"]
         .sub(state.params["spatial_branch.fusion.extra.0.bias"])

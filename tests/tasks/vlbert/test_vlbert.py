@@ -16,7 +16,7 @@ from purestep.models.region_features import average_over_boxes, compute_cell_cov
 from purestep.tasks.vlbert.roc_star import RocStar, estimate_margin
 from tests import formats, shrunken
 from tests.commands import bind, log_lines, results
-from tests.support import cli, first_job, refused, sharded, with_weights, write_csv_data
+from tests.support import cli, first_job, refused, sharded_batch, with_weights, write_csv_data
 
 
 def test_with_no_regions_the_text_path_is_hugging_faces_bert(hub, tmp_path):
@@ -79,12 +79,12 @@ def test_pretraining_follows_the_formulas(tmp_path):
     assert (batch["is_token"].sum(1) + 1 + batch["visible"].sum(1)).max() == 12
     assert not (batch["chosen"] & ~batch["visible"]).any()
 
-    def word_loss(outputs, own):
+    def word_loss(outputs, inputs):
         log_p = model.word_logits(outputs).log_softmax(2)
         return -torch.stack(
             [
-                log_p[row, own["places"][row, n], own["targets"][row, n]]
-                for row, n in (own["targets"] >= 0).nonzero()
+                log_p[row, inputs["places"][row, n], inputs["targets"][row, n]]
+                for row, n in (inputs["targets"] >= 0).nonzero()
             ]
         ).mean()
 
@@ -152,15 +152,18 @@ def test_roc_star_follows_the_formula():
     rng = np.random.default_rng(0)
     values, labels = rng.random(12), [-1, -1, *rng.integers(2, size=10)]
     values[np.array(labels) == 1] += 0.5
-    logits, own = torch.tensor([2.0, -1.0, 0.3]), [1, 0, 1]
-    given = {"values": torch.tensor(values), "labels": torch.tensor(labels), "margin": torch.tensor(0.3)}
+    logits, batch_labels = torch.tensor([2.0, -1.0, 0.3]), [1, 0, 1]
+    history = {"values": torch.tensor(values), "labels": torch.tensor(labels), "margin": torch.tensor(0.3)}
     batch = {
-        "label": torch.tensor(own),
-        "roc_star": given | {"has_started": True, "first_row": 0, "batch_size": 3},
+        "label": torch.tensor(batch_labels),
+        "roc_star": history | {"has_started": True, "first_row": 0, "batch_size": 3},
     }
     loss = RocStar(history=6, bce_weight=0.1).loss(Loss({"loss": Mean(torch.tensor(1.0), 3)}), logits, batch)
     pairs = list(
-        product(zip(logits.sigmoid().tolist(), own, strict=True), zip(values[6:], labels[6:], strict=True))
+        product(
+            zip(logits.sigmoid().tolist(), batch_labels, strict=True),
+            zip(values[6:], labels[6:], strict=True),
+        )
     )
     for name, label, sign in (("loss_positives", 1, 1), ("loss_negatives", 0, -1)):
         expected = [
@@ -174,7 +177,7 @@ def test_roc_star_follows_the_formula():
     ]
     ordered, fallback = sorted(gap for gap in gaps if gap > 0), torch.tensor(7.0)
     assert (
-        estimate_margin(given["values"], given["labels"], fallback)
+        estimate_margin(history["values"], history["labels"], fallback)
         == ordered[min(2 * (len(gaps) - len(ordered)), len(ordered) - 1)]
     )
     assert estimate_margin(torch.tensor([0.1, 0.9]), torch.tensor([1, 0]), fallback) == 7
@@ -183,9 +186,12 @@ def test_roc_star_follows_the_formula():
 def test_the_history_holds_each_shards_examples_in_order(tmp_path):
     job, state = first_job(shrunken.arguments("memes", tmp_path), tmp_path / "run")
     for step in range(2):
-        state, _ = job.training.train_step(state, sharded(job, step))
+        state, _ = job.training.train_step(state, sharded_batch(job, step))
     seen = [
-        label for step in range(2) for shard in sharded(job, step).shards for label in shard["label"].tolist()
+        label
+        for step in range(2)
+        for shard in sharded_batch(job, step).shards
+        for label in shard["label"].tolist()
     ]
     assert state.extras["labels"].tolist() == [-1] * 4 + seen
 
@@ -242,8 +248,8 @@ def test_a_backbone_pools_over_a_detectors_boxes(tmp_path):
     )
     boxes = formats.random_regions(200)["boxes"]
     np.testing.assert_allclose(job.validation.batch(range(1))["rois"][0], boxes / 48, rtol=1e-6)
-    after, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded(job, 0))
-    assert not torch.equal(*(each.params["backbone.net.0.weight"] for each in (state, after)))
+    after, _ = job.training.train_step(state.replace(step=torch.tensor(2)), sharded_batch(job, 0))
+    assert not torch.equal(*(snapshot.params["backbone.net.0.weight"] for snapshot in (state, after)))
 
 
 def test_the_captioner_pools_over_boxes_too(tmp_path):
