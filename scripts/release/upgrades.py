@@ -13,6 +13,8 @@ class UpgradeStep(NamedTuple):
     phrase: str
 
 
+_READERS_IMPORTS = "Import from `utils`, `data.formats` and `data.tables`"
+_READERS_CALLS = "Write `group_rows`, `plan.read_text`"
 UPGRADE_STEPS = (
     UpgradeStep("setup.visits(", "setup.sample_examples(", "Write `setup.sample_examples`"),
     UpgradeStep(
@@ -23,6 +25,12 @@ UPGRADE_STEPS = (
         "return ps.make_train_step(model, loss_fn, optimizer, skip_nonfinite=True), ",
         "Give `skip_nonfinite=True`",
     ),
+    UpgradeStep("purestep.base.", "purestep.utils.", _READERS_IMPORTS),
+    UpgradeStep("purestep.data.annotations.", "purestep.data.formats.", _READERS_IMPORTS),
+    UpgradeStep("purestep.data.reading.", "purestep.data.tables.", _READERS_IMPORTS),
+    UpgradeStep("Annotations, grouped, ", "Annotations, group_rows, ", _READERS_CALLS),
+    UpgradeStep("return grouped(", "return group_rows(", _READERS_CALLS),
+    UpgradeStep("plan.text(", "plan.read_text(", _READERS_CALLS),
 )
 
 
