@@ -24,7 +24,7 @@ def main(folder):
             run.stop()
 
     def loss_fn(model, batch):
-        return test_splitting.accumulated(model[0], batch) + test_splitting.squares(model[1], batch)
+        return test_splitting.loss_added_in_place(model[0], batch) + test_splitting.squares(model[1], batch)
 
     rows, network = test_splitting.ROWS, test_splitting.network
     fit("whole batch", network(), test_splitting.over_the_whole_batch, rows)
