@@ -146,7 +146,7 @@ class _HeldWeights:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._holder = WeightLender(model)
+        self._lender = WeightLender(model)
         self._modules = list(model.modules())
         self._stack = ExitStack()
 
@@ -163,7 +163,7 @@ class _HeldWeights:
             refuse_writes(state.frozen, "Do that in a loss, where it becomes part of the update."),
             set_attributes_aside(self._model, self._modules),
             use_mode(self._model, True, state.frozen),
-            self._holder.lend(weights),
+            self._lender.lend(weights),
         ):
             self._stack.enter_context(scope)
 

@@ -211,7 +211,7 @@ def test_a_listed_test_image_needs_its_annotation(tmp_path, kind, field):
         load(write_table(file, rows[:-1]), kind)
 
 
-@pytest.mark.parametrize("container", ["Parquet", "tar shards"])
+@pytest.mark.parametrize("container", ["Parquet", "tar files"])
 @pytest.mark.parametrize(
     ("names", "missing"),
     [

@@ -37,7 +37,7 @@ def contents(splits):
     }
 
 
-@pytest.mark.parametrize("container", ["Parquet", "tar shards", "zip"])
+@pytest.mark.parametrize("container", ["Parquet", "tar files", "zip"])
 def test_a_second_start_reads_no_row_and_gives_the_same(tmp_path, monkeypatch, container):
     path = WRITERS[container](tmp_path / "set", SAMPLES, 3)
     first = contents(load(path))

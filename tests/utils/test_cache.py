@@ -50,7 +50,7 @@ def write_origin(kind, folder, count=7):
 
 DERIVERS = {
     "Parquet": (parquet_and_arrow, "_write_index"),
-    "tar shards": (tar_files, "_write_index"),
+    "tar files": (tar_files, "_write_index"),
     "tsv": (bottom_up_tsv, "_scan_lines"),
 }
 
@@ -91,21 +91,19 @@ def test_a_file_that_is_rewritten_while_it_is_read_leaves_no_entry(kind, cache, 
 
 # These use tar files, whose index is kept like a copy of Parquet, but needs no slow import in a new process.
 def test_new_content_replaces_an_index_unless_it_is_in_use(cache, tmp_path):
-    run_elsewhere("inspect", write_origin("tar shards", tmp_path / "data", 5))
+    run_elsewhere("inspect", write_origin("tar files", tmp_path / "data", 5))
     (outdated,) = derived_files(cache)
-    cli(
-        "inspect", write_origin("tar shards", tmp_path / "data", 6)
-    )  # This process goes on holding its index.
+    cli("inspect", write_origin("tar files", tmp_path / "data", 6))  # This process goes on holding its index.
     (in_use,) = derived_files(cache)
     assert in_use != outdated
-    run_elsewhere("inspect", write_origin("tar shards", tmp_path / "data", 7))
+    run_elsewhere("inspect", write_origin("tar files", tmp_path / "data", 7))
     assert len(derived_files(cache)) == 2 and in_use.exists()
     run_elsewhere("cache", "--prune")
     assert derived_files(cache) == {in_use}
 
 
 def test_a_launch_removes_what_a_killed_writer_has_left(cache, tmp_path):
-    file = write_origin("tar shards", tmp_path / "data")
+    file = write_origin("tar files", tmp_path / "data")
     run_elsewhere("inspect", file)
     (index,) = derived_files(cache)
     index.rename(index.with_name(f".{index.name}.{KEY[:16]}.partial"))
@@ -125,7 +123,7 @@ def holding_process(file):
 
 
 def test_a_killed_process_holds_nothing(cache, tmp_path):
-    with holding_process(write_origin("tar shards", tmp_path / "data")):
+    with holding_process(write_origin("tar files", tmp_path / "data")):
         (index,) = derived_files(cache)
         being_written = put(index.with_name(f".{index.name}.{KEY[:16]}.partial"))
         assert "in use" in cli("cache").out
@@ -166,7 +164,7 @@ def test_a_cache_that_does_not_exist_is_empty(cache):
 
 def test_without_locks_the_cache_works_and_is_not_pruned(cache, tmp_path):
     with mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
-        cli("inspect", write_origin("tar shards", tmp_path / "data"))
+        cli("inspect", write_origin("tar files", tmp_path / "data"))
         assert {entry["in_use"] for entry in cli("cache", "--json").json["entries"]} == {None}
         assert "a file system with locks" in refused("cache", "--prune")
     assert derived_files(cache)

@@ -156,7 +156,7 @@ def test_a_hard_link_in_a_tar_file_is_its_image(tmp_path, rows):
     assert [row["image"] for row in rows(tmp_path / "a.tar")] == [("a.png", png(0)), ("b.png", png(0))]
 
 
-@pytest.mark.parametrize("container", ["Parquet", "tar shards"])
+@pytest.mark.parametrize("container", ["Parquet", "tar files"])
 def test_a_part_that_is_cut_anywhere_is_named(tmp_path, rows, container):
     folder = WRITERS[container](tmp_path / "set", SAMPLES[:4], 2)
     part = detection.find_container(folder, tmp_path).parts[1].path
@@ -183,7 +183,7 @@ def test_tar_files_that_cannot_be_read_by_index(tmp_path, rows, monkeypatch):
         rows(tmp_path / "d.tar")
 
 
-@pytest.mark.parametrize("container", ["Parquet", "tar shards"])
+@pytest.mark.parametrize("container", ["Parquet", "tar files"])
 def test_a_second_start_reuses_the_index_until_the_file_changes(tmp_path, rows, monkeypatch, container):
     def digests():
         parts = detection.find_container(folder, tmp_path / "cache").parts
@@ -236,7 +236,7 @@ def test_a_class_that_the_file_does_not_name(tmp_path, rows):
 def test_threads_and_new_processes_read_by_location_alone(tmp_path):
     archive = WRITERS["zip"](tmp_path, SAMPLES, 1)
     image_locations = [locations.resolve_zip_path(f"{archive}/images/{name}") for name, _, _ in SAMPLES]
-    for name in ("Parquet", "tar shards"):
+    for name in ("Parquet", "tar files"):
         parts = detection.find_container(WRITERS[name](tmp_path / name, SAMPLES, 3), tmp_path / "cache").parts
         image_locations += [row["image"].location for part in parts for _, row in part.rows()]
     for pool in (ThreadPoolExecutor(4), ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))):

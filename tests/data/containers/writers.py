@@ -66,7 +66,7 @@ def as_zip(folder: Path, samples: Samples, shard_size: int) -> Path:
     return write_zip(folder / "photos.zip", _folder_layout(samples))
 
 
-def as_tar_shards(folder: Path, samples: Samples, shard_size: int) -> Path:
+def as_tar_files(folder: Path, samples: Samples, shard_size: int) -> Path:
     for number, shard in _shards(samples, shard_size):
         pairs = (
             [(name, content), (f"{Path(name).stem}.txt", caption.encode())]
@@ -90,6 +90,6 @@ def as_parquet(folder: Path, samples: Samples, shard_size: int) -> Path:
 WRITERS: dict[str, Callable[[Path, Samples, int], Path]] = {
     "files": as_files,
     "Parquet": as_parquet,
-    "tar shards": as_tar_shards,
+    "tar files": as_tar_files,
     "zip": as_zip,
 }
