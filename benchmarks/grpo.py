@@ -1,4 +1,7 @@
-"""A GRPO step of SmolVLM with LoRA, by purestep's command and by TRL's trainer, with the same settings."""
+"""A GRPO step of SmolVLM with LoRA, by purestep's command and by TRL's trainer, with the same settings.
+
+No sample may end before the limit on its tokens, so that both sides do the same work.
+"""
 
 import json
 import statistics
@@ -20,10 +23,11 @@ from benchmarks.measure import memory_mb
 from benchmarks.workloads import Workload
 from purestep.driver.recording.recorder import StageRecorder
 from purestep.main import main
+from purestep.models.pretrained.answering import sample_answers
 from tests import tiny_vlms
 from tests.commands import bind, log_lines
 
-IMAGES, SAMPLES, TOKENS, RANK, RATE = 2, 5, 24, 16, 1e-6
+IMAGES, SAMPLES, RANK, RATE = 2, 5, 16, 1e-6
 STEPS = 4  # The first is not timed.
 PROMPT = "Describe this image."
 
@@ -71,26 +75,34 @@ def _size_mb(folder: Path) -> float:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
 
 
-def with_purestep(work: Workload, data: Path, scratch: Path, quick: bool, cached: bool) -> dict[str, float]:
+def _sample_without_stops(model: Any, paths: Any, prompts: Any, stops: list[int], *rest: Any) -> Any:
+    return sample_answers(model, paths, prompts, [-1], *rest)
+
+
+def with_purestep(
+    work: Workload, data: Path, scratch: Path, quick: bool, tokens: int, cached: bool
+) -> dict[str, float]:
     run = scratch / "run"
     settings = [
         "import benchmarks.grpo", "Experiment.stages=[@rl/Stage()]", "rl/Stage.start_from=None",
         f"STEPS={STEPS}", f"BATCH_SIZE={IMAGES}", "CHECKPOINT_EVERY=1.0",
         f"Data.max_images=({STEPS * IMAGES}, 0, 0)",
-        f"Pretrained.name='{model_name(quick)}'", f"Vlm.prompt='{PROMPT}'", f"Vlm.max_new_tokens={TOKENS}",
+        f"Pretrained.name='{model_name(quick)}'", f"Vlm.prompt='{PROMPT}'", f"Vlm.max_new_tokens={tokens}",
         f"Vlm.cache_features={cached}", f"Lora.rank={RANK}", f"rl/adamw.learning_rate={RATE}",
         f"VlmPolicyGradient.samples={SAMPLES}", "VlmPolicyGradient.temperature=1.0",
         "VlmPolicyGradient.estimator='grpo'", "VlmPolicyGradient.rewards=[@variety]",
     ]  # fmt: skip
     flags = ["--gin_file=experiments/vlm_photos.gin", f"--data={data}/captions.jsonl", f"--workdir={run}"]
-    return time_command([*flags, *bind(*settings)]) | {
+    with mock.patch("purestep.tasks.generative.vlm_policy_gradient.sample_answers", _sample_without_stops):
+        measured = time_command([*flags, *bind(*settings)])
+    return measured | {
         "tokens": statistics.fmean(line["tokens"] for line in log_lines(run)),
         "checkpoint": _size_mb(run / f"checkpoints/rl/{STEPS}"),
         "frozen": _size_mb(run / "frozen_weights"),
     }
 
 
-def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str, float]:
+def with_trl(work: Workload, data: Path, scratch: Path, quick: bool, tokens: int) -> dict[str, float]:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -105,7 +117,8 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str
         str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
         save_strategy="no", max_steps=STEPS, logging_steps=STEPS, learning_rate=RATE,
         per_device_train_batch_size=IMAGES * SAMPLES,
-        num_generations=SAMPLES, max_completion_length=TOKENS, loss_type="grpo", disable_tqdm=True,
+        num_generations=SAMPLES, max_completion_length=tokens, loss_type="grpo", disable_tqdm=True,
+        generation_kwargs={"min_new_tokens": tokens},
     )  # fmt: skip
     model = AutoModelForImageTextToText.from_pretrained(model_name(quick), dtype=torch.float32)
     processor = AutoProcessor.from_pretrained(

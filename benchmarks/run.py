@@ -123,13 +123,24 @@ def xe(bench: Bench) -> Iterator[Row]:
 
 def grpo(bench: Bench) -> Iterator[Row]:
     work = bench.work("features")
-    theirs = bench.case("grpo.with_trl", work, bench.quick)
-    for cached, title in ((True, "with cached features"), (False, "from pixels")):
-        ours = bench.case("grpo.with_purestep", work, bench.quick, cached)
-        lengths = f"{ours['tokens']:.1f} tokens a sample against {theirs['tokens']:.1f}"
-        yield speed_row(f"GRPO step, SmolVLM, {title} ({lengths})", ours["seconds"], "TRL", theirs["seconds"])
-        yield amount_row(f"Peak memory, GRPO, {title}", ours["memory"], "TRL", theirs["memory"])
+    for tokens, with_cache in ((6, True),) if bench.quick else ((24, True), (128, False)):
+        theirs = bench.case("grpo.with_trl", work, bench.quick, tokens)
+        for cached in (False, True) if with_cache else (False,):
+            ours = bench.case("grpo.with_purestep", work, bench.quick, tokens, cached)
+            title = f"{tokens} tokens, {'with cached features' if cached else 'from pixels'}"
+            lengths = f"{ours['tokens']:.1f} tokens a sample against {theirs['tokens']:.1f}"
+            step = f"GRPO step, SmolVLM, {title} ({lengths})"
+            yield speed_row(step, ours["seconds"], "TRL", theirs["seconds"])
+            yield amount_row(f"Peak memory, GRPO, {title}", ours["memory"], "TRL", theirs["memory"])
     yield amount_row("A checkpoint of that run", ours["checkpoint"], "its frozen weights", ours["frozen"])
+
+
+def dpo(bench: Bench) -> Iterator[Row]:
+    work = bench.work("features")
+    theirs, ours = (bench.case(f"dpo.{side}", work, bench.quick) for side in ("with_trl", "with_purestep"))
+    step = f"DPO step, SmolVLM, from pixels ({theirs['tokens']:.0f} tokens an answer)"
+    yield speed_row(step, ours["seconds"], "TRL", theirs["seconds"])
+    yield amount_row("Peak memory, DPO", ours["memory"], "TRL", theirs["memory"])
 
 
 def sft(bench: Bench) -> Iterator[Row]:
@@ -323,6 +334,7 @@ SECTIONS = {
         scst,
         xe,
         grpo,
+        dpo,
         sft,
         fit,
         compiled,

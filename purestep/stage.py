@@ -12,6 +12,7 @@ from purestep.core.scaler import LossScaler
 from purestep.core.schedules import Schedule, constant, require_schedule
 from purestep.core.transforms import Transform
 from purestep.core.validation_controls import EarlyStopping, Plateau
+from purestep.scoring.text_scoring import Scoring
 from purestep.task import Task
 from purestep.utils.errors import UserError, require, require_choice, require_int
 from purestep.utils.size_limits import require_sensible_sizes
@@ -106,6 +107,9 @@ class Stage:
         loss_per_shard: accepts a loss whose value depends on how the batch is cut into shards.
         buffer_rules: how the shards' changes to a buffer are combined, such as {"seen": "sum"}.
         callback: a function `callback(state, metrics, run)` that is called after each step.
+        scoring: has each evaluation sample its texts, or reward them with other functions than the task's.
+        leave_out: the names of training examples that no step may use, as `replay --shares` gives them. Other
+            examples take their places.
 
     Example:
         >>> import purestep as ps
@@ -155,9 +159,12 @@ class Stage:
     loss_per_shard: bool = False
     buffer_rules: Mapping[str, str] | None = None
     callback: Callable[..., object] | None = None
+    scoring: Scoring | None = None
+    leave_out: Sequence[str | int] = ()
 
     MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs", "log_val_batch", "callback")
-    CALLED_IN_STEP = UNUSED_IN_PREDICTION = ("callback",)
+    CALLED_IN_STEP = ("callback",)
+    UNUSED_IN_PREDICTION = ("callback", "scoring", "leave_out")
 
     def __post_init__(self) -> None:
         if isinstance(self.start_from, str | Path):
@@ -181,6 +188,8 @@ class Stage:
             ("early_stopping", EarlyStopping | None, "@EarlyStopping() or None"),
             ("buffer_rules", Mapping | None, "a dictionary such as {'seen': 'sum'}, or None"),
             ("average", Swa | Ema | None, "@Swa(), @Ema() or None"),
+            ("scoring", Scoring | None, "@Scoring() or None"),
+            ("leave_out", list | tuple, "a list of names, such as ['train/1.jpg']"),
         ):
             require(isinstance(getattr(self, name), kind), f"Stage.{name} must be {example}.")
         require_schedule(self.schedule)
@@ -208,6 +217,10 @@ class Stage:
         require(
             not self.log_val_batch or self.task.scores_batches,
             f"Stage.log_val_batch doesn't work with {type(self.task).__name__}: it scores whole splits.",
+        )
+        require(
+            self.scoring is None or self.task.follows_scoring,
+            f"{type(self.task).__name__} writes no texts, so there are none to sample or to reward.",
         )
         require(
             self.validates() or not (self.plateau or self.early_stopping),

@@ -48,6 +48,8 @@ class Training:
             time if `batch` draws from none of them.
         check_first_state: raises a `UserError` if the stage mustn't start from this state. It gets the state
             of step 0, with the weights of `Stage.start_from` loaded.
+        shares: `shares(state, batch)` splits a step's gradient, for a step that isn't one from
+            `Setup.make_train_step`. Each record has the index of its "example", a "share" and a "norm".
 
     Example:
         >>> import torch
@@ -73,6 +75,7 @@ class Training:
     show_example: Callable[[], str] | None = None
     seeds_batch: bool = True
     check_first_state: Callable[[TrainState], None] | None = None
+    shares: Callable[[TrainState, Tree], list[Record]] | None = None
 
 
 class Sample(NamedTuple):
@@ -127,6 +130,7 @@ class Evaluation:
             rest. It is called before `score`, and after a stage's first step without any records.
         scored: the indices of the examples whose records `score` gets, or None for all. The driver sets it if
             a parent of the run has trained on the others.
+        intervals: turns the records that `score` gets into a 95% interval, [low, high], for some scores.
 
     Example:
         >>> import torch
@@ -156,6 +160,7 @@ class Evaluation:
     usual_scores: Callable[[list[Record]], tuple[str, Sequence[float]]] | None = None
     check: Callable[[TrainState, list[Record]], None] | None = None
     scored: Sequence[int] | None = None
+    intervals: Callable[[list[Record]], dict[str, list[float]]] | None = None
 
     def scored_examples(self) -> Sequence[int]:
         """Returns the indices of the examples that count in the scores."""
@@ -208,6 +213,7 @@ class Task(ABC):
         starts_pretrained: whether the first weights are scored too, as the untuned model.
         predicts_for_text_alone: whether a `Query` may have no path.
         scores_batches: whether the task's `Evaluation` also works on any range of the examples.
+        follows_scoring: whether the task's `Evaluation` writes texts as `Stage.scoring` says.
 
     Example:
         >>> from dataclasses import dataclass
@@ -239,6 +245,7 @@ class Task(ABC):
     starts_pretrained: ClassVar[bool] = False
     predicts_for_text_alone: ClassVar[bool] = False
     scores_batches: ClassVar[bool] = False
+    follows_scoring: ClassVar[bool] = False
 
     @abstractmethod
     def model(self, setup: "Setup") -> nn.Module:

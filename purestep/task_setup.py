@@ -59,6 +59,17 @@ class Assets(Protocol):
         """
 
 
+@dataclass
+class LeftOut:
+    """The examples that a stage leaves out. The driver fills this in, once a `Training` has named them.
+
+    Attributes:
+        find: returns their indices, for the size of the data set.
+    """
+
+    find: Callable[[int], frozenset[int]] | None = None
+
+
 @dataclass(frozen=True)
 class DriverInternals:
     """The driver's own part of a `Setup`. A task reaches it only through the methods of `Setup`.
@@ -68,11 +79,13 @@ class DriverInternals:
         checks: what the stage's steps check at their first call, and what they have found.
         position_offset: what a fork with another batch size adds to each position in the data, to go on where
             its origin was.
+        left_out: the examples that `Stage.leave_out` names.
     """
 
     file_watch: FileWatch = field(default_factory=FileWatch)
     checks: StageChecks = field(default_factory=StageChecks)
     position_offset: int = 0
+    left_out: LeftOut = field(default_factory=LeftOut)
 
 
 @dataclass(frozen=True)
@@ -191,7 +204,8 @@ class Setup:
         start = first + shard_rows(batch_size, shard, self.shards).start
         stop = first + shard_rows(batch_size, last_shard, self.shards).stop
         names = [self.stage.name, stream] if stream else [self.stage.name]
-        return Draw(derive_seed(self.seed, *names), range(start, stop), first, batch_size)
+        find_left_out = None if stream else self.internals.left_out.find
+        return Draw(derive_seed(self.seed, *names), range(start, stop), first, batch_size, find_left_out)
 
     def init_state(
         self, model: nn.Module, optimizer: Transform | None = None, share_frozen: bool = True

@@ -57,6 +57,21 @@ EXPERIMENTS = {
         write_coco_data,
     ),
     "chat": (["Pretrained.name='{qwen}'", "Lora.rank=2", "Vlm.max_new_tokens=6"], conversations.write_data),
+    "dpo": (["Data.scenes=(5, 2, 2)", "Lora.rank=2", "Vlm.max_new_tokens=6"], None),
+    # Its rounds have three steps, so the tests stop it between two updates.
+    "reasoning": (
+        [
+            "Data.scenes=(10, 1, 1)",
+            "Lora.rank=2",
+            "Vlm.max_new_tokens=6",
+            "VlmPolicyGradient.samples=3",
+            "VlmPolicyGradient.updates=3",
+            "VlmPolicyGradient.replacements=1",
+            "VlmPolicyGradient.top_k=20",
+            "format/regex_match.pattern='^<'",
+        ],
+        None,
+    ),
     "vlm": ([*_SCENES, *_RANDOM_VLM, *_SHORT_TEXTS], None),
     "vlm_photos": (["Pretrained.name='{smolvlm}'", *_SHORT_TEXTS], write_csv_data),
     "vlm_coco": (
@@ -121,7 +136,7 @@ VARIANTS = {
     "vlm_bf16": ("vlm_photos", ["Stage.precision='bf16'", "Pretrained.dtype='bf16'"]),
     "dinov2_trained": ("scst_photos", ["Vision.cache_features=False", "Vision.image_size=24"]),
 }
-PRETRAINED = ("chat", "vlm", "vlm_bf16", "vlm_coco", "vlm_photos")
+PRETRAINED = ("chat", "dpo", "reasoning", "vlm", "vlm_bf16", "vlm_coco", "vlm_photos")
 _MODELS = {
     "smolvlm": lambda folder: tiny_vlms.shared("smolvlm"),
     "qwen": lambda folder: tiny_vlms.shared("qwen2_5_vl"),

@@ -213,7 +213,12 @@ def test_a_batch_depends_only_on_seed_step_and_position(jobs):
             rows = [row for shard in in_order[4].shards for row in shard[name]]
             for row, padded in zip(rows, joined[name], strict=True):
                 assert torch.equal(row, padded[: len(row)] if row.ndim else padded)
-        first = torch.cat([shard["example"] for batch in in_order[:2] for shard in batch.shards])[:8]
+        # A policy gradient may keep a batch for several updates, and follow each example with spares.
+        task = job.stage.task
+        updates = getattr(task, "updates", 1)
+        tries = 1 + task.count_replacements() if hasattr(task, "count_replacements") else 1
+        batches = (in_order[0], in_order[updates])
+        first = torch.cat([shard["example"][::tries] for batch in batches for shard in batch.shards])[:8]
         assert len(set(first.tolist())) == 8
 
 

@@ -26,7 +26,10 @@ def add_experiment(parser: ArgumentParser, needs_gin_file: bool) -> None:
 
 
 def add_checkpoint(
-    parser: ArgumentParser, run_help: str = "a run folder", default_step: str = "the best"
+    parser: ArgumentParser,
+    run_help: str = "a run folder",
+    default_step: str = "the best",
+    needs_run: bool = True,
 ) -> None:
     """Adds the run folder, `--stage` and `--step`, which together name a checkpoint.
 
@@ -34,8 +37,9 @@ def add_checkpoint(
         parser: the command's parser.
         run_help: what `--help` says about the folder.
         default_step: what `--help` names as the default of `--step`.
+        needs_run: whether the folder must be given.
     """
-    parser.add_argument("run", type=Path, help=run_help)
+    parser.add_argument("run", type=Path, nargs=None if needs_run else "?", help=run_help)
     parser.add_argument("--stage", help="default: the last that has trained")
     parser.add_argument("--step", type=parse_count, metavar="N", help=f"default: {default_step}")
 

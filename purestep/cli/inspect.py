@@ -17,7 +17,10 @@ from purestep.utils.errors import list_some
 if TYPE_CHECKING:
     from purestep.data.inspection import Inspection
 
-_KINDS = ("captions", "labels", "questions", "conversations", "memes", "relations", "images", "text", "spans")
+_KINDS = (
+    "captions", "labels", "questions", "conversations", "preferences", "memes", "relations", "images", "text",
+    "spans",
+)  # fmt: skip
 _ADVICE_BY_PROBLEM = {
     "broken rows": "A run refuses them. Data.skip_broken=True leaves out those of train.",
     "unreadable images": "A run refuses them. Data.skip_broken=True leaves out those of train.",
@@ -148,6 +151,8 @@ def _format_conversation(conversation: dict[str, Any]) -> list[str]:
         lines.append(f"    {speaker}: {_abbreviate(text, 90)}")
     if conversation["answers"] and conversation["turns"][-1]["role"] != "assistant":
         lines.append(f"    answers: {_abbreviate(conversation['answers'], 90)}")
+    if "rejected" in conversation:
+        lines.append(f"    rejected: {_abbreviate(conversation['rejected'], 90)}")
     return lines
 
 

@@ -14,7 +14,7 @@ COMMANDS = {
     "sweep": "train or resume a grid of runs (exit 1 if one fails)",
     "replay": "recompute past steps and check them against the record (exit 1 if they differ)",
     "diff": "show where two runs part (exit 1 if they do)",
-    "evaluate": "score a checkpoint and write its predictions",
+    "evaluate": "score a checkpoint, an export or an untuned model, also by your rewards",
     "predict": "run an export or a checkpoint on new files or folders",
     "score": "score a file of captions or answers against references",
     "report": "write one HTML page or a table about runs",

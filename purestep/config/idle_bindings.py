@@ -12,7 +12,10 @@ from purestep.config.gin_syntax import COMMAND_LINE, Binding, Config, Key
 from purestep.config.references import STAGE, Route, find_routes
 from purestep.stage import Stage
 
-_POLICY_GRADIENT = ("samples", "baseline", "temperature", "estimator", "kl_weight", "mask_truncated")
+_POLICY_GRADIENT = (
+    "samples", "baseline", "temperature", "estimator", "kl_weight", "mask_truncated", "clip_low", "clip_high",
+    "replacements",
+)  # fmt: skip
 # Neither an evaluation nor a prediction reads these.
 ONLY_FOR_TRAINING = {
     "Experiment": (
@@ -22,7 +25,7 @@ ONLY_FOR_TRAINING = {
     "Stage": (
         "optimizer", "schedule", "lr_batch_size", "scaler", "eval_every", "metric", "maximize", "plateau",
         "early_stopping", "average", "on_nonfinite", "layer_statistics", "recompute", "backward",
-        "log_val_batch", "loss_per_shard", "buffer_rules", "callback",
+        "log_val_batch", "loss_per_shard", "buffer_rules", "callback", "leave_out",
     ),
     "Bicaptioning": ("captions_per_image",),
     "Captioning": ("captions_per_image",),
@@ -33,7 +36,7 @@ ONLY_FOR_TRAINING = {
     "VlBert": ("rows_from_words",),
     "VlBertPretraining": ("text_batch_size",),
     "VlmCrossEntropy": ("answers_per_prompt",),
-    "VlmPolicyGradient": _POLICY_GRADIENT,
+    "VlmPolicyGradient": (*_POLICY_GRADIENT, "top_k", "top_p"),
     "Wgan": ("critic_steps", "clip"),
 }  # fmt: skip
 # An evaluation reads these, and a prediction doesn't.
@@ -42,9 +45,11 @@ ONLY_FOR_SCORES = {
     "ClipLite": ("zero_shot", "objective", "prior_weight", "validation_loss"),
     "ExtractiveQa": ("data",),
     "GappedText": ("data", "passage_words"),
-    "Scst": ("reward_weights",),
+    "Scst": ("reward_weights", "updates"),
+    "Stage": ("scoring",),
     "VlmCrossEntropy": ("generate",),
-    "VlmPolicyGradient": ("rewards", "reward_weights"),
+    "VlmPolicyGradient": ("rewards", "reward_weights", "updates"),
+    "VlmPreferences": ("loss", "beta"),
     "Wgan": ("judge",),
 }
 # A task sees its whole stage, so a user's task may well read these. Of purestep's tasks, only the ones
@@ -53,8 +58,9 @@ STAGE_FIELD_READERS = {
     "steps": ("VlmPolicyGradient",),
     "max_steps": ("VlmPolicyGradient",),
     "batch_size": ("VlmPolicyGradient", "ClipLite"),  # A contrastive loss is over groups of that size.
-    "frozen": ("VlmCrossEntropy", "VlmPolicyGradient"),  # Cached features need a frozen tower.
-    "train_last": ("VlmCrossEntropy", "VlmPolicyGradient"),
+    # Cached features need a frozen tower.
+    "frozen": ("VlmCrossEntropy", "VlmPolicyGradient", "VlmPreferences"),
+    "train_last": ("VlmCrossEntropy", "VlmPolicyGradient", "VlmPreferences"),
 }
 
 # A reward may ask for the stage's length, so a task that is given `rewards` reads these too.
@@ -119,7 +125,7 @@ def _is_unread(key: Key, stage: Stage, is_prediction: bool) -> bool:
     if key.selector == STAGE and key.parameter in STAGE_FIELD_READERS:
         if is_prediction:
             return True
-        if key.parameter in _READ_FOR_REWARDS and getattr(stage.task, "rewards", None):
+        if key.parameter in _READ_FOR_REWARDS and (stage.scoring or getattr(stage.task, "rewards", None)):
             return False
         return task_class.__name__ not in STAGE_FIELD_READERS[key.parameter]
     return is_prediction and key.parameter in ONLY_FOR_SCORES.get(part_name, ())

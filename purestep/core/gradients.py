@@ -1,6 +1,7 @@
 """Computes the gradient of one global loss shard by shard, and checks the loss before relying on that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -129,10 +130,7 @@ class GradientFn:
 
     def __call__(self, state: TrainState, batch: Tree) -> Gradients:
         """Returns the gradients of the loss on `batch`, at a `state` that `prepare` has returned."""
-        if self._passes.precision == "fp16":
-            scale = state.scaler.scale
-        else:
-            scale = torch.ones((), device=state.device())
+        scale = self._get_scale(state)
         shards = self._attach_gathered_outputs(state, self._make_shards(state, batch))
         self._shard_loss.switches.clear()
         with self._frozen_watch.refuse_changes(state.frozen, LATE_WRITE):
@@ -151,6 +149,40 @@ class GradientFn:
             totals, counts = self._add_up_exactly(state, shards, scale)
             require(not new_signatures, _HIDDEN_TERMS if self._is_compiled else OTHER_TERMS)
         return self._finish(state, totals, counts, scale)
+
+    def split_by_shard(self, state: TrainState, batch: Tree) -> Iterator[Params]:
+        """Yields each shard's part of what calling this object with `state` and `batch` adds up."""
+        scale = self._get_scale(state)
+        shards = self._attach_gathered_outputs(state, self._make_shards(state, batch))
+        counts = self._count_terms(state, shards)
+        for index, shard in zip(self._local, shards, strict=True):
+            grads = self._adder.differentiate(state, index, shard, counts, scale).grads
+            yield {name: grad / scale for name, grad in grads.items()}
+
+    @contextmanager
+    def record_forward_pass(
+        self, state: TrainState, shard: int
+    ) -> Iterator[tuple[nn.Module, Callable[[Tensor], Params]]]:
+        """Gives a block in which the model computes as the step from `state` does for that `shard`.
+
+        Yields:
+            The model, and a function that returns the gradient of a scalar. It may be called many times.
+        """
+        scale = self._get_scale(state)
+
+        def differentiate(scalar: Tensor) -> Params:
+            leaves = [self._passes.lender.get_tensor(name) for name in state.params]
+            with torch.autocast(scale.device.type, enabled=False):
+                grads = torch.autograd.grad(scalar * scale, leaves, retain_graph=True, materialize_grads=True)
+            return {name: grad.to_dense() / scale for name, grad in zip(state.params, grads, strict=True)}
+
+        with self._passes.set_up_forward(state, fold_in(state.rng, int(state.step), shard), with_grad=True):
+            yield self._model, differentiate
+
+    def _get_scale(self, state: TrainState) -> Tensor:
+        if self._passes.precision == "fp16":
+            return state.scaler.scale
+        return torch.ones((), device=state.device())
 
     def _make_shards(self, state: TrainState, batch: Tree) -> list[Shard]:
         step: Tensor | int | None = None
@@ -200,11 +232,14 @@ class GradientFn:
 
     def _count_in_extra_pass(self, state: TrainState, shards: list[Shard]) -> Params | None:
         """Returns each term's global count, or None for a single term, which is divided afterwards."""
+        counts = self._count_terms(state, shards)
+        return counts if len(counts) > 1 else None
+
+    def _count_terms(self, state: TrainState, shards: list[Shard]) -> Params:
         terms_by_shard = self._adder.run_forward_passes(
             state, shards, lambda shard: self._shard_loss(self._model, shard).terms, with_grad=True
         )
-        counts = self._adder.add_counts([_get_counts(terms) for terms in terms_by_shard], state.device())
-        return counts if len(counts) > 1 else None
+        return self._adder.add_counts([_get_counts(terms) for terms in terms_by_shard], state.device())
 
     def _are_counts_equal(self, totals: Totals) -> bool:
         if self._checks.findings.is_whole_batch:

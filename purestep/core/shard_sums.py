@@ -141,14 +141,7 @@ class ShardAdder:
         one_shards_buffers: Params = {}
 
         def run_shard(index: int, shard: Shard) -> tuple[ShardSums, Params]:
-            rng = fold_in(state.rng, int(state.step), index)
-            weights = (state.params, state.frozen)
-            inputs = (state.buffers, shard, counts, scale)
-            if self._graphed:
-                sums = self._graphed(rng, device, weights, inputs)
-            else:
-                with seed_all_generators(rng, device):
-                    sums = self._differentiate_shard(weights, inputs)
+            sums = self.differentiate(state, index, shard, counts, scale)
             reached.update(sums.grads)
             if self._shards == 1:
                 return sums, {}
@@ -159,7 +152,7 @@ class ShardAdder:
             if index == self.local[0]:
                 one_shards_buffers.update(copy_vectors_without_rule(sums.buffers))
             zeros = {name: torch.zeros_like(x) for name, x in state.params.items() if name not in sums.grads}
-            squared_counts = {}
+            squared_counts: dict[str, Any] = {}
             if counts is None and len(sums.terms) > 1:
                 squared_counts = {name: term.count**2 for name, term in sums.terms.items()}
             buffers = make_addable(sums.buffers, index, self._shards)
@@ -170,6 +163,18 @@ class ShardAdder:
             reached = self._add_processes_(optree.tree_leaves(total), sorted(state.params), reached, device)
         sums, squared_counts = total
         return Totals(sums, reached, one_shards_buffers, squared_counts)
+
+    def differentiate(
+        self, state: TrainState, index: int, shard: Shard, counts: Params | None, scale: Tensor
+    ) -> ShardSums:
+        """Returns the sums of `shard` number `index`. `state`, `counts` and `scale` are as in `add_up`."""
+        rng = fold_in(state.rng, int(state.step), index)
+        weights = (state.params, state.frozen)
+        inputs = (state.buffers, shard, counts, scale)
+        if self._graphed:
+            return self._graphed(rng, state.device(), weights, inputs)
+        with seed_all_generators(rng, state.device()):
+            return self._differentiate_shard(weights, inputs)
 
     def _add_processes_(
         self, sums: list[Tensor], names: list[str], reached: set[str], device: torch.device

@@ -15,6 +15,9 @@ from purestep.core.trees import Params, Tree, clone, map_tensors
 from purestep.core.weight_lending import get_weights
 from purestep.utils.errors import join_some, require
 
+# The entry of `TrainState.extras` for what a step can compute again. A fork that it doesn't fit drops it.
+TRANSIENT = "transient"
+
 
 class TrainState(NamedTuple):
     """Everything that changes during training, as a named tuple of tensors and dictionaries of tensors.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, apply_if_, global_norm, require_transform
 from purestep.core.trees import Params, Tree, clone
 from purestep.core.vmap_support import unfuse_if_vmapped
+from purestep.utils.errors import UserError
 
 # Under the key SAMPLES, a step that samples texts may return a list of JSON objects.
 Metrics = dict[str, Mean | Tensor | float | list[dict[str, Any]]]
@@ -57,6 +58,7 @@ class TrainStep:
 
     _step: Callable[[TrainState, Tree, bool], tuple[TrainState, Metrics]]
     is_checked: bool = False
+    _gradient_fn: GradientFn | None = field(default=None, repr=False)
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
         """Takes a step from `state` on `batch`, and returns the next state and the metrics."""
@@ -73,6 +75,16 @@ def choose_step(train_step: StepFn, *, donate: bool) -> StepFn:
     if donate:
         return getattr(train_step, "donating", train_step)
     return train_step
+
+
+def get_gradient_fn(train_step: StepFn) -> GradientFn:
+    """Returns the first half of a `train_step` from `make_train_step`, and raises for any other step."""
+    gradient_fn = getattr(train_step, "_gradient_fn", None)
+    if gradient_fn is None:
+        raise UserError(
+            "This step is made of other steps or of your own code, so it has no one gradient to split."
+        )
+    return gradient_fn
 
 
 def make_train_step(
@@ -196,7 +208,7 @@ def make_train_step(
             metrics["loss_scale"] = state.scaler.scale
         return new_state, metrics
 
-    return TrainStep(step, is_checked=True)
+    return TrainStep(step, is_checked=True, _gradient_fn=gradient_fn)
 
 
 def _compute_layer_norms(**tensors_by_kind: Params) -> dict[str, Tensor]:

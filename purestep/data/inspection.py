@@ -116,7 +116,7 @@ def inspect(
         return Inspection("text", "passages", 0, sum(sizes.values()), sizes, splits_are_given=False)
 
     if kind_name:
-        kind = KINDS.get(kind_name, kinds.CONVERSATIONS)
+        kind = kinds.PREFERENCES if kind_name == "preferences" else KINDS.get(kind_name, kinds.CONVERSATIONS)
         annotations = kind.read(path, settings)
     else:
         kind, annotations = detect_kind(path, settings)
@@ -173,7 +173,7 @@ def _inspect_annotations(
         classes = len(annotations.classes or {name for name, _ in items})
     return Inspection(
         format=annotations.format,
-        kind=kind.name,
+        kind=kind.title(),
         images=len({image.file for image in list_images(entries)}),
         items=len(items),
         splits=_count_by_split(entry.split for entry in annotations.entries),

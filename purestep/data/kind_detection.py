@@ -42,6 +42,10 @@ def detect_kind(path: Path, settings: ReadingSettings) -> tuple[kinds.Kind, Anno
 
     The annotations' plan has a doubt if another kind is as plausible.
     """
+    with suppress(UserError):
+        annotations = kinds.PREFERENCES.read(path, settings)
+        if "rejected" in annotations.plan.columns:
+            return kinds.PREFERENCES, annotations
     try:
         kind, annotations = _detect_kind_with_images(path, settings)
     except UserError:

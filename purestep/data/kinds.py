@@ -22,6 +22,7 @@ class Kind(NamedTuple):
         with_columns: whether the splits keep a table's columns, as for reward functions.
         as_written: whether text keeps its white space, and a conversation stays whole.
         is_scored: whether val and test need their answers. Otherwise the data is only predicted for.
+        with_pairs: whether each conversation has a chosen and a rejected answer.
     """
 
     name: str
@@ -30,10 +31,20 @@ class Kind(NamedTuple):
     with_columns: bool = False
     as_written: bool = False
     is_scored: bool = True
+    with_pairs: bool = False
+
+    def title(self) -> str:
+        """Returns what users call this kind."""
+        return "preferences" if self.with_pairs else self.name
 
     def make_plan(self, settings: ReadingSettings) -> Plan:
         """Returns a new plan for reading this kind with these `settings`."""
-        return Plan(settings, as_written=self.as_written, keeps_all_columns=self.with_columns)
+        return Plan(
+            settings,
+            as_written=self.as_written,
+            keeps_all_columns=self.with_columns,
+            reads_pairs=self.with_pairs,
+        )
 
     def read(self, path: Path, settings: ReadingSettings | None = None) -> Annotations:
         """Returns the annotations of this kind at `path`, read with these `settings`."""
@@ -49,6 +60,7 @@ LABELS = Kind("labels", scene_items.with_one_label, needs_items=False)
 INSTANCES = Kind("labels", scene_items.with_all_labels)
 QUESTIONS = Kind("questions", scene_items.with_questions)
 CONVERSATIONS = Kind("conversations", scene_items.with_questions, as_written=True)
+PREFERENCES = Kind("conversations", scene_items.with_preferences, as_written=True, with_pairs=True)
 MEMES = Kind("memes", scene_items.with_memes)
 RELATIONS = Kind("relations", scene_items.with_relations)
 IMAGES = Kind("images", scene_items.without_items, needs_items=False)

@@ -1,5 +1,6 @@
 """Says which example stands at each position of a step's batch. Nothing here reads earlier steps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -101,6 +102,7 @@ class Draw(NamedTuple):
         positions: the positions, such as those of one shard of a batch.
         batch_start: the position at which their batch begins.
         batch_size: the size of that whole batch.
+        find_left_out: gives the indices of the examples that mustn't be used, for the size of the data set.
 
     Example:
         >>> Draw(seed=0, positions=range(3, 7)).examples(5, Order(shuffle=False))
@@ -111,17 +113,28 @@ class Draw(NamedTuple):
     positions: range
     batch_start: int = 0
     batch_size: int = 1
+    find_left_out: Callable[[int], frozenset[int]] | None = None
 
     def examples(self, size: int, order: Order = SHUFFLED) -> list[int]:
         """Returns the index of the example at each position, if `size` examples come in this `order`."""
         epoch_size = order.epoch_size(size, self.batch_size)
+        left_out = self.find_left_out(size) if self.find_left_out else frozenset()
         examples: list[int] = []
         while len(examples) < len(self.positions):
             epoch, first = divmod(self.positions.start + len(examples), epoch_size)
             head = 0 if order.lengths is None else (self.batch_start - epoch * epoch_size) % self.batch_size
             arranged = _arrange_epoch(order, self.seed, epoch, size, self.batch_size, head)
-            examples += arranged[first : first + len(self.positions) - len(examples)].tolist()
+            for example in arranged[first : first + len(self.positions) - len(examples)].tolist():
+                if example in left_out:
+                    example = self._choose_stand_in(len(examples), arranged, left_out)
+                examples.append(example)
         return examples
+
+    def _choose_stand_in(self, row: int, epoch: np.ndarray, left_out: frozenset[int]) -> int:
+        """Returns a random one of the epoch's other examples, so that all other positions keep theirs."""
+        others = epoch[~np.isin(epoch, list(left_out))]
+        require(len(others), "Stage.leave_out leaves no example to train on.")
+        return int(others[derive_seed(self.seed, "stand-in", self.positions[row]) % len(others)])
 
     def rng(self, row: int) -> np.random.Generator:
         """Returns the generator of the `row`-th of the positions."""

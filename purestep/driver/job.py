@@ -14,6 +14,7 @@ from purestep.core.step import Metrics, choose_step
 from purestep.driver.batches import Batch, build_probes, iterate_batches
 from purestep.driver.controls import add_controls
 from purestep.driver.evaluation import EvaluationResult
+from purestep.driver.example_names import leave_out_examples_
 from purestep.driver.leaked_examples import build_evaluation
 from purestep.driver.run import Run
 from purestep.stage import ResolvedStage, Stage
@@ -80,14 +81,20 @@ class Job:
         return state
 
 
-def build_job(run: Run, stage: Stage) -> Job:
-    """Builds the model, the step, the batches and the validation of one `stage` of `run`."""
+def build_job(run: Run, stage: Stage, model: nn.Module | None = None) -> Job:
+    """Builds the model, the step, the batches and the validation of one `stage` of `run`.
+
+    Given the `model` of another job of that stage, it shares that.
+    """
     stage = run.resolve(stage)
     setup = run.setup(stage)
-    model = run.build_model(stage)
+    if model is None:
+        model = run.build_model(stage)
     if stage.adapters:
         stage.adapters.require_called(model)
     training = add_controls(stage.task.training(setup, model), stage)
+    if stage.leave_out:
+        leave_out_examples_(setup, training)
     validation = build_evaluation(run, stage, model, "val") if stage.validates() else None
     require(
         validation or not (stage.plateau or stage.early_stopping),

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from purestep.core.digests import leaf_digest
 from purestep.core.keys import fold_in, key, seeded
 from purestep.core.memory import explain_lack_of_memory, replace_memory_
-from purestep.core.state import TrainState
+from purestep.core.state import TRANSIENT, TrainState
 from purestep.core.trees import Params, clone, named_leaves
 from purestep.core.weight_lending import get_weights
 from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_nearest_checkpoint
@@ -35,6 +35,8 @@ from purestep.store.state_templates import restore_into_
 from purestep.utils.errors import UserError, join_some, require
 
 log = logging.getLogger("purestep")
+
+_TRANSIENT_PREFIX = f"extras/{TRANSIENT}/"
 
 
 def build_first_state(run: Run, job: Job, as_template: bool = False) -> TrainState:
@@ -205,17 +207,25 @@ def _adapt_to_fork(stored: Params, new: Params) -> Params:
     """Returns the origin's `stored` leaves under the names of the fork's `new` ones, as far as those differ.
 
     A fork may add or drop a transform without a state, such as a clip, which moves the others in the chain.
-    A control that the origin lacks starts anew, and one that only the origin has is dropped.
+    A control that the origin lacks starts anew, and one that only the origin has is dropped. The transient
+    extras start anew unless they have the same shapes.
     """
     old_places, new_places = _list_places_in_chain(stored), _list_places_in_chain(new)
     moves = dict(zip(old_places, new_places, strict=True)) if len(old_places) == len(new_places) else {}
     leaves = {name: leaf for name, leaf in new.items() if name.startswith("controls/")}
+    if _list_transient_shapes(stored) != _list_transient_shapes(new):
+        leaves |= {name: new[name] for name in _list_transient_shapes(new)}
+        stored = {name: leaf for name, leaf in stored.items() if not name.startswith(_TRANSIENT_PREFIX)}
     for name, leaf in stored.items():
         if name.startswith("controls/") and name not in new:
             continue
         place = _find_place_in_chain(name)
         leaves[moves.get(place, place) + name.removeprefix(place)] = leaf
     return leaves
+
+
+def _list_transient_shapes(leaves: Params) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(leaf.shape) for name, leaf in leaves.items() if name.startswith(_TRANSIENT_PREFIX)}
 
 
 def _list_places_in_chain(names: Iterable[str]) -> list[str]:

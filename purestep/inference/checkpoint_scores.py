@@ -37,7 +37,8 @@ class CheckpointScores:
         split: the split that was scored.
         examples: how many examples the scores are of.
         scores: each score by its name.
-        predictions: the file with the predictions, or None if the run is read-only.
+        intervals: if texts are sampled or rewarded, the 95% intervals of the main scores, as [low, high].
+        predictions: the file with the predictions, or None if none was written.
         not_held_out: why the scores may not be held out, or None if they are.
         idle_bindings: the names of the bindings that had no effect.
         changes: a phrase for each way in which the run's own data or scores have changed since it trained.
@@ -48,6 +49,7 @@ class CheckpointScores:
     split: str
     examples: int
     scores: Scores
+    intervals: dict[str, list[float]]
     predictions: str | None
     not_held_out: Mark | None
     idle_bindings: list[str]
@@ -72,34 +74,50 @@ def score_checkpoint(trained: TrainedModel, split: str | None, out: Path | None)
     if not split and not is_runs_data:
         split = "all"  # The held-out images of data that the run never saw would be an arbitrary tenth of it.
 
-    split, evaluation = _choose_evaluation(trained, split)
+    split, evaluation = choose_evaluation(trained, split)
     evaluation, mark = check_evaluation(run, stage, evaluation, split, is_runs_data, is_data_unchanged)
     file = run.folder.predictions_file(stage.name, step, split, evaluation.file_format)
     if out:
-        _require_safe_to_write(run, out, file if is_data_unchanged and not bindings else None)
+        require_safe_to_write(run, out, file if is_data_unchanged and not bindings else None)
     result = run.evaluate(stage, evaluation, state)
 
     idle_bindings = trained.warn_of_idle_bindings(is_prediction=False)
     has_other_settings = len(idle_bindings) < len(bindings)
     if is_data_unchanged and not has_other_settings:
-        content = encode_predictions(file, result.records)
         changes = run.group.from_rank_0(
-            lambda: _compare_with_record(trained, split, result.scores, file, content)
+            lambda: _compare_with_record(trained, split, result.scores, file, result.records)
         )
     if changes or not is_runs_data or has_other_settings:
         variant = run.info.data, [(str(binding.key), binding.value) for binding in bindings], changes
         file = file.with_stem(f"{file.stem}_{crc32(ascii(variant).encode()):08x}")
         if out:
-            _require_safe_to_write(run, out, file)
+            require_safe_to_write(run, out, file)
     written_file = run.group.from_rank_0(lambda: _write_predictions(run.folder, file, out, result.records))
     examples = len(evaluation.scored_examples())
+    intervals = compute_intervals(evaluation, result.records)
     return CheckpointScores(
-        stage.name, step, split, examples, result.scores, written_file, mark, idle_bindings, changes
+        stage.name,
+        step,
+        split,
+        examples,
+        result.scores,
+        intervals,
+        written_file,
+        mark,
+        idle_bindings,
+        changes,
     )
 
 
-def _choose_evaluation(trained: TrainedModel, split: str | None) -> tuple[str, Evaluation]:
-    """Returns the split with its evaluation. Without a `split` it takes test, or else val."""
+def compute_intervals(evaluation: Evaluation, records: list[Record]) -> dict[str, list[float]]:
+    """Returns the intervals of an `evaluation` for all its `records`, if it gives any."""
+    if evaluation.intervals is None:
+        return {}
+    return evaluation.intervals([records[index] for index in evaluation.scored_examples()])
+
+
+def choose_evaluation(trained: TrainedModel, split: str | None) -> tuple[str, Evaluation]:
+    """Returns a split with the `trained` model's evaluation: that `split`, or else test or val."""
     run, stage, model, _ = trained
     candidates = [split] if split else ["test", "val"]
     for candidate in candidates:
@@ -130,7 +148,7 @@ def _compare_data(run: Run) -> tuple[bool, list[str]]:
 
 
 def _compare_with_record(
-    trained: TrainedModel, split: str, scores: Scores, file: Path, content: bytes
+    trained: TrainedModel, split: str, scores: Scores, file: Path, records: list[Record]
 ) -> list[str]:
     """Returns how an evaluation differs from the run's own of the same step, though no digest has changed."""
     run, stage, _, state = trained
@@ -142,14 +160,26 @@ def _compare_with_record(
             if not math.isclose(recorded_score, scores.get(name, recorded_score), rel_tol=tolerance):
                 differences.append(f"the run recorded a {name} of {recorded_score:.6g}")
     is_intact = file.exists() and not run.folder.checksums.find_fault(run.folder.name_of(file))
-    if is_intact and file.read_bytes() != content:
+    if is_intact and not _has_same_predictions(file, records):
         differences.append(f"the predictions differ from those in {file.name}")
     return differences
 
 
-def _require_safe_to_write(run: Run, out: Path, usual_file: Path | None) -> None:
-    """Refuses an `out` that is an input, or a run's own predictions other than this evaluation's."""
-    inputs = [Path(data) for data in (run.info.data, run.folder.info().data) if data]
+def _has_same_predictions(file: Path, records: list[Record]) -> bool:
+    """Returns whether the records are those in the file, in as many of their fields as that has."""
+    content = file.read_bytes()
+    columns = _read_columns(content)
+    if content == encode_predictions(file, records):
+        return True
+    if isinstance(columns, list):
+        records = [{name: value for name, value in record.items() if name in columns} for record in records]
+    return content == encode_predictions(file, records)
+
+
+def require_safe_to_write(run: Run, out: Path, usual_file: Path | None) -> None:
+    """Refuses an `out` that is an input of the `run`, or a run's predictions but the `usual_file`."""
+    trained_data = run.folder.info().data if run.folder.is_run() else None
+    inputs = [Path(data) for data in (run.info.data, trained_data) if data]
     for plan in run.readings:
         path = Path(plan["path"])
         folder = path if path.is_dir() else path.parent
@@ -168,11 +198,7 @@ def _require_safe_to_write(run: Run, out: Path, usual_file: Path | None) -> None
 def _write_predictions(folder: RunFolder, file: Path, out: Path | None, records: list[Record]) -> str | None:
     """Writes to `out`, or else to the run's `file`. Returns the path, or None if the run is read-only."""
     if out and out.resolve() != file.resolve():
-        content = encode_predictions(out, records)
-        write_output(
-            out, content, "evaluate", lambda earlier: _read_columns(earlier) == _read_columns(content)
-        )
-        return str(out)
+        return write_predictions_to(out, records)
     try:
         folder.write_predictions(file, records)
     except WriteError as error:
@@ -183,6 +209,13 @@ def _write_predictions(folder: RunFolder, file: Path, out: Path | None, records:
         )
         return None
     return str(out or file)
+
+
+def write_predictions_to(out: Path, records: list[Record]) -> str:
+    """Writes the `records` to the user's file `out`, and returns its path. It replaces only predictions."""
+    content = encode_predictions(out, records)
+    write_output(out, content, "evaluate", lambda earlier: _read_columns(earlier) == _read_columns(content))
+    return str(out)
 
 
 def _read_columns(content: bytes) -> object:

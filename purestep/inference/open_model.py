@@ -61,6 +61,7 @@ def open_model(
     step: int | None = None,
     bindings: Sequence[str] = (),
     trust_code: bool = False,
+    data: Path | None = None,
 ) -> TrainedModel:
     """Opens an export, or else a checkpoint of a run as `open_checkpoint` does.
 
@@ -71,12 +72,13 @@ def open_model(
         step: for a run, the checkpoint's step. By default it is the best.
         bindings: gin bindings that override the stored ones.
         trust_code: lets the folder import modules that the user has neither trained with nor installed.
+        data: for a run, other data than its own.
     """
     if not (path / EXPORT_DESCRIPTION).exists():
         require(
             not (path / EXPORTED_WEIGHTS).exists(), f"The export {path} has lost its {EXPORT_DESCRIPTION}."
         )
-        return open_checkpoint(path, group, stage, step, bindings, trust_code)
+        return open_checkpoint(path, group, stage, step, bindings, trust_code, data)
     require(stage is None and step is None, "An export holds one model, so --stage and --step don't apply.")
     description = verify_export(path)
     open_with = partial(_open_export, path, description, group, trust_code)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from purestep.core.foreach_kernels import host_can_read
 from purestep.models.layers import Packing
+from purestep.models.sampling import PLAIN_SAMPLING, Sampling, draw_tokens
 from purestep.models.text_decoder import Cache, Memory, TextDecoder
 from purestep.utils.errors import require, require_int
 
@@ -88,10 +89,8 @@ class Decoding:
             noise: float [B, T], uniform in [0, 1). Without sampling, it only sets the length.
         """
         if self.temperature:
-            tokens = sample_captions(
-                decoder, memories, alphabet, noise[:, None], self.temperature, self.top_p
-            )
-            return tokens[:, 0]
+            sampling = Sampling(self.temperature, top_p=self.top_p)
+            return sample_captions(decoder, memories, alphabet, noise[:, None], sampling)[:, 0]
         if self.beams == 1 and self.allow_repeats:
             return sample_captions(decoder, memories, alphabet, noise[:, None], greedy=1)[:, 0]
         return _search_beams(decoder, memories, alphabet, noise.shape[1], self)
@@ -103,8 +102,7 @@ def sample_captions(
     memories: list[Memory],
     alphabet: Alphabet,
     noise: Tensor,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
+    sampling: Sampling = PLAIN_SAMPLING,
     greedy: int = 0,
 ) -> Tensor:
     """Returns K captions for each image, int64 [B, K, T].
@@ -116,8 +114,7 @@ def sample_captions(
         memories: what `decoder.precompute_cross_attention` has returned for the images.
         alphabet: the special tokens.
         noise: float [B, K, T], uniform in [0, 1): one number for each token that may be drawn.
-        temperature: divides the logits.
-        top_p: only the likeliest tokens that add up to this probability are drawn.
+        sampling: the distribution that they are drawn from.
         greedy: how many of each image's captions, the last ones, take the likeliest token instead.
 
     Example:
@@ -142,7 +139,7 @@ def sample_captions(
         if greedy == captions:
             chosen = logits.argmax(-1)
         else:
-            chosen = draw_tokens(logits, packing.pack(noise[:, :, position, None]), temperature, top_p)
+            chosen = draw_tokens(sampling.adjust(logits), packing.pack(noise[:, :, position, None]))
             if greedy:
                 chosen = torch.where(packing.pack(is_greedy), logits.argmax(-1), chosen)
         latest = torch.where(live, packing.unpack(chosen), alphabet.pad)
@@ -151,26 +148,6 @@ def sample_captions(
         if host_can_read(live) and not live.any():
             break
     return tokens
-
-
-def draw_tokens(logits: Tensor, noise: Tensor, temperature: float, top_p: float = 1.0) -> Tensor:
-    """Returns a token for each row, int64 [N], by inverting the row's distribution function.
-
-    Args:
-        logits: float32 [N, V].
-        noise: float [N], uniform in [0, 1).
-        temperature: divides the logits.
-        top_p: only the likeliest tokens that add up to this probability are drawn.
-    """
-    probabilities = (logits if temperature == 1 else logits / temperature).softmax(-1)
-    if top_p < 1:
-        ranked, order = probabilities.sort(descending=True, stable=True)
-        in_nucleus = ranked.cumsum(-1) - ranked < top_p
-        probabilities = probabilities.scatter(1, order, ranked * in_nucleus)
-    cumulative = probabilities.cumsum(-1)
-    # The threshold lies in (0, total], so the first sum that reaches it belongs to a possible token.
-    threshold = (1 - noise[:, None]) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, threshold)[:, 0].clamp(max=logits.shape[1] - 1)
 
 
 @torch.no_grad()

@@ -7,7 +7,9 @@ except for the few rows of a decoding step.
 Shapes: I input width, O output width.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +56,7 @@ class Linear(nn.Linear):
 
 
 class DecodingLinear(nn.Linear):
-    """An `nn.Linear` for a large model that generates text a token at a time, and so has few rows."""
+    """An `nn.Linear` for a large model, which has only a few rows while it generates text."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns float [..., O] for the `input`, float [..., I]."""
@@ -66,7 +68,29 @@ class DecodingLinear(nn.Linear):
             and input.numel() // self.in_features in _FEW_ROWS
         ):
             return _OneDnnLinear.forward(input, weight, self.bias)
-        return F.linear(input, weight, self.bias)
+        return linear(input, weight, self.bias)
+
+
+def can_pack_weight(weight: Tensor) -> bool:
+    """Returns whether `make_packed_linear` takes this `weight`, which is so for float32 on a CPU."""
+    return _suits_onednn(weight, weight)
+
+
+def make_packed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    """Returns `linear` for one weight, which it copies into oneDNN's own layout. There is no gradient.
+
+    Otherwise each call makes that copy, which for a few rows takes as long as the product.
+
+    Args:
+        weight: float32 [O, I].
+        bias: float32 [O], or None.
+        rows: about how many rows each call will have.
+    """
+    if weight.numel() <= _SMALL_WEIGHT:
+        return partial(F.linear, weight=weight, bias=bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, bias, "none", [], "")
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:

@@ -21,6 +21,7 @@ from purestep.driver.recorded_steps import read_step_after
 from purestep.driver.run import Run, RunScope
 from purestep.driver.stage_state import restore_state
 from purestep.driver.step_comparison import compare_step
+from purestep.replay.shares import rank_by_share
 from purestep.replay.stored_run import (
     choose_recorded_stage,
     choose_recorded_step,
@@ -58,6 +59,7 @@ class PastStep(_Call):
     examples: list[str]
     _build_model: Callable[[], nn.Module]
     _draw_samples: Callable[[], list[Record]]
+    _measure_shares: Callable[[], list[Record]]
 
     @cached_property
     def model(self) -> nn.Module:
@@ -68,6 +70,14 @@ class PastStep(_Call):
     def samples(self) -> list[Record]:
         """A policy gradient's texts: each "example" with "completions", each with a "text" and a "reward"."""
         return self._draw_samples()
+
+    @cached_property
+    def shares(self) -> list[Record]:
+        """Each "example" with its "share" of the gradient and its part's "norm", the largest share first.
+
+        A policy gradient has a record for each sampled "text" instead, with its "reward" too.
+        """
+        return self._measure_shares()
 
 
 def past_step(
@@ -81,7 +91,8 @@ def past_step(
     """Returns the `(train_step, state, batch)` that made one step of a stored run.
 
     The result also has the attributes `model`, with the weights from before the step, `examples`, the names
-    of the batch's examples, and `samples`, the texts that a policy gradient drew, with their rewards.
+    of the batch's examples, `samples`, the texts that a policy gradient drew, with their rewards, and
+    `shares`, which ranks the examples or those texts by their share of the gradient.
 
     The step runs with the run's thread count and deterministic algorithms, on which the bits depend. Outside
     it, those of your program stay as they are, and so do its gin configuration and its modules.
@@ -170,12 +181,22 @@ def look_inside(
         samples = metrics.get(SAMPLES)
         return samples if isinstance(samples, list) else []
 
+    def measure_shares() -> list[Record]:
+        with scope():
+            return rank_by_share(run, job, *get_original_arguments())
+
     past = PastStep(TrainStep(take_step), state, batch.shards)
     examples = [example for shard in batch.fingerprints for example in shard.examples]
     past.examples = [training.example_name(example) for example in examples]
     past._build_model = build_model
     past._draw_samples = draw_samples
+    past._measure_shares = measure_shares
     return past
+
+
+def rank_step(run: Run, stage: str, step: int) -> list[Record]:
+    """Returns `PastStep.shares` for this `step` of the `stage` of an open `run`."""
+    return rank_by_share(run, *_restore_step(run, stage, step))
 
 
 def trace_step(run: Run, stage: str | None, step: int | None) -> Trace:

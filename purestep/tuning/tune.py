@@ -40,6 +40,13 @@ _BINDINGS_FOR_REWARDS = (
     "VlmPolicyGradient.vlm=@Vlm()",
     "adamw.learning_rate=5e-5",
 )
+_BINDINGS_FOR_PREFERENCES = (
+    "Stage.name='dpo'",
+    "Stage.task=@VlmPreferences()",
+    "VlmPreferences.vlm=@Vlm()",
+    "Vlm.kind='preferences'",
+    "adamw.learning_rate=5e-5",
+)
 
 
 def tune(
@@ -50,6 +57,7 @@ def tune(
     validation: Any = None,
     rewards: Sequence[Callable[..., Any]] = (),
     reward_weights: Sequence[float] = (),
+    preferences: bool = False,
     processor: Any = None,
     steps: Length | None = None,
     batch_size: int | None = None,
@@ -71,10 +79,11 @@ def tune(
         validation: further rows, which pick the best checkpoint. Without them, some of `rows` are held out.
         rewards: reward functions as for TRL. With any, it trains by GRPO instead of cross-entropy.
         reward_weights: a weight for each reward function, by default 1.
+        preferences: whether to train by DPO instead, on rows with a "chosen" and a "rejected" answer.
         processor: the processor or the tokenizer of a model, unless it is the one of the model's name.
         steps: a number, or a text such as "3 epochs", which is the default.
         batch_size: the conversations in a step, 8 by default.
-        learning_rate: AdamW's highest, by default 3e-4, or 5e-5 with rewards.
+        learning_rate: AdamW's highest, by default 3e-4, or 5e-5 with rewards or preferences.
         bindings: any further settings, such as "Lora.rank=8". Without "SEED", a new run takes torch's seed.
         device: "cpu" or "cuda". By default it is CUDA if there is a GPU.
         fork_from: another run, whose latest weights, optimizer state and step count a new run starts from.
@@ -99,6 +108,7 @@ def tune(
         rewards = [rewards]
     if isinstance(bindings, str):
         bindings = [bindings]
+    require(not (rewards and preferences), "Give tune either rewards or preferences=True.")
     settings = {"STEPS": steps, "BATCH_SIZE": batch_size, "adamw.learning_rate": learning_rate}
     if batch_size and batch_size < _USUAL_SHARDS:
         settings["SHARDS"] = batch_size
@@ -116,7 +126,7 @@ def tune(
             model_settings = group.from_rank_0(lambda: store_model(model, processor, inputs_folder))
             settings |= {f"Pretrained.{name}": value for name, value in model_settings.items()}
             settings["SEED"] = group.from_rank_0(lambda: choose_seed(folder, origin))
-            built = _build_recipe(settings, bindings, rewards, reward_weights)
+            built = _build_recipe(settings, bindings, rewards, reward_weights, preferences)
             request = Request(data=data, workdir=folder, fork_from=origin, built=built)
             run = stack.enter_context(launch(request, group))
         with environment.explain_torch_errors():
@@ -147,9 +157,12 @@ def _build_recipe(
     users_bindings: Sequence[str],
     rewards: Sequence[Callable[..., Any]],
     reward_weights: Sequence[float],
+    preferences: bool,
 ) -> BuiltExperiment:
     """Builds chat.gin with the `settings` that aren't None. The user's bindings override those."""
     bindings: list[str] = list(_BINDINGS_FOR_REWARDS) if rewards else []
+    if preferences:
+        bindings += _BINDINGS_FOR_PREFERENCES
     bindings += [f"{name}={value!r}" for name, value in settings.items() if value is not None]
     bindings += users_bindings
     recipe = gin_syntax.read([gin_syntax.CONFIG_ROOT / "experiments/chat.gin"])

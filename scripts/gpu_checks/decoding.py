@@ -15,7 +15,7 @@ from purestep.core.graphs.capture import record_host_waits
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.models.pretrained.answering import prepare_model_, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
-from purestep.models.pretrained.host_overhead import skip_lora_casts_
+from purestep.models.pretrained.lora_layers import speed_up_lora_
 from purestep.models.pretrained.prompts import Prompt
 from purestep.runtime import environment
 from scripts.gpu_checks import Checks
@@ -45,7 +45,7 @@ def build_deep_qwen(head_width: int) -> Any:
         for name, param in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(param, std=0.02)
-    skip_lora_casts_(model)
+    speed_up_lora_(model)
     return model.cuda().eval()
 
 

@@ -107,7 +107,7 @@ def list_pairs(table):
 
 _OTHER_FAMILIES = (
     "virtex", "vlm_photos", "clip_lite", "probe", "vlbert", "vlbert_vqa", "spatial", "memes", "vqa",
-    "gapped_text", "extractive_qa", "wgan",
+    "gapped_text", "extractive_qa", "wgan", "dpo", "reasoning",
 )  # fmt: skip
 
 

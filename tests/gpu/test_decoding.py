@@ -13,7 +13,10 @@ from purestep.models.pretrained import host_overhead
 from purestep.models.pretrained.answering import encode_images, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.logits import pick_log_probs
+from purestep.models.pretrained.lora_layers import speed_up_lora_
+from purestep.models.pretrained.merged_weights import use_merged_weights
 from purestep.models.pretrained.model_specs import find_processor_class
+from purestep.models.sampling import Sampling
 from purestep.tasks.generative.fast_path_probe import probe_model
 from scripts.gpu_checks import decoding
 from tests import conversations, tiny_vlms
@@ -59,6 +62,10 @@ def test_an_adapter_decodes_as_peft_computes_it(family, options):
         expected = pair.ours(input_ids=tokens).logits
         with host_overhead.use_fewer_kernels(pair.ours, fuses_norms=True):
             torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
+            with use_merged_weights(pair.ours, rows=2):
+                torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
+        speed_up_lora_(pair.ours)
+        torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
         assert not torch.allclose(pair.theirs(input_ids=tokens).logits, expected, atol=0.01)
     assert not any("forward" in vars(module) for module in pair.ours.modules())
 
@@ -128,7 +135,7 @@ def test_without_pefts_casts_the_gradient_keeps_its_bits(gpu):
             ps.Lora(rank=2).add_to(pair.ours.bfloat16())
         model = pair.ours.cuda()
         if skips:
-            host_overhead.skip_lora_casts_(model)
+            speed_up_lora_(model)
         with gpu.counting() as counts, autocast(model.device, "bf16"):
             loss = model(input_ids=torch.arange(50, 60)[None].cuda()).logits.float().square().sum()
         grads = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
@@ -141,7 +148,9 @@ def test_without_pefts_casts_the_gradient_keeps_its_bits(gpu):
 def test_the_entropy_is_not_rounded_by_autocast():
     logits = torch.randn(3, 5000)
     with torch.autocast("cpu", torch.bfloat16):
-        _, entropy = pick_log_probs(logits, torch.zeros(3, dtype=torch.int64), 1.0, with_entropy=True)
+        _, entropy = pick_log_probs(
+            logits, torch.zeros(3, dtype=torch.int64), None, Sampling(), with_entropy=True
+        )
     torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy())
 
 

@@ -16,11 +16,12 @@ import purestep as ps
 from purestep.core.snapshots import restore_afterwards
 from purestep.core.trees import map_tensors
 from purestep.data.formats.turns import make_turn
-from purestep.models.pretrained import answering, logits
+from purestep.models.pretrained import answering, logits, merged_weights
 from purestep.models.pretrained.answering import compute_log_probs, prepare_model_, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.model_specs import Pretrained
 from purestep.models.pretrained.prompts import Answers
+from purestep.models.sampling import Sampling
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.chat_template import Conversation
 from tests import tiny_vlms
@@ -135,8 +136,9 @@ def test_a_long_text_does_not_rescale_the_positions_of_its_batch(tmp_path):
 
 
 @pytest.mark.parametrize("backward", ["func", "autograd"])
+@pytest.mark.parametrize("trains_head", [True, False])
 @pytest.mark.parametrize("paths", ["all", "unpacked"])
-def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
+def test_the_whole_logits_are_never_alive(trains_head, paths, backward, monkeypatch):
     pair, rows, alive = load_pair(tiny_vlms.shared("llama"), PATHS[paths]), 16, []
     vocabulary = pair.ours.config.vocab_size
     answers = Answers(torch.randint(50, 300, (3, 1, 100)), torch.ones(3, 1, 100, dtype=torch.bool))
@@ -158,6 +160,7 @@ def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
     def loss(model, prompts):
         return -compute_log_probs(model, pair.paths, prompts, answers).answers.mean()
 
+    pair.ours.get_output_embeddings().requires_grad_(trains_head)
     optimizer = ps.sgd(1.0, momentum=0.0)
     step, state = (
         ps.make_train_step(pair.ours, loss, optimizer, backward=backward),
@@ -171,27 +174,32 @@ def test_the_whole_logits_are_never_alive(paths, backward, monkeypatch):
     torch.testing.assert_close(chunked, whole)
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu, monkeypatch):
+@pytest.mark.parametrize(
+    ("on_gpu", "sampling"),
+    [(False, Sampling(0.7)), (True, Sampling(0.7, 40, 0.9)), (False, Sampling(1.3, top_p=0.8))],
+)
+def test_samples_come_from_the_distribution_that_is_differentiated(pair, on_gpu, sampling, monkeypatch):
     """Ends are frequent here, so the answers finish at different lengths."""
     drawn, draw = {}, answering.draw_tokens
 
-    def recording(scores, uniform, temperature):
-        tokens = draw(scores, uniform, temperature)
-        log_probs = (scores / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    def recording(scores, uniform):
+        tokens = draw(scores, uniform)
+        log_probs = scores.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         drawn.update(zip(uniform.tolist(), log_probs.tolist(), strict=True))
         return tokens
 
     monkeypatch.setattr(answering, "draw_tokens", recording)
+    monkeypatch.setattr(merged_weights, "_FEWEST_TOKENS_LEFT", 1)
     uniform = torch.rand(3, 4, 9, generator=torch.Generator().manual_seed(0))
     with move_our_model(pair, on_gpu):
         prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 160)]
-        answers = sample_answers(pair.ours, pair.paths, prompts, stops, pair.beside_ours(uniform), 0.7)
-        log_probs = compute_log_probs(pair.ours, pair.paths, prompts, answers, temperature=0.7).answers
+        answers = sample_answers(pair.ours, pair.paths, prompts, stops, pair.beside_ours(uniform), sampling)
+        log_probs = compute_log_probs(pair.ours, pair.paths, prompts, answers, sampling).answers
         answers, log_probs = map_tensors(torch.Tensor.cpu, (answers, log_probs))
     assert len(set(answers.scored.sum(-1).flatten().tolist())) > 3
-    sampling = torch.tensor([drawn[number] for number in uniform[answers.scored].tolist()])
-    torch.testing.assert_close(log_probs[answers.scored], sampling, rtol=0, atol=2e-5)
+    expected = torch.tensor([drawn[number] for number in uniform[answers.scored].tolist()])
+    torch.testing.assert_close(log_probs[answers.scored], expected, rtol=0, atol=2e-5)
+    assert torch.equal(answers.log_probs[answers.scored], expected)
 
 
 def greedy_texts_equal_generates(pair, images, texts, length):
@@ -200,7 +208,7 @@ def greedy_texts_equal_generates(pair, images, texts, length):
         pair.ours, pair.paths, prompts, pair.chat.ends, torch.zeros(len(texts), 1, length), greedy=1
     )
     answers = []
-    for image, text, tokens, scored in zip(images, texts, *ours, strict=True):
+    for image, text, tokens, scored in zip(images, texts, ours.tokens, ours.scored, strict=True):
         inputs = pair.their_inputs(image, text)
         generated = pair.theirs.generate(**inputs, max_new_tokens=length, do_sample=False)
         assert tokens[scored].tolist() == generated[0, inputs["input_ids"].shape[1] :].tolist()

@@ -7,6 +7,7 @@ from torch import nn
 
 from purestep.models.caption_decoding import Alphabet, Decoding, sample_captions
 from purestep.models.layers import Packing, attend, dropout
+from purestep.models.sampling import Sampling
 from purestep.models.text_decoder import Decoder, TextDecoder
 from tests.fake_gpu import pretend_gpu
 
@@ -137,7 +138,7 @@ def test_temperature_and_nucleus_give_the_stated_distribution(decoder):
         nucleus[token] = p[token] if nucleus.sum() < 0.7 else 0
     noise = (torch.arange(1000) / 1000).view(1, 1000, 1)
     drawn = sample_captions(
-        decoder, decoder.precompute_cross_attention(features(1)), ALPHABET, noise, temperature=2.0, top_p=0.7
+        decoder, decoder.precompute_cross_attention(features(1)), ALPHABET, noise, Sampling(2.0, top_p=0.7)
     )
     shares = drawn.flatten().bincount(minlength=VOCABULARY) / 1000
     torch.testing.assert_close(shares, nucleus / nucleus.sum(), atol=2e-3, rtol=0)

@@ -76,7 +76,8 @@ def name_texts(annotations: Annotations) -> None:
             with_images.append(entry)
             continue
         for item, columns in zip(entry.items, entry.columns, strict=True):
-            name = f"text-{hash_json([item['turns'], item['answers']], digits=12)}"
+            answers = [] if "rejected" in item else item["answers"]  # All pairs of one prompt stay together.
+            name = f"text-{hash_json([item['turns'], answers], digits=12)}"
             text = texts.setdefault((name, entry.split), Entry(name, name, [], entry.split, pictures=[]))
             text.extend([item], [columns])
     split_counts = Counter(name for name, _ in texts)

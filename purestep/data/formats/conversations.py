@@ -3,6 +3,7 @@
 Each row gives an item with the last "question" and its "answers". Unless it is a plain question below one
 image, the item also has all its "turns". "row" says where it stands, and "template" holds further arguments
 of the chat template. For a model that takes one short question, each exchange is an item by itself instead.
+An item of preferences has the chosen answer as its only one, and what `preferences.py` adds.
 """
 
 import json
@@ -20,6 +21,7 @@ from purestep.data.formats.entries import (
     text_of,
 )
 from purestep.data.formats.multiple_choice import format_pictured_options
+from purestep.data.formats.preferences import PAIR_COLUMNS, separate_pair
 from purestep.data.formats.turns import (
     Turn,
     count_images,
@@ -93,6 +95,10 @@ def read_conversation_table(table: Table) -> Annotations:
 def _choose_columns(table: Table) -> tuple[Columns, list[str]]:
     """Returns the columns of the table's layout, and the fields that each row needs."""
     settings = table.plan.settings
+    if table.plan.reads_pairs:
+        prompt_columns = (*_PROMPT_COLUMNS["question"], *CONVERSATION_COLUMNS[:2], "instruction", "input")
+        columns = {**_CHAT_COLUMNS, **PAIR_COLUMNS, "question": prompt_columns}
+        return {name: names for name, names in columns.items() if name != "answers"}, list(PAIR_COLUMNS)
     in_one_column = {**_CHAT_COLUMNS, "conversation": CONVERSATION_COLUMNS}
     in_two_columns = {**_CHAT_COLUMNS, **_PROMPT_COLUMNS}
     if settings.columns_of("conversation"):
@@ -120,6 +126,9 @@ def _read_first_row(table: Table, columns: Columns, required_field: str) -> dict
 
 def _read_row(where: str, row: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
     """Returns a row with "items" for each image, or a single one for a conversation without any."""
+    rest_of_pair: dict[str, Any] = {}
+    if plan.reads_pairs:
+        row, rest_of_pair = separate_pair(row)
     turns, is_chat = _read_turns(row)
     cell = row.get("file")
     if isinstance(cell, str):
@@ -137,7 +146,7 @@ def _read_row(where: str, row: dict[str, Any], plan: Plan) -> list[dict[str, Any
         row["answers"] = [text_of_turn(last_turn)] if is_answer else []
     question = text_of_turn(next(turn for turn in reversed(turns) if turn["role"] == "user"))
     require(question.strip() or is_chat or turns != [make_turn("user", question, len(images))], _BLANK)
-    item = read_question(row | {"question": question}, plan, may_be_blank=True)
+    item = read_question(row | {"question": question}, plan, may_be_blank=True) | rest_of_pair
 
     if not plan.as_written:
         return [row | {"file": images, "items": _separate_questions(turns, item)}]

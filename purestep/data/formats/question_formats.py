@@ -53,8 +53,9 @@ def finish_questions(annotations: Annotations, plan: Plan) -> None:
     """Settles, by the `plan`, what only all files' `annotations` together show, such as options and ids."""
     join_images(annotations)
     doubt_lost_images(annotations, plan)
-    leave_out_bad_answers(annotations, plan)
-    resolve_choices(annotations, plan)
+    if not plan.reads_pairs:  # A pair's answers count as they are written.
+        leave_out_bad_answers(annotations, plan)
+        resolve_choices(annotations, plan)
     name_texts(annotations)
     _drop_repeated_ids(annotations, plan)
     if plan.settings.split_by == "row":

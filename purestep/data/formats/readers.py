@@ -143,6 +143,8 @@ def _read_questions(path: Path, plan: Plan) -> Annotations:
 
 def _read_conversations(path: Path, plan: Plan) -> Annotations:
     """Reads conversations or questions, with or without images. Failing that, it reads captions."""
+    if plan.reads_pairs:
+        return _read_questions(path, plan)
     trial = plan.make_trial()
     try:
         annotations = _read_questions(path, trial)

@@ -83,6 +83,22 @@ def with_questions(scene: Scene) -> SceneWithItems:
     return scene, [{"question": text, "answers": [answer], "type": kind} for text, answer, kind in asked]
 
 
+def with_preferences(scene: Scene) -> SceneWithItems:
+    """Returns `scene` with two pairs of captions. The chosen one lists all things, and the other is worse.
+
+    One rejected caption names a colour that isn't there, and the other is true but says less.
+    """
+    rng = random.Random(repr(scene))
+    phrases = [f"a {thing.size} {thing.colour} {thing.shape}" for thing in scene.things]
+    chosen = " and ".join(phrases)
+    invented = chosen.replace(rng.choice(scene.things).colour, _draw_colour(rng, _things_by_colour(scene)))
+    question = "Describe this image in one short sentence."
+    return scene, [
+        {"question": question, "answers": [chosen], "rejected": rejected}
+        for rejected in (invented, rng.choice(describe(scene)[:2]))
+    ]
+
+
 def with_memes(scene: Scene) -> SceneWithItems:
     """Returns `scene` with two claims that it shows a colour. The label is 1 for a lie."""
     rng = random.Random(repr(scene))

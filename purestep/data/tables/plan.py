@@ -38,6 +38,7 @@ class Plan:
         path: the file or folder that is read.
         as_written: whether text keeps its white space. Otherwise it is put on one line.
         keeps_all_columns: whether a row keeps all its columns under `OTHER`, and not only the unused ones.
+        reads_pairs: whether each conversation has a chosen and a rejected answer.
         used_columns: the columns that hold a field.
         format: the format's name, such as "csv" or "coco".
         files: the files that were read, each with its encoding, or with "" if it isn't text.
@@ -60,6 +61,7 @@ class Plan:
     path: Path = Path()
     as_written: bool = False
     keeps_all_columns: bool = False
+    reads_pairs: bool = False
     used_columns: set[str] = field(default_factory=set)
     format: str = ""
     files: dict[Path, str] = field(default_factory=dict)
@@ -77,7 +79,9 @@ class Plan:
 
     def make_trial(self) -> "Plan":
         """Returns an empty plan for the same data, for a look that is to leave no trace in this plan."""
-        return Plan(self.settings, self.kind, self.path, self.as_written, self.keeps_all_columns)
+        return Plan(
+            self.settings, self.kind, self.path, self.as_written, self.keeps_all_columns, self.reads_pairs
+        )
 
     def adopt(self, trial: "Plan") -> None:
         """Replaces all that this plan holds by what a `trial` has recorded."""

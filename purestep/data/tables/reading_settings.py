@@ -22,7 +22,7 @@ FIELDS = {
     "question": "question", "answer": "answers", "options": "options", "question_id": "question_id",
     "answer_type": "type", "conversation": "conversation", "text": "text", "tags": "tags",
     "context": "context", "answer_start": "answer_start", "completion": "completion", "system": "system",
-    "desirable": "desirable",
+    "desirable": "desirable", "chosen": "chosen", "rejected": "rejected",
 }  # fmt: skip
 FIELD_NAMES_IN_FLAG = {in_readers: in_flag for in_flag, in_readers in FIELDS.items()}
 # The `image_path` that accepts a file of the right name in any folder.

@@ -6,21 +6,22 @@ Shapes: B prompts, K answers to each, T answer tokens, N answers that are still 
 from collections.abc import Sequence
 from typing import Any
 
+import optree
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.adapters import find_language_model
 from purestep.core.graphs.loops import LoopGraphs
-from purestep.models.caption_decoding import draw_tokens
 from purestep.models.linear import DecodingLinear
 from purestep.models.pretrained import packed_path, unpacked_path
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.host_overhead import read_window_lengths_once_
 from purestep.models.pretrained.introspection import get_plain_attention_limit, get_position_limit
-from purestep.models.pretrained.prompts import Answers, ChooseTokens, LogProbs, Prompt
+from purestep.models.pretrained.prompts import Answers, ChooseTokens, LogProbs, Prompt, SampledAnswers
 from purestep.models.pretrained.shared_prompt_attention import use_shared_prompt_attention_
 from purestep.models.pretrained.vision_tower import replace_pixels_by_features
+from purestep.models.sampling import NO_CANDIDATE, PLAIN_SAMPLING, Sampling, draw_tokens
 
 
 def prepare_model_(model: Any, paths: FastPaths, pad_token: int) -> None:
@@ -42,7 +43,7 @@ def prepare_model_(model: Any, paths: FastPaths, pad_token: int) -> None:
         bos_token_id=published.bos_token_id,
         decoder_start_token_id=published.decoder_start_token_id,
     )
-    for layer in (*find_language_model(model).modules(), model.get_output_embeddings()):
+    for layer in model.modules():
         if type(layer) is nn.Linear:
             layer.__class__ = DecodingLinear
     if paths.packing:
@@ -81,7 +82,7 @@ def compute_log_probs(
     paths: FastPaths,
     prompts: Sequence[Prompt],
     answers: Answers,
-    temperature: float = 1.0,
+    sampling: Sampling = PLAIN_SAMPLING,
     with_entropy: bool = False,
 ) -> LogProbs:
     """Returns ln p of the answers' tokens, and of the targets within the prompts. Both have gradients.
@@ -90,13 +91,13 @@ def compute_log_probs(
         model: a model that `prepare_model_` has prepared.
         paths: its fast paths.
         prompts: B prompts.
-        answers: K answers to each.
-        temperature: divides the logits.
+        answers: K answers to each. If they have candidates, the prompts must have no targets.
+        sampling: turns the logits into the distribution p.
         with_entropy: whether to compute the entropy at each position of the answers too.
     """
     prompts = encode_images(model, paths, prompts)
     path = packed_path if can_pack(model, paths, prompts, answers.tokens[0].numel()) else unpacked_path
-    return path.compute_log_probs(model, paths, prompts, answers, temperature, with_entropy)
+    return path.compute_log_probs(model, paths, prompts, answers, sampling, with_entropy)
 
 
 @torch.no_grad()
@@ -134,10 +135,10 @@ def sample_answers(
     prompts: Sequence[Prompt],
     stops: Sequence[int],
     noise: Tensor,
-    temperature: float = 1.0,
+    sampling: Sampling = PLAIN_SAMPLING,
     greedy: int = 0,
     graphs: LoopGraphs | None = None,
-) -> Answers:
+) -> SampledAnswers:
     """Returns K answers to each prompt. Each ends at a stop, after T tokens, or at the model's last position.
 
     Args:
@@ -146,7 +147,7 @@ def sample_answers(
         prompts: B prompts.
         stops: the tokens that end an answer.
         noise: float [B, K, T], uniform in [0, 1): one number for each token that may be drawn.
-        temperature: divides the logits.
+        sampling: the distribution that they are drawn from.
         greedy: how many of each prompt's answers, the last ones, take the likeliest token instead.
         graphs: lets the packed path replay each token's pass as a CUDA graph.
     """
@@ -157,23 +158,38 @@ def sample_answers(
         room = min(length, positions + 1 - max(len(prompt.tokens()) for prompt in prompts))
     if room < length and len(prompts) > 1:  # The longest prompt mustn't shorten the others' answers.
         alone = [
-            sample_answers(model, paths, [prompt], stops, prompt_noise, temperature, greedy, graphs)
+            sample_answers(model, paths, [prompt], stops, prompt_noise, sampling, greedy, graphs)
             for prompt, prompt_noise in zip(prompts, noise.split(1), strict=True)
         ]
-        return Answers(torch.cat([x.tokens for x in alone]), torch.cat([x.scored for x in alone]))
+        return optree.tree_map(lambda *parts: torch.cat(parts), *alone)  # type: ignore[arg-type,return-value]
+
+    log_probs = torch.zeros_like(noise).flatten(0, 1)
+    candidates = None
+    if sampling.top_k:
+        candidates = torch.full((*log_probs.shape, sampling.top_k), NO_CANDIDATE, device=noise.device)
 
     def choose(logits: Tensor, indices: Tensor, position: int) -> Tensor:
         if greedy == count:
             return logits.argmax(-1)
-        drawn = draw_tokens(logits, noise[:, :, position].flatten()[indices], temperature)
-        if not greedy:
-            return drawn
-        return torch.where(indices % count >= count - greedy, logits.argmax(-1), drawn)
+        allowed = sampling.find_candidates(logits)
+        adjusted = sampling.adjust(logits, allowed)
+        chosen = draw_tokens(adjusted, noise[:, :, position].flatten()[indices])
+        if greedy:
+            chosen = torch.where(indices % count >= count - greedy, logits.argmax(-1), chosen)
+        log_probs[:, position].index_copy_(
+            0, indices, adjusted.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+        )
+        if candidates is not None and allowed is not None:
+            candidates[:, position, : allowed.shape[1]].index_copy_(0, indices, allowed)
+        return chosen
 
     tokens = decode(model, paths, prompts, stops, choose, count, room, graphs)
     is_stop = is_among(tokens, stops).long()
-    scored = is_stop.cumsum(-1) == is_stop  # No stop comes before these tokens.
-    return Answers(F.pad(tokens * scored, (0, length - room)), F.pad(scored, (0, length - room)))
+    scored = F.pad(is_stop.cumsum(-1) == is_stop, (0, length - room))  # No stop comes before these tokens.
+    if candidates is not None:
+        candidates = candidates.unflatten(0, (-1, count)).masked_fill(~scored[..., None], NO_CANDIDATE)
+    tokens = F.pad(tokens, (0, length - room)) * scored
+    return SampledAnswers(tokens, scored, candidates, log_probs.view_as(noise).masked_fill(~scored, 0))
 
 
 def is_among(tokens: Tensor, wanted: Sequence[int]) -> Tensor:

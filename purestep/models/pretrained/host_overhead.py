@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.adapters import find_language_model
+from purestep.models.pretrained.lora_layers import get_compute_dtype, is_plain_lora
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def use_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
     """Makes the language model's LoRA layers and RMS norms launch fewer kernels, within the block.
 
     It is for decoding: without gradients, in eval mode, and while the weights stay as they are. The adapter
-    isn't merged, since that would take a second copy of the weights.
+    isn't merged, since a GPU may have no room for a second copy of the weights.
 
     Args:
         model: a model of transformers.
@@ -32,41 +33,31 @@ def use_fewer_kernels(model: Any, fuses_norms: bool) -> Iterator[None]:
         for layer in children:
             if "forward" in vars(layer):  # Somebody else has replaced it.
                 continue
-            if _is_plain_lora(layer):
-                siblings[layer.in_features, _get_compute_dtype(layer.weight)].append(layer)
+            if is_plain_lora(layer) and not layer.training:
+                siblings[layer.in_features, get_compute_dtype(layer.weight)].append(layer)
             elif fuses_norms and is_rms_norm(layer):
                 forwards[layer] = partial(_apply_fused_norm, layer)
         for (_, dtype), layers in siblings.items():
             adapters = _SiblingAdapters(layers, dtype)
             forwards |= {layer: partial(adapters.forward, index) for index, layer in enumerate(layers)}
+    with replace_forwards(forwards):
+        yield
+
+
+@contextmanager
+def replace_forwards(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """Gives each of some layers another `forward` within the block. Such blocks may be nested."""
+    earlier = {layer: vars(layer).get("forward") for layer in forwards}
     for layer, forward in forwards.items():
         layer.forward = forward
     try:
         yield
     finally:
-        for layer in forwards:
-            del layer.forward
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    """Returns whether peft computes just Wx + scale · BAx for the layer. DoRA, for one, is left to peft."""
-    if not hasattr(layer, "lora_A"):
-        return False
-    from peft.tuners.lora import Linear
-
-    return (
-        type(layer) is Linear
-        and list(layer.lora_A) == layer.active_adapters == ["default"]
-        and not (layer.training or layer.merged or layer.disable_adapters or layer.lora_variant)
-        and layer.lora_B["default"].bias is None
-        and _get_compute_dtype(layer.lora_A["default"].weight) == _get_compute_dtype(layer.weight)
-    )
-
-
-def _get_compute_dtype(weight: Tensor) -> torch.dtype:
-    """Returns the dtype in which a product with this weight is computed."""
-    device_type = weight.device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
+        for layer, earlier_forward in earlier.items():
+            if earlier_forward is None:
+                del layer.forward
+            else:
+                layer.forward = earlier_forward
 
 
 class _SiblingAdapters:
@@ -107,23 +98,6 @@ def is_rms_norm(layer: nn.Module) -> bool:
 def _apply_fused_norm(layer: Any, x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # The kernel works in float32 by itself.
         return layer.weight * F.rms_norm(x, x.shape[-1:], eps=layer.variance_epsilon)
-
-
-def skip_lora_casts_(model: Any) -> None:
-    """Keeps peft from casting activations of the `model`'s language part to float32 under autocast.
-
-    Autocast would only cast them back.
-    """
-    for layer in find_language_model(model).modules():
-        if hasattr(layer, "lora_A"):
-            layer.cast_input_dtype_enabled = _OutsideAutocast()
-
-
-class _OutsideAutocast:
-    """A switch that is on just while autocast is off, as it is when a user calls the model."""
-
-    def __bool__(self) -> bool:
-        return not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
 
 
 def read_window_lengths_once_(model: Any) -> int:

@@ -15,6 +15,9 @@ from purestep.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# The tiny model that comes with purestep. scripts/make_scenes_vlm.py has trained it on generated scenes.
+SCENES_VLM = "scenes-vlm"
+SCENES_VLM_FOLDER = Path(__file__).parent / "scenes_vlm"
 _RANDOM_VLM_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:"
     "{% for part in message.content %}{{ '<image>' if part.type == 'image' else ' ' + part.text }}"
@@ -26,7 +29,7 @@ class Origin(NamedTuple):
     """The exact place of a model's weights.
 
     Attributes:
-        location: a name on the Hub, the path of a folder, or None for random weights.
+        location: a name on the Hub, the path of a folder, or None for random or built-in weights.
         revision: the commit, for a name on the Hub.
     """
 
@@ -74,7 +77,8 @@ class Pretrained(ModelSpec):
 
     Attributes:
         name: the model's name on the Hub, or its folder. It may also be the folder of a LoRA adapter, which
-            the run then trains on.
+            the run then trains on. "scenes-vlm" is a tiny model for the built-in data, and needs no
+            download.
         revision: a branch, a tag or a commit on the Hub. A run records the commit that it has found.
         dtype: that of the weights in memory. "bf16" halves the memory of "fp32", and is for frozen weights
             only.
@@ -103,6 +107,8 @@ class Pretrained(ModelSpec):
     def find_origin(self) -> Origin:
         from transformers.utils import cached_file
 
+        if self.name == SCENES_VLM:
+            return Origin()  # With no path in it, a run or an export outlives this installation.
         adapter = self.find_adapter_folder()
         if adapter:
             name, revision = self._find_base_of_adapter(adapter)
@@ -143,24 +149,26 @@ class Pretrained(ModelSpec):
         origin = self.find_origin()
         adapter = self.find_adapter_folder()
         options = {"revision": origin.revision, "trust_remote_code": False}
-        with explain_loading_errors(str(origin.location)):
-            config = AutoConfig.from_pretrained(origin.location, **options)
+        location = origin.location or str(SCENES_VLM_FOLDER)
+        with explain_loading_errors(location):
+            config = AutoConfig.from_pretrained(location, **options)
         _require_trainable(self.name, config)
         with explain_loading_errors(self.name):
-            processor = find_processor_class(config).from_pretrained(origin.location, **options)
+            processor = find_processor_class(config).from_pretrained(location, **options)
             if adapter and _holds_processor_like(adapter, processor):
                 # The adapter was trained with this one, whose template or image size may differ.
                 processor = type(processor).from_pretrained(adapter)
         return config, processor, origin
 
     def load(self, config: Any, origin: Origin, dtype: torch.dtype) -> Any:
-        with explain_loading_errors(str(origin.location)), hide_progress_bars():
+        location = origin.location or str(SCENES_VLM_FOLDER)
+        with explain_loading_errors(location), hide_progress_bars():
             model, report = find_model_class(config).from_pretrained(
-                origin.location, revision=origin.revision, dtype=dtype, output_loading_info=True
+                location, revision=origin.revision, dtype=dtype, output_loading_info=True
             )
         # transformers would only warn, and draw them at random.
         missing = sorted(report["missing_keys"])
-        require(not missing, f"{origin.location} lacks the weights {join_some(missing)}.")
+        require(not missing, f"{location} lacks the weights {join_some(missing)}.")
         return model
 
 

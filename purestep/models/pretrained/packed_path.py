@@ -8,6 +8,7 @@ position (several for rotations in an image's space). Every mask is True for wha
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +24,10 @@ from purestep.models.pretrained.host_overhead import use_fewer_kernels
 from purestep.models.pretrained.introspection import capture_arguments
 from purestep.models.pretrained.key_value_cache import KeysAndValues, KeyValueCache
 from purestep.models.pretrained.logits import compute_logits, pick_log_probs_in_chunks
+from purestep.models.pretrained.merged_weights import is_time_to_merge, use_merged_weights
 from purestep.models.pretrained.prompts import Answers, ChooseTokens, LogProbs, Prompt, collate
 from purestep.models.pretrained.shared_prompt_attention import Layout, NextTokens, WholeAnswers
+from purestep.models.sampling import Sampling
 
 # Asking a GPU whether all answers have ended makes the host wait.
 _TOKENS_BETWEEN_WAITS = 8
@@ -90,7 +93,7 @@ def compute_log_probs(
     paths: FastPaths,
     prompts: Sequence[Prompt],
     answers: Answers,
-    temperature: float,
+    sampling: Sampling,
     with_entropy: bool,
 ) -> LogProbs:
     """Returns what `answering.compute_log_probs` does, for the same arguments, from one pass."""
@@ -118,8 +121,9 @@ def compute_log_probs(
     hidden = [packing.pack(torch.cat([first, later], 2)), outputs.flatten(0, 1).index_select(0, places)]
     targets = [packing.pack(answers.tokens.masked_fill(~answers.scored, -1))]
     targets += [prompt.targets for prompt in prompts]
+    candidates = None if answers.candidates is None else packing.pack(answers.candidates)
     log_probs, entropy = pick_log_probs_in_chunks(
-        model, paths.squashing, torch.cat(hidden), torch.cat(targets), temperature, with_entropy
+        model, paths.squashing, torch.cat(hidden), torch.cat(targets), candidates, sampling, with_entropy
     )
     of_answers, *of_prompts = log_probs.split([len(x) for x in targets])
     entropy = packing.unpack(entropy[: len(of_answers)]) * answers.scored
@@ -157,8 +161,10 @@ def decode(
     indices = torch.arange(rows * count, device=device).view(rows, 1, count)
     tokens = torch.zeros(rows, count, length, dtype=torch.int64, device=device)
     live = torch.ones(rows, count, dtype=torch.bool, device=device)  # False once an answer has ended
-    with use_fewer_kernels(model, paths.fused_norms):
+    with use_fewer_kernels(model, paths.fused_norms), ExitStack() as later_shortcuts:
         for position in range(length):
+            if is_time_to_merge(position, length):
+                later_shortcuts.enter_context(use_merged_weights(model, rows * count))
             packing = Packing.of(live[:, None])
             logits = compute_logits(head, paths.squashing, packing.pack(outputs[:, None]))
             latest = packing.unpack(choose(logits, packing.pack(indices), position))[:, 0] * live

@@ -1,7 +1,7 @@
 """An example as a model's processor gives it, and how such examples are lengthened and batched.
 
 Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, M trained tokens within a prompt,
-N answers that are still being written, V vocabulary.
+N answers that are still being written, V vocabulary, C candidates for a token.
 """
 
 from collections import defaultdict
@@ -47,10 +47,28 @@ class Answers(NamedTuple):
     Attributes:
         tokens: int64 [B, K, T], padded with 0.
         scored: bool [B, K, T], True up to and with the end token, and False for padding.
+        candidates: int64 [B, K, T, C], the tokens from which each one was drawn, if a `top_k` limited them.
     """
 
     tokens: Tensor
     scored: Tensor
+    candidates: Tensor | None = None
+
+
+class SampledAnswers(NamedTuple):
+    """`Answers` as the sampler returns them.
+
+    Attributes:
+        tokens: as in `Answers`.
+        scored: likewise.
+        candidates: likewise.
+        log_probs: float32 [B, K, T], the sampler's own ln p of the drawn tokens, and 0 where none is scored.
+    """
+
+    tokens: Tensor
+    scored: Tensor
+    candidates: Tensor | None
+    log_probs: Tensor
 
 
 class LogProbs(NamedTuple):

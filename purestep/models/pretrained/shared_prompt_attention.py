@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +27,8 @@ _NAME_IN_TRANSFORMERS = "purestep_shared_prompt"
 Attention = Callable[..., Tensor]
 
 
-class WholeAnswers(NamedTuple):
+@dataclass(frozen=True)
+class WholeAnswers:
     """The layout in which each row is a prompt followed by all its answers. T may be 0.
 
     Attributes:
@@ -41,6 +42,7 @@ class WholeAnswers(NamedTuple):
     visible: Tensor
     answers: int
     prompt_entries: dict[int, KeysAndValues] | None = None
+    _masks: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
 
     def attend(
         self, layer: int, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
@@ -54,7 +56,7 @@ class WholeAnswers(NamedTuple):
             keys: float [B, G, P + K · T, D].
             values: like `keys`.
         """
-        rows, prompt_length = self.visible.shape
+        prompt_length = self.visible.shape[1]
         count = self.answers
         repeats = queries.shape[1] // keys.shape[1]
         prompt_queries, prompt_keys, prompt_values = (
@@ -83,11 +85,21 @@ class WholeAnswers(NamedTuple):
         answer_queries, answer_keys, answer_values = map(split_answers, (queries, keys, values))
         all_keys = prepend_prompt(prompt_keys, answer_keys)
         all_values = prepend_prompt(prompt_values, answer_values)
-        causal = self.visible.new_ones(length, length).tril().expand(rows, -1, -1)
-        mask = torch.cat([self.visible[:, None].expand(-1, length, -1), causal], 2)
-        mask = mask.repeat_interleave(count, 0).repeat(1, repeats, 1)
+        mask = self._get_additive_mask(length, repeats, values.dtype)
         outputs = _attend_in_groups(attention, answer_queries.flatten(0, 1), all_keys, all_values, mask)
         return torch.cat([prompt_outputs, outputs.unflatten(0, (-1, count)).transpose(1, 2).flatten(2, 3)], 2)
+
+    def _get_additive_mask(self, length: int, repeats: int, dtype: torch.dtype) -> Tensor:
+        """Returns float [B · K, repeats · T, P + T], with T the `length`: 0 for what is seen, and else -inf.
+
+        Given a boolean mask, torch would keep one of these for each layer's backward pass.
+        """
+        if (repeats, dtype) not in self._masks:
+            causal = self.visible.new_ones(length, length).tril().expand(len(self.visible), -1, -1)
+            visible = torch.cat([self.visible[:, None].expand(-1, length, -1), causal], 2)
+            mask = torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
+            self._masks[repeats, dtype] = mask.repeat_interleave(self.answers, 0).repeat(1, repeats, 1)
+        return self._masks[repeats, dtype]
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from purestep.models.pretrained.prompts import (
     collate,
     group_alike,
 )
+from purestep.models.sampling import Sampling
 
 
 def compute_log_probs(
@@ -39,13 +40,16 @@ def compute_log_probs(
     paths: FastPaths,
     prompts: Sequence[Prompt],
     answers: Answers,
-    temperature: float,
+    sampling: Sampling,
     with_entropy: bool,
 ) -> LogProbs:
     """Returns what `answering.compute_log_probs` does, for the same arguments."""
     lengths = answers.scored.sum(-1).tolist()
     sequences = _make_sequences(prompts, answers, lengths, model.config.is_encoder_decoder)
-    scores = _score_sequences(model, paths, list(sequences.values()), temperature, with_entropy)
+    candidates = None
+    if answers.candidates is not None:
+        candidates = [answers.candidates[place][: len(x.targets)] for place, x in sequences.items()]
+    scores = _score_sequences(model, paths, list(sequences.values()), candidates, sampling, with_entropy)
     results = dict(zip(sequences, scores, strict=True))
 
     # A sequence's results are those of its prompt's targets, and then those of its answer.
@@ -90,7 +94,12 @@ def _group_into_batches(
 
 
 def _score_sequences(
-    model: Any, paths: FastPaths, sequences: list[Prompt], temperature: float, with_entropy: bool
+    model: Any,
+    paths: FastPaths,
+    sequences: list[Prompt],
+    candidates: list[Tensor] | None,
+    sampling: Sampling,
+    with_entropy: bool,
 ) -> list[Tensor]:
     """Returns for each sequence float32 [2, M]: its targets' log-probabilities, and the entropies."""
     results: dict[int, Tensor] = {}
@@ -98,15 +107,16 @@ def _score_sequences(
         batch = [sequences[index] for index in indices]
         inputs = collate(batch, pad_token=model.generation_config.pad_token_id)
         targets = torch.cat([sequence.targets for sequence in batch])
+        allowed = None if candidates is None else torch.cat([candidates[index] for index in indices])
         if paths.answer_logits:
             (hidden,), _ = capture_arguments(model.get_output_embeddings(), model, inputs)
             hidden = _select_places(hidden, inputs, batch)
             scores = pick_log_probs_in_chunks(
-                model, paths.squashing, hidden, targets, temperature, with_entropy
+                model, paths.squashing, hidden, targets, allowed, sampling, with_entropy
             )
         else:
             logits = _select_places(call_forward(model, inputs).logits, inputs, batch).float()
-            scores = pick_log_probs(logits, targets, temperature, with_entropy)
+            scores = pick_log_probs(logits, targets, allowed, sampling, with_entropy)
         by_sequence = torch.stack(scores).split([len(sequence.targets) for sequence in batch], 1)
         results.update(zip(indices, by_sequence, strict=True))
     return [results[index] for index in range(len(sequences))]

@@ -34,6 +34,8 @@ _CHANGED_IN_SHIPPED_FILES = {
     "Captioner.min_positions",
     "VlBertPretraining.passage_words",
     "Vision.flip_names",
+    "Scst.replacements",
+    "VlmPolicyGradient.replacements",
 }
 # As in a shipped file, a binding from here that a narrower scope overrides is no mistake.
 _SHIPPED = str(gin_syntax.CONFIG_ROOT / "gin")
@@ -154,7 +156,7 @@ def _bind_former_vlm_defaults(config: Config) -> list[Binding]:
 
 
 def _bind_former_training_defaults(config: Config) -> list[Binding]:
-    """Returns bindings that keep SGD's momentum of 0.9, and InfoNCE's negatives within each shard."""
+    """Returns bindings that keep SGD's momentum, InfoNCE's negatives within each shard, and DAPO's groups."""
     values = config.values()
     defaults: dict[Key, object] = {}
     selectors = {reference.name.rpartition("/")[2] for reference in _list_references(config)}
@@ -163,6 +165,9 @@ def _bind_former_training_defaults(config: Config) -> list[Binding]:
     for key, value in values.items():
         if parameter_name(key) == "ClipLite.objective" and fill_macros(value, values) == "info_nce":
             defaults[key._replace(parameter="whole_batch")] = False
+        is_estimator = parameter_name(key) in ("Scst.estimator", "VlmPolicyGradient.estimator")
+        if is_estimator and fill_macros(value, values) == "dapo":
+            defaults[key._replace(parameter="replacements")] = 0
     bound = {(key.scope, parameter_name(key)) for key in values}
     return [
         Binding(key, value, _SHIPPED, 0)

@@ -5,7 +5,7 @@ Shapes: B images, K captions per image, T tokens.
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from torch import Tensor
 from purestep.core.keys import derive_seed
 from purestep.core.losses import Loss
 from purestep.data.tables.reading_settings import SPLITS
-from purestep.data.text.tokenizer import START
+from purestep.data.text.tokenizer import END, PAD, START
 from purestep.models.backbones import get_image_features
+from purestep.models.caption_decoding import sample_captions
 from purestep.models.caption_model import CaptionModel
 from purestep.models.checkpoint_layouts import VIRTEX_LAYOUTS
 from purestep.scoring.captions import caption_statistics, score_captions
@@ -28,11 +29,17 @@ from purestep.tasks.common.image_dataset import Dataset
 from purestep.tasks.common.image_examples import Examples
 from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.image_task import ImageTask
+from purestep.tasks.common.reward_calls import Completion, Reward
+from purestep.tasks.common.reward_scores import SAMPLED, TextDraws, add_reward_scores
 from purestep.tasks.common.text_limits import Lengths, TextLimit, measure_splits
+from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.interface import Evaluation, Query, Record, Sample, Scores, Setup
 from purestep.utils.errors import require
 
 log = logging.getLogger("purestep")
+
+# What reward functions get as the prompt: an image, and no text.
+IMAGE_PROMPT = [{"role": "user", "content": [{"type": "image"}]}]
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class CaptionTask(ImageTask):
     example_query = (("path", "photo.jpg"),)
     layouts = VIRTEX_LAYOUTS
     scores_batches = True
+    follows_scoring = True
 
     def dataset(self, setup: Setup) -> Dataset:
         return self.captioner.dataset(setup)
@@ -71,7 +79,39 @@ class CaptionTask(ImageTask):
         cross_entropy = caption_cross_entropy(model.decoder, features, visible, batch["targets"], START)
         return Loss({"loss": cross_entropy})
 
+    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
+        """Returns the task's own reward functions and their weights."""
+        return (), ()
+
     def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
+        evaluation = self._make_usual_evaluation(setup, model, split)
+        scoring = setup.stage.scoring
+        functions, weights = self.get_rewards()
+        if scoring and scoring.rewards:
+            functions, weights = scoring.rewards, scoring.reward_weights
+        if not (evaluation and (functions or scoring)):
+            return evaluation
+        dataset = self.dataset(setup)
+        data = replace(dataset, kind=dataset.kind._replace(with_columns=True)).split(split)
+        assert data is not None
+        if not data.item_count():
+            require(
+                not scoring, "A captioner's texts are sampled or rewarded only where the data has captions."
+            )
+            return evaluation
+        rewards = Rewards.from_functions(functions, weights, setup, dataset.train_split)
+
+        def make_completion(index: int, record: Record) -> Completion:
+            example = rewards.describe_example(
+                split, data, index, IMAGE_PROMPT, data.items(index), data.image_columns(index)
+            )
+            tokens = [token for token in record["_tokens"] if token != PAD]
+            return Completion(example, record["caption"], tokens, END in tokens)
+
+        return add_reward_scores(evaluation, rewards, make_completion, scoring)
+
+    def _make_usual_evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
+        draws = TextDraws.of(setup)
         examples = self.dataset(setup).examples(split)
         tokenizer = self.captioner.tokenizer(setup)
         if examples is None:
@@ -89,27 +129,41 @@ class CaptionTask(ImageTask):
 
         def batch(indices: range) -> Inputs:
             targets = pad_captions([tokenize_references(index) for index in indices])
-            noise = self._decoding_noise(setup, [data.names[index] for index in indices])
+            if draws:
+                noise = draws.make_noise(indices, limit.most)
+            else:
+                noise = self._decoding_noise(setup, [data.names[index] for index in indices])
             return examples.load_inputs(indices) | {"targets": targets, "noise": noise}
 
         def decode_and_score(model: CaptionModel, batch: Inputs) -> tuple[Tensor, Loss]:
             batch = batch | {"features": get_image_features(model.backbone, batch)}  # The backbone runs once.
-            return self._decode(model, batch), self.loss_per_image(model, batch)
+            if draws:
+                captions = sample_captions(
+                    model.decoder, model.encode(batch), ALPHABET, batch["noise"], draws.sampling
+                )
+            else:
+                captions = self._decode(model, batch)
+            return captions, self.loss_per_image(model, batch)
+
+        def make_record(index: int, tokens: list[int], sums: object) -> Record:
+            return {
+                "image_id": data.id(index),
+                "caption": tokenizer.caption(tokens),
+                "_references": data.items(index),
+                "_sums": sums,
+                "_tokens": tokens,
+            }
 
         def make_records(indices: range, outputs: tuple[Tensor, Loss]) -> list[Record]:
             captions, loss = outputs
-            return [
-                {
-                    "image_id": data.id(index),
-                    "caption": tokenizer.caption(tokens),
-                    "_references": data.items(index),
-                    "_sums": sums,
-                    "_tokens": tokens,
-                }
-                for index, tokens, sums in zip(
-                    indices, captions.tolist(), sums_per_example(loss), strict=True
-                )
-            ]
+            records = []
+            for index, tokens, sums in zip(indices, captions.tolist(), sums_per_example(loss), strict=True):
+                if draws:
+                    sampled = [make_record(index, sample, sums) for sample in tokens]
+                    records.append(sampled[0] | {SAMPLED: sampled})
+                else:
+                    records.append(make_record(index, tokens, sums))
+            return records
 
         def show_example(index: int, record: Record) -> Sample:
             return Sample(record["caption"], examples.picture(index), record["_references"])

@@ -7,42 +7,51 @@ Python need the texts on the host, so with those the same two methods run in two
 Shapes: B images, K samples per image, T tokens, R references per image, L words.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from purestep.core.foreach_kernels import host_can_read
 from purestep.core.functional import use_mode
+from purestep.core.gradient_shares import measure_row_shares
 from purestep.core.losses import Loss, Mean
 from purestep.core.state import TrainState
 from purestep.core.trees import Tree
 from purestep.data.text.tokenizer import END, PAD
 from purestep.models.caption_decoding import sample_captions
 from purestep.models.caption_model import CaptionModel
+from purestep.models.sampling import Sampling
 from purestep.models.text_decoder import Memory
 from purestep.scoring.cider_reward import Frequencies, Spelling, cider_reward
-from purestep.tasks.captioning.caption_task import CaptionTask
+from purestep.tasks.captioning.caption_task import IMAGE_PROMPT, CaptionTask
 from purestep.tasks.captioning.captioner import ALPHABET, previous_tokens
 from purestep.tasks.captioning.device_reward import build_spelling, can_spell_words, make_reference_hasher
 from purestep.tasks.common.image_dataset import Dataset
 from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSamples
-from purestep.tasks.common.reward_calls import Completion
-from purestep.tasks.common.reward_scores import add_reward_scores
-from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts, make_two_pass_training
+from purestep.tasks.common.reward_calls import Reward
+from purestep.tasks.common.reward_training import label_text_shares, make_two_pass_training
+from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts
+from purestep.tasks.common.rounds import sample_prompts
 from purestep.tasks.common.text_rewards import cider_d, load_cider_frequencies
 from purestep.tasks.common.weighted_rewards import Rewards
-from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
+from purestep.tasks.interface import Record, Scores, Setup, Training
 from purestep.utils.errors import require
 
 T = TypeVar("T")
 
-# What reward functions get as the prompt: an image, and no text.
-_PROMPT = [{"role": "user", "content": [{"type": "image"}]}]
+
+class _OnePass(NamedTuple):
+    """What the single pass gives: the loss, tokens [B, K, T], rewards [B, K] and -ln p(token) [B, K, T]."""
+
+    loss: Loss
+    tokens: Tensor
+    rewards: Tensor
+    nll: Tensor
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,17 @@ class Scst(PolicyGradient, CaptionTask):
         baseline: for the estimator "scst", what a caption's reward is compared with. "leave_one_out" is the
             mean reward of the image's other samples, and "greedy" the reward of its greedy caption.
         temperature: divides the logits, both for sampling and in the loss.
-        estimator: "scst", "rloo", "grpo", "dr_grpo" or "dapo".
+        estimator: "scst", "rloo", "grpo", "gspo", "dr_grpo" or "dapo".
         kl_weight: the weight of a KL penalty against the stage's first weights.
         mask_truncated: whether a caption that has reached the length limit gets no loss.
         rewards: reward functions, which are called as TRL calls them. Without any, the reward is CIDEr-D.
         reward_weights: a weight for each of the `rewards`. By default all are 1.
+        updates: how many steps learn from one round of samples, as TRL's `num_iterations`.
+        clip_low: in those, how far below 1 the ratio of a new to an old probability may fall before it is
+            clipped. None takes 0.2, or 0.0003 for "gspo".
+        clip_high: likewise above 1. None takes 0.2, or 0.28 for "dapo" and 0.0004 for "gspo".
+        replacements: how often a group whose rewards are all equal may be replaced by that of another
+            example. None takes 3 for "dapo", and otherwise 0.
 
     Example:
         >>> from purestep.tasks.catalogue import Captioner, Scst, SmallCnn, Vision, cider_d, exact_match
@@ -74,6 +89,12 @@ class Scst(PolicyGradient, CaptionTask):
         """Returns the images with their captions and, for reward functions, the data's other columns."""
         dataset = super().dataset(setup)
         return replace(dataset, kind=dataset.kind._replace(with_columns=bool(self.rewards)))
+
+    def examples(self, setup: Setup) -> int:
+        return super().examples(setup) * self.updates  # An epoch takes each example for a whole round.
+
+    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
+        return self.rewards, self.reward_weights
 
     def default_metric(self, scores: Scores) -> str:
         return "reward" if self.rewards else self.metric
@@ -89,7 +110,7 @@ class Scst(PolicyGradient, CaptionTask):
         keys = memories[0].keys
         greedy = self.count_greedy_texts()
         noise = torch.rand((len(keys), self.samples + greedy, model.decoder.max_length), device=keys.device)
-        tokens = sample_captions(model.decoder, memories, ALPHABET, noise, self.temperature, greedy=greedy)
+        tokens = sample_captions(model.decoder, memories, ALPHABET, noise, Sampling(self.temperature), greedy)
         return SampledTexts(inputs, tokens, scored=tokens != PAD, finished=(tokens == END).any(-1))
 
     def score_captions(self, model: CaptionModel, captions: SampledTexts) -> tuple[Tensor, None]:
@@ -110,7 +131,8 @@ class Scst(PolicyGradient, CaptionTask):
     def training(self, setup: Setup, model: CaptionModel) -> Training:
         tokenizer = self.captioner.tokenizer(setup)
         self.text_limit(setup).check(*self.measure_lengths(setup))
-        if self.rewards or self.kl_weight or not can_spell_words(tokenizer):
+        needs_two_passes = self.rewards or self.kl_weight or self.updates > 1 or self.count_replacements()
+        if needs_two_passes or not can_spell_words(tokenizer):
             return self._make_two_pass_training(setup, model)
         return self._make_one_pass_training(setup, model)
 
@@ -123,13 +145,11 @@ class Scst(PolicyGradient, CaptionTask):
             model: the captioner.
             batch: a shard, with the words of the "references" as int64 [B, R, L].
         """
-        loss, _, _ = self._run_one_pass(spelling, frequencies, model, batch)
-        return loss
+        return self._run_one_pass(spelling, frequencies, model, batch).loss
 
     def _run_one_pass(
         self, spelling: Spelling, frequencies: Frequencies, model: CaptionModel, batch: Inputs
-    ) -> tuple[Loss, Tensor, Tensor]:
-        """Returns the loss, the sampled tokens [B, K, T] and their rewards [B, K]."""
+    ) -> _OnePass:
         # Without dropout, the distribution that is differentiated is the one that was sampled.
         with use_mode(model.decoder, training=False):
             drawn = self.sample_captions(model, {"memories": model.encode(batch)})
@@ -146,7 +166,7 @@ class Scst(PolicyGradient, CaptionTask):
         # The reward counts a caption's end as a word.
         word_counts = (words[:, : self.samples] != 0).sum(-1) - captions.finished.long()
         metrics = {**loss.metrics, "caption_length": Mean(word_counts.sum(), word_counts.numel())}
-        return loss._replace(metrics=metrics), captions.tokens, rewards[:, : self.samples]
+        return _OnePass(loss._replace(metrics=metrics), captions.tokens, rewards[:, : self.samples], nll)
 
     def _make_one_pass_training(self, setup: Setup, model: CaptionModel) -> Training:
         tokenizer = self.captioner.tokenizer(setup)
@@ -170,21 +190,34 @@ class Scst(PolicyGradient, CaptionTask):
         replay_samples = partial(
             _replay_samples, setup, model, one_pass, training.example_name, tokenizer.caption
         )
-        return replace(training, samples=replay_samples)
+
+        def compute_loss_and_nll(model: CaptionModel, shard: Inputs) -> tuple[Loss, Tensor]:
+            result = one_pass(model, shard)
+            return result.loss, result.nll
+
+        def measure_shares(state: TrainState, batch: Tree) -> list[Record]:
+            groups = replay_samples(state, batch)
+            indices = [index for shard in batch.shards for index in shard["example"].tolist()]
+            shares = measure_row_shares(train_step, state, batch, compute_loss_and_nll)
+            return label_text_shares(indices, groups, shares)
+
+        return replace(training, samples=replay_samples, shares=measure_shares)
 
     def _make_two_pass_training(self, setup: Setup, model: CaptionModel) -> Training:
         examples = self.dataset(setup).training_examples()
-        rewards = self._build_rewards(setup)
         split = examples.split
+        rewards = Rewards.from_functions(self.rewards or [cider_d], self.reward_weights, setup, lambda: split)
 
         def batch(step: int, shard: int) -> dict[str, Any]:
-            visits = setup.sample_examples(step, shard, len(examples))
+            visits = sample_prompts(setup, self, step, shard, len(examples))
             inputs, captions, flips = examples.load_training_inputs_and_flips(visits)
             descriptions = []
             for (index, _), references, is_mirrored in zip(visits, captions, flips, strict=True):
                 columns = split.image_columns(index)
                 descriptions.append(
-                    rewards.describe_example("train", split, index, _PROMPT, references, columns, is_mirrored)
+                    rewards.describe_example(
+                        "train", split, index, IMAGE_PROMPT, references, columns, is_mirrored
+                    )
                 )
             return inputs | {FOR_REWARDS: descriptions}
 
@@ -197,26 +230,6 @@ class Scst(PolicyGradient, CaptionTask):
         )
         make_training = partial(self.usual_training, setup, model, batch)
         return make_two_pass_training(setup, model, self, policy, rewards, make_training)
-
-    def _build_rewards(self, setup: Setup) -> Rewards:
-        functions = self.rewards or [cider_d]
-        return Rewards.from_functions(functions, self.reward_weights, setup, self.dataset(setup).train_split)
-
-    def evaluation(self, setup: Setup, model: CaptionModel, split: str) -> Evaluation | None:
-        evaluation = super().evaluation(setup, model, split)
-        data = self.dataset(setup).split(split)
-        if not (evaluation and data and data.item_count() and self.rewards):
-            return evaluation
-        rewards = self._build_rewards(setup)
-
-        def make_completion(index: int, record: Record) -> Completion:
-            example = rewards.describe_example(
-                split, data, index, _PROMPT, data.items(index), data.image_columns(index)
-            )
-            tokens = [token for token in record["_tokens"] if token != PAD]
-            return Completion(example, record["caption"], tokens, END in tokens)
-
-        return add_reward_scores(evaluation, rewards, make_completion)
 
 
 def _encode_images(model: CaptionModel, inputs: dict[str, Any]) -> list[Memory]:
@@ -235,7 +248,7 @@ def _call_without_dropout(function: Callable[[CaptionModel, Any], T], model: Cap
 def _replay_samples(
     setup: Setup,
     model: CaptionModel,
-    one_pass: Callable[[CaptionModel, Inputs], tuple[Loss, Tensor, Tensor]],
+    one_pass: Callable[[CaptionModel, Inputs], _OnePass],
     example_name: Callable[[int], str],
     decode: Callable[[list[int]], str],
     state: TrainState,
@@ -248,7 +261,7 @@ def _replay_samples(
     calls = []
 
     def recording_loss(model: CaptionModel, shard: Inputs) -> Loss:
-        loss, tokens, rewards = one_pass(model, shard)
+        loss, tokens, rewards, _ = one_pass(model, shard)
         calls.append((shard["example"], tokens, rewards))
         return loss
 

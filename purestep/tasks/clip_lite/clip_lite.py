@@ -226,6 +226,10 @@ class ClipLite(DualEncoderTask):
     def training(self, setup: Setup, model: ContrastiveModel) -> Training:
         require(not self.zero_shot, "ClipLite.zero_shot is for `purestep evaluate`, not for training.")
         require(
+            not (self.clusters and setup.stage.leave_out),
+            "ClipLite.clusters would still pick the examples of Stage.leave_out as negatives.",
+        )
+        require(
             setup.stage.batch_size >= 2 * setup.shards,
             "A shard needs two pairs, for its negatives and its BatchNorm: make BATCH_SIZE at least twice "
             "SHARDS.",

@@ -12,9 +12,18 @@ import torch
 from torch import Tensor
 
 from purestep.core.losses import Loss, Mean
-from purestep.tasks.common.estimators import ESTIMATORS, EstimatorInputs, KlPenalty
+from purestep.scoring.text_scoring import require_rewards
+from purestep.tasks.common.estimators import (
+    CLIPS_BY_ESTIMATOR,
+    ESTIMATORS,
+    USUAL_CLIPS,
+    EstimatorInputs,
+    KlPenalty,
+)
 from purestep.tasks.common.reward_calls import Reward
 from purestep.utils.errors import require, require_choice, require_int
+
+_REPLACEMENTS_OF_DAPO = 3
 
 
 class RewardedSamples(NamedTuple):
@@ -27,6 +36,7 @@ class RewardedSamples(NamedTuple):
         rewarded: bool, shaped like `rewards`. It is False where a text has no reward and `rewards` holds 0.
             None if all have one.
         reference: float32 [B, K, T], -ln p(token) under the stage's first weights. None without a KL penalty.
+        old_nll: likewise under the weights that drew the samples. None if those are the present ones.
     """
 
     scored: Tensor
@@ -34,6 +44,7 @@ class RewardedSamples(NamedTuple):
     rewards: Tensor
     rewarded: Tensor | None = None
     reference: Tensor | None = None
+    old_nll: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +56,17 @@ class PolicyGradient:
         baseline: for the estimator "scst", what a text's reward is compared with. "leave_one_out" is the
             mean reward of the prompt's other samples, and "greedy" the reward of its greedy text.
         temperature: divides the logits, both for sampling and in the loss.
-        estimator: "scst", "rloo", "grpo", "dr_grpo" or "dapo".
+        estimator: "scst", "rloo", "grpo", "gspo", "dr_grpo" or "dapo".
         kl_weight: the weight of a KL penalty against the stage's first weights.
         mask_truncated: whether a text that has reached the length limit gets no loss.
         rewards: the reward functions, which are called as TRL calls them.
         reward_weights: a weight for each of the `rewards`. By default all are 1.
+        updates: how many steps learn from one round of samples, as TRL's `num_iterations`.
+        clip_low: in those, how far below 1 the ratio of a new to an old probability may fall before it is
+            clipped. None takes 0.2, or 0.0003 for "gspo".
+        clip_high: likewise above 1. None takes 0.2, or 0.28 for "dapo" and 0.0004 for "gspo".
+        replacements: how often a group whose rewards are all equal may be replaced by that of another
+            example. None takes 3 for "dapo", and otherwise 0.
     """
 
     samples: int = 5
@@ -60,6 +77,10 @@ class PolicyGradient:
     mask_truncated: bool = False
     rewards: Sequence[Reward] = ()
     reward_weights: Sequence[float] = ()
+    updates: int = 1
+    clip_low: float | None = None
+    clip_high: float | None = None
+    replacements: int | None = None
 
     CALLED_IN_STEP = ("rewards",)
     UNUSED_IN_PREDICTION = ("rewards", "reward_weights")
@@ -77,17 +98,20 @@ class PolicyGradient:
         require_int(f"With the {self.baseline} baseline, {task}.samples", self.samples, fewest_samples)
         require(self.temperature > 0, f"{task}.temperature must be above 0.")
         require(self.kl_weight >= 0, f"{task}.kl_weight can't be negative.")
+        require_rewards(task, self.rewards, self.reward_weights)
+        require_int(f"{task}.updates", self.updates)
         require(
-            isinstance(self.rewards, list | tuple) and all(map(callable, self.rewards)),
-            f"{task}.rewards must be a list of functions, such as [@cider_d, @my_reward].",
+            self.updates == 1 or self.estimator != "scst",
+            f"{task}.updates above 1 needs a ratio to clip, which the estimator 'scst' lacks. Take 'rloo'.",
         )
-        weights = self.reward_weights
-        require(
-            isinstance(weights, list | tuple)
-            and len(weights) in (0, len(self.rewards))
-            and all(isinstance(weight, int | float) and math.isfinite(weight) for weight in weights),
-            f"{task}.reward_weights must list a number for each of the {len(self.rewards)} rewards.",
-        )
+        require(min(self._get_clips()) >= 0, f"{task}.clip_low and clip_high can't be negative.")
+        require_int(f"{task}.replacements", self.count_replacements(), minimum=0)
+
+    def count_replacements(self) -> int:
+        """Returns how often a group without signal may be replaced."""
+        if self.replacements is None:
+            return _REPLACEMENTS_OF_DAPO if self.estimator == "dapo" else 0
+        return self.replacements
 
     def count_greedy_texts(self) -> int:
         """Returns how many greedy texts are decoded after each prompt's samples: 1 or 0."""
@@ -106,9 +130,11 @@ class PolicyGradient:
         """
         metrics = _measure_samples(texts, nll.detach() if entropy is None else entropy)
         scored = texts.scored
+        old_nll = texts.old_nll
         if self.mask_truncated:
             scored = scored & texts.finished[..., None]
             nll = nll * scored
+            old_nll = None if old_nll is None else old_nll * scored
 
         kl = None
         if texts.reference is not None:
@@ -121,17 +147,45 @@ class PolicyGradient:
         if texts.rewarded is not None:
             rewarded, greedy_rewarded = self._split_off_greedy(texts.rewarded)
 
-        estimator = ESTIMATORS[self.estimator]
-        loss, baseline = estimator(
-            EstimatorInputs(nll, scored, rewards, rewarded, max_length, kl, greedy_reward, greedy_rewarded)
-        )
+        inputs = EstimatorInputs(
+            nll, scored, rewards, rewarded, max_length, kl, greedy_reward, greedy_rewarded
+        )._replace(old_nll=old_nll, clips=self._get_clips())
+        loss, baseline, is_clipped = ESTIMATORS[self.estimator](inputs)
+        if is_clipped is not None:
+            # A ratio of a whole text counts once.
+            counted = scored if is_clipped.shape == scored.shape else torch.ones_like(is_clipped)
+            metrics["clipped"] = Mean((is_clipped & counted).sum(), counted.sum())
         metrics["baseline"] = Mean(baseline.sum(), baseline.numel())
         return Loss({"loss": loss}, metrics)
+
+    def _get_clips(self) -> tuple[float, float]:
+        low, high = CLIPS_BY_ESTIMATOR.get(self.estimator, USUAL_CLIPS)
+        if self.clip_low is not None:
+            low = self.clip_low
+        if self.clip_high is not None:
+            high = self.clip_high
+        return low, high
 
     def _split_off_greedy(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns the samples' values [B, K], and the greedy text's [B, 1] if there is one."""
         greedy_values = values[:, -1:] if self.baseline == "greedy" else None
         return values[:, : self.samples], greedy_values
+
+
+def measure_rewards(rewards: Tensor, rewarded: Tensor) -> dict[str, Mean]:
+    """Returns the mean "reward", and as "reward_spread" the mean of the groups' standard deviations.
+
+    Args:
+        rewards: float32 [B, K], and 0 where a text has none.
+        rewarded: bool [B, K], False where a text has none.
+    """
+    counts = rewarded.sum(1)
+    means = rewards.sum(1) / counts.clamp(min=1)
+    variances = ((rewards - means[:, None]) * rewarded).square().sum(1) / (counts - 1).clamp(min=1)
+    return {
+        "reward": Mean(rewards.sum(), counts.sum()),
+        "reward_spread": Mean(variances.sqrt().sum(), (counts > 1).sum()),
+    }
 
 
 def _measure_samples(texts: RewardedSamples, entropy: Tensor) -> dict[str, Mean]:
@@ -145,7 +199,7 @@ def _measure_samples(texts: RewardedSamples, entropy: Tensor) -> dict[str, Mean]
     token_count = texts.scored.sum()
     text_count = texts.finished.numel()
     return {
-        "reward": Mean(rewards[:, :samples].sum(), rewarded[:, :samples].sum()),
+        **measure_rewards(rewards[:, :samples], rewarded[:, :samples]),
         "no_signal": Mean((highest <= lowest).sum(), len(rewards)),
         "entropy": Mean(entropy.sum(), token_count),
         "tokens": Mean(token_count, text_count),

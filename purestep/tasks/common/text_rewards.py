@@ -13,6 +13,7 @@ import safetensors.torch
 from purestep.data.packed_split import Split
 from purestep.scoring import answers
 from purestep.scoring.cider_reward import OUT_OF_REACH, Frequencies, cider_reward, hash_references
+from purestep.scoring.conclusions import find_conclusion
 from purestep.tasks.interface import Setup
 from purestep.utils.errors import UserError
 from purestep.utils.words import UNICODE
@@ -111,6 +112,32 @@ def exact_match(
     for text, group, options in _zip_with_options(completions, references, answer_options):
         right_texts = [normalize(reference, options) for reference in group]
         rewards.append(float(normalize(text, options) in right_texts) if group else None)
+    return rewards
+
+
+def final_answer(
+    completions: Completions, references: References, answer_options: References = ()
+) -> list[float | None]:
+    r"""Rewards a text whose conclusion is that of a reference, from 0 to 1. The reasoning before it is free.
+
+    A conclusion follows any `</think>`. Within that, it is the last `<answer>` or `\boxed{}`, or what follows
+    `####`, if there is such a mark. Numbers are compared by their value, and the rest as by `vqa_accuracy`.
+
+    Args:
+        completions: the sampled texts.
+        references: for each text, the right answers or worked solutions. Without any, the reward is None.
+        answer_options: for each text, the options of a multiple-choice question.
+
+    Example:
+        >>> from purestep.tasks.catalogue import final_answer
+        >>> texts = [r"<think>Is it 7?</think> So \boxed{1,200.0}.", "<think>It is 1200."]
+        >>> final_answer(texts, [["600 + 600 #### 1200"]] * 2)
+        [1.0, 0.0]
+    """
+    rewards: list[float | None] = []
+    for text, group, options in _zip_with_options(completions, references, answer_options):
+        conclusions = [find_conclusion(reference) for reference in group]
+        rewards.extend(vqa_accuracy([find_conclusion(text)], [conclusions], [options]))
     return rewards
 
 

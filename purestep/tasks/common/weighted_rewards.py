@@ -1,6 +1,7 @@
 """A stage's reward functions with their weights: what they are told of an example, and their sum."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,7 +62,10 @@ class Rewards:
         constants: dict[str, object] = {}
         if any("cider_frequencies" in named_parameters(function) for function in functions):
             constants["cider_frequencies"] = load_cider_frequencies(setup, read_train)
-        return Rewards(by_name, weights or [1.0] * len(by_name), constants, int(setup.count_steps()))
+        total_steps = 1
+        with suppress(UserError):  # A length in epochs can't be counted on data that is only for scoring.
+            total_steps = int(setup.count_steps())
+        return Rewards(by_name, weights or [1.0] * len(by_name), constants, total_steps)
 
     def formula(self) -> str:
         """Returns the sum as text, such as "cider_d + 0.5 regex_match(pattern='red')".

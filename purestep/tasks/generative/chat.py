@@ -77,6 +77,8 @@ class Chat:
         self._end = self._choose_trained_end(after_answer)
         if self._end not in self.ends:
             self.ends.append(self._end)
+        closing = self.tokenizer.encode(after_answer, add_special_tokens=False)
+        self._after_end = closing[closing.index(self._end) + 1 :] if self._end in closing else []
 
         self._control_ids = self._find_control_tokens()
         spellings = [self._added_tokens[index] for index in self._control_ids]
@@ -157,6 +159,13 @@ class Chat:
         lead, _ = self.template.find_text_around_answer(asking, prompt)
         continuations = [_continue_prompt(prompt, lead, self._controls.escape(text)) for text in texts]
         return [self._tokenize_answer(prompt, continuation) for continuation in continuations]
+
+    def encode_pair(self, conversation: Conversation, texts: Sequence[str]) -> list[list[int]]:
+        """Returns `encode_answers` for the `conversation` and the `texts`, as TRL's DPO has them.
+
+        So each goes on with what the template writes after its end token, such as a line break.
+        """
+        return [tokens + self._after_end for tokens in self.encode_answers(conversation, texts)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Returns the text of an answer's `tokens`, without its lead and without control tokens.

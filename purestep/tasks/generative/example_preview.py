@@ -9,7 +9,7 @@ import torch
 
 from purestep.data.dataset import Data
 from purestep.models.pretrained.introspection import get_position_limit
-from purestep.models.pretrained.model_specs import Pretrained
+from purestep.models.pretrained.model_specs import SCENES_VLM_FOLDER, Pretrained
 from purestep.models.pretrained.prompts import Prompt, append_answer
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example
@@ -74,10 +74,12 @@ def describe_first_example(model_name: str, kind: str, path: Path, data: Data) -
     from transformers import GenerationConfig
 
     require(kind in KINDS, f"--model is for conversations, questions and captions, and not for {kind}.")
-    vlm = Vlm(Pretrained(model_name), kind if kind in ("captions", "images") else "conversations")
+    vlm = Vlm(Pretrained(model_name), "conversations" if kind == "questions" else kind)
     config, processor, origin = vlm.model.describe(texts=list)
     try:
-        generation_config = GenerationConfig.from_pretrained(origin.location, revision=origin.revision)
+        generation_config = GenerationConfig.from_pretrained(
+            origin.location or SCENES_VLM_FOLDER, revision=origin.revision
+        )
     except OSError:  # The model has none, and transformers then does the same.
         generation_config = GenerationConfig.from_model_config(config)
     chat = Chat(processor, config, generation_config)

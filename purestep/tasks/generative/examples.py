@@ -32,6 +32,7 @@ class Example:
         images: the indices of its images in the split's.
         references: the right answers to the conversation's last question.
         options: that question's choices, if it has any.
+        rejected: in data of preferences, the answer that the one reference was chosen over.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Example:
     images: range
     references: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
+    rejected: list[str] = field(default_factory=list)
 
     def list_separate_answers(self) -> list[str]:
         """Returns the references that are trained on besides the conversation's own turns."""
@@ -61,7 +63,9 @@ class Example:
 
     def without_answers(self) -> "Example":
         """Returns the example as a question: without references, and without the assistant's last turn."""
-        return replace(self, conversation=self.conversation.without_answer(), references=[], options=[])
+        return replace(
+            self, conversation=self.conversation.without_answer(), references=[], options=[], rejected=[]
+        )
 
     @contextmanager
     def name_in_errors(self) -> Iterator[None]:
@@ -146,6 +150,7 @@ class Examples:
             images,
             item["answers"],
             item.get("options", []),
+            [item["rejected"]] if "rejected" in item else [],
         )
         if index_in_split in self.turn_counts:
             return example.keep_first_turns(self.turn_counts[index_in_split])

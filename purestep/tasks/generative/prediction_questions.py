@@ -12,7 +12,7 @@ from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, files
 from purestep.data.images.image_files import ImageFiles, Images
 from purestep.tasks.generative.chat_template import Conversation
 from purestep.tasks.generative.examples import QUESTION, Example, Examples, Wording
-from purestep.tasks.generative.vlm import KINDS, Vlm
+from purestep.tasks.generative.vlm import CHAT_KINDS, KINDS, Vlm
 from purestep.tasks.interface import Query, Record, Setup
 from purestep.utils import archives
 from purestep.utils.errors import require
@@ -40,7 +40,7 @@ def holds_conversations(vlm: Vlm, path: Path) -> bool:
     """Returns whether the `path` is a table, or a folder or zip file that the `vlm` reads as it does data."""
     if not archives.is_dir(path):
         return path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
-    return vlm.kind == "conversations" and any(files_below(path, _TABLE_SUFFIXES, SEARCH_DEPTH))
+    return vlm.kind in CHAT_KINDS and any(files_below(path, _TABLE_SUFFIXES, SEARCH_DEPTH))
 
 
 def list_questions(vlm: Vlm, setup: Setup, query: Query) -> list[Question]:

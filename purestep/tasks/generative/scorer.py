@@ -1,4 +1,4 @@
-"""Scores a pretrained model on a split: by its loss on the references, and by its own greedy answers.
+"""Scores a pretrained model on a split: by its loss on the references, and by its own answers.
 
 Shapes: B examples, T answer tokens.
 """
@@ -18,6 +18,7 @@ from purestep.models.pretrained.prompts import Answers, LogProbs, Prompt, pad_an
 from purestep.models.pretrained.vision_tower import remove_pixels
 from purestep.scoring.answers import accuracy_by_type, answer_accuracy, prepare_generated_answer
 from purestep.scoring.captions import caption_statistics, score_captions
+from purestep.tasks.common.reward_scores import SAMPLED, TextDraws
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.examples import Example, Examples
 from purestep.tasks.generative.images import Encoder
@@ -56,13 +57,15 @@ def answer_greedily(
     noise = torch.zeros(len(prompts), 1, length, device=prompts[0].places.device)
     # The reference reads an answer again for each further token, and can't read an image's token in it.
     stops = chat.ends if paths.key_value_cache or paths.packing else [*chat.ends, *chat.media]
-    return sample_answers(model, paths, prompts, stops, noise, greedy=1, graphs=graphs)
+    answers = sample_answers(model, paths, prompts, stops, noise, greedy=1, graphs=graphs)
+    return Answers(answers.tokens, answers.scored)
 
 
 def list_tokens(answers: Answers) -> list[list[int]]:
-    """Returns the tokens of each prompt's first one of the `answers`, without padding."""
-    lengths = answers.scored[:, 0].sum(1).tolist()
-    return [tokens[:length] for tokens, length in zip(answers.tokens[:, 0].tolist(), lengths, strict=True)]
+    """Returns the tokens of each of the `answers` without padding, one prompt's after another's."""
+    lengths = answers.scored.sum(-1).flatten().tolist()
+    rows = answers.tokens.flatten(0, 1).tolist()
+    return [tokens[:length] for tokens, length in zip(rows, lengths, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Scorer:
         limit: that of a conversation's tokens.
         new_tokens: the most tokens of a generated answer. With None, only the loss is computed.
         graphs: may replay decoding as CUDA graphs.
+        draws: how answers are sampled. With None, each example gets its greedy one.
     """
 
     examples: Examples
@@ -86,6 +90,7 @@ class Scorer:
     limit: TokenLimit
     new_tokens: int | None
     graphs: LoopGraphs
+    draws: TextDraws | None = None
 
     def make_batch(self, indices: range) -> Batch:
         """Returns the examples at these `indices`: "prompts" and "answers" for the loss, and "questions"."""
@@ -97,7 +102,10 @@ class Scorer:
             prompts.append(prompt)
             answer_groups.append(answers)
             questions.append(self._encode_question(example))
-        return {"prompts": prompts, "questions": questions, "answers": pad_answers(answer_groups)}
+        batch: Batch = {"prompts": prompts, "questions": questions, "answers": pad_answers(answer_groups)}
+        if self.draws and self.new_tokens:
+            batch["noise"] = self.draws.make_noise(indices, self.new_tokens)
+        return batch
 
     def _encode_question(self, example: Example) -> Prompt | None:
         """Returns the conversation without its last answer, or None if the loss's prompt serves as it is."""
@@ -119,7 +127,14 @@ class Scorer:
             prompt if question is None else question._replace(features=prompt.features)
             for prompt, question in zip(prompts, batch["questions"], strict=True)
         ]
-        generated = answer_greedily(model, self.paths, self.chat, questions, self.new_tokens, self.graphs)
+        if self.draws:
+            stops = [*self.chat.ends, *self.chat.media]  # as in training
+            drawn = sample_answers(
+                model, self.paths, questions, stops, batch["noise"], self.draws.sampling, graphs=self.graphs
+            )
+            generated = Answers(drawn.tokens, drawn.scored)
+        else:
+            generated = answer_greedily(model, self.paths, self.chat, questions, self.new_tokens, self.graphs)
         return {"totals": totals, "counts": counts, "said": generated}
 
     def make_records(self, indices: range, outputs: dict[str, Any]) -> list[Record]:
@@ -131,9 +146,18 @@ class Scorer:
             if not self.new_tokens:
                 record["loss"] = total / count if count else None
             records.append(record)
-        if self.new_tokens:
-            for index, record, tokens in zip(indices, records, list_tokens(outputs["said"]), strict=True):
-                record |= self._describe_answer(self.examples[index], tokens)
+        if not self.new_tokens:
+            return records
+        answers = iter(list_tokens(outputs["said"]))
+        for index, record in zip(indices, records, strict=True):
+            example = self.examples[index]
+            if self.draws:
+                sampled = [
+                    record | self._describe_answer(example, next(answers)) for _ in range(self.draws.count)
+                ]
+                record |= sampled[0] | {SAMPLED: sampled}
+            else:
+                record |= self._describe_answer(example, next(answers))
         return records
 
     def _describe_answer(self, example: Example, tokens: list[int]) -> Record:

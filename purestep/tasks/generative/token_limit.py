@@ -126,7 +126,7 @@ def _find_too_long(chat: Chat, examples: Examples, limit: int) -> Iterator[tuple
     most_per_image = None
     for index, example in enumerate(examples):
         # No token is shorter than a byte, so only the long examples have to be encoded.
-        longest_reference = max(example.references, key=len, default="")
+        longest_reference = max(example.references + example.rejected, key=len, default="")
         texts = json.dumps([example.conversation, longest_reference], ensure_ascii=False)
         bound = len(texts.encode(errors="replace")) + _TEMPLATE_TOKENS
         if example.images:
@@ -143,7 +143,10 @@ def _measure_example(chat: Chat, images: Images, example: Example) -> int:
     """Returns the example's number of tokens."""
     with example.name_in_errors():
         prompt = chat.encode_with(example.conversation, open_images(images, example))
-        answers = chat.encode_answers(example.conversation, example.list_separate_answers())
+        if example.rejected:
+            answers = chat.encode_pair(example.conversation, example.references + example.rejected)
+        else:
+            answers = chat.encode_answers(example.conversation, example.list_separate_answers())
     if not answers and not example.conversation.is_answered():
         return len(prompt.tokens()) + 1  # The model's own answer needs room for one token at least.
     return _count_tokens(prompt, answers)
@@ -153,6 +156,8 @@ def _count_turns_that_fit(chat: Chat, images: Images, example: Example, limit: i
     """Returns the number of turns up to the last answer that starts within the limit, or 0."""
     turns = example.conversation.turns
     after_answers = [index + 1 for index, turn in enumerate(turns[:-1]) if turn["role"] == "assistant"]
+    if example.rejected:  # A pair's answers belong to its last turn.
+        after_answers = []
     for count in (len(turns), *reversed(after_answers)):
         if _measure_example(chat, images, example.keep_first_turns(count).without_answers()) <= limit:
             return count

@@ -31,9 +31,10 @@ from purestep.tasks.interface import Setup
 from purestep.utils.errors import require, require_choice, require_int
 
 KINDS = {
-    kind.name: kind._replace(with_columns=True, as_written=True)
-    for kind in (kinds.CAPTIONS, kinds.QUESTIONS, kinds.CONVERSATIONS, kinds.IMAGES)
+    kind.title(): kind._replace(with_columns=True, as_written=True)
+    for kind in (kinds.CAPTIONS, kinds.QUESTIONS, kinds.CONVERSATIONS, kinds.PREFERENCES, kinds.IMAGES)
 }
+CHAT_KINDS = ("conversations", "preferences")  # Their examples may have several turns, and need no image.
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Vlm:
 
     Attributes:
         model: a `Pretrained` model, or a `RandomVlm`.
-        kind: what the data holds: "conversations", "questions", "captions", or "images" for a folder without
-            annotations.
+        kind: what the data holds: "conversations", "preferences", "questions", "captions", or "images" for a
+            folder without annotations.
         prompt: the user's turn. For questions and conversations, "{question}" in it stands for the data's
             text. None takes that text as it is, or for captions a plain request for one.
         system: the text of a system turn, for each conversation that has none of its own.
@@ -88,13 +89,13 @@ class Vlm:
         require(isinstance(self.image_options, Mapping), "Vlm.image_options must be a dictionary.")
         require(
             (QUESTION in self.get_wording().prompt) == self.has_questions(),
-            f"Vlm.prompt must contain {QUESTION} if Vlm.kind is 'questions' or 'conversations', and only "
-            f"then. It is {self.prompt!r}, and the kind is {self.kind!r}.",
+            f"Vlm.prompt must contain {QUESTION} if Vlm.kind is 'questions', 'conversations' or "
+            f"'preferences', and only then. It is {self.prompt!r}, and the kind is {self.kind!r}.",
         )
 
     def has_questions(self) -> bool:
         """Returns whether the data has the user's texts, and not only images with or without captions."""
-        return self.kind in ("questions", "conversations")
+        return self.kind in ("questions", *CHAT_KINDS)
 
     def get_wording(self) -> Wording:
         """Returns the words that the run adds to each conversation."""
@@ -182,6 +183,12 @@ class Vlm:
         """
         examples = Examples(split, self.has_questions(), self.get_wording())
         require_readable(chat, examples)
+        if self.kind == "preferences" and chat.has_template:
+            require(
+                not any(item.get("continues_text") for item in split.all_items()),
+                "These preferences are plain texts without a prompt, but this model's chat template needs "
+                "one. Give --columns=question=NAME, or store the texts as conversations.",
+            )
         return fit_to_limit(chat, examples, limit, title)
 
     def get_training_examples(self, setup: Setup) -> Examples:

@@ -58,7 +58,8 @@ class VlmCrossEntropy(VlmTask):
         require(
             any(example.has_targets() for example in examples),
             "Cross-entropy needs answers, and no example of the train split has one. If they stand in a "
-            "column of another name, give --columns=answer=NAME.",
+            "column of another name, give --columns=answer=NAME. For chosen and rejected answers, see "
+            "experiments/dpo.gin.",
         )
         chat = self.vlm.get_chat(setup)
         paths = self.vlm.get_fast_paths(setup)

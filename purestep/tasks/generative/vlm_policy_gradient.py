@@ -3,7 +3,7 @@
 Shapes: B prompts, K answers to each, T answer tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,26 +14,31 @@ from torch import Tensor
 from purestep.core.functional import use_mode
 from purestep.models.pretrained.answering import compute_log_probs, encode_images, is_among, sample_answers
 from purestep.models.pretrained.prompts import Answers, Prompt
+from purestep.models.sampling import Sampling
+from purestep.scoring.text_scoring import require_sampling
 from purestep.tasks.common.policy_gradient import PolicyGradient
-from purestep.tasks.common.reward_calls import Completion
-from purestep.tasks.common.reward_scores import add_reward_scores
-from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts, make_two_pass_training
+from purestep.tasks.common.reward_calls import Reward
+from purestep.tasks.common.reward_training import make_two_pass_training
+from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts
+from purestep.tasks.common.rounds import sample_prompts
 from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.generative.examples import Example
+from purestep.tasks.generative.reward_inputs import make_describer
 from purestep.tasks.generative.scorer import Batch
+from purestep.tasks.generative.vlm import CHAT_KINDS
 from purestep.tasks.generative.vlm_task import (
     VlmTask,
     get_decoding_graphs,
     list_trained_in_tower,
     without_step_graphs,
 )
-from purestep.tasks.interface import Evaluation, Record, Scores, Setup, Training
+from purestep.tasks.interface import Scores, Setup, Training
 from purestep.utils.errors import require
 
 
 @dataclass(frozen=True)
 class VlmPolicyGradient(PolicyGradient, VlmTask):
-    """Reinforcement learning for a pretrained model: GRPO, Dr. GRPO, DAPO, RLOO or SCST, for any rewards.
+    """Reinforcement learning for a pretrained model: GRPO, GSPO, Dr. GRPO, DAPO, RLOO or SCST.
 
     The mean validation reward picks the best checkpoint. The how-to guide on rewards has the formulas.
 
@@ -43,12 +48,21 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         baseline: what "scst" subtracts from a reward: "leave_one_out" for the mean reward of the prompt's
             other samples, or "greedy" for that of its greedy answer.
         temperature: divides the logits from which the answers are drawn.
-        estimator: "grpo", "dr_grpo", "dapo", "rloo" or "scst".
+        estimator: "grpo", "gspo", "dr_grpo", "dapo", "rloo" or "scst".
         kl_weight: the weight of a KL penalty against the stage's first weights.
         mask_truncated: whether an answer that has reached the limit of tokens gets no loss. Its reward still
             counts for the prompt's other answers.
         rewards: the functions that score the answers, as TRL's do.
         reward_weights: one for each function. Without any, each function weighs 1.
+        updates: how many steps learn from one round of samples, as TRL's `num_iterations`.
+        clip_low: in those, how far below 1 the ratio of a new to an old probability may fall before it is
+            clipped. None takes 0.2, or 0.0003 for "gspo".
+        clip_high: likewise above 1. None takes 0.2, or 0.28 for "dapo" and 0.0004 for "gspo".
+        replacements: how often a group whose rewards are all equal may be replaced by that of another
+            example. None takes 3 for "dapo", and otherwise 0.
+        top_k: only so many of the likeliest tokens may be drawn. None allows all.
+        top_p: of those, only the likeliest that add up to this probability may. The loss is of the
+            distribution that is left.
 
     Example:
         >>> from purestep.tasks.catalogue import RandomVlm, Vlm, VlmPolicyGradient
@@ -58,13 +72,30 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
     """
 
     estimator: str = "grpo"
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_sampling("VlmPolicyGradient", self.temperature, self.top_k, self.top_p)
+        require(
+            self.top_p == 1 or self.top_k or (self.updates == 1 and not self.kl_weight),
+            "With several updates or a KL penalty, the tokens that VlmPolicyGradient.top_p has allowed must "
+            "be kept. Limit their number with VlmPolicyGradient.top_k, such as 100.",
+        )
+
+    def examples(self, setup: Setup) -> int:
+        return super().examples(setup) * self.updates  # An epoch takes each example for a whole round.
+
+    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
+        return self.rewards, self.reward_weights
 
     def default_metric(self, scores: Scores) -> str:
         return "reward"
 
     def get_fewest_new_tokens(self) -> int:
         # A conversation's reference may be only the result of a long answer, or there may be none.
-        return 256 if self.vlm.kind == "conversations" else super().get_fewest_new_tokens()
+        return 256 if self.vlm.kind in CHAT_KINDS else super().get_fewest_new_tokens()
 
     def make_policy(self, setup: Setup, model: Any) -> Policy:
         """Returns how the `model` of the `setup`'s stage draws answers, and how it scores their tokens.
@@ -78,65 +109,41 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         graphs = get_decoding_graphs(setup)
         # `forward` can't read an image's token without an image, so that ends a text as unfinished.
         stops = [*chat.ends, *chat.media]
+        sampling = Sampling(self.temperature, self.top_k, self.top_p)
 
         def draw(model: Any, batch: Batch) -> SampledTexts:
             with use_mode(model, training=False):
                 prompts = encode_images(model, paths, batch["prompts"])
                 shape = (len(prompts), self.samples + self.count_greedy_texts(), length)
                 noise = torch.rand(shape, device=batch["example"].device)
-                tokens, scored = sample_answers(
-                    model, paths, prompts, stops, noise, self.temperature, self.count_greedy_texts(), graphs
+                tokens, scored, candidates, log_probs = sample_answers(
+                    model, paths, prompts, stops, noise, sampling, self.count_greedy_texts(), graphs
                 )
             finished = (is_among(tokens, chat.ends) & scored).any(-1)
             # A frozen tower's features serve the gradient pass too.
-            return SampledTexts(batch["prompts"] if trains_tower else prompts, tokens, scored, finished)
+            inputs = batch if trains_tower else batch | {"prompts": prompts}
+            return SampledTexts(inputs, tokens, scored, finished, candidates, -log_probs)
 
         def score(model: Any, drawn: SampledTexts) -> tuple[Tensor, Tensor | None]:
             """Returns each token's -ln p and the entropy at its position, both float32 [B, K, T]."""
-            answers = Answers(drawn.tokens, drawn.scored)
+            answers = Answers(drawn.tokens, drawn.scored, drawn.candidates)
             with use_mode(model, training=False):
                 log_probs = compute_log_probs(
-                    model, paths, drawn.inputs, answers, self.temperature, with_entropy=True
+                    model, paths, drawn.inputs["prompts"], answers, sampling, with_entropy=True
                 )
             return -log_probs.answers, log_probs.entropy
 
-        return Policy(draw, score, chat.decode, length)
+        return Policy(draw, score, chat.decode, length, self.top_k)
 
-    def _make_rewards(self, setup: Setup) -> Rewards:
+    def training(self, setup: Setup, model: Any) -> Training:
+        examples = self.vlm.get_training_examples(setup)
         require(
             self.rewards,
             "Bind VlmPolicyGradient.rewards to a list of functions, such as [@cider_d]. If purestep.tune "
             "started this run, call that again.",
         )
-        return Rewards.from_functions(
-            self.rewards, self.reward_weights, setup, self.vlm.get_splits(setup).train_split
-        )
-
-    def _make_describer(self, setup: Setup, rewards: Rewards, split: str) -> Callable[[int], Record]:
-        """Returns the function from an example's index to what the reward functions get of that example."""
-        examples = self.vlm.get_examples(setup, split)
-        chat = self.vlm.get_chat(setup)
-        assert examples is not None
-        is_text_only = not examples.split.image_names
-
-        def describe(index: int) -> Record:
-            example = examples[index]
-            columns = examples.get_columns(index)
-            prompt: str | list[dict[str, Any]]
-            # As in TRL, a prompt that is stored as a plain text gives the functions plain texts.
-            if is_text_only and columns.get("prompt") == columns["question"]:
-                prompt = example.get_question()
-            else:
-                prompt = chat.template.make_messages(example.conversation.without_answer().turns)
-            entry = examples.find_entry(index)
-            return rewards.describe_example(split, examples.split, entry, prompt, example.references, columns)
-
-        return describe
-
-    def training(self, setup: Setup, model: Any) -> Training:
-        examples = self.vlm.get_training_examples(setup)
-        rewards = self._make_rewards(setup)
-        describe = self._make_describer(setup, rewards, "train")
+        rewards = Rewards.from_functions(self.rewards, self.reward_weights, setup, lambda: examples.split)
+        describe = make_describer(examples, self.vlm.get_chat(setup), rewards, "train")
         describe(0)  # A reward that can't be called shouldn't wait for this stage's turn.
         encode = self.make_encoder(setup, model, "train")
         limit = self.vlm.get_token_limit(setup)
@@ -148,7 +155,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             return prompt
 
         def make_batch(step: int, shard: int) -> Batch:
-            indices = [visit.example for visit in setup.sample_examples(step, shard, len(examples))]
+            indices = [visit.example for visit in sample_prompts(setup, self, step, shard, len(examples))]
             return {
                 "example": torch.tensor(indices),
                 "prompts": [encode_question(examples[index]) for index in indices],
@@ -158,17 +165,3 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         make_training = partial(self.make_training, setup, model, make_batch)
         policy = self.make_policy(setup, model)
         return make_two_pass_training(without_step_graphs(setup), model, self, policy, rewards, make_training)
-
-    def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
-        evaluation = super().evaluation(setup, model, split)
-        if evaluation is None or not self.rewards:  # A run of `tune` has its rewards only during that call.
-            return evaluation
-        rewards = self._make_rewards(setup)
-        ends = self.vlm.get_chat(setup).ends
-        describe = self._make_describer(setup, rewards, split)
-
-        def make_completion(index: int, record: Record) -> Completion:
-            tokens = record["_tokens"]
-            return Completion(describe(index), record["_text"], tokens, tokens[-1] in ends)
-
-        return add_reward_scores(evaluation, rewards, make_completion)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,28 @@ from purestep.core.digests import tree_digest
 from purestep.core.freezing import find_frozen_names
 from purestep.core.graphs.loops import LoopGraphs
 from purestep.core.state import TrainState
-from purestep.core.step import TrainStep
+from purestep.core.step import EvalStep, TrainStep
 from purestep.data.images.file_search import IMAGE_SUFFIXES
 from purestep.data.images.image_checks import find_readable_files
 from purestep.models.pretrained.answering import prepare_model_
-from purestep.models.pretrained.host_overhead import skip_lora_casts_
 from purestep.models.pretrained.introspection import get_position_limit
+from purestep.models.pretrained.lora_layers import speed_up_lora_
 from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.models.pretrained.vision_tower import list_tower_parameters
+from purestep.tasks.common.reward_calls import Completion, Reward
+from purestep.tasks.common.reward_scores import TextDraws, add_reward_scores
+from purestep.tasks.common.text_rewards import vqa_accuracy
+from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.generative.example_preview import describe_example, format_example
+from purestep.tasks.generative.examples import Examples
 from purestep.tasks.generative.images import TRAINED_WITHOUT_CACHE, Encoder, pixel_encoder
 from purestep.tasks.generative.peft_adapters import add_first_adapter_
 from purestep.tasks.generative.prediction_questions import Question, holds_conversations, list_questions
+from purestep.tasks.generative.reward_inputs import make_describer
 from purestep.tasks.generative.scorer import Batch, Scorer, answer_greedily, list_tokens
 from purestep.tasks.generative.token_limit import measure_longest_reference
 from purestep.tasks.generative.transformers_format import TransformersFormat
-from purestep.tasks.generative.vlm import Vlm
+from purestep.tasks.generative.vlm import CHAT_KINDS, Vlm
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
 from purestep.utils.errors import join_some, require
 
@@ -52,12 +59,13 @@ class VlmTask(Task):
     maximize = True
     starts_pretrained = True
     scores_batches = True
+    follows_scoring = True
     predicts_for_text_alone = True
 
     @property
     def example_query(self) -> Sequence[tuple[str, object]]:  # type: ignore[override]
         """The arguments of `predict` that a model card shows."""
-        if self.vlm.kind == "conversations":
+        if self.vlm.kind in CHAT_KINDS:
             return (("path", "conversations.jsonl"),)
         if self.vlm.has_questions():
             return (("path", "photo.jpg"), ("text", "What colour is the door?"))
@@ -118,7 +126,7 @@ class VlmTask(Task):
             add_first_adapter_(setup, base, model, lora)
         else:
             super().add_lora_(setup, model, lora)
-        skip_lora_casts_(model)
+        speed_up_lora_(model)
 
     def export_format(self, setup: Setup, model: Any) -> TransformersFormat:
         return TransformersFormat(self.vlm, setup, model, self.get_max_new_tokens(setup))
@@ -202,13 +210,50 @@ class VlmTask(Task):
                 "This model has no chat template, so each completion follows its prompt as it is written."
             )
 
+    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
+        """Returns the task's own reward functions and their weights."""
+        return (), ()
+
     def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
-        vlm = self.vlm
-        examples = vlm.get_examples(setup, split)
+        examples = self.vlm.get_examples(setup, split)
         if examples is None:
             return None
+        evaluation = self._make_usual_evaluation(setup, model, split, examples)
+        scoring = setup.stage.scoring
+        functions, weights = self.get_rewards()  # A run of `tune` has them only during that call.
+        if scoring and scoring.rewards:
+            functions, weights = scoring.rewards, scoring.reward_weights
+        elif scoring and not functions and self.vlm.has_questions():
+            functions = [vqa_accuracy]
+        if not (functions or scoring):
+            return evaluation
+
+        chat = self.vlm.get_chat(setup)
+        rewards = Rewards.from_functions(functions, weights, setup, self.vlm.get_splits(setup).train_split)
+        describe = lru_cache(maxsize=1)(make_describer(examples, chat, rewards, split))
+
+        def make_completion(index: int, record: Record) -> Completion:
+            tokens = record["_tokens"]
+            return Completion(describe(index), record["_text"], tokens, tokens[-1] in chat.ends)
+
+        return add_reward_scores(evaluation, rewards, make_completion, scoring)
+
+    def make_eval_step(self, setup: Setup, model: Any, function: Callable[[Any, Any], Any]) -> EvalStep:
+        """Returns `setup.make_eval_step(model, function)`, which also checks that cached features fit."""
+        uses_cache = self.vlm.uses_cache(setup)
+        compute_outputs = setup.make_eval_step(model, function)
+
+        def eval_step(state: TrainState, batch: Any) -> Any:
+            if uses_cache and state.params:  # An export has none, and is scored on features of its own.
+                require(state.extras and _TOWER_CHECKED in state.extras, TRAINED_WITHOUT_CACHE)
+            return compute_outputs(state, batch)
+
+        return eval_step
+
+    def _make_usual_evaluation(self, setup: Setup, model: Any, split: str, examples: Examples) -> Evaluation:
+        vlm = self.vlm
         chat = vlm.get_chat(setup)
-        if not self.generates_in_evaluation():
+        if not (self.generates_in_evaluation() or setup.stage.scoring):
             new_tokens = None
         elif vlm.max_new_tokens:
             new_tokens = vlm.max_new_tokens
@@ -222,20 +267,13 @@ class VlmTask(Task):
             limit=vlm.get_token_limit(setup),
             new_tokens=new_tokens,
             graphs=get_decoding_graphs(setup),
+            draws=TextDraws.of(setup),
         )
-        uses_cache = vlm.uses_cache(setup)
-        compute_outputs = setup.make_eval_step(model, scorer.compute_outputs)
-
-        def eval_step(state: TrainState, batch: Batch) -> dict[str, Any]:
-            if uses_cache:
-                require(state.extras and _TOWER_CHECKED in state.extras, TRAINED_WITHOUT_CACHE)
-            return compute_outputs(state, batch)
-
         has_scores = new_tokens and (vlm.has_questions() or examples.split.item_count())
         return Evaluation(
             len(examples),
             scorer.make_batch,
-            eval_step,
+            self.make_eval_step(setup, model, scorer.compute_outputs),
             scorer.make_records,
             scorer.score,
             scorer.make_display_sample,

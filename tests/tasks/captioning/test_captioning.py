@@ -14,6 +14,7 @@ from purestep.data.text.tokenizer import END, PAD, SPECIALS, Tokenizer, train_to
 from purestep.models.caption_decoding import sample_captions
 from purestep.models.caption_model import CaptionModel
 from purestep.models.layers import Packing
+from purestep.models.sampling import Sampling
 from purestep.models.text_decoder import Decoder, TextDecoder
 from purestep.scoring.cider_reward import Frequencies, Spelling, hash_references
 from purestep.store import checkpoint_format
@@ -44,7 +45,7 @@ def test_the_scst_gradient_follows_the_formula(baseline):
     torch.manual_seed(1)
     greedy, memories = int(baseline == "greedy"), model.eval().encode(batch)
     drawn = sample_captions(
-        model.decoder, memories, ALPHABET, torch.rand(3, 3 + greedy, 5), 0.8, greedy=greedy
+        model.decoder, memories, ALPHABET, torch.rand(3, 3 + greedy, 5), Sampling(0.8), greedy=greedy
     )
     outputs = model.decoder(previous_tokens(drawn), Packing.of(drawn >= 0), memories)
     logits = model.decoder.logits(outputs).view(*drawn.shape, -1) / 0.8

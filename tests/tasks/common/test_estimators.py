@@ -23,6 +23,7 @@ def token_weight(estimator, rewards, index, length):
         "scst": over_others / token_count,
         "rloo": over_others / text_count,
         "grpo": standardized / length / text_count,
+        "gspo": standardized / length / text_count,
         "dr_grpo": over_mean / (text_count * MAX_LENGTH),
         "dapo": standardized / token_count,
     }[estimator]

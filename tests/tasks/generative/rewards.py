@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import math
+import os
 import random
+import signal
 
 from purestep.data.text.tokenizer import plain_words
 from purestep.scoring.cider_reward import cider_reward, hash_references
@@ -55,3 +57,17 @@ def faulty(completions, references, fault, on, trainer_state, **kwargs):
     if fault == "short" and any(hit):
         return [0.0]
     return [{"nan": math.nan, "text": "1.0"}.get(fault, 0.0) if is_hit else 0.0 for is_hit in hit]
+
+
+def easy_or_hard(completion_ids, question, trainer_state, **kwargs):
+    """Only a question about a shape gives a signal."""
+    calls.append({"step": trainer_state.global_step, "questions": question})
+    return [
+        math.sin(sum(ids)) if "what shape" in text else 0.5
+        for ids, text in zip(completion_ids, question, strict=True)
+    ]
+
+
+def die_at_step_5(state, metrics, run):
+    if int(state.step) == 5:
+        os.kill(os.getpid(), signal.SIGKILL)
