@@ -23,6 +23,8 @@ nav:
       - how-to/conversations.md
       - how-to/pretrained-models.md
       - how-to/rewards.md
+      - how-to/preferences.md
+      - how-to/evaluate.md
       - how-to/pretraining.md
       - how-to/vl-bert-and-pythia.md
       - how-to/gapped-text-and-wgan.md

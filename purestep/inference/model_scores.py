@@ -1,5 +1,6 @@
 """Scores a model that has no run folder: an export, or a pretrained model as it is published."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ from purestep.utils.errors import require
 
 # Without training data, nothing says how long an answer may have to be.
 _UNTUNED_BINDINGS = ("Stage.name='untuned'", "STEPS=1", "Vlm.max_new_tokens=256")
+_MOST_THREADS = 8
 
 
 @contextmanager
@@ -45,7 +47,7 @@ def open_untuned(name: str, group: ProcessGroup, bindings: Sequence[str]) -> Ite
         bindings: gin bindings that override that file's.
     """
     recipe = gin_syntax.read([gin_syntax.CONFIG_ROOT / "experiments/chat.gin"])
-    fixed = [*_UNTUNED_BINDINGS, "Experiment.needs_data=False", "WORKERS=0", f"Pretrained.name={name!r}"]
+    fixed = [*_UNTUNED_BINDINGS, "WORKERS=0", f"Pretrained.name={name!r}"]
     # They count as a part of the file, so that none is reported as a binding of the user's.
     own_bindings = [x._replace(file=recipe.bindings[-1].file) for x in recipe.with_bindings(fixed).bindings]
     experiment, used = build_experiment(
@@ -71,19 +73,20 @@ def score_model(
 
     Args:
         trained: an export, or what `open_untuned` gives.
-        data: the data's path, or None for the built-in data.
-        split: "train", "val", "test" or "all". By default it is all of the data, or the built-in test split.
+        data: the data's path. It must be given.
+        split: "train", "val", "test" or "all". By default it is all of the data.
         out: the file for the predictions. Without it, none are written.
         is_export: whether to leave out of the scores what the model is known to have been trained on.
     """
-    require(data or not trained.run.experiment.needs_data, "An export holds no data: give --data=PATH.")
-    environment.prepare(trained.run.experiment.threads or trained.run.info.threads, deterministic=True)
+    require(data, "An export or an untuned model has no data of its own: give --data=PATH.")
+    # torch's own choice depends on the number of processes, and the bits would depend on that choice.
+    environment.prepare(min(os.cpu_count() or 1, _MOST_THREADS), deterministic=True)
     # Nothing records whether the model's features are still those that the cache holds.
     with tempfile.TemporaryDirectory() as cache_dir:
         shared_cache_dir = Path(trained.run.group.from_rank_0(lambda: cache_dir))
         run = replace(trained.run, info=trained.run.info.with_data(data), cache_dir=shared_cache_dir)
         trained = trained._replace(run=run)
-        split, evaluation = choose_evaluation(trained, split or ("all" if data else None))
+        split, evaluation = choose_evaluation(trained, split or "all")
         mark = None
         if is_export:
             evaluation, mark = check_evaluation(

@@ -55,11 +55,14 @@ def _measure_each_example(run: Run, job: Job, state: TrainState, batch: Batch) -
     try:
         split_job = build_job(split_run, stage, job.model)
         split_batch = split_job.build_batch(batch.step)
-        examples = [shard.examples for shard in split_batch.fingerprints]
-        require(all(len(indices) == 1 for indices in examples), 'Its batches have no entry "example".')
         shares = measure_shard_shares(split_job.training.train_step, state, split_batch.shards, whole)
-    except UserError as error:
+    except UserError as error:  # Its advice would be about the shards, which the user hasn't chosen here.
         raise UserError(
-            f"Stage {stage.name} can't take each example as a shard of its own. {error}"
+            f"The gradient of stage {stage.name} can't be split, since its loss needs several examples at once."
         ) from error
+    examples = [shard.examples for shard in split_batch.fingerprints]
+    require(
+        all(len(indices) == 1 for indices in examples),
+        f"The batches of stage {stage.name} don't list their examples under the key 'example'.",
+    )
     return [{"example": index} | share._asdict() for (index,), share in zip(examples, shares, strict=True)]

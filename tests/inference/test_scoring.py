@@ -7,6 +7,7 @@ from itertools import combinations
 import pytest
 
 from purestep.scoring.conclusions import find_conclusion
+from purestep.tasks.catalogue import final_answer
 from tests import shrunken
 from tests.commands import bind
 from tests.support import cli, finish, refused, spawn, write_images
@@ -126,3 +127,7 @@ def test_flags_that_cannot_work_are_refused(folder, unbroken, tmp_path):
 )
 def test_a_conclusion_is_found(text, conclusion):
     assert find_conclusion(text) == conclusion
+
+
+def test_a_letter_stands_for_its_option_however_the_number_is_written():
+    assert final_answer(["B", "A"], [["2.50"]] * 2, [["1.50", "2.50"]] * 2) == [1, 0]

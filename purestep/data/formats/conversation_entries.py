@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep.data.formats.entries import Annotations, Entry, as_list, is_image_name
+from purestep.data.formats.turns import Turn, make_turn
 from purestep.data.images.file_search import IMAGE_SUFFIXES, SEARCH_DEPTH, files_below
 from purestep.data.tables.plan import Plan
 from purestep.data.tables.table import FIRST_ROWS
@@ -76,8 +77,7 @@ def name_texts(annotations: Annotations) -> None:
             with_images.append(entry)
             continue
         for item, columns in zip(entry.items, entry.columns, strict=True):
-            answers = [] if "rejected" in item else item["answers"]  # All pairs of one prompt stay together.
-            name = f"text-{hash_json([item['turns'], answers], digits=12)}"
+            name = f"text-{hash_json([_list_whole_turns(item), item['answers']], digits=12)}"
             text = texts.setdefault((name, entry.split), Entry(name, name, [], entry.split, pictures=[]))
             text.extend([item], [columns])
     split_counts = Counter(name for name, _ in texts)
@@ -85,6 +85,14 @@ def name_texts(annotations: Annotations) -> None:
         if split_counts[name] > 1:
             text.id = text.file = f"{name}-{split}"
     annotations.entries = [*with_images, *texts.values()]
+
+
+def _list_whole_turns(item: dict[str, Any]) -> list[Turn]:
+    """Returns an item's turns. A pair's are those of its chosen conversation, which may have been trained on."""
+    if "rejected" not in item:
+        return item["turns"]
+    turns = [{name: value for name, value in turn.items() if name != "loss"} for turn in item["turns"]]
+    return [*turns, make_turn("assistant", item["answers"][0])]
 
 
 def digest_in_name(name: str) -> str:

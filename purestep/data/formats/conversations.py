@@ -96,7 +96,7 @@ def _choose_columns(table: Table) -> tuple[Columns, list[str]]:
     """Returns the columns of the table's layout, and the fields that each row needs."""
     settings = table.plan.settings
     if table.plan.reads_pairs:
-        prompt_columns = (*_PROMPT_COLUMNS["question"], *CONVERSATION_COLUMNS[:2], "instruction", "input")
+        prompt_columns = (*_PROMPT_COLUMNS["question"], *CONVERSATION_COLUMNS[:2], "instruction")
         columns = {**_CHAT_COLUMNS, **PAIR_COLUMNS, "question": prompt_columns}
         return {name: names for name, names in columns.items() if name != "answers"}, list(PAIR_COLUMNS)
     in_one_column = {**_CHAT_COLUMNS, "conversation": CONVERSATION_COLUMNS}
@@ -128,7 +128,7 @@ def _read_row(where: str, row: dict[str, Any], plan: Plan) -> list[dict[str, Any
     """Returns a row with "items" for each image, or a single one for a conversation without any."""
     rest_of_pair: dict[str, Any] = {}
     if plan.reads_pairs:
-        row, rest_of_pair = separate_pair(row)
+        row, rest_of_pair = separate_pair(row, plan)
     turns, is_chat = _read_turns(row)
     cell = row.get("file")
     if isinstance(cell, str):

@@ -9,23 +9,30 @@ from typing import Any
 
 from purestep.data.formats.entries import as_list, text_of
 from purestep.data.formats.turns import Turn, decode_cell, holds_turns, parse_turns, text_of_turn
+from purestep.data.tables.columns import OTHER
+from purestep.data.tables.plan import Plan
 from purestep.utils.errors import require
 
 PAIR_COLUMNS = {"chosen": ("chosen",), "rejected": ("rejected",)}
 
 
-def separate_pair(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def separate_pair(row: dict[str, Any], plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the `row` with its prompt as "question" and its chosen text as "answers", and the item's rest.
 
     That rest has the "rejected" text. It has "continues_text" too if a plain text was cut into the prompt and
-    the answers, which only a model without a chat template can take.
+    the answers, which only a model without a chat template can take. The `plan` tells which column has the
+    prompt.
 
     Example:
-        >>> separate_pair({"chosen": "The sky is blue.", "rejected": "The sky is black."})
+        >>> separate_pair({"chosen": "The sky is blue.", "rejected": "The sky is black."}, Plan())
         ({'question': 'The sky is', 'answers': [' blue.']}, {'rejected': ' black.', 'continues_text': True})
     """
     chosen, rejected = decode_cell(row.get("chosen")), decode_cell(row.get("rejected"))
     prompt = decode_cell(row.get("question"))
+    other_columns = row.get(OTHER, {})
+    require(other_columns.get("history") in (None, "", "[]", []), "it has a history. Store that as turns.")
+    if plan.columns.get("question") == ["instruction"] and other_columns.get("input"):  # Alpaca's layout
+        prompt = f"{prompt}\n{other_columns['input']}"
     rest: dict[str, Any] = {}
     if holds_turns(chosen) or holds_turns(rejected):
         require(
@@ -65,9 +72,12 @@ def _join_prompts(prompt: Any, earlier_turns: list[Turn]) -> Any:
         require(prompt not in (None, "", []), "it has no prompt, neither in a column nor before its answers.")
         return prompt
     # The column mostly repeats the conversations' question, as UltraFeedback's does.
-    if not holds_turns(prompt) or any(turn["role"] == "user" for turn in earlier_turns[:2]):
+    if not holds_turns(prompt):
         return earlier_turns
-    return [*parse_turns(prompt), *earlier_turns]
+    prompt_turns = parse_turns(prompt)
+    if all(turn in earlier_turns for turn in prompt_turns):
+        return earlier_turns
+    return [*prompt_turns, *earlier_turns]
 
 
 def _separate_texts(chosen: str, rejected: str) -> tuple[str, str, str]:

@@ -44,6 +44,7 @@ def read_question_table(table: Table) -> Annotations:
     document = table.document
     plan = table.plan
     if isinstance(document, dict) and document.keys() & {"questions", "annotations"}:
+        require(not plan.reads_pairs, f"{table.path} is like VQA's files, which have no rejected answers.")
         rows = _read_vqa_rows(table.path, document, plan)
         return group_rows("vqa v2", rows, lambda row: [read_question(row, plan)], plan)
     return read_conversation_table(table)

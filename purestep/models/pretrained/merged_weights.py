@@ -43,7 +43,7 @@ def use_merged_weights(model: Any, rows: int) -> AbstractContextManager[None]:
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for layer in layers:
         adapter = adapters.get(layer)
-        if adapter is None:
+        if adapter is None or layer._forward_hooks:  # A hook, such as a bottleneck's, must still be called.
             forwards[layer] = make_packed_linear(layer.weight, layer.bias, rows)
         else:
             up, down = adapter.lora_B["default"].weight, adapter.lora_A["default"].weight

@@ -24,9 +24,15 @@ from purestep.models.pretrained.host_overhead import use_fewer_kernels
 from purestep.models.pretrained.introspection import capture_arguments
 from purestep.models.pretrained.key_value_cache import KeysAndValues, KeyValueCache
 from purestep.models.pretrained.logits import compute_logits, pick_log_probs_in_chunks
+from purestep.models.pretrained.lora_layers import get_compute_dtype
 from purestep.models.pretrained.merged_weights import is_time_to_merge, use_merged_weights
 from purestep.models.pretrained.prompts import Answers, ChooseTokens, LogProbs, Prompt, collate
-from purestep.models.pretrained.shared_prompt_attention import Layout, NextTokens, WholeAnswers
+from purestep.models.pretrained.shared_prompt_attention import (
+    Layout,
+    NextTokens,
+    WholeAnswers,
+    make_answer_mask,
+)
 from purestep.models.sampling import Sampling
 
 # Asking a GPU whether all answers have ended makes the host wait.
@@ -106,11 +112,13 @@ def compute_log_probs(
     is_read = answers.scored[..., 1:].flatten(1)
     positions = positions * is_read[..., None]  # Padding could lie past the end of a table of positions.
     input_packing = Packing.of(torch.cat([embedded.visible, is_read], 1)[:, None])
+    config = find_language_model(model).config
+    mask = make_answer_mask(config, embedded.visible, count, length - 1, get_compute_dtype(words))
     outputs = _run_language_model(
         model,
         torch.cat([embedded.embeddings, words], 1),
         torch.cat([embedded.positions, positions], 1),
-        WholeAnswers(input_packing, embedded.visible, count),
+        WholeAnswers(input_packing, embedded.visible, count, mask=mask),
     )
 
     # A prompt's last output predicts the first token of each of its answers.

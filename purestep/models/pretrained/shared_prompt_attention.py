@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,8 +27,7 @@ _NAME_IN_TRANSFORMERS = "purestep_shared_prompt"
 Attention = Callable[..., Tensor]
 
 
-@dataclass(frozen=True)
-class WholeAnswers:
+class WholeAnswers(NamedTuple):
     """The layout in which each row is a prompt followed by all its answers. T may be 0.
 
     Attributes:
@@ -36,13 +35,14 @@ class WholeAnswers:
         visible: bool [B, P], False for the prompts' padding.
         answers: K.
         prompt_entries: if given, it receives the prompts' keys and values by layer, for later decoding.
+        mask: what `make_answer_mask` gives. It is needed unless T is 0.
     """
 
     packing: Packing
     visible: Tensor
     answers: int
     prompt_entries: dict[int, KeysAndValues] | None = None
-    _masks: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
+    mask: Tensor | None = None
 
     def attend(
         self, layer: int, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
@@ -85,21 +85,32 @@ class WholeAnswers:
         answer_queries, answer_keys, answer_values = map(split_answers, (queries, keys, values))
         all_keys = prepend_prompt(prompt_keys, answer_keys)
         all_values = prepend_prompt(prompt_values, answer_values)
-        mask = self._get_additive_mask(length, repeats, values.dtype)
+        assert self.mask is not None
+        mask = self.mask.to(values.dtype)
+        if mask.shape[1] != repeats * length:  # This layer groups its heads otherwise than the config says.
+            mask = mask[:, :length].repeat(1, repeats, 1)
         outputs = _attend_in_groups(attention, answer_queries.flatten(0, 1), all_keys, all_values, mask)
         return torch.cat([prompt_outputs, outputs.unflatten(0, (-1, count)).transpose(1, 2).flatten(2, 3)], 2)
 
-    def _get_additive_mask(self, length: int, repeats: int, dtype: torch.dtype) -> Tensor:
-        """Returns float [B · K, repeats · T, P + T], with T the `length`: 0 for what is seen, and else -inf.
 
-        Given a boolean mask, torch would keep one of these for each layer's backward pass.
-        """
-        if (repeats, dtype) not in self._masks:
-            causal = self.visible.new_ones(length, length).tril().expand(len(self.visible), -1, -1)
-            visible = torch.cat([self.visible[:, None].expand(-1, length, -1), causal], 2)
-            mask = torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
-            self._masks[repeats, dtype] = mask.repeat_interleave(self.answers, 0).repeat(1, repeats, 1)
-        return self._masks[repeats, dtype]
+def make_answer_mask(config: Any, visible: Tensor, answers: int, length: int, dtype: torch.dtype) -> Tensor:
+    """Returns float [B · K, A / G · T, P + T]: 0 for what an answer's token sees, and otherwise -inf.
+
+    All layers share it. Given a boolean mask, torch would keep one of these for each layer's backward pass.
+
+    Args:
+        config: the language model's, which gives A and G.
+        visible: bool [B, P], False for the prompts' padding.
+        answers: K.
+        length: T.
+        dtype: that in which the attention computes.
+    """
+    key_heads = getattr(config, "num_key_value_heads", None)
+    repeats = config.num_attention_heads // key_heads if isinstance(key_heads, int) else 1
+    causal = visible.new_ones(length, length).tril().expand(len(visible), -1, -1)
+    is_seen = torch.cat([visible[:, None].expand(-1, length, -1), causal], 2)
+    mask = torch.full_like(is_seen, -math.inf, dtype=dtype).masked_fill_(is_seen, 0)
+    return mask.repeat_interleave(answers, 0).repeat(1, repeats, 1)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ from purestep.core.trees import Tree
 from purestep.data.text.tokenizer import END, PAD
 from purestep.models.caption_decoding import sample_captions
 from purestep.models.caption_model import CaptionModel
-from purestep.models.sampling import Sampling
 from purestep.models.text_decoder import Memory
 from purestep.scoring.cider_reward import Frequencies, Spelling, cider_reward
 from purestep.tasks.captioning.caption_task import IMAGE_PROMPT, CaptionTask
@@ -110,7 +109,7 @@ class Scst(PolicyGradient, CaptionTask):
         keys = memories[0].keys
         greedy = self.count_greedy_texts()
         noise = torch.rand((len(keys), self.samples + greedy, model.decoder.max_length), device=keys.device)
-        tokens = sample_captions(model.decoder, memories, ALPHABET, noise, Sampling(self.temperature), greedy)
+        tokens = sample_captions(model.decoder, memories, ALPHABET, noise, self.get_sampling(), greedy)
         return SampledTexts(inputs, tokens, scored=tokens != PAD, finished=(tokens == END).any(-1))
 
     def score_captions(self, model: CaptionModel, captions: SampledTexts) -> tuple[Tensor, None]:
@@ -223,13 +222,25 @@ class Scst(PolicyGradient, CaptionTask):
 
         batch(0, 0)  # A reward that can't be called shouldn't wait for this stage's turn.
         policy = Policy(
-            sample=partial(_call_without_dropout, self.sample_captions),
-            score=partial(_call_without_dropout, self.score_captions),
+            sample=partial(self._call_without_noise, self.sample_captions),
+            score=partial(self._call_without_noise, self.score_captions),
             decode=self.captioner.tokenizer(setup).caption,
             max_length=model.decoder.max_length,
         )
         make_training = partial(self.usual_training, setup, model, batch)
         return make_two_pass_training(setup, model, self, policy, rewards, make_training)
+
+    def _call_without_noise(
+        self, function: Callable[[CaptionModel, Any], T], model: CaptionModel, inputs: Any
+    ) -> T:
+        """Turns the decoder's dropout off, so that the differentiated distribution is the sampled one.
+
+        The encoder's dropout and BatchNorm are the same in both passes only for one update of one batch. With
+        further updates or with replacements, the encoder is in eval mode too.
+        """
+        has_other_passes = self.updates > 1 or self.count_replacements()
+        with use_mode(model if has_other_passes else model.decoder, training=False):
+            return function(model, inputs)
 
 
 def _encode_images(model: CaptionModel, inputs: dict[str, Any]) -> list[Memory]:
@@ -237,12 +248,6 @@ def _encode_images(model: CaptionModel, inputs: dict[str, Any]) -> list[Memory]:
     if "memories" in inputs:
         return inputs["memories"]
     return model.encode(inputs)
-
-
-def _call_without_dropout(function: Callable[[CaptionModel, Any], T], model: CaptionModel, inputs: Any) -> T:
-    """Turns the decoder's dropout off, so that the distribution that is differentiated is the sampled one."""
-    with use_mode(model.decoder, training=False):
-        return function(model, inputs)
 
 
 def _replay_samples(

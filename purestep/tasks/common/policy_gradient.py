@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from purestep.core.losses import Loss, Mean
+from purestep.models.sampling import Sampling
 from purestep.scoring.text_scoring import require_rewards
 from purestep.tasks.common.estimators import (
     CLIPS_BY_ESTIMATOR,
@@ -106,6 +107,10 @@ class PolicyGradient:
         )
         require(min(self._get_clips()) >= 0, f"{task}.clip_low and clip_high can't be negative.")
         require_int(f"{task}.replacements", self.count_replacements(), minimum=0)
+
+    def get_sampling(self) -> Sampling:
+        """Returns the distribution that texts are drawn from."""
+        return Sampling(self.temperature)
 
     def count_replacements(self) -> int:
         """Returns how often a group without signal may be replaced."""

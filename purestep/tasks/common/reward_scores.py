@@ -166,6 +166,8 @@ class _RewardScores:
             functions_by_suffix |= {f"/{name}": [name] for name in required}
         powers_of_two = [2**exponent for exponent in range(count.bit_length())]
         for suffix, functions in functions_by_suffix.items():
+            if all(math.isnan(table[f"reward/{name}"][0]) for name in functions):
+                continue  # They apply to no text.
             passed = [sum(self._passes(result, functions) for result in group) for group in groups]
             for k in sorted({*powers_of_two, count}):
                 table[f"pass@{k}{suffix}"] = [estimate_pass_at_k(number, count, k) for number in passed]

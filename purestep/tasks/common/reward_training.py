@@ -79,7 +79,7 @@ def make_two_pass_training(
         state, metrics = choose_step(update, donate=donate)(state, Sharded(rollouts))
         if settings.updates > 1:
             rows_by_shard = {
-                index: pack_rollout(rollout, list_keys(settings, steps_taken, shard), policy.max_length)
+                index: pack_rollout(rollout, list_keys(sampler, steps_taken, shard), policy.max_length)
                 for (index, shard), rollout in zip(enumerate_shards(setup, batch), rollouts, strict=True)
             }
             state = keep_as_transient(state, metrics, gather_rows(setup, rows_by_shard))
@@ -109,7 +109,7 @@ def _recall_or_sample(
     if sampler.settings.updates > 1:
         rows = shard_rows(setup.stage.batch_size, index, setup.shards)
         stored = {name: tensor[rows.start : rows.stop] for name, tensor in state.extras[TRANSIENT].items()}
-        if stored["keys"].tolist() == list_keys(sampler.settings, int(state.step), shard):
+        if stored["keys"].tolist() == list_keys(sampler, int(state.step), shard):
             return unpack_rollout(sampler, stored, shard)
     return sampler.roll_out(state, fold_in(state.rng, int(state.step), index), shard)
 

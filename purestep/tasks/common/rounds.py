@@ -79,15 +79,21 @@ def make_empty_round(sampler: Sampler, batch_size: int, device: torch.device) ->
     return zeros | {"keys": torch.full((batch_size,), _NO_KEY, device=device)}
 
 
-def list_keys(settings: PolicyGradient, step: int, shard: Tree) -> list[int]:
+def list_keys(sampler: Sampler, step: int, shard: Tree) -> list[int]:
     """Returns a number for each prompt of a `shard`, which stands for it and for the round of this `step`.
 
-    By these a step knows its own samples, also in a fork with other `settings` or other data.
+    By these a step knows its own samples, also in a fork with other data, or whose `sampler` has another
+    distribution or other rewards.
     """
+    settings = sampler.settings
+    recipe = [settings.get_sampling(), sampler.rewards.formula()]
     tries = 1 + settings.count_replacements()
     texts = [ascii([x["name"], x["prompt"], x["columns"]]) for x in shard[FOR_REWARDS]]
     first_step = step - step % settings.updates
-    return [derive_seed(first_step, *texts[row : row + tries]) for row in range(0, len(texts), tries)]
+    return [
+        derive_seed(first_step, ascii(recipe), *texts[row : row + tries])
+        for row in range(0, len(texts), tries)
+    ]
 
 
 def pack_rollout(rollout: Rollout, keys: list[int], max_length: int) -> Params:

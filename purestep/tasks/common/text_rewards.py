@@ -137,7 +137,8 @@ def final_answer(
     rewards: list[float | None] = []
     for text, group, options in _zip_with_options(completions, references, answer_options):
         conclusions = [find_conclusion(reference) for reference in group]
-        rewards.extend(vqa_accuracy([find_conclusion(text)], [conclusions], [options]))
+        option_values = [find_conclusion(option) for option in options]
+        rewards.extend(vqa_accuracy([find_conclusion(text)], [conclusions], [option_values]))
     return rewards
 
 

@@ -17,12 +17,12 @@ from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.models.sampling import Sampling
 from purestep.scoring.text_scoring import require_sampling
 from purestep.tasks.common.policy_gradient import PolicyGradient
-from purestep.tasks.common.reward_calls import Reward
+from purestep.tasks.common.reward_calls import Reward, named_parameters
 from purestep.tasks.common.reward_training import make_two_pass_training
 from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts
 from purestep.tasks.common.rounds import sample_prompts
 from purestep.tasks.common.weighted_rewards import Rewards
-from purestep.tasks.generative.examples import Example
+from purestep.tasks.generative.examples import Example, Examples
 from purestep.tasks.generative.reward_inputs import make_describer
 from purestep.tasks.generative.scorer import Batch
 from purestep.tasks.generative.vlm import CHAT_KINDS
@@ -32,7 +32,7 @@ from purestep.tasks.generative.vlm_task import (
     list_trained_in_tower,
     without_step_graphs,
 )
-from purestep.tasks.interface import Scores, Setup, Training
+from purestep.tasks.interface import Evaluation, Scores, Setup, Training
 from purestep.utils.errors import require
 
 
@@ -87,6 +87,9 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
     def examples(self, setup: Setup) -> int:
         return super().examples(setup) * self.updates  # An epoch takes each example for a whole round.
 
+    def get_sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p)
+
     def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
         return self.rewards, self.reward_weights
 
@@ -109,7 +112,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         graphs = get_decoding_graphs(setup)
         # `forward` can't read an image's token without an image, so that ends a text as unfinished.
         stops = [*chat.ends, *chat.media]
-        sampling = Sampling(self.temperature, self.top_k, self.top_p)
+        sampling = self.get_sampling()
 
         def draw(model: Any, batch: Batch) -> SampledTexts:
             with use_mode(model, training=False):
@@ -143,6 +146,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             "started this run, call that again.",
         )
         rewards = Rewards.from_functions(self.rewards, self.reward_weights, setup, lambda: examples.split)
+        _require_references(rewards, examples)
         describe = make_describer(examples, self.vlm.get_chat(setup), rewards, "train")
         describe(0)  # A reward that can't be called shouldn't wait for this stage's turn.
         encode = self.make_encoder(setup, model, "train")
@@ -165,3 +169,22 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
         make_training = partial(self.make_training, setup, model, make_batch)
         policy = self.make_policy(setup, model)
         return make_two_pass_training(without_step_graphs(setup), model, self, policy, rewards, make_training)
+
+    def evaluation(self, setup: Setup, model: Any, split: str) -> Evaluation | None:
+        scoring = setup.stage.scoring
+        require(
+            self.rewards or not scoring or scoring.rewards,
+            "Neither an export nor a run of tune keeps the rewards that it was trained for. Give --reward.",
+        )
+        return super().evaluation(setup, model, split)
+
+
+def _require_references(rewards: Rewards, examples: Examples) -> None:
+    """Refuses a reward that compares with references if there are none, since it would quietly drop out."""
+    for name, function in rewards.functions.items():
+        if named_parameters(function).get("references") is False:  # It has no default.
+            require(
+                any(example.references for example in examples),
+                f"The reward {name} compares with the references, and no example of the train split has any. "
+                "If they stand in a column such as 'solution', give --columns=answer=solution.",
+            )

@@ -9,6 +9,7 @@ import pytest
 
 import purestep
 from purestep.data import kinds
+from purestep.data.dataset import Data
 from purestep.data.formats.turns import text_of_turn
 from purestep.tasks.generative import vlm_preferences
 from tests import shrunken, tiny_vlms
@@ -24,6 +25,8 @@ LAYOUTS = {
     "ultrafeedback": {
         "prompt": "Which?", "chosen": [ASKING, GOOD], "rejected": [ASKING, BAD], "messages": [ASKING, GOOD],
     },
+    "repeated": {"prompt": [ASKING], "chosen": [ASKING, GOOD], "rejected": [ASKING, BAD]},
+    "alpaca": {"instruction": "Which?", "input": "", "chosen": "This  one.", "rejected": "No."},
     "sharegpt": {
         "conversations": [{"from": "human", "value": "Which?"}],
         "chosen": {"from": "gpt", "value": "This  one."},
@@ -79,8 +82,33 @@ def test_data_that_a_model_would_get_wrongly_is_refused(run, tmp_path):
 
 
 def test_all_pairs_of_one_prompt_lie_in_one_split(tmp_path):
-    rows = [{"prompt": "Which?", "chosen": f"{n}", "rejected": f"{n + 1}"} for n in range(3)]
-    assert len(kinds.PREFERENCES.read(write_rows(tmp_path, rows)).entries) == 1
+    rows = [{"prompt": f"Which {n // 3}?", "chosen": f"{n}", "rejected": f"{n + 1}"} for n in range(90)]
+    splits = Data().load(kinds.PREFERENCES, write_rows(tmp_path / "data", rows), tmp_path / "cache")
+    prompts = [{item["question"] for item in split.all_items()} for split in splits.values()]
+    assert len(prompts) == 3 and sum(map(len, prompts)) == 30
+
+
+def test_a_pair_has_the_name_of_its_chosen_conversation(tmp_path):
+    """By that name it gets its split, and is known as trained on after cross-entropy on the same file."""
+    earlier = [ASKING, BAD, ASKING]
+    row = {"messages": [*earlier, GOOD], "chosen": [*earlier, GOOD], "rejected": [*earlier, BAD]}
+    file = write_rows(tmp_path, [row])
+    assert kinds.PREFERENCES.read(file).entries[0].file == kinds.CONVERSATIONS.read(file).entries[0].file
+
+
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        (
+            {"prompt": [turn("system", "Hm.")], "chosen": [ASKING, GOOD], "rejected": [ASKING, BAD]},
+            ["Hm.", "Which?"],
+        ),
+        ({"instruction": "Add.", "input": "1 2", "chosen": "3", "rejected": "4"}, ["Add.\n1 2"]),
+    ],
+)
+def test_no_part_of_a_prompt_is_lost(row, texts, tmp_path):
+    (entry,) = kinds.PREFERENCES.read(write_rows(tmp_path, [row])).entries
+    assert list(map(text_of_turn, entry.items[0]["turns"])) == texts
 
 
 def test_the_reference_runs_once_for_a_pair_and_again_for_an_edited_one(run, tmp_path):

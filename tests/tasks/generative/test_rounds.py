@@ -9,6 +9,7 @@ import torch
 import purestep
 from tests import shrunken
 from tests.commands import bind, log_lines, results
+from tests.conversations import write_rows
 from tests.support import assert_same_run, cli, finish, first_job, refused, sharded_batch, spawn
 from tests.tasks.generative import rewards
 
@@ -51,6 +52,8 @@ def test_a_fork_keeps_the_round_only_if_that_still_fits(trained, tmp_path):
     assert "sampler_gap" not in fork("same")
     assert results(tmp_path / "same")["rl"]["state_digest"] == results(trained)["rl"]["state_digest"]
     assert "sampler_gap" in fork("more", "VlmPolicyGradient.samples=4")
+    assert "sampler_gap" in fork("cooler", "VlmPolicyGradient.temperature=2.0")
+    assert "sampler_gap" in fork("doubled", "VlmPolicyGradient.reward_weights=[2]")
     assert "sampler_gap" in fork("reworded", "Vlm.prompt='{question}'")
 
 
@@ -95,6 +98,14 @@ def test_the_captioner_takes_several_updates_and_replacements_too(run, tmp_path)
     assert lines[0]["reward"] == lines[1]["reward"] and any(line["replaced"] for line in lines)
     assert cli("replay", run, "--step=4", "--json").json["identical"]
 
+    # With the same weights nothing may be clipped, whatever the encoder's dropout and BatchNorm are.
+    bindings += ["Scst.clip_low=1e-4", "Scst.clip_high=1e-4", "Decoder.feature_dropout=0.5"]
+    bindings += ["Experiment.stages=[@scst/Stage()]", "scst/Stage.start_from=None"]
+    job, state = first_job([*shrunken.arguments("scst", tmp_path), *bind(*bindings)], tmp_path / "noisy")
+    after, _ = job.training.train_step(state, sharded_batch(job, 0))
+    _, metrics = job.training.train_step(after.replace(params=state.params), sharded_batch(job, 1))
+    assert metrics["grad_norm"] > 0 and metrics["clipped"].total == 0
+
 
 @pytest.mark.parametrize(
     ("bindings", "message"),
@@ -108,3 +119,9 @@ def test_the_captioner_takes_several_updates_and_replacements_too(run, tmp_path)
 def test_settings_that_cannot_work_are_refused(bindings, message, run, tmp_path):
     settings = (f"VlmPolicyGradient.{binding}" for binding in bindings)
     assert message in refused(*flags(tmp_path, *settings), f"--workdir={run}")
+
+
+def test_a_verifiable_reward_without_answers_is_refused(run, tmp_path):
+    data = write_rows(tmp_path, [{"prompt": f"{n} + 1?", "solution": f"{n + 1}"} for n in range(20)])
+    error = refused("--gin_file=experiments/reasoning.gin", f"--data={data}", f"--workdir={run}")
+    assert "final_answer compares with the references" in error and "--columns=answer=solution" in error
