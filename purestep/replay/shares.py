@@ -58,7 +58,7 @@ def _measure_each_example(run: Run, job: Job, state: TrainState, batch: Batch) -
         shares = measure_shard_shares(split_job.training.train_step, state, split_batch.shards, whole)
     except UserError as error:  # Its advice would be about the shards, which the user hasn't chosen here.
         raise UserError(
-            f"The gradient of stage {stage.name} can't be split, since its loss needs several examples at once."
+            f"The gradient of stage {stage.name} can't be split: its loss needs several examples at once."
         ) from error
     examples = [shard.examples for shard in split_batch.fingerprints]
     require(

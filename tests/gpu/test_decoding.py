@@ -62,7 +62,7 @@ def test_an_adapter_decodes_as_peft_computes_it(family, options):
         expected = pair.ours(input_ids=tokens).logits
         with host_overhead.use_fewer_kernels(pair.ours, fuses_norms=True):
             torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
-            with use_merged_weights(pair.ours, rows=2):
+            with use_merged_weights(pair.ours.modules(), rows=2):
                 torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
         speed_up_lora_(pair.ours)
         torch.testing.assert_close(pair.ours(input_ids=tokens).logits, expected, atol=1e-4, rtol=1e-4)
@@ -180,5 +180,5 @@ def test_each_family_trains_and_decodes_on_a_gpu_with_the_fast_paths_of_a_cpu(fa
         (answers[device],) = (
             file.read_text() for file in (tmp_path / device).glob("predictions/*_0_val.json")
         )
-    assert replace(paths["cuda"], window_lengths_once=False) == paths["cpu"]
+    assert replace(paths["cuda"], window_lengths_once=False) == replace(paths["cpu"], joined_layers=False)
     assert answers["cuda"] == answers["cpu"]

@@ -19,11 +19,13 @@ from purestep.data.formats.turns import make_turn
 from purestep.models.pretrained import answering, logits, merged_weights
 from purestep.models.pretrained.answering import compute_log_probs, prepare_model_, sample_answers
 from purestep.models.pretrained.fast_paths import FastPaths
+from purestep.models.pretrained.lora_layers import speed_up_lora_
 from purestep.models.pretrained.model_specs import Pretrained
 from purestep.models.pretrained.prompts import Answers
 from purestep.models.sampling import Sampling
 from purestep.tasks.generative.chat import Chat
 from purestep.tasks.generative.chat_template import Conversation
+from purestep.tasks.generative.fast_path_probe import probe_model
 from tests import tiny_vlms
 from tests.conversations import apply_template, noise, turn
 from tests.fake_gpu import pretend_gpu
@@ -240,3 +242,27 @@ def test_smolvlm_answers_as_generate_does_and_learns_its_templates_tokens(name, 
     assert "pink" in answer.lower()
     (tokens,) = pair.chat.encode_answers(Conversation([make_turn("user", "?")]), ["A dog"])
     assert pair.chat.tokenizer.convert_ids_to_tokens(tokens) == ["ĠA", "Ġdog", "<end_of_utterance>"]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gpt2"])
+def test_long_answers_from_merged_weights_have_the_adapted_models_probabilities(family):
+    pair = load_pair(tiny_vlms.shared(family), FastPaths())
+    for param in pair.ours.parameters():  # Gains of 1 and biases of 0 would hide a mistake.
+        if param.ndim == 1:
+            param.data += 0.2 * torch.randn_like(param)
+    weights = pair.ours.state_dict()
+    paths = probe_model(pair.ours, pair.chat, torch.device("cpu"))
+    assert paths.joined_layers == (family != "gpt2")
+
+    pair = load_pair(tiny_vlms.shared(family), paths)
+    pair.ours.load_state_dict(weights)
+    ps.Lora(rank=2).add_to(pair.ours)
+    speed_up_lora_(pair.ours.eval())
+    for name, param in pair.ours.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(param, std=0.02)
+    prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 120)]
+    answers = sample_answers(pair.ours, paths, prompts, stops, torch.rand(3, 4, 20))
+    assert answers.scored[..., -1].any() and not answers.scored[..., 8].all()
+    expected = compute_log_probs(pair.ours, replace(paths, packing=False), prompts, answers).answers
+    torch.testing.assert_close(answers.log_probs, expected, rtol=0, atol=5e-5)

@@ -88,7 +88,7 @@ def name_texts(annotations: Annotations) -> None:
 
 
 def _list_whole_turns(item: dict[str, Any]) -> list[Turn]:
-    """Returns an item's turns. A pair's are those of its chosen conversation, which may have been trained on."""
+    """Returns an item's turns. A pair has those of its chosen conversation, as cross-entropy reads it."""
     if "rejected" not in item:
         return item["turns"]
     turns = [{name: value for name, value in turn.items() if name != "loss"} for turn in item["turns"]]

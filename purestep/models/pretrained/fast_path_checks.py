@@ -13,10 +13,13 @@ from torch import Tensor
 
 from purestep.core.adapters import find_language_model
 from purestep.core.snapshots import Snapshot
+from purestep.models.linear import can_pack_weight
+from purestep.models.pretrained import packed_path
 from purestep.models.pretrained.answering import can_pack, compute_log_probs, decode, encode_images
 from purestep.models.pretrained.fast_paths import PATH_DESCRIPTIONS, FastPaths
 from purestep.models.pretrained.host_overhead import is_rms_norm, read_window_lengths_once_
 from purestep.models.pretrained.introspection import call_forward
+from purestep.models.pretrained.joined_layers import can_join_layers
 from purestep.models.pretrained.logits import measure_squashing
 from purestep.models.pretrained.prompts import Answers, Prompt, append_answer, collate
 from purestep.models.pretrained.shared_prompt_attention import use_shared_prompt_attention_
@@ -76,7 +79,7 @@ def find_fast_paths(model: Any, prompts: Sequence[Prompt], answers: Answers) -> 
     # This path comes first, since later ones get the tower's features in place of the pixels.
     paths = replace(paths, window_lengths_once=_try_window_lengths_once_(model, prompts))
     comparison = _Comparison(model, answers, watched, reference)
-    for name in (*PATH_DESCRIPTIONS, "fused_norms"):
+    for name in (*PATH_DESCRIPTIONS, "fused_norms", "joined_layers"):
         try:
             paths, prompts = _try_path(comparison, name, paths, prompts)
         except torch.OutOfMemoryError:
@@ -134,7 +137,11 @@ class _Comparison:
             return chosen
 
         _, count, length = self.answers.tokens.shape
-        decode(self.model, paths, prompts, [], choose_the_answers, count, length)
+        if paths.joined_layers:  # Otherwise answers as short as these would never get to them.
+            with torch.no_grad():
+                packed_path.decode(self.model, paths, prompts, [], choose_the_answers, count, length, None, 0)
+        else:
+            decode(self.model, paths, prompts, [], choose_the_answers, count, length)
         of_answers = log_probs.view_as(self.answers.tokens) * self.answers.scored
         self._require_close(self.reference._replace(answers=of_answers))
 
@@ -178,6 +185,10 @@ def _try_path(
         # A batch that is too long for packing takes the other paths, through the attention that is on now.
         comparison.check_scoring(replace(paths, packing=False), prompts)
         comparison.check_scoring(paths, prompts)
+        comparison.check_decoding(paths, prompts)
+    elif name == "joined_layers":
+        require(paths.packing and can_pack_weight(model.get_output_embeddings().weight), "it is for a CPU")
+        require(can_join_layers(find_language_model(model)), "the model has other modules than Llama")
         comparison.check_decoding(paths, prompts)
     else:
         assert name == "fused_norms", "it has no check"

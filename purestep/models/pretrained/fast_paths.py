@@ -21,7 +21,7 @@ class FastPaths:
     """The shortcuts that are on for one model. A run stores them as JSON.
 
     With none of them, each prompt goes through `forward` alone with each answer. That is the reference.
-    `fused_norms` and `window_lengths_once` spare only the host's time beside a GPU, and aren't announced.
+    The last three only spare the host's time, and aren't announced.
 
     Attributes:
         tower_once: the vision tower runs once for a prompt and all its answers.
@@ -31,6 +31,7 @@ class FastPaths:
         packing: a prompt is read once for all its answers, and padding stays out of the matrix products.
         fused_norms: in packed decoding, each RMS norm is one kernel.
         window_lengths_once: the vision tower copies its windows' bounds to the host once, not in each layer.
+        joined_layers: on a CPU, long answers are decoded by `joined_layers.py` and not by the model's layers.
         squashing: what the model does to its output layer's values, which `answer_logits` must do too.
     """
 
@@ -41,6 +42,7 @@ class FastPaths:
     packing: bool = False
     fused_norms: bool = False
     window_lengths_once: bool = False
+    joined_layers: bool = False
     squashing: Squashing = _NO_SQUASHING
 
     def names(self) -> list[str]:

@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.foreach_kernels import host_can_read
+from purestep.core.piecewise import can_differentiate_early
 from purestep.core.recomputation import call_recomputed
-from purestep.core.vmap_support import is_transformed
 from purestep.models.pretrained.introspection import call_forward
-from purestep.models.pretrained.lora_layers import get_compute_dtype
 from purestep.models.pretrained.prompts import Inputs
 from purestep.models.sampling import Sampling
 
@@ -154,8 +153,7 @@ def pick_log_probs_in_chunks(
 
     is_head_frozen = not any(param.requires_grad for param in head.parameters())
     compute: Callable[..., tuple[Tensor, Tensor]] = partial(call_recomputed, chunk)
-    needs_loss_scale = get_compute_dtype(head.weight) == torch.float16  # Only the backward pass knows it.
-    if is_head_frozen and hidden.requires_grad and not (needs_loss_scale or is_transformed()):
+    if is_head_frozen and hidden.requires_grad and can_differentiate_early(hidden.device):
         compute = chunk.differentiate_now
     results = []
     for index, chunk_hidden in enumerate(hidden.split(rows)):

@@ -1,6 +1,6 @@
 """Lets a CPU decode from a copy of the weights that has the adapter merged in, and is laid out for speed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,35 +18,47 @@ _FEWEST_TOKENS_LEFT = 12
 _MOST_COPIED_WEIGHTS = 10**9
 
 
-def is_time_to_merge(position: int, length: int) -> bool:
-    """Returns whether to enter `use_merged_weights` at this `position` of answers of up to this `length`."""
-    return position == _TOKENS_BEFORE_MERGING and length - position >= _FEWEST_TOKENS_LEFT
+def choose_merging_position(model: Any, length: int) -> int | None:
+    """Returns the position from which the `model` decodes answers of up to this `length` from merged weights.
 
-
-def use_merged_weights(model: Any, rows: int) -> AbstractContextManager[None]:
-    """Returns a block in which the language model's linear layers compute from a copy of their weights.
-
-    It is for decoding: without gradients, in eval mode, and while the weights stay as they are. It changes
-    nothing on a GPU, in another precision than float32, or for a large model. Merging rounds differently,
-    which the metric "sampler_gap" shows.
-
-    Args:
-        model: a model that `prepare_model_` has prepared.
-        rows: the number of answers that are written at once.
+    It is None for short answers, for a large model, on a GPU, and in another precision than float32.
     """
-    modules = dict.fromkeys([*find_language_model(model).modules(), model.get_output_embeddings()])
-    adapters: dict[nn.Module, Any] = {layer.base_layer: layer for layer in modules if is_plain_lora(layer)}
-    layers = [layer for layer in modules if type(layer) is DecodingLinear and can_pack_weight(layer.weight)]
-    if sum(layer.weight.numel() for layer in layers) > _MOST_COPIED_WEIGHTS:
-        layers = []
+    if length < _TOKENS_BEFORE_MERGING + _FEWEST_TOKENS_LEFT:
+        return None
+    params = list(find_language_model(model).parameters())
+    if not all(map(can_pack_weight, params)) or sum(map(Tensor.numel, params)) > _MOST_COPIED_WEIGHTS:
+        return None
+    return _TOKENS_BEFORE_MERGING
 
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for layer in layers:
-        adapter = adapters.get(layer)
-        if adapter is None or layer._forward_hooks:  # A hook, such as a bottleneck's, must still be called.
-            forwards[layer] = make_packed_linear(layer.weight, layer.bias, rows)
-        else:
-            up, down = adapter.lora_B["default"].weight, adapter.lora_A["default"].weight
-            merged = layer.weight.addmm(up, down, alpha=adapter.scaling["default"])
-            forwards[adapter] = make_packed_linear(merged, layer.bias, rows)
+
+def can_merge(layer: Any) -> bool:
+    """Returns whether `merge_weight` stands for all that the `layer` computes."""
+    base = layer.base_layer if is_plain_lora(layer) else layer
+    return type(base) is DecodingLinear and not base._forward_hooks  # A bottleneck adapter is such a hook.
+
+
+def merge_weight(layer: Any) -> Tensor:
+    """Returns a linear `layer`'s weight, float32 [outputs, inputs], with any LoRA adapter added.
+
+    That rounds differently than the layer does, which the metric "sampler_gap" shows.
+    """
+    if not is_plain_lora(layer):
+        return layer.weight
+    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
+    return layer.weight.addmm(up, down, alpha=layer.scaling["default"])
+
+
+def use_merged_weights(modules: Iterable[Any], rows: int) -> AbstractContextManager[None]:
+    """Returns a block in which the linear layers among some `modules` compute from a copy of their weights.
+
+    It is for decoding: without gradients, in eval mode, and while the weights stay as they are. About so many
+    `rows` are written at once.
+    """
+    layers = [layer for layer in dict.fromkeys(modules) if can_merge(layer)]
+    bases = {layer.base_layer for layer in layers if is_plain_lora(layer)}
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {
+        layer: make_packed_linear(merge_weight(layer), layer.bias, rows)
+        for layer in layers
+        if layer not in bases
+    }
     return replace_forwards(forwards)

@@ -7,8 +7,9 @@ Shapes: B prompts, K answers to each, P prompt tokens, T answer tokens, H width,
 position (several for rotations in an image's space). Every mask is True for what counts.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +23,11 @@ from purestep.models.layers import Packing
 from purestep.models.pretrained.fast_paths import FastPaths
 from purestep.models.pretrained.host_overhead import use_fewer_kernels
 from purestep.models.pretrained.introspection import capture_arguments
+from purestep.models.pretrained.joined_layers import can_join_layers, join_layers
 from purestep.models.pretrained.key_value_cache import KeysAndValues, KeyValueCache
 from purestep.models.pretrained.logits import compute_logits, pick_log_probs_in_chunks
 from purestep.models.pretrained.lora_layers import get_compute_dtype
-from purestep.models.pretrained.merged_weights import is_time_to_merge, use_merged_weights
+from purestep.models.pretrained.merged_weights import choose_merging_position, use_merged_weights
 from purestep.models.pretrained.prompts import Answers, ChooseTokens, LogProbs, Prompt, collate
 from purestep.models.pretrained.shared_prompt_attention import (
     Layout,
@@ -37,6 +39,9 @@ from purestep.models.sampling import Sampling
 
 # Asking a GPU whether all answers have ended makes the host wait.
 _TOKENS_BETWEEN_WAITS = 8
+
+# From packed embeddings [N, H], the model's `position_ids` and a layout, to the last layer [N, H].
+RunLayers = Callable[[Tensor, Tensor, Layout], Tensor]
 
 
 class _EmbeddedPrompts(NamedTuple):
@@ -114,8 +119,8 @@ def compute_log_probs(
     input_packing = Packing.of(torch.cat([embedded.visible, is_read], 1)[:, None])
     config = find_language_model(model).config
     mask = make_answer_mask(config, embedded.visible, count, length - 1, get_compute_dtype(words))
-    outputs = _run_language_model(
-        model,
+    outputs = _run_packed(
+        partial(_run_own_layers, model),
         torch.cat([embedded.embeddings, words], 1),
         torch.cat([embedded.positions, positions], 1),
         WholeAnswers(input_packing, embedded.visible, count, mask=mask),
@@ -147,15 +152,20 @@ def decode(
     count: int,
     length: int,
     graphs: LoopGraphs | None,
+    merging_position: int | None = None,
 ) -> Tensor:
     """Returns what `answering.decode` does, int64 [B, K, T], for the same arguments.
 
-    On a GPU each token's pass through the language model has the same shapes, so `graphs` may replay it.
+    On a GPU each token's pass through the language model has the same shapes, so `graphs` may replay it. A
+    CPU goes over to merged weights at the `merging_position`, which only a probe has to give.
     """
     outputs, first_positions, cache = _read_prompts(model, prompts, count, length)
     head = model.get_output_embeddings()
     rows = len(prompts)
     device = outputs.device
+    run_layers: RunLayers = partial(_run_own_layers, model)
+    if merging_position is None:
+        merging_position = choose_merging_position(model, length)
 
     def read_tokens(inputs: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         """Returns the last layer [B, K, H] for tokens [B, K], their positions [B, K, X] and `live` [B, K]."""
@@ -163,7 +173,7 @@ def decode(
         visible = cache.visible[:, :, : cache.filled] if host_can_read(live) else cache.visible
         layout = NextTokens(Packing.of(live[:, None]), visible, cache)
         words = find_language_model(model).get_input_embeddings()(latest)
-        return _run_language_model(model, words, positions, layout)
+        return _run_packed(run_layers, words, positions, layout)
 
     step = graphs.wrap(read_tokens, device) if graphs else read_tokens
     indices = torch.arange(rows * count, device=device).view(rows, 1, count)
@@ -171,8 +181,8 @@ def decode(
     live = torch.ones(rows, count, dtype=torch.bool, device=device)  # False once an answer has ended
     with use_fewer_kernels(model, paths.fused_norms), ExitStack() as later_shortcuts:
         for position in range(length):
-            if is_time_to_merge(position, length):
-                later_shortcuts.enter_context(use_merged_weights(model, rows * count))
+            if position == merging_position:
+                run_layers = later_shortcuts.enter_context(_merge_weights(model, paths, rows * count))
             packing = Packing.of(live[:, None])
             logits = compute_logits(head, paths.squashing, packing.pack(outputs[:, None]))
             latest = packing.unpack(choose(logits, packing.pack(indices), position))[:, 0] * live
@@ -187,6 +197,18 @@ def decode(
     return tokens
 
 
+@contextmanager
+def _merge_weights(model: Any, paths: FastPaths, rows: int) -> Iterator[RunLayers]:
+    """Gives a block the fastest way to run the language model on so many rows, and speeds up its head."""
+    decoder, head = find_language_model(model), model.get_output_embeddings()
+    if paths.joined_layers and can_join_layers(decoder):  # An adapter may have come after the probe.
+        with use_merged_weights([head], rows):
+            yield join_layers(decoder, rows)
+    else:
+        with use_merged_weights([*decoder.modules(), head], rows):
+            yield partial(_run_own_layers, model)
+
+
 def _read_prompts(
     model: Any, prompts: Sequence[Prompt], count: int, length: int
 ) -> tuple[Tensor, Tensor, KeyValueCache]:
@@ -195,26 +217,32 @@ def _read_prompts(
     entries: dict[int, KeysAndValues] = {}
     layout = WholeAnswers(Packing.of(embedded.visible[:, None]), embedded.visible, count, entries)
     outputs = embedded.select_last(
-        _run_language_model(model, embedded.embeddings, embedded.positions, layout)
+        _run_packed(partial(_run_own_layers, model), embedded.embeddings, embedded.positions, layout)
     )
     first_positions = embedded.next_position().expand(-1, count, embedded.positions.shape[2])
     cache = KeyValueCache(entries, embedded.visible, count, length - 1)
     return outputs.expand(-1, count, -1), first_positions, cache
 
 
-def _run_language_model(model: Any, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def _run_packed(run_layers: RunLayers, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
     """Returns the last layer, float [B, tokens, H], for embeddings like it and positions [B, tokens, X].
 
     Padding stays out of the matrix products.
     """
     pack = layout.packing.pack
     axes = pack(positions[:, None]).T  # [X, N]
+    outputs = run_layers(pack(embeddings[:, None]), axes if len(axes) == 1 else axes[:, None], layout)
+    return layout.packing.unpack(outputs)[:, 0]
+
+
+def _run_own_layers(model: Any, embeddings: Tensor, position_ids: Tensor, layout: Layout) -> Tensor:
+    """The `RunLayers` that calls the model's own language model."""
     outputs = find_language_model(model)(
-        inputs_embeds=pack(embeddings[:, None])[None],
-        position_ids=axes if len(axes) == 1 else axes[:, None],
+        inputs_embeds=embeddings[None],
+        position_ids=position_ids,
         # transformers passes a mask of four axes on as it is, and so builds none of N · N entries.
         attention_mask=embeddings.new_zeros(1, 1, 1, 1),
         use_cache=False,
         layout=layout,
     )
-    return layout.packing.unpack(outputs.last_hidden_state[0])[:, 0]
+    return outputs.last_hidden_state[0]

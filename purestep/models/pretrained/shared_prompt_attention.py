@@ -200,7 +200,15 @@ def _attend_in_layer(
     attention = partial(
         F.scaled_dot_product_attention, dropout_p=options.get("dropout", 0.0), scale=options.get("scaling")
     )
+    by_token = (x[0].transpose(0, 1) for x in (queries, keys, values))
+    return attend_packed(layout, module.layer_idx, attention, *by_token)[None], None
+
+
+def attend_packed(layout: Layout, layer: int, attention: Attention, *queries_keys_values: Tensor) -> Tensor:
+    """Returns `layout.attend` of the `layer` with its `attention`, for packed tokens, as float [N, A, D].
+
+    The `queries_keys_values` are float [N, A, D], and twice [N, G, D].
+    """
     packing = layout.packing
-    padded = (packing.unpack(x[0].transpose(0, 1))[:, 0].transpose(1, 2) for x in (queries, keys, values))
-    outputs = layout.attend(module.layer_idx, attention, *padded)
-    return packing.pack(outputs.transpose(1, 2)[:, None])[None], None
+    padded = (packing.unpack(x)[:, 0].transpose(1, 2) for x in queries_keys_values)
+    return packing.pack(layout.attend(layer, attention, *padded).transpose(1, 2)[:, None])

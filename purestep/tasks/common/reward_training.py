@@ -12,9 +12,11 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from purestep.core.foreach_kernels import host_can_read
 from purestep.core.gradient_shares import Share, measure_row_shares
 from purestep.core.keys import fold_in
 from purestep.core.losses import Loss, Mean
+from purestep.core.piecewise import add_up_piecewise, can_differentiate_early
 from purestep.core.shards import Sharded, shard_rows
 from purestep.core.state import TRANSIENT, TrainState
 from purestep.core.step import SAMPLES, Metrics, TrainStep, choose_step
@@ -32,6 +34,8 @@ from purestep.tasks.common.two_passes import (
 )
 from purestep.tasks.common.weighted_rewards import Rewards
 from purestep.tasks.interface import Record, Setup, Training
+
+_TOKENS_IN_A_PIECE = 512  # With so many rows, a CPU's matrix products reach their full speed.
 
 
 def make_two_pass_training(
@@ -58,11 +62,8 @@ def make_two_pass_training(
     """
     sample, score = ForwardPass.of(setup, model, policy.sample), ForwardPass.of(setup, model, policy.score)
     sampler = Sampler(settings, policy, rewards, sample, score, setup.stage.padded_length)
-    compute_loss = partial(_compute_loss, sampler)
     # Its shards hold what was sampled, so no check could join two of them.
-    update = setup.make_train_step(
-        model, lambda model, rollout: compute_loss(model, rollout)[0], loss_per_shard=True
-    )
+    update = setup.make_train_step(model, partial(_compute_loss_in_pieces, sampler), loss_per_shard=True)
 
     def roll_out(state: TrainState, batch: Tree) -> tuple[list[Rollout], list[Record]]:
         """Returns each shard's input for the second pass, and all their groups for the log."""
@@ -88,7 +89,7 @@ def make_two_pass_training(
     def measure_shares(state: TrainState, batch: Tree) -> list[Record]:
         rollouts, groups = roll_out(state, batch)
         examples = [index for rollout in rollouts for index in rollout.texts.inputs["example"].tolist()]
-        shares = measure_row_shares(update, state, Sharded(rollouts), compute_loss)
+        shares = measure_row_shares(update, state, Sharded(rollouts), partial(_compute_loss, sampler))
         return label_text_shares(examples, groups, shares)
 
     training = make_training(TrainStep(step, is_checked=True))  # A reward needn't repeat.
@@ -112,6 +113,29 @@ def _recall_or_sample(
         if stored["keys"].tolist() == list_keys(sampler, int(state.step), shard):
             return unpack_rollout(sampler, stored, shard)
     return sampler.roll_out(state, fold_in(state.rng, int(state.step), index), shard)
+
+
+def _compute_loss_in_pieces(sampler: Sampler, model: nn.Module, rollout: Rollout) -> Loss:
+    """Returns a shard's loss. A CPU differentiates a few prompts at a time, which saves memory at no cost."""
+    scored = rollout.texts.scored
+    pieces: list[list[int]] = [[]]
+    if (
+        sampler.policy.scores_prompts_apart
+        and host_can_read(scored)
+        and can_differentiate_early(scored.device)
+    ):
+        tokens_in_piece = 0
+        for row, tokens in enumerate(scored.sum((1, 2)).tolist()):
+            if tokens_in_piece >= _TOKENS_IN_A_PIECE:
+                pieces.append([])
+                tokens_in_piece = 0
+            pieces[-1].append(row)
+            tokens_in_piece += tokens
+    if len(pieces) == 1:
+        return _compute_loss(sampler, model, rollout)[0]
+    return add_up_piecewise(
+        model, (_compute_loss(sampler, model, rollout.take_prompts(rows))[0] for rows in pieces)
+    )
 
 
 def _compute_loss(sampler: Sampler, model: nn.Module, rollout: Rollout) -> tuple[Loss, Tensor]:

@@ -75,6 +75,7 @@ class Policy:
         decode: turns a text's tokens into the string that reward functions get.
         max_length: the most tokens that a text may have.
         candidates: C, if the texts have candidates.
+        scores_prompts_apart: whether a prompt's result is the same without the others, as with no BatchNorm.
     """
 
     sample: Callable[[Any, Tree], SampledTexts]
@@ -82,6 +83,7 @@ class Policy:
     decode: Callable[[list[int]], str]
     max_length: int
     candidates: int | None = None
+    scores_prompts_apart: bool = False
 
 
 class RewardTable(NamedTuple):
@@ -114,6 +116,16 @@ class Rollout(NamedTuple):
     spare: Tensor
     old_nll: Tensor | None = None
     reference_nll: Tensor | None = None
+
+    def take_prompts(self, rows: list[int]) -> "Rollout":
+        """Returns the rollout of only the prompts at these `rows`."""
+        texts, rewards, first_rewards, *tensors = self
+        return Rollout(
+            SampledTexts(*(take_rows(field, rows) for field in texts)),
+            RewardTable(*(take_rows(field, rows) for field in rewards)),
+            RewardTable(*(take_rows(field, rows) for field in first_rewards)),
+            *(take_rows(tensor, rows) for tensor in tensors),
+        )
 
 
 class _Group(NamedTuple):

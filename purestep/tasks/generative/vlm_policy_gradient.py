@@ -136,7 +136,7 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
                 )
             return -log_probs.answers, log_probs.entropy
 
-        return Policy(draw, score, chat.decode, length, self.top_k)
+        return Policy(draw, score, chat.decode, length, self.top_k, scores_prompts_apart=True)
 
     def training(self, setup: Setup, model: Any) -> Training:
         examples = self.vlm.get_training_examples(setup)

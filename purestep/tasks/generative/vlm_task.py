@@ -37,6 +37,7 @@ from purestep.tasks.generative.token_limit import measure_longest_reference
 from purestep.tasks.generative.transformers_format import TransformersFormat
 from purestep.tasks.generative.vlm import CHAT_KINDS, Vlm
 from purestep.tasks.interface import Evaluation, Query, Record, Setup, Sources, Task, Training
+from purestep.utils import allocator
 from purestep.utils.errors import join_some, require
 
 log = logging.getLogger("purestep")
@@ -118,6 +119,7 @@ class VlmTask(Task):
         self.get_max_new_tokens(setup)  # An export holds the assets that are asked for here.
         model = base.build(base.load_weights(setup) if setup.new_weights else None)
         prepare_model_(model, paths, self.vlm.get_chat(setup).pad_token)
+        allocator.release_freed_memory()  # The probe and the loading have freed other copies of the weights.
         return model
 
     def add_lora_(self, setup: Setup, model: Any, lora: Lora) -> None:

@@ -201,8 +201,10 @@ def test_the_loss_and_the_gradient_are_trls(family, estimator, kl_weight, mask_t
     ],
 )
 def test_a_second_update_is_clipped_as_by_trl(
-    family, estimator, kl_weight, mask_truncated, sampling, folder, tmp_path
+    family, estimator, kl_weight, mask_truncated, sampling, folder, tmp_path, monkeypatch
 ):
+    """As with long texts, each prompt is differentiated by itself."""
+    monkeypatch.setattr("purestep.tasks.common.reward_training._TOKENS_IN_A_PIECE", 1)
     settings = (folder(family), estimator, kl_weight, mask_truncated)
     ours = our_step(*settings, tmp_path / "run", updates=2, **sampling)
     clipped = float(ours.metrics["clipped"].value())

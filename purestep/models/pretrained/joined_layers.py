@@ -1,0 +1,122 @@
+"""Decodes a model like Llama on a CPU with a quarter of the operators that transformers' layers take.
+
+Each layer's projections of one input are joined into one product, which also has the norm's gain and any LoRA
+adapter in it. A probe must have shown that the model computes just this.
+
+Shapes: N answers that are still being written, H width, A query heads, G key/value heads, D width of a head.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from purestep.models.linear import make_packed_linear
+from purestep.models.pretrained.host_overhead import is_rms_norm
+from purestep.models.pretrained.merged_weights import can_merge, merge_weight
+from purestep.models.pretrained.shared_prompt_attention import Attention, Layout, attend_packed
+
+_ATTENTION_PARTS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
+_LAYER_PARTS = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
+Product = Callable[[Tensor], Tensor]
+
+
+def can_join_layers(decoder: Any) -> bool:
+    """Returns whether a language model, the `decoder`, has the modules of Llama's and no others."""
+
+    def has_only(module: Any, names: tuple[str, ...]) -> bool:
+        return {name for name, _ in module.named_children()} == set(names)
+
+    def is_like_llamas(layer: Any) -> bool:
+        if not has_only(layer, _LAYER_PARTS):
+            return False
+        if not (has_only(layer.self_attn, _ATTENTION_PARTS) and has_only(layer.mlp, _MLP_PARTS)):
+            return False
+        projections = [
+            *layer.self_attn.children(),
+            layer.mlp.gate_proj,
+            layer.mlp.up_proj,
+            layer.mlp.down_proj,
+        ]
+        norms = [layer.input_layernorm, layer.post_attention_layernorm]
+        return all(map(can_merge, projections)) and all(map(is_rms_norm, norms))
+
+    has_parts = all(hasattr(decoder, name) for name in ("layers", "rotary_emb", "norm"))
+    return has_parts and all(map(is_like_llamas, decoder.layers))
+
+
+class _JoinedLayer(NamedTuple):
+    queries_keys_values: Product
+    attention: Attention
+    output: Product
+    gate_and_up: Product
+    activation: Product
+    down: Product
+
+
+def join_layers(decoder: Any, rows: int) -> Callable[[Tensor, Tensor, Layout], Tensor]:
+    """Returns a function that computes what the `decoder` does, from a copy of its present weights.
+
+    Args:
+        decoder: a language model for which `can_join_layers` holds.
+        rows: about N.
+
+    Returns:
+        A function from embeddings, float32 [N, H], the model's `position_ids` and the layout of a decoding
+        step, to the last layer, float32 [N, H]. It has no gradient.
+    """
+    layers = [_join_layer(layer, rows) for layer in decoder.layers]
+    first = decoder.layers[0].self_attn
+    head_width = first.head_dim
+    query_heads, key_heads = first.q_proj.out_features // head_width, first.k_proj.out_features // head_width
+
+    def run_layers(x: Tensor, position_ids: Tensor, layout: Layout) -> Tensor:
+        cos, sin = (table[0, :, None] for table in decoder.rotary_emb(x[None], position_ids))  # [N, 1, D]
+        first_half, second_half = sin.chunk(2, -1)
+        signed_sin = torch.cat([-first_half, second_half], -1)
+        for index, layer in enumerate(layers):
+            heads = layer.queries_keys_values(x).view(len(x), -1, head_width)  # [N, A + 2 G, D]
+            turned, values = heads.split_with_sizes([query_heads + key_heads, key_heads], 1)
+            turned = (turned * cos).addcmul_(turned.roll(head_width // 2, -1), signed_sin)
+            queries, keys = turned.split_with_sizes([query_heads, key_heads], 1)
+            attended = attend_packed(layout, index, layer.attention, queries, keys, values)
+            x = layer.output(attended.flatten(1)).add_(x)
+            gate, up = layer.gate_and_up(x).chunk(2, -1)
+            x = layer.down(layer.activation(gate).mul_(up)).add_(x)
+        return decoder.norm(x)
+
+    return run_layers
+
+
+def _join_layer(layer: Any, rows: int) -> _JoinedLayer:
+    attention, mlp = layer.self_attn, layer.mlp
+    return _JoinedLayer(
+        _join_after_norm(layer.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj], rows),
+        partial(F.scaled_dot_product_attention, scale=attention.scaling),
+        make_packed_linear(merge_weight(attention.o_proj), attention.o_proj.bias, rows),
+        _join_after_norm(layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj], rows),
+        mlp.act_fn.forward,
+        make_packed_linear(merge_weight(mlp.down_proj), mlp.down_proj.bias, rows),
+    )
+
+
+def _join_after_norm(norm: Any, projections: list[Any], rows: int) -> Product:
+    """Returns the function that applies an RMS norm, and then gives the projections' outputs side by side."""
+    weight = torch.cat([merge_weight(projection) for projection in projections]).mul_(norm.weight)
+    bias = None
+    if any(projection.bias is not None for projection in projections):
+        bias = torch.cat(
+            [weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in projections]
+        )
+    product = make_packed_linear(weight, bias, rows)
+    width, epsilon = weight.shape[1], weight.new_tensor(norm.variance_epsilon)
+
+    def normalize_and_project(x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return product(x * epsilon.addcmul(length, length, value=1 / width).rsqrt_())
+
+    return normalize_and_project
