@@ -20,6 +20,7 @@ _SETTINGS_BY_LIMIT = {
         "Stage.pad_to_multiple", "Captioner.max_length", "Captioner.min_positions",
         "Text.max_length", "Pythia.max_length",
         "Vlm.max_new_tokens", "Swa.refresh_batches", "Clusters.most",
+        "VlmPolicyGradient.top_k", "Scoring.top_k",
     ),
     200_000: (
         "Decoder.width", "Decoder.mlp_width", "Text.width", "Text.mlp_width", "ClipLite.width",
@@ -33,7 +34,8 @@ _SETTINGS_BY_LIMIT = {
     10_000: (
         "Decoding.beams", "Scst.samples", "VlmPolicyGradient.samples", "Wgan.critic_steps", "GappedText.gaps",
         "Captioning.captions_per_image", "Bicaptioning.captions_per_image",
-        "VlmCrossEntropy.answers_per_prompt",
+        "VlmCrossEntropy.answers_per_prompt", "Scoring.samples",
+        "Scst.updates", "VlmPolicyGradient.updates", "Scst.replacements", "VlmPolicyGradient.replacements",
     ),
     4_096: ("Experiment.threads", "Experiment.workers"),
     2_000: (

@@ -113,12 +113,12 @@ def test_fit_has_the_same_limits(name, run, monkeypatch):
 
 
 def test_each_integer_setting_has_a_limit_or_needs_none():
-    # These only count steps, seed a generator or cap something, so nothing grows with them.
+    # These only count steps, seed a generator, or cap or name something, so nothing grows with them.
     harmless = {
         "seed", "split_seed", "keep_checkpoints", "keep_best", "max_steps", "lr_batch_size", "train_last",
         "period", "growth_interval", "patience", "cooldown", "heads", "per_beam", "max_images", "overlap",
         "max_question_length", "max_answer_length", "passage_words", "fragment_words", "answer_count",
-        "ceiling", "image_bits", "prefetch_mb",
+        "ceiling", "image_bits", "prefetch_mb", "leave_out",
     }  # fmt: skip
     settings = {
         f"{name}.{parameter.name}"

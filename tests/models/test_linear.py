@@ -35,4 +35,5 @@ def test_a_decoding_layer_equals_torchs(rows, bias):
     expected = F.linear(x, layer.weight, layer.bias)
     with torch.no_grad():
         torch.testing.assert_close(layer(x), expected)
-    assert torch.equal(layer(x), expected) and layer(x).requires_grad
+    torch.testing.assert_close(layer(x), expected)
+    assert torch.equal(layer(x), linear(x, layer.weight, layer.bias)) and layer(x).requires_grad

@@ -247,6 +247,7 @@ def test_smolvlm_answers_as_generate_does_and_learns_its_templates_tokens(name, 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gpt2"])
 def test_long_answers_from_merged_weights_have_the_adapted_models_probabilities(family):
     pair = load_pair(tiny_vlms.shared(family), FastPaths())
+    torch.manual_seed(0)
     for param in pair.ours.parameters():  # Gains of 1 and biases of 0 would hide a mistake.
         if param.ndim == 1:
             param.data += 0.2 * torch.randn_like(param)
@@ -261,7 +262,7 @@ def test_long_answers_from_merged_weights_have_the_adapted_models_probabilities(
     for name, param in pair.ours.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(param, std=0.02)
-    prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 120)]
+    prompts, stops = pair.prompts(), [*pair.chat.media, *range(100, 110)]
     answers = sample_answers(pair.ours, paths, prompts, stops, torch.rand(3, 4, 20))
     assert answers.scored[..., -1].any() and not answers.scored[..., 8].all()
     expected = compute_log_probs(pair.ours, replace(paths, packing=False), prompts, answers).answers

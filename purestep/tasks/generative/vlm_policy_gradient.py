@@ -146,7 +146,8 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
             "started this run, call that again.",
         )
         rewards = Rewards.from_functions(self.rewards, self.reward_weights, setup, lambda: examples.split)
-        _require_references(rewards, examples)
+        if self.vlm.kind != "images":  # With that kind, the user has said that there are none.
+            _require_references(rewards, examples)
         describe = make_describer(examples, self.vlm.get_chat(setup), rewards, "train")
         describe(0)  # A reward that can't be called shouldn't wait for this stage's turn.
         encode = self.make_encoder(setup, model, "train")

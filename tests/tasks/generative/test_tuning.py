@@ -238,7 +238,7 @@ def test_full_fine_tuning_trains_every_weight_that_is_used(tmp_path):
         (["Vlm.image_options={'do_resise': False}"], "has no 'do_resise'. Did you mean do_resize?"),
         (["Vlm.prompt='<image> Describe it.'"], "Vlm.prompt contains '<image>', which is a control token"),
         (["Vlm.system='See <image>.'"], "Vlm.system contains '<image>', which is a control token"),
-        (["Vlm.prompt='{question}'"], "or 'conversations', and only then"),
+        (["Vlm.prompt='{question}'"], "or 'preferences', and only then"),
         (["Pretrained.dtype='bf16'"], "needs Stage.precision='bf16'"),
         (["Pretrained.name='./nowhere/at/all'"], "Can't load the model './nowhere/at/all'"),
         (["rl/Stage.lora=None", "Vlm.cache_features=False"], "LoRA weights that this model has no place for"),
