@@ -247,7 +247,6 @@ def test_smolvlm_answers_as_generate_does_and_learns_its_templates_tokens(name, 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gpt2"])
 def test_long_answers_from_merged_weights_have_the_adapted_models_probabilities(family):
     pair = load_pair(tiny_vlms.shared(family), FastPaths())
-    torch.manual_seed(0)
     for param in pair.ours.parameters():  # Gains of 1 and biases of 0 would hide a mistake.
         if param.ndim == 1:
             param.data += 0.2 * torch.randn_like(param)
