@@ -8,11 +8,20 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.grpo import PROMPT, RANK, RATE, STEPS, Clock, lora_config, model_name, time_command
+from benchmarks.grpo import (
+    PROMPT,
+    RANK,
+    RATE,
+    STEPS,
+    TRL_SETTINGS,
+    Clock,
+    load_for_trl,
+    lora_config,
+    model_name,
+    time_command,
+)
 from benchmarks.measure import memory_mb
 from benchmarks.workloads import Workload, make_captions
 from tests.commands import bind
@@ -54,12 +63,10 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str
     imports, clock = memory_mb("VmRSS"), Clock()
     rows = _make_rows(data)
     config = DPOConfig(
-        str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
-        save_strategy="no", max_steps=STEPS, logging_steps=STEPS, learning_rate=RATE,
-        per_device_train_batch_size=PAIRS, max_length=None, disable_tqdm=True,
+        str(scratch), **TRL_SETTINGS,
+        per_device_train_batch_size=PAIRS, max_length=None,
     )  # fmt: skip
-    model = AutoModelForImageTextToText.from_pretrained(model_name(quick), dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(model_name(quick), do_image_splitting=False)
+    model, processor = load_for_trl(quick)
     dataset = Dataset.from_list([row | {"image": Image.open(row["image"])} for row in rows])
     DPOTrainer(
         model, args=config, train_dataset=dataset, processing_class=processor, callbacks=[clock],

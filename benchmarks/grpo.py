@@ -30,6 +30,10 @@ from tests.commands import bind, log_lines
 IMAGES, SAMPLES, RANK, RATE = 2, 5, 16, 1e-6
 STEPS = 4  # The first is not timed.
 PROMPT = "Describe this image."
+TRL_SETTINGS = {
+    "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "save_strategy": "no",
+    "max_steps": STEPS, "logging_steps": STEPS, "learning_rate": RATE, "disable_tqdm": True,
+}  # fmt: skip
 
 
 def variety(completions: list[list[dict[str, str]]], **kwargs: object) -> list[float]:
@@ -38,6 +42,13 @@ def variety(completions: list[list[dict[str, str]]], **kwargs: object) -> list[f
 
 def model_name(quick: bool) -> str:
     return str(tiny_vlms.shared("idefics3")) if quick else "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def load_for_trl(quick: bool, **processor_options: str) -> tuple[Any, Any]:
+    """Returns the model in float32, and its processor, which makes one tile of an image."""
+    name = model_name(quick)
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    return model, AutoProcessor.from_pretrained(name, do_image_splitting=False, **processor_options)
 
 
 class Clock(transformers.TrainerCallback):
@@ -114,16 +125,12 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool, tokens: int
     )
 
     config = GRPOConfig(
-        str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
-        save_strategy="no", max_steps=STEPS, logging_steps=STEPS, learning_rate=RATE,
+        str(scratch), **TRL_SETTINGS,
         per_device_train_batch_size=IMAGES * SAMPLES,
-        num_generations=SAMPLES, max_completion_length=tokens, loss_type="grpo", disable_tqdm=True,
+        num_generations=SAMPLES, max_completion_length=tokens, loss_type="grpo",
         generation_kwargs={"min_new_tokens": tokens},
     )  # fmt: skip
-    model = AutoModelForImageTextToText.from_pretrained(model_name(quick), dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(
-        model_name(quick), do_image_splitting=False, padding_side="left"
-    )
+    model, processor = load_for_trl(quick, padding_side="left")
     trainer = GRPOTrainer(
         model, variety, config, dataset, processing_class=processor, callbacks=[clock],
         peft_config=lora_config(),

@@ -3,11 +3,19 @@
 import json
 from pathlib import Path
 
-import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.grpo import RANK, RATE, STEPS, Clock, lora_config, model_name, time_command
+from benchmarks.grpo import (
+    RANK,
+    RATE,
+    STEPS,
+    TRL_SETTINGS,
+    Clock,
+    load_for_trl,
+    lora_config,
+    model_name,
+    time_command,
+)
 from benchmarks.measure import memory_mb
 from benchmarks.workloads import Workload
 from tests.commands import bind
@@ -48,12 +56,10 @@ def with_trl(work: Workload, data: Path, scratch: Path, quick: bool) -> dict[str
     imports, clock = memory_mb("VmRSS"), Clock()
     rows = [row | {"images": list(map(Image.open, row["images"]))} for row in _make_rows(data)]
     config = SFTConfig(
-        str(scratch), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
-        save_strategy="no", max_steps=STEPS, logging_steps=STEPS, learning_rate=RATE,
-        per_device_train_batch_size=CONVERSATIONS, max_length=None, disable_tqdm=True,
+        str(scratch), **TRL_SETTINGS,
+        per_device_train_batch_size=CONVERSATIONS, max_length=None,
     )  # fmt: skip
-    model = AutoModelForImageTextToText.from_pretrained(model_name(quick), dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(model_name(quick), do_image_splitting=False)
+    model, processor = load_for_trl(quick)
     trainer = SFTTrainer(
         model, config, train_dataset=Dataset.from_list(rows), processing_class=processor, callbacks=[clock],
         peft_config=lora_config(),

@@ -139,7 +139,17 @@ class _Comparison:
         _, count, length = self.answers.tokens.shape
         if paths.joined_layers:  # Otherwise answers as short as these would never get to them.
             with torch.no_grad():
-                packed_path.decode(self.model, paths, prompts, [], choose_the_answers, count, length, None, 0)
+                packed_path.decode(
+                    self.model,
+                    paths,
+                    prompts,
+                    [],
+                    choose_the_answers,
+                    count,
+                    length,
+                    graphs=None,
+                    merging_position=0,
+                )
         else:
             decode(self.model, paths, prompts, [], choose_the_answers, count, length)
         of_answers = log_probs.view_as(self.answers.tokens) * self.answers.scored

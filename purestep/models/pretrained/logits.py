@@ -146,8 +146,10 @@ def pick_log_probs_in_chunks(
     """
     head = model.get_output_embeddings()
     chunk = _Chunk(head, squashing, sampling, with_entropy)
-    most_logits = _LOGITS_IN_A_CHUNK_ON_A_CPU if host_can_read(hidden) else LOGITS_IN_A_CHUNK
-    rows = max(1, min(most_logits, LOGITS_IN_A_CHUNK) // len(head.weight))
+    most_logits = LOGITS_IN_A_CHUNK
+    if host_can_read(hidden):
+        most_logits = min(most_logits, _LOGITS_IN_A_CHUNK_ON_A_CPU)
+    rows = max(1, most_logits // len(head.weight))
     if len(hidden) <= rows:
         return chunk(hidden, targets, candidates)
 

@@ -7,7 +7,7 @@ Python need the texts on the host, so with those the same two methods run in two
 Shapes: B images, K samples per image, T tokens, R references per image, L words.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -32,7 +32,6 @@ from purestep.tasks.captioning.device_reward import build_spelling, can_spell_wo
 from purestep.tasks.common.image_dataset import Dataset
 from purestep.tasks.common.image_inputs import Inputs
 from purestep.tasks.common.policy_gradient import PolicyGradient, RewardedSamples
-from purestep.tasks.common.reward_calls import Reward
 from purestep.tasks.common.reward_training import label_text_shares, make_two_pass_training
 from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts
 from purestep.tasks.common.rounds import sample_prompts
@@ -91,9 +90,6 @@ class Scst(PolicyGradient, CaptionTask):
 
     def examples(self, setup: Setup) -> int:
         return super().examples(setup) * self.updates  # An epoch takes each example for a whole round.
-
-    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
-        return self.rewards, self.reward_weights
 
     def default_metric(self, scores: Scores) -> str:
         return "reward" if self.rewards else self.metric

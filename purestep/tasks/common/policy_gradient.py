@@ -118,6 +118,14 @@ class PolicyGradient:
             return _REPLACEMENTS_OF_DAPO if self.estimator == "dapo" else 0
         return self.replacements
 
+    def count_tries(self) -> int:
+        """Returns how many examples a shard holds for each place in the batch: its own, and its spares."""
+        return 1 + self.count_replacements()
+
+    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
+        """Returns the task's own reward functions and their weights."""
+        return self.rewards, self.reward_weights
+
     def count_greedy_texts(self) -> int:
         """Returns how many greedy texts are decoded after each prompt's samples: 1 or 0."""
         return 1 if self.baseline == "greedy" else 0
@@ -153,8 +161,17 @@ class PolicyGradient:
             rewarded, greedy_rewarded = self._split_off_greedy(texts.rewarded)
 
         inputs = EstimatorInputs(
-            nll, scored, rewards, rewarded, max_length, kl, greedy_reward, greedy_rewarded
-        )._replace(old_nll=old_nll, clips=self._get_clips())
+            nll,
+            scored,
+            rewards,
+            rewarded,
+            max_length,
+            kl,
+            greedy_reward,
+            greedy_rewarded,
+            old_nll=old_nll,
+            clips=self._get_clips(),
+        )
         loss, baseline, is_clipped = ESTIMATORS[self.estimator](inputs)
         if is_clipped is not None:
             # A ratio of a whole text counts once.

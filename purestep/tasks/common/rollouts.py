@@ -168,7 +168,7 @@ class Sampler:
             shard: the examples with their spares.
         """
         settings, device = self.settings, state.device()
-        tries = 1 + settings.count_replacements()
+        tries = settings.count_tries()
         first_rows = list(range(0, len(shard[FOR_REWARDS]), tries))
         texts, first_groups = self._sample_groups(state, rng, shard, first_rows)
 

@@ -43,7 +43,7 @@ def sample_prompts(setup: Setup, settings: PolicyGradient, step: int, shard: int
     draw = replace(setup, internals=internals).draw(step // settings.updates, shard)
     # Spares go through epochs of their own, so that one which isn't needed isn't lost from the usual epoch.
     draws = [draw]
-    for spare in range(1, 1 + settings.count_replacements()):
+    for spare in range(1, settings.count_tries()):
         draws.append(draw._replace(seed=derive_seed(draw.seed, "spare", spare)))
     by_place = zip(*(draw.visits(size) for draw in draws), strict=True)
     return [visit for visits in by_place for visit in visits]
@@ -87,7 +87,7 @@ def list_keys(sampler: Sampler, step: int, shard: Tree) -> list[int]:
     """
     settings = sampler.settings
     recipe = [settings.get_sampling(), sampler.rewards.formula()]
-    tries = 1 + settings.count_replacements()
+    tries = settings.count_tries()
     texts = [ascii([x["name"], x["prompt"], x["columns"]]) for x in shard[FOR_REWARDS]]
     first_step = step - step % settings.updates
     return [
@@ -125,7 +125,7 @@ def unpack_rollout(sampler: Sampler, stored: Params, shard: Tree) -> tuple[Rollo
 
     Only what the reward functions have logged, and the sampler's own probabilities, are missing.
     """
-    tries = 1 + sampler.settings.count_replacements()
+    tries = sampler.settings.count_tries()
     inputs = take_rows(shard, [place * tries + spare for place, spare in enumerate(stored["spare"].tolist())])
     examples = inputs.pop(FOR_REWARDS)
     length = sampler.padded_length(int(stored["scored"].sum(-1).max()), sampler.policy.max_length)

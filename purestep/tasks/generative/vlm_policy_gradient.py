@@ -3,7 +3,6 @@
 Shapes: B prompts, K answers to each, T answer tokens.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.models.sampling import Sampling
 from purestep.scoring.text_scoring import require_sampling
 from purestep.tasks.common.policy_gradient import PolicyGradient
-from purestep.tasks.common.reward_calls import Reward, named_parameters
+from purestep.tasks.common.reward_calls import named_parameters
 from purestep.tasks.common.reward_training import make_two_pass_training
 from purestep.tasks.common.rollouts import FOR_REWARDS, Policy, SampledTexts
 from purestep.tasks.common.rounds import sample_prompts
@@ -89,9 +88,6 @@ class VlmPolicyGradient(PolicyGradient, VlmTask):
 
     def get_sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p)
-
-    def get_rewards(self) -> tuple[Sequence[Reward], Sequence[float]]:
-        return self.rewards, self.reward_weights
 
     def default_metric(self, scores: Scores) -> str:
         return "reward"
