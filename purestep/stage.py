@@ -110,6 +110,10 @@ class Stage:
         scoring: has each evaluation sample its texts, or reward them with other functions than the task's.
         leave_out: the names of training examples that no step may use, as `replay --shares` gives them. Other
             examples take their places.
+        fsdp: whether several processes each hold only a part of the weights, the gradients and the
+            optimizer's state. It doesn't change the bits.
+        fsdp_units: with `fsdp`, patterns of the layers whose weights are gathered only while they run. None
+            takes the model's repeated layers.
 
     Example:
         >>> import purestep as ps
@@ -161,16 +165,19 @@ class Stage:
     callback: Callable[..., object] | None = None
     scoring: Scoring | None = None
     leave_out: Sequence[str | int] = ()
+    fsdp: bool = False
+    fsdp_units: Sequence[str] | None = None
 
-    MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs", "log_val_batch", "callback")
+    MUTABLE_ON_RESUME = ("layer_statistics", "cuda_graphs", "log_val_batch", "callback", "fsdp", "fsdp_units")
     CALLED_IN_STEP = ("callback",)
-    UNUSED_IN_PREDICTION = ("callback", "scoring", "leave_out")
+    UNUSED_IN_PREDICTION = ("callback", "scoring", "leave_out", "fsdp", "fsdp_units")
 
     def __post_init__(self) -> None:
         if isinstance(self.start_from, str | Path):
             object.__setattr__(self, "start_from", Weights(str(self.start_from)))
         self._check_types()
         self._check_values()
+        self._check_fsdp()
 
     def _check_types(self) -> None:
         require(
@@ -189,6 +196,8 @@ class Stage:
             ("buffer_rules", Mapping | None, "a dictionary such as {'seen': 'sum'}, or None"),
             ("average", Swa | Ema | None, "@Swa(), @Ema() or None"),
             ("scoring", Scoring | None, "@Scoring() or None"),
+            ("fsdp", bool, "True or False"),
+            ("fsdp_units", list | tuple | str | None, "a list of patterns, such as ['layers.*'], or None"),
             ("leave_out", list | tuple, "a list of names, such as ['train/1.jpg']"),
         ):
             require(isinstance(getattr(self, name), kind), f"Stage.{name} must be {example}.")
@@ -227,6 +236,16 @@ class Stage:
             "Plateau and EarlyStopping would follow scores on data that is trained on. Remove them, or "
             "allow it with Stage.select_on_trained=True.",
         )
+
+    def _check_fsdp(self) -> None:
+        conflicts = {
+            "Stage.compile, which needs torch.func": self.compile,
+            "Stage.backward='func': FSDP2 needs backward()": self.backward == "func",
+            "Stage.cuda_graphs, since the processes agree on each exchange on the host": self.cuda_graphs,
+            "Stage.precision='fp16'. Take 'bf16'": self.precision == "fp16",
+        }
+        for conflict, is_present in conflicts.items():
+            require(not (self.fsdp and is_present), f"Stage.fsdp doesn't work with {conflict}.")
 
     def validates(self) -> bool:
         """Returns whether the validation split is held out, or may pick the best checkpoint all the same."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from purestep.core.checks.findings import StageChecks
+from purestep.core.fsdp.elementwise import require_elementwise
 from purestep.core.gradients import CountFn
 from purestep.core.keys import derive_seed
 from purestep.core.run_lengths import Steps
@@ -107,6 +108,8 @@ class Setup:
         load_weights_: `load_weights_(tensors, weights, rules)` overwrites tensors with another model's, given
             "old->new" rules for that model's names. It is for use while an asset is built.
         new_weights: False if stored weights will replace the model's, so that it needn't load any.
+        lazy_weights: True if the process mustn't hold the whole model, so that a task should leave the weights
+            in their files if it can.
         memo: the results of `memoize`, which the stages of a run share.
         first_weights: yields the weights of the run's earliest checkpoint, and then those of each run that it
             was forked from.
@@ -134,6 +137,7 @@ class Setup:
     source_splits: Sequence[str] = ("train", "val", "test")
     readings: list[dict[str, Any]] = field(default_factory=list)
     internals: DriverInternals = field(default_factory=DriverInternals)
+    lazy_weights: bool = False
 
     def count_steps(self) -> Steps:
         """Returns the number of steps in the stage, also if its length is given in epochs or examples."""
@@ -219,9 +223,10 @@ class Setup:
                 holds them once.
         """
         stage = self.stage
-        return init_state(
+        optimizer = optimizer or stage.optimizer
+        state = init_state(
             model,
-            optimizer or stage.optimizer,
+            optimizer,
             seed=derive_seed(self.seed, stage.name),
             frozen=stage.frozen,
             train_last=stage.train_last,
@@ -230,6 +235,9 @@ class Setup:
             scaler=stage.scaler,
             share_frozen=share_frozen,
         )
+        if stage.fsdp:  # One process could take any optimizer, but then its run couldn't go on with more.
+            require_elementwise(optimizer, state.params)
+        return state
 
     def make_train_step(
         self,
@@ -261,7 +269,7 @@ class Setup:
             recompute=stage.recompute,
             layer_statistics=stage.layer_statistics,
             cuda_graphs=stage.cuda_graphs,
-            backward=stage.backward or checks.findings.backward,
+            backward="autograd" if stage.fsdp else stage.backward or checks.findings.backward,
             shards=self.shards,
             counts=counts,
             reduce=self.reduce,

@@ -57,6 +57,10 @@ EXPERIMENTS = {
         write_coco_data,
     ),
     "chat": (["Pretrained.name='{qwen}'", "Lora.rank=2", "Vlm.max_new_tokens=6"], conversations.write_data),
+    "chat_7b": (
+        ["Pretrained.name='{qwen}'", "Vlm.max_length=None", "Vlm.image_options={{}}", "Vlm.max_new_tokens=6"],
+        conversations.write_data,
+    ),
     "dpo": (["Data.scenes=(5, 2, 2)", "Lora.rank=2", "Vlm.max_new_tokens=6"], None),
     # Its rounds have three steps, so the tests stop it between two updates.
     "reasoning": (
@@ -136,7 +140,7 @@ VARIANTS = {
     "vlm_bf16": ("vlm_photos", ["Stage.precision='bf16'", "Pretrained.dtype='bf16'"]),
     "dinov2_trained": ("scst_photos", ["Vision.cache_features=False", "Vision.image_size=24"]),
 }
-PRETRAINED = ("chat", "dpo", "reasoning", "vlm", "vlm_bf16", "vlm_coco", "vlm_photos")
+PRETRAINED = ("chat", "chat_7b", "dpo", "reasoning", "vlm", "vlm_bf16", "vlm_coco", "vlm_photos")
 _MODELS = {
     "smolvlm": lambda folder: tiny_vlms.shared("smolvlm"),
     "qwen": lambda folder: tiny_vlms.shared("qwen2_5_vl"),

@@ -133,4 +133,4 @@ def with_weights(job, state):
 
 
 def sharded_batch(job, step):
-    return Sharded([job.training.batch(step, shard) for shard in job.run.local_shards()])
+    return Sharded([job.training.batch(step, shard) for shard in job.run.local_shards(job.stage)])

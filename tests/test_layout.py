@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "utils": [],
     "core": [],
     "core.checks": ["core"],
+    "core.fsdp": ["core"],
     "core.graphs": ["core"],
     "models": ["core"],
     "models.pretrained": ["core", "models"],

@@ -22,13 +22,16 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_json(parser)
 
 
-def run(arguments: Namespace) -> Output:
-    """Exports the checkpoint that `arguments` name."""
+def run(arguments: Namespace) -> Output | None:
+    """Exports the checkpoint that `arguments` name. Of several processes, rank 0 does that alone."""
     from purestep.inference.export_writer import write_export
     from purestep.inference.open_model import open_checkpoint
-    from purestep.runtime.process_group import single_process_group
+    from purestep.runtime.process_group import join_processes, single_process_group
 
     out = arguments.out.expanduser()
+    with join_processes("cpu") as group:
+        if not group.is_rank_0:
+            return None
     trained = open_checkpoint(
         arguments.run,
         single_process_group(arguments.device),
@@ -36,6 +39,7 @@ def run(arguments: Namespace) -> Output:
         arguments.step,
         arguments.gin_bindings,
         arguments.trust_code,
+        only_exports=True,
     )
     description = write_export(trained, out, arguments.merge, arguments.trained_on)
     text = (

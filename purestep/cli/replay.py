@@ -11,6 +11,7 @@ from typing import Any
 from purestep.cli import flags
 from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
+from purestep.utils.errors import require
 
 _SHOWN_SHARES = 20
 _SHARES_TOLERANCE = 0.02  # for their sum, in bf16
@@ -38,13 +39,14 @@ def add_flags(parser: ArgumentParser) -> None:
     add_data_flags(parser)
 
 
-def run(arguments: Namespace) -> Output:
-    """Replays the steps that `arguments` name. The status is 1 if one differs from its record."""
+def run(arguments: Namespace) -> Output | None:
+    """Replays the steps that `arguments` name. Only rank 0 returns the result, with status 1 if one differs."""
     from purestep.replay.past_step import rank_step, trace_step
     from purestep.replay.replay import replay
-    from purestep.replay.stored_run import open_for_replay
+    from purestep.replay.stored_run import choose_replay_device, open_for_replay
     from purestep.replay.tracing.traces import START_OF_A_TRACE
     from purestep.runtime.environment import explain_torch_errors
+    from purestep.runtime.process_group import join_processes
     from purestep.store.output_files import require_free, write_output
 
     trace_file, trace = None, None
@@ -52,9 +54,13 @@ def run(arguments: Namespace) -> Output:
     if arguments.trace:
         trace_file = arguments.trace.expanduser()
         require_free(trace_file, flag="--trace")
-    with explain_torch_errors():
+    device = choose_replay_device(arguments.run, arguments.device)
+    with join_processes(device) as group, explain_torch_errors():
+        require(
+            group.size == 1 or not (trace_file or arguments.shares), "--trace and --shares need one process."
+        )
         opened_run = open_for_replay(
-            arguments.run, arguments.data, arguments.device, arguments.gin_bindings, arguments.trust_code
+            arguments.run, arguments.data, group, arguments.gin_bindings, arguments.trust_code
         )
         result = replay(opened_run, arguments.stage, arguments.step, arguments.all)
         if arguments.shares and not result.mismatch:
@@ -62,6 +68,8 @@ def run(arguments: Namespace) -> Output:
         if trace_file:
             trace = trace_step(opened_run, arguments.stage, arguments.step)
             write_output(trace_file, trace.as_bytes(), "replay", START_OF_A_TRACE.match, flag="--trace")
+    if not group.is_rank_0:
+        return None
 
     count = f"Recomputed {result.steps_recomputed} step(s)"
     if result.mismatch:

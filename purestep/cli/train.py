@@ -14,9 +14,11 @@ from purestep import __version__
 from purestep.cli import flags
 from purestep.cli.data_flags import add_data_flags
 from purestep.cli.output import Output
+from purestep.utils.errors import require
 
 if TYPE_CHECKING:
     from purestep.driver.dry_run import Estimate
+    from purestep.driver.memory_estimate import MemoryEstimate
     from purestep.driver.train import Outcome
 
 
@@ -31,6 +33,12 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dry_run", action="store_true", help="try every stage briefly, and estimate time and memory"
+    )
+    parser.add_argument(
+        "--processes",
+        type=flags.parse_count,
+        metavar="N",
+        help="with --dry_run: only estimate the memory of each of N processes, without loading the weights",
     )
     parser.add_argument(
         "--from", type=Path, dest="fork_from", metavar="RUN", help="fork a new run from a saved state of RUN"
@@ -50,6 +58,7 @@ def run(arguments: Namespace) -> Output | None:
     """Trains the run that `arguments` describe, or tries it briefly. Only rank 0 returns the result."""
     from purestep.driver.dry_run import dry_run
     from purestep.driver.launch import launch
+    from purestep.driver.memory_estimate import estimate_memory
     from purestep.driver.request import Request
     from purestep.driver.train import train
     from purestep.runtime.environment import explain_torch_errors
@@ -66,10 +75,18 @@ def run(arguments: Namespace) -> Output | None:
         step=arguments.step,
         trust_code=arguments.trust_code,
     )
+    if arguments.processes is not None:
+        require(
+            arguments.dry_run, "--processes goes with --dry_run. To train on several, launch with torchrun."
+        )
+        require(arguments.processes > 0, "--processes must be at least 1.")
+        return _describe_memory(estimate_memory(request, arguments.processes), arguments.processes)
     with Signals().install() as signals, join_processes(arguments.device) as group, explain_torch_errors():
         if arguments.dry_run:
-            with tempfile.TemporaryDirectory() as scratch, launch(request, group, Path(scratch)) as trial_run:
-                output = _describe_estimates(dry_run(trial_run, signals))
+            with tempfile.TemporaryDirectory() as scratch:
+                with launch(request, group, Path(group.from_rank_0(lambda: scratch))) as trial_run:
+                    output = _describe_estimates(dry_run(trial_run, signals))
+                group.barrier()  # The others may still be reading rank 0's folder.
         else:
             with launch(request, group) as opened_run:
                 outcome = train(opened_run, signals, arguments.stop_after)[0]
@@ -147,3 +164,26 @@ def _describe_estimates(estimates: dict[str, Estimate]) -> Output:
     )
     stages = {stage: asdict(estimate) for stage, estimate in estimates.items()}
     return Output({"stages": stages, "seconds": seconds, "peak_memory_mb": memory}, "\n".join(lines))
+
+
+def _describe_memory(estimates: dict[str, MemoryEstimate], processes: int) -> Output:
+    lines = []
+    for stage, estimate in estimates.items():
+        parts = {
+            "weights": estimate.weights,
+            "the optimizer's state": estimate.optimizer,
+            "gradients": estimate.gradients,
+            "gathered layers and their buffers": estimate.gathered,
+            "weights in half precision, for the backward pass": estimate.casts,
+        }
+        lines.append(
+            f"{stage}: {estimate.parameters:,} parameters. Each of {processes} process(es) would hold about "
+            f"{estimate.total:,.0f} MB:"
+        )
+        lines += [f"{size:10,.0f} MB of {part}" for part, size in parts.items() if size]
+        lines.append(
+            f"  While a checkpoint is saved, a process holds up to {estimate.saving:,.0f} MB on the host."
+        )
+    lines.append("These are estimates from the shapes alone. The activations of one shard come on top.")
+    stages = {stage: asdict(estimate) for stage, estimate in estimates.items()}
+    return Output({"processes": processes, "stages": stages}, "\n".join(lines))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.conditional_updates import assign_if_, lerp_if_
+from purestep.core.fsdp.pieces import get_piece
 from purestep.core.memory import borrow_state
 from purestep.core.run_lengths import Length, check_length, is_due, to_steps
 from purestep.core.schedules import Schedule
@@ -167,8 +168,8 @@ def averaging(train_step: Any, method: Ema | Swa, total_steps: int) -> TrainStep
             return state, metrics
 
         applied = ~torch.as_tensor(metrics.get("skipped", False), device=state.device())
-        means = average["params"] | average["buffers"]
-        latest = state.params | state.buffers
+        means = {name: get_piece(mean) for name, mean in (average["params"] | average["buffers"]).items()}
+        latest = {name: get_piece(weight) for name, weight in (state.params | state.buffers).items()}
         floats = [name for name, mean in means.items() if mean.is_floating_point()]
         counters = [name for name, mean in means.items() if not mean.is_floating_point()]
         share = method.share_of_latest(average["count"])

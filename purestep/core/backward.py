@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from purestep.core.checks.weight_writes import LATE_WRITE, SHARED_WRITE, describe_write
+from purestep.core.fsdp.pieces import is_split
 from purestep.core.functional import autocast, make_functional
 from purestep.core.gradient_hooks import suspend_hooks
 from purestep.core.losses import Loss, Mean, reciprocal
@@ -48,8 +50,9 @@ class ShardSums(NamedTuple):
 
 
 # Its arguments are the params, the buffers, the frozen weights, the shard, the terms' global counts if they
-# are known, and the loss scale.
-Differentiate = Callable[[Params, Params, Params, Shard, Params | None, Tensor], ShardSums]
+# are known, and the loss scale. That of autograd also takes a `sink`.
+Differentiate = Callable[..., ShardSums]
+GradientSink = Callable[[str, Tensor], None]  # It gets a parameter's name and gradient.
 
 
 def divides_afterwards(terms: dict[str, Mean], counts: Params | None, shards: int) -> bool:
@@ -91,16 +94,24 @@ def make_autograd_pass(
         may_write: whether the forward pass may write to a trained weight. The pass then changes its `params`.
     """
     lender = WeightLender(model)
+    sharded = lender.sharded
 
     def differentiate(
-        params: Params, buffers: Params, frozen: Params, shard: Shard, counts: Params | None, scale: Tensor
+        params: Params,
+        buffers: Params,
+        frozen: Params,
+        shard: Shard,
+        counts: Params | None,
+        scale: Tensor,
+        sink: GradientSink | None = None,
     ) -> ShardSums:
         weights = {**params, **frozen, **clone(buffers)}
         with lender.lend(weights, params), torch.enable_grad():
-            leaves = {name: lender.get_tensor(name) for name in params}
+            leaves = {name: lender.get_tensor(name) for name, param in params.items() if not is_split(param)}
             with suspend_hooks(leaves.values()):
                 with autocast(scale.device, precision):
-                    loss = shard_loss(model, shard)
+                    compute_loss = partial(shard_loss, model, shard)
+                    loss = sharded.run_forward(compute_loss) if sharded else compute_loss()
                 weighted, terms, metrics = _convert_loss(loss, scale.device)
                 # They are read now, since recomputation would move the running statistics a second time.
                 new_buffers = clone({name: lender.get_tensor(name).detach() for name in buffers})
@@ -113,7 +124,9 @@ def make_autograd_pass(
                 factors = _compute_cotangents(terms, counts, scale, shard_loss.shards, precision)
                 names = [name for name, total in weighted.items() if total.requires_grad]
                 require(names, DETACHED)
-                torch.autograd.backward([weighted[name] for name in names], [factors[name] for name in names])
+                run_backward = sharded.run_backward if sharded else torch.autograd.backward
+                with _pass_gradients_on(leaves, sink) if sink else nullcontext():
+                    run_backward([weighted[name] for name in names], [factors[name] for name in names])
             if shard.step is not None:
                 _require_still_frozen(lender, frozen)
             grads = {name: leaf.grad.detach() for name, leaf in leaves.items() if leaf.grad is not None}
@@ -128,6 +141,21 @@ def make_autograd_pass(
         return ShardSums(grads, new_buffers, terms, metrics, _detach_all(weighted))
 
     return differentiate
+
+
+@contextmanager
+def _pass_gradients_on(leaves: Params, sink: GradientSink) -> Iterator[None]:
+    """Gives the sink each gradient that the block makes, which then doesn't stay with its leaf."""
+
+    def pass_on(name: str, leaf: Any) -> None:
+        sink(name, leaf.grad)
+        leaf.grad = None
+
+    with ExitStack() as hooks:
+        for name, leaf in leaves.items():
+            if leaf.requires_grad:
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(partial(pass_on, name)))
+        yield
 
 
 def _require_still_frozen(lender: WeightLender, frozen: Params) -> None:

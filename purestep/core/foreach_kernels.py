@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from purestep.core.fsdp.pieces import get_piece
 from purestep.core.vmap_support import is_vmapped
 
 
@@ -21,7 +22,7 @@ def host_can_read(tensor: Tensor) -> bool:
 
 def copy_all_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """Copies each of the `values` into its tensor in `targets`, with one kernel for each dtype."""
-    for group in group_by_dtype(targets, values):
+    for group in group_by_dtype(list(map(get_piece, targets)), list(map(get_piece, values))):
         torch._foreach_copy_(*group)
 
 

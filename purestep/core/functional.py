@@ -9,7 +9,8 @@ from torch import nn
 
 from purestep.core.trees import Params, Tree
 from purestep.core.vmap_support import is_transformed
-from purestep.core.weight_lending import WeightLender, get_weights
+from purestep.core.weight_lending import WeightLender
+from purestep.core.weight_places import get_weights
 from purestep.utils.errors import require_choice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

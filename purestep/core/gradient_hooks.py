@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purestep.core.fsdp.pieces import is_split
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
 from purestep.core.vmap_support import is_vmapped
@@ -39,7 +40,11 @@ def call_hooks_(lender: WeightLender, state: TrainState, grads: Params) -> None:
         state: gives the weights that the hooks see.
         grads: the whole batch's gradients. They are overwritten with what the hooks make of them.
     """
-    hooked_names = [name for name in grads if _list_hook_tables(lender.get_tensor(name))]
+    hooked_names = [
+        name
+        for name in grads
+        if _list_hook_tables(lender.get_tensor(name)) and not is_split(state.params[name])
+    ]
     if not hooked_names:
         return
     require(not is_vmapped(), f"The gradient hook of {hooked_names[0]} can't be called under vmap.")

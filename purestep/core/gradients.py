@@ -19,8 +19,10 @@ from purestep.core.checks.first_step import (
 )
 from purestep.core.checks.mode_switches import Switches, require_reset
 from purestep.core.checks.shard_equivalence import check_shards
-from purestep.core.checks.weight_writes import LATE_WRITE, FrozenWatch, get_known_writes
+from purestep.core.checks.weight_writes import LATE_WRITE, FrozenWatch, describe_write, get_known_writes
 from purestep.core.foreach_kernels import has_list_kernels, host_can_read
+from purestep.core.fsdp.norms import GradientNorms, mark_as_pieces
+from purestep.core.fsdp.pieces import is_split
 from purestep.core.functional import DTYPES
 from purestep.core.gradient_hooks import call_hooks_
 from purestep.core.keys import fold_in
@@ -51,7 +53,8 @@ class Gradients(NamedTuple):
 
     Attributes:
         loss: float64 [].
-        grads: the gradients of the parameters that any shard has reached.
+        grads: the gradients of the parameters that any shard has reached. Of a split parameter, it is this
+            process's piece.
         buffers: the buffers after the step.
         means: the terms and the metrics to log, in float64.
     """
@@ -114,6 +117,9 @@ class GradientFn:
         self._reset_switches: list[Switches] = []  # flags that the loss has been seen to set back
         self._frozen_watch = FrozenWatch()
         get_known_writes(model).update(checks.findings.written)
+        if self._passes.lender.sharded:  # A launch without fsdp may have found these.
+            written = sorted(self._passes.lender.sharded.names.intersection(checks.findings.written))
+            require(not written, describe_write(written, "With fsdp, that would be only a gathered copy."))
 
     def prepare(self, state: TrainState, batch: Tree) -> TrainState:
         """Checks the loss on `batch` if that is due, and returns the `state` to take the step from.
@@ -268,6 +274,9 @@ class GradientFn:
                 if name in grads and not grads[name].any():
                     del grads[name]
         call_hooks_(self._passes.lender, state, grads)
+        if self._reduce.lockstep:
+            pieces = {name: grad for name, grad in grads.items() if is_split(state.params[name])}
+            mark_as_pieces(pieces, GradientNorms(state.params))
 
         means = [sums.weighted[name] * reciprocals[name] for name in sorted(reciprocals)]
         loss = torch.stack(means).sum() if len(means) > 1 else means[0] + 0.0  # A sum turns -0.0 into 0.0.

@@ -10,7 +10,7 @@ from torch import nn
 from purestep.core.adapters import Lora, is_lora, name_without_lora
 from purestep.core.snapshots import copy_structure
 from purestep.core.state import TrainState
-from purestep.core.weight_lending import get_weights
+from purestep.core.weight_places import get_weights
 from purestep.utils.errors import join_some, require
 from purestep.utils.writing import replace_atomically
 

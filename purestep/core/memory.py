@@ -10,6 +10,8 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from purestep.core.fsdp.pieces import get_piece
+from purestep.core.lazy_tensors import materialize
 from purestep.core.state import TrainState
 from purestep.utils.errors import UserError
 
@@ -34,7 +36,7 @@ def replace_memory_(tensor: Tensor, values: Tensor) -> None:
     """Gives `tensor` new memory on its device, with `values` from the host. The old memory is freed first."""
     device = tensor.device
     tensor.data = tensor.new_empty(0)
-    tensor.data = values.to(device, copy=True)
+    tensor.data = materialize(values).to(device, copy=True)
 
 
 @contextmanager
@@ -84,5 +86,5 @@ def borrow_state(state: TrainState) -> Iterator[TrainState]:
     without_frozen: Any = state.replace(frozen={})
     leaves, structure = optree.tree_flatten(without_frozen)
     borrowed: Any = optree.tree_unflatten(structure, leaves)  # Its dictionaries are new.
-    with back_up_on_host(leaves):
+    with back_up_on_host(map(get_piece, leaves)):
         yield borrowed.replace(frozen=state.frozen)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purestep.core.fsdp.sharded_model import find_sharded_model
 from purestep.core.losses import Loss, Mean
 from purestep.core.vmap_support import is_transformed
 
@@ -28,17 +29,27 @@ def add_up_piecewise(model: nn.Module, losses: Iterable[Loss]) -> Loss:
         model: has the parameters. The result's backward pass gives them the gradients that were added up.
         losses: a generator. Each has the one term "loss", and the same metrics.
     """
-    params = [param for param in model.parameters() if param.requires_grad]
-    grads: list[Tensor | None] = [None] * len(params)
+    sharded = find_sharded_model(model)
+    params_by_id: dict[int, Tensor] = {}
+    grads: dict[int, Tensor] = {}
     parts = []
     for loss in losses:
         total = loss.terms["loss"].total
+        # With fsdp, which parameters the graph holds is known only once their units have run.
+        candidates = [*model.parameters(), *(sharded.list_gathered() if sharded else ())]
+        params_by_id |= {id(param): param for param in candidates if param.requires_grad}
+        params = list(params_by_id.values())
         with torch.autocast(total.device.type, enabled=False):
-            new_grads = torch.autograd.grad(total, params, allow_unused=True)
-        for index, (grad, new_grad) in enumerate(zip(grads, new_grads, strict=True)):
+            if sharded:
+                new_grads = sharded.differentiate_early(total, params)
+            else:
+                new_grads = torch.autograd.grad(total, params, allow_unused=True)
+        for key, new_grad in zip(params_by_id, new_grads, strict=True):
             if new_grad is not None:
-                grads[index] = new_grad if grad is None else grad + new_grad
+                grads[key] = grads[key] + new_grad if key in grads else new_grad
         parts.append({**loss.terms, **loss.metrics})
+    if sharded:
+        sharded.expect_gradients()
 
     means = {
         name: Mean(
@@ -48,17 +59,18 @@ def add_up_piecewise(model: nn.Module, losses: Iterable[Loss]) -> Loss:
         for name in parts[0]
     }
     total, count = means.pop("loss")
-    return Loss({"loss": Mean(_WithGradients.apply(total, grads, *params), count)}, means)
+    with_gradients = _WithGradients.apply(total, list(grads.values()), *map(params_by_id.get, grads))
+    return Loss({"loss": Mean(with_gradients, count)}, means)
 
 
 class _WithGradients(torch.autograd.Function):
     """A scalar whose gradients by the parameters are known already."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, grads: list[Tensor | None], *params: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, grads: list[Tensor], *params: Tensor) -> Tensor:
         ctx.grads = grads
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if grad is None else grad * factor for grad in ctx.grads)
+        return None, None, *(grad * factor for grad in ctx.grads)

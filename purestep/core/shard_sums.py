@@ -1,8 +1,9 @@
 """Runs each of a step's shards, and adds up their gradients, terms and buffers over all processes."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +11,23 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep.core.backward import ShardSums, divides_afterwards, suggest_autograd_on_error, to_float64
+from purestep.core.backward import (
+    GradientSink,
+    ShardSums,
+    divides_afterwards,
+    suggest_autograd_on_error,
+    to_float64,
+)
 from purestep.core.buffers import copy_vectors_without_rule, flatten_buffers, make_addable
 from purestep.core.checks.scalar_losses import let_tracer_compile
 from purestep.core.checks.weight_writes import LATE_WRITE, SHARED_WRITE, refuse_writes
+from purestep.core.fsdp.pieces import get_piece, is_split
+from purestep.core.gradient_buckets import BucketedSum
 from purestep.core.graphs.graphed import Graphed
 from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.shard_loss import Shard
 from purestep.core.shard_passes import ShardPasses
-from purestep.core.shards import Reduce, local_shards, pairwise_sum
+from purestep.core.shards import Reduce, add_subtrees, pairwise_sum, sum_subtrees
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree, clone, map_tensors
 from purestep.core.vmap_support import is_transformed, is_vmapped
@@ -45,6 +54,18 @@ class Totals(NamedTuple):
     reached: set[str]
     one_shards_buffers: Params
     squared_counts: Params
+
+
+@dataclass
+class _Notes:
+    """What `add_up` learns of this process's shards beside their sums. `Totals` describes the last two."""
+
+    term_names: set[tuple[str, ...]] = field(default_factory=set)
+    reached: set[str] = field(default_factory=set)
+    one_shards_buffers: Params = field(default_factory=dict)
+
+
+_Addend = tuple[ShardSums, Params]  # a shard's sums, and its terms' squared counts
 
 
 class ShardAdder:
@@ -76,7 +97,7 @@ class ShardAdder:
         self._buffer_rules = buffer_rules
         self._backward = backward
         self._shards = passes.shard_loss.shards
-        self.local = local_shards(self._shards, reduce.rank, reduce.processes)
+        self.local = reduce.local_shards(self._shards)
         self._differentiate = dict(passes.differentiate)
         if compile:
             let_tracer_compile()
@@ -84,6 +105,10 @@ class ShardAdder:
                 passes.differentiate["func"], fullgraph=True, dynamic=False
             )
         self._graphed = self._make_graphs() if cuda_graphs else None
+        # In fp16 a shard's gradient is scaled after its pass, and so isn't ready to leave during it.
+        is_plain_backward = backward == "autograd" and not cuda_graphs and passes.precision != "fp16"
+        self._overlaps = reduce.peers is not None and reduce.lockstep is None and is_plain_backward
+        self._arrival_order: list[str] = []  # of the gradients in rank 0's first backward pass
 
     def forget_graphs(self) -> None:
         """Drops the CUDA graphs. Call it when the loss computes something new for the same batch."""
@@ -122,9 +147,13 @@ class ShardAdder:
         def convert(by_term: Mapping[str, Tensor | int]) -> Params:
             return {name: to_float64(count, device) for name, count in by_term.items()}
 
-        sums = pairwise_sum(map(convert, counts))
-        self._reduce.sum_(optree.tree_leaves(sums))
-        return sums
+        def add_processes(sums: Params) -> Params:
+            self._reduce.sum_(optree.tree_leaves(sums))
+            return sums
+
+        if self._reduce.lockstep:
+            return pairwise_sum(add_processes(convert(by_term)) for by_term in counts)
+        return add_processes(pairwise_sum(map(convert, counts)))
 
     def add_up(self, state: TrainState, shards: list[Shard], counts: Params | None, scale: Tensor) -> Totals:
         """Differentiates this process's shards, and returns the sums over all processes.
@@ -135,46 +164,121 @@ class ShardAdder:
             counts: each term's global count, if those are known.
             scale: float32 [], the loss scale.
         """
-        device = state.device()
-        reached: set[str] = set()
-        term_names: set[tuple[str, ...]] = set()
-        one_shards_buffers: Params = {}
-
-        def run_shard(index: int, shard: Shard) -> tuple[ShardSums, Params]:
-            sums = self.differentiate(state, index, shard, counts, scale)
-            reached.update(sums.grads)
-            if self._shards == 1:
-                return sums, {}
-
-            # Trees can only be added if they have the same leaves.
-            term_names.add((*sorted(sums.terms), *sorted(sums.metrics)))
-            require(len(term_names) == 1, OTHER_TERMS)
-            if index == self.local[0]:
-                one_shards_buffers.update(copy_vectors_without_rule(sums.buffers))
-            zeros = {name: torch.zeros_like(x) for name, x in state.params.items() if name not in sums.grads}
-            squared_counts: dict[str, Any] = {}
-            if counts is None and len(sums.terms) > 1:
-                squared_counts = {name: term.count**2 for name, term in sums.terms.items()}
-            buffers = make_addable(sums.buffers, index, self._shards)
-            return sums._replace(grads=sums.grads | zeros, buffers=buffers), squared_counts
-
-        total: Any = pairwise_sum(map(run_shard, self.local, shards))
+        notes = _Notes()
+        run_shard = partial(self._run_shard, state, counts, scale, notes)
+        if self._reduce.lockstep:
+            total = pairwise_sum(map(partial(self._run_round, state, run_shard, notes), self.local, shards))
+            unsent = []
+        elif self._overlaps and not is_transformed():
+            total = self._add_up_during_backward(state, shards, run_shard, notes)
+            if total is None:
+                self._overlaps = False
+                return self.add_up(state, shards, counts, scale)
+            unsent = optree.tree_leaves((total[0]._replace(grads={}), total[1]))
+        else:
+            total = pairwise_sum(map(run_shard, self.local, shards))
+            unsent = optree.tree_leaves(total)
+        reached = notes.reached
         if self._reduce.processes > 1:
-            reached = self._add_processes_(optree.tree_leaves(total), sorted(state.params), reached, device)
+            reached = self._add_processes_(unsent, sorted(state.params), reached, state.device())
         sums, squared_counts = total
-        return Totals(sums, reached, one_shards_buffers, squared_counts)
+        return Totals(sums, reached, notes.one_shards_buffers, squared_counts)
+
+    def _run_shard(
+        self,
+        state: TrainState,
+        counts: Params | None,
+        scale: Tensor,
+        notes: _Notes,
+        index: int,
+        shard: Shard,
+        sink: GradientSink | None = None,
+    ) -> _Addend:
+        """Returns a shard's results with the same leaves as any other's, so that they can be added.
+
+        They have no gradient of a split parameter, and none at all if a `sink` takes them.
+        """
+        sums = self.differentiate(state, index, shard, counts, scale, sink)
+        notes.reached.update(sums.grads)
+        if self._shards == 1:
+            return sums, {}
+
+        notes.term_names.add((*sorted(sums.terms), *sorted(sums.metrics)))
+        require(len(notes.term_names) == 1, OTHER_TERMS)
+        if index == self.local[0]:
+            notes.one_shards_buffers.update(copy_vectors_without_rule(sums.buffers))
+        zeros = {
+            name: torch.zeros_like(param)
+            for name, param in state.params.items()
+            if not (name in sums.grads or sink or is_split(param))
+        }
+        squared_counts: dict[str, Any] = {}
+        if counts is None and len(sums.terms) > 1:
+            squared_counts = {name: term.count**2 for name, term in sums.terms.items()}
+        buffers = make_addable(sums.buffers, index, self._shards)
+        return sums._replace(grads=sums.grads | zeros, buffers=buffers), squared_counts
+
+    def _run_round(
+        self, state: TrainState, run_shard: Callable[..., _Addend], notes: _Notes, index: int, shard: Shard
+    ) -> _Addend:
+        """With fsdp, returns the sum of one shard of each process. A split gradient is this one's piece."""
+        sharded = self._passes.lender.sharded
+        assert sharded is not None
+        sums, squared_counts = run_shard(index, shard)
+        self._reduce.sum_(optree.tree_leaves((sums, squared_counts)))
+        pieces, reached = sharded.pop_gradients()  # FSDP2 has added these during the backward pass.
+        notes.reached.update(reached)
+        for name, param in state.params.items():
+            if is_split(param) and name not in pieces:
+                pieces[name] = torch.zeros_like(get_piece(param))
+        return sums._replace(grads=sums.grads | pieces), squared_counts
+
+    def _add_up_during_backward(
+        self, state: TrainState, shards: list[Shard], run_shard: Callable[..., _Addend], notes: _Notes
+    ) -> _Addend | None:
+        """Returns this process's sums with all processes' gradients, or None if those left too early."""
+        peers = self._reduce.peers
+        assert peers is not None
+        subtrees = sum_subtrees(map(run_shard, self.local[:-1], shards))
+        order = _order_names(state.params, self._arrival_order)
+        earlier = [sums.grads for sums, _ in subtrees]
+        exchange = BucketedSum(state.params, order, earlier, peers, self._reduce.processes)
+        subtrees.append(run_shard(self.local[-1], shards[-1], exchange.take))
+        grads = exchange.finish()
+        if grads is None:
+            return None
+        notes.reached.update(exchange.arrivals)
+        if not self._arrival_order:
+            self._arrival_order = peers.gather(exchange.arrivals)[0]
+        sums, squared_counts = add_subtrees(subtrees)
+        return sums._replace(grads=grads), squared_counts
 
     def differentiate(
-        self, state: TrainState, index: int, shard: Shard, counts: Params | None, scale: Tensor
+        self,
+        state: TrainState,
+        index: int,
+        shard: Shard,
+        counts: Params | None,
+        scale: Tensor,
+        sink: GradientSink | None = None,
     ) -> ShardSums:
-        """Returns the sums of `shard` number `index`. `state`, `counts` and `scale` are as in `add_up`."""
+        """Returns the sums of one shard.
+
+        Args:
+            state: gives the weights and the random key.
+            index: the shard's number in the global batch.
+            shard: its examples.
+            counts: each term's global count, if those are known.
+            scale: float32 [], the loss scale.
+            sink: takes each gradient as soon as it is there. It needs `backward()` without graphs.
+        """
         rng = fold_in(state.rng, int(state.step), index)
         weights = (state.params, state.frozen)
         inputs = (state.buffers, shard, counts, scale)
         if self._graphed:
             return self._graphed(rng, state.device(), weights, inputs)
         with seed_all_generators(rng, state.device()):
-            return self._differentiate_shard(weights, inputs)
+            return self._differentiate_shard(weights, inputs, sink)
 
     def _add_processes_(
         self, sums: list[Tensor], names: list[str], reached: set[str], device: torch.device
@@ -188,7 +292,10 @@ class ShardAdder:
         return {name for name, flag in zip(names, flags.tolist(), strict=True) if flag}
 
     def _differentiate_shard(
-        self, weights: tuple[Params, Params], inputs: tuple[Params, Shard, Params | None, Tensor]
+        self,
+        weights: tuple[Params, Params],
+        inputs: tuple[Params, Shard, Params | None, Tensor],
+        sink: GradientSink | None = None,
     ) -> ShardSums:
         """Returns one shard's sums. Its arguments are grouped as `Graphed` needs them."""
         params, frozen = weights
@@ -200,7 +307,8 @@ class ShardAdder:
             suggest_autograd_on_error() if backward == "func" else nullcontext(),
             self._passes.set_up_training(frozen, backward),
         ):
-            sums = self._differentiate[backward](params, buffers, frozen, shard, counts, scale)
+            options = {"sink": sink} if sink else {}
+            sums = self._differentiate[backward](params, buffers, frozen, shard, counts, scale, **options)
         sums = sums._replace(grads=_separate_gradients(sums.grads))
         is_fp16 = self._passes.precision == "fp16"
         if is_fp16 and sums.grads and divides_afterwards(sums.terms, counts, self._shards):
@@ -210,6 +318,12 @@ class ShardAdder:
         if self._shards > 1:
             sums = sums._replace(buffers=flatten_buffers(sums.buffers, buffers, self._buffer_rules))
         return sums
+
+
+def _order_names(params: Params, arrivals: Iterable[str]) -> list[str]:
+    """Returns the parameters' names in the order of their `arrivals`, and then the others, the last first."""
+    known = [name for name in arrivals if name in params]
+    return [*known, *sorted(params.keys() - known, reverse=True)]
 
 
 def _separate_gradients(grads: Params) -> Params:

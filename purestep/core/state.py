@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from purestep.core.adapters import is_lora
 from purestep.core.freezing import find_frozen_names
+from purestep.core.fsdp.pieces import get_piece, wrap_like_params
+from purestep.core.fsdp.sharded_model import find_sharded_model
 from purestep.core.keys import get_manual_seed, key
 from purestep.core.scaler import LossScaler, loss_scaler
 from purestep.core.transforms import Transform, init_on_device
 from purestep.core.trees import Params, Tree, clone, map_tensors
-from purestep.core.weight_lending import get_weights
+from purestep.core.weight_places import get_weights
 from purestep.utils.errors import join_some, require
 
 # The entry of `TrainState.extras` for what a step can compute again. A fork that it doesn't fit drops it.
@@ -85,6 +87,10 @@ class TrainState(NamedTuple):
         )
         misfits = [name for name, target in targets.items() if target.shape != weights[name].shape]
         require(not misfits, f"The state and the model differ in the shape of {join_some(misfits)}.")
+        require(
+            not any(target.is_meta and not weights[name].is_meta for name, target in targets.items()),
+            "A model on `meta` has no memory for the weights. Call model.to_empty(device='cpu') first.",
+        )
         with torch.no_grad():
             for name, target in targets.items():
                 target.copy_(weights[name])
@@ -140,23 +146,36 @@ def init_state(
         (['1.weight', '1.bias'], ['0.weight', '0.bias'])
     """
     frozen_names = find_frozen_names(model, frozen, train_last, freeze_untrained_statistics)
-    params = {name: _copy(x) for name, x in model.named_parameters() if name not in frozen_names}
+    sharded = find_sharded_model(model)
+    split = sharded.split_weights(sharded.first_weights) if sharded else {}
+    params = {
+        name: split[name] if name in split else _copy(param)
+        for name, param in model.named_parameters()
+        if name not in frozen_names
+    }
     require(params, "There is nothing to train: the model has no parameter that isn't frozen.")
     buffers = {name: _copy(x) for name, x in model.named_buffers() if name not in frozen_names}
     frozen_weights = {}
     for name, tensor in get_weights(model).items():
-        if name in frozen_names:
+        if name in frozen_names and name in split:
+            frozen_weights[name] = split[name]
+        elif name in frozen_names:
             is_shared = share_frozen and _is_like_a_copy(tensor)
             frozen_weights[name] = _copy(tensor, may_share=is_shared)
     if seed is None:
         seed = get_manual_seed() or 0
     device = next(iter(params.values())).device
+    if split:
+        pieces = {name: get_piece(param) for name, param in params.items()}
+        opt_state = wrap_like_params(init_on_device(optimizer, pieces), params)
+    else:
+        opt_state = init_on_device(optimizer, params)
     return TrainState(
         step=torch.tensor(0, device="cpu"),
         params=params,
         buffers=buffers,
         frozen=frozen_weights,
-        opt_state=init_on_device(optimizer, params),
+        opt_state=opt_state,
         scaler=map_tensors(lambda leaf: leaf.to(device), scaler or loss_scaler()),
         rng=key(seed),
         first_nonfinite=torch.tensor(0, device=device),

@@ -13,6 +13,8 @@ from purestep.core.checks.findings import Checks
 from purestep.core.checks.weight_writes import FrozenWatch, get_known_writes, refuse_writes
 from purestep.core.conditional_updates import assign_if_
 from purestep.core.foreach_kernels import host_can_read
+from purestep.core.fsdp.norms import compute_norms
+from purestep.core.fsdp.pieces import is_split, to_pieces, wrap_like_params
 from purestep.core.functional import make_functional, use_mode
 from purestep.core.gradients import CountFn, GradientFn
 from purestep.core.keys import fold_in, seed_all_generators
@@ -163,9 +165,10 @@ def make_train_step(
     """
     require_transform(optimizer)
     require_schedule(schedule)
+    reduce = reduce or Reduce()
     gradient_fn = GradientFn(
         model, loss_fn,
-        counts=counts, shards=shards, reduce=reduce or Reduce(), precision=precision,
+        counts=counts, shards=shards, reduce=reduce, precision=precision,
         compile=compile, recompute=recompute, cuda_graphs=cuda_graphs, backward=backward,
         loss_per_shard=loss_per_shard, buffer_rules=buffer_rules or {}, checks=checks or Checks(),
     )  # fmt: skip
@@ -178,8 +181,9 @@ def make_train_step(
             alarm.check_earlier_steps(state)
         if not donate:  # The copy comes before the forward pass, since that may write to the weights too.
             state = state.replace(params=clone(state.params))
-        state = gradient_fn.prepare(state, batch)
-        loss, grads, buffers, means = gradient_fn(state, batch)
+        with reduce.serve(state):
+            state = gradient_fn.prepare(state, batch)
+            loss, grads, buffers, means = gradient_fn(state, batch)
         grad_norm = global_norm(grads) if grads else loss.new_zeros((), dtype=torch.float32)
         lr_scale = schedule(int(state.step), total_steps) if schedule else 1.0
         if "plateau" in (state.controls or {}):
@@ -191,7 +195,9 @@ def make_train_step(
 
         params = dict(state.params)
         opt_state = state.opt_state if donate else clone(state.opt_state)
-        if grads:
+        if grads and reduce.lockstep:
+            opt_state = _update_pieces_(applied, optimizer, params, grads, opt_state, lr_scale)
+        elif grads:
             apply_if_(applied, optimizer, params, grads, opt_state, lr_scale)
         if not (host_can_read(applied) and applied):  # A skipped step leaves the buffers as they were.
             latest = [buffers[name].to(old.dtype) for name, old in state.buffers.items()]
@@ -211,13 +217,22 @@ def make_train_step(
     return TrainStep(step, is_checked=True, _gradient_fn=gradient_fn)
 
 
+def _update_pieces_(
+    applied: Tensor, optimizer: Transform, params: Params, grads: Params, opt_state: Tree, lr_scale: float
+) -> Tree:
+    """Calls `apply_if_` on this process's pieces, and returns the optimizer's state with split tensors."""
+    param_pieces, state_pieces = to_pieces((params, opt_state))
+    apply_if_(applied, optimizer, param_pieces, grads, state_pieces, lr_scale)
+    params |= wrap_like_params(param_pieces, params, earlier=params)  # A transform may replace its tensors.
+    return wrap_like_params(state_pieces, params, earlier=opt_state)
+
+
 def _compute_layer_norms(**tensors_by_kind: Params) -> dict[str, Tensor]:
     """Returns the L2 norm of each layer's tensors, under names such as "grad_norm/encoder.0"."""
     norms_by_layer: dict[str, list[Tensor]] = defaultdict(list)
     for kind, tensors in tensors_by_kind.items():
         names = sorted(tensors)
-        norms = torch._foreach_norm([tensors[name] for name in names]) if names else []
-        for name, norm in zip(names, norms, strict=True):
+        for name, norm in zip(names, compute_norms(tensors), strict=True):
             layer = name.rpartition(".")[0] or name
             norms_by_layer[f"{kind}/{layer}"].append(norm)
     return {name: torch.stack(norms).norm() for name, norms in norms_by_layer.items()}
@@ -253,7 +268,11 @@ def make_eval_step(
         written = weights.keys() & (renormalised | written_in_training)
         writable = clone(state.buffers | {name: weights[name] for name in written})
         # These are aliases, so that code which sets `requires_grad` doesn't reach the state.
-        read_only = {name: tensor.detach() for name, tensor in weights.items() if name not in writable}
+        read_only = {
+            name: tensor if is_split(tensor) else tensor.detach()
+            for name, tensor in weights.items()
+            if name not in writable
+        }
         with (
             FrozenWatch().refuse_changes(read_only, _READ_ONLY),
             refuse_writes(read_only, _READ_ONLY),

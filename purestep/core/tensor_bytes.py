@@ -6,11 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from purestep.core.fsdp.pieces import is_split
+from purestep.core.lazy_tensors import materialize
+from purestep.utils.errors import require
+
 _NUMPY_DTYPES = (torch.float32, torch.int64, torch.float64, torch.uint8)
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """Returns the bits of a tensor of any dtype, as uint8 [bytes]. A contiguous CPU tensor isn't copied."""
+    if type(tensor) is not Tensor:
+        require(
+            not is_split(tensor), "This tensor lies in pieces on several processes, so none has its bits."
+        )
+        tensor = materialize(tensor)
     if tensor.dtype in _NUMPY_DTYPES and tensor.is_cpu and tensor.is_contiguous():
         return tensor.detach().numpy().reshape(-1).view(np.uint8)  # NumPy's views take less time to make.
     flat = tensor.detach().cpu().contiguous().reshape(-1)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from purestep.core.conditional_updates import update_if_
 from purestep.core.foreach_kernels import copy_all_, has_list_kernels, host_can_read
+from purestep.core.fsdp.norms import compute_norms
 from purestep.core.object_contents import find_contents
 from purestep.core.patterns import PerPattern, assign_values, parse_rules
 from purestep.core.trees import Params, Tree, clone, map_tensors
@@ -256,8 +257,7 @@ def _require_clipping_first(transforms: Sequence[Transform]) -> None:
 
 def global_norm(tensors: Params) -> Tensor:
     """Returns the L2 norm of all elements of the `tensors`, as float []."""
-    # Sorting keeps the bits independent of the dictionary's order.
-    return torch.stack(torch._foreach_norm([tensors[name] for name in sorted(tensors)])).norm()
+    return torch.stack(compute_norms(tensors)).norm()
 
 
 class ParameterGroups:

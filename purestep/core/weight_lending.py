@@ -4,28 +4,26 @@ The parameters stay the same objects, and only their memory changes. So `backwar
 any loop, and so does a list of its parameters that was made beforehand.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
+from purestep.core.fsdp.pieces import is_split
+from purestep.core.fsdp.sharded_model import find_sharded_model
+from purestep.core.lazy_tensors import is_lazy
 from purestep.core.trees import Params, Tree, list_tensors, map_tensors
+from purestep.core.weight_places import map_places
 
 _shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-
-_Place = tuple[dict[str, Any], str]  # a module's table of parameters or of buffers, and a key in it
-
-
-def get_weights(model: nn.Module) -> Params:
-    """Returns the model's parameters and buffers, under the names that `TrainState.weights` has."""
-    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 class WeightLender:
     """A map of the places in which a model keeps each tensor of a state. A tied weight has several.
+
+    Attributes:
+        sharded: with fsdp on several processes, what runs the model on split weights. Otherwise None.
 
     Example:
         >>> import torch
@@ -36,15 +34,9 @@ class WeightLender:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        names = {id(tensor): name for name, tensor in get_weights(model).items()}
         self._recurrent_layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-        self._places: dict[str, list[_Place]] = defaultdict(list)
-        for module in model.modules():
-            tables: list[dict[str, Any]] = [module._parameters, module._buffers]
-            for table in tables:
-                for key, tensor in table.items():
-                    if tensor is not None:
-                        self._places[names[id(tensor)]].append((table, key))
+        self._places = map_places(model)
+        self.sharded = find_sharded_model(model)
 
     def get_tensor(self, name: str) -> Tensor:
         """Returns the module's parameter or buffer of that name, as it is now."""
@@ -68,15 +60,19 @@ class WeightLender:
             trained: the names of the parameters that get a `.grad`.
         """
         loans = []
+        sharded = self.sharded if self.sharded and any(map(is_split, weights.values())) else None
         # On CUDA this method moves the weights into new memory, which would count as overwriting them.
         silenced = [layer for layer in self._recurrent_layers if "flatten_parameters" not in vars(layer)]
         try:
             for layer in silenced:
                 vars(layer)["flatten_parameters"] = _do_nothing
             for name, places in self._places.items():
+                if sharded and name in sharded.names:
+                    continue
                 original = lent = self.get_tensor(name)
                 weight = weights[name]
-                if original.is_meta != weight.is_meta:  # torch can't give such a tensor other memory.
+                # torch can't give such a tensor other memory.
+                if original.is_meta != weight.is_meta or is_lazy(original) or is_lazy(weight):
                     is_parameter = isinstance(original, nn.Parameter)
                     lent = nn.Parameter(weight, requires_grad=False) if is_parameter else weight.detach()
                     for table, key in places:
@@ -86,7 +82,8 @@ class WeightLender:
                 lent.data = weight
                 if lent.requires_grad != (name in trained):
                     lent.requires_grad = name in trained
-            yield
+            with sharded.lend(weights, trained) if sharded else nullcontext():
+                yield
         finally:
             for layer in silenced:
                 vars(layer).pop("flatten_parameters", None)

@@ -46,7 +46,7 @@ def gather_outputs(
         "dimension, which is that of the examples. Read a scalar, such as a temperature, in its loss.",
     )
     row_counts = torch.zeros(shards, len(by_shard[0]), dtype=torch.int64)
-    row_counts[local.start : local.stop] = torch.tensor([list(map(len, tensors)) for tensors in by_shard])
+    row_counts[list(local)] = torch.tensor([list(map(len, tensors)) for tensors in by_shard])
     if reduce.processes > 1:
         row_counts = row_counts.to(by_shard[0][0].device)
         reduce.sum_([row_counts])

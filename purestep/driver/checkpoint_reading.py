@@ -1,6 +1,10 @@
-"""Chooses one of a run's checkpoints and reads it. Rank 0 reads, and every process must make the call."""
+"""Chooses one of a run's checkpoints and reads it. Every process must make the call.
+
+Rank 0 reads, except in a stage whose state is split. There each process gets lazy leaves.
+"""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,7 +26,7 @@ class LoadedCheckpoint:
     Attributes:
         stage: the name of its stage.
         manifest: its step, its digests, and where the logs stood.
-        leaves: its tensors by name, on the host. Only rank 0 has them.
+        leaves: its tensors by name, on the host. Only the processes that read have them.
         is_lost: whether it stands for the stage's first checkpoint, which is corrupt or gone. Then no process
             has any leaves, and its state has to be built again.
     """
@@ -49,8 +53,7 @@ def read_last_checkpoint_of(run: Run, stage: Stage, repair: bool = False) -> Loa
         stage: one of its stages.
         repair: whether to rename the corrupt checkpoints after that one.
     """
-    loaded = run.checkpoints(stage).read_latest(repair=repair) if run.group.is_rank_0 else None
-    return _share_manifest(run, stage, loaded)
+    return _load(run, stage, lambda checkpoints: checkpoints.read_latest(repair=repair))
 
 
 def read_nearest_checkpoint(run: Run, stage: Stage, step: int) -> LoadedCheckpoint:
@@ -62,8 +65,7 @@ def read_nearest_checkpoint(run: Run, stage: Stage, step: int) -> LoadedCheckpoi
         step: the latest step that the checkpoint may be of.
     """
     checkpoints = run.checkpoints(stage)
-    loaded = checkpoints.read_latest(up_to=step) if run.group.is_rank_0 else None
-    if checkpoint := _share_manifest(run, stage, loaded):
+    if checkpoint := _load(run, stage, lambda checkpoints: checkpoints.read_latest(up_to=step)):
         return checkpoint
 
     problem = f"{checkpoints.folder} holds no valid checkpoint at or before step {step}"
@@ -82,12 +84,14 @@ def read_exact_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> LoadedC
         stage: one of its stages.
         manifest: the manifest of one of that stage's checkpoints.
     """
-    loaded = None
-    if run.group.is_rank_0:
+
+    def read(checkpoints: Checkpoints) -> Checkpoint | None:
         with suppress(CorruptCheckpoint):
-            folder = run.checkpoints(stage).path(manifest.step, manifest.evaluation_due)
-            loaded = checkpoint_format.read_checkpoint(folder)
-    return _share_manifest(run, stage, loaded)
+            folder = checkpoints.path(manifest.step, manifest.evaluation_due)
+            return checkpoint_format.read_checkpoint(folder, checkpoints.readers)
+        return None
+
+    return _load(run, stage, read)
 
 
 def find_manifest(checkpoints: Checkpoints, step: int) -> Manifest | None:
@@ -98,8 +102,14 @@ def find_manifest(checkpoints: Checkpoints, step: int) -> Manifest | None:
     return None
 
 
-def _share_manifest(run: Run, stage: Stage, loaded: Checkpoint | None) -> LoadedCheckpoint | None:
-    """Tells every process what rank 0 has `loaded`."""
+def _load(
+    run: Run, stage: Stage, read: Callable[[Checkpoints], Checkpoint | None]
+) -> LoadedCheckpoint | None:
+    """Calls `read` on the processes that read, and tells every process what rank 0 has found."""
+    readers = run.readers(stage)
+    loaded = None
+    if readers or run.group.is_rank_0:
+        loaded = read(Checkpoints(run.folder, stage.name, readers))
     leaves, manifest = loaded or (None, None)
     shared_manifest = run.group.from_rank_0(lambda: manifest)
     if shared_manifest is None:

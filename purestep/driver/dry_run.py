@@ -85,7 +85,10 @@ def _estimate_stage(run: Run, stage: Stage, signals: Signals) -> Estimate:
         seconds_per_evaluation=seconds_per_evaluation,
         seconds=steps * seconds_per_step + _count_evaluations(job.stage, steps) * seconds_per_evaluation,
         peak_memory_mb=environment.peak_memory_mb(run.group.device),
-        checkpoint_mb=sum(leaf.nbytes for leaf in named_leaves(state.replace(frozen={})).values()) / 1e6,
+        checkpoint_mb=sum(
+            leaf.numel() * leaf.dtype.itemsize for leaf in named_leaves(state.replace(frozen={})).values()
+        )
+        / 1e6,
         example=job.training.show_example() if job.training.show_example else None,
     )
 

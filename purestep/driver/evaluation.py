@@ -114,7 +114,7 @@ def _evaluate_chunks(
         return batch, batch_checksum(batch)
 
     local_results: dict[int, _ChunkResult] = {}
-    with Progress("evaluating", len(local_chunks), "batches") as progress:
+    with group.serve(state), Progress("evaluating", len(local_chunks), "batches") as progress:
         for chunk, (batch, checksum) in zip(local_chunks, prefetcher.map(build, local_chunks), strict=True):
             if should_stop and should_stop():
                 break

@@ -1,7 +1,7 @@
 """A stage built into a model, a step and its batches."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
@@ -10,7 +10,8 @@ from purestep.core.keys import fold_in, key
 from purestep.core.memory import explain_lack_of_memory
 from purestep.core.run_lengths import completes_interval, is_due
 from purestep.core.state import TrainState
-from purestep.core.step import Metrics, choose_step
+from purestep.core.step import Metrics, StepFn, TrainStep, choose_step
+from purestep.core.trees import Tree
 from purestep.driver.batches import Batch, build_probes, iterate_batches
 from purestep.driver.controls import add_controls
 from purestep.driver.evaluation import EvaluationResult
@@ -93,6 +94,8 @@ def build_job(run: Run, stage: Stage, model: nn.Module | None = None) -> Job:
     if stage.adapters:
         stage.adapters.require_called(model)
     training = add_controls(stage.task.training(setup, model), stage)
+    if run.is_sharded(stage):
+        training = replace(training, train_step=_keep_in_lockstep(run, training.train_step))
     if stage.leave_out:
         leave_out_examples_(setup, training)
     validation = build_evaluation(run, stage, model, "val") if stage.validates() else None
@@ -103,9 +106,19 @@ def build_job(run: Run, stage: Stage, model: nn.Module | None = None) -> Job:
 
     rng = fold_in(key(run.experiment.seed), "batch", stage.name)
     batch_rng = rng if training.seeds_batch else None
-    batches = partial(iterate_batches, run.prefetcher(), training.batch, batch_rng, run.local_shards())
+    batches = partial(iterate_batches, run.prefetcher(), training.batch, batch_rng, run.local_shards(stage))
     checks = setup.internals.checks
     checks.probes = partial(
         build_probes, checks, training.batch, rng, stage.batch_size, run.info.shards, run.group.device
     )
     return Job(stage, model, training, validation, batches, partial(run.evaluate, stage))
+
+
+def _keep_in_lockstep(run: Run, train_step: StepFn) -> TrainStep:
+    """Returns a step in which each process may sample, or run the model otherwise, for as long as it needs."""
+
+    def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
+        with run.group.serve(state):
+            return choose_step(train_step, donate=donate)(state, batch)
+
+    return TrainStep(step, getattr(train_step, "is_checked", False))

@@ -22,7 +22,7 @@ from purestep.store.definition import Changes
 from purestep.store.run_folder import RunFolder, RunInfo, read_findings
 from purestep.task import Sources
 from purestep.utils import allocator
-from purestep.utils.errors import require
+from purestep.utils.errors import join_some, require
 from purestep.utils.hashing import hash_json
 from purestep.utils.writing import WriteError
 
@@ -53,6 +53,7 @@ def launch(request: Request, group: ProcessGroup, into: Path | None = None) -> I
         run = Run(
             folder, experiment, spec.info, group, assets, spec.config, spec.definition, request, spec.is_new
         )
+        _require_shared_folder(run)
         run = _read_data(run)
         try:
             yield run
@@ -148,7 +149,8 @@ def _choose_base(request: Request, folder: RunFolder, parent: RunFolder | None) 
 
 def _require_launchable(experiment: Experiment, info: RunInfo, group: ProcessGroup) -> None:
     """Raises unless the shards fit the processes and the batches, and the data is there."""
-    local_shards(info.shards, group.rank, group.size)
+    for stage in experiment.stages:
+        local_shards(info.shards, group.rank, group.size, is_interleaved=stage.fsdp)
     require(info.data or not experiment.needs_data, "This experiment has no built-in data: give --data=PATH.")
     require(
         info.data is None or Path(info.data).exists(),
@@ -172,6 +174,16 @@ def _require_start_weights(experiment: Experiment) -> None:
                 f"Stage {stage.name} starts from {path}, which doesn't exist. For an earlier stage of this "
                 "run, bind Stage.start_from=@Weights() and Weights.stage.",
             )
+
+
+def _require_shared_folder(run: Run) -> None:
+    if any(map(run.is_sharded, run.stages())):
+        blind = [rank for rank, sees in enumerate(run.group.gather(run.folder.is_run())) if not sees]
+        require(
+            not blind,
+            f"With fsdp every process writes a part of each checkpoint, but process {join_some(blind)} can't "
+            f"see {run.folder.path}. Put it on a file system that all machines share.",
+        )
 
 
 def _read_data(run: Run) -> Run:

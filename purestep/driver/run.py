@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakSet
 
+import torch
 from torch import nn
 
 from purestep.config import trust
@@ -16,11 +17,15 @@ from purestep.config.build import build_experiment
 from purestep.config.gin_syntax import Config
 from purestep.config.isolation import Isolation
 from purestep.core.checks.findings import StageChecks, StageFindings
+from purestep.core.freezing import find_frozen_names
+from purestep.core.fsdp.sharded_model import shard_model_
+from purestep.core.fsdp.units import find_units
 from purestep.core.keys import fold_in, key, seeded
+from purestep.core.lazy_tensors import make_lazy, materialize
 from purestep.core.memory import explain_lack_of_memory
-from purestep.core.shards import local_shards
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
+from purestep.core.weight_places import get_weights, replace_weights_
 from purestep.data.images.file_watch import FileWatch
 from purestep.driver.evaluation import EvaluationResult, evaluate
 from purestep.driver.refusal import refuse
@@ -41,8 +46,11 @@ from purestep.utils.cache import cache_dir
 from purestep.utils.errors import UserError
 from purestep.utils.user_code import is_library
 
+T = TypeVar("T")
+
 FEWER_WEIGHTS = (
-    "Each process holds all of them. Train fewer, with Stage.lora or Stage.frozen, or take a smaller model. "
+    "Split them among several processes with Stage.fsdp=True, or train fewer, with Stage.lora or "
+    "Stage.frozen. "
     "Pretrained.dtype='bf16' halves a pretrained model's frozen weights."
 )
 _MODELS_ON_A_GPU: WeakSet[nn.Module] = WeakSet()
@@ -71,6 +79,8 @@ class Run:
         readings: the plan by which each data set was read.
         file_watch: the images that each checkpoint checks for changes.
         findings: what each stage's checks have found, by the stage's name.
+        only_exports: whether the model is only written out, and so needn't be in memory.
+        weights_on_meta: the names of the weights that each stage's model has been built without.
     """
 
     folder: RunFolder
@@ -90,6 +100,8 @@ class Run:
     readings: list[dict[str, Any]] = field(default_factory=list)
     file_watch: FileWatch = field(default_factory=FileWatch)
     findings: dict[str, StageFindings] = field(default_factory=dict)
+    only_exports: bool = False
+    weights_on_meta: dict[str, set[str]] = field(default_factory=dict)
 
     def stages(self) -> list[Stage]:
         """Returns the stages that this run trains. A fork skips those before its origin."""
@@ -115,6 +127,10 @@ class Run:
         """Returns whether step 0 of `stage` is a published model as it stands."""
         return self.starts_with(stage) and stage.task.starts_pretrained and not stage.start_from
 
+    def is_sharded(self, stage: Stage) -> bool:
+        """Returns whether the state of `stage` is split among the processes. On one there is nothing to split."""
+        return stage.fsdp and self.group.size > 1
+
     def resolve(self, stage: Stage) -> ResolvedStage:
         """Returns `stage` with its length counted in steps, for which its task may read the data."""
         epoch = stage.task.examples(self.setup(stage))
@@ -136,7 +152,7 @@ class Run:
             assets=self.assets,
             cache_dir=self.cache_dir,
             device=self.group.device,
-            reduce=self.group.reduce(),
+            reduce=self.group.reduce(stage.fsdp),
             barrier=self.group.barrier,
             environment=environment.cache_key(self.group.device),
             load_weights_=weights.load_backbone_,
@@ -145,6 +161,7 @@ class Run:
             memo=self.memo,
             readings=self.readings,
             internals=internals,
+            lazy_weights=self.is_sharded(stage) or (stage.fsdp and self.only_exports),
         )
 
     def build_model(self, stage: Stage) -> nn.Module:
@@ -163,7 +180,23 @@ class Run:
                 gc.collect()  # A model that is done with has cycles, and would stay beside this one.
             _MODELS_ON_A_GPU.add(model)
         with explain_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
-            return model.to(self.group.device)
+            self._move_to_device_(model, stage)
+        return model
+
+    def _move_to_device_(self, model: nn.Module, stage: Stage) -> None:
+        on_meta = {name: weight for name, weight in get_weights(model).items() if weight.is_meta}
+        self.weights_on_meta[stage.name] = set(on_meta)
+        zeros = {
+            name: make_lazy(partial(torch.zeros, x.shape), x.shape, x.dtype) for name, x in on_meta.items()
+        }
+        if self.is_sharded(stage):
+            replace_weights_(model, zeros)
+            frozen = find_frozen_names(model, stage.frozen, stage.train_last)
+            units = find_units(model, stage.fsdp_units, frozen)
+            shard_model_(model, units, self.group.lockstep, self.group.device)
+        else:
+            replace_weights_(model, {name: materialize(weight) for name, weight in zeros.items()})
+            model.to(self.group.device)
 
     def collect_sources(self) -> Sources:
         """Reads the data, and returns the digests that the tasks of all stages give of it."""
@@ -185,9 +218,17 @@ class Run:
         """Returns the checkpoints of `stage`."""
         return Checkpoints(self.folder, stage.name)
 
-    def local_shards(self) -> range:
-        """Returns the shards of each batch that this process takes."""
-        return local_shards(self.info.shards, self.group.rank, self.group.size)
+    def readers(self, stage: Stage) -> ProcessGroup | None:
+        """Returns the processes if they read the tensors for `stage` together, or None if rank 0 reads them."""
+        return self.group if self.is_sharded(stage) else None
+
+    def local_shards(self, stage: Stage) -> range:
+        """Returns the shards of each batch of `stage` that this process takes."""
+        return self.group.reduce(stage.fsdp).local_shards(self.info.shards)
+
+    def gather_by_shard(self, stage: Stage, local_items: Sequence[T]) -> list[T]:
+        """Returns an item for each shard of a batch of `stage`, from the `local_items` of every process."""
+        return self.group.reduce(stage.fsdp).order_by_shard(self.group.gather(local_items))
 
     def prefetcher(self) -> Prefetcher:
         """Returns what builds this process's batches ahead."""

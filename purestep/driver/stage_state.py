@@ -15,12 +15,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from purestep.core.digests import leaf_digest
+from purestep.core.digests import digest_tensors
+from purestep.core.fsdp.pieces import is_split
+from purestep.core.fsdp.sharded_model import find_sharded_model
 from purestep.core.keys import fold_in, key, seeded
+from purestep.core.lazy_tensors import as_lazy, is_lazy
 from purestep.core.memory import explain_lack_of_memory, replace_memory_
 from purestep.core.state import TRANSIENT, TrainState
 from purestep.core.trees import Params, clone, named_leaves
-from purestep.core.weight_lending import get_weights
+from purestep.core.weight_places import get_weights
 from purestep.driver.checkpoint_reading import LoadedCheckpoint, read_nearest_checkpoint
 from purestep.driver.controls import observe_candidate
 from purestep.driver.job import Job, build_job
@@ -53,7 +56,7 @@ def build_first_state(run: Run, job: Job, as_template: bool = False) -> TrainSta
         return _init_state(run, job)
     if origin := run.origin_of(job.stage):
         return _build_forked_state(run, job, origin)
-    return _init_state(run, job, job.stage.start_from)
+    return _init_state(run, job, job.stage.start_from, needs_values=True)
 
 
 def restore_state(
@@ -86,12 +89,20 @@ def is_validated_first(run: Run, job: Job) -> bool:
     return bool(has_trained_weights) and job.validation is not None
 
 
-def _init_state(run: Run, job: Job, start_from: Weights | None = None) -> TrainState:
+def _init_state(
+    run: Run, job: Job, start_from: Weights | None = None, needs_values: bool = False
+) -> TrainState:
     """Calls the task's `init`, and then lets the model go of the weights that the state has copied."""
     stage, training = job.stage, job.training
     with explain_lack_of_memory(f"the weights and the optimizer of stage {stage.name}", FEWER_WEIGHTS):
-        if start_from:  # This comes first, since `init` may copy the weights, as Lookahead does.
-            _load_weights_(run, job, start_from)
+        # This comes first, since `init` may copy the weights, as Lookahead does.
+        loaded_names = _load_weights_(run, job, start_from) if start_from else set()
+        without_values = sorted(run.weights_on_meta[stage.name] - loaded_names)
+        require(
+            not (needs_values and without_values),
+            f"The model's {join_some(without_values, 3)} are on `meta`, and start_from doesn't give their "
+            "values. Build what no file holds, such as a new head or a table of positions, on the CPU.",
+        )
         with seeded(fold_in(key(run.experiment.seed), "state", stage.name), run.group.device):
             state = training.init()
     has_start_weights = start_from is not None or stage.start_from is None
@@ -104,77 +115,100 @@ def _init_state(run: Run, job: Job, start_from: Weights | None = None) -> TrainS
     copied_names = {
         name
         for name, param in state.params.items()
-        if name in model_weights and model_weights[name].data_ptr() != param.data_ptr()
+        if name in model_weights
+        and not is_split(param)
+        and model_weights[name].data_ptr() != param.data_ptr()
     }
     _release_weights_(job.model, copied_names)
     _share_weights_(job.model, state.frozen)
+    if sharded := find_sharded_model(job.model):
+        sharded.release_first_weights()
     return state
 
 
-def _load_weights_(run: Run, job: Job, start_from: Weights) -> None:
-    """Overwrites the model's weights on all processes with those of an earlier stage, a run or a file."""
-    stage = job.stage
-    model_weights = get_weights(job.model)
+def _load_weights_(run: Run, job: Job, start_from: Weights) -> set[str]:
+    """Overwrites the model's weights on all processes with those of an earlier stage, a run or a file.
+
+    Returns:
+        The names of the weights that have been loaded.
+    """
+    sharded = find_sharded_model(job.model)
+    split = {name: as_lazy(weight) for name, weight in sharded.first_weights.items()} if sharded else {}
+    model_weights = {name: weight for name, weight in get_weights(job.model).items() if name not in split}
     for tensor in model_weights.values():  # Their memory may be a user's, or mapped from a file.
         replace_memory_(tensor, tensor.detach().cpu().contiguous())
-    tensors = {name: tensor.detach() for name, tensor in model_weights.items()}
+    whole = {name: tensor.detach() for name, tensor in model_weights.items()}
 
+    targets = whole | split
+    loaded_names = _read_start_weights_(run, job.stage, start_from, targets)
+    run.group.broadcast_(list(whole.values()))
+    if sharded:
+        sharded.first_weights |= {name: targets[name] for name in split if targets[name] is not split[name]}
+    return run.group.from_rank_0(lambda: loaded_names)
+
+
+def _read_start_weights_(run: Run, stage: Stage, start_from: Weights, targets: Params) -> set[str]:
+    """Calls `weights.load_into_` for the `targets` on the processes that read, and returns what that does."""
+    readers = run.readers(stage)
     if start_from.path is None:
         names = [other.name for other in run.experiment.stages]
         earlier_name = start_from.stage or names[names.index(stage.name) - 1]
         if earlier_name in run.info.stages:
-            _load_earlier_stage_(run, stage, run.experiment.stage(earlier_name), start_from, tensors)
-        else:  # A fork skips that stage, so its origin has the weights.
-            assert run.info.origin is not None
-            start_from = replace(start_from, path=run.info.origin["run"], stage=earlier_name)
-    if start_from.path is not None and run.group.is_rank_0:
-        vocabularies = run.assets.other_vocabularies(Path(start_from.path).expanduser())
-        stored, description = weights.read_weights(start_from)
-        weights.load_into_(tensors, stored, description, start_from, stage.task.layouts, vocabularies)
-    run.group.broadcast_(list(tensors.values()))
+            stored, step = _read_best_weights(run, stage, run.experiment.stage(earlier_name))
+            if not (readers or run.group.is_rank_0):
+                return set()
+            return weights.load_into_(targets, stored, f"stage {earlier_name}, step {step}", start_from)
+        assert run.info.origin is not None  # A fork skips that stage, so its origin has the weights.
+        start_from = replace(start_from, path=run.info.origin["run"], stage=earlier_name)
+    if not (readers or run.group.is_rank_0):
+        return set()
+    vocabularies = set()
+    if run.group.is_rank_0:
+        vocabularies = set(run.assets.other_vocabularies(Path(str(start_from.path)).expanduser()))
+    stored, description = weights.read_weights(start_from, readers)
+    return weights.load_into_(targets, stored, description, start_from, stage.task.layouts, vocabularies)
 
 
-def _load_earlier_stage_(
-    run: Run, stage: Stage, earlier: Stage, start_from: Weights, tensors: Params
-) -> None:
-    """Overwrites rank 0's `tensors` with the best weights of an earlier stage of this run."""
-    checkpoints = run.checkpoints(earlier)
+def _read_best_weights(run: Run, stage: Stage, earlier: Stage) -> tuple[Params, int]:
+    """Returns the best weights of an earlier stage and their step, on the processes that read for `stage`.
+
+    The weights stay on the host, unless steps must be replayed for them.
+    """
+    checkpoints = Checkpoints(run.folder, earlier.name, run.readers(stage))
     step = run.group.from_rank_0(checkpoints.best_step)
     if note := run.group.from_rank_0(checkpoints.untrained_note):
         log.warning(f"Stage {stage.name} starts from the best of stage {earlier.name}. {note}")
-    stored = _read_stage_weights(run, earlier, step)
-    if run.group.is_rank_0:
-        weights.load_into_(tensors, stored, f"stage {earlier.name}, step {step}", start_from)
-
-
-def _read_stage_weights(run: Run, stage: Stage, step: int) -> Params:
-    """Returns a stage's weights on rank 0. They stay on the host, unless steps must be replayed for them."""
     stored: Params = {}
-    if run.group.is_rank_0:
+    if run.group.is_rank_0 or checkpoints.readers:
         with suppress(UserError):  # The checkpoint is corrupt or gone.
-            stored = run.checkpoints(stage).read_model_state(step).weights()
+            stored = checkpoints.read_model_state(step).weights()
     if run.group.from_rank_0(lambda: bool(stored)):
-        return stored
-    return restore_state(run, build_job(run, stage), step).averaged().weights()
+        return stored, step
+    require(
+        not run.is_sharded(earlier),
+        f"The best checkpoint of stage {earlier.name}, {checkpoints.path(step)}, is corrupt or gone. Restore a "
+        "copy, or resume the run, which rebuilds a corrupt one.",
+    )
+    return restore_state(run, build_job(run, earlier), step).averaged().weights(), step
 
 
 def _build_forked_state(run: Run, job: Job, origin: dict[str, Any]) -> TrainState:
     """Returns the origin's state, with what the fork's own configuration decides in place of the origin's."""
     stage, step = job.stage, origin["step"]
-    checkpoints = Checkpoints(RunFolder.open(origin["run"]), stage.name)
+    checkpoints = Checkpoints(RunFolder.open(origin["run"]), stage.name, run.readers(stage))
     template = _init_state(run, job)
     # The frozen weights of `fit` are those of the user's model, which the origin's mustn't quietly replace.
     must_keep_frozen = bool(run.request and run.request.built and not stage.start_from)
     model_digests = {}
     if must_keep_frozen:
-        model_digests = {name: leaf_digest(x) for name, x in (template.buffers | template.frozen).items()}
+        model_digests = digest_tensors(template.buffers | template.frozen)
     new_rng, new_scaler, new_flag = clone((template.rng, template.scaler, template.first_nonfinite))
 
     require(step <= stage.steps, f"The fork starts at step {step}, past the {stage.steps} of its stage.")
     state = _restore_origin_(run, job, template, checkpoints, step)
     if must_keep_frozen:
         require(
-            all(leaf_digest(tensor) == model_digests[name] for name, tensor in state.frozen.items()),
+            digest_tensors(state.frozen).items() <= model_digests.items(),
             f"The model has other frozen weights than {origin['run']}, and a fork would keep those.",
         )
 
@@ -193,7 +227,7 @@ def _restore_origin_(
 ) -> TrainState:
     """Returns the origin's checkpoint in the memory of `template`."""
     leaves = None
-    if run.group.is_rank_0:
+    if run.group.is_rank_0 or checkpoints.readers:
         leaves = _adapt_to_fork(checkpoints.read(step)[0], named_leaves(template))
     try:
         return _restore_leaves_(run, job, template, leaves, f"The state in {checkpoints.path(step)}")
@@ -255,9 +289,7 @@ def _rebuild_first_checkpoint(run: Run, stage_name: str, manifest: Manifest) -> 
         state = observe_candidate(job.stage, state, validate(job, state).scores)
     if manifest.leaves:
         require(
-            run.group.from_rank_0(
-                lambda: checkpoint_format.describe_leaves(named_leaves(state)) == manifest.leaves
-            ),
+            checkpoint_format.describe_leaves(named_leaves(state)) == manifest.leaves,
             f"The checkpoint {run.checkpoints(job.stage).path(manifest.step)} is corrupt, and stage "
             f"{stage_name} now starts from another state than it did. Restore a copy.",
         )
@@ -278,12 +310,12 @@ def _restore_leaves_(
 def _share_weights_(model: nn.Module, tensors: Params) -> None:
     """Points the model's tensors at the memory of those of the same name, so that none is held twice."""
     for name, tensor in get_weights(model).items():
-        if name in tensors:
+        if name in tensors and not is_lazy(tensor):
             tensor.data = tensors[name]
 
 
 def _release_weights_(model: nn.Module, names: Collection[str]) -> None:
     """Frees parameters that the state has. With NaN in their place, reading them outside a step shows."""
     for name, param in model.named_parameters():
-        if name in names and param.is_floating_point():
+        if name in names and param.is_floating_point() and not is_lazy(param):
             param.data = param.new_full((), math.nan).expand(param.shape)

@@ -6,7 +6,6 @@ checkpoint, and records that trial beside the checkpoint.
 """
 
 import math
-from itertools import chain
 
 import torch
 
@@ -36,7 +35,8 @@ def try_step(run: Run, job: Job, state: TrainState, batch: Batch) -> Line:
         start = borrowed.replace(step=torch.full_like(state.step, batch.step - 1))
         new_state, metrics = job.take_step(start, batch, donate=True)
         line = fingerprint_step(run, job, batch, metrics)
-        return run.group.from_rank_0(lambda: line | {LEAVES: state_entry(state_checksum(new_state))})
+        line[LEAVES] = state_entry(state_checksum(new_state))
+        return run.group.from_rank_0(lambda: line)
 
 
 def record_trial(run: Run, job: Job, state: TrainState, batch: Batch, evaluation_due: bool) -> None:
@@ -62,7 +62,7 @@ def fingerprint_batch(run: Run, job: Job, batch: Batch) -> Line:
         job: one of its stages.
         batch: this process's shards.
     """
-    all_shards = list(chain(*run.group.gather(batch.fingerprints)))
+    all_shards = run.gather_by_shard(job.stage, batch.fingerprints)
     return make_fingerprint(job.stage.name, batch.step, all_shards, {})
 
 

@@ -10,17 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import optree
 from torch import nn
 from torch.utils.data import default_collate
 
+from purestep.core.fsdp.pieces import has_split_tensors
+from purestep.core.fsdp.sharded_model import forget_sharded_model
 from purestep.core.gradients import CountFn
 from purestep.core.memory import back_up_on_host
 from purestep.core.model_parts import combine_part_optimizers
 from purestep.core.run_lengths import Length
 from purestep.core.shard_loss import LossFn
 from purestep.core.snapshots import Snapshot, copy_structure, restore_afterwards
+from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, require_transform
-from purestep.core.trees import Tree
+from purestep.core.trees import Tree, named_leaves
 from purestep.data.order import Order
 from purestep.driver.failures import StoppedAtNan
 from purestep.driver.launch import launch, open_built_run
@@ -39,6 +43,7 @@ from purestep.runtime import environment
 from purestep.runtime.process_group import join_processes, single_process_group
 from purestep.runtime.signals import Signals
 from purestep.stage import Experiment, Stage, Wandb
+from purestep.store.checkpoints import Checkpoints
 from purestep.utils.console import log_to_standard_error
 from purestep.utils.errors import Stopped, require
 
@@ -79,7 +84,8 @@ def fit(
 
     Args:
         model: gives the first weights, and is left as it is: `state.load_into(model)` gives it the trained
-            ones. On a GPU the state shares its frozen weights with a model that is there already.
+            ones. On a GPU the state shares its frozen weights with a model that is there already. It
+            may be on `meta`, as far as `start_from` gives its weights.
         loss_fn: a function from `(model, batch)` to a loss, as for `make_train_step`. It may be None if
             there is a `train_step`.
         optimizer: one for the whole model, or a dictionary with one for each submodule, by its name.
@@ -109,11 +115,12 @@ def fit(
         fork_from: another run, from whose weights, optimizer state and place in the data a new run goes on.
         fork_step: the checkpoint of that run, by default its latest.
         **options: fields of `Experiment` and `Stage`, such as `seed`, `shards`, `workers`, `schedule`,
-            `precision`, `frozen`, `eval_every`, `early_stopping` and `callback`. `wandb` may be a project's
-            name.
+            `precision`, `frozen`, `fsdp`, `eval_every`, `early_stopping` and `callback`. `wandb` may be a
+            project's name.
 
     Returns:
-        The latest `TrainState`, or with `past_step` that step.
+        The latest `TrainState`, or with `past_step` that step. With `fsdp` on several processes, the state's
+        tensors are read from its checkpoint when they are used.
 
     Raises:
         UserError: if `workdir` holds a run with other settings, data or first weights, or with code that
@@ -152,6 +159,10 @@ def fit(
     require(not metric_fn or validation is not None, "metric_fn needs validation data.")
     require(not score_fn or metric_fn, "score_fn needs a metric_fn, which returns each example's outputs.")
     require(not metric_fn or "maximize" in options, "Say with maximize=True or False whether more is better.")
+    require(
+        not (train_step and options.get("fsdp")),
+        "fsdp doesn't work with a train_step of your own, which would get only pieces of the weights.",
+    )
     require(fork_step is None or fork_from, "fork_step goes with fork_from.")
     optimizers_by_part = optimizer if isinstance(optimizer, Mapping) else {}
     transform = combine_part_optimizers(optimizers_by_part) if optimizers_by_part else optimizer
@@ -167,9 +178,12 @@ def fit(
         stack.enter_context(environment.preserve_torch_settings())
         # The driver moves the model to the device, adds adapters to it, and frees its weights.
         stack.enter_context(restore_afterwards(model))
+        stack.callback(forget_sharded_model, model)
         stack.enter_context(reporting_to_program("call fit again with replay=True, or with past_step"))
         signals = stack.enter_context(Signals().install())
-        group = single_process_group(device) if only_reads else stack.enter_context(join_processes(device))
+        group = (
+            stack.enter_context(join_processes(device)) if past_step is None else single_process_group(device)
+        )
         # The state shares the frozen ones of these, and a loss that writes to one is stopped only afterwards.
         # `.data` stays with the user's memory, while the run points the model's tensors elsewhere.
         on_gpu = [tensor.data for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda]
@@ -206,7 +220,8 @@ def fit(
         built = describe_call(experiment, task, recorded_options, resume)
 
         if replay:
-            return replay_to_state(open_built_run(folder, built, group))
+            run = open_built_run(folder, built, group)
+            return _without_split_tensors(run, replay_to_state(run))
         if past_step is not None:
             return _open_past_step(open_built_run(folder, built, group), model, past_step)
         changed_lengths = group.from_rank_0(partial(find_changed_lengths, folder, stage, task))
@@ -214,7 +229,18 @@ def fit(
         request = Request(workdir=folder, fork_from=origin, step=fork_step, built=built)
         run = stack.enter_context(launch(request, group))
         with environment.explain_torch_errors():
-            return train(run, signals, stop_after)[1]
+            return _without_split_tensors(run, train(run, signals, stop_after)[1])
+
+
+def _without_split_tensors(run: Run, state: TrainState) -> TrainState:
+    """Returns a split state as lazy tensors from its checkpoint, since the processes part when `fit` returns."""
+    if not has_split_tensors(state):
+        return state
+    (stage,) = run.stages()
+    checkpoints = Checkpoints(run.folder, stage.name, run.group)
+    leaves, _ = checkpoints.read(max(step for step in checkpoints.steps() if step <= state.step))
+    tree: Any = state
+    return optree.tree_unflatten(optree.tree_structure(tree), [leaves[name] for name in named_leaves(state)])  # type: ignore[return-value]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from purestep.config.build import build_experiment
 from purestep.core.keys import key
 from purestep.core.scaler import loss_scaler
 from purestep.core.state import TrainState
-from purestep.core.weight_lending import get_weights
+from purestep.core.weight_places import get_weights
 from purestep.driver.leaked_examples import check_evaluation
 from purestep.driver.run import Run
 from purestep.inference.checkpoint_scores import (

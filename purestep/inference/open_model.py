@@ -30,6 +30,7 @@ def open_checkpoint(
     bindings: Sequence[str] = (),
     trust_code: bool = False,
     data: Path | None = None,
+    only_exports: bool = False,
 ) -> TrainedModel:
     """Opens a checkpoint of a run, and checks that today's code still builds the model that it belongs to.
 
@@ -41,10 +42,12 @@ def open_checkpoint(
         bindings: gin bindings that override the run's.
         trust_code: lets the run import modules that the user has neither trained with nor installed.
         data: other data than the run's.
+        only_exports: lets the weights of a stage with `fsdp` stay in their files.
     """
 
     def open_with(bindings: Sequence[str]) -> TrainedModel:
-        return load_checkpoint(open_run(path, data, group, bindings, trust_code), stage, step)
+        run = open_run(path, data, group, bindings, trust_code)
+        return load_checkpoint(replace(run, only_exports=only_exports), stage, step)
 
     trained = open_and_check(RunFolder.open(path).path, open_with, bindings, find_difference_in_run)
     if step is None:  # The best checkpoint may be the one from before the stage has trained.

@@ -7,13 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import nn
+import optree
+import torch
+from torch import Tensor, nn
 
 from purestep.config.idle_bindings import find_idle_bindings
+from purestep.core.fsdp.pieces import is_split
+from purestep.core.fsdp.sharded_model import ShardedModel, find_sharded_model
+from purestep.core.lazy_tensors import is_lazy, materialize
 from purestep.core.memory import explain_lack_of_memory, replace_memory_
 from purestep.core.state import TrainState
-from purestep.core.trees import map_tensors
-from purestep.core.weight_lending import get_weights
+from purestep.core.trees import Tree, map_tensors
+from purestep.core.weight_places import get_weights
 from purestep.driver.run import FEWER_WEIGHTS, Run
 from purestep.stage import Stage
 from purestep.store.checkpoints import last_trained_stage
@@ -52,7 +57,7 @@ class TrainedModel(NamedTuple):
         run: the run, or what an export has kept of it.
         stage: the stage that has trained the weights.
         model: that stage's module.
-        state: the state, whose weights are the module's own tensors.
+        state: the state, whose weights are the module's own tensors, unless they are split or lazy.
     """
 
     run: Run
@@ -152,8 +157,8 @@ def load_checkpoint(run: Run, stage_name: str | None, step: int | None) -> Train
     checkpoints = last_trained_stage(run.folder, stage_name)
     if step is None:
         step = checkpoints.best_step()
-    state = checkpoints.read_model_state(step).replace(controls=None)
     stage = run.experiment.stage(checkpoints.stage)
+    state = replace(checkpoints, readers=run.readers(stage)).read_model_state(step).replace(controls=None)
     return build_trained_model(run, stage, lambda setup, model: state, origin=str(checkpoints.path(step)))
 
 
@@ -174,9 +179,18 @@ def build_trained_model(
     stored = read_state(run.setup(stage), model)
     tensors = get_weights(model)
     require_fit(tensors, stored.weights(), origin)
+    sharded = find_sharded_model(model)
+    if sharded:
+        with explain_lack_of_memory(f"the weights of stage {stage.name}", "Start more processes."):
+            state = _move_to_device(_split_weights_in(stored, sharded), run.group.device)
+        sharded.release_first_weights()
+        return TrainedModel(run, stage, model, state.replace(step=stored.step, rng=stored.rng))
+    if any(map(is_lazy, tensors.values())):  # The task has left its weights in their files, for an export.
+        return TrainedModel(run, stage, model, stored)
+
     without_weights = stored.replace(params={}, buffers={}, frozen={})
     with explain_lack_of_memory(f"the weights of stage {stage.name}", FEWER_WEIGHTS):
-        state = map_tensors(lambda leaf: leaf.to(run.group.device, copy=True), without_weights)
+        state = _move_to_device(without_weights, run.group.device)
         # Each weight takes the place of the model's own at once, so that the device never holds both sets.
         for name, weight in stored.weights().items():
             replace_memory_(tensors[name], weight.detach())
@@ -188,3 +202,22 @@ def build_trained_model(
         frozen={name: tensors[name].detach() for name in stored.frozen},
     )
     return TrainedModel(run, stage, model, state)
+
+
+def _split_weights_in(state: TrainState, sharded: ShardedModel) -> TrainState:
+    """Returns the state with every set of the model's weights split, such as a reference's in its extras."""
+
+    def holds_weights(node: Tree) -> bool:
+        return isinstance(node, dict) and not sharded.names.isdisjoint(node)
+
+    def split(node: Tree) -> Tree:
+        return node | sharded.split_weights(node) if holds_weights(node) else node
+
+    return optree.tree_map(split, state, is_leaf=holds_weights)  # type: ignore[arg-type,return-value]
+
+
+def _move_to_device(state: TrainState, device: torch.device) -> TrainState:
+    def move(leaf: Tensor) -> Tensor:
+        return leaf if is_split(leaf) else materialize(leaf).to(device, copy=True)
+
+    return map_tensors(move, state)

@@ -6,21 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
 
-from purestep.core.digests import leaf_digest, tree_digest
+from purestep.core.digests import digest_leaves, tree_digest
 from purestep.core.memory import borrow_state
 from purestep.core.state import TrainState
-from purestep.core.trees import named_leaves
 from purestep.driver.job import Job, build_job
 from purestep.driver.loop import StepResult
 from purestep.driver.run import Run
 from purestep.driver.stage_state import restore_state
-from purestep.driver.trial_steps import fingerprint_batch
+from purestep.driver.trial_steps import fingerprint_batch, fingerprint_step
 from purestep.replay.stored_run import list_recorded_steps
 from purestep.replay.tracing.culprit import NO_OPERATOR, Culprit, find_unrepeatable_operator
 from purestep.stage import Stage
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.definition import Changes
-from purestep.store.fingerprints import compare_fingerprints, make_fingerprint, state_checksum, states_differ
+from purestep.store.fingerprints import compare_fingerprints, state_checksum, states_differ
 from purestep.store.logs import Line, lines_of
 from purestep.store.run_folder import FINGERPRINTS, METRICS
 from purestep.utils.errors import join_some, require
@@ -112,7 +111,7 @@ class StageRecord:
 
         cause, detail = difference
         mismatch = Mismatch(stage, step, cause, detail, leaves)
-        if cause != "data":
+        if cause != "data" and self._run.group.size == 1:  # A trace is of one process.
             mismatch = self._repeat_step(mismatch, result, is_in_validation)
         return self._add_changes(mismatch)
 
@@ -122,13 +121,12 @@ class StageRecord:
         if manifest is None:
             return []
         stored = manifest.digests()
-        leaves = named_leaves(result.state)
-        return [name for name, leaf in leaves.items() if leaf_digest(leaf) != stored.get(name)]
+        return [name for name, digest in digest_leaves(result.state).items() if digest != stored.get(name)]
 
     def _compare_fingerprint(self, result: StepResult, recorded: Line) -> tuple[str, str] | None:
         """Returns the cause and a phrase, if the step's batch or its results differ."""
         batch = result.batch
-        current = make_fingerprint(self._job.stage.name, batch.step, batch.fingerprints, result.metrics)
+        current = fingerprint_step(self._run, self._job, batch, result.metrics)
         if current["examples"] == recorded["examples"]:
             edits = _describe_edited_examples(self._job, current, self._changes.data)
             if edits:

@@ -25,12 +25,14 @@ from purestep.replay.shares import rank_by_share
 from purestep.replay.stored_run import (
     choose_recorded_stage,
     choose_recorded_step,
+    choose_replay_device,
     find_changes_since_training,
     open_for_replay,
 )
 from purestep.replay.tracing.operators import checksum_tensor, record_operators
 from purestep.replay.tracing.traces import Trace
 from purestep.runtime import environment
+from purestep.runtime.process_group import single_process_group
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import shard_fingerprint
 from purestep.store.run_folder import FINGERPRINTS
@@ -122,7 +124,8 @@ def past_step(
     """
     scope = RunScope(Path(run).expanduser())
     with scope.active():
-        stored_run = open_for_replay(run, None if data is None else Path(data), device, trust_code=trust_code)
+        group = single_process_group(choose_replay_device(run, device))
+        stored_run = open_for_replay(run, None if data is None else Path(data), group, trust_code=trust_code)
         return look_inside(stored_run, stage, step, partial(scope.active, stored_run), lambda model: model)
 
 

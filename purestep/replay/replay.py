@@ -7,7 +7,8 @@ from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES
 from purestep.driver.checkpoint_reading import read_nearest_checkpoint
 from purestep.driver.job import Job, build_job
-from purestep.driver.loop import run_steps
+from purestep.driver.loop import StepResult, run_steps
+from purestep.driver.recording.metrics_log import gather_samples
 from purestep.driver.run import Run
 from purestep.driver.stage_state import build_first_state, restore_state
 from purestep.replay.mismatches import Mismatch, StageRecord, find_first_use_of_changed_data, step_back
@@ -128,14 +129,20 @@ def _replay_stage(
                 break
             # An fp16 overflow that the scaler has handled leaves the flag at 0.
             if result.batch.step == last_step and state.first_nonfinite and is_nonfinite(result.metrics):
-                with step_back(run, job, state) as state_before:
-                    diagnosis = diagnose(job, state_before, result.batch)
+                diagnosis = _diagnose_latest_step(run, job, result)
 
-    if mismatch or not isinstance(samples, list):
-        samples = []
+    samples = [] if mismatch or not isinstance(samples, list) else gather_samples(run, stage, samples)
     return ReplayResult(
         stage.name, start.step, last_step, steps_replayed, mismatch, diagnosis, samples
     ), state
+
+
+def _diagnose_latest_step(run: Run, job: Job, result: StepResult) -> Diagnosis | None:
+    if run.group.size > 1:
+        log.warning(f"Step {result.batch.step} is NaN or infinite. To see where, replay it on one process.")
+        return None
+    with step_back(run, job, result.state) as state_before:
+        return diagnose(job, state_before, result.batch)
 
 
 def _restore_nearest_checkpoint(run: Run, job: Job, step: int) -> tuple[TrainState, Manifest]:

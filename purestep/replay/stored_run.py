@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from purestep.driver.run import Run, open_run
-from purestep.runtime.process_group import single_process_group
+from purestep.runtime.process_group import ProcessGroup
 from purestep.stage import Stage
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.definition import Changes, Definition, compare_definitions
@@ -16,28 +17,35 @@ from purestep.store.run_folder import FINGERPRINTS, RunFolder
 from purestep.utils.errors import require
 
 
-def open_for_replay(
-    path: str | Path,
-    data: Path | None,
-    device: str | torch.device | None,
-    bindings: Sequence[str] = (),
-    trust_code: bool = False,
-) -> Run:
-    """Opens a stored run in this process alone, without CUDA graphs.
+def choose_replay_device(path: str | Path, device: str | torch.device | None) -> Any:
+    """Returns the `device` or, without one, the CPU if the run at `path` was trained there.
 
-    Args:
-        path: the run's folder.
-        data: where the data lies, if not where the run had it.
-        device: where to compute. By default a run that was trained on the CPU is opened there, since a GPU
-            would give other bits.
-        bindings: gin bindings that override the stored ones.
-        trust_code: whether to import modules that the user hasn't trained with or installed.
+    A GPU would give other bits. Otherwise it returns None, for the usual choice.
     """
     if device is None:
         environments = RunFolder.open(path).info().environments
         if all(environment["device"] == "cpu" for environment in environments):
-            device = "cpu"
-    return turn_off_cuda_graphs(open_run(path, data, single_process_group(device), bindings, trust_code))
+            return "cpu"
+    return device
+
+
+def open_for_replay(
+    path: str | Path,
+    data: Path | None,
+    group: ProcessGroup,
+    bindings: Sequence[str] = (),
+    trust_code: bool = False,
+) -> Run:
+    """Opens a stored run without CUDA graphs.
+
+    Args:
+        path: the run's folder.
+        data: where the data lies, if not where the run had it.
+        group: the processes that take part, on the device from `choose_replay_device`.
+        bindings: gin bindings that override the stored ones.
+        trust_code: whether to import modules that the user hasn't trained with or installed.
+    """
+    return turn_off_cuda_graphs(open_run(path, data, group, bindings, trust_code))
 
 
 def turn_off_cuda_graphs(run: Run) -> Run:

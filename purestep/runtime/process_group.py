@@ -6,15 +6,19 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from purestep.core.fsdp.lockstep import Lockstep, gather_into
+from purestep.core.fsdp.pieces import has_split_tensors
 from purestep.core.shards import Reduce, pairwise_sum
+from purestep.core.trees import Tree
 from purestep.runtime.devices import choose_device
 from purestep.runtime.rendezvous import TIMEOUT, connect, meet, slurm_variables
 from purestep.runtime.shared_failure import explain_lost_peers, fail_together
@@ -38,6 +42,8 @@ class ProcessGroup:
         size: the number of processes.
         tensor_group: the NCCL group. Python objects and CPU tensors go through gloo, the default group.
         core_sharers: the number of processes that may run on this one's cores, itself included.
+        host_group: the gloo group of Python objects, if not the default one.
+        background_group: a gloo group for another thread. See `for_background`.
 
     Example:
         >>> group = single_process_group("cpu")
@@ -50,6 +56,8 @@ class ProcessGroup:
     size: int = 1
     tensor_group: Any = None
     core_sharers: int = 1
+    host_group: Any = None
+    background_group: Any = None
 
     @property
     def is_rank_0(self) -> bool:
@@ -59,20 +67,20 @@ class ProcessGroup:
     def barrier(self) -> None:
         """Waits until every process has come here."""
         if self.size > 1:
-            dist.barrier()
+            dist.barrier(self.host_group)
 
     def from_rank_0(self, compute: Callable[[], T]) -> T:
         """Runs `compute` on rank 0 only, and gives every process the result."""
         box: list[Any] = [compute() if self.is_rank_0 else None]
         if self.size > 1:
-            dist.broadcast_object_list(box)
+            dist.broadcast_object_list(box, 0, self.host_group)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Returns every process's `value`, in rank order."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.host_group)
         return values
 
     def maximum(self, number: int) -> int:
@@ -80,7 +88,7 @@ class ProcessGroup:
         if self.size == 1:
             return number
         box = torch.tensor(number)
-        dist.all_reduce(box, dist.ReduceOp.MAX)
+        dist.all_reduce(box, dist.ReduceOp.MAX, self.host_group)
         return int(box)
 
     def broadcast_(self, tensors: list[Tensor]) -> None:
@@ -92,9 +100,32 @@ class ProcessGroup:
                 group = self.tensor_group if tensor.is_cuda else None
                 dist.broadcast(tensor.view(-1).view(torch.uint8), 0, group)
 
-    def reduce(self) -> Reduce:
-        """Returns what a step needs to add its shards' results across the processes."""
-        return Reduce(self.rank, self.size, self._sum_) if self.size > 1 else Reduce()
+    def for_background(self) -> "ProcessGroup":
+        """Returns the same processes for a second thread, whose calls mustn't be paired with this one's."""
+        return ProcessGroup(torch.device("cpu"), self.rank, self.size, host_group=self.background_group)
+
+    @cached_property
+    def lockstep(self) -> Lockstep:
+        """The agreement that these processes keep in a stage with `fsdp`. There must be several."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        return Lockstep(DeviceMesh.from_group(self.tensor_group or dist.group.WORLD, self.device.type))
+
+    def reduce(self, fsdp: bool = False) -> Reduce:
+        """Returns what a step needs to add its shards' results across the processes, with or without `fsdp`."""
+        if self.size == 1:
+            return Reduce()
+        if fsdp:
+            return Reduce(self.rank, self.size, self._sum_in_lockstep_, lockstep=self.lockstep)
+        return Reduce(self.rank, self.size, self._sum_, peers=self)
+
+    def serve(self, state: Tree) -> AbstractContextManager[None]:
+        """Returns `Lockstep.serve` for a `state` with split tensors, and otherwise a block that does nothing."""
+        return self.lockstep.serve(state) if has_split_tensors(state) else nullcontext()
+
+    def start_sum_(self, flat: Tensor) -> "_OrderedSum":
+        """Starts to overwrite `flat` [N] with its sum over the processes. Their number must divide N."""
+        return _OrderedSum(flat, self.size, self.tensor_group)
 
     def _sum_(self, tensors: list[Tensor]) -> None:
         """Overwrites each tensor with its sum over the processes, which is added in one fixed order."""
@@ -102,14 +133,45 @@ class ProcessGroup:
             sizes = [tensor.numel() for tensor in bucket]
             padding = bucket[0].new_zeros(-sum(sizes) % self.size)
             flat = torch.cat([*(tensor.reshape(-1) for tensor in bucket), padding])
-            received = torch.empty_like(flat)
-            # all_reduce adds in an order of its own. Here each process adds one slice, in ours.
-            dist.all_to_all_single(received, flat, group=self.tensor_group)
-            local_slice = pairwise_sum(received.view(self.size, -1).unbind())
-            dist.all_gather(list(flat.view(self.size, -1).unbind()), local_slice, self.tensor_group)
+            pending = self.start_sum_(flat)
+            pending.advance()
+            pending.wait()
             parts = flat[: sum(sizes)].split(sizes)
             sums = [part.view(tensor.shape) for part, tensor in zip(parts, bucket, strict=True)]
             torch._foreach_copy_(bucket, sums)
+
+    def _sum_in_lockstep_(self, tensors: list[Tensor]) -> None:
+        self.lockstep.meet("add up its results")
+        self._sum_(tensors)
+
+
+class _OrderedSum:
+    """A `PendingSum` of the vector `flat` over so many `processes` of a torch `group`.
+
+    `all_reduce` adds in an order of its own. Here each process gets one slice from all, adds those in ours,
+    and hands the result back. Only two numbers have the same sum in any order.
+    """
+
+    def __init__(self, flat: Tensor, processes: int, group: Any) -> None:
+        self._flat = flat
+        self._processes = processes
+        self._group = group
+        self._received: Tensor | None = None
+        if processes == 2 and flat.dtype in (torch.float32, torch.float64):
+            self._work = dist.all_reduce(flat, group=group, async_op=True)
+        else:
+            self._received = torch.empty_like(flat)
+            self._work = dist.all_to_all_single(self._received, flat, group=group, async_op=True)
+
+    def advance(self) -> None:
+        if self._received is not None:
+            self._work.wait()
+            local_sum = pairwise_sum(self._received.view(self._processes, -1).unbind()).clone()
+            self._received = None
+            self._work = gather_into(self._flat, local_sum, self._group, async_op=True)
+
+    def wait(self) -> None:
+        self._work.wait()
 
 
 def _group_into_buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -155,14 +217,15 @@ def join_processes(device_name: str | None = None) -> Iterator[ProcessGroup]:
     store, rank, size = meet()
     connect(store, rank, size)
     with fail_together(store, rank, size), explain_lost_peers(), use_store(store):
-        group = ProcessGroup(torch.device("cpu"), rank, size)
+        background = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        group = ProcessGroup(torch.device("cpu"), rank, size, background_group=background)
         if choose_device(device_name).type == "cuda":
             # With --gpus-per-task, SLURM shows each process only its own device.
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
             _require_own_gpu(group, device)
             torch.cuda.set_device(device)
             nccl = dist.new_group(backend="nccl", timeout=TIMEOUT)
-            group = ProcessGroup(device, rank, size, nccl, _count_core_sharers(group))
+            group = replace(group, device=device, tensor_group=nccl, core_sharers=_count_core_sharers(group))
         if not group.is_rank_0:
             logging.getLogger("purestep").setLevel(logging.ERROR)
         yield group

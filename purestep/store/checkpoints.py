@@ -11,10 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep.core.digests import combined_digest, leaf_digest
+from purestep.core.digests import combined_digest, digest_tensors
 from purestep.core.scaler import LossScaler
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, named_leaves
+from purestep.runtime.process_group import ProcessGroup
 from purestep.store.checkpoint_format import (
     CorruptCheckpoint,
     Manifest,
@@ -41,10 +42,12 @@ class Checkpoints:
     Attributes:
         run: the run's folder.
         stage: the stage's name.
+        readers: processes that all call each method that reads leaves, as `read_checkpoint` describes.
     """
 
     run: RunFolder
     stage: str
+    readers: ProcessGroup | None = None
 
     @property
     def folder(self) -> Path:
@@ -77,7 +80,7 @@ class Checkpoints:
         """Reads and verifies the checkpoint at `step`."""
         self.require_step(step)
         try:
-            return read_checkpoint(self.path(step))
+            return read_checkpoint(self.path(step), self.readers)
         except CorruptCheckpoint as error:
             others = join_some([other for other in self.steps() if other != step], 20)
             raise CorruptCheckpoint(
@@ -98,11 +101,14 @@ class Checkpoints:
             repair: whether to rename the corrupt ones, so that they can be written again.
         """
         paths = self._list_newest_first()
+        if self.readers:
+            repair = repair and self.readers.is_rank_0
+            paths = self.readers.from_rank_0(self._list_newest_first)
         if up_to is not None:
             paths = [path for path in paths if int(path.stem) <= up_to and not path.suffix]
         for path in paths:
             try:
-                return read_checkpoint(path)
+                return read_checkpoint(path, self.readers)
             except CorruptCheckpoint as error:
                 note = f" It is renamed to {rename_as_corrupt(path).name}." if repair else ""
                 log.warning(f"{error}{note} Using the one before.")
@@ -124,12 +130,18 @@ class Checkpoints:
         leaves = {f"frozen/{name}": tensor for name, tensor in frozen.items()}
         if not any(leaf.numel() for leaf in leaves.values()):
             return None
-        digest = combined_digest({name: leaf_digest(leaf) for name, leaf in leaves.items()})
-        folder = self.run.path / FROZEN / digest[:16]
-        if not _is_intact(folder):
-            shutil.rmtree(folder, ignore_errors=True)
+        folder, is_stored = self.prepare_frozen_folder(digest_tensors(leaves))
+        if not is_stored:
             write_checkpoint(folder, leaves, Manifest(0))
         return folder
+
+    def prepare_frozen_folder(self, digests: Mapping[str, str]) -> tuple[Path, bool]:
+        """Returns the folder for frozen leaves with these `digests`, and whether it holds them. If not, it is gone."""
+        folder = self.run.path / FROZEN / combined_digest(digests)[:16]
+        if _is_intact(folder):
+            return folder, True
+        shutil.rmtree(folder, ignore_errors=True)
+        return folder, False
 
     def write(self, state: TrainState, manifest: Manifest, frozen_folder: Path | None) -> Manifest:
         """Writes a checkpoint, and returns its complete manifest.

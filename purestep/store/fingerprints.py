@@ -13,11 +13,13 @@ import optree
 import torch
 from torch import Tensor
 
+from purestep.core.fsdp.norms import compute_whole_norms
+from purestep.core.fsdp.pieces import count_rows, get_piece, is_split
 from purestep.core.losses import Mean
 from purestep.core.state import TrainState
 from purestep.core.step import SAMPLES, Metrics
 from purestep.core.tensor_bytes import raw_bytes
-from purestep.core.trees import Tree, unpack_node
+from purestep.core.trees import Params, Tree, unpack_node
 from purestep.store.logs import Line
 from purestep.utils.hashing import crc32
 from purestep.utils.reprs import strip_addresses
@@ -28,6 +30,7 @@ _REWARD = "reward/"
 _ENTROPY = "entropy"
 _STATE_KEYS = ("state", "params")  # A CPU's checksum has the first key, and a GPU's the second.
 _BLOCK_BYTES = 4096
+_FEWEST_BLOCKS = 4  # A smaller leaf goes into the CRC as it is.
 _SMALL_LEAF_BYTES = 1 << 20
 
 # By the address and the size of a small leaf, views of its whole blocks and of its other bytes.
@@ -79,19 +82,25 @@ def state_checksum(state: TrainState, views: LeafViews | None = None) -> Line:
     """Returns a fingerprint's entry for the state that its step starts from.
 
     Args:
-        state: the state. Its frozen weights are left out. On a GPU only its params count, and the entry
+        state: the state. If it has split tensors, every process must make the call, and gets the checksum of
+            the whole. Its frozen weights are left out. On a GPU only its params count, and the entry
             holds a tensor until it is read, so that the host needn't wait.
         views: a cache for calls in a row. For a small model, making the views takes longer than the checksum.
     """
     if state.device().type != "cpu":
-        return {"params": _norms(list(state.params.values()))}
+        return {"params": _norms(state.params)}
     if views is None:
         views = {}
     earlier_views = dict(views)
     views.clear()
     changing: Any = state.replace(frozen={})
+    leaves = optree.tree_leaves(changing)
+    of_split = _sum_blocks_of_pieces([leaf for leaf in leaves if is_split(leaf)])
     checksum = 0
-    for leaf in optree.tree_leaves(changing):
+    for leaf in leaves:
+        if is_split(leaf):
+            checksum = crc32(next(of_split).data, checksum)
+            continue
         size = leaf.nbytes
         is_small = size <= _SMALL_LEAF_BYTES and leaf.is_contiguous()
         place = leaf.data_ptr(), size
@@ -112,15 +121,45 @@ def state_checksum(state: TrainState, views: LeafViews | None = None) -> Line:
 
 def _split_into_blocks(bits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
     """Returns views of uint8 [N]: its whole blocks as int64 [blocks, 512], if worthwhile, and the rest."""
-    if bits.nbytes < 4 * _BLOCK_BYTES:
+    if bits.nbytes < _FEWEST_BLOCKS * _BLOCK_BYTES:
         return None, bits
     end = bits.nbytes - bits.nbytes % _BLOCK_BYTES
     return bits[:end].view(np.int64).reshape(-1, _BLOCK_BYTES // 8), bits[end:]
 
 
-def _norms(tensors: list[Tensor]) -> Tensor:
+def _sum_blocks_of_pieces(leaves: list[Any]) -> Iterator[np.ndarray]:
+    """Yields for each split leaf the bytes that its checksum is of: its blocks' sums, and then its rest.
+
+    Each process adds up its own words. A piece begins at a whole word, but may share a block with the next.
+    """
+    words_in_block = _BLOCK_BYTES // 8
+    summaries, sizes = [], []
+    for leaf in leaves:
+        size = leaf.numel() * leaf.dtype.itemsize
+        blocks = size // _BLOCK_BYTES if size >= _FEWEST_BLOCKS * _BLOCK_BYTES else 0
+        sizes.append(size - blocks * (_BLOCK_BYTES - 8))
+        summary = np.zeros(math.ceil(sizes[-1] / 8), np.int64)
+        piece = raw_bytes(get_piece(leaf))
+        mesh = leaf.device_mesh
+        start = sum(count_rows(len(leaf), mesh.size())[: mesh.get_local_rank()]) * (size // len(leaf))
+        in_blocks = min(len(piece), max(0, blocks * _BLOCK_BYTES - start))
+        if in_blocks:
+            words = piece[:in_blocks].view(np.int64)
+            first_block, words_before = divmod(start // 8, words_in_block)
+            starts = np.arange(-words_before, len(words), words_in_block).clip(min=0)
+            summary[first_block : first_block + len(starts)] = np.add.reduceat(words, starts)
+        place = 8 * blocks + max(0, start - blocks * _BLOCK_BYTES)
+        summary.view(np.uint8)[place : place + len(piece) - in_blocks] = piece[in_blocks:]
+        summaries.append(summary)
+    flat = torch.from_numpy(np.concatenate(summaries))
+    torch.distributed.all_reduce(flat)
+    for summary, size in zip(flat.split([len(summary) for summary in summaries]), sizes, strict=True):
+        yield summary.numpy().view(np.uint8)[:size]
+
+
+def _norms(tensors: Params) -> Tensor:
     """Returns the L1 norms as float64 [N], which is precise enough to show one element's last bit."""
-    return torch.stack(torch._foreach_norm(tensors, 1, torch.float64))
+    return torch.stack(compute_whole_norms(tensors, order=1, dtype=torch.float64))
 
 
 def _as_text(checksum: Tensor | str) -> str:

@@ -40,6 +40,18 @@ def read_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
             return checkpointer.restore(path / _TREE)
 
 
+def read_array(folder: Path, name: str) -> np.ndarray:
+    """Returns the one array with this `name` in `folder`, and reads none of the others."""
+    import tensorstore
+
+    with _plain_path(folder) as path:
+        unmerged = migrations.read_unmerged_arrays(path / _TREE, [name])
+        if unmerged is not None:
+            return unmerged[name]
+        store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path / _TREE}/"}, "path": name}
+        return tensorstore.open({"driver": "zarr", "kvstore": store}).result().read().result()
+
+
 @contextmanager
 def _plain_path(folder: Path) -> Iterator[Path]:
     """Gives a path to `folder` without special characters. Orbax reads a path as a glob and as a URL."""

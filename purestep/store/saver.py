@@ -11,7 +11,8 @@ from torch import Tensor
 
 from purestep.core.state import TrainState
 from purestep.core.trees import Params
-from purestep.store import logs
+from purestep.runtime.process_group import ProcessGroup
+from purestep.store import checkpoint_parts, logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints
 from purestep.utils import allocator
@@ -40,7 +41,7 @@ class Saver:
         self._check_data = check_data
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
-        self._postponed: tuple[TrainState, Manifest] | None = None
+        self._postponed: tuple[Any, Manifest] | None = None
         self._staging: list[Tensor] = []
         self._frozen: Params = {}
         self._frozen_folder: Path | None = None
@@ -64,7 +65,7 @@ class Saver:
         self.wait()
         self._postponed = self._copy_to_host(state), manifest
 
-    def _copy_to_host(self, state: TrainState) -> TrainState:
+    def _copy_to_host(self, state: TrainState) -> Any:
         """Returns a copy in the same host memory as last time. Fresh memory costs a page fault per 4 KB."""
         changing: Any = state.replace(frozen={})  # No step writes to the frozen weights.
         leaves, structure = optree.tree_flatten(changing)
@@ -81,7 +82,7 @@ class Saver:
         staged: Any = optree.tree_unflatten(structure, self._staging)
         return staged.replace(frozen=state.frozen)
 
-    def _write(self, state: TrainState, manifest: Manifest) -> None:
+    def _write(self, state: Any, manifest: Manifest) -> None:
         checkpoints = self._checkpoints
         self._check_data()
         allocator.release_freed_memory()
@@ -122,3 +123,44 @@ class Saver:
         self._postponed = None
         self._thread.shutdown()
         self.wait()
+
+
+class PartsSaver(Saver):
+    """The `Saver` of a stage with `fsdp`. Every process has one, makes the same calls, and writes its parts.
+
+    Args:
+        group: the processes.
+        *arguments: those of a `Saver`.
+    """
+
+    def __init__(self, group: ProcessGroup, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._group = group
+
+    def save(self, state: TrainState, manifest: Manifest, copy: bool = True) -> None:
+        """Starts to write `state` with its `manifest`. Gathering makes a copy, whatever `copy` says."""
+        super().save(state, manifest, copy=True)
+
+    def _copy_to_host(self, state: TrainState) -> Any:
+        """Gathers this process's parts. The thread can't do that, since the next step has the same channels."""
+        allocator.release_freed_memory()
+        frozen_parts = None
+        if not self._has_stored(state.frozen):
+            frozen_parts = checkpoint_parts.gather_frozen_parts(state.frozen, self._group)
+            self._frozen = state.frozen
+        return checkpoint_parts.gather_changing_parts(state, self._group), frozen_parts
+
+    def _write(self, state: Any, manifest: Manifest) -> None:
+        checkpoints, group = self._checkpoints, self._group.for_background()
+        parts, frozen_parts = state
+        if group.is_rank_0:
+            self._check_data()
+            logs.record_checksums(checkpoints.run.path, manifest.log_sizes)
+        if frozen_parts:
+            self._frozen_folder = checkpoint_parts.store_frozen_parts(checkpoints, frozen_parts, group)
+        manifest = checkpoint_parts.write_parts(checkpoints, parts, manifest, self._frozen_folder, group)
+        if group.is_rank_0:
+            checkpoints.run.write_result(checkpoints.stage, manifest.result())
+            checkpoints.prune(self._keep, self._is_kept)
+        group.barrier()  # Each process may go on to read the checkpoints.
+        allocator.release_freed_memory()

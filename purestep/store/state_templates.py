@@ -7,6 +7,9 @@ import optree
 import torch
 from torch import Tensor
 
+from purestep.core.fsdp.owners import choose_owners, fill_from_owners_
+from purestep.core.fsdp.pieces import is_split
+from purestep.core.lazy_tensors import materialize
 from purestep.core.state import TrainState
 from purestep.core.transforms import MISSED
 from purestep.core.trees import map_tensors, named_leaves
@@ -27,7 +30,8 @@ def restore_into_(
 
     Args:
         template: a state of the right structure, on the right device. It mustn't be used afterwards.
-        leaves: on rank 0, the stored tensors by name. None on the other processes.
+        leaves: on rank 0, the stored tensors by name. None on the other processes, unless the template has
+            split tensors. Then each process reads some of the leaves, which should be lazy.
         group: the processes.
         origin: what an error calls the leaves, such as "The checkpoint of step 3".
     """
@@ -35,7 +39,14 @@ def restore_into_(
     template = _match_stored_layout(template, group.from_rank_0(lambda: list(leaves or ())))
     if leaves is not None:
         require_fit(named_leaves(template), leaves, origin)
-    return _receive_(template, leaves, group, untrained.values())
+        # A fork may take a leaf from its own template.
+        targets = {
+            name: leaf
+            for name, leaf in named_leaves(template).items()
+            if is_split(leaf) and leaves[name] is not leaf
+        }
+        fill_from_owners_(targets, leaves, choose_owners(targets))
+    return _receive_(template, leaves if group.is_rank_0 else None, group, untrained.values())
 
 
 def take_from_rank_0(state: TrainState, group: ProcessGroup) -> TrainState:
@@ -49,7 +60,7 @@ def take_from_rank_0(state: TrainState, group: ProcessGroup) -> TrainState:
 def _receive_(
     template: TrainState, leaves: Mapping[str, Tensor] | None, group: ProcessGroup, shared: Iterable[Tensor]
 ) -> TrainState:
-    """Returns the template with rank 0's `leaves` as its values.
+    """Returns the template with rank 0's `leaves` as its values. Its split tensors stay as they are.
 
     It overwrites what a step would: the params and the optimizer's state. Other tensors may be anybody's.
     The `shared` ones are large, and may lie in a user's own model. Each keeps its memory if it has the right
@@ -59,7 +70,10 @@ def _receive_(
     used_storages = set()
     tensors = []
     for name, leaf in named_leaves(template).items():
-        stored = None if leaves is None else leaves[name]
+        if is_split(leaf):
+            tensors.append(leaf)
+            continue
+        stored = None if leaves is None else materialize(leaves[name])
         is_overwritten = name.startswith(("params/", "opt_state")) and leaf.is_contiguous()
         if id(leaf) in shared_ids:
             shared_ids.remove(id(leaf))

@@ -5,6 +5,7 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from purestep.core.adapters import ADAPTER, is_lora, name_without_lora
+from purestep.core.lazy_tensors import as_lazy, is_lazy, materialize
 from purestep.core.patterns import outline_names
 from purestep.core.trees import Params
+from purestep.runtime.process_group import ProcessGroup
 from purestep.stage import Weights
 from purestep.store.checkpoints import last_trained_stage
 from purestep.store.export_format import verify_export
@@ -31,8 +34,10 @@ _POSITION_BUFFERS = ("*embeddings.position_ids", "*embeddings.token_type_ids")
 _OPTIONAL = {ADAPTER, "pooler", "mask_token"}
 
 
-def read_weights(wanted: Weights) -> tuple[Params, str]:
+def read_weights(wanted: Weights, readers: ProcessGroup | None = None) -> tuple[Params, str]:
     """Reads the weights at `wanted.path`. Of a run, those are the best of `wanted.stage`.
+
+    If there are `readers`, all of them must make the call, and a run's weights are lazy.
 
     Returns:
         The tensors on the CPU under their stored names, and their origin in words for a message.
@@ -52,7 +57,7 @@ def read_weights(wanted: Weights) -> tuple[Params, str]:
         step = checkpoints.best_step()
         if note := checkpoints.untrained_note():
             log.warning(note)
-        weights = checkpoints.read_model_state(step).weights()
+        weights = replace(checkpoints, readers=readers).read_model_state(step).weights()
         return weights, f"{path} (stage {checkpoints.stage}, step {step})"
     require(wanted.stage is None, f"Weights.stage needs a run folder, and {path} is none.")
     if (path / EXPORT_DESCRIPTION).exists():
@@ -129,6 +134,7 @@ def _split_into_rows(targets: Params, names: Collection[str]) -> Params:
     for name, tensor in targets.items():
         if name in split and tensor.ndim:
             require(name not in names, f"Weights.rename maps tensors both to {name} and to one of its rows.")
+            tensor = targets[name] = materialize(tensor)
             places |= {f"{name}[{row}]": tensor[row] for row in range(len(tensor))}
         else:
             places[name] = tensor
@@ -142,22 +148,26 @@ def load_into_(
     wanted: Weights,
     layouts: Sequence[str] = (),
     other_vocabularies: Collection[str] = (),
-) -> None:
+) -> set[str]:
     """Overwrites the tensors of a model that `stored` has, and logs what was loaded, left new and unused.
 
     Args:
-        targets: the model's tensors, by name.
+        targets: the model's tensors, by name. A lazy one is replaced in this dictionary instead.
         stored: the tensors from `read_weights`, under their stored names.
         origin: where they are from, for messages.
         wanted: the user's rules and patterns.
         layouts: the task's own "old->new" rules, which come after the user's.
         other_vocabularies: patterns of the tensors whose rows `stored` may number otherwise than this run.
 
+    Returns:
+        The names of the targets that have been loaded whole.
+
     Raises:
         UserError: if nothing matches, a shape differs, or a rule or a pattern has no effect.
     """
     _require_effect(wanted, stored, targets, layouts, origin)
     renamed = map_names(stored, wanted, layouts)
+    whole_targets = targets
     targets = _split_into_rows(targets, renamed.values())
     # A layer's own weights fit whether or not LoRA has wrapped it.
     by_plain_name = {name_without_lora(name): name for name in targets}
@@ -182,7 +192,9 @@ def load_into_(
         "or, if you know that it is the same, bind Weights.same_vocabulary=True.",
     )
     _copy_pairs_(targets, stored, pairs, origin)
+    whole_targets |= {name: tensor for name, tensor in targets.items() if name in whole_targets}
     _log_loading(targets, stored, pairs, origin)
+    return {new for old, new in pairs.items() if stored[old].numel() >= targets[new].numel()}
 
 
 def _require_place_for_lora(renamed: dict[str, str], pairs: dict[str, str], origin: str) -> None:
@@ -215,7 +227,10 @@ def _copy_pairs_(targets: Params, stored: Params, pairs: dict[str, str], origin:
     )
     for old, new in pairs.items():
         if part := parts[new]:
+            targets[new] = materialize(targets[new])
             targets[new][part].copy_(stored[old][part])
+        elif is_lazy(targets[new]):
+            targets[new] = as_lazy(stored[old].reshape(targets[new].shape), targets[new].dtype)
         else:
             targets[new].copy_(stored[old].reshape(targets[new].shape))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from purestep.config.gin_syntax import Config
 from purestep.config.references import find_routes
-from purestep.core.digests import leaf_digest
+from purestep.core.digests import digest_leaves
 from purestep.driver.job import build_job
 from purestep.driver.leaked_examples import record_history
 from purestep.driver.run import Run
@@ -112,10 +112,7 @@ def _adopt_first_stage(run: Run, origins: list[RunFolder]) -> None:
     for stage in later_stages:
         build_first_state(run, build_job(run, stage), as_template=True)
     state = build_first_state(run, build_job(run, first_stage))
-    weight_digests = {}
-    for field in ("params", "buffers", "frozen"):
-        for name, tensor in getattr(state, field).items():
-            weight_digests[f"{field}/{name}"] = leaf_digest(tensor)
+    weight_digests = digest_leaves({"params": state.params, "buffers": state.buffers, "frozen": state.frozen})
 
     def copy_from_first_match() -> None:
         for origin in origins:

@@ -130,6 +130,8 @@ def _require_parameters_in_model(
     """Refuses a loss that depends on a parameter outside the model, or on none at all."""
     known_ids = {id(passes.lender.get_tensor(name)) for name in state.weights()}
     known_ids.update(map(id, list_tensors(shard.batch)))
+    if passes.lender.sharded:
+        known_ids.update(map(id, passes.lender.sharded.list_gathered()))
     # A leaf that the loss makes anew each time, as for a gradient penalty, is no parameter.
     lasting_ids = set(map(id, second.leaves))
     foreign = [leaf for leaf in first.leaves if id(leaf) in lasting_ids and id(leaf) not in known_ids]

@@ -4,7 +4,6 @@ A call is a JSON object: the "module" and the "method", the form of its "argumen
 "outputs". It holds none of the data, so it can go into an export, and be repeated where there is no data.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from purestep.core.state import TrainState
 from purestep.core.step import make_eval_step
 from purestep.core.trees import Tree, list_tensors
+from purestep.core.weight_places import list_added_methods
 
 Call = dict[str, Any]
 OutputSamples = list[dict[str, Any]]  # for each tensor its "shape", some "values", and whether it "is_float"
@@ -64,7 +64,7 @@ def record_calls(model: nn.Module) -> Iterator[list[Call]]:
 
         return call_and_record
 
-    methods = [("", model, name) for name in _list_added_methods(model)]
+    methods = [("", model, name) for name in list_added_methods(model)]
     methods += [(path, module, "forward") for path, module in model.named_modules()]
     methods = [(path, module, name) for path, module, name in methods if name not in vars(module)]
     for path, module, name in methods:
@@ -77,15 +77,6 @@ def record_calls(model: nn.Module) -> Iterator[list[Call]]:
     # A model that decodes calls the same few methods over and over.
     latest_calls = {(call["module"], call["method"]): call for call in calls}
     calls[:] = list(latest_calls.values())[-_MOST_CALLS:]
-
-
-def _list_added_methods(model: nn.Module) -> list[str]:
-    """Returns the public methods that the model's class adds to those of its libraries, such as `encode`."""
-    names = set()
-    for kind in type(model).__mro__:
-        if kind.__module__.split(".")[0] not in ("torch", "transformers"):
-            names.update([name for name, member in vars(kind).items() if inspect.isfunction(member)])
-    return sorted(name for name in names if not name.startswith("_") and not hasattr(nn.Module, name))
 
 
 def _describe_argument(value: Any) -> Any:

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep.core.foreach_kernels import has_list_kernels, host_can_read
+from purestep.core.fsdp.pieces import is_split
+from purestep.core.lazy_tensors import is_lazy
 from purestep.core.trees import Params
-from purestep.utils.errors import UserError, join_some
+from purestep.utils.errors import UserError, join_some, require
 
 # The reasons for which a write is refused.
 SHARED_WRITE = "A trained weight may only be written with one shard and without CUDA graphs."
@@ -102,7 +104,7 @@ class FrozenWatch:
             self._weights = list(frozen.values())
             self._samples = {}
             for name, weight in frozen.items():
-                if weight.is_contiguous():
+                if weight.is_contiguous() and not (is_split(weight) or is_lazy(weight)):
                     sample = weight.view(-1)[:: max(1, weight.numel() // _SAMPLED_ELEMENTS)]
                     self._samples.setdefault(weight.dtype, {})[name] = sample
         return {dtype: torch.cat(list(samples.values())) for dtype, samples in self._samples.items()}
@@ -114,6 +116,7 @@ class WriteWatch(TorchFunctionMode):
     Args:
         weights: the state's tensors that the model computes with, by name.
         module_ids: the ids of the model's parameters and buffers. A write to another parameter is refused.
+            With fsdp, a gathered weight is such another one.
 
     Attributes:
         backups: the values that each written weight had before.
@@ -127,6 +130,7 @@ class WriteWatch(TorchFunctionMode):
         self._names_by_memory: dict[int, list[str]] = {}
         for name, tensor in weights.items():
             self._names_by_memory.setdefault(_identify_memory(tensor), []).append(name)
+        self._has_split_weights = any(map(is_split, weights.values()))
         self._foreign_by_memory: dict[int, Tensor] = {}  # the parameters seen that aren't in the model
         self.backups: Params = {}
         self.assigns_data = False
@@ -159,6 +163,11 @@ class WriteWatch(TorchFunctionMode):
         memory = _identify_memory(target)
         names = self._names_by_memory.get(memory, [])
         if not names and (self._is_foreign(target) or memory in self._foreign_by_memory):
+            require(
+                not self._has_split_weights,
+                f"The loss writes to a parameter of shape {list(target.shape)}. With fsdp that is a gathered "
+                "copy, or lies outside the model, so no checkpoint would hold the change.",
+            )
             raise UserError(
                 f"The loss writes to a parameter of shape {list(target.shape)} that isn't in the model, so "
                 "no checkpoint would hold it. Make its module a part of the model, as in "

@@ -12,13 +12,14 @@ from PIL import Image
 from torch import Tensor
 
 from purestep.core.attributes import set_attributes_aside
+from purestep.core.fsdp.pieces import has_split_tensors, is_split
 from purestep.core.functional import use_mode
 from purestep.core.keys import fold_in, seed_all_generators
 from purestep.core.losses import Mean
 from purestep.core.memory import explain_lack_of_memory
 from purestep.core.state import TrainState, clone_sharing_frozen
 from purestep.core.step import Metrics
-from purestep.core.trees import Params, clone
+from purestep.core.trees import Params, clone, map_tensors
 from purestep.core.weight_lending import WeightLender
 from purestep.driver.job import Job
 from purestep.driver.run import Run
@@ -128,15 +129,21 @@ class Callback:
         if self._function is None:
             return CallbackLog()
         advice = "It gets a copy of the state. Leave it out, which a resume allows."
-        with explain_lack_of_memory("the callback", advice):
-            return self._group.from_rank_0(lambda: self._call(state, metrics, scores))
+        callback_log = CallbackLog()
+        with explain_lack_of_memory("the callback", advice), self._group.serve(state):
+            if self._group.is_rank_0:
+                callback_log = self._call(state, metrics, scores)
+        return self._group.from_rank_0(lambda: callback_log)
 
     def _call(self, state: TrainState, metrics: Metrics, scores: Scores) -> CallbackLog:
         assert self._function is not None
         values = {name: _convert_to_python(value) for name, value in metrics.items()}
         values |= {f"val/{name}": score for name, score in scores.items()}
         # The next step overwrites the run's own state, and the callback may keep the one that it gets.
-        copy = clone_sharing_frozen(state)
+        if has_split_tensors(state):  # Rank 0 has no room for those, and gathers each one that is read.
+            copy = self._group.lockstep.to_lazy(map_tensors(lambda x: x if is_split(x) else x.clone(), state))
+        else:
+            copy = clone_sharing_frozen(state)
         model_weights = copy.weights() | clone(copy.buffers)
         callback_log = CallbackLog()
         with (
@@ -164,6 +171,8 @@ def _require_unchanged(params: Params, copied_params: Params, model_weights: Par
     """Raises if the callback has written to a weight, in the state that it got or through the model."""
     changed_names = []
     for name, param in params.items():
+        if is_split(param):  # Its lazy copy refuses a write.
+            continue
         is_same = torch.equal(param, copied_params[name]) and torch.equal(param, model_weights[name])
         if not is_same and not param.isnan().any():
             changed_names.append(name)

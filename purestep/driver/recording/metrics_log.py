@@ -4,12 +4,14 @@ import json
 import math
 import time
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from purestep.core.losses import Mean
+from purestep.core.shards import shard_rows
 from purestep.core.step import SAMPLES, Metrics
 from purestep.driver.batches import Batch
 from purestep.driver.evaluation import EvaluationResult
@@ -17,7 +19,7 @@ from purestep.driver.recording.callbacks import CallbackLog
 from purestep.driver.recording.training_warnings import DataWatch, RewardWatch
 from purestep.driver.run import Run
 from purestep.runtime import environment
-from purestep.stage import ResolvedStage
+from purestep.stage import ResolvedStage, Stage
 from purestep.store import logs
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import ShardFingerprint, make_fingerprint
@@ -59,6 +61,8 @@ class MetricsLogger:
         self._writers = writers
         self._data_watch = DataWatch(run.prefetcher().worker_count())
         self._reward_watch = RewardWatch(stage, start.step)
+        self._reduce = run.group.reduce(stage.fsdp)
+        self._gather_samples = partial(gather_samples, run, stage)
         self._pending: list[_PendingStep] = []
         self._sums = dict(start.averages)  # each metric's total and count since the last line
         self._latest_values = dict(start.settings)  # of the metrics that aren't averaged
@@ -97,7 +101,7 @@ class MetricsLogger:
         shards_by_process = self._group.gather([pending.local_shards for pending in ready])
         lines = []
         for index, (step, _, metrics, state_checksum) in enumerate(ready):
-            shards = list(chain.from_iterable(process[index] for process in shards_by_process))
+            shards = self._reduce.order_by_shard([process[index] for process in shards_by_process])
             lines.append(make_fingerprint(self._stage.name, step, shards, metrics, state_checksum))
             if not self.has_learned:
                 self.has_learned = _has_applied_gradient(metrics)
@@ -180,7 +184,7 @@ class MetricsLogger:
         """Writes some of the texts that the latest step has sampled, if it is a policy gradient's."""
         if self._samples is None:
             return
-        samples = list(chain(*self._group.gather(self._samples)))[:_GROUPS_KEPT]
+        samples = self._gather_samples(self._samples)[:_GROUPS_KEPT]
         if self._group.is_rank_0:
             folder = self._folder
             folder.write_json(folder.name_of(folder.sampled_file(self._stage.name, step)), samples)
@@ -189,6 +193,21 @@ class MetricsLogger:
         if self._group.is_rank_0:
             text = "".join(f"{json.dumps(line, separators=(',', ':'))}\n" for line in lines)
             append(self._folder.path / name, text.encode())
+
+
+def gather_samples(run: Run, stage: Stage, groups: list[Line]) -> list[Line]:
+    """Returns the sampled groups of all processes in the batch's order.
+
+    Args:
+        run: an open run.
+        stage: the stage that has sampled.
+        groups: the first of this process's groups, one for each of its examples.
+    """
+    if not run.is_sharded(stage):
+        return list(chain(*run.group.gather(groups)))
+    remaining = iter(groups)
+    sizes = [len(shard_rows(stage.batch_size, shard, run.info.shards)) for shard in run.local_shards(stage)]
+    return list(chain(*run.gather_by_shard(stage, [list(islice(remaining, size)) for size in sizes])))
 
 
 def _has_applied_gradient(metrics: Metrics) -> bool:

@@ -35,12 +35,13 @@ from purestep.driver.start import Start
 from purestep.driver.startup_checks import check_before_first_step, try_evaluation
 from purestep.driver.trial_steps import record_trial
 from purestep.runtime.signals import Signals, make_stop_error
+from purestep.store.checkpoint_format import Manifest
 from purestep.store.fingerprints import LeafViews, state_checksum
 from purestep.store.lineage import is_held_out
 from purestep.store.logs import Line
 from purestep.store.metric_writers import Writer, open_writers
 from purestep.store.run_folder import write_findings
-from purestep.store.saver import Saver
+from purestep.store.saver import PartsSaver, Saver
 from purestep.task import Scores
 from purestep.utils.errors import Stopped, UserError
 from purestep.utils.progress import Progress
@@ -101,13 +102,14 @@ class StageRecorder:
                     open_writers(run.folder, stage.name, first_new_step, run.experiment.wandb)
                 )
             self._logger = MetricsLogger(run, stage, writers, manifest)
-            saver = Saver(
+            make_saver: Any = partial(PartsSaver, run.group) if stage.fsdp else Saver
+            saver = make_saver(
                 run.checkpoints(stage),
                 run.experiment.keep_checkpoints,
                 partial(run.experiment.is_late_checkpoint, stage=stage),
                 run.file_watch.require_unchanged,
             )
-            self._saver = stack.enter_context(saver)
+            self._saver: Saver = stack.enter_context(saver)
             self._progress = stack.enter_context(Progress(stage.name, stage.steps, "steps", manifest.step))
             self._stack = stack.pop_all()
         return self
@@ -227,7 +229,8 @@ class StageRecorder:
         return step - saved_step <= 2
 
     def _take_checksum(self, state: TrainState) -> None:
-        if self._run.experiment.state_checksums and self._group.is_rank_0:
+        takes_part = self._group.is_rank_0 or self._run.is_sharded(self._job.stage)
+        if self._run.experiment.state_checksums and takes_part:
             self._state_checksum = state_checksum(state, self._checksum_views)
 
     # Validations
@@ -297,9 +300,9 @@ class StageRecorder:
         if self._saved_at == (step, evaluation_due):
             return
         calls = self._call_recorder.record(state)
-        if self._group.is_rank_0:
+        if self._group.is_rank_0 or self._job.stage.fsdp:
             manifest = replace(
-                self._logger.build_manifest(step),
+                self._logger.build_manifest(step) if self._group.is_rank_0 else Manifest(step),
                 evaluation_due=evaluation_due,
                 best=self._best,
                 ranking=self._ranking,

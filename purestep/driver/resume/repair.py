@@ -6,10 +6,11 @@ out again.
 
 import logging
 from functools import partial
+from pathlib import Path
 
 from purestep.core.digests import tree_digest
 from purestep.core.state import TrainState
-from purestep.core.trees import named_leaves
+from purestep.core.trees import Params, named_leaves
 from purestep.driver.checkpoint_reading import find_manifest
 from purestep.driver.controls import has_ended
 from purestep.driver.finish import finish_stage
@@ -19,7 +20,7 @@ from purestep.driver.run import Run
 from purestep.driver.stage_state import build_first_state, restore_state
 from purestep.runtime.signals import Signals
 from purestep.stage import Stage
-from purestep.store import checkpoint_format
+from purestep.store import checkpoint_format, checkpoint_parts
 from purestep.store.checkpoint_format import Manifest
 from purestep.store.checkpoints import Checkpoints
 from purestep.store.checksums import CHECKSUMS, checksum_bytes, rename_as_corrupt
@@ -68,11 +69,18 @@ def rebuild_frozen_weights(run: Run) -> None:
         if folder := run.group.from_rank_0(checkpoints.lost_frozen):
             log.warning(f"The frozen weights in {folder} are missing or corrupt. Rebuilding them.")
             frozen = build_first_state(run, build_job(run, stage)).frozen
-            run.group.from_rank_0(partial(checkpoints.store_frozen, frozen))
+            _store_frozen(run, stage, frozen)
             require(
                 not run.group.from_rank_0(checkpoints.lost_frozen),
                 f"Stage {stage.name} now starts from other weights than it did. Restore a copy of {folder}.",
             )
+
+
+def _store_frozen(run: Run, stage: Stage, frozen: Params) -> Path | None:
+    if stage.fsdp:
+        parts = checkpoint_parts.gather_frozen_parts(frozen, run.group)
+        return checkpoint_parts.store_frozen_parts(run.checkpoints(stage), parts, run.group)
+    return run.group.from_rank_0(partial(run.checkpoints(stage).store_frozen, frozen))
 
 
 def repair_stages(run: Run, job: Job, state: TrainState, manifest: Manifest, signals: Signals) -> None:
@@ -128,7 +136,12 @@ def _rebuild_checkpoint(run: Run, stage: Stage, manifest: Manifest) -> None:
     if run.group.is_rank_0:
         corrupt_folder = rename_as_corrupt(folder)
         log.warning(f"The checkpoint {folder} is rebuilt. The corrupt one is {corrupt_folder}.")
-        checkpoints.write(state, manifest, checkpoints.store_frozen(state.frozen))
+    frozen_folder = _store_frozen(run, stage, state.frozen)
+    if stage.fsdp:
+        parts = checkpoint_parts.gather_changing_parts(state, run.group)
+        checkpoint_parts.write_parts(checkpoints, parts, manifest, frozen_folder, run.group)
+    elif run.group.is_rank_0:
+        checkpoints.write(state, manifest, frozen_folder)
     run.group.barrier()
 
 

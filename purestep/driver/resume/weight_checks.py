@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from purestep.core.digests import combined_digest, leaf_digest
+from purestep.core.digests import combined_digest, digest_tensors
+from purestep.core.lazy_tensors import materialize
 from purestep.core.state import TrainState
 from purestep.core.trees import Params, named_leaves
 from purestep.driver.job import Job
@@ -33,11 +34,11 @@ def build_checked_template(run: Run, job: Job) -> TrainState:
 
     state = build_first_state(run, job, as_template=not can_start_again)
     if can_start_again and not (built and built.ignores_start):
-        if names := run.group.from_rank_0(lambda: _find_other_weights(run, job, state, is_elsewhere)):
+        if names := _find_other_weights(run, job, state, is_elsewhere):
             run.refuse(_describe_other_weights(names, is_users_model=bool(built)), has_other_start=True)
     elif can_start_again or not stage.start_from:
         frozen_alone = state.replace(params={}, buffers={})
-        if run.group.from_rank_0(lambda: _find_other_weights(run, job, frozen_alone, is_elsewhere)):
+        if _find_other_weights(run, job, frozen_alone, is_elsewhere):
             run.refuse("was trained with other frozen weights", has_other_start=True)
     return state
 
@@ -64,7 +65,16 @@ def _find_other_weights(run: Run, job: Job, state: TrainState, is_elsewhere: boo
     There are none if a later checkpoint has them all, since the user may have loaded that one.
     """
     weights = named_leaves({"params": state.params, "buffers": state.buffers, "frozen": state.frozen})
-    digests = {name: leaf_digest(tensor) for name, tensor in weights.items()}
+    digests = digest_tensors(weights)
+    with run.group.serve(weights):
+        readable = run.group.lockstep.to_lazy(weights) if run.is_sharded(job.stage) else weights
+        names = _compare_weights(run, job, readable, digests, is_elsewhere) if run.group.is_rank_0 else []
+    return run.group.from_rank_0(lambda: names)
+
+
+def _compare_weights(
+    run: Run, job: Job, weights: Params, digests: dict[str, str], is_elsewhere: bool
+) -> list[str]:
     checkpoints = run.checkpoints(job.stage)
     manifests = checkpoints.manifests()
     known_digests = run.findings[job.stage.name].known_weights
@@ -93,7 +103,8 @@ def _holds_weights(manifest: Manifest, digests: dict[str, str]) -> bool:
 def _are_close(checkpoints: Checkpoints, step: int, weights: Params) -> bool:
     try:
         leaves, _ = checkpoints.read(step)
-        torch.testing.assert_close({name: leaves[name] for name in weights}, weights, check_device=False)
+        for name, weight in weights.items():
+            torch.testing.assert_close(materialize(leaves[name]), materialize(weight), check_device=False)
     except (AssertionError, KeyError, UserError):
         return False
     return True

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep.core.adapters import find_language_model
+from purestep.core.lazy_tensors import materialize
 from purestep.models.pretrained.lora_layers import get_compute_dtype, is_plain_lora
 
 
@@ -70,7 +71,7 @@ class _SiblingAdapters:
         downs = [layer.lora_A["default"].weight for layer in layers]
         self._down = torch.cat(downs).to(dtype).T
         self._ranks = [len(down) for down in downs]
-        self._ups = [layer.lora_B["default"].weight.to(dtype).T for layer in layers]
+        self._ups = [materialize(layer.lora_B["default"].weight).to(dtype).T for layer in layers]
         self._latest_input: Tensor | None = None
         self._reduced: tuple[Tensor, ...] = ()  # Ax of each layer, for that input
 

@@ -8,7 +8,7 @@ Shapes: N answers that are still being written, H width, A query heads, G key/va
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from purestep.models.linear import make_packed_linear
 from purestep.models.pretrained.host_overhead import is_rms_norm
-from purestep.models.pretrained.merged_weights import can_merge, merge_weight
-from purestep.models.pretrained.shared_prompt_attention import Attention, Layout, attend_packed
+from purestep.models.pretrained.merged_weights import can_merge, keep_unless_lazy, merge_weight, pack_layer
+from purestep.models.pretrained.shared_prompt_attention import Layout, attend_packed
 
 _ATTENTION_PARTS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
@@ -49,15 +49,6 @@ def can_join_layers(decoder: Any) -> bool:
     return has_parts and all(map(is_like_llamas, decoder.layers))
 
 
-class _JoinedLayer(NamedTuple):
-    queries_keys_values: Product
-    attention: Attention
-    output: Product
-    gate_and_up: Product
-    activation: Product
-    down: Product
-
-
 def join_layers(decoder: Any, rows: int) -> Callable[[Tensor, Tensor, Layout], Tensor]:
     """Returns a function that computes what the `decoder` does, from a copy of its present weights.
 
@@ -69,39 +60,42 @@ def join_layers(decoder: Any, rows: int) -> Callable[[Tensor, Tensor, Layout], T
         A function from embeddings, float32 [N, H], the model's `position_ids` and the layout of a decoding
         step, to the last layer, float32 [N, H]. It has no gradient.
     """
-    layers = [_join_layer(layer, rows) for layer in decoder.layers]
-    first = decoder.layers[0].self_attn
-    head_width = first.head_dim
-    query_heads, key_heads = first.q_proj.out_features // head_width, first.k_proj.out_features // head_width
+    layers = [keep_unless_lazy(layer, partial(_join_layer, layer, rows)) for layer in decoder.layers]
 
     def run_layers(x: Tensor, position_ids: Tensor, layout: Layout) -> Tensor:
         cos, sin = (table[0, :, None] for table in decoder.rotary_emb(x[None], position_ids))  # [N, 1, D]
         first_half, second_half = sin.chunk(2, -1)
         signed_sin = torch.cat([-first_half, second_half], -1)
-        for index, layer in enumerate(layers):
-            heads = layer.queries_keys_values(x).view(len(x), -1, head_width)  # [N, A + 2 G, D]
-            turned, values = heads.split_with_sizes([query_heads + key_heads, key_heads], 1)
-            turned = (turned * cos).addcmul_(turned.roll(head_width // 2, -1), signed_sin)
-            queries, keys = turned.split_with_sizes([query_heads, key_heads], 1)
-            attended = attend_packed(layout, index, layer.attention, queries, keys, values)
-            x = layer.output(attended.flatten(1)).add_(x)
-            gate, up = layer.gate_and_up(x).chunk(2, -1)
-            x = layer.down(layer.activation(gate).mul_(up)).add_(x)
+        for index, run_layer in enumerate(layers):
+            x = run_layer(x, cos, signed_sin, layout, index)
         return decoder.norm(x)
 
     return run_layers
 
 
-def _join_layer(layer: Any, rows: int) -> _JoinedLayer:
+def _join_layer(layer: Any, rows: int) -> Callable[[Tensor, Tensor, Tensor, Layout, int], Tensor]:
     attention, mlp = layer.self_attn, layer.mlp
-    return _JoinedLayer(
-        _join_after_norm(layer.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj], rows),
-        partial(F.scaled_dot_product_attention, scale=attention.scaling),
-        make_packed_linear(merge_weight(attention.o_proj), attention.o_proj.bias, rows),
-        _join_after_norm(layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj], rows),
-        mlp.act_fn.forward,
-        make_packed_linear(merge_weight(mlp.down_proj), mlp.down_proj.bias, rows),
-    )
+    head_width = attention.head_dim
+    query_heads = attention.q_proj.out_features // head_width
+    key_heads = attention.k_proj.out_features // head_width
+    projections = [attention.q_proj, attention.k_proj, attention.v_proj]
+    queries_keys_values = _join_after_norm(layer.input_layernorm, projections, rows)
+    attend = partial(F.scaled_dot_product_attention, scale=attention.scaling)
+    output, down = pack_layer(attention.o_proj, rows), pack_layer(mlp.down_proj, rows)
+    gate_and_up = _join_after_norm(layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj], rows)
+    activate = mlp.act_fn.forward
+
+    def run_layer(x: Tensor, cos: Tensor, signed_sin: Tensor, layout: Layout, index: int) -> Tensor:
+        heads = queries_keys_values(x).view(len(x), -1, head_width)  # [N, A + 2 G, D]
+        turned, values = heads.split_with_sizes([query_heads + key_heads, key_heads], 1)
+        turned = (turned * cos).addcmul_(turned.roll(head_width // 2, -1), signed_sin)
+        queries, keys = turned.split_with_sizes([query_heads, key_heads], 1)
+        attended = attend_packed(layout, index, attend, queries, keys, values)
+        x = output(attended.flatten(1)).add_(x)
+        gate, up = gate_and_up(x).chunk(2, -1)
+        return down(activate(gate).mul_(up)).add_(x)
+
+    return run_layer
 
 
 def _join_after_norm(norm: Any, projections: list[Any], rows: int) -> Product:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from purestep.core.adapters import find_language_model
+from purestep.core.lazy_tensors import is_lazy, materialize
 from purestep.models.linear import DecodingLinear, can_pack_weight, make_packed_linear
 from purestep.models.pretrained.host_overhead import replace_forwards
 from purestep.models.pretrained.lora_layers import is_plain_lora
@@ -43,9 +45,25 @@ def merge_weight(layer: Any) -> Tensor:
     That rounds differently than the layer does, which the metric "sampler_gap" shows.
     """
     if not is_plain_lora(layer):
-        return layer.weight
+        return materialize(layer.weight)
     up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
     return layer.weight.addmm(up, down, alpha=layer.scaling["default"])
+
+
+def pack_layer(layer: Any, rows: int) -> Callable[[Tensor], Tensor]:
+    """Returns the product of a linear `layer` for about so many `rows`, from a copy of its `merge_weight`."""
+    return make_packed_linear(merge_weight(layer), materialize(layer.bias), rows)
+
+
+def keep_unless_lazy(layer: nn.Module, build: Callable[[], Callable[..., Tensor]]) -> Callable[..., Tensor]:
+    """Returns the function that `build` makes from a copy of the `layer`'s weights.
+
+    With fsdp those copies would add up to the whole model, so it is built anew for each call. That is slow,
+    but has the same bits.
+    """
+    if any(map(is_lazy, layer.parameters())):
+        return lambda *arguments: build()(*arguments)
+    return build()
 
 
 def use_merged_weights(modules: Iterable[Any], rows: int) -> AbstractContextManager[None]:
@@ -57,7 +75,7 @@ def use_merged_weights(modules: Iterable[Any], rows: int) -> AbstractContextMana
     layers = [layer for layer in dict.fromkeys(modules) if can_merge(layer)]
     bases = {layer.base_layer for layer in layers if is_plain_lora(layer)}
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {
-        layer: make_packed_linear(merge_weight(layer), layer.bias, rows)
+        layer: keep_unless_lazy(layer, partial(pack_layer, layer, rows))
         for layer in layers
         if layer not in bases
     }

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors
 import torch
 
 from purestep.models.published_weights import explain_loading_errors
@@ -15,6 +16,7 @@ from purestep.utils.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The tiny model that comes with purestep. scripts/make_scenes_vlm.py has trained it on generated scenes.
 SCENES_VLM = "scenes-vlm"
 SCENES_VLM_FOLDER = Path(__file__).parent / "scenes_vlm"
@@ -52,6 +54,14 @@ class ModelSpec(ABC):
 
     def find_adapter_folder(self) -> Path | None:
         """Returns the folder of the LoRA adapter that a run starts from, if there is one."""
+        return None
+
+    def read_config(self) -> Any:
+        """Returns the model's config, or None if that depends on the data."""
+        return None
+
+    def find_stored_dtype(self, origin: Origin) -> torch.dtype | None:
+        """Returns a dtype in which `load` only maps the files at the `origin` into memory, if there is one."""
         return None
 
     def describe_settings(self) -> str:
@@ -143,16 +153,43 @@ class Pretrained(ModelSpec):
             name = str(adapter / name)
         return name, self.revision if self.revision else fields.get("revision")
 
-    def describe(self, texts: Callable[[], Iterable[str]]) -> tuple[Any, Any, Origin]:
+    def read_config(self) -> Any:
+        return self._read_config_at(self.find_origin())
+
+    def _read_config_at(self, origin: Origin) -> Any:
         from transformers import AutoConfig
 
+        location = origin.location or str(SCENES_VLM_FOLDER)
+        with explain_loading_errors(location):
+            config = AutoConfig.from_pretrained(location, revision=origin.revision, trust_remote_code=False)
+        _require_trainable(self.name, config)
+        return config
+
+    def find_stored_dtype(self, origin: Origin) -> torch.dtype | None:
+        from transformers.utils import cached_file
+
+        def find(name: str) -> Path:
+            return Path(cached_file(origin.location or SCENES_VLM_FOLDER, name, revision=origin.revision))
+
+        names = {"model.safetensors"}
+        with suppress(OSError):
+            names = set(read_json(find("model.safetensors.index.json"))["weight_map"].values())
+        dtypes = set()
+        try:
+            for name in names:
+                with safetensors.safe_open(find(name), "pt") as file:
+                    dtypes |= {file.get_slice(weight).get_dtype() for weight in file.keys()}  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError):  # `load` says what is wrong, if anything is.
+            return None
+        floats = [dtype for name, dtype in _STORED_DTYPES.items() if name in dtypes]
+        return floats[0] if len(floats) == 1 else None
+
+    def describe(self, texts: Callable[[], Iterable[str]]) -> tuple[Any, Any, Origin]:
         origin = self.find_origin()
         adapter = self.find_adapter_folder()
         options = {"revision": origin.revision, "trust_remote_code": False}
         location = origin.location or str(SCENES_VLM_FOLDER)
-        with explain_loading_errors(location):
-            config = AutoConfig.from_pretrained(location, **options)
-        _require_trainable(self.name, config)
+        config = self._read_config_at(origin)
         with explain_loading_errors(self.name):
             processor = find_processor_class(config).from_pretrained(location, **options)
             if adapter and _holds_processor_like(adapter, processor):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from purestep.core.batch_splitting import split_batch
 from purestep.core.functional import make_functional, use_mode
 from purestep.core.keys import seed_all_generators
-from purestep.core.shards import local_shards, shard_rows
+from purestep.core.shards import shard_rows
 from purestep.core.state import TRANSIENT, TrainState
 from purestep.core.step import Metrics
 from purestep.core.trees import Params, Tree, clone
@@ -51,7 +51,7 @@ class ForwardPass:
 
 def enumerate_shards(setup: Setup, batch: Tree) -> list[tuple[int, Tree]]:
     """Returns this process's shards of a step's `batch`, each after its index among all the `setup`'s."""
-    indices = local_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
+    indices = setup.reduce.local_shards(setup.shards)
     return list(zip(indices, split_batch(batch, indices, setup.shards), strict=True))
 
 

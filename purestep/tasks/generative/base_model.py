@@ -6,15 +6,19 @@ import json
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from purestep.core.adapters import is_lora, name_without_lora
 from purestep.core.digests import tree_digest
 from purestep.core.keys import key, seeded
+from purestep.core.lazy_tensors import materialize
 from purestep.core.trees import Params
+from purestep.models.pretrained.lazy_models import assign_lazily_, put_parameters_on_meta
 from purestep.models.pretrained.model_specs import (
     DTYPES,
     ModelSpec,
@@ -24,7 +28,7 @@ from purestep.models.pretrained.model_specs import (
     read_adapter_config,
 )
 from purestep.tasks.interface import Setup
-from purestep.utils.errors import did_you_mean, join_some, require
+from purestep.utils.errors import UserError, did_you_mean, join_some, require
 
 _ORIGIN_FILE = "origin.json"
 
@@ -78,44 +82,48 @@ class BaseModel:
                 processor.image_processor = AutoImageProcessor.from_pretrained(folder, **image_options)
         return processor
 
-    def build(self, weights: Params | None = None) -> Any:
+    def build(self, weights: Params | None = None, is_lazy: bool = False) -> Any:
         """Returns the module, on the CPU and in eval mode.
 
         Args:
             weights: its tensors. The dictionary is emptied, to free their memory. With None, the module's
                 parameters are uninitialised.
+            is_lazy: whether the module's matrices hold no memory, and read those tensors when they are used.
         """
-        from transformers.initialization import no_init_weights
-
-        with no_init_weights():
-            model = find_model_class(self.config).from_config(
-                copy.deepcopy(self.config), dtype=DTYPES[self.spec.dtype]
-            )
-        model.tie_weights()
+        model = build_without_weights(self.config, DTYPES[self.spec.dtype], is_on_meta=is_lazy)
         model.generation_config = copy.deepcopy(self.generation_config)
+        params = get_checkpoint_tensors(model)
         if weights is not None:
-            params = get_checkpoint_tensors(model)
             unmatched = sorted(params.keys() ^ weights.keys())
             require(
                 not unmatched,
                 f"The weights don't fit the model's config: only one of them has {join_some(unmatched)}.",
             )
+        if is_lazy:
+            assign_lazily_(model, weights or {})
+        elif weights is not None:
             for name, param in params.items():
                 # Kernels depend on alignment, which a mapped file's tensors lack.
-                param.data = weights.pop(name).to("cpu", param.dtype, copy=True)
+                param.data = materialize(weights.pop(name)).to("cpu", param.dtype, copy=True)
         return model.eval()
 
     def load_weights(self, setup: Setup) -> Params:
-        """Returns the model's untuned weights.
+        """Returns the model's untuned weights, which are lazy if the `setup` asks for that.
 
         They come from the folder of the `setup`'s run if that has them, which needs no download. Otherwise
         they come from their origin, and must have the recorded digest.
         """
+        if setup.lazy_weights:  # The run's copy would take each process a pass over a whole checkpoint.
+            with suppress(UserError):
+                return self._load_from_origin(is_lazy=True)
         for stored in map(self.select_base_weights, setup.first_weights()):
             if stored and tree_digest(stored) == self.digest:
                 return stored
             stored.clear()  # It frees their memory.
-        weights = get_checkpoint_weights(_load_model(self.spec, self.config, self.origin, self.seed))
+        return self._load_from_origin(setup.lazy_weights)
+
+    def _load_from_origin(self, is_lazy: bool) -> Params:
+        weights = get_checkpoint_weights(_load_model(self.spec, self.config, self.origin, self.seed, is_lazy))
         require(
             not self.origin.location or tree_digest(weights) == self.digest,
             f"{self.origin.location} doesn't hold the weights that this model was trained from, whose "
@@ -127,7 +135,7 @@ class BaseModel:
         """Returns a state's `weights` without an adapter's, under the names that transformers has."""
         if not weights:
             return {}
-        base_names = get_checkpoint_tensors(self.build()).keys()
+        base_names = get_checkpoint_tensors(self.build(is_lazy=True)).keys()
         return {
             name_without_lora(name): tensor
             for name, tensor in weights.items()
@@ -150,7 +158,10 @@ def open_base_model(spec: ModelSpec, setup: Setup, texts: Callable[[], Iterable[
         f"Fine-tuning a pretrained model needs transformers 5.17 or later, and this is {__version__}.",
     )
     files = setup.assets.get(
-        "base_model.zip", lambda: _make_asset(spec, setup.seed, texts), "*", spec.describe_settings()
+        "base_model.zip",
+        lambda: _make_asset(spec, setup.seed, texts, setup.lazy_weights),
+        "*",
+        spec.describe_settings(),
     )
     with unzip_temporarily(files) as folder:
         record = json.loads((folder / _ORIGIN_FILE).read_bytes())
@@ -181,17 +192,38 @@ def get_checkpoint_weights(model: Any) -> Params:
     return {name: tensor.detach() for name, tensor in get_checkpoint_tensors(model).items()}
 
 
-def _load_model(spec: ModelSpec, config: Any, origin: Origin, seed: int) -> Any:
+def build_without_weights(config: Any, dtype: torch.dtype, is_on_meta: bool) -> Any:
+    """Returns a model of this `config` and `dtype` whose parameters are uninitialised, or if `is_on_meta` absent."""
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights(), put_parameters_on_meta() if is_on_meta else nullcontext():
+        model = find_model_class(config).from_config(copy.deepcopy(config), dtype=dtype)
+    model.tie_weights()
+    return model
+
+
+def _load_model(spec: ModelSpec, config: Any, origin: Origin, seed: int, is_lazy: bool) -> Any:
+    """Returns the model with its first weights. A lazy one casts each from its file when that is read."""
+    dtype = DTYPES[spec.dtype]
+    stored_dtype = spec.find_stored_dtype(origin) if is_lazy else None
     with seeded(key(seed)):
-        return spec.load(copy.deepcopy(config), origin, DTYPES[spec.dtype])
+        if stored_dtype in (None, dtype):
+            return spec.load(copy.deepcopy(config), origin, dtype)
+        model = build_without_weights(config, dtype, is_on_meta=True)
+        if dtype != torch.float32 and model._keep_in_fp32_modules_strict:  # Only loading knows their dtypes.
+            return spec.load(copy.deepcopy(config), origin, dtype)
+        mapped = spec.load(copy.deepcopy(config), origin, stored_dtype)
+    assign_lazily_(model, get_checkpoint_weights(mapped))
+    model.generation_config = getattr(mapped, "generation_config", None)
+    return model
 
 
-def _make_asset(spec: ModelSpec, seed: int, texts: Callable[[], Iterable[str]]) -> bytes:
+def _make_asset(spec: ModelSpec, seed: int, texts: Callable[[], Iterable[str]], is_lazy: bool) -> bytes:
     """Loads the model, and returns a zip of its config, its processor and a record of its weights."""
     from transformers import GenerationConfig
 
     config, processor, origin = spec.describe(texts)
-    model = _load_model(spec, config, origin, seed)
+    model = _load_model(spec, config, origin, seed, is_lazy)
     record = {
         "source": repr(spec),
         "origin": origin,

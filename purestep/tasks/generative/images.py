@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from purestep.core.functional import make_functional, use_mode
-from purestep.core.trees import map_tensors
-from purestep.core.weight_lending import get_weights
+from purestep.core.lazy_tensors import materialize
+from purestep.core.trees import Params, map_tensors
+from purestep.core.weight_places import get_weights
 from purestep.data.images.image_files import Images, verify_on_open
 from purestep.models.pretrained.prompts import Inputs, Prompt
 from purestep.models.pretrained.vision_tower import list_tower_parameters, remove_pixels, run_vision_tower
@@ -63,9 +64,17 @@ def feature_encoder(
     )
 
     @cache
-    def require_pretrained_tower() -> None:
+    def get_tower_weights() -> Params:
+        """Returns the model's weights, of which the tower's must be the pretrained ones."""
+        weights = get_weights(model)
+        if setup.lazy_weights:  # With fsdp the state has the tower, and the step checks that it is this one.
+            pretrained = base.build(base.load_weights(setup), is_lazy=True)
+            tower = {
+                name: materialize(pretrained.get_parameter(name)) for name in list_tower_parameters(model)
+            }
+            return weights | {name: weight.detach().to(setup.device) for name, weight in tower.items()}
         if setup.new_weights:
-            return
+            return weights
         pretrained = base.load_weights(setup)
         require(
             all(
@@ -74,12 +83,13 @@ def feature_encoder(
             ),
             TRAINED_WITHOUT_CACHE,
         )
+        return weights
 
     def run_tower(inputs: Inputs) -> Inputs:
-        require_pretrained_tower()  # Other runs read this cache too.
+        weights = dict(get_tower_weights())  # Other runs read this cache too.
         apply = make_functional(model, run_vision_tower, setup.stage.precision)
         with torch.no_grad(), use_mode(model, training=False):
-            features = apply(get_weights(model), map_tensors(lambda tensor: tensor.to(setup.device), inputs))
+            features = apply(weights, map_tensors(lambda tensor: tensor.to(setup.device), inputs))
         return map_tensors(lambda tensor: tensor.to("cpu", copy=True), features)
 
     def chunk_of(index: int) -> Path | None:

@@ -14,8 +14,10 @@ import torch
 
 from purestep.core.adapters import is_lora, name_without_lora
 from purestep.core.digests import tree_digest
+from purestep.core.lazy_tensors import materialize
 from purestep.core.trees import Params
 from purestep.data.formats.turns import make_turn
+from purestep.models.pretrained.lazy_models import merge_lazily, save_file_by_file
 from purestep.models.pretrained.model_specs import (
     ADAPTER_CONFIG,
     DTYPES,
@@ -71,11 +73,12 @@ class TransformersFormat:
         )
         base_weights = base.select_base_weights(weights)
         has_lora = self.setup.stage.lora is not None
+        is_lazy = self.setup.lazy_weights
         base_arguments = "'THIS_FOLDER'"
         if not has_lora:
-            self._save_whole(base.build(base_weights), folder)
+            self._save_whole(base.build(base_weights, is_lazy), folder)
         elif merge:
-            self._save_whole(self._merge(base.build(base_weights), weights), folder)
+            self._save_whole(self._merge(base.build(base_weights, is_lazy), weights), folder)
         else:
             origin, base_arguments = self._place_base(base, base_weights, folder, destination)
             self._save_adapter(weights, origin, folder)
@@ -123,7 +126,7 @@ class TransformersFormat:
                 "The adapter doesn't belong to a published model, so the export holds its base too. "
                 f"Load it onto the export's own {_BASE_FOLDER}/ folder, or export with --merge."
             )
-            self._save_whole(base.build(base_weights), folder / _BASE_FOLDER)
+            self._save_whole(base.build(base_weights, self.setup.lazy_weights), folder / _BASE_FOLDER)
             return Origin(_BASE_FOLDER), f"'THIS_FOLDER/{_BASE_FOLDER}'"
         if Path(location).is_absolute():
             with warn_if_write_fails():
@@ -141,7 +144,7 @@ class TransformersFormat:
         config.save_pretrained(str(folder))
 
     def _select_adapter_weights(self, weights: Params) -> Params:
-        return {saved: weights[name] for name, saved in get_peft_names(self.model).items()}
+        return {saved: materialize(weights[name]) for name, saved in get_peft_names(self.model).items()}
 
     def _make_peft_config(self) -> Any:
         config = copy.deepcopy(self.model.peft_config["default"])
@@ -173,7 +176,7 @@ class TransformersFormat:
             )
         adapted = get_peft_model(model, self._make_peft_config())
         set_peft_model_state_dict(adapted, self._select_adapter_weights(weights))
-        return adapted.merge_and_unload()
+        return merge_lazily(adapted) if self.setup.lazy_weights else adapted.merge_and_unload()
 
     def _save_whole(self, model: Any, folder: Path) -> None:
         from transformers import GenerationConfig
@@ -186,8 +189,11 @@ class TransformersFormat:
             decoder_start_token_id=published.decoder_start_token_id,
             max_new_tokens=self.new_tokens,
         )
-        with hide_progress_bars():
-            model.save_pretrained(folder)
+        if self.setup.lazy_weights:
+            save_file_by_file(model, get_checkpoint_weights(model), folder)
+        else:
+            with hide_progress_bars():
+                model.save_pretrained(folder)
         for file in folder.glob("*.safetensors"):  # Only their owner could read them, whatever the umask.
             shutil.copymode(folder / "config.json", file)
 

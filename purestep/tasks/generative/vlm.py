@@ -141,7 +141,7 @@ class Vlm:
         chat = self.get_chat(setup)
 
         def probe() -> bytes:
-            paths = probe_model(base.build(base.load_weights(setup)), chat, setup.device)
+            paths = probe_model(base.build(base.load_weights(setup), setup.lazy_weights), chat, setup.device)
             gc.collect()  # A model has cycles, and would stay in memory beside the one that is trained.
             return paths.to_json()
 

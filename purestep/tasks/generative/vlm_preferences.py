@@ -77,6 +77,7 @@ class VlmPreferences(VlmTask):
     beta: float = 0.1
 
     maximize = False
+    keeps_reference = True
 
     def __post_init__(self) -> None:
         require(self.vlm.kind == "preferences", "VlmPreferences needs Vlm.kind='preferences'.")

@@ -20,12 +20,14 @@ from purestep.data.images.image_checks import find_readable_files
 from purestep.models.pretrained.answering import prepare_model_
 from purestep.models.pretrained.introspection import get_position_limit
 from purestep.models.pretrained.lora_layers import speed_up_lora_
+from purestep.models.pretrained.model_specs import DTYPES
 from purestep.models.pretrained.prompts import Answers, Prompt
 from purestep.models.pretrained.vision_tower import list_tower_parameters
 from purestep.tasks.common.reward_calls import Completion, Reward
 from purestep.tasks.common.reward_scores import TextDraws, add_reward_scores
 from purestep.tasks.common.text_rewards import vqa_accuracy
 from purestep.tasks.common.weighted_rewards import Rewards
+from purestep.tasks.generative.base_model import build_without_weights
 from purestep.tasks.generative.example_preview import describe_example, format_example
 from purestep.tasks.generative.examples import Examples
 from purestep.tasks.generative.images import TRAINED_WITHOUT_CACHE, Encoder, pixel_encoder
@@ -117,10 +119,14 @@ class VlmTask(Task):
             "Bind Stage.lora=@Lora().",
         )
         self.get_max_new_tokens(setup)  # An export holds the assets that are asked for here.
-        model = base.build(base.load_weights(setup) if setup.new_weights else None)
+        model = base.build(base.load_weights(setup) if setup.new_weights else None, setup.lazy_weights)
         prepare_model_(model, paths, self.vlm.get_chat(setup).pad_token)
         allocator.release_freed_memory()  # The probe and the loading have freed other copies of the weights.
         return model
+
+    def outline_model(self) -> Any:
+        config = self.vlm.model.read_config()
+        return config and build_without_weights(config, DTYPES[self.vlm.model.dtype], is_on_meta=True)
 
     def add_lora_(self, setup: Setup, model: Any, lora: Lora) -> None:
         base = self.vlm.get_base_model(setup)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purestep.core.losses import Loss, Mean
 from purestep.core.run_lengths import Length, check_length, is_due, to_steps
-from purestep.core.shards import Sharded, local_shards, shard_rows
+from purestep.core.shards import Sharded, shard_rows
 from purestep.core.state import TrainState
 from purestep.core.step import Metrics, TrainStep, choose_step
 from purestep.core.trees import Params
@@ -122,7 +122,7 @@ class RocStar:
         batch_size = setup.stage.batch_size
         start = to_steps(self.start, total_steps)
         margin_every = self.margin_every or max(1, _SHARDS_PER_MARGIN // setup.shards)
-        shard_indices = local_shards(setup.shards, setup.reduce.rank, setup.reduce.processes)
+        shard_indices = setup.reduce.local_shards(setup.shards)
         first_rows = [shard_rows(batch_size, shard, setup.shards).start for shard in shard_indices]
 
         def step(state: TrainState, batch: Sharded, donate: bool) -> tuple[TrainState, Metrics]:
