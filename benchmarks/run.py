@@ -211,6 +211,35 @@ def processes(bench: Bench) -> Iterator[Row]:
         )
 
 
+def sharding(bench: Bench) -> Iterator[Row]:
+    work, count = bench.work("features"), 2 if bench.quick else 4
+    run_python(
+        "-c",
+        "import pathlib, sys; from benchmarks.sharding import write_model_and_data as write; "
+        f"write(pathlib.Path(sys.argv[1]), {bench.quick})",
+        bench.folder / "llama",
+    )
+    peaks = {}
+    for fsdp in (True, False):
+        with tempfile.TemporaryDirectory(dir=bench.folder) as run:
+            started, resumed = (
+                bench.case("sharding.peak_memory", work, fsdp, f"{run}/run", processes=count, data="llama")
+                for _ in range(2)
+            )
+        peaks[fsdp] = {name: max(started[name], resumed[name]) for name in started} | {"digest": resumed["digest"]}
+    ours, replicated = peaks[True], peaks[False]
+    if ours["digest"] != replicated["digest"]:
+        sys.exit("The sharded run has other bits than the replicated one.")
+    title = f"Peak memory with `fsdp`, the largest of {count} processes"
+    yield amount_row(title, ours["largest"], "replicated, the largest", replicated["largest"])
+    yield amount_row(title, ours["largest"], "replicated, the smallest", replicated["smallest"])
+    totals = [side["largest"] + side["imports"] for side in (ours, replicated)]
+    yield amount_row("The same with the imports", totals[0], "replicated, the largest", totals[1])
+    for fsdp, kind, peer in ((True, "sharded", "FSDP2"), (False, "replicated", "DDP")):
+        seconds = bench.case("sharding.step_times", work, fsdp, bench.quick, processes=2)
+        yield speed_row(f"A {kind} step on 2 processes", seconds["ours"], f"a plain {peer} loop", seconds["plain"])
+
+
 def resume(bench: Bench) -> Iterator[Row]:
     models = ["features"] if bench.quick else MODELS
     for model in models:
@@ -339,6 +368,7 @@ SECTIONS = {
         fit,
         compiled,
         processes,
+        sharding,
         parts,
         resume,
         score,

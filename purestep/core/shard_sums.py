@@ -222,10 +222,11 @@ class ShardAdder:
         self, state: TrainState, run_shard: Callable[..., _Addend], notes: _Notes, index: int, shard: Shard
     ) -> _Addend:
         """With fsdp, returns the sum of one shard of each process. A split gradient is this one's piece."""
-        sharded = self._passes.lender.sharded
-        assert sharded is not None
         sums, squared_counts = run_shard(index, shard)
         self._reduce.sum_(optree.tree_leaves((sums, squared_counts)))
+        sharded = self._passes.lender.sharded
+        if sharded is None:
+            return sums, squared_counts
         pieces, reached = sharded.pop_gradients()  # FSDP2 has added these during the backward pass.
         notes.reached.update(reached)
         for name, param in state.params.items():

@@ -46,7 +46,9 @@ def shard_model_(model: nn.Module, units: Sequence[str], lockstep: Lockstep, dev
         lockstep: the processes' agreement.
         device: this process's.
     """
-    _SHARDED_MODELS[model] = ShardedModel(model, units, lockstep, device)
+    sharded = ShardedModel(model, units, lockstep, device)
+    if sharded.names:  # A tiny model has nothing to split, and runs as it is.
+        _SHARDED_MODELS[model] = sharded
 
 
 def find_sharded_model(model: nn.Module) -> "ShardedModel | None":
