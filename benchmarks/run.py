@@ -226,7 +226,9 @@ def sharding(bench: Bench) -> Iterator[Row]:
                 bench.case("sharding.peak_memory", work, fsdp, f"{run}/run", processes=count, data="llama")
                 for _ in range(2)
             )
-        peaks[fsdp] = {name: max(started[name], resumed[name]) for name in started} | {"digest": resumed["digest"]}
+        peaks[fsdp] = {name: max(started[name], resumed[name]) for name in started} | {
+            "digest": resumed["digest"]
+        }
     ours, replicated = peaks[True], peaks[False]
     if ours["digest"] != replicated["digest"]:
         sys.exit("The sharded run has other bits than the replicated one.")
@@ -237,7 +239,9 @@ def sharding(bench: Bench) -> Iterator[Row]:
     yield amount_row("The same with the imports", totals[0], "replicated, the largest", totals[1])
     for fsdp, kind, peer in ((True, "sharded", "FSDP2"), (False, "replicated", "DDP")):
         seconds = bench.case("sharding.step_times", work, fsdp, bench.quick, processes=2)
-        yield speed_row(f"A {kind} step on 2 processes", seconds["ours"], f"a plain {peer} loop", seconds["plain"])
+        yield speed_row(
+            f"A {kind} step on 2 processes", seconds["ours"], f"a plain {peer} loop", seconds["plain"]
+        )
 
 
 def resume(bench: Bench) -> Iterator[Row]:

@@ -27,9 +27,12 @@ BINDINGS = (
 )  # fmt: skip
 
 
-def start(run: Path, processes: int) -> subprocess.Popen[bytes]:
+def start(run: Path, processes: int, *bindings: str) -> subprocess.Popen[bytes]:
     line = command(
-        "--gin_file=experiments/scst.gin", f"--workdir={run}", *bind(*BINDINGS), processes=processes
+        "--gin_file=experiments/scst.gin",
+        f"--workdir={run}",
+        *bind(*BINDINGS, *bindings),
+        processes=processes,
     )
     with run.with_suffix(".log").open("a") as log:
         return subprocess.Popen(line, stdout=log, stderr=log, start_new_session=True)

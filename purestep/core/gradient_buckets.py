@@ -14,6 +14,8 @@ from purestep.core.shards import Peers, PendingSum
 from purestep.core.trees import Params
 
 _BUCKET_BYTES = 1 << 24
+# For so many bytes glibc asks the system for fresh pages each time, which costs more than their exchange.
+_LARGE_BYTES = 1 << 25
 _ALIGNMENT = 64  # Kernels may round otherwise on a gradient that doesn't start at a multiple of this.
 
 
@@ -48,13 +50,20 @@ class BucketedSum:
         earlier: the subtrees of this process's other shards, oldest first. Their gradients are used up.
         peers: the other processes.
         processes: their number, with this one.
+        large_vectors: memory that the steps share, by the bucket's index. This step may add to it.
 
     Attributes:
         arrivals: the names of the gradients in the order in which they came.
     """
 
     def __init__(
-        self, params: Params, order: Sequence[str], earlier: list[Params], peers: Peers, processes: int
+        self,
+        params: Params,
+        order: Sequence[str],
+        earlier: list[Params],
+        peers: Peers,
+        processes: int,
+        large_vectors: dict[int, Tensor],
     ) -> None:
         self._params = params
         self._earlier = earlier
@@ -63,6 +72,7 @@ class BucketedSum:
         self._bucket_indices = {name: i for i, bucket in enumerate(self._buckets) for name in bucket.starts}
         self._missing = [len(bucket.starts) for bucket in self._buckets]
         self._vectors: dict[int, Tensor] = {}
+        self._large_vectors = large_vectors
         self._grads: Params = {}
         self._pending: list[PendingSum] = []
         self.arrivals: list[str] = []
@@ -96,7 +106,7 @@ class BucketedSum:
         index, param = self._bucket_indices[name], self._params[name]
         starts, length = self._buckets[index]
         if index not in self._vectors:  # What the padding holds is added up too, and never read.
-            self._vectors[index] = param.new_empty(length)
+            self._vectors[index] = self._allocate(index, param, length)
         total = self._vectors[index][starts[name] : starts[name] + param.numel()].view(param.shape)
         total.copy_(grad)
         for subtree in reversed(self._earlier):
@@ -107,3 +117,11 @@ class BucketedSum:
             if self._pending:
                 self._pending[-1].advance()
             self._pending.append(self._peers.start_sum_(self._vectors[len(self._pending)]))
+
+    def _allocate(self, index: int, like: Tensor, length: int) -> Tensor:
+        if not like.is_cpu or length * like.dtype.itemsize < _LARGE_BYTES:
+            return like.new_empty(length)
+        kept = self._large_vectors.get(index)
+        if kept is None or (len(kept), kept.dtype) != (length, like.dtype):
+            self._large_vectors[index] = like.new_empty(length)
+        return self._large_vectors[index]

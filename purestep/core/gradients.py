@@ -21,8 +21,7 @@ from purestep.core.checks.mode_switches import Switches, require_reset
 from purestep.core.checks.shard_equivalence import check_shards
 from purestep.core.checks.weight_writes import LATE_WRITE, FrozenWatch, describe_write, get_known_writes
 from purestep.core.foreach_kernels import has_list_kernels, host_can_read
-from purestep.core.fsdp.norms import GradientNorms, mark_as_pieces
-from purestep.core.fsdp.pieces import is_split
+from purestep.core.fsdp.norms import GradientNorms, measure_by
 from purestep.core.functional import DTYPES
 from purestep.core.gradient_hooks import call_hooks_
 from purestep.core.keys import fold_in
@@ -36,6 +35,7 @@ from purestep.core.state import TrainState
 from purestep.core.trees import Params, Tree
 from purestep.core.vmap_support import is_transformed
 from purestep.core.whole_batch import gather_outputs
+from purestep.utils import allocator
 from purestep.utils.errors import UserError, require, require_choice
 
 CountFn = Callable[[Tree], Mapping[str, Tensor | int]]
@@ -274,9 +274,8 @@ class GradientFn:
                 if name in grads and not grads[name].any():
                     del grads[name]
         call_hooks_(self._passes.lender, state, grads)
-        if self._reduce.lockstep:
-            pieces = {name: grad for name, grad in grads.items() if is_split(state.params[name])}
-            mark_as_pieces(pieces, GradientNorms(state.params))
+        if self._reduce.lockstep or (self._reduce.peers and not is_transformed()):
+            measure_by(grads, GradientNorms(state.params))
 
         means = [sums.weighted[name] * reciprocals[name] for name in sorted(reciprocals)]
         loss = torch.stack(means).sum() if len(means) > 1 else means[0] + 0.0  # A sum turns -0.0 into 0.0.
@@ -302,6 +301,10 @@ class GradientFn:
                 shard = self._attach_gathered_outputs(state, self._make_shards(state, batch))[0]
                 findings.unreached = compare_with_backward(self._passes, state, shard, rng)
         self._shard_loss.new_signatures.clear()
+        if (
+            self._reduce.lockstep
+        ):  # The checks' gathered weights have left holes in which a gradient won't fit.
+            allocator.release_freed_memory()
         findings.backward = self._backward
         get_known_writes(self._model).update(findings.written)
 

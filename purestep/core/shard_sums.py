@@ -109,6 +109,7 @@ class ShardAdder:
         is_plain_backward = backward == "autograd" and not cuda_graphs and passes.precision != "fp16"
         self._overlaps = reduce.peers is not None and reduce.lockstep is None and is_plain_backward
         self._arrival_order: list[str] = []  # of the gradients in rank 0's first backward pass
+        self._large_vectors: dict[int, Tensor] = {}
 
     def forget_graphs(self) -> None:
         """Drops the CUDA graphs. Call it when the loss computes something new for the same batch."""
@@ -243,7 +244,9 @@ class ShardAdder:
         subtrees = sum_subtrees(map(run_shard, self.local[:-1], shards))
         order = _order_names(state.params, self._arrival_order)
         earlier = [sums.grads for sums, _ in subtrees]
-        exchange = BucketedSum(state.params, order, earlier, peers, self._reduce.processes)
+        exchange = BucketedSum(
+            state.params, order, earlier, peers, self._reduce.processes, self._large_vectors
+        )
         subtrees.append(run_shard(self.local[-1], shards[-1], exchange.take))
         grads = exchange.finish()
         if grads is None:

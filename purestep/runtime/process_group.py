@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from purestep.core.fsdp.lockstep import Lockstep, gather_into
+from purestep.core.fsdp.lockstep import Lockstep, start_gather
 from purestep.core.fsdp.pieces import has_split_tensors
 from purestep.core.shards import Reduce, pairwise_sum
 from purestep.core.trees import Tree
@@ -158,20 +158,22 @@ class _OrderedSum:
         self._group = group
         self._received: Tensor | None = None
         if processes == 2 and flat.dtype in (torch.float32, torch.float64):
-            self._work = dist.all_reduce(flat, group=group, async_op=True)
+            self._works = [dist.all_reduce(flat, group=group, async_op=True)]
         else:
             self._received = torch.empty_like(flat)
-            self._work = dist.all_to_all_single(self._received, flat, group=group, async_op=True)
+            self._works = [dist.all_to_all_single(self._received, flat, group=group, async_op=True)]
 
     def advance(self) -> None:
         if self._received is not None:
-            self._work.wait()
-            local_sum = pairwise_sum(self._received.view(self._processes, -1).unbind()).clone()
+            self.wait()
+            local_sum = pairwise_sum(self._received.view(self._processes, -1).unbind())
             self._received = None
-            self._work = gather_into(self._flat, local_sum, self._group, async_op=True)
+            self._works = start_gather(self._flat, local_sum, self._group)
 
     def wait(self) -> None:
-        self._work.wait()
+        for work in self._works:
+            work.wait()
+        self._works = []
 
 
 def _group_into_buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

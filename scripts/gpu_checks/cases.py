@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from scripts.gpu_checks import decoding, experiments, fitting, memory, processes
+from scripts.gpu_checks import decoding, experiments, fitting, memory, processes, sharding
 from tests import shrunken
 from tests.fake_gpu import pretend_gpu
 
@@ -25,6 +25,8 @@ _FIRST = {
     "memory": memory.check_memory,
     "fallback": fitting.check_fallback,
     "two_processes": processes.check_two_processes,
+    "fsdp_one_gpu": sharding.check_one_gpu,
+    "fsdp_several_gpus": sharding.check_several_gpus,
     "compilation": processes.check_compilation,
     "scst": _EXPERIMENTS["scst"],
     "vlm_coco": _EXPERIMENTS["vlm_coco"],

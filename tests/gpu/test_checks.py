@@ -6,7 +6,16 @@ from scripts.gpu_checks.cases import run_case
 
 # Every experiment also has a test of its lifecycle, so a few stand here for the rest.
 _ALWAYS = ("fit", "decoding", "memory", "fallback", "wgan")
-_LONG = ("chat", "memes", "scst_lengths", "scst_fp16", "clip_lite", "vlm_bf16", "two_processes")
+_LONG = (
+    "chat",
+    "memes",
+    "scst_lengths",
+    "scst_fp16",
+    "clip_lite",
+    "vlm_bf16",
+    "two_processes",
+    "fsdp_one_gpu",
+)
 
 
 @pytest.mark.parametrize(

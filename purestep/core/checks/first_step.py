@@ -14,6 +14,7 @@ from purestep.core.checks.findings import Checks
 from purestep.core.checks.hidden_state import find_changes
 from purestep.core.checks.term_combination import rounding_tolerance
 from purestep.core.checks.weight_writes import SHARED_WRITE, WriteWatch, describe_write
+from purestep.core.fsdp.pieces import is_split
 from purestep.core.keys import seed_all_generators
 from purestep.core.losses import WholeBatch
 from purestep.core.shard_loss import Shard, as_loss
@@ -87,7 +88,8 @@ def _run_trial(passes: ShardPasses, state: TrainState, shard: Shard, rng: Tensor
         with passes.set_up_forward(state, rng, with_grad=True) as weights:
             originals = dict(weights)
             versions = {name: tensor._version for name, tensor in weights.items()}
-            watch = WriteWatch(originals, {id(passes.lender.get_tensor(name)) for name in weights})
+            whole_names = [name for name, tensor in weights.items() if not is_split(tensor)]
+            watch = WriteWatch(originals, {id(passes.lender.get_tensor(name)) for name in whole_names})
             with watch:
                 result = passes.shard_loss.call_loss_fn(passes.model, shard)
                 is_whole_batch = isinstance(result, WholeBatch)

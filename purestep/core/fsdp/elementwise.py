@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from purestep.core.fsdp.norms import mark_as_pieces
+from purestep.core.fsdp.norms import measure_by
 from purestep.core.keys import key, seeded
 from purestep.core.transforms import Transform, apply_if_, init_on_device
 from purestep.core.trees import Params, Tree, clone, named_leaves
@@ -56,7 +56,7 @@ def _agrees_on_halves(optimizer: Transform, params: Params) -> bool:
         trial_params = take_rows(first_params)
         state = init_on_device(optimizer, trial_params)
         for grads in map(take_rows, all_grads):
-            mark_as_pieces(grads, _give_constant_norms)
+            measure_by(grads, _give_constant_norms)
             apply_if_(None, optimizer, trial_params, grads, state, 1.0)
         return named_leaves({"params": trial_params, "state": state})
 

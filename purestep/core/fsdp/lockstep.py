@@ -24,8 +24,22 @@ from purestep.core.trees import Tree, map_tensors
 from purestep.utils.errors import UserError, require
 from purestep.utils.hashing import hash_text
 
-# torch has renamed this function.
-gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+def start_gather(output: Tensor, piece: Tensor, group: Any) -> list[Any]:
+    """Starts to fill `output` [N · M] with the `piece` [M] of each process in the `group`. Returns the works."""
+    if dist.get_backend(group) != "gloo":
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch has renamed it.
+        return [gather(output, piece, group, async_op=True)]
+    # gloo's own gather goes through another buffer of the whole size, and takes twice as long.
+    slices = output.view(dist.get_world_size(group), -1).unbind()
+    slices[dist.get_rank(group)].copy_(piece)
+    return [dist.broadcast(part, rank, group, async_op=True) for rank, part in enumerate(slices)]
+
+
+def gather_into(output: Tensor, piece: Tensor, group: Any) -> None:
+    """Calls `start_gather` for the `output`, the `piece` and the `group`, and waits."""
+    for work in start_gather(output, piece, group):
+        work.wait()
 
 
 class _Wish(NamedTuple):

@@ -22,16 +22,16 @@ MeasureNorms = Callable[[Mapping[str, Tensor]], list[Tensor]]
 _MEASURES = WeakIdKeyDictionary()
 
 
-def mark_as_pieces(pieces: Mapping[str, Tensor], measure: MeasureNorms) -> None:
-    """Makes `compute_norms` leave any dictionary with one of these `pieces` to the function `measure`."""
-    for piece in pieces.values():
-        _MEASURES[piece] = measure
+def measure_by(grads: Mapping[str, Tensor], measure: MeasureNorms) -> None:
+    """Makes `compute_norms` leave any dictionary with one of these `grads` to the function `measure`."""
+    for grad in grads.values():
+        _MEASURES[grad] = measure
 
 
 def compute_norms(tensors: Mapping[str, Tensor]) -> list[Tensor]:
     """Returns the L2 norm of each of the `tensors`, float [], in the order of their sorted names.
 
-    If some are split, or are marked as pieces, every process must make the call.
+    If some are split, or are pieces that `measure_by` knows, every process must make the call.
     """
     if len(_MEASURES):
         for tensor in tensors.values():
@@ -76,7 +76,7 @@ def compute_whole_norms(
 
 
 class GradientNorms:
-    """The `MeasureNorms` of one step's gradients, which are pieces of split `params`.
+    """The `MeasureNorms` of one step's gradients, which are pieces where the `params` are split.
 
     The step and its clipping both ask, so the answer is kept for as long as no gradient changes.
     """

@@ -28,6 +28,7 @@ from purestep.core.fsdp.units import ROOT, assign_weights
 from purestep.core.fsdp.weight_groups import WeightGroup, apply_fsdp_
 from purestep.core.lazy_tensors import is_lazy, make_lazy, materialize
 from purestep.core.trees import Params, list_tensors
+from purestep.core.vmap_support import is_transformed
 from purestep.core.weight_places import get_placed, get_weights, list_added_methods, map_places
 from purestep.utils.errors import UserError, join_some, require
 
@@ -228,6 +229,10 @@ class ShardedModel:
         assert loan is not None
         if group in loan.running:
             return function(*args, **kwargs)
+        require(
+            not is_transformed(),
+            f"The loss calls {group.title} under torch.func, which FSDP2 can't follow. {_OTHER_UNITS}",
+        )
         result: Any = None
         errors: list[BaseException] = []
 
