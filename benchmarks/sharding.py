@@ -48,7 +48,7 @@ def build_llama(quick: bool) -> Any:
 
 
 def write_model_and_data(folder: Path, quick: bool) -> None:
-    """Writes the model with a tokenizer as `folder/model`, and short conversations as `folder/chats.jsonl`."""
+    """Writes the model with a tokenizer as `folder/model`, and conversations as `folder/chats.jsonl`."""
     rng = random.Random(0)
     texts = [" ".join(f"word{rng.randrange(50)}" for _ in range(8)) for _ in range(80)]
     rows = [{"question": text, "answer": text[::-1], "split": "train"} for text in texts[:72]]

@@ -214,7 +214,6 @@ class Task(ABC):
         predicts_for_text_alone: whether a `Query` may have no path.
         scores_batches: whether the task's `Evaluation` also works on any range of the examples.
         follows_scoring: whether the task's `Evaluation` writes texts as `Stage.scoring` says.
-        keeps_reference: whether the state holds a copy of the first weights, for an estimate of its memory.
 
     Example:
         >>> from dataclasses import dataclass
@@ -247,7 +246,6 @@ class Task(ABC):
     predicts_for_text_alone: ClassVar[bool] = False
     scores_batches: ClassVar[bool] = False
     follows_scoring: ClassVar[bool] = False
-    keeps_reference: ClassVar[bool] = False
 
     @abstractmethod
     def model(self, setup: "Setup") -> nn.Module:
@@ -271,6 +269,10 @@ class Task(ABC):
     def outline_model(self) -> nn.Module | None:
         """Returns the model on `meta`, if that needs no data. An estimate of the memory then reads none."""
         return None
+
+    def keeps_reference(self) -> bool:
+        """Returns whether the state holds a copy of the first weights, for an estimate of the memory."""
+        return False
 
     def add_lora_(self, setup: "Setup", model: Any, lora: Lora) -> None:
         """Adds the stage's LoRA layers to the model, in place.

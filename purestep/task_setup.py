@@ -108,8 +108,8 @@ class Setup:
         load_weights_: `load_weights_(tensors, weights, rules)` overwrites tensors with another model's, given
             "old->new" rules for that model's names. It is for use while an asset is built.
         new_weights: False if stored weights will replace the model's, so that it needn't load any.
-        lazy_weights: True if the process mustn't hold the whole model, so that a task should leave the weights
-            in their files if it can.
+        lazy_weights: True if the process mustn't hold the whole model, so that a task should leave the
+            weights in their files if it can.
         memo: the results of `memoize`, which the stages of a run share.
         first_weights: yields the weights of the run's earliest checkpoint, and then those of each run that it
             was forked from.

@@ -40,7 +40,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Output | None:
-    """Replays the steps that `arguments` name. Only rank 0 returns the result, with status 1 if one differs."""
+    """Replays the steps that `arguments` name. Rank 0 returns the result, with status 1 if one differs."""
     from purestep.replay.past_step import rank_step, trace_step
     from purestep.replay.replay import replay
     from purestep.replay.stored_run import choose_replay_device, open_for_replay

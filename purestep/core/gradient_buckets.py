@@ -20,7 +20,7 @@ _ALIGNMENT = 64  # Kernels may round otherwise on a gradient that doesn't start 
 
 
 class _Bucket(NamedTuple):
-    """Gradients of one dtype that travel as one vector: where each starts, by name, and the vector's length."""
+    """A vector of gradients of one dtype: where each starts in it, by name, and its length."""
 
     starts: dict[str, int]
     length: int
@@ -78,13 +78,13 @@ class BucketedSum:
         self.arrivals: list[str] = []
 
     def take(self, name: str, grad: Tensor) -> None:
-        """Adds the last shard's `grad` of the parameter `name` to the earlier ones, and sends what is full."""
+        """Adds the last shard's `grad` of the parameter `name` to the earlier ones. Sends what is full."""
         self.arrivals.append(name)
         if name not in self._grads:
             self._fill(name, grad.to_dense())
 
     def finish(self) -> Params | None:
-        """Returns the sums, or None on all processes if a gradient came in several parts and so left too early.
+        """Returns the sums, or None on all processes if a gradient came in parts and so left too early.
 
         A reentrant checkpoint does that to a weight which is also used outside it.
         """

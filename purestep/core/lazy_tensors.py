@@ -42,7 +42,8 @@ class LazyTensor(Tensor):
             result = _defer(func, args, kwargs)
             if result is not None:
                 return result
-        args, kwargs = optree.tree_map(materialize, (args, kwargs))
+        arguments: Any = (args, kwargs)
+        args, kwargs = optree.tree_map(materialize, arguments)
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -29,7 +29,7 @@ from purestep.core.shard_loss import Shard
 from purestep.core.shard_passes import ShardPasses
 from purestep.core.shards import Reduce, add_subtrees, pairwise_sum, sum_subtrees
 from purestep.core.state import TrainState
-from purestep.core.trees import Params, Tree, clone, map_tensors
+from purestep.core.trees import Params, Tree, clone, list_tensors, map_tensors
 from purestep.core.vmap_support import is_transformed, is_vmapped
 from purestep.utils.errors import require
 
@@ -149,7 +149,7 @@ class ShardAdder:
             return {name: to_float64(count, device) for name, count in by_term.items()}
 
         def add_processes(sums: Params) -> Params:
-            self._reduce.sum_(optree.tree_leaves(sums))
+            self._reduce.sum_(list_tensors(sums))
             return sums
 
         if self._reduce.lockstep:
@@ -169,13 +169,13 @@ class ShardAdder:
         run_shard = partial(self._run_shard, state, counts, scale, notes)
         if self._reduce.lockstep:
             total = pairwise_sum(map(partial(self._run_round, state, run_shard, notes), self.local, shards))
-            unsent = []
+            unsent: list[Tensor] = []
         elif self._overlaps and not is_transformed():
             total = self._add_up_during_backward(state, shards, run_shard, notes)
             if total is None:
                 self._overlaps = False
                 return self.add_up(state, shards, counts, scale)
-            unsent = optree.tree_leaves((total[0]._replace(grads={}), total[1]))
+            unsent = list_tensors((total[0]._replace(grads={}), total[1]))
         else:
             total = pairwise_sum(map(run_shard, self.local, shards))
             unsent = optree.tree_leaves(total)
@@ -224,7 +224,7 @@ class ShardAdder:
     ) -> _Addend:
         """With fsdp, returns the sum of one shard of each process. A split gradient is this one's piece."""
         sums, squared_counts = run_shard(index, shard)
-        self._reduce.sum_(optree.tree_leaves((sums, squared_counts)))
+        self._reduce.sum_(list_tensors((sums, squared_counts)))
         sharded = self._passes.lender.sharded
         if sharded is None:
             return sums, squared_counts

@@ -99,7 +99,7 @@ class Reduce:
         return [item for items in in_order for item in items]
 
     def serve(self, state: Tree) -> AbstractContextManager[None]:
-        """Returns a block in which, with `fsdp`, each process may run the model on `state` as often as it likes."""
+        """Returns `Lockstep.serve` for the `state`, or without `fsdp` a block that does nothing."""
         return self.lockstep.serve(state) if self.lockstep else nullcontext()
 
 

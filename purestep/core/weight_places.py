@@ -37,7 +37,7 @@ def get_placed(places: list[Place]) -> Tensor:
 
 
 def replace_weights_(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Puts `tensors` in the places of the `model`'s weights of the same names, as parameters where those are."""
+    """Puts `tensors` in the places of the `model`'s weights of the same names. A parameter stays one."""
     places = map_places(model)
     for name, tensor in tensors.items():
         old = get_placed(places[name])
@@ -47,7 +47,7 @@ def replace_weights_(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 def list_added_methods(module: nn.Module) -> list[str]:
-    """Returns the public methods that the `module`'s class adds to those of its libraries, such as `encode`."""
+    """Returns the public methods that the `module`'s class adds to its libraries', such as `encode`."""
     names = set()
     for kind in type(module).__mro__:
         if kind.__module__.split(".")[0] not in ("torch", "transformers"):

@@ -115,7 +115,7 @@ def build_job(run: Run, stage: Stage, model: nn.Module | None = None) -> Job:
 
 
 def _keep_in_lockstep(run: Run, train_step: StepFn) -> TrainStep:
-    """Returns a step in which each process may sample, or run the model otherwise, for as long as it needs."""
+    """Returns a step in which each process may run the model as often as it needs, as sampling does."""
 
     def step(state: TrainState, batch: Tree, donate: bool) -> tuple[TrainState, Metrics]:
         with run.group.serve(state):

@@ -82,7 +82,7 @@ def _outline_model(request: Request, stage: Stage) -> nn.Module:
 
 def _estimate_stage(stage: Stage, model: nn.Module, processes: int, rounds: int) -> MemoryEstimate:
     frozen = find_frozen_names(model, stage.frozen, stage.train_last)
-    trained = {name: param for name, param in model.named_parameters() if name not in frozen}
+    trained: Params = {name: param for name, param in model.named_parameters() if name not in frozen}
     if stage.fsdp:
         require_elementwise(stage.optimizer, trained)
     holders = processes if stage.fsdp else 1
@@ -91,7 +91,7 @@ def _estimate_stage(stage: Stage, model: nn.Module, processes: int, rounds: int)
         return sum(_count_piece_bytes(param, holders) for param in params.values())
 
     trained_bytes = count_held_bytes(trained)
-    copies = bool(stage.average) + stage.task.keeps_reference
+    copies = bool(stage.average) + stage.task.keeps_reference()
     weights = count_held_bytes(dict(model.named_parameters())) + copies * trained_bytes
     weights += sum(buffer.nbytes for buffer in model.buffers())
     small = draw_small_params(trained)

@@ -128,7 +128,7 @@ class Run:
         return self.starts_with(stage) and stage.task.starts_pretrained and not stage.start_from
 
     def is_sharded(self, stage: Stage) -> bool:
-        """Returns whether the state of `stage` is split among the processes. On one there is nothing to split."""
+        """Returns whether the state of `stage` is split, which takes `fsdp` and several processes."""
         return stage.fsdp and self.group.size > 1
 
     def resolve(self, stage: Stage) -> ResolvedStage:
@@ -219,7 +219,7 @@ class Run:
         return Checkpoints(self.folder, stage.name)
 
     def readers(self, stage: Stage) -> ProcessGroup | None:
-        """Returns the processes if they read the tensors for `stage` together, or None if rank 0 reads them."""
+        """Returns the processes if they read the tensors for `stage` together, or None if rank 0 does."""
         return self.group if self.is_sharded(stage) else None
 
     def local_shards(self, stage: Stage) -> range:

@@ -186,8 +186,8 @@ def _read_best_weights(run: Run, stage: Stage, earlier: Stage) -> tuple[Params, 
         return stored, step
     require(
         not run.is_sharded(earlier),
-        f"The best checkpoint of stage {earlier.name}, {checkpoints.path(step)}, is corrupt or gone. Restore a "
-        "copy, or resume the run, which rebuilds a corrupt one.",
+        f"The best checkpoint of stage {earlier.name}, {checkpoints.path(step)}, is corrupt or gone. "
+        "Restore a copy, or resume the run, which rebuilds a corrupt one.",
     )
     return restore_state(run, build_job(run, earlier), step).averaged().weights(), step
 

@@ -233,7 +233,7 @@ def fit(
 
 
 def _without_split_tensors(run: Run, state: TrainState) -> TrainState:
-    """Returns a split state as lazy tensors from its checkpoint, since the processes part when `fit` returns."""
+    """Returns a split state as lazy tensors from its checkpoint, since the processes are about to part."""
     if not has_split_tensors(state):
         return state
     (stage,) = run.stages()

@@ -109,10 +109,11 @@ class ProcessGroup:
         """The agreement that these processes keep in a stage with `fsdp`. There must be several."""
         from torch.distributed.device_mesh import DeviceMesh
 
-        return Lockstep(DeviceMesh.from_group(self.tensor_group or dist.group.WORLD, self.device.type))
+        group: Any = self.tensor_group or dist.group.WORLD
+        return Lockstep(DeviceMesh.from_group(group, self.device.type))
 
     def reduce(self, fsdp: bool = False) -> Reduce:
-        """Returns what a step needs to add its shards' results across the processes, with or without `fsdp`."""
+        """Returns what a step with or without `fsdp` needs to add its results across the processes."""
         if self.size == 1:
             return Reduce()
         if fsdp:
@@ -120,7 +121,7 @@ class ProcessGroup:
         return Reduce(self.rank, self.size, self._sum_, peers=self)
 
     def serve(self, state: Tree) -> AbstractContextManager[None]:
-        """Returns `Lockstep.serve` for a `state` with split tensors, and otherwise a block that does nothing."""
+        """Returns `Lockstep.serve` for a `state` with split tensors, or else a block that does nothing."""
         return self.lockstep.serve(state) if has_split_tensors(state) else nullcontext()
 
     def start_sum_(self, flat: Tensor) -> "_OrderedSum":
@@ -157,6 +158,7 @@ class _OrderedSum:
         self._processes = processes
         self._group = group
         self._received: Tensor | None = None
+        self._works: list[Any]
         if processes == 2 and flat.dtype in (torch.float32, torch.float64):
             self._works = [dist.all_reduce(flat, group=group, async_op=True)]
         else:

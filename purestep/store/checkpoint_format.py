@@ -126,7 +126,7 @@ def create_checkpoint_folder(folder: Path) -> Iterator[Path]:
 
 
 def write_tree(folder: Path, part: str, leaves: Mapping[str, Tensor]) -> dict[str, int]:
-    """Writes `leaves` into a checkpoint's `folder`, or its subfolder `part`. Returns their `Manifest.files`."""
+    """Writes `leaves` into a checkpoint's `folder` or its subfolder `part`, and returns the files' CRCs."""
     # Orbax refuses empty arrays. The manifest alone restores those.
     arrays = {name: raw_bytes(leaf) for name, leaf in leaves.items() if leaf.numel()}
     if arrays or not part:
@@ -217,7 +217,7 @@ def read_checkpoint(folder: Path, readers: ProcessGroup | None = None) -> tuple[
 
 
 def open_leaves(folder: Path, manifest: Manifest, names: Iterable[str]) -> dict[str, Tensor]:
-    """Returns lazy tensors for the leaves with these `names`, of the checkpoint in `folder` with a `manifest`."""
+    """Returns lazy tensors for the leaves with these `names` in a checkpoint's `folder` and `manifest`."""
     parts = {name: part for part, names_in_part in manifest.parts.items() for name in names_in_part}
     folder = folder.absolute()
 

@@ -60,7 +60,7 @@ def deal_into_parts(leaves: Params) -> dict[str, list[str]]:
 
 
 def gather_parts(leaves: Params, group: ProcessGroup) -> Parts:
-    """Copies each part of some split or whole `leaves` to one process of the `group`. All must make the call."""
+    """Copies each part of split or whole `leaves` to one process of the `group`. All must make the call."""
     names = deal_into_parts(leaves)
     owners = {name: index % group.size for index, part in enumerate(names.values()) for name in part}
     split = {name: leaf for name, leaf in leaves.items() if is_split(leaf)}
@@ -72,7 +72,7 @@ def gather_parts(leaves: Params, group: ProcessGroup) -> Parts:
 
 
 def gather_frozen_parts(frozen: Params, group: ProcessGroup) -> Parts | None:
-    """Returns `gather_parts` of a state's `frozen` weights for the `group`, or None if they have no elements."""
+    """Returns `gather_parts` of a state's `frozen` weights for the `group`, or None if they are empty."""
     if not any(weight.numel() for weight in frozen.values()):
         return None
     return gather_parts({f"frozen/{name}": weight for name, weight in frozen.items()}, group)
@@ -133,7 +133,7 @@ def _write_described_parts(
 ) -> Manifest:
     with ExitStack() as on_rank_0:
         unfinished = group.from_rank_0(lambda: on_rank_0.enter_context(create_checkpoint_folder(folder)))
-        own_files = {}
+        own_files: dict[str, int] = {}
         with explain_write_errors(folder, "the checkpoint "):
             for part in list(parts.names)[group.rank :: group.size]:
                 leaves = {name: parts.leaves.pop(name) for name in parts.names[part]}

@@ -136,7 +136,10 @@ class Checkpoints:
         return folder
 
     def prepare_frozen_folder(self, digests: Mapping[str, str]) -> tuple[Path, bool]:
-        """Returns the folder for frozen leaves with these `digests`, and whether it holds them. If not, it is gone."""
+        """Returns the folder for frozen leaves with these `digests`, and whether it holds them.
+
+        If it doesn't, whatever lay there has been deleted.
+        """
         folder = self.run.path / FROZEN / combined_digest(digests)[:16]
         if _is_intact(folder):
             return folder, True

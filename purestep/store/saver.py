@@ -142,7 +142,7 @@ class PartsSaver(Saver):
         super().save(state, manifest, copy=True)
 
     def _copy_to_host(self, state: TrainState) -> Any:
-        """Gathers this process's parts. The thread can't do that, since the next step has the same channels."""
+        """Gathers this process's parts. The thread can't, since the next step overwrites the pieces."""
         allocator.release_freed_memory()
         frozen_parts = None
         if not self._has_stored(state.frozen):

@@ -40,7 +40,7 @@ def require_elementwise(optimizer: Transform, params: Params) -> None:
 
 
 def draw_small_params(params: Params, scale: float = 1.0) -> Params:
-    """Returns random tensors of 128 rows and this `scale`, with the names, dtypes and axes of the `params`."""
+    """Returns random tensors of 128 rows and this `scale`, with the names, dtypes and axes of `params`."""
     shapes = {name: (128, 2, *[1] * param.ndim)[: max(1, param.ndim)] for name, param in params.items()}
     return {name: (scale * torch.randn(shapes[name])).to(param.dtype) for name, param in params.items()}
 

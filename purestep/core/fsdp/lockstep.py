@@ -26,7 +26,7 @@ from purestep.utils.hashing import hash_text
 
 
 def start_gather(output: Tensor, piece: Tensor, group: Any) -> list[Any]:
-    """Starts to fill `output` [N · M] with the `piece` [M] of each process in the `group`. Returns the works."""
+    """Starts to fill `output` [N · M] with each process's `piece` [M], and returns the `group`'s works."""
     if dist.get_backend(group) != "gloo":
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch has renamed it.
         return [gather(output, piece, group, async_op=True)]
@@ -147,7 +147,7 @@ class Lockstep:
         return highest == -negated_lowest
 
     def _gather_bytes(self, tensors: Sequence[Any]) -> Tensor:
-        """Gathers as FSDP2 does: each process gives its pieces, each padded to the size of the first rank's."""
+        """Gathers as FSDP2 does: each process gives its pieces, padded to the size of rank 0's."""
         padded = []
         for tensor in tensors:
             piece = as_bytes(get_piece(tensor))

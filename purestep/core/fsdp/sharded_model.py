@@ -157,7 +157,7 @@ class ShardedModel:
             nans = partial(torch.full, weight.shape, math.nan)
             self.first_weights[name] = make_lazy(nans, weight.shape, weight.dtype)
 
-    def _make_placeholder(self, name: str, weight: Tensor) -> nn.Parameter:
+    def _make_placeholder(self, name: str, weight: Tensor) -> Tensor:
         lazy = make_lazy(partial(self._read, name), weight.shape, weight.dtype, self._device)
         placeholder = nn.Parameter(lazy, weight.is_floating_point())
         if placeholder.requires_grad:
@@ -300,7 +300,7 @@ class ShardedModel:
         return loan.tokens[-1]
 
     def _prepare_sum(self, group: Any, loan: _Loan, is_first_call: bool, _: Tensor) -> None:
-        """Lets FSDP2 add up a group's gradient once in a pass, when the backward pass leaves its first call."""
+        """Lets FSDP2 add up a group's gradient just once, when the backward pass leaves its first call."""
         is_complete = is_first_call and loan.backward == "final"
         group.set_requires_gradient_sync(is_complete, recurse=False)
         if not is_complete:
@@ -332,7 +332,7 @@ class ShardedModel:
         self._gradients = pieces, loan.reached
 
     def pop_gradients(self) -> tuple[Params, set[str]]:
-        """Returns this process's pieces of the latest pass's summed gradients, and the names that it reached."""
+        """Returns this process's pieces of the latest summed gradients, and the names that it reached."""
         gradients = self._gradients
         self._gradients = {}, set()
         return gradients

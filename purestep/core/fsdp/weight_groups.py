@@ -47,7 +47,7 @@ class WeightGroup(nn.Module):
         return {name: self._parameters[key] for name, key in self.keys.items()}
 
     def take_weights(self, weights: Mapping[str, Any]) -> bool:
-        """Makes aliases of the split `weights` its parameters. Returns whether FSDP2 must look them up again."""
+        """Makes aliases of the split `weights` its parameters, and returns whether any is new."""
         has_changed = False
         for name, key in self.keys.items():
             weight, earlier = weights[name], self.lent.get(name)

@@ -1,4 +1,4 @@
-"""Builds and saves a model of transformers whose matrices are lazy, so that it is never in memory as a whole."""
+"""Builds and saves a model of transformers whose matrices are lazy, so that it is never whole in memory."""
 
 import copy
 import json
@@ -24,7 +24,7 @@ _MOST_BYTES_OF_A_FILE = 1 << 30
 def put_parameters_on_meta() -> Iterator[None]:
     """Makes the block's new modules have their parameters on `meta`. Their buffers get their usual values."""
 
-    def move(module: nn.Module, name: str, param: nn.Parameter | None) -> nn.Parameter | None:
+    def move(module: nn.Module, name: str, param: nn.Parameter | None) -> Any:
         if param is None or param.is_meta:
             return None
         return nn.Parameter(param.to("meta"), param.requires_grad)
@@ -48,7 +48,7 @@ def assign_lazily_(model: nn.Module, weights: Params) -> None:
 
 
 def merge_lazily(adapted: Any) -> Any:
-    """Returns what `merge_and_unload` of an `adapted` model of peft does, but merges a layer when it is read."""
+    """Returns what peft's `adapted.merge_and_unload()` does, but merges a layer only when it is read."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     def read_merged(layer: Any, name: str) -> Tensor:

@@ -61,7 +61,7 @@ class ModelSpec(ABC):
         return None
 
     def find_stored_dtype(self, origin: Origin) -> torch.dtype | None:
-        """Returns a dtype in which `load` only maps the files at the `origin` into memory, if there is one."""
+        """Returns a dtype in which `load` only maps the files at the `origin` into memory, if any."""
         return None
 
     def describe_settings(self) -> str:

@@ -108,9 +108,8 @@ class PolicyGradient:
         require(min(self._get_clips()) >= 0, f"{task}.clip_low and clip_high can't be negative.")
         require_int(f"{task}.replacements", self.count_replacements(), minimum=0)
 
-    @property
     def keeps_reference(self) -> bool:
-        """Whether the state holds a copy of the stage's first weights."""
+        """Returns whether the state holds a copy of the stage's first weights."""
         return self.kl_weight > 0
 
     def get_sampling(self) -> Sampling:

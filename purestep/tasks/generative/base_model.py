@@ -193,7 +193,7 @@ def get_checkpoint_weights(model: Any) -> Params:
 
 
 def build_without_weights(config: Any, dtype: torch.dtype, is_on_meta: bool) -> Any:
-    """Returns a model of this `config` and `dtype` whose parameters are uninitialised, or if `is_on_meta` absent."""
+    """Returns an uninitialised model of this `config` and `dtype`. With `is_on_meta` it takes no memory."""
     from transformers.initialization import no_init_weights
 
     with no_init_weights(), put_parameters_on_meta() if is_on_meta else nullcontext():

@@ -77,12 +77,14 @@ class VlmPreferences(VlmTask):
     beta: float = 0.1
 
     maximize = False
-    keeps_reference = True
 
     def __post_init__(self) -> None:
         require(self.vlm.kind == "preferences", "VlmPreferences needs Vlm.kind='preferences'.")
         require_choice("VlmPreferences.loss", self.loss, tuple(PREFERENCE_LOSSES))
         require(0 < self.beta < math.inf, "VlmPreferences.beta must be above 0.")
+
+    def keeps_reference(self) -> bool:
+        return True
 
     def _make_pair_reader(self, setup: Setup, model: Any, split: str) -> Callable[[Sequence[int]], _Pairs]:
         """Returns the function that encodes the pairs at some indices of a split."""
