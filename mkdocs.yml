@@ -37,6 +37,7 @@ nav:
       - how-to/find-a-difference.md
       - how-to/several-processes.md
       - how-to/several-machines.md
+      - how-to/large-models.md
       - how-to/gpu.md
       - how-to/speed-and-memory.md
   - Reference:
