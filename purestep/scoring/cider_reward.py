@@ -204,7 +204,7 @@ def _count_occurrences(words: Tensor, others: Tensor) -> Tensor:
     # With the pairs as one long last dimension, every kernel vectorises.
     pairs = torch.broadcast_shapes(words.shape[1:], others.shape[1:])
     left, right = (x.expand(len(x), *pairs).flatten(1) for x in (words, others))
-    same = (left[:, None] == right).view(torch.uint8)
+    same = (left[:, None] == right).to(torch.uint8)  # torch 2.11 can't compile a view of bools as bytes.
     counts = same.new_zeros(ORDERS, *left.shape, dtype=torch.float32)
     count_dtype = torch.uint8 if len(right) < 256 else torch.int64
     run = same
