@@ -99,8 +99,10 @@ def attend(
         rate: the dropout on the attention's weights.
     """
     mask = None if visible is None else visible[:, None, None]
-    if rate and host_can_read(queries):
+    is_cpu_autocast = queries.is_cpu and torch.is_autocast_enabled("cpu")
+    if rate and (host_can_read(queries) or is_cpu_autocast):
         # With dropout torch has no fused CPU kernel either, and its fallback uses the slow dropout.
+        # Under autocast, torch.func can't differentiate that fallback.
         scores = (queries / math.sqrt(queries.shape[-1])) @ keys.transpose(2, 3)
         if causal:
             scores = scores + scores.new_full(scores.shape[2:], -math.inf).triu(1)

@@ -79,6 +79,14 @@ def test_the_step_compiles_once_and_stays_pure(stage, tmp_path, monkeypatch):
     assert counter.frame_count == 1
 
 
+def test_a_step_with_dropout_compiles_in_bf16(tmp_path, monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    bindings = "Decoder.dropout=0.1", "Captioner.max_length=3", "Stage.precision='bf16'", "Stage.compile=True"
+    job, state, batches = build(tmp_path, "xe", *bindings)
+    assert_pure(job.training.train_step, state, batches[0], job.model)
+
+
 @pytest.fixture(scope="module")
 def captioner_run(tmp_path_factory):
     """A captioner that has learned enough for its samples to get rewards."""
