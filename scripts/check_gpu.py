@@ -40,10 +40,8 @@ def run(arguments: list[str], deadline: float) -> tuple[bool, str]:
         out, err = process.communicate(timeout=deadline - time.monotonic())
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
-        return (
-            False,
-            f"{process.communicate()[0]}The time is up. Run it alone with --only, or raise --minutes.\n",
-        )
+        out, err = process.communicate()
+        return False, f"{out}{err[-3000:]}The time is up. Run it alone with --only, or raise --minutes.\n"
     return not process.returncode, out + (err[-3000:] if process.returncode else "")
 
 
