@@ -40,6 +40,12 @@ def _plan_buckets(params: Params, order: Sequence[str], processes: int) -> list[
     return [_Bucket(starts, n + -n % processes) for starts, n in (*buckets, *open_buckets.values())]
 
 
+def _has_views(vector: Tensor) -> bool:
+    """Returns whether a part of `vector` is still in use, as a gradient is that an optimizer has kept."""
+    owners = torch._C._storage_Use_Count(vector.untyped_storage()._cdata)
+    return owners > 2  # The vector is one, and the storage's Python object another.
+
+
 class BucketedSum:
     """The exchange of one step's gradients. Give each to `take` as it arrives, and then call `finish`.
 
@@ -122,6 +128,6 @@ class BucketedSum:
         if not like.is_cpu or length * like.dtype.itemsize < _LARGE_BYTES:
             return like.new_empty(length)
         kept = self._large_vectors.get(index)
-        if kept is None or (len(kept), kept.dtype) != (length, like.dtype):
+        if kept is None or (len(kept), kept.dtype) != (length, like.dtype) or _has_views(kept):
             self._large_vectors[index] = like.new_empty(length)
         return self._large_vectors[index]

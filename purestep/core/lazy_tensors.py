@@ -24,9 +24,11 @@ class LazyTensor(Tensor):
 
     Attributes:
         source: returns the values, in any dtype and on any device.
+        expires: whether the values can be read only for a while. Then a cast or a copy is taken at once.
     """
 
     source: Source
+    expires = False
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -38,7 +40,7 @@ class LazyTensor(Tensor):
                 not (is_written and any(map(is_lazy, optree.tree_leaves(value)))),
                 "This tensor lies in a file or on several processes, so it can't be written to.",
             )
-        if func.is_view or func is torch.ops.aten._to_copy.default:
+        if func.is_view or (func is torch.ops.aten._to_copy.default and not args[0].expires):
             result = _defer(func, args, kwargs)
             if result is not None:
                 return result
@@ -120,10 +122,12 @@ def _defer(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         return None
     # A module's `to` may change `tensor` before the result is read, so its present form is kept.
     source, device, dtype = tensor.source, tensor.device, tensor.dtype
-    return make_lazy(
+    lazy_result = make_lazy(
         lambda: func(source().to(device, dtype), *others, **kwargs),
         result.shape,
         result.dtype,
         kwargs.get("device") or device,
         result.stride(),
     )
+    lazy_result.expires = tensor.expires
+    return lazy_result

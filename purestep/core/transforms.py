@@ -19,7 +19,7 @@ from torch import Tensor
 
 from purestep.core.conditional_updates import update_if_
 from purestep.core.foreach_kernels import copy_all_, has_list_kernels, host_can_read
-from purestep.core.fsdp.norms import compute_norms
+from purestep.core.fsdp.norms import compute_norms, distrust_kept_norms
 from purestep.core.object_contents import find_contents
 from purestep.core.patterns import PerPattern, assign_values, parse_rules
 from purestep.core.trees import Params, Tree, clone, map_tensors
@@ -125,6 +125,8 @@ def apply_if_(
     """
     update_ = transform.update_
     is_built_in = isinstance(update_, SkippableUpdate)
+    if not is_built_in:
+        distrust_kept_norms(grads)
 
     def update_in_place_() -> None:
         with nullcontext() if is_built_in else _spare_unreached(params, grads, state):
@@ -226,6 +228,7 @@ def chain(transforms: Sequence[Transform]) -> Transform:
     def update_(params: Params, grads: Params, state: Tree, lr_scale: float, applied: Tensor | None) -> None:
         for transform, transform_state in zip(transforms, state, strict=True):
             apply_if_(applied, transform, params, grads, transform_state, lr_scale)
+            distrust_kept_norms(grads)
 
     learning_rates: dict[str, float] = {}
     settings: dict[str, str] = {}

@@ -1,7 +1,7 @@
 """The task that `fit` makes of a model, a loss and map-style datasets."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from purestep.core.adapters import Lora, is_lora
 from purestep.core.gradients import CountFn
 from purestep.core.shard_loss import LossFn, takes_step
+from purestep.core.snapshots import Snapshot
 from purestep.core.state import TrainState
 from purestep.core.step import TrainStep
 from purestep.core.transforms import Transform
@@ -41,6 +42,7 @@ class DatasetTask(Task):
         metric_fn: takes the loss's place in validation.
         score_fn: scores the outputs of `metric_fn` for all examples at once.
         group: the processes that train together.
+        snapshots: the module before any job has taken its weights. The last has the adapters too.
     """
 
     module: nn.Module
@@ -55,14 +57,20 @@ class DatasetTask(Task):
     metric_fn: MetricFn | None
     score_fn: ScoreFn | None
     group: ProcessGroup
+    snapshots: list[Snapshot] = field(default_factory=list)
 
     def model(self, setup: Setup) -> nn.Module:
+        if self.snapshots:  # A repair builds a second job, which needs the first weights again.
+            self.snapshots[-1].restore()
+        else:
+            self.snapshots.append(Snapshot(self.module))
         return self.module
 
     def add_lora_(self, setup: Setup, model: Any, lora: Lora) -> None:
         # The model has adapters already if the user has added them, to load a state of this run.
         if not any(is_lora(name) for name, _ in model.named_parameters()):
             super().add_lora_(setup, model, lora)
+            self.snapshots.append(Snapshot(model))
 
     def examples(self, setup: Setup) -> int:
         return self.order.epoch_size(len(self.dataset), setup.stage.batch_size)

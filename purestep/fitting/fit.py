@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import optree
 from torch import nn
 from torch.utils.data import default_collate
 
-from purestep.core.fsdp.pieces import has_split_tensors
+from purestep.core.fsdp.pieces import has_split_tensors, is_split
 from purestep.core.fsdp.sharded_model import forget_sharded_model
 from purestep.core.gradients import CountFn
+from purestep.core.lazy_tensors import make_lazy
 from purestep.core.memory import back_up_on_host
 from purestep.core.model_parts import combine_part_optimizers
 from purestep.core.run_lengths import Length
@@ -24,7 +25,7 @@ from purestep.core.shard_loss import LossFn
 from purestep.core.snapshots import Snapshot, copy_structure, restore_afterwards
 from purestep.core.state import TrainState
 from purestep.core.transforms import Transform, require_transform
-from purestep.core.trees import Tree, named_leaves
+from purestep.core.trees import Tree, map_tensors, named_leaves
 from purestep.data.order import Order
 from purestep.driver.failures import StoppedAtNan
 from purestep.driver.launch import launch, open_built_run
@@ -45,7 +46,7 @@ from purestep.runtime.signals import Signals
 from purestep.stage import Experiment, Stage, Wandb
 from purestep.store.checkpoints import Checkpoints
 from purestep.utils.console import log_to_standard_error
-from purestep.utils.errors import Stopped, require
+from purestep.utils.errors import Stopped, UserError, require
 
 _HOOK_ATTRIBUTES = [name for name in vars(nn.Module()) if name.startswith(("_forward", "_backward"))]
 
@@ -181,9 +182,8 @@ def fit(
         stack.callback(forget_sharded_model, model)
         stack.enter_context(reporting_to_program("call fit again with replay=True, or with past_step"))
         signals = stack.enter_context(Signals().install())
-        group = (
-            stack.enter_context(join_processes(device)) if past_step is None else single_process_group(device)
-        )
+        is_alone = past_step is not None or (replay and not options.get("fsdp"))
+        group = single_process_group(device) if is_alone else stack.enter_context(join_processes(device))
         # The state shares the frozen ones of these, and a loss that writes to one is stopped only afterwards.
         # `.data` stays with the user's memory, while the run points the model's tensors elsewhere.
         on_gpu = [tensor.data for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda]
@@ -238,7 +238,14 @@ def _without_split_tensors(run: Run, state: TrainState) -> TrainState:
         return state
     (stage,) = run.stages()
     checkpoints = Checkpoints(run.folder, stage.name, run.group)
-    leaves, _ = checkpoints.read(max(step for step in checkpoints.steps() if step <= state.step))
+    step = int(state.step)
+    if step not in checkpoints.steps():  # A replay goes on to the last step that a killed run has logged.
+
+        def refuse_to_read() -> NoReturn:
+            raise UserError(f"Step {step} has no checkpoint with this split tensor. Resume the run first.")
+
+        return map_tensors(lambda x: make_lazy(refuse_to_read, x.shape, x.dtype) if is_split(x) else x, state)
+    leaves, _ = checkpoints.read(step)
     tree: Any = state
     return optree.tree_unflatten(optree.tree_structure(tree), [leaves[name] for name in named_leaves(state)])  # type: ignore[return-value]
 

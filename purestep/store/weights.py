@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from zipfile import is_zipfile
 
 import safetensors.torch
 import torch
@@ -72,7 +73,7 @@ def _read_file(path: Path) -> Params:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except pickle.UnpicklingError:
         raise UserError(
             f"{path} is not a file of tensors alone, and loading other Python objects could run any code. "

@@ -188,4 +188,4 @@ def _export_best(run_folder: Path, adapter_folder: Path, group: ProcessGroup) ->
             return
         # The old export isn't deleted, since the user may have added to it.
         adapter_folder.rename(adapter_folder.with_name(f"adapter_of_step_{exported_step}"))
-    write_export(open_checkpoint(run_folder, group), adapter_folder)
+    write_export(open_checkpoint(run_folder, group, only_exports=True), adapter_folder)

@@ -7,8 +7,9 @@ has returned or why it was refused. A JSON list of flags in place of MODE/NAME r
 """
 
 import json
+import shutil
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -203,6 +204,55 @@ def with_callback(folder):
     return on_stack(lambda model, x: mean_square(model(x)), model=model, callback=callback)
 
 
+def keeping_callback(folder):
+    """A copy keeps its step's values. What is only a view of split weights must say that they are gone."""
+    kept = []
+
+    def callback(state, metrics, run):
+        weight = state.params["first.weight"].detach()
+        if kept and int(state.step) % 2 == 0:  # The run stops after two steps.
+            copy, view = kept[-1]
+            run.log({"drift": (weight.cpu() - copy).norm()})
+            with suppress(UserError):
+                assert torch.equal(view.cpu(), copy)
+        kept.append((weight.to("cpu", copy=True), weight))
+
+    return on_stack(lambda model, x: mean_square(model(x)), callback=callback)
+
+
+def writing_to_data(folder):
+    """These transforms leave no trace in a tensor's version, and the last keeps the gradients themselves."""
+
+    def scale_(params, grads, state, lr_scale):
+        for grad in grads.values():
+            grad.data.mul_(100)
+
+    def descend_(params, grads, state, lr_scale):
+        for name, grad in grads.items():
+            params[name].data = params[name].data - 0.5 * grad - 0.25 * state[name]
+            state[name] = grad
+
+    def make_zeros(params):
+        return {name: torch.zeros_like(param) for name, param in params.items()}
+
+    transforms = [
+        ps.Transform(lambda _: {}, scale_),
+        ps.clip_by_norm(1.0),
+        ps.Transform(make_zeros, descend_),
+    ]
+    return on_stack(lambda model, x: mean_square(model(model.rare(x))), ps.chain(transforms))
+
+
+def repaired(folder):
+    """The frozen weights and the first checkpoint are damaged, so the resume builds the model three times."""
+    run = folder / "repaired"
+    if _get_rank() == 0 and run.exists():
+        shutil.rmtree(run / "frozen_weights")
+        for file in (run / "checkpoints/fit").glob("*/**/d/*"):
+            file.write_bytes(file.read_bytes()[::-1])
+    return on_llama(lora=ps.Lora(rank=4))
+
+
 def from_meta(folder):
     file = folder.parent / "start.safetensors"
     safetensors.torch.save_file(Stack().state_dict(), folder / f"start_{_get_rank()}.safetensors")
@@ -300,6 +350,7 @@ def _watch(notes):
         mock.patch.object(Job, "take_step", take_watched_step),
         mock.patch.object(ProcessGroup, "start_sum_", start_watched_sum_),
         mock.patch.object(gradient_buckets, "_BUCKET_BYTES", 4000),
+        mock.patch.object(gradient_buckets, "_LARGE_BYTES", 4000),
     ):
         yield
 

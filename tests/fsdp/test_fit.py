@@ -16,9 +16,9 @@ ON_TWO = (
     "language_model", "recomputed_by_transformers", "recomputed_around_units", "cross_attention",
     "vision_transformer", "differentiated_early", "unfrozen_later", "several_threads", "with_callback",
     "from_meta", "other_weights_on_each_process", "different_layers_in_the_root",
-    "gradient_penalty_without_units",
+    "gradient_penalty_without_units", "keeping_callback", "writing_to_data", "repaired",
 )  # fmt: skip
-REPLICATED = ("uneven_calls", "cross_attention", "reentrant_and_shared")
+REPLICATED = ("uneven_calls", "cross_attention", "reentrant_and_shared", "writing_to_data")
 REFUSALS = {
     "different_layers": "have called different layers: process 0 is about to add up the gradient of layers.",
     "read_outside_its_unit": "reads layers.0.up.weight outside a call of its unit",

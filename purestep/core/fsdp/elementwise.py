@@ -13,6 +13,8 @@ from purestep.utils.errors import UserError
 
 # A rule that looks at a whole tensor may act only on large gradients, or only on small ones.
 _GRADIENT_SCALES = (1.0, 1e-4, 1e4)
+_ROWS = 128
+_WIDE_COLUMNS = 128  # Some rules, such as Optax's Adafactor, treat smaller matrices element by element.
 
 
 def require_elementwise(optimizer: Transform, params: Params) -> None:
@@ -41,7 +43,11 @@ def require_elementwise(optimizer: Transform, params: Params) -> None:
 
 def draw_small_params(params: Params, scale: float = 1.0) -> Params:
     """Returns random tensors of 128 rows and this `scale`, with the names, dtypes and axes of `params`."""
-    shapes = {name: (128, 2, *[1] * param.ndim)[: max(1, param.ndim)] for name, param in params.items()}
+    widest = max(params, key=lambda name: min(params[name].shape[:2]) if params[name].ndim > 1 else 0)
+    shapes = {
+        name: (_ROWS, _WIDE_COLUMNS if name == widest else 2, *[1] * param.ndim)[: max(1, param.ndim)]
+        for name, param in params.items()
+    }
     return {name: (scale * torch.randn(shapes[name])).to(param.dtype) for name, param in params.items()}
 
 
@@ -60,7 +66,7 @@ def _agrees_on_halves(optimizer: Transform, params: Params) -> bool:
             apply_if_(None, optimizer, trial_params, grads, state, 1.0)
         return named_leaves({"params": trial_params, "state": state})
 
-    whole, first, second = train(slice(128)), train(slice(64)), train(slice(64, 128))
+    whole, first, second = train(slice(_ROWS)), train(slice(_ROWS // 2)), train(slice(_ROWS // 2, _ROWS))
     if not whole.keys() == first.keys() == second.keys():
         return False
     for name, leaf in whole.items():

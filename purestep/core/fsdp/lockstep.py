@@ -9,6 +9,7 @@ run out, hands its pieces to those that do. Any other wish must be everybody's.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import optree
@@ -23,6 +24,11 @@ from purestep.core.lazy_tensors import make_lazy
 from purestep.core.trees import Tree, map_tensors
 from purestep.utils.errors import UserError, require
 from purestep.utils.hashing import hash_text
+
+_MOVED_ON = (
+    "The pieces of this tensor lie on processes that have moved on. Read it while the callback runs, or keep "
+    "its clone()."
+)
 
 
 def start_gather(output: Tensor, piece: Tensor, group: Any) -> list[Any]:
@@ -106,10 +112,7 @@ class Lockstep:
                 drifted apart come to want the same again.
             tensors: split ones. Their padded pieces are gathered side by side, as bytes.
         """
-        require(
-            self.is_serving(tensors),
-            "The pieces of this tensor lie on processes that have moved on. Read it while the callback runs.",
-        )
+        require(self.is_serving(tensors), _MOVED_ON)
         self._wait_for_turn(_Wish(place, tuple(self._blocks[-1].indices[_locate(x)] for x in tensors)))
 
     def gather(self, tensor: Tensor) -> Tensor:
@@ -119,12 +122,20 @@ class Lockstep:
         return whole_bytes.view(tensor.dtype).view(tensor.shape)
 
     def to_lazy(self, tree: Tree) -> Tree:
-        """Returns the `tree` with lazy tensors that `gather` the split ones, whenever they are read."""
+        """Returns the `tree` with lazy tensors that `gather` the split ones, until this block ends."""
+        block = self._blocks[-1]
+
+        def read(tensor: Tensor) -> Tensor:
+            # A later step's weights lie in the same memory, and would be taken for these.
+            require(any(block is open_block for open_block in self._blocks), _MOVED_ON)
+            return self.gather(tensor)
 
         def convert(tensor: Tensor) -> Tensor:
             if not is_split(tensor):
                 return tensor
-            return make_lazy(lambda: self.gather(tensor), tensor.shape, tensor.dtype, tensor.device)
+            lazy = make_lazy(partial(read, tensor), tensor.shape, tensor.dtype, tensor.device)
+            lazy.expires = True
+            return lazy
 
         return map_tensors(convert, tree)
 

@@ -28,6 +28,15 @@ def measure_by(grads: Mapping[str, Tensor], measure: MeasureNorms) -> None:
         _MEASURES[grad] = measure
 
 
+def distrust_kept_norms(grads: Mapping[str, Tensor]) -> None:
+    """Makes each later norm of these `grads` be computed anew, since code may write to them unseen."""
+    if len(_MEASURES):
+        for grad in grads.values():
+            if isinstance(measure := _MEASURES.get(grad), GradientNorms):
+                measure.may_keep = False
+                return
+
+
 def compute_norms(tensors: Mapping[str, Tensor]) -> list[Tensor]:
     """Returns the L2 norm of each of the `tensors`, float [], in the order of their sorted names.
 
@@ -79,16 +88,20 @@ class GradientNorms:
     """The `MeasureNorms` of one step's gradients, which are pieces where the `params` are split.
 
     The step and its clipping both ask, so the answer is kept for as long as no gradient changes.
+
+    Attributes:
+        may_keep: False once a user's code has had the gradients. A write to `.data` leaves no trace.
     """
 
     def __init__(self, params: Mapping[str, Tensor]) -> None:
         self._params = params
         self._versions: dict[str, int] = {}
         self._norms: list[Tensor] = []
+        self.may_keep = True
 
     def __call__(self, grads: Mapping[str, Tensor]) -> list[Tensor]:
         versions = {name: grad._version for name, grad in grads.items()}
-        if versions != self._versions:
+        if versions != self._versions or not self.may_keep:
             self._norms = compute_whole_norms({name: self._params[name] for name in grads}, grads)
             self._versions = versions
         return self._norms

@@ -47,6 +47,9 @@ def shard_model_(model: nn.Module, units: Sequence[str], lockstep: Lockstep, dev
         lockstep: the processes' agreement.
         device: this process's.
     """
+    if earlier := find_sharded_model(model):  # `fit` has one model for all jobs, and an earlier may go on.
+        earlier.take_first_weights_(get_weights(model))
+        return
     sharded = ShardedModel(model, units, lockstep, device)
     if sharded.names:  # A tiny model has nothing to split, and runs as it is.
         _SHARDED_MODELS[model] = sharded
@@ -105,9 +108,8 @@ class ShardedModel:
         self._device = device
         self._places = map_places(model)
         self._loan: _Loan | None = None
-        self._gathered: dict[
-            str, nn.Parameter
-        ] = {}  # FSDP2 keeps these objects, and only frees their memory.
+        # FSDP2 keeps these objects, and only frees their memory.
+        self._gathered: dict[str, nn.Parameter] = {}
         self._gradients: tuple[Params, set[str]] = {}, set()
 
         weights = get_weights(model)
@@ -117,10 +119,8 @@ class ShardedModel:
         require(
             not hooked, f"With fsdp, no process has the whole gradient for the hook of {join_some(hooked)}."
         )
-        self.first_weights = {name: weight.detach() for name, weight in weights.items() if name in self.names}
         self._placeholders = {name: self._make_placeholder(name, weights[name]) for name in self.names}
-        self._put(self._placeholders)
-        self._put({name: _move(x, device) for name, x in weights.items() if name not in self.names})
+        self.take_first_weights_(weights)
 
         self._modules = {unit: model.get_submodule(unit) for unit in names_by_unit if unit != ROOT}
         self._groups: dict[str, Any] = {
@@ -134,6 +134,12 @@ class ShardedModel:
         apply_fsdp_(self._root, 0, lockstep, is_root=True)
 
     # The first state
+
+    def take_first_weights_(self, weights: Params) -> None:
+        """Puts placeholders where the model has the split ones of its `weights`, and moves the others."""
+        self.first_weights = {name: weight.detach() for name, weight in weights.items() if name in self.names}
+        self._put(self._placeholders)
+        self._put({name: _move(x, self._device) for name, x in weights.items() if name not in self.names})
 
     def split_weights(self, weights: Mapping[str, Tensor]) -> Params:
         """Returns split copies of those `weights` that this model splits. Every process must make the call.

@@ -50,11 +50,11 @@ class WeightGroup(nn.Module):
         """Makes aliases of the split `weights` its parameters, and returns whether any is new."""
         has_changed = False
         for name, key in self.keys.items():
-            weight, earlier = weights[name], self.lent.get(name)
+            weight, alias = weights[name], self.split_params.get(name)
             piece = get_piece(weight)
             # FSDP2 keeps a padded copy of a short piece, which an update wouldn't reach.
             is_short = len(piece) * weight.device_mesh.size() < weight.shape[0]
-            if earlier is None or is_short or get_piece(earlier).data_ptr() != piece.data_ptr():
+            if alias is None or is_short or get_piece(alias).data_ptr() != piece.data_ptr():
                 self.split_params[name] = self._parameters[key] = nn.Parameter(weight.detach(), False)
                 has_changed = True
             self.lent[name] = weight
