@@ -244,7 +244,7 @@ def writing_to_data(folder):
 
 
 def repaired(folder):
-    """The frozen weights and the first checkpoint are damaged, so the resume builds the model three times."""
+    """The frozen weights and all checkpoints are damaged, so the resume builds the model three times."""
     run = folder / "repaired"
     if _get_rank() == 0 and run.exists():
         shutil.rmtree(run / "frozen_weights")

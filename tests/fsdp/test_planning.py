@@ -77,6 +77,12 @@ def fit_with(optimizer, workdir, model=None, **options):
     )  # fmt: skip
 
 
+def center_wide_gradients_(params, grads, state, lr_scale):
+    for grad in grads.values():
+        if grad.ndim == 2 and min(grad.shape) >= 128:
+            grad -= grad.mean(0)
+
+
 def clip_large_gradients_(params, grads, state, lr_scale):
     for grad in grads.values():
         grad.div_((grad.norm() / 100).clamp(min=1))
@@ -88,6 +94,7 @@ def clip_large_gradients_(params, grads, state, lr_scale):
         (ps.from_torch(torch.optim.Adafactor), "Adafactor"),
         (ps.from_torch(torch.optim.Muon), "Muon"),
         (ps.chain([ps.Transform(lambda params: {}, clip_large_gradients_), ps.adamw(0.1)]), "adamw"),
+        (ps.chain([ps.Transform(lambda params: {}, center_wide_gradients_), ps.adamw(0.1)]), "adamw"),
     ],
 )
 def test_an_optimizer_that_is_not_elementwise_is_refused_by_name_even_on_one_process(
