@@ -23,7 +23,7 @@ def test_it_trains_resumes_evaluates_exports_and_predicts(name, precision, tmp_p
     """A resume also computes its latest step again."""
     run, is_pretrained = tmp_path / "run", name in shrunken.PRETRAINED
     flags = [*shrunken.arguments(name, tmp_path), *_SHORTER, *bind(f"Stage.precision='{precision}'")]
-    if is_pretrained and name != "vlm":
+    if is_pretrained and name not in ("vlm", "chat_7b"):  # The latter trains all weights, in float32.
         flags += bind(f"Pretrained.dtype='{precision}'")
     cli(*flags, f"--workdir={run}", "--stop_after=1")
     cli(f"--workdir={run}")

@@ -17,4 +17,4 @@ def test_one_bit_changes_a_states_checksum_on_a_cpu_and_by_the_gpus_method(index
     transposed = state.replace(params=state.params | {"weight": state.params["weight"].T.contiguous().T})
     assert states_differ(state_checksum(state), state_checksum(other))
     assert state_checksum(state) == state_checksum(transposed)
-    assert states_differ(*({"params": fingerprints._norms(list(x.params.values()))} for x in (state, other)))
+    assert states_differ(*({"params": fingerprints._norms(x.params)} for x in (state, other)))
