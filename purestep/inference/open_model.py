@@ -15,7 +15,8 @@ from purestep.core.state import TrainState
 from purestep.driver.run import build_stored_run, open_run
 from purestep.inference.model_check import find_difference_in_export, find_difference_in_run, open_and_check
 from purestep.inference.trained_model import TrainedModel, build_trained_model, load_checkpoint
-from purestep.runtime.process_group import ProcessGroup
+from purestep.runtime.process_group import ProcessGroup, single_process_group
+from purestep.store.checkpoints import last_trained_stage
 from purestep.store.export_format import verify_export
 from purestep.store.run_folder import EXPORT_DESCRIPTION, EXPORTED_WEIGHTS, RunFolder, RunInfo
 from purestep.task_setup import Setup
@@ -42,11 +43,14 @@ def open_checkpoint(
         bindings: gin bindings that override the run's.
         trust_code: lets the run import modules that the user has neither trained with nor installed.
         data: other data than the run's.
-        only_exports: lets the weights of a stage with `fsdp` stay in their files.
+        only_exports: lets the weights of a stage with `fsdp` stay in their files, and off the GPU.
     """
 
     def open_with(bindings: Sequence[str]) -> TrainedModel:
         run = open_run(path, data, group, bindings, trust_code)
+        has_fsdp = run.experiment.stage(last_trained_stage(run.folder, stage).stage).fsdp
+        if only_exports and has_fsdp and group.device.type != "cpu":
+            run = open_run(path, data, single_process_group("cpu"), bindings, trust_code)
         return load_checkpoint(replace(run, only_exports=only_exports), stage, step)
 
     trained = open_and_check(RunFolder.open(path).path, open_with, bindings, find_difference_in_run)
