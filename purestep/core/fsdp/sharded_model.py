@@ -60,6 +60,15 @@ def find_sharded_model(model: nn.Module) -> "ShardedModel | None":
     return _SHARDED_MODELS.get(model)
 
 
+def overwrite_first_weight_(model: nn.Module, name: str, values: Tensor) -> None:
+    """Gives the parameter `name` of a `model` other `values` for its first state, also if it is split."""
+    sharded = find_sharded_model(model)
+    if sharded and name in sharded.names:
+        sharded.first_weights[name] = values
+    else:
+        model.get_parameter(name).detach().copy_(values)
+
+
 def forget_sharded_model(model: nn.Module) -> None:
     """Lets go of the state that was last lent to a `model`, whose own parameters have been put back."""
     _SHARDED_MODELS.pop(model, None)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from purestep.core.fsdp.sharded_model import overwrite_first_weight_
+from purestep.core.lazy_tensors import materialize
 from purestep.core.state import TrainState
 from purestep.data.dataset import Data
 from purestep.data.images.regions import read_regions
@@ -165,9 +167,11 @@ class VlBert:
         @torch.no_grad()
         def init() -> TrainState:
             if self.rows_from_words and torch.equal(weight, weight_as_built):
+                rows, words = weight.clone(), materialize(model.word_table())
                 for row, name in enumerate(names):
                     if pieces := vocabulary.pieces(name):
-                        weight[row] = model.word_table()[pieces].mean(0)
+                        rows[row] = words[pieces].mean(0)
+                overwrite_first_weight_(model, f"{head}.weight", rows)
             return setup.init_state(model)
 
         return init
