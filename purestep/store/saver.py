@@ -116,6 +116,12 @@ class Saver:
         if pending is not None:
             pending.result()
 
+    def free_copy(self) -> None:
+        """Waits for the last checkpoint, and frees the memory that was kept for the next one's copy."""
+        self.wait()
+        self._staging = []
+        allocator.release_freed_memory()
+
     def __enter__(self) -> "Saver":
         return self
 

@@ -1,9 +1,11 @@
 """What the driver does for a GPU, as far as a CPU can show it."""
 
+import gc
 import os
 import subprocess
 import sys
 import time
+import weakref
 from functools import partial
 from importlib.metadata import version
 
@@ -13,6 +15,7 @@ import torch
 from purestep import adam, fit, past_step
 from purestep.config import gin_syntax
 from purestep.driver.gpu_defaults import add_gpu_defaults
+from purestep.driver.recording import recorder
 from purestep.driver.run import open_run
 from purestep.runtime import environment
 from purestep.store.checkpoints import Checkpoints
@@ -41,6 +44,26 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, monkeypatch):
     monkeypatch.setattr(Checkpoints, "write", write_slowly)
     cli(f"--gin_file={ROOT}/examples/spirals.gin", f"--workdir={run}", *bind("STEPS=4", "CHECKPOINT_EVERY=2"))
     cli("replay", run, "--all")
+
+
+def test_the_savers_copy_is_freed_before_the_last_trial_makes_its_own(run, monkeypatch):
+    write, record_trial = Checkpoints.write, recorder.record_trial
+    written, alive_at_trial = {}, {}
+
+    def write_and_watch(checkpoints, state, *arguments):
+        written[int(state.step)] = weakref.ref(next(iter(state.params.values())))
+        return write(checkpoints, state, *arguments)
+
+    def look_and_record(*arguments):
+        gc.collect()
+        alive_at_trial.update({step: tensor() is not None for step, tensor in written.items()})
+        record_trial(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "write", write_and_watch)
+    monkeypatch.setattr(recorder, "record_trial", look_and_record)
+    cli(f"--gin_file={ROOT}/examples/spirals.gin", f"--workdir={run}", *bind("STEPS=4", "CHECKPOINT_EVERY=2"))
+    assert alive_at_trial.pop(4)  # The last checkpoint is written from the state itself.
+    assert 2 in alive_at_trial and not any(alive_at_trial.values())
 
 
 def test_only_a_new_run_on_a_gpu_gets_its_defaults(unbroken, run):

@@ -320,7 +320,9 @@ class StageRecorder:
             write_findings(self._run.folder, self._run.findings)
 
     def _record_trial(self, state: TrainState, batch: Batch, evaluation_due: bool = False) -> None:
-        self._saver.wait()  # The checkpoint comes first, since a preempted job may not live through a step.
+        # The checkpoint comes first, since a preempted job may not live through a step. The trial makes its
+        # own copy of the state, which would otherwise come on top of the saver's.
+        self._saver.free_copy()
         record_trial(self._run, self._job, state, batch, evaluation_due)
 
     # Stopping
