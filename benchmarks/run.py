@@ -3,7 +3,7 @@
     python -m benchmarks.run [--only=SECTION]... [--quick]
 
 It needs Linux and two idle cores. `--quick` shrinks everything, and only shows that the code runs.
-The section `rows` takes as long as all the others, so a full run leaves it out unless `--only` names it.
+The section `rows` is long and needs 5 GB of disk, so a full run leaves it out unless `--only` names it.
 """
 
 import argparse
