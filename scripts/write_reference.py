@@ -29,8 +29,7 @@ Most need `import purestep.tasks.catalogue`, which every shipped experiment and 
 [Configuration](configuration.md) explains how they fit together, and the types `Length` and `PerPattern`."""
 # Only purestep itself calls these methods of public classes, so they may change.
 _INTERNAL_METHODS = (
-    "Reduce.*",
-    "EarlyStopping.*", "Ema.*", "Plateau.*", "Swa.*", "Lora.peft_config", "Setup.record_plan",
+    "EarlyStopping.*", "Ema.*", "Plateau.*", "Reduce.*", "Swa.*", "Lora.peft_config", "Setup.record_plan",
     "Setup.watch_images", "*._*",
 )  # fmt: skip
 

@@ -48,9 +48,10 @@ def open_checkpoint(
 
     def open_with(bindings: Sequence[str]) -> TrainedModel:
         run = open_run(path, data, group, bindings, trust_code)
-        has_fsdp = run.experiment.stage(last_trained_stage(run.folder, stage).stage).fsdp
-        if only_exports and has_fsdp and group.device.type != "cpu":
-            run = open_run(path, data, single_process_group("cpu"), bindings, trust_code)
+        if only_exports and group.device.type != "cpu":
+            stage_name = last_trained_stage(run.folder, stage).stage
+            if run.experiment.stage(stage_name).fsdp:  # Its model may not fit on one GPU.
+                run = open_run(path, data, single_process_group("cpu"), bindings, trust_code)
         return load_checkpoint(replace(run, only_exports=only_exports), stage, step)
 
     trained = open_and_check(RunFolder.open(path).path, open_with, bindings, find_difference_in_run)
